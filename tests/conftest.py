@@ -1,0 +1,27 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.local import local_server
+from tests.support.models import save_tiny_model
+
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    """A tiny random Llama with a SentencePiece tokenizer, a window of 256 and a chat template."""
+    return save_tiny_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def local(tiny_folder):
+    """The tiny model behind the API, in this process."""
+    with local_server(tiny_folder) as api:
+        yield api

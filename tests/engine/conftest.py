@@ -1,0 +1,35 @@
+from functools import cache
+
+import pytest
+
+from tests.support.models import tiny_model
+from workers.checkpoint import open_checkpoint
+from workers.engine.loading import build_runner, load_model
+from workers.options import ModelOptions
+from workers.text.loading import load_tokenizer
+
+
+@pytest.fixture(scope="package")
+def load_real():
+    """name -> (runner, vocabulary), each loaded once."""
+
+    @cache
+    def load(name):
+        options = ModelOptions(model=name, device="cpu")
+        checkpoint = open_checkpoint(options, weights=True)
+        runner = build_runner(load_model(checkpoint, options), checkpoint.window)
+        return runner, load_tokenizer(checkpoint, options)[1]
+
+    yield load
+    load.cache_clear()
+
+
+@pytest.fixture(scope="package")
+def eager():
+    return tiny_model()
+
+
+@pytest.fixture(scope="package")
+def runner():
+    """The same weights as `eager`, on the packed path."""
+    return build_runner(tiny_model(), 256)

@@ -1,0 +1,86 @@
+"""Drives an engine core step by step, with no thread, so that tests can count and interfere."""
+
+from collections import defaultdict
+
+import numpy as np
+
+from tests.support.oracle import assert_scores_match, distributions
+from workers.engine.core import EngineCore
+from workers.engine.tasks import ChoicesTask, GenerationTask
+from workers.jobs import ChoicesJob, GenerationJob, Sampling, Views
+from workers.reports import merge_reports
+from workers.text.vocabulary import Vocabulary
+
+GREEDY = Sampling(temperature=0)
+
+
+def job(*prompts, max_tokens=0, top_k=None, sampling=GREEDY, **fields):
+    """A generation job; with `top_k` it also scores its prompts."""
+    if top_k is not None:
+        fields = {"prompt_views": Views(top_k), "views": Views(top_k)} | fields
+    ids = tuple(np.array(prompt, np.int64) for prompt in prompts)
+    return GenerationJob(ids, (max_tokens,) * len(ids), sampling=sampling, **fields)
+
+
+class Bench:
+    def __init__(self, runner, slots=512, step_tokens=512, max_sequences=256, vocabulary=None):
+        runner.allocate(slots)
+        self.core = EngineCore(runner, step_tokens, max_sequences)
+        self.window = slots
+        self.vocabulary = vocabulary or Vocabulary((), frozenset(), frozenset(), False)
+        self.errors = {}
+        self._reports = defaultdict(list)
+
+    @property
+    def stats(self):
+        return self.core.stats()
+
+    def add(self, job):
+        if isinstance(job, ChoicesJob):
+            task = ChoicesTask(job, self.vocabulary, self.window)
+        else:
+            task = GenerationTask(job, self.vocabulary, None)
+        self.core.add(task)
+        return task
+
+    def step(self):
+        for task, progress in self.core.step().items():
+            self._reports[task] += progress.reports
+            if progress.error is not None:
+                self.errors[task] = progress.error
+        stats = self.stats
+        assert stats.free_slots + stats.cached_slots == stats.slots
+
+    def finish(self, most_steps=20_000):
+        for _ in range(most_steps):
+            if not self.core.has_work:
+                assert self.stats.pinned_slots == 0
+                return
+            self.step()
+        raise AssertionError("the engine makes no progress")
+
+    def reports(self, task):
+        return sorted(merge_reports(self._reports[task]), key=lambda report: report.index)
+
+    def run(self, job):
+        task = self.add(job)
+        self.finish()
+        if task in self.errors:
+            raise self.errors[task]
+        return self.reports(task)
+
+
+def assert_reports_match(reports, job, model):
+    """Every sample of the job is there, and every number in it is the oracle's."""
+    assert [report.index for report in reports] == list(range(len(job.prompts) * job.samples))
+    for report in reports:
+        prompt = job.prompts[report.index // job.samples]
+        rows = distributions(model, [*prompt, *report.generated["ids"]])
+        if job.prompt_views is not None:
+            assert report.scored["ids"].tolist() == prompt[1:].tolist()
+            assert_scores_match(report.scored, rows[: len(prompt) - 1])
+        assert_scores_match(report.generated, rows[len(prompt) - 1 : -1])
+
+
+def distinct_prefixes(prompts):
+    return len({tuple(prompt[:end]) for prompt in prompts for end in range(1, len(prompt) + 1)})

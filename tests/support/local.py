@@ -1,0 +1,59 @@
+"""The real API, tokenizer and engine in this process, without Ray: it starts in a moment."""
+
+import asyncio
+import threading
+import time
+from contextlib import contextmanager
+
+import uvicorn
+
+from serve_app.api.app import create_app
+from serve_app.api.service import ServedModel, Service
+from serve_app.settings import Settings
+from tests.support.http import Api, free_port
+from workers.engine.loading import load_engine
+from workers.text.service import TextService
+
+
+class LocalWorkers:
+    def __init__(self, options):
+        self.text = TextService.load(options)
+        self.engine = load_engine(options)
+        self.tokenizer_calls = 0
+
+    async def encode(self, request):
+        self.tokenizer_calls += 1
+        return await asyncio.to_thread(self.text.encode, request)
+
+    async def join(self, request):
+        self.tokenizer_calls += 1
+        return await asyncio.to_thread(self.text.join, request)
+
+    def run(self, job):
+        return self.engine.run(job)
+
+
+@contextmanager
+def local_server(model, port=None, model_settings=None, **settings):
+    """Yields an `Api`, with the model's `workers` attached."""
+    entry = {"model": model, "device": "cpu", "cache_slots": 8192} | (model_settings or {})
+    settings = Settings(models=[entry], **settings)
+    name, workers = settings.models[0].name, LocalWorkers(settings.models[0].options())
+    served = ServedModel(name, workers.text.info, workers.engine.info, workers)
+    port = port or free_port()
+    app = create_app(Service(settings, {name: served}))
+    server = uvicorn.Server(uvicorn.Config(app, host="127.0.0.1", port=port, log_level="warning"))
+    thread = threading.Thread(target=server.run, daemon=True)
+    thread.start()
+    while not server.started:
+        assert thread.is_alive()
+        time.sleep(0.01)
+    api = Api(f"http://127.0.0.1:{port}", name)
+    api.workers = workers
+    try:
+        yield api
+    finally:
+        api.http.close()
+        server.should_exit = True
+        thread.join()
+        workers.engine.close()

@@ -1,0 +1,1 @@
+"""What stands behind the Serve handles: the tokenizer service and the engine replicas."""

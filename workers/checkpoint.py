@@ -1,0 +1,91 @@
+"""Finds a model's files and reads the facts that the tokenizer and the engine must agree on."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import GatedRepoError, RevisionNotFoundError
+
+from workers.errors import StartupError
+from workers.options import ModelOptions
+
+WINDOW_WITHOUT_POSITION_LIMIT = 2048
+_WINDOW_NAMES = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    commit: str | None
+    config: Any  # a transformers configuration
+    window: int
+    vocab_size: int
+
+
+def fetch(options: ModelOptions, *, weights: bool) -> Path:
+    """The model's local folder, downloaded first if need be."""
+    if Path(options.model).is_dir():
+        folder = Path(options.model)
+    else:
+        patterns = _SMALL_FILES + (["*.py"] if options.trust_remote_code else [])
+        folder = _download(options, patterns + (["*.safetensors"] if weights else []))
+        if weights and not any(folder.glob("*.safetensors")):
+            _download(options, ["pytorch_model*.bin"])
+    if not (folder / "config.json").is_file():
+        raise StartupError(f"{options.model!r} has no config.json: it is no transformers model.")
+    return folder
+
+
+def _download(options: ModelOptions, patterns: list[str]) -> Path:
+    try:
+        return Path(
+            snapshot_download(
+                options.model,
+                revision=options.revision,
+                allow_patterns=patterns,
+                # Subfolders and consolidated files repeat the weights in other formats.
+                ignore_patterns=["*/*", "consolidated*"],
+            )
+        )
+    except GatedRepoError as error:
+        raise StartupError(
+            f"Model {options.model!r} is gated: accept its terms and set HF_TOKEN."
+        ) from error
+    except RevisionNotFoundError as error:
+        raise StartupError(
+            f"Model {options.model!r} has no revision {options.revision!r}."
+        ) from error
+    except Exception as error:
+        raise StartupError(
+            f"Model {options.model!r} is not a folder and could not be fetched from the "
+            f"Hugging Face Hub ({type(error).__name__}). Check the name and the connection."
+        ) from error
+
+
+def open_checkpoint(options: ModelOptions, *, weights: bool) -> Checkpoint:
+    from transformers import AutoConfig  # slow to import, and `fetch` alone has no use for it
+
+    folder = fetch(options, weights=weights)
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=options.trust_remote_code)
+    except Exception as error:
+        raise StartupError(f"Cannot read the config of {options.model!r}: {error}") from error
+    text_config = config.get_text_config()
+    if not hasattr(text_config, "vocab_size"):
+        raise StartupError(f"{options.model!r} is not a language model.")
+    commit = folder.name if folder.parent.name == "snapshots" else None
+    return Checkpoint(folder, commit, config, _window(text_config, options), text_config.vocab_size)
+
+
+def _window(config: Any, options: ModelOptions) -> int:
+    limits = (getattr(config, name, None) for name in _WINDOW_NAMES)
+    own = next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
+    if options.max_model_len is None:
+        return own or WINDOW_WITHOUT_POSITION_LIMIT
+    if own is not None and options.max_model_len > own:
+        raise StartupError(
+            f"max_model_len is {options.max_model_len}, but {options.model!r} has {own} positions."
+        )
+    return options.max_model_len

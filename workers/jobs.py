@@ -1,0 +1,109 @@
+"""What the ingress asks of an engine replica. Every route and dialect becomes one of two jobs."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ids = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Views:
+    """What to report at each position, beyond the token's own logprob."""
+
+    top_k: int = 0
+    ranks: bool = False
+    entropy: bool = False
+    post_sampling: bool = False
+    nucleus_p: float | None = None
+    nucleus_limit: int = 0
+    watched: tuple[int, ...] = ()  # reported with their ranks
+    named: tuple[int, ...] = ()  # reported without
+
+    @property
+    def width(self) -> int:
+        """How many of the best tokens a position carries: the nucleus list is cut from them."""
+        return max(self.top_k, self.nucleus_limit)
+
+    @property
+    def values_per_token(self) -> int:
+        drawn = max(self.top_k, 1) if self.post_sampling else 0
+        return 1 + self.top_k + self.nucleus_limit + len(self.watched) + len(self.named) + drawn
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 1.0
+    top_k: int = 0  # 0 keeps every token
+    top_p: float = 1.0
+    min_p: float = 0.0
+    temperature_last: bool = False  # truncate at temperature 1, then apply the temperature
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    allowed_ids: tuple[int, ...] | None = None
+    seed: int | None = None
+
+
+@dataclass(frozen=True)
+class StopRules:
+    """When a generation ends, and what of its end shows in the text."""
+
+    strings: tuple[str, ...] = ()
+    token_ids: frozenset[int] = frozenset()  # end-of-text ids included
+    min_tokens: int = 0
+    include_in_output: bool = False
+    skip_special_tokens: bool = True
+
+
+@dataclass(frozen=True)
+class Grammar:
+    kind: str  # "json" (a schema), "regex", or "choice" (a JSON list of strings)
+    source: str
+    param: str  # the request field to blame if it does not compile
+
+
+@dataclass(frozen=True)
+class GenerationJob:
+    """Score and continue prompts. Report `index` is prompt index * `samples` + sample index."""
+
+    prompts: tuple[Ids, ...]
+    max_tokens: tuple[int, ...]  # per prompt, already cut to the window
+    samples: int = 1
+    prompt_views: Views | None = None  # None leaves the prompt unscored
+    views: Views = Views()
+    sampling: Sampling = Sampling()
+    stops: StopRules = StopRules()
+    grammar: Grammar | None = None
+    stream: bool = False
+    salt: str = ""
+
+
+@dataclass(frozen=True)
+class Question:
+    context: Ids
+    choices: tuple[Ids, ...]
+    ends_with_eos: bool = False  # each choice's last id is an end token, not part of its spelling
+
+
+@dataclass(frozen=True)
+class Search:
+    """Budget for summing a choice over all of its tokenizations."""
+
+    tolerance: float
+    max_nodes: int
+
+
+@dataclass(frozen=True)
+class ChoicesJob:
+    """Score continuations. Report `index` counts choices through all questions, in order."""
+
+    questions: tuple[Question, ...]
+    views: Views = Views(top_k=1)
+    search: Search | None = None
+    salt: str = ""
+
+
+Job = GenerationJob | ChoicesJob

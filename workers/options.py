@@ -1,0 +1,39 @@
+"""How one model is loaded and run. Each field is also a flag of `logprobe serve`."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+class ModelOptions(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    model: str = Field(DEFAULT_MODEL, min_length=1, description="Hugging Face id or local folder")
+    revision: str | None = Field(None, description="branch, tag or commit of the model")
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
+        "auto", description="auto is float32 on CPU and the checkpoint's precision on CUDA"
+    )
+    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto prefers a GPU")
+    max_model_len: int | None = Field(
+        None, ge=2, description="context window in tokens (default: the model's own)"
+    )
+    chat_template: str | None = Field(None, description="Jinja chat template, or a file with one")
+    trust_remote_code: bool = Field(False, description="run code that comes with the model")
+    cache_slots: int | None = Field(
+        None, ge=2, description="tokens the cache holds (default: sized from free memory)"
+    )
+    memory_fraction: float | None = Field(
+        None,
+        gt=0,
+        le=1,
+        description="share of free memory for the cache (default: 0.25 on CPU, 0.85 on CUDA)",
+    )
+    step_tokens: int | None = Field(
+        None, ge=1, description="prompt tokens per engine step (default: 512 on CPU, 8192 on CUDA)"
+    )
+    max_sequences: int = Field(256, ge=1, description="sequences that generate at the same time")
+    threads: int | None = Field(
+        None, ge=1, description="CPU threads per replica (default: the available cores)"
+    )

@@ -1,0 +1,1 @@
+"""Text and token ids: vocabulary bytes, offsets, chat templates and stop strings."""

@@ -1,0 +1,68 @@
+"""Tokenises a prompt together with each of its choices, and finds where scoring begins."""
+
+import numpy as np
+
+from workers.jobs import Ids
+from workers.text.decoding import Prompt
+from workers.text.encoding import Encoder
+
+# Only the end of a long prompt is tokenised again with each choice.
+_TAIL_TOKENS = 64
+_ANCHOR_TOKENS = 32
+
+
+def join_choices(
+    encoder: Encoder, prompt: Prompt, choices: list[str], special_tokens: bool
+) -> tuple[Ids, list[Ids], str]:
+    """The context shared by all choices, each choice's ids, and the prompt text in those ids."""
+    assert prompt.text_offsets is not None
+    if len(prompt.ids) > 2 * _TAIL_TOKENS:
+        tail = prompt.text[prompt.text_offsets[-_TAIL_TOKENS] :]
+        [alone] = encoder.encode([tail], special_tokens=False, offsets=False)
+        context, continuations, moved = _join(encoder, tail, choices, special_tokens=False)
+        # The tail stands in for the prompt only if, some way in, both have the same tokens and
+        # no choice disturbs the first half of those.
+        lead = len(alone.ids) - _ANCHOR_TOKENS
+        kept = lead + _ANCHOR_TOKENS // 2
+        if (
+            lead >= 0
+            and np.array_equal(alone.ids[lead:], prompt.ids[-_ANCHOR_TOKENS:])
+            and np.array_equal(context[:kept], alone.ids[:kept])
+        ):
+            context = np.concatenate([prompt.ids[:-_ANCHOR_TOKENS], context[lead:]])
+            return context, continuations, moved
+    return _join(encoder, prompt.text, choices, special_tokens)
+
+
+def _join(
+    encoder: Encoder, text: str, choices: list[str], special_tokens: bool
+) -> tuple[Ids, list[Ids], str]:
+    wholes = encoder.encode(
+        [text + choice for choice in choices],
+        special_tokens=special_tokens,
+        offsets=True,
+        closed=False,
+    )
+    first, join = wholes[0], len(text.encode())
+    boundary = len(first.ids)
+    for whole in wholes:
+        boundary = min(boundary, _tokens_before(encoder, whole, join))
+        differences = np.flatnonzero(whole.ids[:boundary] != first.ids[:boundary])
+        boundary = int(differences[0]) if len(differences) else boundary
+    assert first.text_offsets is not None
+    moved = text[first.text_offsets[boundary] :] if boundary < len(first.ids) else ""
+    return first.ids[:boundary], [whole.ids[boundary:] for whole in wholes], moved
+
+
+def _tokens_before(encoder: Encoder, whole: Prompt, join: int) -> int:
+    """How many tokens end at or before byte `join`."""
+    assert whole.byte_offsets is not None
+    count = max(0, int(np.searchsorted(whole.byte_offsets, join, side="right")) - 1)
+    # A lone dummy space has no width, and belongs to the text that follows it.
+    while (
+        count
+        and whole.byte_offsets[count - 1] == whole.byte_offsets[count]
+        and whole.ids[count - 1] not in encoder.vocabulary.special_ids
+    ):
+        count -= 1
+    return count

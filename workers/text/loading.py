@@ -1,0 +1,37 @@
+"""Loads a checkpoint's tokenizer and its vocabulary table."""
+
+import json
+from typing import Any
+
+from transformers import AutoTokenizer
+
+from workers.checkpoint import Checkpoint
+from workers.errors import StartupError
+from workers.options import ModelOptions
+from workers.text.vocabulary import Vocabulary, read_vocabulary
+
+
+def load_tokenizer(checkpoint: Checkpoint, options: ModelOptions) -> tuple[Any, Vocabulary]:
+    try:
+        tokenizer: Any = AutoTokenizer.from_pretrained(
+            checkpoint.folder, trust_remote_code=options.trust_remote_code
+        )
+    except Exception as error:
+        raise StartupError(f"Cannot load the tokenizer of {options.model!r}: {error}") from error
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    # Without tokenizer files transformers builds an empty tokenizer instead of failing.
+    if backend is None or not backend.encode("a", add_special_tokens=False).ids:
+        raise StartupError(f"{options.model!r} has no usable tokenizer.json.")
+    eos_ids = [*_configured_eos_ids(checkpoint), *_as_list(tokenizer.eos_token_id)]
+    return tokenizer, read_vocabulary(backend, checkpoint.vocab_size, eos_ids)
+
+
+def _configured_eos_ids(checkpoint: Checkpoint) -> list[int]:
+    path = checkpoint.folder / "generation_config.json"
+    if path.is_file():
+        return _as_list(json.loads(path.read_bytes()).get("eos_token_id"))
+    return _as_list(getattr(checkpoint.config.get_text_config(), "eos_token_id", None))
+
+
+def _as_list(ids: int | list[int] | None) -> list[int]:
+    return [] if ids is None else [ids] if isinstance(ids, int) else ids

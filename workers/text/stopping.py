@@ -1,0 +1,114 @@
+"""Generated text under stop rules.
+
+The engine and the ingress each feed the same tokens to a `TextStream`, one at a time, so they
+agree on where a generation stops, and the result cannot depend on how tokens were batched.
+"""
+
+from dataclasses import dataclass, replace
+
+from workers.jobs import StopRules
+from workers.text.decoding import Decoder
+from workers.text.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True, slots=True)
+class PlacedToken:
+    text: str  # the characters that this token completes
+    text_offset: int
+    byte_offset: int
+    shown: bool  # whether any of its bytes are part of the final text
+
+
+class TextStream:
+    """Holds a token back while its text could still turn out to begin a stop string."""
+
+    def __init__(self, vocabulary: Vocabulary, rules: StopRules) -> None:
+        self._vocabulary = vocabulary
+        self._rules = rules
+        self._stop_bytes = [string.encode() for string in rules.strings]
+        self._decoder = Decoder()
+        self._count = 0
+        self._byte_length = 0
+        self._held: list[tuple[PlacedToken, int]] = []  # with the offset past its last character
+        self.stopped_by: str | int | None = None
+
+    def push(self, token: int, last: bool = False) -> list[PlacedToken]:
+        """Take the next token; return those whose place in the text is now certain."""
+        self._count += 1
+        if token in self._rules.token_ids:
+            self.stopped_by = token
+        last = last or self.stopped_by is not None
+        piece = self._visible_piece(token)
+        offset, text = self._decoder.push(piece)
+        new_length = len(text)
+        if last:
+            text += self._decoder.finish()
+            offset = offset if piece else self._decoder.length
+        placed = PlacedToken(text, offset, self._byte_length, shown=bool(piece))
+        self._byte_length += len(piece)
+        if not self._rules.strings:
+            return [placed]
+
+        earlier = "".join(held.text for held, _ in self._held)
+        self._held.append((placed, self._decoder.length + bool(self._decoder.unfinished)))
+        start = self._decoder.length - len(earlier) - len(text)
+        if self.stopped_by is None and self._count >= self._rules.min_tokens:
+            cut = self._find_stop(earlier + text[:new_length], len(earlier))
+            if cut is not None:
+                return self._cut(start, (earlier + text)[:cut])
+        opening = None if last else self._possible_opening(earlier + text)
+        count = sum(opening is None or end <= start + opening for _, end in self._held)
+        released, self._held = self._held[:count], self._held[count:]
+        return [held for held, _ in released]
+
+    def _visible_piece(self, token: int) -> bytes:
+        if self._rules.skip_special_tokens and token in self._vocabulary.special_ids:
+            return b""
+        if token in self._rules.token_ids and not self._rules.include_in_output:
+            return b""
+        return self._vocabulary.pieces[token]
+
+    def _find_stop(self, text: str, new_from: int) -> int | None:
+        """Where to cut `text`, if a stop string ends in its new part."""
+        matches = [
+            (found, len(string), string)
+            for string in self._rules.strings
+            if (found := text.find(string, max(0, new_from - len(string) + 1))) >= 0
+        ]
+        if not matches:
+            return None
+        found, length, self.stopped_by = min(matches)
+        return found + length if self._rules.include_in_output else found
+
+    def _possible_opening(self, text: str) -> int | None:
+        """The first offset in `text` from which a stop string may still be completed."""
+        tail = text.encode() + self._decoder.unfinished
+        first = len(tail)
+        for stop in self._stop_bytes:
+            at = tail.find(stop[:1], max(0, len(tail) - len(stop) + 1))
+            while 0 <= at < first and not stop.startswith(tail[at:]):
+                at = tail.find(stop[:1], at + 1)
+            if at >= 0:
+                first = min(first, at)
+        return len(tail[:first].decode()) if first < len(tail) else None
+
+    def _cut(self, start: int, kept: str) -> list[PlacedToken]:
+        """Release all held tokens, of whose text (from offset `start`) only `kept` remains."""
+        end = start + len(kept)
+        first = self._held[0][0]
+        kept_bytes = len(kept[max(0, first.text_offset - start) :].encode())
+        released = []
+        for held, _ in self._held:
+            text, kept = kept[: len(held.text)], kept[len(held.text) :]
+            inside = held.text_offset < end
+            released.append(
+                replace(
+                    held,
+                    text=text,
+                    text_offset=min(held.text_offset, end),
+                    byte_offset=min(held.byte_offset, first.byte_offset + kept_bytes),
+                    shown=held.shown and inside,
+                )
+            )
+        self._held = []
+        return released
