@@ -1,0 +1,1 @@
+"""The HTTP API: request -> job, token reports -> reply. It imports neither Ray nor torch."""

@@ -1,0 +1,154 @@
+"""What all routes share: body, deadline, errors, and the JSON or event-stream reply."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import quote
+
+import orjson
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from serve_app.api.body import Body, parse_object, read_body, validate
+from serve_app.api.errors import error_headers, openai_error
+from serve_app.api.service import Service
+from workers.errors import RequestError
+
+logger = logging.getLogger(__name__)
+
+Json = dict[str, Any]
+_LARGE_BODY = 256 << 10
+_IGNORED_FIELDS_CHARS = 1024
+
+
+@dataclass(frozen=True)
+class EventStream:
+    """Server-sent events, in batches that each leave as one write. The response begins with the
+    first batch, so an error before it still gets its own status."""
+
+    batches: AsyncGenerator[list[Json], None]
+    ends_with_done: bool = True
+
+
+Reply = Json | list[Any] | EventStream
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """A route. With a `schema` it takes POST, and `handler` gets the validated body; without, it
+    takes GET, and `handler` gets the path and query parameters."""
+
+    paths: tuple[str, ...]
+    handler: Callable[[Any, Service], Awaitable[Reply]]
+    schema: type[Body] | None = None
+    spell_error: Callable[[RequestError], Json] = openai_error
+
+    @property
+    def method(self) -> str:
+        return "GET" if self.schema is None else "POST"
+
+
+@dataclass(frozen=True)
+class EndpointApp:
+    endpoint: Endpoint
+    service: Service
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        deadline = asyncio.get_running_loop().time() + self.service.settings.request_timeout
+        headers: dict[str, str] = {}
+        try:
+            async with asyncio.timeout_at(deadline):
+                body = await self._read(Request(scope, receive), headers)
+                reply = await self.endpoint.handler(body, self.service)
+                first = await anext(reply.batches) if isinstance(reply, EventStream) else []
+            if not isinstance(reply, EventStream):
+                response = json_response(reply, headers=headers)
+        except Exception as raised:
+            error = self._as_request_error(raised)
+            spelled = self.endpoint.spell_error(error)
+            await json_response(spelled, error.status, error_headers(error))(scope, receive, send)
+            return
+        if isinstance(reply, EventStream):
+            async with aclosing(reply.batches):
+                await self._stream(reply, first, headers, deadline, send)
+        else:
+            await response(scope, receive, send)
+
+    async def _read(self, request: Request, headers: dict[str, str]) -> Any:
+        schema, settings = self.endpoint.schema, self.service.settings
+        if schema is None:
+            return {**request.query_params, **request.path_params}
+        raw = await read_body(request, settings.max_body_bytes)
+
+        def parse() -> Body:
+            data = parse_object(raw, settings.max_json_depth)
+            if unknown := schema.unknown_fields(data):
+                if settings.strict_openai:
+                    name = unknown[0][:64]
+                    raise RequestError(f"Unknown field `{name}`.", name, code="unknown_parameter")
+                names = ", ".join(quote(name[:64], safe="") for name in unknown)
+                headers["x-ignored-fields"] = names[:_IGNORED_FIELDS_CHARS].strip()
+            return validate(schema, data)
+
+        return await asyncio.to_thread(parse) if len(raw) > _LARGE_BODY else parse()
+
+    async def _stream(
+        self,
+        stream: EventStream,
+        first: list[Json],
+        headers: dict[str, str],
+        deadline: float,
+        send: Send,
+    ) -> None:
+        headers |= {
+            "content-type": "text/event-stream; charset=utf-8",
+            "cache-control": "no-cache",
+            "x-accel-buffering": "no",
+        }
+        encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
+        await send({"type": "http.response.start", "status": 200, "headers": encoded})
+        events: list[Json] | None = first
+        ending = b""
+        while events is not None:
+            if events:
+                await send(
+                    {"type": "http.response.body", "body": _frame(events), "more_body": True}
+                )
+            try:
+                async with asyncio.timeout_at(deadline):
+                    events = await anext(stream.batches, None)
+            except Exception as raised:
+                ending = _frame([self.endpoint.spell_error(self._as_request_error(raised))])
+                break
+        ending += b"data: [DONE]\n\n" if stream.ends_with_done else b""
+        await send({"type": "http.response.body", "body": ending})
+
+    def _as_request_error(self, error: Exception) -> RequestError:
+        if isinstance(error, RequestError):
+            return error
+        if isinstance(error, TimeoutError):
+            seconds = self.service.settings.request_timeout
+            message = f"The request was not finished within its deadline of {seconds:g} seconds."
+            return RequestError(message, status=503, code="deadline_exceeded")
+        logger.error("A request failed unexpectedly.", exc_info=error)
+        return RequestError(f"Internal error ({type(error).__name__}).", status=500)
+
+
+def json_response(
+    content: object, status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
+    return Response(orjson.dumps(content), status, headers, media_type="application/json")
+
+
+def _frame(events: list[Json]) -> bytes:
+    text = b"".join(b"data: %b\n\n" % orjson.dumps(event) for event in events)
+    if text.isascii():
+        return text
+    # Clients that split lines as Python's str.splitlines does would cut an event at these.
+    for separator in "\x85\u2028\u2029":
+        text = text.replace(separator.encode(), b"\\u%04x" % ord(separator))
+    return text

@@ -1,0 +1,26 @@
+"""The table of routes."""
+
+from serve_app.api import chat, choices, completions, decisions, models, tokenizer
+from serve_app.api.endpoint import Endpoint
+from serve_app.settings import Settings
+
+
+def endpoints(settings: Settings) -> list[Endpoint]:
+    table = [
+        Endpoint(_openai("/completions"), completions.complete, completions.CompletionRequest),
+        Endpoint(_openai("/chat/completions"), chat.chat, chat.ChatRequest),
+        Endpoint(_openai("/choices"), choices.compare, choices.ChoicesRequest),
+        Endpoint(_openai("/decisions"), decisions.decide, decisions.DecisionRequest),
+        Endpoint(_openai("/models"), models.list_models),
+        Endpoint(_openai("/models/{model:path}"), models.retrieve_model),
+        Endpoint(("/health",), models.health),
+        Endpoint(("/tokenize",), tokenizer.tokenize, tokenizer.TokenizeRequest),
+        Endpoint(("/detokenize",), tokenizer.detokenize, tokenizer.DetokenizeRequest),
+    ]
+    if settings.enable_tokenizer_info_endpoint:
+        table.append(Endpoint(("/tokenizer_info",), tokenizer.tokenizer_info))
+    return table
+
+
+def _openai(path: str) -> tuple[str, str]:
+    return f"/v1{path}", path

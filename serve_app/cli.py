@@ -1,0 +1,102 @@
+"""The `logprobe` command."""
+
+import argparse
+import sys
+import types
+import typing
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from serve_app import __version__
+from serve_app.config_file import read_config
+from serve_app.settings import ModelSettings, Settings
+from workers.errors import StartupError
+from workers.options import DEFAULT_MODEL
+
+_ADDRESS: dict[str, Any] = {"host": "127.0.0.1", "port": 8000}
+
+
+def main(arguments: list[str] | None = None) -> int:
+    parsed = create_parser().parse_args(arguments)
+    status: int = parsed.run(parsed)
+    return status
+
+
+def create_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="logprobe", description="Exact logprobs over HTTP.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    # An abbreviation that works today would break when a flag is added.
+    serve = commands.add_parser("serve", help="serve a model", allow_abbrev=False)
+    serve.set_defaults(run=_serve)
+    serve.argument_default = argparse.SUPPRESS  # only what was typed overrides a config
+    serve.add_argument("model", nargs="?", help=f"Hugging Face id or folder ({DEFAULT_MODEL})")
+    serve.add_argument("--config", type=Path, help="read settings from a Serve config.yaml")
+    serve.add_argument("--host", help=f"address to listen on ({_ADDRESS['host']})")
+    serve.add_argument("--port", type=_port, help=f"port to listen on ({_ADDRESS['port']})")
+    _add_flags(serve.add_argument_group("model"), ModelSettings, but="model")
+    _add_flags(serve.add_argument_group("server and limits"), Settings, but="models")
+    return parser
+
+
+def read_arguments(parsed: argparse.Namespace) -> tuple[Settings, str, int]:
+    """Settings, host and port. Flags override the config; model flags do so for every model."""
+    typed = vars(parsed)
+    stored, address = read_config(parsed.config) if "config" in typed else ({}, {})
+
+    def flags(schema: type[BaseModel]) -> dict[str, Any]:
+        return {name: value for name, value in typed.items() if name in schema.model_fields}
+
+    models = [model | flags(ModelSettings) for model in stored.get("models", [{}])]
+    try:
+        settings = Settings.model_validate(stored | flags(Settings) | {"models": models})
+    except ValidationError as error:
+        first = error.errors()[0]
+        names = [part for part in first["loc"] if isinstance(part, str)] or ["settings"]
+        where = _flag(names[-1]) if names[-1] in typed else names[-1]
+        raise StartupError(f"{where}: {first['msg'].removeprefix('Value error, ')}.") from error
+    address = _ADDRESS | address | typed
+    return settings, address["host"], address["port"]
+
+
+def _serve(parsed: argparse.Namespace) -> int:
+    from serve_app.launcher import serve_until_stopped  # other commands start without its imports
+
+    try:
+        serve_until_stopped(*read_arguments(parsed))
+    except StartupError as error:
+        print(f"logprobe: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _add_flags(group: argparse._ArgumentGroup, schema: type[BaseModel], but: str) -> None:
+    """One flag per setting. Values stay text: the settings validate them, as they do YAML's."""
+    for name, field in schema.model_fields.items():
+        if name == but:
+            continue
+        kind = field.annotation
+        if isinstance(kind, types.UnionType):
+            kind = typing.get_args(kind)[0]
+        options: dict[str, Any] = {"metavar": "N" if kind in (int, float) else "TEXT"}
+        if kind is bool:
+            options = {"action": "store_true"}
+        elif typing.get_origin(kind) is typing.Literal:
+            options = {"choices": typing.get_args(kind)}
+        elif typing.get_origin(kind) is list:
+            options["nargs"] = "+"
+        default = f" ({field.default})" if field.default and not field.default_factory else ""
+        text = f"{field.description}{default}"
+        group.add_argument(_flag(name), help=text, **options)
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _port(text: str) -> int:
+    if not text.isdecimal() or not 1 <= int(text) <= 65535:
+        raise argparse.ArgumentTypeError("must be a number from 1 to 65535")
+    return int(text)

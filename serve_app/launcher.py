@@ -1,0 +1,159 @@
+"""`logprobe serve`: runs the application on an embedded Ray until it is told to stop."""
+
+import contextlib
+import io
+import json
+import logging
+import re
+import shlex
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from typing import TextIO
+
+import psutil
+
+from serve_app import quiet_ray
+from serve_app.settings import Settings
+from workers.checkpoint import fetch
+from workers.errors import StartupError
+
+_APPLICATION = "logprobe"
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_OBJECT_STORE_BYTES = 256 << 20  # messages travel over gRPC, so Ray's store is hardly used
+
+
+def serve_until_stopped(settings: Settings, host: str, port: int) -> None:
+    _handle_stop_signals(signal.default_int_handler)
+    with contextlib.suppress(KeyboardInterrupt):
+        _check_port(host, port)
+        for model in settings.models:
+            fetch(model, weights=True)  # here, where the download's progress bar can be seen
+        quiet_ray.prepare()
+        _run(settings, host, port)
+
+
+def _run(settings: Settings, host: str, port: int) -> None:
+    terminal = sys.stderr
+    with contextlib.ExitStack() as cleanup:
+        # Ray relays its workers' tracebacks. A failed start is told in one line instead.
+        silence = cleanup.enter_context(contextlib.ExitStack())
+        silence.enter_context(contextlib.redirect_stdout(io.StringIO()))
+        silence.enter_context(contextlib.redirect_stderr(io.StringIO()))
+        cleanup.callback(_stop_ray)
+        with _progress("Starting Ray", terminal):
+            _start_ray(host, port)
+        names = ", ".join(model.name for model in settings.models)
+        with _progress(f"Loading {names}", terminal):
+            descriptions = _deploy(settings)
+        silence.close()
+        print(*descriptions, _invitation(host, port, settings), sep="\n", flush=True)
+        children = psutil.Process().children()
+        raylets = [child for child in children if child.name() == "raylet"]
+        psutil.wait_procs(raylets)
+        raise StartupError("Ray's node process has died, so the server has stopped.")
+
+
+def _handle_stop_signals(handler: "signal._HANDLER") -> None:
+    for number in _STOP_SIGNALS:
+        signal.signal(number, handler)
+
+
+def _check_port(host: str, port: int) -> None:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        socket.create_server((host, port), family=family).close()
+    except OSError as error:
+        reason = (error.strerror or str(error)).partition(" (")[0]
+        raise StartupError(f"Cannot listen on {host}:{port}: {reason}.") from error
+
+
+def _start_ray(host: str, port: int) -> None:
+    import ray
+    from ray import serve
+
+    ray.init(
+        address="local",
+        include_dashboard=False,
+        logging_level=logging.ERROR,
+        object_store_memory=_OBJECT_STORE_BYTES,
+    )
+    _handle_stop_signals(signal.default_int_handler)  # Ray has installed its own
+    serve.start(
+        http_options={"host": host, "port": port},
+        logging_config={"log_level": "WARNING", "enable_access_log": False},
+    )
+
+
+def _deploy(settings: Settings) -> list[str]:
+    """Returns a line about each model once all are ready."""
+    import ray
+    from ray import serve
+
+    from serve_app.graph import build_graph
+
+    if any(m.device == "cuda" for m in settings.models) and "GPU" not in ray.cluster_resources():
+        raise StartupError("device is cuda, but there is no GPU.")  # Serve would wait for one
+    try:
+        serve.run(build_graph(settings), name=_APPLICATION)
+    except RuntimeError as error:
+        # The replica's exception arrives only as the text of its traceback.
+        text = re.sub(r"\x1b\[[0-9;]*m", "", str(error)).strip()
+        reasons = re.findall(r"StartupError: (.+)", text)
+        last_line = text.rpartition("\n")[2]
+        raise StartupError(reasons[-1] if reasons else f"Start-up failed: {last_line}") from error
+    lines = []
+    for place, model in enumerate(settings.models):
+        engine = serve.get_deployment_handle(f"engine-{place}", _APPLICATION)
+        info = engine.describe.remote().result()
+        lines.append(
+            f"{model.name}: {info.dtype} on {info.device}, {info.slots:,} cache slots, "
+            f"{info.runner} runner ({info.runner_reason})"
+        )
+    return lines
+
+
+def _stop_ray() -> None:
+    import ray
+
+    _handle_stop_signals(signal.SIG_IGN)  # a second Ctrl-C must not cut the clean-up short
+    descendants = psutil.Process().children(recursive=True)
+    ray.shutdown()
+    _, survivors = psutil.wait_procs(descendants, timeout=2)
+    for process in survivors:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+    psutil.wait_procs(survivors, timeout=2)
+
+
+@contextlib.contextmanager
+def _progress(activity: str, stream: TextIO) -> Iterator[None]:
+    """Announces an activity, and on a terminal counts its seconds."""
+    began, finished = time.monotonic(), threading.Event()
+
+    def count() -> None:
+        while stream.isatty() and not finished.wait(1):
+            print(
+                f"\r{activity}... {time.monotonic() - began:.0f} s", end="", file=stream, flush=True
+            )
+
+    print(f"{activity}...", end="", file=stream, flush=True)
+    counter = threading.Thread(target=count, daemon=True)
+    counter.start()
+    try:
+        yield
+    finally:
+        finished.set()
+        counter.join()
+        print(file=stream, flush=True)
+
+
+def _invitation(host: str, port: int, settings: Settings) -> str:
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    body = {"model": settings.models[0].name, "prompt": "The capital of France is"}
+    request = json.dumps(body | {"max_tokens": 1, "logprobs": 3})
+    return f"Ready at {url}. Try:\n  curl {url}/v1/completions -d {shlex.quote(request)}"

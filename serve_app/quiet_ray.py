@@ -1,0 +1,46 @@
+"""Starts Ray so that it stays on this machine.
+
+By default Ray's API-server process queries cloud metadata addresses, even with usage statistics
+off, and its ports face the network. Call `prepare` before anything imports Ray.
+"""
+
+import os
+import secrets
+import sys
+
+QUIET_ENVIRONMENT = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # The only way to a loopback node address on Linux.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    # The only guard on the gRPC port that each replica opens on all interfaces and unpickles from.
+    "RAY_AUTH_MODE": "token",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    # With SO_REUSEPORT a second server would silently share the first one's port.
+    "SERVE_SOCKET_REUSE_PORT_ENABLED": "0",
+}
+FAST_ENVIRONMENT = {
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    "RAY_SERVE_USE_GRPC_BY_DEFAULT": "1",
+    "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1),
+}
+
+
+def prepare() -> None:
+    if "ray" in sys.modules:
+        raise RuntimeError(
+            "Ray has read its environment already: call prepare() before importing it."
+        )
+    os.environ.update(QUIET_ENVIRONMENT)
+    # Without a token in the environment Ray would write one into the user's home.
+    defaults = FAST_ENVIRONMENT | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    os.environ.update({name: os.environ.get(name) or value for name, value in defaults.items()})
+    # gRPC would send even loopback connections through a configured proxy.
+    os.environ["no_grpc_proxy"] = "127.0.0.1,localhost"  # noqa: SIM112
+
+    from ray._private.node import Node
+
+    if not hasattr(Node, "start_api_server"):
+        raise RuntimeError("This version of Ray cannot be started quietly.")
+    Node.start_api_server = lambda *_, **__: None  # type: ignore[method-assign]
