@@ -1,5 +1,6 @@
 """`logprobe serve`: runs the application on an embedded Ray until it is told to stop."""
 
+import asyncio
 import contextlib
 import io
 import json
@@ -105,10 +106,16 @@ def _deploy(settings: Settings) -> list[str]:
         reasons = re.findall(r"StartupError: (.+)", text)
         last_line = text.rpartition("\n")[2]
         raise StartupError(reasons[-1] if reasons else f"Start-up failed: {last_line}") from error
+    return asyncio.run(_describe(settings))
+
+
+async def _describe(settings: Settings) -> list[str]:
+    from ray import serve
+
     lines = []
     for place, model in enumerate(settings.models):
         engine = serve.get_deployment_handle(f"engine-{place}", _APPLICATION)
-        info = engine.describe.remote().result()
+        info = await engine.describe.remote()
         lines.append(
             f"{model.name}: {info.dtype} on {info.device}, {info.slots:,} cache slots, "
             f"{info.runner} runner ({info.runner_reason})"
