@@ -37,3 +37,9 @@ class ModelOptions(BaseModel):
     threads: int | None = Field(
         None, ge=1, description="CPU threads per replica (default: the available cores)"
     )
+    tensor_parallel_size: int = Field(
+        1, ge=1, description="GPUs (or CPU processes) that one replica's weights are split over"
+    )
+    gpu_share: float = Field(
+        1, gt=0, le=1, description="share of a GPU's memory that one replica may use"
+    )
