@@ -9,11 +9,12 @@ from transformers import AutoModelForCausalLM
 from workers.checkpoint import Checkpoint, open_checkpoint
 from workers.engine.comparison import SLOTS_NEEDED, Comparison
 from workers.engine.core import EngineCore
+from workers.engine.cpu import configure_cpu
 from workers.engine.grammar import GrammarCompiler
 from workers.engine.linear import prepack_linears, prepacking_pays, widen_head
 from workers.engine.loop import Engine
 from workers.engine.packed import PackedRunner, UnsupportedModelError
-from workers.engine.resources import configure_cpu, free_memory, slot_count
+from workers.engine.resources import free_memory, slot_count
 from workers.errors import StartupError
 from workers.options import ModelOptions
 from workers.reports import EngineInfo

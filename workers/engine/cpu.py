@@ -1,0 +1,41 @@
+"""Sets up this process's threads and allocator for the engine."""
+
+import ctypes
+import os
+import platform
+from pathlib import Path
+
+import psutil
+import torch
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def configure_cpu(threads: int | None) -> None:
+    # Ray limits its workers to one thread unless they reserve cores.
+    torch.set_num_threads(threads or _available_cores())
+    if platform.libc_ver()[0] == "glibc":
+        # By default glibc returns each large tensor to the kernel, and the next step pays to
+        # fault the pages in again.
+        trim_threshold, mmap_threshold, arena_max = -1, -3, -8
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(mmap_threshold, 32 << 20)
+        mallopt(trim_threshold, 128 << 20)
+        mallopt(arena_max, 1)
+
+
+def _available_cores() -> int:
+    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        cores = min(cores, len(os.sched_getaffinity(0)))
+    match cgroup_numbers("cpu.max"):
+        case [quota, period]:
+            return max(1, min(cores, quota // period))
+    return cores
+
+
+def cgroup_numbers(name: str) -> list[int]:
+    try:
+        return [int(word) for word in (_CGROUP / name).read_text().split()]
+    except (OSError, ValueError):  # no such controller, or "max"
+        return []
