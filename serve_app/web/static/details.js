@@ -1,0 +1,101 @@
+// The panel that shows one token's distribution. Hovering previews a token; focus pins it.
+
+import { bar, button, element, figures, percent, spelledOut } from "./dom.js";
+import { logprobOf, nameOf, textOf } from "./entries.js";
+
+export class Details {
+  stage = "before";
+  #shown = null;
+  #pinned = null;
+
+  constructor(node, hint) {
+    this.node = node;
+    this.hint = hint;
+    node.addEventListener("keydown", (event) => {
+      if (event.key === "Escape") this.#pinned?.node.focus();
+    });
+    this.clear();
+  }
+
+  clear() {
+    this.pin(null);
+  }
+
+  pin(cell) {
+    this.#pinned = cell;
+    this.node.classList.toggle("pinned", Boolean(cell));
+    this.show(cell);
+  }
+
+  showPinned() {
+    if (this.#pinned) this.show(this.#pinned);
+  }
+
+  focusAlternatives() {
+    this.showPinned();
+    this.node.querySelector("button.alternative")?.focus();
+  }
+
+  show(cell) {
+    if (cell && cell === this.#shown) return;
+    this.#shown?.node.classList.remove("shown");
+    this.#shown = cell;
+    cell?.node.classList.add("shown");
+    this.repaint();
+  }
+
+  repaint() {
+    const cell = this.#shown;
+    if (!cell) return this.node.replaceChildren(element("p", { class: "note" }, this.hint));
+    const parts = cell.entries.map((entry, piece) => this.#token(entry, cell, piece));
+    if (parts.length > 1) {
+      const together = percent(Math.exp(logprobOf(cell.entries, this.stage)));
+      const words = ` is ${parts.length} tokens, together ${together}.`;
+      parts.unshift(element("p", { class: "pieces" }, spelledOut(textOf(cell.entries)), words));
+    }
+    this.node.replaceChildren(button("Close", () => this.clear(), { class: "close" }), ...parts);
+  }
+
+  #token(entry, cell, piece) {
+    const after = this.stage === "after";
+    const probability = percent(Math.exp(logprobOf([entry], this.stage)));
+    const model = {
+      Logprob: entry.logprob.toFixed(3),
+      Rank: entry.rank.toLocaleString("en"),
+      Entropy: `${entry.entropy.toFixed(2)} nats`,
+    };
+    const { onChoose } = cell.text;
+    const choose = onChoose && ((alternative) => onChoose(cell.start + piece, alternative));
+    return element(
+      "article",
+      {},
+      element("h2", {}, spelledOut(nameOf(entry)), element("span", {}, probability)),
+      figures(model),
+      element("h3", {}, after ? "What the sampler drew from" : "The model's likeliest tokens"),
+      element("ol", { class: "alternatives" }, ...rows(entry, after, choose)),
+    );
+  }
+}
+
+function rows(entry, after, choose) {
+  const listed = after ? entry.top_probs : entry.top_logprobs;
+  const isOwn = (other, place) => (after ? other.id === entry.id : place + 1 === entry.rank);
+  const row = (alternative, own) => {
+    const probability = after ? alternative.prob : Math.exp(alternative.logprob);
+    const parts = [spelledOut(nameOf(alternative)), bar(probability), percent(probability)];
+    const attributes = { class: own ? "alternative own" : "alternative" };
+    const node = element(choose ? "button" : "div", attributes, ...parts);
+    if (choose) node.addEventListener("click", () => choose(alternative));
+    return element("li", {}, node);
+  };
+  const items = listed.map((other, place) => row(other, isOwn(other, place)));
+  if (!listed.some(isOwn)) items.push(row(entry, true));
+  if (!after) {
+    const { size, mass } = entry.nucleus;
+    const tokens = size === 1 ? "1 token" : `${size.toLocaleString("en")} tokens`;
+    const words = `Nucleus ends after ${tokens} (${percent(mass)})`;
+    const place = size <= listed.length ? size : listed.length + Number(entry.in_top_p);
+    items.splice(place, 0, element("li", { class: "nucleus" }, words));
+  }
+  return items;
+}

@@ -1,0 +1,37 @@
+// Reading the server's token entries.
+
+/** The request fields that give an entry all that the page shows. */
+export const VIEWS = { token_details: true, top_p_logprobs: true };
+export const ALTERNATIVES = 10;
+
+export function textOf(entries) {
+  const bytes = Uint8Array.from(entries.flatMap((entry) => entry.bytes));
+  return new TextDecoder("utf-8", { ignoreBOM: true }).decode(bytes);
+}
+
+/** One token's text; bytes that are only part of a character are written \xNN. */
+export function nameOf({ bytes, token }) {
+  try {
+    const decoder = new TextDecoder("utf-8", { fatal: true, ignoreBOM: true });
+    return decoder.decode(Uint8Array.from(bytes)) || token;
+  } catch {
+    const spell = (byte) => (byte < 0x80 ? String.fromCharCode(byte) : `\\x${byte.toString(16)}`);
+    return bytes.map(spell).join("");
+  }
+}
+
+/** Whether `next` carries on a UTF-8 character that `entries` leave unfinished. */
+export function continuesCharacter(entries, next) {
+  const isContinuation = (byte) => byte >> 6 === 0b10;
+  const bytes = entries.flatMap((entry) => entry.bytes);
+  const start = bytes.findLastIndex((byte) => !isContinuation(byte));
+  if (start < 0 || !isContinuation(next.bytes[0])) return false;
+  const length = Math.clz32(~bytes[start] << 24); // a first byte's leading ones
+  return bytes.length - start < length;
+}
+
+/** `stage` is "before" sampling (the model's own distribution) or "after". */
+export function logprobOf(entries, stage = "before") {
+  const value = (entry) => (stage === "after" ? Math.log(entry.prob) : entry.logprob);
+  return entries.reduce((sum, entry) => sum + value(entry), 0);
+}

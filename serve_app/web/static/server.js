@@ -1,0 +1,59 @@
+// The server's public routes. Paths are relative, so the page also works under a path prefix.
+
+const key = () => document.getElementById("key").value.trim();
+
+/** A request to the chosen model, as data: it can be sent, or written as a curl command. */
+export function request(path, fields) {
+  return { path, body: { model: document.getElementById("model").value || undefined, ...fields } };
+}
+
+async function send({ path, body }, signal) {
+  if (/[^ -~]/.test(key())) throw new Error("The API key has a character that is not ASCII.");
+  const headers = key() ? { authorization: `Bearer ${key()}` } : {};
+  const options = body && {
+    method: "POST",
+    headers: { ...headers, "content-type": "application/json" },
+    body: JSON.stringify(body),
+  };
+  const response = await fetch(path, { headers, signal, ...options }).catch((error) => {
+    throw signal?.aborted ? error : new Error("The server cannot be reached.");
+  });
+  if (response.ok) return response;
+  const reply = await response.json().catch(() => null);
+  throw new Error(reply?.error?.message ?? `The server answered with status ${response.status}.`);
+}
+
+export async function call(asked, signal) {
+  return (await send(asked, signal)).json();
+}
+
+/** The events of a streamed reply. */
+export async function* stream(asked, signal) {
+  const reader = (await send(asked, signal)).body.pipeThrough(new TextDecoderStream()).getReader();
+  const brokenOff = new Error("The connection closed before the reply was complete.");
+  let unread = "";
+  for (;;) {
+    const { value, done } = await reader.read().catch(() => ({ done: true }));
+    signal.throwIfAborted();
+    if (done) throw brokenOff;
+    const lines = (unread + value).split("\n");
+    unread = lines.pop();
+    for (const line of lines.filter((line) => line.startsWith("data: "))) {
+      if (line === "data: [DONE]") return;
+      const event = JSON.parse(line.slice("data: ".length));
+      if (event.error) throw new Error(event.error.message);
+      yield event;
+    }
+  }
+}
+
+/** The key stays out of the command, which people paste in public. */
+export function asCurl({ path, body }) {
+  const quote = (text) => `'${text.replaceAll("'", "'\\''")}'`;
+  return [
+    `curl ${body.stream ? "-N " : ""}${quote(new URL(path, document.baseURI).href)}`,
+    ...(key() ? ['-H "Authorization: Bearer $LOGPROBE_API_KEY"'] : []),
+    "-H 'Content-Type: application/json'",
+    `-d ${quote(JSON.stringify(body))}`,
+  ].join(" \\\n  ");
+}
