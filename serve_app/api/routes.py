@@ -1,6 +1,6 @@
 """The table of routes."""
 
-from serve_app.api import chat, choices, completions, decisions, models, tokenizer
+from serve_app.api import chat, choices, completions, decisions, llamacpp, models, tgi, tokenizer
 from serve_app.api.endpoint import Endpoint
 from serve_app.settings import Settings
 
@@ -16,6 +16,12 @@ def endpoints(settings: Settings) -> list[Endpoint]:
         Endpoint(("/health",), models.health),
         Endpoint(("/tokenize",), tokenizer.tokenize, tokenizer.TokenizeRequest),
         Endpoint(("/detokenize",), tokenizer.detokenize, tokenizer.DetokenizeRequest),
+        Endpoint(
+            ("/completion",), llamacpp.complete, llamacpp.CompletionRequest, llamacpp.spell_error
+        ),
+        Endpoint(("/generate",), tgi.generate, tgi.GenerateRequest, tgi.spell_error),
+        Endpoint(("/generate_stream",), tgi.generate_stream, tgi.GenerateRequest, tgi.spell_error),
+        Endpoint(("/",), tgi.generate_or_stream, tgi.GenerateRequest, tgi.spell_error),
     ]
     if settings.enable_tokenizer_info_endpoint:
         table.append(Endpoint(("/tokenizer_info",), tokenizer.tokenizer_info))

@@ -2,6 +2,7 @@
 
 from serve_app.api.body import Body, check_limit
 from serve_app.api.endpoint import Json
+from serve_app.api.generation import check_reply_size
 from serve_app.api.messages import Messages, TemplateFields
 from serve_app.api.offload import off_loop_if_large
 from serve_app.api.prompts import TokenIds, check_ids
@@ -9,6 +10,9 @@ from serve_app.api.service import ServedModel, Service
 from workers.errors import RequestError
 from workers.text.decoding import Prompt
 from workers.text.requests import Conversation, EncodeRequest
+
+_VALUES_PER_PIECE = 5
+_BYTES_PER_CHARACTER = 4  # at most, in UTF-8
 
 
 class TokenizeRequest(Body, TemplateFields):
@@ -50,6 +54,8 @@ async def tokenize(body: TokenizeRequest, service: Service) -> Json:
         model_input=False,
     )
     [prompt] = await model.workers.encode(request)
+    if body.return_offsets or body.with_pieces:
+        check_reply_size(_VALUES_PER_PIECE * len(prompt.ids), service, given[0])
     return await off_loop_if_large(len(prompt.ids), lambda: _tokens_reply(prompt, body, model))
 
 
@@ -93,9 +99,15 @@ async def detokenize(body: DetokenizeRequest, service: Service) -> Json:
     model = service.model(body.model)
     check_limit(len(body.tokens), service.settings.max_text_chars, "tokens", "ids")
     check_ids(body.tokens, model, "tokens")
-    text = await off_loop_if_large(
-        len(body.tokens), lambda: model.vocabulary.decode(body.tokens.tolist())
-    )
+
+    def decode() -> str:
+        ids, pieces = body.tokens.tolist(), model.vocabulary.pieces
+        size = sum(len(pieces[token]) for token in ids)  # one id can spell a hundred bytes
+        limit = _BYTES_PER_CHARACTER * service.settings.max_text_chars
+        check_limit(size, limit, "tokens", "bytes of text")
+        return model.vocabulary.decode(ids)
+
+    text = await off_loop_if_large(len(body.tokens), decode)
     return {"prompt": text, "content": text}
 
 
