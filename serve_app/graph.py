@@ -1,46 +1,105 @@
 """The Serve application: one ingress, and for each model a tokenizer service and an engine."""
 
+import warnings
+from typing import Any
+
 import ray
 from ray import serve
+from ray.serve.config import AutoscalingConfig, AutoscalingPolicy
 
 from serve_app.ingress import Ingress
 from serve_app.settings import ModelSettings, Settings
 from workers.engine_replica import EngineReplica
+from workers.tensor_parallel import deployment_options
 from workers.tokenizer_service import TokenizerService
 
-_COMMON = {
-    # Serve's default of 5 would queue requests outside the engine, which batches them itself.
-    "max_ongoing_requests": 4096,
-    "max_constructor_retry_count": 1,
-    "logging_config": {"enable_access_log": False},
-}
+_REQUESTS_PER_INGRESS = 128
+_REQUESTS_PER_TOKENIZER = 8
 
 
 def build_graph(settings: Settings) -> serve.Application:
     workers = {
-        model.name: (_tokenizer(place, model), _engine(place, model))
+        model.name: (_tokenizer(place, model, settings), _engine(place, model, settings))
         for place, model in enumerate(settings.models)
     }
-    return _bind(serve.ingress()(Ingress), "ingress", {}, settings, workers)
+    options = _scaling(1, settings.max_ingress_replicas, _REQUESTS_PER_INGRESS)
+    # Nobody can retry what an ingress held when it died, so it stays off the nodes that come and
+    # go.
+    options["ray_actor_options"] = {"resources": {"node:__internal_head__": 0.001}}
+    return _deployment(serve.ingress()(Ingress), "ingress", settings, options).bind(
+        settings, workers
+    )
 
 
-def _tokenizer(place: int, model: ModelSettings) -> serve.Application:
-    return _bind(TokenizerService, f"tokenizer-{place}", {}, model.options())
-
-
-def _engine(place: int, model: ModelSettings) -> serve.Application:
+def uses_gpu(model: ModelSettings) -> bool:
     # The builder may run on a node without a GPU, so the cluster is asked, not torch.
     cluster_has_gpu = ray.is_initialized() and ray.cluster_resources().get("GPU", 0) > 0
-    on_gpu = model.device == "cuda" or (model.device == "auto" and cluster_has_gpu)
-    options = model.options() if on_gpu else model.options(device="cpu")
-    return _bind(EngineReplica, f"engine-{place}", {"num_gpus": int(on_gpu)}, options)
+    return model.device == "cuda" or (model.device == "auto" and cluster_has_gpu)
 
 
-def _bind(
-    definition: type, name: str, resources: dict[str, float], *arguments: object
-) -> serve.Application:
-    # Serve reserves a core per replica by default, and three would never start on two cores.
-    deployment = serve.deployment(definition).options(
-        name=name, ray_actor_options={"num_cpus": 0, **resources}, **_COMMON
+def _tokenizer(place: int, model: ModelSettings, settings: Settings) -> serve.Application:
+    options = _scaling(1, model.max_tokenizer_replicas, _REQUESTS_PER_TOKENIZER)
+    deployment = _deployment(TokenizerService, f"tokenizer-{place}", settings, options)
+    return deployment.bind(model.options())
+
+
+def _engine(place: int, model: ModelSettings, settings: Settings) -> serve.Application:
+    options = _scaling(
+        model.min_replicas,
+        model.most_replicas,
+        model.target_requests,
+        upscale_delay_s=model.upscale_delay,
+        downscale_delay_s=model.downscale_delay,
+        policy=AutoscalingPolicy(
+            policy_function="serve_app.scaling:BacklogPolicy",
+            policy_kwargs={"target_backlog_tokens": model.target_backlog_tokens},
+        ),
     )
-    return deployment.bind(*arguments)
+    options["health_check_period_s"] = 2  # three must fail before a dead engine is replaced
+    if model.most_replicas > 1:
+        options["request_router_config"] = {"request_router_class": "serve_app.router:TicketRouter"}
+    on_gpu = uses_gpu(model)
+    if model.tensor_parallel_size > 1:
+        options |= deployment_options(model.tensor_parallel_size, on_gpu)
+    elif on_gpu:
+        options["ray_actor_options"] = {"num_gpus": model.gpu_share}
+    for_replica = model.options() if on_gpu else model.options(device="cpu")
+    deployment = _deployment(EngineReplica, f"engine-{place}", settings, options)
+    return deployment.bind(for_replica, model.step_timeout)
+
+
+def _scaling(fewest: int, most: int, target_requests: float, **more: Any) -> dict[str, Any]:
+    if fewest == most:
+        return {"num_replicas": most}
+    with warnings.catch_warnings():
+        # The variables that are to replace `metrics_interval_s` are not ours to set on a cluster.
+        warnings.simplefilter("ignore", DeprecationWarning)
+        config = AutoscalingConfig(
+            min_replicas=fewest,
+            initial_replicas=max(fewest, 1),  # a model that cannot load must fail the start
+            max_replicas=most,
+            target_ongoing_requests=target_requests,
+            metrics_interval_s=1,
+            look_back_period_s=5,
+            **more,
+        )
+    return {"autoscaling_config": config}
+
+
+def _deployment(
+    definition: type, name: str, settings: Settings, options: dict[str, Any]
+) -> serve.Deployment:
+    common: dict[str, Any] = {
+        # The ingress bounds the backlog, with a 429 of its own, and the engine batches what it is
+        # sent. Serve's default of 5 would make a queue in front of each.
+        "max_ongoing_requests": 4 * settings.max_backlog_requests + 1024,
+        # No request outlives its deadline, so a replica that is leaving cuts none.
+        "graceful_shutdown_timeout_s": settings.request_timeout + 10,
+        "max_constructor_retry_count": 1,
+        "logging_config": {"enable_access_log": False},
+    }
+    # Serve reserves a core per replica by default, and three would never start on two cores.
+    actor = {"num_cpus": 0, **options.get("ray_actor_options", {})}
+    return serve.deployment(definition).options(
+        name=name, **common | options | {"ray_actor_options": actor}
+    )

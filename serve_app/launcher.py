@@ -1,8 +1,8 @@
 """`logprobe serve`: runs the application on an embedded Ray until it is told to stop."""
 
-import asyncio
 import contextlib
 import io
+import ipaddress
 import json
 import logging
 import re
@@ -13,12 +13,12 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from typing import TextIO
+from typing import Any, TextIO
 
 import psutil
 
 from serve_app import quiet_ray
-from serve_app.settings import Settings
+from serve_app.settings import KEY_VARIABLE, Settings
 from workers.checkpoint import fetch
 from workers.errors import StartupError
 
@@ -31,10 +31,25 @@ def serve_until_stopped(settings: Settings, host: str, port: int) -> None:
     _handle_stop_signals(signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt):
         _check_port(host, port)
+        if warning := exposure_warning(host, settings):
+            print(warning, file=sys.stderr, flush=True)
         for model in settings.models:
             fetch(model, weights=True)  # here, where the download's progress bar can be seen
         quiet_ray.prepare()
         _run(settings, host, port)
+
+
+def exposure_warning(host: str, settings: Settings) -> str | None:
+    try:
+        is_loopback = ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        is_loopback = host == "localhost"
+    if is_loopback or settings.api_key is not None:
+        return None
+    return (
+        f"Warning: listening on {host!r} with no API key, so whoever can reach this machine can "
+        f"use the server. Set --api-key or {KEY_VARIABLE}."
+    )
 
 
 def _run(settings: Settings, host: str, port: int) -> None:
@@ -91,36 +106,49 @@ def _start_ray(host: str, port: int) -> None:
 
 def _deploy(settings: Settings) -> list[str]:
     """Returns a line about each model once all are ready."""
-    import ray
     from ray import serve
 
     from serve_app.graph import build_graph
 
-    if any(m.device == "cuda" for m in settings.models) and "GPU" not in ray.cluster_resources():
-        raise StartupError("device is cuda, but there is no GPU.")  # Serve would wait for one
+    _check_gpus(settings)
     try:
-        serve.run(build_graph(settings), name=_APPLICATION)
+        ingress: Any = serve.run(build_graph(settings), name=_APPLICATION)
     except RuntimeError as error:
         # The replica's exception arrives only as the text of its traceback.
         text = re.sub(r"\x1b\[[0-9;]*m", "", str(error)).strip()
         reasons = re.findall(r"StartupError: (.+)", text)
         last_line = text.rpartition("\n")[2]
         raise StartupError(reasons[-1] if reasons else f"Start-up failed: {last_line}") from error
-    return asyncio.run(_describe(settings))
+    # On Serve's own thread: a router on a loop that ends complains for as long as the server runs.
+    ingress._init(_run_router_in_separate_loop=True)
+    engines = ingress.describe.remote().result()
+    ingress.shutdown()
+    return [
+        f"{name}: {info.dtype} on {info.device}, {info.slots:,} cache slots, "
+        f"{info.runner} runner ({info.runner_reason})"
+        for name, info in engines.items()
+    ]
 
 
-async def _describe(settings: Settings) -> list[str]:
-    from ray import serve
+def _check_gpus(settings: Settings) -> None:
+    """Serve would wait for more GPUs for ever."""
+    import ray
 
-    lines = []
-    for place, model in enumerate(settings.models):
-        engine = serve.get_deployment_handle(f"engine-{place}", _APPLICATION)
-        info = await engine.describe.remote()
-        lines.append(
-            f"{model.name}: {info.dtype} on {info.device}, {info.slots:,} cache slots, "
-            f"{info.runner} runner ({info.runner_reason})"
+    from serve_app.graph import uses_gpu
+
+    present = ray.cluster_resources().get("GPU", 0)
+    needed = sum(
+        max(model.min_replicas, 1) * model.gpus_per_replica
+        for model in settings.models
+        if uses_gpu(model)
+    )
+    if needed and not present:
+        raise StartupError("device is cuda, but there is no GPU.")
+    if needed > present + 1e-6:
+        raise StartupError(
+            f"The replicas need {needed:g} GPUs and there are {present:g}; "
+            "lower min_replicas, or let them share with gpu_share."
         )
-    return lines
 
 
 def _stop_ray() -> None:
@@ -163,4 +191,5 @@ def _invitation(host: str, port: int, settings: Settings) -> str:
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     body = {"model": settings.models[0].name, "prompt": "The capital of France is"}
     request = json.dumps(body | {"max_tokens": 1, "logprobs": 3})
-    return f"Ready at {url}. Try:\n  curl {url}/v1/completions -d {shlex.quote(request)}"
+    key = f' -H "Authorization: Bearer ${KEY_VARIABLE}"' if settings.api_key else ""
+    return f"Ready at {url}. Try:\n  curl {url}/v1/completions{key} -d {shlex.quote(request)}"

@@ -15,6 +15,8 @@ QUIET_ENVIRONMENT = {
     # The only guard on the gRPC port that each replica opens on all interfaces and unpickles from.
     "RAY_AUTH_MODE": "token",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    # Or a thread of Serve's that outlives `ray.shutdown` would start a new Ray, with its defaults.
+    "RAY_ENABLE_AUTO_CONNECT": "0",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     # With SO_REUSEPORT a second server would silently share the first one's port.
     "SERVE_SOCKET_REUSE_PORT_ENABLED": "0",
@@ -24,6 +26,8 @@ FAST_ENVIRONMENT = {
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
     "RAY_SERVE_USE_GRPC_BY_DEFAULT": "1",
     "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1),
+    # At the default of 0.1 s a busy machine fills the terminal with warnings about late probes.
+    "RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "1",
 }
 
 

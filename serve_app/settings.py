@@ -1,20 +1,56 @@
 """The validated settings behind both `logprobe serve` and `config.yaml`."""
 
-from typing import Self
+import os
+from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, SecretStr, model_validator
 
 from workers.options import ModelOptions
+
+KEY_VARIABLE = "LOGPROBE_API_KEY"
+
+
+def key_from_environment() -> SecretStr | None:
+    key = os.environ.get(KEY_VARIABLE, "").strip()
+    return SecretStr(key) if key else None
 
 
 class ModelSettings(ModelOptions):
     served_model_name: str | None = Field(
         None, min_length=1, description="the name that requests use (default: the model's)"
     )
+    min_replicas: int = Field(1, ge=0, description="fewest engine replicas; 0 frees an idle model")
+    max_replicas: int | None = Field(
+        None, ge=1, description="most engine replicas (default: min_replicas, at least 1)"
+    )
+    target_requests: float = Field(32, gt=0, description="requests per replica to scale for")
+    target_backlog_tokens: int = Field(
+        32_768, ge=1, description="waiting prompt tokens per replica to scale for"
+    )
+    upscale_delay: float = Field(10, ge=0, description="seconds of overload before scaling up")
+    downscale_delay: float = Field(300, ge=0, description="seconds of slack before scaling down")
+    max_tokenizer_replicas: int = Field(1, ge=1, description="most tokenizer replicas")
+    step_timeout: float = Field(
+        300, gt=0, description="seconds in one engine step until the replica is replaced"
+    )
+
+    @model_validator(mode="after")
+    def _bounds_are_in_order(self) -> Self:
+        if self.min_replicas > self.most_replicas:
+            raise ValueError("min_replicas is above max_replicas")
+        return self
 
     @property
     def name(self) -> str:
         return self.served_model_name or self.model
+
+    @property
+    def most_replicas(self) -> int:
+        return self.max_replicas or max(self.min_replicas, 1)
+
+    @property
+    def gpus_per_replica(self) -> float:
+        return self.tensor_parallel_size if self.tensor_parallel_size > 1 else self.gpu_share
 
     def options(self, **changes: object) -> ModelOptions:
         """The part of these settings that the workers see."""
@@ -22,14 +58,30 @@ class ModelSettings(ModelOptions):
 
 
 class Settings(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True)
 
     models: list[ModelSettings] = Field([ModelSettings()], min_length=1)
     strict_openai: bool = Field(
         False, description="refuse unknown request fields, and add none to OpenAI's replies"
     )
     enable_tokenizer_info_endpoint: bool = Field(False, description="serve GET /tokenizer_info")
-    request_timeout: float = Field(600, gt=0, description="seconds until a request gets 503")
+    api_key: SecretStr | None = Field(
+        default_factory=key_from_environment,
+        min_length=1,
+        description=f"key that requests must bear (default: ${KEY_VARIABLE})",
+    )
+    allowed_origins: list[str] = Field([], description="origins whose pages may call the API")
+    log_requests: Literal["all", "errors"] = Field("all", description="requests to log a line for")
+    max_ingress_replicas: int = Field(1, ge=1, description="most replicas of the HTTP layer")
+    request_timeout: float = Field(
+        600, gt=0, allow_inf_nan=False, description="seconds until a request gets 503"
+    )
+    max_backlog_requests: int = Field(
+        1024, ge=1, description="unfinished requests per ingress replica, beyond which is 429"
+    )
+    max_backlog_tokens: int = Field(
+        4_000_000, ge=1, description="the same bound on each model's unfinished prompt tokens"
+    )
     max_body_bytes: int = Field(32 << 20, ge=1, description="size of a request body")
     max_json_depth: int = Field(64, ge=4, le=200, description="nesting of a request body")
     max_text_chars: int = Field(2_000_000, ge=1, description="characters of one text to tokenise")

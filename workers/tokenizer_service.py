@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from workers.errors import RequestError
+from workers.identity import identity, model_changed
 from workers.options import ModelOptions
 from workers.text.decoding import Prompt
 from workers.text.requests import EncodeRequest, JoinedQuestion, JoinRequest, TokenizerInfo
@@ -19,20 +20,28 @@ class TokenizerService:
         from workers.text.service import TextService
 
         self._text = TextService.load(options)
+        self._identity = identity(options)
 
-    async def describe(self) -> TokenizerInfo:
-        return self._text.info
+    async def describe(self, meant: str | None = None) -> TokenizerInfo | RequestError:
+        return self._text.info if meant in (None, self._identity) else model_changed()
 
-    async def encode(self, request: EncodeRequest) -> list[Prompt] | RequestError:
-        return await _answer(self._text.encode, request)
+    async def encode(
+        self, request: EncodeRequest, meant: str | None = None
+    ) -> list[Prompt] | RequestError:
+        return await self._answer(self._text.encode, request, meant)
 
-    async def join(self, request: JoinRequest) -> list[JoinedQuestion] | RequestError:
-        return await _answer(self._text.join, request)
+    async def join(
+        self, request: JoinRequest, meant: str | None = None
+    ) -> list[JoinedQuestion] | RequestError:
+        return await self._answer(self._text.join, request, meant)
 
-
-async def _answer(work: Callable[[Request], Answer], request: Request) -> Answer | RequestError:
-    """Tokenising releases the GIL, so on a thread a long text holds up no short one."""
-    try:
-        return await asyncio.to_thread(work, request)
-    except RequestError as error:
-        return error
+    async def _answer(
+        self, work: Callable[[Request], Answer], request: Request, meant: str | None
+    ) -> Answer | RequestError:
+        """Tokenising releases the GIL, so on a thread a long text holds up no short one."""
+        if meant not in (None, self._identity):
+            return model_changed()
+        try:
+            return await asyncio.to_thread(work, request)
+        except RequestError as error:
+            return error

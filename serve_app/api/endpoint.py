@@ -1,10 +1,10 @@
-"""What all routes share: body, deadline, errors, and the JSON or event-stream reply."""
+"""What all routes share: body, deadline, hang-ups, errors, and the JSON or event-stream reply."""
 
 import asyncio
 import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
-from contextlib import aclosing
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, ExitStack, aclosing, nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import quote
 
@@ -15,6 +15,7 @@ from starlette.types import Receive, Scope, Send
 
 from serve_app.api.body import Body, parse_object, read_body, validate
 from serve_app.api.errors import error_headers, openai_error
+from serve_app.api.request_log import HUNG_UP, current_request
 from serve_app.api.service import Service
 from workers.errors import RequestError
 
@@ -56,13 +57,36 @@ class Endpoint:
 class EndpointApp:
     endpoint: Endpoint
     service: Service
+    backlog: AbstractContextManager[None] = field(default_factory=nullcontext)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        record = current_request()
+        record.route = self.endpoint.paths[0]
+        try:
+            async with asyncio.timeout(None) as hang_up:
+                with ExitStack() as cleanup:
+                    await self._answer(Request(scope, receive), send, hang_up, cleanup)
+        except TimeoutError:
+            record.status = HUNG_UP
+        except asyncio.CancelledError:  # Serve's way to tell of a hang-up
+            record.status = HUNG_UP
+            raise
+
+    async def _answer(
+        self, request: Request, send: Send, hang_up: asyncio.Timeout, cleanup: ExitStack
+    ) -> None:
         deadline = asyncio.get_running_loop().time() + self.service.settings.request_timeout
         headers: dict[str, str] = {}
+        takes_body = self.endpoint.schema is not None
         try:
+            if takes_body:
+                cleanup.enter_context(self.backlog)
             async with asyncio.timeout_at(deadline):
-                body = await self._read(Request(scope, receive), headers)
+                body = await self._read(request, headers)
+                if takes_body:
+                    # Serve would cancel the request itself, but a header turns that off.
+                    watcher = asyncio.create_task(_expire_on_disconnect(request.receive, hang_up))
+                    cleanup.callback(watcher.cancel)
                 reply = await self.endpoint.handler(body, self.service)
                 first = await anext(reply.batches) if isinstance(reply, EventStream) else []
             if not isinstance(reply, EventStream):
@@ -70,13 +94,13 @@ class EndpointApp:
         except Exception as raised:
             error = self._as_request_error(raised)
             spelled = self.endpoint.spell_error(error)
-            await json_response(spelled, error.status, error_headers(error))(scope, receive, send)
-            return
-        if isinstance(reply, EventStream):
-            async with aclosing(reply.batches):
-                await self._stream(reply, first, headers, deadline, send)
+            response = json_response(spelled, error.status, error_headers(error))
         else:
-            await response(scope, receive, send)
+            if isinstance(reply, EventStream):
+                async with aclosing(reply.batches):
+                    await self._stream(reply, first, headers, deadline, send)
+                return
+        await response(request.scope, request.receive, send)
 
     async def _read(self, request: Request, headers: dict[str, str]) -> Any:
         schema, settings = self.endpoint.schema, self.service.settings
@@ -122,7 +146,9 @@ class EndpointApp:
                 async with asyncio.timeout_at(deadline):
                     events = await anext(stream.batches, None)
             except Exception as raised:
-                ending = _frame([self.endpoint.spell_error(self._as_request_error(raised))])
+                error = self._as_request_error(raised)
+                current_request().status = error.status
+                ending = _frame([self.endpoint.spell_error(error)])
                 break
         ending += b"data: [DONE]\n\n" if stream.ends_with_done else b""
         await send({"type": "http.response.body", "body": ending})
@@ -134,8 +160,14 @@ class EndpointApp:
             seconds = self.service.settings.request_timeout
             message = f"The request was not finished within its deadline of {seconds:g} seconds."
             return RequestError(message, status=503, code="deadline_exceeded")
-        logger.error("A request failed unexpectedly.", exc_info=error)
+        logger.error("Request %s failed unexpectedly.", current_request().id, exc_info=error)
         return RequestError(f"Internal error ({type(error).__name__}).", status=500)
+
+
+async def _expire_on_disconnect(receive: Receive, hang_up: asyncio.Timeout) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    hang_up.reschedule(0)
 
 
 def json_response(

@@ -5,6 +5,7 @@ from typing import Any
 from workers.errors import RequestError
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 
 
 def openai_error(error: RequestError) -> dict[str, Any]:
@@ -20,4 +21,4 @@ def openai_error(error: RequestError) -> dict[str, Any]:
 
 
 def error_headers(error: RequestError) -> dict[str, str]:
-    return {"retry-after": "1"} if error.status == 429 else {}
+    return _HEADERS.get(error.status, {})
