@@ -11,6 +11,7 @@ from pydantic import BaseModel, ValidationError
 
 from serve_app import __version__
 from serve_app.config_file import read_config
+from serve_app.score.flags import add_score_flags
 from serve_app.settings import ModelSettings, Settings
 from workers.errors import StartupError
 from workers.options import DEFAULT_MODEL
@@ -38,6 +39,9 @@ def create_parser() -> argparse.ArgumentParser:
     serve.add_argument("--port", type=_port, help=f"port to listen on ({_ADDRESS['port']})")
     _add_flags(serve.add_argument_group("model"), ModelSettings, but="model")
     _add_flags(serve.add_argument_group("server and limits"), Settings, but="models")
+    score = commands.add_parser("score", help="score a text or a file", allow_abbrev=False)
+    score.set_defaults(run=_score)
+    add_score_flags(score)
     return parser
 
 
@@ -70,6 +74,12 @@ def _serve(parsed: argparse.Namespace) -> int:
         print(f"logprobe: {error}", file=sys.stderr)
         return 1
     return 0
+
+
+def _score(parsed: argparse.Namespace) -> int:
+    from serve_app.score.command import score
+
+    return score(parsed)
 
 
 def _add_flags(group: argparse._ArgumentGroup, schema: type[BaseModel], but: str) -> None:

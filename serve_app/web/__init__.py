@@ -4,10 +4,10 @@ from functools import cache
 from pathlib import Path
 
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import JSONResponse, Response
 from starlette.routing import BaseRoute, Route
 
-from serve_app.api.endpoint import Endpoint, json_response
+from serve_app.api.endpoint import Endpoint
 from serve_app.web.openapi import describe
 
 _STATIC = Path(__file__).with_name("static")
@@ -34,7 +34,7 @@ def routes(endpoints: list[Endpoint]) -> list[BaseRoute]:
     document = cache(lambda: describe(endpoints))
 
     async def openapi(_: Request) -> Response:
-        return json_response(document())
+        return JSONResponse(document())  # orjson cannot write bounds beyond 64 bits
 
     files = [_file_route(path, file) for path, file in _files().items()]
     return [*files, Route("/openapi.json", openapi)]

@@ -61,8 +61,8 @@ export class TokenText {
     const place = this.#cells.length;
     const node = element("span", { class: "token tinted", role: "button", tabindex: place ? -1 : 0 });
     const cell = { text: this, node, start: this.entries.length, entries: [] };
-    node.addEventListener("pointerenter", (event) => {
-      // On a touch screen the details would open under the finger and take its tap.
+    // Not on entering: text that scrolls or streams under a resting pointer is not pointed at.
+    node.addEventListener("pointermove", (event) => {
       if (event.pointerType !== "touch") this.details.show(cell);
     });
     node.addEventListener("focus", () => {
