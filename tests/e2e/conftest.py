@@ -1,5 +1,9 @@
-"""One real Ray Serve server for all end-to-end tests."""
+"""The real Ray Serve servers that all end-to-end tests share."""
 
+import os
+import socket
+
+import huggingface_hub
 import pytest
 
 from tests.support.http import Api
@@ -33,3 +37,33 @@ def smol(server):
 @pytest.fixture(scope="package")
 def tiny(server):
     return Api(server.url, "tiny")
+
+
+@pytest.fixture(scope="package")
+def only_gpt2():
+    """A second server, for clients that name no model: TGI's, `gguf` and the remote tokenizer."""
+    flags = ("--device", "cpu", "--cache-slots", 4096, "--enable-tokenizer-info-endpoint")
+    with running(GPT2, *flags) as server:
+        yield Api(server.url)
+
+
+@pytest.fixture
+def loopback_only(monkeypatch):
+    """Turns off what third-party clients fetch, and fails the test if one tries all the same."""
+    for name in ("MODEL_COST_MAP", "ANTHROPIC_BETA_HEADERS", "BLOG_POSTS"):
+        monkeypatch.setenv(f"LITELLM_LOCAL_{name}", "True")
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    look_up, refused = socket.getaddrinfo, []
+
+    def guarded(host, *arguments, **options):
+        if host not in ("127.0.0.1", b"127.0.0.1"):
+            refused.append(host)
+            raise socket.gaierror(f"{host} is not loopback")
+        return look_up(host, *arguments, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", guarded)
+    yield
+    assert refused == []
