@@ -92,12 +92,11 @@ def expected_generations(count):
 
 
 @pytest.fixture(params=["huggingface", "remote"])
-def completions(request, loopback_only):
+def completions(request, server, only_gpt2):
     """The harness picks the remote tokenizer exactly when the server has /tokenizer_info."""
-    server = request.getfixturevalue("only_gpt2" if request.param == "remote" else "server")
+    url = f"{(only_gpt2 if request.param == 'remote' else server).url}/v1/completions"
 
     def connect(**options):
-        url = f"{server.url}/v1/completions"
         model = get_model("local-completions")(model=GPT2, base_url=url, **options)
         assert model.tokenizer_backend == request.param
         return model

@@ -1,0 +1,247 @@
+"""Try each of the server's limits at its value and at ten times that, and print a Markdown table.
+
+    python -m loadtest.limits [--only max_prompts max_n] [-- MODEL and flags of `logprobe serve`]
+
+The limits on waiting are tried on a second server with low values: at their defaults that would
+take hours. The exit status is 1 if any status is not the expected one.
+"""
+
+import argparse
+import asyncio
+import sys
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from random import Random
+
+import httpx
+import orjson
+
+from loadtest import text, wire
+from loadtest.processes import memory_samples, own_server
+from serve_app.cli import create_parser, read_arguments
+from serve_app.settings import Settings
+
+_FAR = 10
+_CHUNK = 1 << 20
+_PROMPT_TOKENS = 100
+WAITING = {"request_timeout": 10, "max_backlog_requests": 64, "max_backlog_tokens": 600}
+HEADING = (
+    "| limit | request | size | status | seconds | peak MiB | rise MiB | slowest /health, s |\n"
+    "|---|---|--:|---|--:|--:|--:|--:|"
+)
+
+
+@dataclass(frozen=True)
+class Trial:
+    body: wire.Json | bytes
+    path: str = "/v1/completions"
+    copies: int = 1  # sent at the same time
+    pause: float = 0  # seconds between the body's first byte and the rest
+    declares_length: bool = True
+
+
+@dataclass(frozen=True)
+class Case:
+    limit: str
+    request: str
+    build: Callable[[int], Trial]
+    within: int = 200  # the status at the limit: another limit may refuse the request
+    beyond: int = 400
+
+
+def _small(**fields: object) -> wire.Json:
+    return {"prompt": [300], "max_tokens": 1} | fields
+
+
+def _prose(characters: int) -> str:
+    passage = text.sentences(Random(0), 1000) + " "
+    return (passage * (characters // len(passage) + 1))[:characters]
+
+
+def _filled(opening: bytes, unit: bytes, closing: bytes, size: int) -> bytes:
+    return opening + unit * ((size - len(opening) - len(closing)) // len(unit)) + closing
+
+
+def cases(settings: Settings) -> list[Case]:
+    def text_body(size: int) -> bytes:
+        return _filled(b'{"prompt":"', b"tea ", b'"}', size)
+
+    def ids_body(size: int) -> Trial:
+        return Trial(_filled(b'{"prompt":[', b"300,", b"300]}", size))
+
+    def lists_body(size: int) -> Trial:
+        return Trial(_filled(b'{"prompt":[', b"[],", b"[]]}", size))
+
+    def nested(depth: int) -> Trial:
+        return Trial(b'{"prompt":[300],"metadata":%b%b}' % (b"[" * (depth - 1), b"]" * (depth - 1)))
+
+    def tokenize(characters: int) -> Trial:
+        return Trial({"prompt": _prose(characters)}, "/tokenize")
+
+    def prompts(count: int) -> Trial:
+        return Trial(
+            _small(prompt=[[300, 301 + i % 100, 301 + i // 100 % 100] for i in range(count)])
+        )
+
+    def choices(count: int) -> Trial:
+        return Trial({"prompt": "Pick:", "choices": [f" {i}" for i in range(count)]}, "/v1/choices")
+
+    def search(nodes: int) -> Trial:
+        fields = {"tokenizations": "all", "tolerance": 0, "max_nodes": nodes}
+        return Trial({"prompt": "Say:", "choices": [" " + _prose(60)]} | fields, "/v1/choices")
+
+    def grammar(size: int) -> Trial:
+        words = "|".join(f"{i * 7919 % 10**7:07}" for i in range((size + 1) // 8))
+        return Trial(_small(structured_outputs={"regex": words}))
+
+    def values(count: int) -> Trial:
+        best = settings.max_top_logprobs
+        copies = max(1, count // (_PROMPT_TOKENS * (1 + best)))
+        prompt = list(range(300, 300 + _PROMPT_TOKENS))
+        return Trial(_small(prompt=[prompt] * copies, echo=True, logprobs=best, max_tokens=0))
+
+    def held(count: int) -> Trial:
+        return Trial(_small(), copies=count, pause=settings.request_timeout / 3)
+
+    def queued(tokens: int) -> Trial:
+        body = _small(prompt=[300] * _PROMPT_TOKENS, max_tokens=32, ignore_eos=True)
+        return Trial(body, copies=tokens // _PROMPT_TOKENS)
+
+    def late(seconds: int) -> Trial:
+        return Trial(_small(), pause=0.7 * seconds)
+
+    def field(name: str, value: Callable[[int], object]) -> Callable[[int], Trial]:
+        return lambda size: Trial(_small(**{name: value(size)}))
+
+    return [
+        Case("max_json_depth", "nested lists", nested),
+        Case("max_prompts", "prompts of 3 ids", prompts),
+        Case("max_n", "samples", field("n", int)),
+        Case("max_stop_strings", "strings", field("stop", lambda n: list(map(str, range(n))))),
+        Case("max_stop_chars", "one string", field("stop", _prose)),
+        Case("max_top_logprobs", "alternatives", field("logprobs", int)),
+        Case("max_watch_tokens", "ids", field("watch_tokens", lambda n: [300] * n)),
+        Case("max_choices", "numbers", choices),
+        Case("max_search_nodes", "a choice of 60 characters", search),
+        Case("max_grammar_bytes", "a regex of alternatives", grammar),
+        Case("max_text_chars", "prose to /tokenize", tokenize),
+        Case("max_text_chars", "prose as a prompt", field("prompt", _prose), 400),
+        Case("max_body_bytes", "one text", lambda size: Trial(text_body(size)), 400, 413),
+        Case(
+            "max_body_bytes",
+            "one text, length not declared",
+            lambda size: Trial(text_body(size), declares_length=False),
+            400,
+            413,
+        ),
+        Case("max_body_bytes", "ids", ids_body, 400, 413),
+        Case("max_body_bytes", "empty lists", lists_body, 400, 413),
+        Case("max_reported_values", "echoed prompts of 100 ids", values),
+        Case("max_backlog_requests", "slow uploads at once", held, beyond=429),
+        Case("max_backlog_tokens", "requests of 100 ids at once", queued, beyond=429),
+        Case("request_timeout", "an upload that takes 0.7 of this", late, beyond=503),
+    ]
+
+
+async def try_case(url: str, pid: int, case: Case, settings: Settings) -> bool:
+    """Prints the case's two rows, and tells whether their statuses are the expected ones."""
+    limit, as_expected = int(getattr(settings, case.limit)), True
+    far = 2 if case.limit == "request_timeout" else _FAR
+    for size, expected in ((limit, case.within), (far * limit, case.beyond)):
+        trial = case.build(size)
+        body = trial.body if isinstance(trial.body, bytes) else orjson.dumps(trial.body)
+        async with _client(url) as http, _client(url) as bystander:
+            finished = asyncio.Event()
+            watcher = asyncio.create_task(_slowest_health_check(bystander, finished))
+            with memory_samples(pid, 0.02) as samples:
+                began = time.perf_counter()
+                sends = (_send(http, trial, body) for _ in range(trial.copies))
+                statuses = Counter(await asyncio.gather(*sends))
+                seconds = time.perf_counter() - began
+                finished.set()
+                stall = await watcher
+        allowed = {str(expected), "200"} if trial.copies > 1 else {str(expected)}
+        is_right = str(expected) in statuses and statuses.keys() <= allowed
+        as_expected &= is_right
+        status = ", ".join(
+            f"{count} × {name}" if trial.copies > 1 else name
+            for name, count in sorted(statuses.items())
+        )
+        peak = max(size for _, size in samples)
+        print(
+            f"| `{case.limit}` | {case.request} | {size:,} "
+            f"| {status}{'' if is_right else f' (expected {expected})'} | {seconds:.2f} "
+            f"| {peak:.0f} | {peak - samples[0][1]:.0f} | {stall:.2f} |",
+            flush=True,
+        )
+    return as_expected
+
+
+def _client(url: str) -> httpx.AsyncClient:
+    limits = httpx.Limits(max_connections=None)
+    return httpx.AsyncClient(
+        base_url=url, headers=wire.headers(), limits=limits, timeout=660, trust_env=False
+    )
+
+
+async def _send(http: httpx.AsyncClient, trial: Trial, body: bytes) -> str:
+    async def upload() -> AsyncIterator[bytes]:
+        yield body[:1]
+        await asyncio.sleep(trial.pause)
+        for start in range(1, len(body), _CHUNK):
+            yield body[start : start + _CHUNK]
+
+    headers = {"content-length": str(len(body))} if trial.declares_length else {}
+    try:
+        response = await http.post(trial.path, content=upload(), headers=headers)
+    except httpx.TransportError as error:
+        return type(error).__name__
+    return str(response.status_code)
+
+
+async def _slowest_health_check(http: httpx.AsyncClient, finished: asyncio.Event) -> float:
+    """How long the trial holds up everybody else."""
+    slowest = 0.0
+    while not finished.is_set():
+        began = time.perf_counter()
+        await http.get("/health")
+        slowest = max(slowest, time.perf_counter() - began)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(finished.wait(), 0.1)
+    return slowest
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="python -m loadtest.limits",
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    names = list(dict.fromkeys(case.limit for case in cases(Settings())))
+    parser.add_argument("--only", nargs="+", choices=names, default=names, metavar="LIMIT")
+    parser.add_argument("serve", nargs="*", help=argparse.SUPPRESS)
+    options = parser.parse_args(arguments)
+    low = [f"--{name.replace('_', '-')}={value}" for name, value in WAITING.items()]
+    groups = [
+        (options.serve, set(options.only) - set(WAITING)),
+        (options.serve + low, set(options.only) & set(WAITING)),
+    ]
+    print(HEADING, flush=True)
+    as_expected = True
+    for flags, limits in groups:
+        if not limits:
+            continue
+        settings, _, _ = read_arguments(create_parser().parse_args(["serve", *flags]))
+        with own_server(flags) as (url, pid):
+            for case in cases(settings):
+                if case.limit in limits:
+                    as_expected &= asyncio.run(try_case(url, pid, case, settings))
+    return 0 if as_expected else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

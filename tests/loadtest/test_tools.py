@@ -1,0 +1,41 @@
+"""The benchmark and the limit trials, at small sizes."""
+
+import asyncio
+import json
+import os
+
+from loadtest import benchmark, limits
+from serve_app.settings import Settings
+from tests.support.local import local_server
+
+
+def test_benchmark_runs_every_workload(local, tmp_path):
+    path = tmp_path / "figures.json"
+    benchmark.main(["--url", f"{local.url}/v1", "--scale=0.05", "--seed=1", f"--json={path}"])
+    figures = json.loads(path.read_text())
+    assert list(figures) == list(benchmark.WORKLOADS)
+    assert all(value > 0 for workload in figures.values() for value in workload.values())
+    tokens = {name: workload.get("tokens") for name, workload in figures.items()}
+    assert (tokens["chat"], tokens["chat-plain"], tokens["chat-single"]) == (64, 64, 4)
+    assert (tokens["fewshot"], tokens["perplexity"]) == (2 * 4 * 255, 255)  # the window is 256
+
+
+def test_every_limit_has_a_trial():
+    bounds = {name for name in Settings.model_fields if name.startswith("max_")}
+    tried = {case.limit for case in limits.cases(Settings())}
+    assert tried == bounds - {"max_ingress_replicas"} | {"request_timeout"}
+
+
+def test_trials_fall_on_both_sides_of_each_limit(tiny_folder, capsys):
+    low = {"max_body_bytes": 200_000, "max_text_chars": 5000, "max_prompts": 50, "max_n": 4}
+    low |= {"max_choices": 8, "max_search_nodes": 16, "max_grammar_bytes": 400}
+    low |= {"max_watch_tokens": 8, "max_top_logprobs": 9, "max_reported_values": 2000}
+    settings = Settings(**low)
+    with local_server(tiny_folder, **low) as api:
+        for case in limits.cases(settings):
+            if case.limit not in limits.WAITING:  # their outcome depends on time
+                passed = asyncio.run(limits.try_case(api.url, os.getpid(), case, settings))
+                assert passed, capsys.readouterr().out
+        [samples] = [case for case in limits.cases(settings) if case.limit == "max_n"]
+        assert not asyncio.run(limits.try_case(api.url, os.getpid(), samples, Settings(max_n=5)))
+    assert "| `max_n` | samples | 5 | 400 (expected 200) |" in capsys.readouterr().out
