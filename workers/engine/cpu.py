@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import sys
 from pathlib import Path
 
 import psutil
@@ -14,6 +15,10 @@ _CGROUP = Path("/sys/fs/cgroup")
 def configure_cpu(threads: int | None) -> None:
     # Ray limits its workers to one thread unless they reserve cores.
     torch.set_num_threads(threads or _available_cores())
+    # Huge pages for large tensors: decoding walks all weights for every token. torch reads this
+    # at its first allocation.
+    if sys.platform == "linux":
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     if platform.libc_ver()[0] == "glibc":
         # By default glibc returns each large tensor to the kernel, and the next step pays to
         # fault the pages in again.

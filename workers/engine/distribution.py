@@ -60,14 +60,17 @@ def best_tokens(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """The `count` highest scores of each row and their ids, best first."""
     rows, size = scores.shape
     count, blocks = min(count, size), size // _BLOCK
-    ids = torch.arange(size, device=scores.device)
+
+    def ids(start: int, end: int) -> Tensor:
+        return torch.arange(start, end, device=scores.device).expand(rows, -1)
+
     if 4 * count > blocks:
-        return _best(scores, ids.expand(rows, -1), count)
+        return _best(scores, ids(0, size), count)
     # The best tokens lie in the blocks with the best maxima, and maxima are cheap to find.
     maxima = scores[:, : blocks * _BLOCK].unflatten(1, (blocks, _BLOCK)).amax(-1)
-    _, best_blocks = _best(maxima, ids[:blocks].expand(rows, -1), count)
-    in_blocks = (best_blocks[..., None] * _BLOCK + ids[:_BLOCK]).flatten(1)
-    candidates = torch.cat([in_blocks, ids[blocks * _BLOCK :].expand(rows, -1)], dim=1)
+    _, best_blocks = _best(maxima, ids(0, blocks), count)
+    in_blocks = (best_blocks[..., None] * _BLOCK + ids(0, _BLOCK)[:, None]).flatten(1)
+    candidates = torch.cat([in_blocks, ids(blocks * _BLOCK, size)], dim=1)
     return _best(scores.gather(1, candidates), candidates, count)
 
 

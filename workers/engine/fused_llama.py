@@ -1,0 +1,101 @@
+"""Llama's decoder layer in a third of the operations, for float32 on CPU.
+
+When few tokens are decoded, a step's time goes into calling operations, not into arithmetic. The
+mathematics is unchanged, and the start-up comparison checks it like any other path.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from workers.engine.onednn import PrepackedLinear
+
+
+class _Rotations:
+    """Rotary angles as complex numbers, made once per forward pass for all layers."""
+
+    def __init__(self) -> None:
+        self._cos: Tensor | None = None
+        self._turns = torch.empty(0)
+
+    def __call__(self, cos: Tensor, sin: Tensor) -> Tensor:
+        if cos is not self._cos:
+            half = cos.shape[-1] // 2  # the second half repeats the first
+            self._cos = cos
+            self._turns = torch.complex(cos[0, :, None, :half], sin[0, :, None, :half])
+        return self._turns  # [tokens, 1, dim / 2]
+
+
+class FusedLlamaLayer(nn.Module):
+    def __init__(self, layer: Any, rotations: _Rotations) -> None:
+        super().__init__()
+        attention, mlp = layer.self_attn, layer.mlp
+        self._config, self._scaling = attention.config, attention.scaling
+        self._rotations = rotations
+        self._epsilon = layer.input_layernorm.variance_epsilon
+        self._dim = attention.head_dim
+        self._heads = [
+            projection.out_features // self._dim
+            for projection in (attention.q_proj, attention.k_proj, attention.v_proj)
+        ]
+
+        def paired(weight: Tensor) -> Tensor:
+            # RoPE turns feature i with feature i + dim / 2. Placed side by side they are one
+            # complex number, and a query-key product does not depend on the features' order.
+            return weight.unflatten(0, (-1, 2, self._dim // 2)).transpose(1, 2).flatten(0, 2)
+
+        # Each norm's gain is folded into the projections that follow it.
+        stacked = [paired(attention.q_proj.weight), paired(attention.k_proj.weight)]
+        stacked.append(attention.v_proj.weight)
+        first_gain, second_gain = (
+            layer.input_layernorm.weight,
+            layer.post_attention_layernorm.weight,
+        )
+        # A tuple, since looking up a submodule costs as much as a small operation.
+        self._projections = tuple(
+            PrepackedLinear(weight, None)
+            for weight in (
+                torch.cat(stacked) * first_gain,
+                attention.o_proj.weight,
+                mlp.gate_proj.weight * second_gain,
+                mlp.up_proj.weight * second_gain,
+                mlp.down_proj.weight,
+            )
+        )
+
+    def forward(
+        self,
+        hidden: Tensor,  # [1, tokens, hidden]
+        attention_mask: Tensor | None,
+        position_embeddings: tuple[Tensor, Tensor],
+        **others: Any,
+    ) -> Tensor:
+        inward, outward, gate, up, down = self._projections
+        heads = inward.forward(self._normalise(hidden)).view(hidden.shape[1], -1, self._dim)
+        turned = heads[:, : self._heads[0] + self._heads[1]].view(torch.complex64)
+        turned.mul_(self._rotations(*position_embeddings))
+        query, key, value = heads.transpose(0, 1)[None].split_with_sizes(self._heads, 1)
+        attend = ALL_ATTENTION_FUNCTIONS[self._config._attn_implementation]
+        mixed, _ = attend(self, query, key, value, attention_mask, scaling=self._scaling, **others)
+        hidden = outward.combined(mixed.flatten(2), "add", hidden)
+        normal = self._normalise(hidden)
+        return down.combined(
+            up.combined(normal, "mul", gate.forward(normal, "swish")), "add", hidden
+        )
+
+    def _normalise(self, hidden: Tensor) -> Tensor:
+        return torch.rms_norm(hidden, hidden.shape[-1:], None, self._epsilon)
+
+
+def fuse_llama_layers(model: Any) -> None:
+    config = model.config
+    if (
+        type(model).__module__ == "transformers.models.llama.modeling_llama"
+        and config.hidden_act == "silu"
+        and not (config.attention_bias or config.mlp_bias)
+    ):
+        layers, rotations = model.base_model.layers, _Rotations()
+        for place, layer in enumerate(layers):
+            layers[place] = FusedLlamaLayer(layer, rotations)
