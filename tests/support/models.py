@@ -30,6 +30,7 @@ def sentencepiece_tokenizer():
     trained.train_from_iterator(CORPUS, BpeTrainer(vocab_size=200, show_progress=False))
     learned = json.loads(trained.to_str())["model"]
     names = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *learned["vocab"]]
+    names += [] if "yes" in names else ["yes"]
     merges = [tuple(pair) for pair in learned["merges"]]
     vocab = {name: token for token, name in enumerate(names)}
     tokenizer = Tokenizer(models.BPE(vocab, merges, unk_token="<unk>", byte_fallback=True))

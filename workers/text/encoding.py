@@ -90,7 +90,8 @@ class Encoder:
         # The tokenizer changed the text. Its alignment gives each token's character, and the
         # token's own bytes say how far into that character it begins.
         characters = np.array([start for start, _ in encoding.offsets], np.int64)
-        sent, normalised = character_starts(data), character_starts(spelled)
+        # A vocabulary without some lead byte drops it, so the spelling may begin mid-character.
+        sent, normalised = character_starts(data), np.append(0, character_starts(spelled))
         into = starts - normalised[np.searchsorted(normalised, starts, side="right") - 1]
         last_byte = np.append(sent[1:] - 1, len(data))[characters]
         return np.maximum.accumulate(np.minimum(sent[characters] + into, last_byte))
