@@ -75,7 +75,9 @@ class Planner:
         self.step.segments.append(Segment(sequence.tokens[:end], sequence.slots[:end], start))
 
     def _score(self, sequence: Sequence, allowance: Allowance) -> None:
-        start, end = sequence.next_to_score, min(sequence.given, sequence.fed + 1)
+        # A token that will get a slot is scored once it has one, so that its score is kept.
+        start = sequence.next_to_score
+        end = min(sequence.given, sequence.fed) if sequence.unfed else sequence.given
         if start >= end:
             return
         # Token m is scored from the slot at m - 1.
@@ -108,7 +110,7 @@ class Planner:
                 scores = self._cache.read(parent, parent[:0], np.array([token]), views.top_k)
                 self.step.cached_draws.append((sequence, scores))
                 return True
-        if allowance.rows <= 0:
+        if allowance.rows < 0:  # n scored tokens and a draw fit an allowance of n
             return False
         allowance.rows -= 1
         self.step.draws.append(sequence)
