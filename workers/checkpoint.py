@@ -75,8 +75,30 @@ def open_checkpoint(options: ModelOptions, *, weights: bool) -> Checkpoint:
     text_config = config.get_text_config()
     if not hasattr(text_config, "vocab_size"):
         raise StartupError(f"{options.model!r} is not a language model.")
+    if (kind := _other_kind(config)) is not None:
+        raise StartupError(f"{options.model!r} is {kind}; only causal language models are served.")
     commit = folder.name if folder.parent.name == "snapshots" else None
-    return Checkpoint(folder, commit, config, _window(text_config, options), text_config.vocab_size)
+    vocab_size = getattr(text_config, "unpadded_vocab_size", None) or text_config.vocab_size
+    return Checkpoint(folder, commit, config, _window(text_config, options), vocab_size)
+
+
+def _other_kind(config: Any) -> str | None:
+    """What the model is, if no causal language model. transformers loads many of these as one."""
+    from transformers.models.auto import modeling_auto
+
+    if config.is_encoder_decoder:
+        return "an encoder-decoder model"
+    fills_masks = config.model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    if fills_masks and not any(getattr(config, name, False) for name in ("is_decoder", "causal")):
+        return "an encoder"
+    # With tied embeddings, a classifier would load whole and give plausible numbers.
+    for name in config.architectures or ():
+        if name.endswith(("Classification", "QuestionAnswering")):
+            return f"a {name}"
+    known = config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    if not known and "AutoModelForCausalLM" not in getattr(config, "auto_map", {}):
+        return f"a {config.model_type} model, for which transformers has no causal class"
+    return None
 
 
 def _window(config: Any, options: ModelOptions) -> int:

@@ -9,6 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
+
+from workers.engine.runner import UnsupportedModelError
 
 
 class _BackboneOutput:
@@ -23,6 +26,11 @@ class _BackboneOutput:
 
 
 class _PassThrough(torch.nn.Module):
+    def __init__(self, backbone: torch.nn.Module) -> None:
+        super().__init__()
+        # Falcon-H1's head reads its multiplier from the backbone.
+        vars(self).update({name: v for name, v in vars(backbone).items() if isinstance(v, float)})
+
     def forward(self, *_: Any, inputs_embeds: Tensor, **__: Any) -> _BackboneOutput:
         return _BackboneOutput(inputs_embeds)
 
@@ -31,11 +39,23 @@ class _PassThrough(torch.nn.Module):
         return self
 
 
+def backbone_of(model: Any) -> Any:
+    """The child that turns ids into final hidden states. Llama 4 misnames it in `base_model`."""
+    for child in (model.base_model, *model.children()):
+        if child is not model and isinstance(child, PreTrainedModel):
+            return child
+    raise UnsupportedModelError("its output head cannot be told from its backbone")
+
+
 class OutputHead:
     def __init__(self, model: Any) -> None:
         # A shallow copy with its own table of submodules leaves `model` whole.
         self._model = copy.copy(model)
-        self._model._modules = model._modules | {model.base_model_prefix: _PassThrough()}
+        backbone = backbone_of(model)
+        self._model._modules = {
+            name: _PassThrough(backbone) if child is backbone else child
+            for name, child in model._modules.items()
+        }
 
     def __call__(self, hidden: Tensor) -> Tensor:
         """[rows, hidden] -> float32 [rows, vocabulary]"""

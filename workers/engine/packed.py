@@ -1,16 +1,18 @@
 """Runs all of a step's tokens as one unpadded row through transformers' own model classes."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import AttentionInterface
+from transformers import AttentionInterface, AttentionMaskInterface
 
+from workers.engine.architecture import MaskRule, sliding_window
 from workers.engine.attention import AttentionRule, ReferenceAttention
-from workers.engine.output_head import OutputHead
+from workers.engine.output_head import OutputHead, backbone_of
+from workers.engine.runner import UnsupportedModelError
 from workers.engine.step import Segment
 from workers.jobs import Ids
 
@@ -18,27 +20,43 @@ Attention = Callable[[Tensor, Tensor, Tensor, AttentionRule], Tensor]
 AttentionFactory = Callable[[list[Segment], torch.device], Attention]
 
 _IMPLEMENTATION = "logprobe_packed"
+_FIRST_PASS = "logprobe_first_pass"
 # Arguments that models hand to attention and that have no bearing on its result here.
 _HARMLESS = frozenset(
     {
         *("dropout", "position_ids", "use_cache", "cache_position", "return_dict"),
         *("output_attentions", "output_hidden_states", "output_router_logits"),
+        *("logits_to_keep", "is_causal", "sliding_window"),  # the mask decides on the last two
     }
 )
 
 
-class UnsupportedModelError(Exception):
-    """The packed path would not give this model's own numbers."""
+@dataclass(frozen=True)
+class Layer:
+    """One call of attention. Some models make two in a decoder layer."""
+
+    keys: Tensor  # [slots, kv heads, dim]
+    values: Tensor  # [slots, kv heads, value dim]
+    heads: int
+    rule: AttentionRule
 
 
 @dataclass
 class _Pass:
     """One forward pass's state, which reaches the attention function as a keyword argument."""
 
-    pools: list[tuple[Tensor, Tensor]]  # keys and values by call order: [slots, kv heads, dim]
+    layers: list[Layer]  # in call order
     slots: Tensor  # [tokens]
     attention: Attention
+    window: int
     calls: int = 0
+
+
+def _describe_mask(*, mask_function: MaskRule, device: torch.device, **_: Any) -> Tensor:
+    """Stands in for a mask in the first pass, and carries its rule to the layers that get it."""
+    mask = torch.zeros(1, 1, 1, 1, device=device)
+    vars(mask)["rule"] = mask_function
+    return mask
 
 
 def _packed_attention(
@@ -48,62 +66,77 @@ def _packed_attention(
     value: Tensor,
     attention_mask: Tensor | None,
     scaling: float | None = None,
-    sliding_window: int | None = None,
     softcap: float | None = None,
     packed_pass: _Pass | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     if packed_pass is None:
         raise UnsupportedModelError("it does not hand keyword arguments on to attention")
-    unknown = [name for name, v in others.items() if v is not None and name not in _HARMLESS]
-    if unknown or attention_mask is not None:
-        raise UnsupportedModelError(f"its attention takes {', '.join(unknown) or 'its own mask'}")
+    if unknown := [name for name, v in others.items() if v is not None and name not in _HARMLESS]:
+        raise UnsupportedModelError(f"its attention takes {', '.join(unknown)}")
     # [1, heads, tokens, dim] -> [tokens, heads, dim]
     query, key, value = query[0].transpose(0, 1), key[0].transpose(0, 1), value[0].transpose(0, 1)
-    if packed_pass.calls == len(packed_pass.pools):  # the first pass shows the pools' shapes
-        packed_pass.pools.append((key.new_empty(key.shape), value.new_empty(value.shape)))
-    keys, values = packed_pass.pools[packed_pass.calls]
+    if packed_pass.calls == len(packed_pass.layers):  # the first pass shows what the layers are
+        if (mask_rule := getattr(attention_mask, "rule", None)) is None:
+            raise UnsupportedModelError("it makes its own attention mask")
+        scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+        rule = AttentionRule(scale, sliding_window(mask_rule, packed_pass.window), softcap)
+        pools = key.new_empty(key.shape), value.new_empty(value.shape)
+        packed_pass.layers.append(Layer(*pools, query.shape[1], rule))
+    elif attention_mask is not None:
+        raise UnsupportedModelError("it makes its own attention mask")
+    layer = packed_pass.layers[packed_pass.calls]
     packed_pass.calls += 1
     # All new keys and values are written before any is read: segments read each other's.
-    keys.index_copy_(0, packed_pass.slots, key)
-    values.index_copy_(0, packed_pass.slots, value)
-    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    rule = AttentionRule(scale, sliding_window, softcap)
-    return packed_pass.attention(query, keys, values, rule)[None], None
+    layer.keys.index_copy_(0, packed_pass.slots, key)
+    layer.values.index_copy_(0, packed_pass.slots, value)
+    return packed_pass.attention(query, layer.keys, layer.values, layer.rule)[None], None
 
 
 class PackedRunner:
+    kind = "packed"
+    reason = "it matches eager transformers at start-up"
     whole_prompts = False
     shares_prefixes = True
 
     @torch.inference_mode()
-    def __init__(self, model: Any, attention: AttentionFactory = ReferenceAttention) -> None:
-        AttentionInterface.register(_IMPLEMENTATION, _packed_attention)
-        model.set_attn_implementation(_IMPLEMENTATION)
+    def __init__(
+        self, model: Any, window: int, attention: AttentionFactory = ReferenceAttention
+    ) -> None:
         self.device: torch.device = model.device
-        self._attention = attention
-        self._backbone = model.base_model
+        self.dtype: torch.dtype = model.dtype
+        self.attention = attention
+        self.layers: list[Layer] = []
+        self._window = window
+        self._backbone = backbone_of(model)
         self._head = OutputHead(model)
-        self._pools: list[tuple[Tensor, Tensor]] = []
+        AttentionInterface.register(_FIRST_PASS, _packed_attention)
+        AttentionMaskInterface.register(_FIRST_PASS, _describe_mask)
+        model.set_attn_implementation(_FIRST_PASS)
         first = np.zeros(1, np.int64)
         self._hidden = self._run([Segment(first, first, 0)])[0]  # [slots, hidden]
-        if not self._pools:
+        if not self.layers:
             raise UnsupportedModelError("it does not use transformers' attention interface")
+        # For a name without a mask function, transformers does no work on masks.
+        AttentionInterface.register(_IMPLEMENTATION, _packed_attention)
+        model.set_attn_implementation(_IMPLEMENTATION)
         self.vocab_size: int = self._head(self._hidden).shape[1]
         self.capacity = 1
 
     @property
     def bytes_per_slot(self) -> int:
-        return sum(pool[0].nbytes for pair in [*self._pools, (self._hidden,)] for pool in pair)
+        pools = [pool for layer in self.layers for pool in (layer.keys, layer.values)]
+        return sum(pool[0].nbytes for pool in [*pools, self._hidden])
 
     @torch.inference_mode()
     def allocate(self, capacity: int) -> None:
-        """Replace the pool. It stays uninitialised: no slot is read before it is written."""
-
         def resized(pool: Tensor) -> Tensor:
             return pool.new_empty((capacity, *pool.shape[1:]))
 
-        self._pools = [(resized(keys), resized(values)) for keys, values in self._pools]
+        self.layers = [
+            replace(layer, keys=resized(layer.keys), values=resized(layer.values))
+            for layer in self.layers
+        ]
         self._hidden = resized(self._hidden)
         self.capacity = capacity
 
@@ -122,7 +155,7 @@ class PackedRunner:
             for s in segments
         ]
         tokens, positions, slots = torch.as_tensor(np.hstack(columns), device=self.device)
-        state = _Pass(self._pools, slots, self._attention(segments, self.device))
+        state = _Pass(self.layers, slots, self.attention(segments, self.device), self._window)
         output = self._backbone(
             input_ids=tokens[None], position_ids=positions[None], use_cache=False, packed_pass=state
         )

@@ -13,21 +13,25 @@ _MOST_SLOTS = 2_000_000
 _HOST_BYTES_PER_SLOT = 220 + score_cache.BYTES_PER_SLOT  # a tree node is mostly Python objects
 
 
-def free_memory(device: torch.device) -> int:
+def free_memory(device: torch.device, options: ModelOptions) -> int:
+    """What one rank of one replica may still take."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
-        return torch.cuda.mem_get_info(device)[0]
+        unused, total = torch.cuda.mem_get_info(device)
+        # Replicas that share a GPU may start in any order, so each keeps to its part of the total.
+        own_part = int(options.gpu_share * total) - torch.cuda.memory_reserved(device)
+        return max(0, min(unused, own_part))
     free: int = psutil.virtual_memory().available
     if limit := cgroup_numbers("memory.max"):
         free = min(free, limit[0] - psutil.Process().memory_info().rss)
-    return free
+    return free // options.tensor_parallel_size
 
 
 def slot_count(
     options: ModelOptions, device: torch.device, bytes_per_slot: int, window: int
 ) -> int:
     """How many slots to allocate. One whole window must fit, or a legal request could not run."""
-    free = free_memory(device)
+    free = free_memory(device, options)
     slot_bytes = bytes_per_slot + (_HOST_BYTES_PER_SLOT if device.type == "cpu" else 0)
     if options.cache_slots is not None and options.cache_slots < window:
         raise StartupError(

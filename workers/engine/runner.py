@@ -22,3 +22,21 @@ class Runner(Protocol):
 
     def logits(self, slots: Ids) -> Tensor:
         """The model's own logits after the slots' tokens: float32 [slots, vocabulary]."""
+
+
+class ModelRunner(Runner, Protocol):
+    """What loading needs besides."""
+
+    dtype: torch.dtype
+    kind: str
+    reason: str  # why this runner serves the model
+
+    @property
+    def bytes_per_slot(self) -> int: ...
+
+    def allocate(self, capacity: int) -> None:
+        """Replace the pool. It stays uninitialised: no slot is read before it is written."""
+
+
+class UnsupportedModelError(Exception):
+    """A runner would not give this model's own numbers."""

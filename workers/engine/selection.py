@@ -1,0 +1,126 @@
+"""Chooses the fastest runner that gives the untouched model's numbers, and records why."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from workers.engine.architecture import packing_obstacle
+from workers.engine.attention import ReferenceAttention
+from workers.engine.comparison import SLOTS_NEEDED, Comparison
+from workers.engine.linear import prepack_linears, prepacking_pays, widen_head
+from workers.engine.packed import PackedRunner
+from workers.engine.plain import PlainRunner
+from workers.engine.runner import ModelRunner, UnsupportedModelError
+
+logger = logging.getLogger(__name__)
+
+
+class PrepackingError(UnsupportedModelError):
+    """The faster CPU layers do not suit the model, and have replaced its own: load it again."""
+
+
+def build_runner(
+    model: Any, window: int, *, prepack: bool = True, kernel: bool | None = None
+) -> ModelRunner:
+    """A runner that has passed the start-up comparison, with only a token pool so far. `kernel`
+    says whether to try the Triton kernel; by default a GPU does."""
+    try:
+        comparison = Comparison(model, window)
+    except Exception as error:
+        raise UnsupportedModelError(f"transformers cannot run it: {_describe(error)}") from error
+    if not comparison.is_finite:
+        raise UnsupportedModelError("it produces NaN or infinity; another dtype may help")
+    if not comparison.is_causal:
+        raise UnsupportedModelError("it is not causal: later tokens change earlier predictions")
+    widen_head(model)
+    if (obstacle := packing_obstacle(model, window)) is not None:
+        return _plain(model, window, comparison, obstacle)
+    kernel = model.device.type == "cuda" if kernel is None else kernel
+    try:
+        runner = _packed(model, window, comparison, kernel)
+    except UnsupportedModelError as error:
+        return _plain(model, window, comparison, str(error))
+    on_cpu = model.device.type == "cpu" and model.dtype == torch.float32
+    if not (prepack and on_cpu and prepacking_pays()):
+        return runner
+    del runner  # it holds the stock head
+    try:
+        prepack_linears(model)
+        return _packed(model, window, comparison, kernel)
+    except Exception as error:
+        raise PrepackingError(_describe(error)) from error
+
+
+def _packed(model: Any, window: int, comparison: Comparison, kernel: bool) -> ModelRunner:
+    if not kernel:
+        return _checked(lambda: PackedRunner(model, window), comparison)
+    try:
+        return _checked(lambda: _with_kernel(PackedRunner(model, window)), comparison)
+    except UnsupportedModelError as error:
+        return _checked(lambda: _without_kernel(PackedRunner(model, window), error), comparison)
+
+
+def _with_kernel(runner: PackedRunner) -> PackedRunner:
+    # A fault here may be one GPU's alone. Not raising keeps tensor-parallel ranks in step.
+    try:
+        from workers.engine.kernel_attention import KernelAttention, check_kernel
+
+        check_kernel(runner.layers)
+    except Exception as error:
+        return _without_kernel(runner, error)
+    runner.attention = KernelAttention
+    runner.reason += ", with the Triton kernel"
+    return runner
+
+
+def _without_kernel(runner: PackedRunner, error: Exception) -> PackedRunner:
+    logger.warning("Attention runs in PyTorch: the Triton kernel failed.", exc_info=error)
+    runner.attention = ReferenceAttention
+    runner.reason += f", with PyTorch attention; the Triton kernel failed: {_describe(error)}"
+    return runner
+
+
+def _plain(model: Any, window: int, comparison: Comparison, reason: str) -> ModelRunner:
+    def build(attention: str, keeps_caches: bool) -> ModelRunner:
+        if model._can_set_attn_implementation():
+            model.set_attn_implementation(attention)
+        return PlainRunner(model, window, keeps_caches=keeps_caches)
+
+    # Eager attention's memory grows with the square of the length, but SDPA ignores a soft cap.
+    capped = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
+    fastest = "sdpa" if model._supports_sdpa and not capped else "eager"
+    for attention, keeps_caches in dict.fromkeys(
+        [(fastest, True), ("eager", True), ("eager", False)]
+    ):
+        try:
+            runner = _checked(partial(build, attention, keeps_caches), comparison)
+        except UnsupportedModelError as error:
+            failure = error
+        else:
+            runner.reason = reason + ("" if keeps_caches else "; its own cache is not usable")
+            return runner
+    raise UnsupportedModelError(f"{reason}, and on the plain runner {failure}") from failure
+
+
+def _checked(build: Callable[[], ModelRunner], comparison: Comparison) -> ModelRunner:
+    try:
+        runner = build()
+        runner.allocate(SLOTS_NEEDED)
+        mismatch = comparison.mismatch(runner)
+    except UnsupportedModelError:
+        raise
+    except Exception as error:
+        raise UnsupportedModelError(f"it fails at start-up with {_describe(error)}") from error
+    if mismatch is not None:
+        raise UnsupportedModelError(mismatch)
+    return runner
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, UnsupportedModelError):
+        return str(error)
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line[:200].rstrip('.')}"
