@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -16,6 +16,8 @@ from workers.engine.plain import PlainRunner
 from workers.engine.runner import ModelRunner, UnsupportedModelError
 
 logger = logging.getLogger(__name__)
+
+Built = TypeVar("Built", bound=ModelRunner)
 
 
 class PrepackingError(UnsupportedModelError):
@@ -60,7 +62,9 @@ def _packed(model: Any, window: int, comparison: Comparison, kernel: bool) -> Mo
     try:
         return _checked(lambda: _with_kernel(PackedRunner(model, window)), comparison)
     except UnsupportedModelError as error:
-        return _checked(lambda: _without_kernel(PackedRunner(model, window), error), comparison)
+        failure = error
+    runner = _checked(lambda: PackedRunner(model, window), comparison)
+    return _without_kernel(runner, failure)
 
 
 def _with_kernel(runner: PackedRunner) -> PackedRunner:
@@ -105,7 +109,7 @@ def _plain(model: Any, window: int, comparison: Comparison, reason: str) -> Mode
     raise UnsupportedModelError(f"{reason}, and on the plain runner {failure}") from failure
 
 
-def _checked(build: Callable[[], ModelRunner], comparison: Comparison) -> ModelRunner:
+def _checked(build: Callable[[], Built], comparison: Comparison) -> Built:
     try:
         runner = build()
         runner.allocate(SLOTS_NEEDED)
