@@ -2,7 +2,7 @@
 
 import gc
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -37,7 +37,10 @@ def load_engine(options: ModelOptions) -> Engine:
 
 
 def start_engine(
-    runner: ModelRunner, checkpoint: Checkpoint, options: ModelOptions, kind: type[Engine] = Engine
+    runner: ModelRunner,
+    checkpoint: Checkpoint,
+    options: ModelOptions,
+    create: Callable[..., Engine] = Engine,
 ) -> Engine:
     if runner.vocab_size != checkpoint.vocab_size:  # requests are checked against the config's
         raise StartupError(
@@ -50,7 +53,7 @@ def start_engine(
     dtype = str(runner.dtype).removeprefix("torch.")
     info = EngineInfo(dtype, runner.device.type, runner.kind, runner.reason, runner.capacity)
     logger.info("%s: %s runner (%s)", options.model, runner.kind, runner.reason)
-    return kind(core, vocabulary, GrammarCompiler(tokenizer, vocabulary), checkpoint.window, info)
+    return create(core, vocabulary, GrammarCompiler(tokenizer, vocabulary), checkpoint.window, info)
 
 
 def load_runner(checkpoint: Checkpoint, options: ModelOptions) -> ModelRunner:

@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING, Any
 
-from workers.errors import StartupError
 from workers.options import ModelOptions
 
 if TYPE_CHECKING:
@@ -24,4 +23,6 @@ def deployment_options(size: int, on_gpu: bool) -> dict[str, Any]:
 
 def load_sharded_engine(options: ModelOptions) -> "Engine":
     """Start the other ranks in this replica's placement group, and load the model on all."""
-    raise StartupError("tensor_parallel_size above 1 is not available yet.")
+    from workers.tensor_parallel.ranks import load_engine
+
+    return load_engine(options)
