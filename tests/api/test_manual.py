@@ -1,4 +1,4 @@
-"""The manual's requests and programs run as written, against what `make serve` serves."""
+"""The manual's requests and programs run as written, against the default model."""
 
 import re
 import shutil
@@ -7,7 +7,9 @@ import sys
 
 import pytest
 
+from tests.support.local import local_server
 from tests.support.server import ROOT
+from workers.options import DEFAULT_MODEL
 
 PAGES = ["README.md", "docs/api.md", "docs/choices.md"]
 EXAMPLES = [
@@ -20,9 +22,15 @@ EXAMPLES = [
 ]
 
 
+@pytest.fixture(scope="module")
+def default_server():
+    with local_server(DEFAULT_MODEL) as api:
+        yield api
+
+
 @pytest.mark.parametrize(("language", "code"), EXAMPLES)
-def test_an_example_runs(single, language, code):
-    code = code.replace("http://127.0.0.1:8000", single.url)
+def test_an_example_runs(default_server, language, code):
+    code = code.replace("http://127.0.0.1:8000", default_server.url)
     if language == "sh" and not shutil.which("curl"):
         pytest.skip("curl is not installed")
     interpreter = "sh" if language == "sh" else sys.executable
