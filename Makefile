@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: serve test lint
+.PHONY: serve test lint loadtest
 
 serve: $(VENV)/.installed
 	$(BIN)/logprobe serve $(ARGS)
@@ -14,6 +14,9 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+loadtest: $(VENV)/.installed-dev
+	$(BIN)/python -m loadtest.run $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

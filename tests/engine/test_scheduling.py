@@ -6,6 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.bench import Bench, assert_reports_match, distinct_prefixes, job
+from tests.support.models import tiny_model
+from workers.engine.loading import build_runner
 from workers.jobs import ChoicesJob, Question, Sampling, Views
 
 
@@ -153,3 +155,18 @@ def test_any_mix_of_jobs_gives_exact_results(runner, eager, arrivals, slots, bud
         reports = bench.reports(task)
         assert_reports_match(reports, each, eager)
         assert {len(report.generated) for report in reports} == set(each.max_tokens)
+
+
+def test_a_large_echo_never_holds_more_than_a_chunk_of_logits(monkeypatch):
+    runner = build_runner(tiny_model(vocab_size=50_257, max_position_embeddings=1024), 1024)
+    logits, sizes = runner.logits, []
+
+    def recording(slots):
+        sizes.append(len(slots) * 50_257 * 4)
+        return logits(slots)
+
+    monkeypatch.setattr(runner, "logits", recording)
+    bench = Bench(runner, slots=16_384, step_tokens=16_384)
+    assert len(bench.run(job(*random_prompts(16, 1000), top_k=5))) == 16
+    assert sum(sizes) > 3e9
+    assert max(sizes) < 32e6
