@@ -221,7 +221,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-    names = list(dict.fromkeys(case.limit for case in cases(Settings())))
+    names = list(dict.fromkeys(case.limit for case in cases(Settings.model_validate({}))))
     parser.add_argument("--only", nargs="+", choices=names, default=names, metavar="LIMIT")
     parser.add_argument("serve", nargs="*", help=argparse.SUPPRESS)
     options = parser.parse_args(arguments)

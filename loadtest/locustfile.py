@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from random import Random
 
-import gevent.pool
+import gevent.pool  # type: ignore[import-untyped]
 import orjson
 import requests
 from locust import User, events, task
@@ -79,7 +79,7 @@ class _Client(User):
         elif self._rate:
             self._in_flight.spawn(self.ask)
 
-    def wait_time(self) -> float:  # type: ignore[override]
+    def wait_time(self) -> float:
         """Arrivals are random but keep to a schedule, so that a slow client lowers no rate."""
         if self._paced:
             self._due += self.random.expovariate(self._rate) if self._rate else 1
@@ -146,7 +146,7 @@ class ChatUser(_Client):
     def _follow(self, response: requests.Response, began: float) -> None:
         stream, previous = wire.ChatStream(_ALTERNATIVES), None
         try:
-            for line in response.iter_lines(chunk_size=None):
+            for line in response.iter_lines(chunk_size=1 << 16):
                 if not (tokens := stream.read(line)):
                     continue
                 now = time.perf_counter()

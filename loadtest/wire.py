@@ -82,8 +82,9 @@ class ChatStream:
         if line == b"data: [DONE]":
             self._done = True
             return 0
+        entries: list[Json] = []
         with _reading():
-            chunk, entries = orjson.loads(line.removeprefix(b"data: ")), []
+            chunk = orjson.loads(line.removeprefix(b"data: "))
             if "error" in chunk:
                 raise StreamedError(chunk["error"]["message"])
             if chunk.get("usage"):

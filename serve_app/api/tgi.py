@@ -79,7 +79,7 @@ class Parameters(Body):
 
 class GenerateRequest(ModelFields):
     inputs: str
-    parameters: Parameters = Parameters()
+    parameters: Parameters = Parameters.model_validate({})
     add_special_tokens: bool = True
     stream: bool = False  # read by `POST /` only
 
