@@ -138,11 +138,11 @@ async def complete(body: CompletionRequest, service: Service) -> Reply:
     writer = _Writer(body, generation)
     if body.stream:
         return EventStream(writer.events(), ends_with_done=False)
-    samples = await writer.collect()
-    values = sum(map(generation.values_in, samples))
+    pieces = await generation.collect()
+    values = generation.values_in(pieces)
     if body.has_many_prompts:
-        return await render_each(samples, writer.reply, values)
-    return await off_loop_if_large(values, partial(writer.reply, samples[0]))
+        return await render_each(pieces, writer.reply, values)
+    return await off_loop_if_large(values, partial(writer.reply, pieces[0]))
 
 
 def spell_error(error: RequestError) -> Json:
@@ -255,35 +255,21 @@ class _Writer:
     def __init__(self, body: CompletionRequest, generation: Generation) -> None:
         self.body = body
         self.generation = generation
-        self._counts = [0] * len(generation.prompts)
         self._began = time.perf_counter()
-        self._first_token = self._ended = 0.0
+        self._first_token: float | None = None  # only a stream shows when it came
 
     async def events(self) -> AsyncGenerator[list[Json], None]:
         last: dict[int, Piece] = {}
-        async with aclosing(self._timed()) as stream:
-            async for pieces in stream:
-                last |= {piece.index: piece for piece in pieces}
-                values = self.generation.values_in(pieces)
-                yield await off_loop_if_large(values, partial(self._token_events, pieces))
-        yield [self._summary(last[index]) for index in sorted(last)]
-
-    async def collect(self) -> list[list[Piece]]:
-        samples: list[list[Piece]] = [[] for _ in self.generation.prompts]
-        async with aclosing(self._timed()) as stream:
-            async for pieces in stream:
-                for piece in pieces:
-                    samples[piece.index].append(piece)
-        return samples
-
-    async def _timed(self) -> AsyncGenerator[list[Piece], None]:
+        counts = [0] * len(self.generation.prompts)
         async with aclosing(self.generation.stream()) as stream:
             async for pieces in stream:
-                self._ended = time.perf_counter()
-                self._first_token = self._first_token or self._ended
+                self._first_token = self._first_token or time.perf_counter()
                 for piece in pieces:
-                    self._counts[piece.index] += len(piece.placed)
-                yield pieces
+                    last[piece.index] = piece
+                    counts[piece.index] += len(piece.placed)
+                values = self.generation.values_in(pieces)
+                yield await off_loop_if_large(values, partial(self._token_events, pieces))
+        yield [self._summary(last[index], count) for index, count in enumerate(counts)]
 
     def _token_events(self, pieces: list[Piece]) -> list[Json]:
         events = []
@@ -296,16 +282,15 @@ class _Writer:
                 events.append(event | {"stop": False})
         return events
 
-    def reply(self, pieces: list[Piece]) -> Json:
-        scores, reply = Scores.join([piece.scores for piece in pieces]), self._summary(pieces[-1])
-        reply["content"] = "".join(piece.text for piece in pieces)
+    def reply(self, piece: Piece) -> Json:
+        reply = self._summary(piece, len(piece.placed)) | {"content": piece.text}
         if self.body.return_tokens:
-            reply["tokens"] = scores["ids"].tolist()
+            reply["tokens"] = piece.scores["ids"].tolist()
         if self.body.n_probs:
-            reply["completion_probabilities"] = self._entries(scores)
+            reply["completion_probabilities"] = self._entries(piece.scores)
         return reply
 
-    def _summary(self, last: Piece) -> Json:
+    def _summary(self, last: Piece, tokens: int) -> Json:
         word = last.stopped_by if isinstance(last.stopped_by, str) else ""
         ending = "eos" if last.finish_reason == "stop" else "limit"
         return {
@@ -316,7 +301,7 @@ class _Writer:
             "model": self.generation.model.name,
             "stop_type": "word" if word else ending,
             "stopping_word": word,
-            "tokens_predicted": self._counts[last.index],
+            "tokens_predicted": tokens,
             "tokens_evaluated": len(last.prompt.ids),
             "truncated": False,
             "timings": self._timings,
@@ -326,10 +311,12 @@ class _Writer:
     def _timings(self) -> Json:
         """Of the whole request, whose prompts are computed together."""
         generation, cached = self.generation, self.generation.cached_tokens
+        ended = time.perf_counter()
+        turn = self._first_token or (self._began if generation.completion_tokens else ended)
         timings: Json = {"cache_n": cached}
         for phase, count, seconds in (
-            ("prompt", generation.prompt_tokens - cached, self._first_token - self._began),
-            ("predicted", generation.completion_tokens, self._ended - self._first_token),
+            ("prompt", generation.prompt_tokens - cached, turn - self._began),
+            ("predicted", generation.completion_tokens, ended - turn),
         ):
             timings |= {
                 f"{phase}_n": count,

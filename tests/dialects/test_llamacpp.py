@@ -166,6 +166,14 @@ def test_cache_prompt(local):
     assert warm["cache_n"] >= 29
 
 
+def test_timings_give_generation_its_time(local):
+    plain = complete(local)["timings"]
+    assert plain["prompt_ms"] == 0
+    assert plain["predicted_per_second"] * plain["predicted_ms"] == pytest.approx(5000)
+    streamed = events(local, "/completion", prompt=PROMPT, n_predict=5, seed=3, stream=True)
+    assert streamed[-1]["timings"]["prompt_ms"] > 0
+
+
 def test_seeds(local):
     def samples(seed):
         fields = {"seed": seed, "n_predict": 12, "ignore_eos": True, "samplers": []}
