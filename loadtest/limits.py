@@ -1,4 +1,4 @@
-"""Try each of the server's limits at its value and at ten times that, and print a Markdown table.
+"""Try each of the server's limits at its value and far above it, and print a Markdown table.
 
     python -m loadtest.limits [--only max_prompts max_n] [-- MODEL and flags of `logprobe serve`]
 
@@ -24,6 +24,7 @@ from loadtest.processes import memory_samples, own_server
 from serve_app.cli import create_parser, read_arguments
 from serve_app.settings import Settings
 
+_TLS = httpx.create_ssl_context()  # unused, but each client would take long to make its own
 _FAR = 10
 _CHUNK = 1 << 20
 _PROMPT_TOKENS = 100
@@ -153,12 +154,12 @@ async def try_case(url: str, pid: int, case: Case, settings: Settings) -> bool:
     for size, expected in ((limit, case.within), (far * limit, case.beyond)):
         trial = case.build(size)
         body = trial.body if isinstance(trial.body, bytes) else orjson.dumps(trial.body)
-        async with _client(url) as http, _client(url) as bystander:
+        async with _client(url) as bystander:
             finished = asyncio.Event()
             watcher = asyncio.create_task(_slowest_health_check(bystander, finished))
             with memory_samples(pid, 0.02) as samples:
                 began = time.perf_counter()
-                sends = (_send(http, trial, body) for _ in range(trial.copies))
+                sends = (_send(url, trial, body) for _ in range(trial.copies))
                 statuses = Counter(await asyncio.gather(*sends))
                 seconds = time.perf_counter() - began
                 finished.set()
@@ -181,13 +182,12 @@ async def try_case(url: str, pid: int, case: Case, settings: Settings) -> bool:
 
 
 def _client(url: str) -> httpx.AsyncClient:
-    limits = httpx.Limits(max_connections=None)
     return httpx.AsyncClient(
-        base_url=url, headers=wire.headers(), limits=limits, timeout=660, trust_env=False
+        base_url=url, headers=wire.headers(), verify=_TLS, timeout=660, trust_env=False
     )
 
 
-async def _send(http: httpx.AsyncClient, trial: Trial, body: bytes) -> str:
+async def _send(url: str, trial: Trial, body: bytes) -> str:
     async def upload() -> AsyncIterator[bytes]:
         yield body[:1]
         await asyncio.sleep(trial.pause)
@@ -196,7 +196,9 @@ async def _send(http: httpx.AsyncClient, trial: Trial, body: bytes) -> str:
 
     headers = {"content-length": str(len(body))} if trial.declares_length else {}
     try:
-        response = await http.post(trial.path, content=upload(), headers=headers)
+        # A client each: one pool of hundreds of connections is slower than the server.
+        async with _client(url) as http:
+            response = await http.post(trial.path, content=upload(), headers=headers)
     except httpx.TransportError as error:
         return type(error).__name__
     return str(response.status_code)

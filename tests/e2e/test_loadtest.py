@@ -1,6 +1,9 @@
 import re
+import subprocess
+import sys
 
 from loadtest import run
+from tests.support.server import ROOT, START_SECONDS
 
 
 def test_a_few_seconds_of_overload(server, tmp_path, capfd):
@@ -15,3 +18,10 @@ def test_a_few_seconds_of_overload(server, tmp_path, capfd):
     assert "slots: all accounted for" in output
     for row in ("chat: time to first token", "chat: time between tokens", "scoring", "choices"):
         assert f'"{row}"' in report.read_text()
+
+
+def test_the_empty_application_answers():
+    command = [sys.executable, "-m", "loadtest.empty_serve", "--requests=5"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=START_SECONDS)
+    assert done.returncode == 0, done.stderr
+    assert re.search(r"^empty +median_ms [\d.]+, p90_ms [\d.]+$", done.stdout, re.MULTILINE)
