@@ -35,7 +35,8 @@ function settings() {
 }
 
 function chatRequest(message) {
-  const messages = turns.flatMap(({ message, reply, finishReason }) => {
+  const answered = turns.filter((turn) => turn.reply.entries.length);
+  const messages = answered.flatMap(({ message, reply, finishReason }) => {
     const said = finishReason === "stop" ? reply.entries.slice(0, -1) : reply.entries;
     return [
       { role: "user", content: message },

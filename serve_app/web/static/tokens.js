@@ -21,7 +21,13 @@ export function legend() {
 
 export class TokenText {
   entries = [];
-  node = element("div", { class: "tokens", dir: "auto", role: "group", "aria-label": "Tokens" });
+  node = element("div", {
+    class: "tokens",
+    dir: "auto",
+    role: "group",
+    "aria-label": "Tokens",
+    "aria-live": "off", // or a screen reader would announce every token's probability
+  });
   // A cell is one token, or the tokens that make one character: {text, node, start, entries}.
   #cells = [];
 
@@ -59,7 +65,8 @@ export class TokenText {
 
   #addCell() {
     const place = this.#cells.length;
-    const node = element("span", { class: "token tinted", role: "button", tabindex: place ? -1 : 0 });
+    const tabindex = place ? -1 : 0; // Tab visits one token of a text
+    const node = element("span", { class: "token tinted", role: "button", tabindex });
     const cell = { text: this, node, start: this.entries.length, entries: [] };
     // Not on entering: text that scrolls or streams under a resting pointer is not pointed at.
     node.addEventListener("pointermove", (event) => {
