@@ -1,4 +1,6 @@
-# For `serve run config.yaml`. Under `args` go the settings of `logprobe serve`, with underscores.
+# For `logprobe serve --config config.yaml`, or Ray's `serve run config.yaml`; read
+# docs/deployment.md before the latter. Under `args` go the flags of `logprobe serve`, with
+# underscores.
 http_options:
   host: 127.0.0.1
   port: 8000
@@ -10,3 +12,5 @@ applications:
     args:
       models:
         - model: HuggingFaceTB/SmolLM2-135M-Instruct
+          min_replicas: 1
+          max_replicas: 1

@@ -12,7 +12,7 @@ from serve_app.api.offload import off_loop_if_large
 from serve_app.placement import Placer, Ticket
 from serve_app.splitting import Part, first_indices, prompts_of, select, split
 from workers.errors import RequestError
-from workers.jobs import ChoicesJob, Job
+from workers.jobs import Job
 from workers.reports import Report
 
 Batches = AsyncGenerator[list[Report], None]
@@ -73,42 +73,44 @@ class Dispatcher:
 
     async def _run_part(self, job: Job, part: Part | None) -> Batches:
         prompts = prompts_of(job)
-        ticket = None if part is None else self._placer.ticket(part, prompts, job.salt)
         # None stands for the whole job, whose indices need no translation.
         places = None if part is None or len(part.places) == len(prompts) else part.places
-        is_stream = not isinstance(job, ChoicesJob) and job.stream
         attempts = Attempts(self._on_retry)
-        delivered: set[int] = set()  # outside a stream, a sequence has just one report
+        finished: set[int] = set()
+        begun: set[int] = set()  # only in a stream does a sequence have more than its last report
+        failed: set[str] = set()
         while True:
+            ticket = None if part is None else self._placer.ticket(part, prompts, job.salt, failed)
             sent, indices = (job, None) if places is None else _subset(job, places)
             try:
                 async with aclosing(self._call(sent, ticket)) as batches:
                     async for reports in batches:
                         if indices is not None:
                             reports = [replace(r, index=indices[r.index]) for r in reports]
-                        if not is_stream:
-                            reports = [r for r in reports if r.index not in delivered]
-                        delivered.update([report.index for report in reports])
+                        # A prompt is repeated with all its samples, the finished ones too.
+                        reports = [report for report in reports if report.index not in finished]
+                        for report in reports:
+                            (finished if report.finish_reason else begun).add(report.index)
                         if reports:
                             yield reports
                 return
             except ReplicaLostError as error:
-                if is_stream and delivered:
+                if begun - finished:
                     raise _lost("The replica was lost in the middle of the stream.") from error
                 if ticket is not None:
-                    ticket.release(failed=True)
+                    failed.add(ticket.replica)
                 starts = first_indices(job)
                 places = [
                     place
                     for place in places or range(len(prompts))
-                    if not delivered.issuperset(range(starts[place], starts[place + 1]))
+                    if not finished.issuperset(range(starts[place], starts[place + 1]))
                 ]
                 if not places:
                     return
                 await attempts.after(error)
             finally:
                 if ticket is not None:
-                    ticket.release()
+                    ticket.close()
 
 
 def _subset(job: Job, places: Sequence[int]) -> tuple[Job, list[int]]:

@@ -1,6 +1,7 @@
 """Calls to one model's tokenizer service and engine replicas, through Serve's handles."""
 
 import asyncio
+import contextlib
 import contextvars
 import os
 from collections.abc import Callable
@@ -85,7 +86,7 @@ class Gateway:
             try:
                 answer = await response
             except BaseException as error:
-                response.cancel()
+                _cancel(response)
                 await attempts.after(_as_loss(error))
                 continue
             if isinstance(answer, RequestError):
@@ -101,7 +102,7 @@ class Gateway:
                     raise reports
                 yield reports
         except BaseException as error:
-            response.cancel()  # leaving the loop does not tell the replica
+            _cancel(response)  # leaving the loop does not tell the replica
             raise _as_loss(error) from error
 
 
@@ -121,6 +122,16 @@ def _apart(remote: Callable[..., Any], *arguments: object, **keywords: object) -
     """Calls made in one request's context share an id, and a router that matches calls by their
     id would leave all but one waiting."""
     return contextvars.Context().run(remote, *arguments, **keywords)
+
+
+def _cancel(response: Any) -> None:
+    # A call that has failed raises its error again here.
+    with contextlib.suppress(Exception):
+        response.cancel()
+        # Serve misses a call that was assigned in this turn of the loop; it would stay open.
+        assignment = response._replica_result_future
+        if assignment.done() and not assignment.cancelled():
+            assignment.result().cancel()
 
 
 def _as_loss(error: BaseException) -> ReplicaLostError:

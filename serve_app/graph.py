@@ -15,6 +15,8 @@ from workers.tokenizer_service import TokenizerService
 
 _REQUESTS_PER_INGRESS = 128
 _REQUESTS_PER_TOKENIZER = 8
+# In an update. Not for engines, whose new replica may need the old one's GPU.
+_NEW_BEFORE_OLD = {"max_surge_percent": 100}
 
 
 def build_graph(settings: Settings) -> serve.Application:
@@ -22,9 +24,8 @@ def build_graph(settings: Settings) -> serve.Application:
         model.name: (_tokenizer(place, model, settings), _engine(place, model, settings))
         for place, model in enumerate(settings.models)
     }
-    options = _scaling(1, settings.max_ingress_replicas, _REQUESTS_PER_INGRESS)
-    # Nobody can retry what an ingress held when it died, so it stays off the nodes that come and
-    # go.
+    options = _scaling(1, settings.max_ingress_replicas, _REQUESTS_PER_INGRESS) | _NEW_BEFORE_OLD
+    # Only clients can retry what a dead ingress held, so it stays off nodes that come and go.
     options["ray_actor_options"] = {"resources": {"node:__internal_head__": 0.001}}
     return _deployment(serve.ingress()(Ingress), "ingress", settings, options).bind(
         settings, workers
@@ -39,6 +40,7 @@ def uses_gpu(model: ModelSettings) -> bool:
 
 def _tokenizer(place: int, model: ModelSettings, settings: Settings) -> serve.Application:
     options = _scaling(1, model.max_tokenizer_replicas, _REQUESTS_PER_TOKENIZER)
+    options |= _router("PlainRouter") | _NEW_BEFORE_OLD
     deployment = _deployment(TokenizerService, f"tokenizer-{place}", settings, options)
     return deployment.bind(model.options())
 
@@ -56,8 +58,7 @@ def _engine(place: int, model: ModelSettings, settings: Settings) -> serve.Appli
         ),
     )
     options["health_check_period_s"] = 2  # three must fail before a dead engine is replaced
-    if model.most_replicas > 1:
-        options["request_router_config"] = {"request_router_class": "serve_app.router:TicketRouter"}
+    options |= _router("TicketRouter" if model.most_replicas > 1 else "PlainRouter")
     on_gpu = uses_gpu(model)
     if model.tensor_parallel_size > 1:
         options |= deployment_options(model.tensor_parallel_size, on_gpu)
@@ -66,6 +67,10 @@ def _engine(place: int, model: ModelSettings, settings: Settings) -> serve.Appli
     for_replica = model.options() if on_gpu else model.options(device="cpu")
     deployment = _deployment(EngineReplica, f"engine-{place}", settings, options)
     return deployment.bind(for_replica, model.step_timeout)
+
+
+def _router(name: str) -> dict[str, Any]:
+    return {"request_router_config": {"request_router_class": f"serve_app.router:{name}"}}
 
 
 def _scaling(fewest: int, most: int, target_requests: float, **more: Any) -> dict[str, Any]:

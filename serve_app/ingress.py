@@ -2,17 +2,21 @@
 
 import asyncio
 import logging
+from typing import Any
 
 from prometheus_client.core import Metric
 from ray import serve
+from ray.serve.context import _get_global_client
 from starlette.types import ASGIApp
 
 from serve_app.api.app import create_app
 from serve_app.api.metrics import Metrics, engine_series
 from serve_app.api.service import ServedModel, Service
 from serve_app.gateway import Gateway, Handle, survey
-from serve_app.settings import Settings
+from serve_app.settings import Settings, exposure_warning
 from workers.reports import EngineInfo
+
+logger = logging.getLogger(__name__)
 
 
 class Ingress:
@@ -20,6 +24,9 @@ class Ingress:
         self, settings: Settings, workers: dict[str, tuple[Handle, Handle]]
     ) -> None:
         _log_to_stderr()
+        client: Any = _get_global_client()
+        if warning := exposure_warning(client.http_config.host or "", settings):
+            logger.warning(warning)
         context = serve.get_replica_context()
         self._metrics = Metrics(context.replica_id.unique_id, self._collect_all)
         self._peers = None
@@ -58,6 +65,6 @@ def _log_to_stderr() -> None:
     """Ray keeps a replica's stderr in its log files, and relays it to the terminal."""
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
-    logger = logging.getLogger("serve_app")
-    logger.handlers, logger.propagate = [handler], False
-    logger.setLevel(logging.INFO)
+    package = logging.getLogger("serve_app")
+    package.handlers, package.propagate = [handler], False
+    package.setLevel(logging.INFO)

@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import ipaddress
 import json
 import logging
 import re
@@ -18,7 +17,7 @@ from typing import Any, TextIO
 import psutil
 
 from serve_app import quiet_ray
-from serve_app.settings import KEY_VARIABLE, Settings
+from serve_app.settings import KEY_VARIABLE, Settings, exposure_warning
 from workers.checkpoint import fetch
 from workers.errors import StartupError
 
@@ -37,19 +36,6 @@ def serve_until_stopped(settings: Settings, host: str, port: int) -> None:
             fetch(model, weights=True)  # here, where the download's progress bar can be seen
         quiet_ray.prepare()
         _run(settings, host, port)
-
-
-def exposure_warning(host: str, settings: Settings) -> str | None:
-    try:
-        is_loopback = ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        is_loopback = host == "localhost"
-    if is_loopback or settings.api_key is not None:
-        return None
-    return (
-        f"Warning: listening on {host!r} with no API key, so whoever can reach this machine can "
-        f"use the server. Set --api-key or {KEY_VARIABLE}."
-    )
 
 
 def _run(settings: Settings, host: str, port: int) -> None:

@@ -4,8 +4,9 @@ Replicas are not asked. An ingress remembers what it sent where, as hashes of pr
 lengths, and how much of that work is unfinished.
 """
 
+import threading
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,14 +28,17 @@ class _Replica:
 
 class Placer:
     def __init__(self, slots: int) -> None:
+        self.lock = threading.Lock()  # by default Serve runs its routers on another thread
         self._slots = slots
         self._replicas: dict[str, _Replica] = {}
 
-    def ticket(self, part: Part, prompts: Sequence[Ids], salt: str) -> "Ticket":
+    def ticket(
+        self, part: Part, prompts: Sequence[Ids], salt: str, avoid: Collection[str] = ()
+    ) -> "Ticket":
         step = -(-len(part.places) // _SAMPLED_PROMPTS)
         sampled = (prompts[place] for place in part.places[::step])
         prefixes = dict(pair for prompt in sampled for pair in _prefixes(prompt, salt))
-        return Ticket(self, part, prefixes)
+        return Ticket(self, part, prefixes, avoid)
 
     def replicas(self, names: Sequence[str]) -> dict[str, _Replica]:
         """Also forgets replicas that have left."""
@@ -51,52 +55,66 @@ class Placer:
 
 
 class Ticket:
-    """Travels with a call as far as the router, and holds the call's share of a replica's load."""
+    """Travels with one call as far as the router, and holds its share of a replica's load."""
 
-    def __init__(self, placer: Placer, part: Part, prefixes: dict[int, int]) -> None:
+    def __init__(
+        self, placer: Placer, part: Part, prefixes: dict[int, int], avoid: Collection[str]
+    ) -> None:
+        self.replica = ""
         self._placer = placer
         self._part = part
         self._prefixes = prefixes
+        self._avoid = avoid
         self._tokens = max(sum(prefixes.values()), 1)
         self._known: dict[str, _Replica] = {}
-        self._failed: set[str] = set()
-        self._booking: tuple[str, _Replica, int] | None = None
+        self._booking: tuple[_Replica, int] | None = None
+        self._is_closed = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
 
     def choose(self, names: Sequence[str]) -> str:
         """Books at once: the next call is placed before this one has been accepted."""
-        self.release()
-        self._known = replicas = self._placer.replicas(names)
-        names = [name for name in names if name not in self._failed] or names
-        held = {name: self._held(replicas[name]) for name in names}
-        idlest = min(names, key=lambda name: (replicas[name].load, replicas[name].remembered))
-        warmest = min(names, key=lambda name: (-held[name], replicas[name].load))
-        saved = held[warmest] - held[idlest]
-        ahead = replicas[warmest].load - replicas[idlest].load
-        stays = saved >= _WORTH_FOLLOWING * self._tokens and ahead < max(SMALLEST_PART, 2 * saved)
-        self.book(chosen := warmest if stays else idlest)
-        return chosen
+        with self._placer.lock:
+            self._unbook()
+            self._known = replicas = self._placer.replicas(names)
+            names = [name for name in names if name not in self._avoid] or names
+            held = {name: self._held(replicas[name]) for name in names}
+            idlest = min(names, key=lambda name: (replicas[name].load, replicas[name].remembered))
+            warmest = min(names, key=lambda name: (-held[name], replicas[name].load))
+            saved = held[warmest] - held[idlest]
+            is_overloaded = replicas[warmest].load - replicas[idlest].load >= max(
+                SMALLEST_PART, 2 * saved
+            )
+            stays = saved >= _WORTH_FOLLOWING * self._tokens and not is_overloaded
+            self._book(warmest if stays else idlest)
+            return self.replica
 
-    def book(self, name: str) -> None:
-        if name not in self._known or (self._booking and self._booking[0] == name):
-            return
-        self.release()
-        replica = self._known[name]
-        missing = 1 - self._held(replica) / self._tokens
-        work = 1 + round(self._part.shareable * missing) + self._part.own
-        replica.load += work
-        self._placer.remember(replica, self._prefixes)
-        self._booking = name, replica, work
+    def accepted_by(self, name: str) -> None:
+        with self._placer.lock:
+            if name != self.replica and name in self._known:
+                self._unbook()
+                self._book(name)
 
-    def release(self, failed: bool = False) -> None:
+    def close(self) -> None:
+        with self._placer.lock:
+            self._unbook()
+            self._is_closed = True
+
+    def _book(self, name: str) -> None:
+        self.replica, replica = name, self._known[name]
+        if not self._is_closed:
+            missing = 1 - self._held(replica) / self._tokens
+            work = 1 + round(self._part.shareable * missing) + self._part.own
+            replica.load += work
+            self._placer.remember(replica, self._prefixes)
+            self._booking = replica, work
+
+    def _unbook(self) -> None:
         if self._booking is not None:
-            name, replica, work = self._booking
+            replica, work = self._booking
             replica.load -= work
             self._booking = None
-            if failed:
-                self._failed.add(name)
 
     def _held(self, replica: _Replica) -> int:
         return sum(size for prefix, size in self._prefixes.items() if prefix in replica.prefixes)

@@ -28,6 +28,11 @@ FAST_ENVIRONMENT = {
     "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1),
     # At the default of 0.1 s a busy machine fills the terminal with warnings about late probes.
     "RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "1",
+    # Serve restarts a proxy that a busy machine makes late, which cuts every connection.
+    "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "60",
+    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
+    # A frozen replica cannot drain, and would keep its GPU for as long as a request may last.
+    "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",
 }
 
 

@@ -1,14 +1,56 @@
-"""Serve's request router for engines with several replicas: it does as the call's ticket says.
+"""The request routers that Serve runs inside the ingress.
 
-Serve pickles this module by value, so the state lives in `serve_app.placement`.
+Serve pickles this module by value, so what is shared with the ingress lives in `placement`.
 """
 
+import asyncio
+import contextlib
 from typing import Any
 
+from ray.exceptions import ActorDiedError, ActorUnavailableError
+from ray.serve._private.request_router import PowerOfTwoChoicesRequestRouter
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
+_WATCH_SECONDS = 2
 
-class TicketRouter(RequestRouter):
+
+class _EndsCallsToTheDead(RequestRouter):
+    """A node that loses power closes no connection, and Serve's gRPC channels send no pings, so
+    calls to it would wait until their deadline. Ray knows of the death long before."""
+
+    def initialize_state(self, **_: Any) -> None:
+        self._present: list[RunningReplica] = []
+        self._watches: set[asyncio.Task[None]] = set()
+
+    def update_replicas(self, replicas: list[RunningReplica]) -> None:
+        for replica in set(self._present).difference(replicas):
+            watch = self._event_loop.create_task(_close_once_dead(replica))
+            self._watches.add(watch)
+            watch.add_done_callback(self._watches.discard)
+        self._present = list(replicas)
+        super().update_replicas(replicas)
+
+
+async def _close_once_dead(replica: RunningReplica) -> None:
+    """A replica that has left the set may be draining, and its streams must go on."""
+    with contextlib.suppress(ActorDiedError):
+        while True:
+            with contextlib.suppress(ActorUnavailableError):
+                await replica.get_queue_len(deadline_s=_WATCH_SECONDS)
+            await asyncio.sleep(_WATCH_SECONDS)
+    await asyncio.sleep(_WATCH_SECONDS)  # its last messages may be unread
+    channel: Any = replica._channel
+    if channel is not None:
+        await channel.close()
+
+
+class PlainRouter(_EndsCallsToTheDead, PowerOfTwoChoicesRequestRouter):
+    """Chooses as Serve does by default."""
+
+
+class TicketRouter(_EndsCallsToTheDead):
+    """For an engine with several replicas: it does as the call's ticket says."""
+
     # A busy replica that answers a probe late is still the one with the prefix.
     queue_len_response_deadline_s = 1.0
 
@@ -30,4 +72,4 @@ class TicketRouter(RequestRouter):
         self, pending_request: PendingRequest, replica_id: ReplicaID, result: Any
     ) -> None:
         if (ticket := pending_request.kwargs.get("ticket")) is not None:
-            ticket.book(replica_id.unique_id)
+            ticket.accepted_by(replica_id.unique_id)

@@ -1,9 +1,10 @@
 """How many engine replicas are wanted. This runs in Serve's controller, which applies the bounds
 and the delays; it must import nothing heavy."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ray.serve.config import AutoscalingContext
+if TYPE_CHECKING:
+    from ray.serve.config import AutoscalingContext
 
 
 class BacklogPolicy:
@@ -13,7 +14,7 @@ class BacklogPolicy:
     def __init__(self, target_backlog_tokens: int) -> None:
         self._target_tokens = target_backlog_tokens
 
-    def __call__(self, context: AutoscalingContext) -> tuple[float, dict[str, Any]]:
+    def __call__(self, context: "AutoscalingContext") -> tuple[float, dict[str, Any]]:
         if context.current_num_replicas == 0:  # replicas that are starting report nothing yet
             return context.target_num_replicas, {}
         reported = context.aggregated_metrics or {}

@@ -1,5 +1,6 @@
 """The validated settings behind both `logprobe serve` and `config.yaml`."""
 
+import ipaddress
 import os
 from typing import Literal, Self
 
@@ -102,3 +103,16 @@ class Settings(BaseModel):
         if len(set(names)) < len(names):
             raise ValueError("two models have the same name; set served_model_name")
         return self
+
+
+def exposure_warning(host: str, settings: Settings) -> str | None:
+    try:
+        is_loopback = ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        is_loopback = host == "localhost"
+    if is_loopback or settings.api_key or key_from_environment():
+        return None
+    return (
+        f"Warning: listening on {host!r} with no API key, so whoever can reach this machine can "
+        f"use the server. Set --api-key or {KEY_VARIABLE}."
+    )

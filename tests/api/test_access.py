@@ -3,8 +3,7 @@ from pydantic import ValidationError
 
 from serve_app import cli
 from serve_app.api.routes import endpoints
-from serve_app.launcher import exposure_warning
-from serve_app.settings import Settings
+from serve_app.settings import Settings, exposure_warning
 from tests.support.local import local_server
 from workers.errors import RequestError
 

@@ -1,0 +1,135 @@
+"""A Ray cluster of several nodes with logical GPUs, and ways to disturb it.
+
+`Driver` lives in a process of its own, because `quiet_ray.prepare` must come before Ray is
+imported. Tests reach it through `driven_cluster`.
+"""
+
+import multiprocessing
+import os
+import tempfile
+import threading
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager, suppress
+
+import psutil
+
+import serve_app
+from serve_app import quiet_ray
+from tests.support.server import ROOT
+
+APPLICATION = "logprobe"
+_drivers = []
+
+
+class Driver:
+    def start(self, port, gpus_by_node, folder):
+        # A folder of its own keeps a developer's `serve run` from finding and joining this cluster.
+        os.environ.update(PYTHONPATH=str(ROOT), RAY_TMPDIR=folder)
+        quiet_ray.prepare()
+        import ray
+        from ray import serve
+        from ray.cluster_utils import Cluster
+
+        self._cluster = Cluster()
+        # Ray's default takes the better part of a minute to give a node up.
+        quick = {"health_check_period_ms": 1000, "health_check_failure_threshold": 3}
+        self._cluster.add_node(num_cpus=0, include_dashboard=False, _system_config=quick)
+        for gpus in gpus_by_node:
+            self._cluster.add_node(num_cpus=0, num_gpus=gpus)
+        ray.init(address=self._cluster.address)
+        # All nodes have one address, so only one can have a proxy.
+        serve.start(
+            proxy_location="HeadOnly",
+            http_options={"host": "127.0.0.1", "port": port},
+            logging_config={"enable_access_log": False},
+        )
+
+    def deploy(self, settings, wait=True):
+        from ray import serve
+
+        target = serve.RunTarget(serve_app.build(settings), name=APPLICATION)
+        serve.run_many(
+            [target], wait_for_ingress_deployment_creation=wait, wait_for_applications_running=wait
+        )
+
+    def replicas(self, deployment):
+        """Serve's own view: each replica's state, process and node, by id."""
+        return {
+            replica["replica_id"]: replica for replica in self._deployment(deployment)["replicas"]
+        }
+
+    def target(self, deployment):
+        return self._deployment(deployment)["target_num_replicas"]
+
+    def resources(self, deployment):
+        return self._deployment(deployment)["required_resources"]
+
+    def kill_node(self, node_id):
+        [node] = [node for node in self._cluster.worker_nodes if node.node_id == node_id]
+        self._cluster.remove_node(node, allow_graceful=False)
+
+    def slow_down(self, deployment, replicas, seconds=1):
+        """Each step of these engines waits, so that work stays under way while a test acts."""
+
+        def slow_down(engine):
+            step, engine.released = engine._core.step, threading.Event()
+            engine._core.step = lambda: (engine.released.wait(seconds), step())[1]
+
+        self._in_engines(deployment, replicas, slow_down)
+
+    def speed_up(self, deployment, replicas):
+        def speed_up(engine):
+            del engine._core.step
+            engine.released.set()
+
+        self._in_engines(deployment, replicas, speed_up)
+
+    def _in_engines(self, deployment, replicas, action):
+        import ray
+
+        def act(_):
+            [thread] = [thread for thread in threading.enumerate() if thread.name == "engine"]
+            action(thread._target.__self__)
+
+        for replica in replicas:
+            actor = ray.get_actor(f"SERVE_REPLICA::{APPLICATION}#{deployment}#{replica}", "serve")
+            ray.get(actor.__ray_call__.remote(act))
+
+    def _deployment(self, name):
+        from ray.serve.context import _get_global_client
+
+        details = _get_global_client().get_serve_details()
+        return details["applications"][APPLICATION]["deployments"][name]
+
+
+def _call(name, *arguments):
+    if not _drivers:
+        _drivers.append(Driver())
+    return getattr(_drivers[0], name)(*arguments)
+
+
+class _Remote:
+    def __init__(self, pool):
+        self._pool = pool
+
+    def __getattr__(self, name):
+        return lambda *arguments: self._pool.submit(_call, name, *arguments).result(600)
+
+
+@contextmanager
+def driven_cluster(port, gpus_by_node):
+    context = multiprocessing.get_context("spawn")
+    # Not under pytest's folder: Ray's socket paths must be short.
+    with (
+        tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder,
+        ProcessPoolExecutor(1, context) as pool,
+    ):
+        process = psutil.Process(pool.submit(os.getpid).result())
+        try:
+            driver = _Remote(pool)
+            driver.start(port, gpus_by_node, folder)
+            yield driver
+        finally:
+            for member in [process, *process.children(recursive=True)]:
+                with suppress(psutil.NoSuchProcess):
+                    member.kill()

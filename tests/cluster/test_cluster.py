@@ -1,0 +1,256 @@
+"""One cluster of three nodes. The tests leave it as they found it, except the last two."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from tests.cluster.driver import driven_cluster
+from tests.cluster.load import SCORING, Stream, check_scores, random_ids, scoring_load
+from tests.cluster.support import Scrape, open_request
+from tests.support.http import Api, free_port
+from tests.support.local import local_server
+from tests.support.server import wait_until
+
+ROUTE = "/v1/completions"
+PAIR, ELASTIC = "engine-0", "engine-1"
+
+
+@pytest.fixture(scope="module")
+def settings(tiny_folder):
+    common = {"model": tiny_folder, "cache_slots": 16384, "threads": 1}
+    pair = {"served_model_name": "pair", "min_replicas": 2, "step_timeout": 10}
+    elastic = {"served_model_name": "elastic", "min_replicas": 0, "max_replicas": 2}
+    elastic |= {"gpu_share": 0.5, "max_model_len": 255, "target_backlog_tokens": 4000}
+    elastic |= {"upscale_delay": 0, "downscale_delay": 2}
+    return {"models": [common | pair, common | elastic], "log_requests": "errors"}
+
+
+@pytest.fixture(scope="module")
+def port():
+    return free_port()
+
+
+@pytest.fixture(scope="module")
+def cluster(settings, port):
+    with driven_cluster(port, gpus_by_node=[3, 3]) as driver:
+        driver.deploy(settings)
+        yield driver
+
+
+@pytest.fixture
+def pair(cluster, port):
+    api = Api(f"http://127.0.0.1:{port}", "pair")
+    wait_for_replicas(api, 2)
+    return api
+
+
+@pytest.fixture
+def elastic(cluster, port):
+    return Api(f"http://127.0.0.1:{port}", "elastic")
+
+
+def engines(api, name):
+    return Scrape(api).by_replica(f"engine_{name}", model=api.model)
+
+
+def wait_for_replicas(api, count):
+    """The replicas' ids."""
+    seen = []
+
+    def is_reached():
+        seen[:] = engines(api, "slots")
+        return len(seen) == count
+
+    wait_until(is_reached, 300, f"{count} replicas")
+    return seen
+
+
+def computed_by(api, work):
+    before = engines(api, "computed_tokens_total")
+    work()
+    after = engines(api, "computed_tokens_total")
+    return [after[replica] - before[replica] for replica in before]
+
+
+def streams_on_both(api, seed):
+    streams = [Stream(api, seed + place) for place in range(2)]
+    assert list(engines(api, "requests").values()) == [1, 1]
+    return streams
+
+
+def wait_for_backlog_on_both(api):
+    wait_until(lambda: min(engines(api, "backlog_tokens").values()) > 2000, what="a backlog")
+
+
+def batch(seed, count=60):
+    return [random_ids(seed + place, 200) for place in range(count)]
+
+
+def test_each_model_has_its_own_settings(cluster, pair):
+    cards = pair.http.get("/v1/models").json()["data"]
+    assert {card["id"]: card["max_model_len"] for card in cards} == {"pair": 256, "elastic": 255}
+    assert [cluster.resources(name)["GPU"] for name in (PAIR, ELASTIC)] == [1, 0.5]
+    assert pair.refusal(ROUTE, model=None, prompt=[5])["param"] == "model"
+
+
+def test_two_replicas_land_on_different_gpus(pair):
+    places = [sample.labels for sample in Scrape(pair).select("engine_info", model="pair")]
+    assert all(place["gpus"].isdecimal() for place in places)
+    assert len({(place["node"], place["gpus"]) for place in places}) == 2
+
+
+def test_interleaved_headers_are_each_computed_on_one_replica(pair, tiny_folder):
+    opening = random_ids(0, 20)
+    headers = [opening + random_ids(seed, 200) for seed in range(1, 5)]
+    # In this order, taking turns would bring every header to both replicas.
+    prompts = [headers[(at + at // 4) % 4] + random_ids(10 + at, 6) for at in range(48)]
+
+    def score_all(api):
+        with ThreadPoolExecutor(8) as pool:
+            replies = list(pool.map(lambda ids: api.post(ROUTE, prompt=ids, **SCORING), prompts))
+        for prompt, reply in zip(prompts, replies, strict=True):
+            check_scores(tiny_folder, [prompt], reply)
+
+    with local_server(tiny_folder) as single:
+        score_all(single)
+        alone = single.workers.engine.stats.computed_tokens
+    computed = computed_by(pair, lambda: score_all(pair))
+    print(f"tokens computed: {computed} by two replicas, {alone} by one")
+    assert sum(computed) <= 1.3 * alone
+    assert min(computed) >= 0.2 * alone
+
+
+def test_one_batch_uses_both_replicas_and_finds_its_cache_again(pair, tiny_folder):
+    headers = [random_ids(100 + seed, 150) for seed in range(6)]
+    prompts = [headers[at % 6] + random_ids(200 + at, 30) for at in range(90)]
+
+    def score():
+        check_scores(tiny_folder, prompts, pair.post(ROUTE, prompt=prompts, **SCORING))
+
+    computed = computed_by(pair, score)
+    assert sum(computed) <= 6 * 150 + 90 * 30
+    assert min(computed) >= 0.4 * sum(computed)
+    assert sum(computed_by(pair, score)) <= len(prompts)
+
+
+@pytest.mark.parametrize(
+    ("stream", "headers"),
+    [(True, []), (False, []), (False, ["x-request-disconnect-disabled: ?1"])],
+)
+def test_a_hang_up_frees_the_work_of_every_part(cluster, pair, stream, headers):
+    replicas = wait_for_replicas(pair, 2)
+    cluster.slow_down(PAIR, replicas)
+    fields = {"prompt": [random_ids(seed, 4) for seed in range(12)], "max_tokens": 250}
+    with open_request(pair, ROUTE, headers, **fields, ignore_eos=True, stream=stream):
+        wait_until(lambda: min(engines(pair, "requests").values()) == 1)
+        steps = engines(pair, "steps_total")
+    wait_until(lambda: not any(engines(pair, "requests").values()))
+    cluster.speed_up(PAIR, replicas)
+    assert all(now - steps[replica] <= 5 for replica, now in engines(pair, "steps_total").items())
+    assert not any(engines(pair, "pinned_slots").values())
+
+
+def test_scaling_from_zero_to_two_and_back_fails_no_request(cluster, elastic, tiny_folder):
+    wait_until(lambda: not cluster.replicas(ELASTIC), 300, "the idle model to be freed")
+    for _ in range(30):
+        assert Scrape(elastic).select("replicas", model="elastic")[0].value == 0
+        assert elastic.http.get("/health").status_code == 200
+    assert cluster.target(ELASTIC) == 0
+
+    with scoring_load(elastic, tiny_folder, clients=1), ThreadPoolExecutor() as pool:
+        first = wait_for_replicas(elastic, 1)
+        cluster.slow_down(ELASTIC, first, 3)
+        # Far fewer requests than the target, so only their tokens can call for a replica.
+        prompts = batch(1000, 150)
+        large = pool.submit(elastic.post, ROUTE, prompt=prompts, **SCORING)
+        both = wait_for_replicas(elastic, 2)
+        cluster.slow_down(ELASTIC, set(both) - set(first))
+        on_second = Stream(elastic, 1)
+        cluster.speed_up(ELASTIC, first)
+        reply = large.result()
+        cluster.slow_down(ELASTIC, first)
+        on_first = Stream(elastic, 2)
+
+        [stayed] = wait_for_replicas(elastic, 1)
+        [leaving] = set(both) - {stayed}
+        assert cluster.replicas(ELASTIC)[leaving]["state"] == "STOPPING"
+        cluster.speed_up(ELASTIC, both)
+        assert [on_first.ending(), on_second.ending()] == ["length", "length"]
+    check_scores(tiny_folder, prompts, reply)
+
+
+def test_a_killed_engine_loses_only_its_streams(cluster, pair, tiny_folder):
+    victim, survivor = replicas = wait_for_replicas(pair, 2)
+    retries = Scrape(pair).total("retries_total")
+    cluster.slow_down(PAIR, replicas)
+    streams, prompts = streams_on_both(pair, 10), batch(2000)
+    with scoring_load(pair, tiny_folder), ThreadPoolExecutor() as pool:
+        large = pool.submit(pair.post, ROUTE, prompt=prompts, **SCORING)
+        wait_for_backlog_on_both(pair)
+        steps = engines(pair, "steps_total")[victim]
+        wait_until(lambda: engines(pair, "steps_total")[victim] > steps + 1)  # some reports are in
+        psutil.Process(cluster.replicas(PAIR)[victim]["pid"]).kill()
+        cluster.speed_up(PAIR, [survivor])
+        check_scores(tiny_folder, prompts, large.result())
+    assert sorted(stream.ending() for stream in streams) == ["length", "replica_lost"]
+    assert Scrape(pair).total("retries_total") > retries
+
+
+def test_requests_wait_for_a_killed_tokenizer_s_replacement(cluster, pair, tiny_folder):
+    [(victim, replica)] = cluster.replicas("tokenizer-0").items()
+    with scoring_load(pair, tiny_folder):
+        stream = Stream(pair, 20)
+        psutil.Process(replica["pid"]).kill()
+        assert stream.ending() == "length"
+    assert victim not in cluster.replicas("tokenizer-0")
+
+
+def test_a_stuck_engine_is_replaced_and_its_work_moves(cluster, pair, tiny_folder):
+    victim, _ = wait_for_replicas(pair, 2)
+    cluster.slow_down(PAIR, [victim], 3600)
+    prompts = batch(3000, 20)
+    check_scores(tiny_folder, prompts, pair.post(ROUTE, prompt=prompts, **SCORING))
+    wait_until(lambda: victim not in cluster.replicas(PAIR), what="the stuck replica to go")
+
+
+def test_a_node_that_falls_silent_loses_only_its_streams(cluster, pair, tiny_folder):
+    replicas = wait_for_replicas(pair, 2)
+    details = cluster.replicas(PAIR)
+    [ingress] = cluster.replicas("ingress").values()
+    node = details[replicas[0]]["node_id"]
+    victims = [replica for replica in replicas if details[replica]["node_id"] == node]
+    assert ingress["node_id"] != node
+    cluster.slow_down(PAIR, replicas)
+    streams, prompts = streams_on_both(pair, 30), batch(4000)
+    frozen = [psutil.Process(details[replica]["pid"]) for replica in victims]
+    try:
+        with scoring_load(pair, tiny_folder), ThreadPoolExecutor() as pool:
+            large = pool.submit(pair.post, ROUTE, prompt=prompts, **SCORING)
+            wait_for_backlog_on_both(pair)
+            for process in frozen:  # as after a power cut, their connections are never closed
+                process.suspend()
+            cluster.kill_node(node)
+            cluster.speed_up(PAIR, set(replicas) - set(victims))
+            check_scores(tiny_folder, prompts, large.result())
+        endings = [stream.ending() for stream in streams]
+    finally:
+        for process in frozen:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+    assert endings.count("replica_lost") == len(victims) == 2 - endings.count("length")
+
+
+def test_an_update_drains_streams_and_fails_no_request(cluster, pair, settings, tiny_folder):
+    old = wait_for_replicas(pair, 2)
+    cluster.slow_down(PAIR, old)
+    streams = streams_on_both(pair, 40)
+    smaller = settings["models"][0] | {"cache_slots": 8192, "min_replicas": 1, "gpu_share": 0.5}
+    with scoring_load(pair, tiny_folder):
+        cluster.deploy(settings | {"models": [smaller]}, False)
+        wait_until(lambda: list(engines(pair, "slots").values()) == [8192], 300, "the new engine")
+        wait_until(lambda: len(pair.http.get("/v1/models").json()["data"]) == 1, 300, "the ingress")
+        assert {cluster.replicas(PAIR)[replica]["state"] for replica in old} == {"STOPPING"}
+        cluster.speed_up(PAIR, old)
+        assert [stream.ending() for stream in streams] == ["length", "length"]

@@ -1,0 +1,54 @@
+import re
+import subprocess
+import sys
+from importlib.metadata import version
+
+import pytest
+import yaml
+
+from serve_app.quiet_ray import FAST_ENVIRONMENT
+from serve_app.settings import Settings
+from tests.support.server import ROOT
+
+RAY_SERVICE = yaml.safe_load((ROOT / "deploy/rayservice.yaml").read_text())["spec"]
+CONFIGS = [
+    (ROOT / "config.yaml").read_text(),
+    (ROOT / "deploy/multi-gpu.yaml").read_text(),
+    RAY_SERVICE["serveConfigV2"],
+]
+# In a process of its own, so that this one does not import Ray. It builds, and starts nothing.
+BUILD = """
+import sys, yaml
+from ray._common.utils import import_attr
+from ray.serve.schema import ServeDeploySchema
+
+for text in sys.argv[1:]:
+    [application] = ServeDeploySchema.model_validate(yaml.safe_load(text)).applications
+    print(type(import_attr(application.import_path)(application.args)).__name__)
+"""
+
+
+def test_every_serve_config_fits_ray_s_schema_and_builds(monkeypatch):
+    monkeypatch.setenv("RAY_ENABLE_AUTO_CONNECT", "0")
+    command = [sys.executable, "-c", BUILD, *CONFIGS]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert result.stdout.split() == ["Application"] * len(CONFIGS), result.stderr
+
+
+def test_the_manifest_names_the_installed_ray():
+    named = RAY_SERVICE["rayClusterConfig"]["rayVersion"]
+    assert named.split(".")[:2] == version("ray").split(".")[:2]
+
+
+def test_the_image_has_the_launcher_s_variables_and_copies_what_exists():
+    text = (ROOT / "deploy/Dockerfile").read_text()
+    assert dict(re.findall(r"(RAY_SERVE_\w+)=(\S+)", text)) == FAST_ENVIRONMENT
+    for line in re.findall(r"^COPY (.+) \S+$", text, re.MULTILINE):
+        assert all((ROOT / source).exists() for source in line.split())
+
+
+def test_replica_bounds():
+    assert Settings(models=[{"min_replicas": 3}]).models[0].most_replicas == 3
+    assert Settings(models=[{"min_replicas": 0}]).models[0].most_replicas == 1
+    with pytest.raises(ValueError, match="min_replicas is above max_replicas"):
+        Settings(models=[{"min_replicas": 3, "max_replicas": 2}])

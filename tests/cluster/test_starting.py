@@ -1,0 +1,151 @@
+"""The two ways to start on one machine: both serve, and neither is heard outside it."""
+
+import ipaddress
+import secrets
+import socketserver
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+import yaml
+
+from tests.cluster.load import SCORING, check_scores, random_ids
+from tests.cluster.support import Scrape
+from tests.support.http import Api, free_port
+from tests.support.server import ROOT, START_SECONDS, Server, running, wait_until
+
+KEY = "wren-and-robin"
+
+
+@contextmanager
+def recording_proxy():
+    """Yields the environment that sends web traffic to it, and the first line of all it hears."""
+    heard = []
+
+    class Record(socketserver.StreamRequestHandler):
+        def handle(self):
+            heard.append(self.rfile.readline())
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Record) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_address[1]}"
+        variables = {"http_proxy": url, "https_proxy": url, "no_proxy": "127.0.0.1,localhost"}
+        try:
+            yield variables | {name.upper(): value for name, value in variables.items()}, heard
+        finally:
+            server.shutdown()
+
+
+def is_loopback(address):
+    parsed = ipaddress.ip_address(address.ip)
+    return (getattr(parsed, "ipv4_mapped", None) or parsed).is_loopback
+
+
+def commands_and_sockets(server):
+    for process in [psutil.Process(server.process.pid), *server.descendants()]:
+        with suppress(psutil.NoSuchProcess):
+            yield " ".join(process.cmdline()), process.net_connections("inet")
+
+
+@pytest.fixture(scope="module")
+def embedded(tiny_folder, tmp_path_factory):
+    home = tmp_path_factory.mktemp("home")
+    with recording_proxy() as (proxy, heard):
+        environment = proxy | {"HOME": str(home), "LOGPROBE_API_KEY": KEY}
+        # The launcher must be quiet by itself, whatever surrounds the tests.
+        environment |= {"RAY_USAGE_STATS_ENABLED": "1", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
+        environment |= {"HF_HUB_OFFLINE": "0", "RAY_AUTH_TOKEN": ""}
+        flags = ["--device", "cpu", "--cache-slots", 1024]
+        with running(tiny_folder, *flags, environment=environment) as server:
+            server.home, server.heard, server.api = home, heard, Api(server.url)
+            server.api.http.headers["authorization"] = f"Bearer {KEY}"
+            yield server
+
+
+def test_the_terminal_shows_request_ids_and_nothing_else(embedded):
+    answered = embedded.api.send("/v1/completions", prompt="kingfisher")
+    refused = Api(embedded.url).send("/v1/completions", prompt="kingfisher")
+    assert (answered.status_code, refused.status_code) == (200, 401)
+    assert Scrape(embedded.api).total("engine_computed_tokens_total") > 0
+    wait_until(lambda: refused.headers["x-request-id"] in embedded.output, what="the log line")
+    _, _, *lines = embedded.output.partition("Ready at")[2].splitlines()
+    assert [line.rpartition(" id=")[2] for line in lines] == [
+        response.headers["x-request-id"] for response in (answered, refused)
+    ]
+    assert "kingfisher" not in embedded.output
+    assert KEY not in embedded.output
+
+
+def test_the_embedded_ray_stays_on_this_machine(embedded):
+    exposed = []
+    for command, sockets in commands_and_sockets(embedded):
+        assert "dashboard/dashboard.py" not in command
+        assert all(is_loopback(socket.raddr) for socket in sockets if socket.raddr), command
+        listening = [socket.laddr for socket in sockets if socket.status == psutil.CONN_LISTEN]
+        exposed += [command for address in listening if not is_loopback(address)]
+    assert len(exposed) == len(set(exposed)) <= 3
+    assert all(command.startswith("ray::ServeReplica") for command in exposed), exposed
+    [raylet] = [process for process in embedded.descendants() if process.name() == "raylet"]
+    assert raylet.environ()["RAY_AUTH_MODE"] == "token"
+    assert len(raylet.environ()["RAY_AUTH_TOKEN"]) == 64
+    embedded.stop()
+    assert embedded.heard == []
+    assert list(embedded.home.iterdir()) == []
+
+
+def test_serve_run_serves_config_yaml(tiny_folder, tmp_path):
+    """Also the only test of Ray's default handles, with routers on a thread of their own."""
+    config, port = yaml.safe_load((ROOT / "config.yaml").read_text()), free_port()
+    config["http_options"]["port"] = port
+    arguments = config["applications"][0]["args"]
+    arguments["max_ingress_replicas"] = 2
+    arguments["models"][0] |= {"model": tiny_folder, "cache_slots": 8192, "max_replicas": 2}
+    config["applications"][0]["deployments"] = [
+        {
+            "name": "ingress",
+            "ray_actor_options": {"num_cpus": 0},
+            "autoscaling_config": {"min_replicas": 2, "max_replicas": 2},
+        }
+    ]
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}\n")
+    command = [Path(sys.executable).with_name("serve"), "run", "--address", "local"]
+    with recording_proxy() as (proxy, heard):
+        environment = proxy | {  # as in docs/deployment.md
+            "HOME": str(tmp_path),
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": secrets.token_hex(32),
+            "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",  # for a busy machine
+        }
+        server = Server([*command, tmp_path / "config.yaml"], port, tmp_path / "log", environment)
+        try:
+            api = Api(server.url)
+
+            def has_two_ingresses():
+                assert server.process.poll() is None, server.output
+                with suppress(httpx.TransportError):
+                    is_up = api.http.get("/health").status_code == 200
+                    return is_up and len(Scrape(api).select("backlog_requests")) == 2
+
+            wait_until(has_two_ingresses, START_SECONDS, "the ingress replicas")
+            prompts = ["The wren sings", *(random_ids(seed, 200) for seed in range(15))]
+            with ThreadPoolExecutor() as pool:
+                replies = pool.map(
+                    lambda _: api.post("/v1/completions", prompt=prompts, **SCORING), range(6)
+                )
+            for reply in replies:
+                check_scores(tiny_folder, prompts, reply)
+            streamed = api.complete_streamed("The", max_tokens=9, ignore_eos=True, logprobs=0)
+            assert len(streamed["logprobs"]["tokens"]) == 9
+            counted = {"route": "/v1/completions", "status": "200"}
+            wait_until(lambda: Scrape(api).total("requests_total", **counted) == 7)
+        finally:
+            server.stop()
+    assert heard == []
