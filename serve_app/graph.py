@@ -105,6 +105,5 @@ def _deployment(
     }
     # Serve reserves a core per replica by default, and three would never start on two cores.
     actor = {"num_cpus": 0, **options.get("ray_actor_options", {})}
-    return serve.deployment(definition).options(
-        name=name, **common | options | {"ray_actor_options": actor}
-    )
+    common |= options | {"name": name, "ray_actor_options": actor}
+    return serve.deployment(definition).options(**common)

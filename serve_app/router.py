@@ -8,7 +8,7 @@ import contextlib
 from typing import Any
 
 from ray.exceptions import ActorDiedError, ActorUnavailableError
-from ray.serve._private.request_router import PowerOfTwoChoicesRequestRouter
+from ray.serve._private.request_router.pow_2_router import PowerOfTwoChoicesRequestRouter
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
 _WATCH_SECONDS = 2

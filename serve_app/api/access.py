@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from starlette.routing import BaseRoute, Match, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from serve_app.api.endpoint import EndpointApp, json_response
+from serve_app.api.endpoint import EndpointApp, Json, json_response
 from serve_app.api.errors import error_headers, openai_error
 from serve_app.api.request_log import current_request
 from workers.errors import RequestError
@@ -28,7 +28,7 @@ class RequireKey:
             return
         message = "The API key is missing or wrong; send it as `Authorization: Bearer KEY`."
         error = RequestError(message, status=401, code="invalid_api_key")
-        spell = openai_error
+        spell: Callable[[RequestError], Json] = openai_error
         for route in self._routes:
             is_match = isinstance(route, Route) and route.matches(scope)[0] is Match.FULL
             if is_match and isinstance(target := getattr(route, "endpoint", None), EndpointApp):

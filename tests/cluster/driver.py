@@ -33,6 +33,7 @@ class Driver:
         self._cluster = Cluster()
         # Ray's default takes the better part of a minute to give a node up.
         quick = {"health_check_period_ms": 1000, "health_check_failure_threshold": 3}
+        quick["health_check_timeout_ms"] = 3000
         self._cluster.add_node(num_cpus=0, include_dashboard=False, _system_config=quick)
         for gpus in gpus_by_node:
             self._cluster.add_node(num_cpus=0, num_gpus=gpus)
@@ -65,8 +66,17 @@ class Driver:
         return self._deployment(deployment)["required_resources"]
 
     def kill_node(self, node_id):
-        [node] = [node for node in self._cluster.worker_nodes if node.node_id == node_id]
-        self._cluster.remove_node(node, allow_graceful=False)
+        processes = self._processes(node_id)
+        self._cluster.remove_node(self._node(node_id), allow_graceful=False)
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
+    def freeze_node(self, node_id):
+        """As after a power cut: the node answers nothing, and closes no connection."""
+        for process in self._processes(node_id):
+            with suppress(psutil.NoSuchProcess):
+                process.suspend()
 
     def slow_down(self, deployment, replicas, seconds=1):
         """Each step of these engines waits, so that work stays under way while a test acts."""
@@ -94,6 +104,13 @@ class Driver:
         for replica in replicas:
             actor = ray.get_actor(f"SERVE_REPLICA::{APPLICATION}#{deployment}#{replica}", "serve")
             ray.get(actor.__ray_call__.remote(act))
+
+    def _node(self, node_id):
+        return next(node for node in self._cluster.worker_nodes if node.node_id == node_id)
+
+    def _processes(self, node_id):
+        raylet = psutil.Process(self._node(node_id).all_processes["raylet"][0].process.pid)
+        return [raylet, *raylet.children(recursive=True)]
 
     def _deployment(self, name):
         from ray.serve.context import _get_global_client

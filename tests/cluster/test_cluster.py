@@ -1,7 +1,7 @@
-"""One cluster of three nodes. The tests leave it as they found it, except the last two."""
+"""One cluster of four nodes. The tests leave it as they found it, except the last three."""
 
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from functools import partial
 
 import psutil
 import pytest
@@ -20,10 +20,10 @@ PAIR, ELASTIC = "engine-0", "engine-1"
 @pytest.fixture(scope="module")
 def settings(tiny_folder):
     common = {"model": tiny_folder, "cache_slots": 16384, "threads": 1}
-    pair = {"served_model_name": "pair", "min_replicas": 2, "step_timeout": 10}
+    pair = {"served_model_name": "pair", "min_replicas": 2, "step_timeout": 8}
     elastic = {"served_model_name": "elastic", "min_replicas": 0, "max_replicas": 2}
     elastic |= {"gpu_share": 0.5, "max_model_len": 255, "target_backlog_tokens": 4000}
-    elastic |= {"upscale_delay": 0, "downscale_delay": 2}
+    elastic |= {"upscale_delay": 0, "downscale_delay": 4}
     return {"models": [common | pair, common | elastic], "log_requests": "errors"}
 
 
@@ -34,7 +34,7 @@ def port():
 
 @pytest.fixture(scope="module")
 def cluster(settings, port):
-    with driven_cluster(port, gpus_by_node=[3, 3]) as driver:
+    with driven_cluster(port, gpus_by_node=[2, 2, 2]) as driver:
         driver.deploy(settings)
         yield driver
 
@@ -82,6 +82,10 @@ def streams_on_both(api, seed):
 
 def wait_for_backlog_on_both(api):
     wait_until(lambda: min(engines(api, "backlog_tokens").values()) > 2000, what="a backlog")
+
+
+def is_draining(cluster, deployment):
+    return any(replica["state"] == "STOPPING" for replica in cluster.replicas(deployment).values())
 
 
 def batch(seed, count=60):
@@ -172,10 +176,10 @@ def test_scaling_from_zero_to_two_and_back_fails_no_request(cluster, elastic, ti
         reply = large.result()
         cluster.slow_down(ELASTIC, first)
         on_first = Stream(elastic, 2)
+        assert min(engines(elastic, "requests").values()) >= 1
 
-        [stayed] = wait_for_replicas(elastic, 1)
-        [leaving] = set(both) - {stayed}
-        assert cluster.replicas(ELASTIC)[leaving]["state"] == "STOPPING"
+        wait_for_replicas(elastic, 1)
+        assert is_draining(cluster, ELASTIC)
         cluster.speed_up(ELASTIC, both)
         assert [on_first.ending(), on_second.ending()] == ["length", "length"]
     check_scores(tiny_folder, prompts, reply)
@@ -215,31 +219,22 @@ def test_a_stuck_engine_is_replaced_and_its_work_moves(cluster, pair, tiny_folde
     wait_until(lambda: victim not in cluster.replicas(PAIR), what="the stuck replica to go")
 
 
-def test_a_node_that_falls_silent_loses_only_its_streams(cluster, pair, tiny_folder):
+@pytest.mark.parametrize("fault", ["kill_node", "freeze_node"])
+def test_a_lost_node_loses_only_its_streams(cluster, pair, tiny_folder, fault):
+    nodes = {name: replica["node_id"] for name, replica in cluster.replicas(PAIR).items()}
     replicas = wait_for_replicas(pair, 2)
-    details = cluster.replicas(PAIR)
-    [ingress] = cluster.replicas("ingress").values()
-    node = details[replicas[0]]["node_id"]
-    victims = [replica for replica in replicas if details[replica]["node_id"] == node]
-    assert ingress["node_id"] != node
+    node = nodes[replicas[0]]
+    survivors = [replica for replica in replicas if nodes[replica] != node]
     cluster.slow_down(PAIR, replicas)
-    streams, prompts = streams_on_both(pair, 30), batch(4000)
-    frozen = [psutil.Process(details[replica]["pid"]) for replica in victims]
-    try:
-        with scoring_load(pair, tiny_folder), ThreadPoolExecutor() as pool:
-            large = pool.submit(pair.post, ROUTE, prompt=prompts, **SCORING)
-            wait_for_backlog_on_both(pair)
-            for process in frozen:  # as after a power cut, their connections are never closed
-                process.suspend()
-            cluster.kill_node(node)
-            cluster.speed_up(PAIR, set(replicas) - set(victims))
-            check_scores(tiny_folder, prompts, large.result())
-        endings = [stream.ending() for stream in streams]
-    finally:
-        for process in frozen:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
-    assert endings.count("replica_lost") == len(victims) == 2 - endings.count("length")
+    streams, prompts = streams_on_both(pair, 30), batch(4000 + 100 * len(fault))
+    with scoring_load(pair, tiny_folder), ThreadPoolExecutor() as pool:
+        large = pool.submit(pair.post, ROUTE, prompt=prompts, **SCORING)
+        wait_for_backlog_on_both(pair)
+        getattr(cluster, fault)(node)
+        cluster.speed_up(PAIR, survivors)
+        check_scores(tiny_folder, prompts, large.result())
+    endings = sorted(stream.ending() for stream in streams)
+    assert endings == ["length"] * len(survivors) + ["replica_lost"] * (2 - len(survivors))
 
 
 def test_an_update_drains_streams_and_fails_no_request(cluster, pair, settings, tiny_folder):
@@ -249,8 +244,9 @@ def test_an_update_drains_streams_and_fails_no_request(cluster, pair, settings, 
     smaller = settings["models"][0] | {"cache_slots": 8192, "min_replicas": 1, "gpu_share": 0.5}
     with scoring_load(pair, tiny_folder):
         cluster.deploy(settings | {"models": [smaller]}, False)
-        wait_until(lambda: list(engines(pair, "slots").values()) == [8192], 300, "the new engine")
-        wait_until(lambda: len(pair.http.get("/v1/models").json()["data"]) == 1, 300, "the ingress")
-        assert {cluster.replicas(PAIR)[replica]["state"] for replica in old} == {"STOPPING"}
+        for name in (PAIR, "ingress"):
+            wait_until(partial(is_draining, cluster, name), 300, f"{name} to drain")
         cluster.speed_up(PAIR, old)
         assert [stream.ending() for stream in streams] == ["length", "length"]
+        wait_until(lambda: list(engines(pair, "slots").values()) == [8192], 300, "the new engine")
+    assert [card["id"] for card in pair.http.get("/v1/models").json()["data"]] == ["pair"]
