@@ -21,7 +21,7 @@ class _Application(BaseModel):
 
 class _Address(BaseModel):
     host: str | None = None
-    port: int | None = Field(None, ge=1, le=65535)
+    port: int | None = Field(default=None, ge=1, le=65535)
 
 
 class _Config(BaseModel):

@@ -32,12 +32,6 @@ def build_graph(settings: Settings) -> serve.Application:
     )
 
 
-def uses_gpu(model: ModelSettings) -> bool:
-    # The builder may run on a node without a GPU, so the cluster is asked, not torch.
-    cluster_has_gpu = ray.is_initialized() and ray.cluster_resources().get("GPU", 0) > 0
-    return model.device == "cuda" or (model.device == "auto" and cluster_has_gpu)
-
-
 def _tokenizer(place: int, model: ModelSettings, settings: Settings) -> serve.Application:
     options = _scaling(1, model.max_tokenizer_replicas, _REQUESTS_PER_TOKENIZER)
     options |= _router("PlainRouter") | _NEW_BEFORE_OLD
@@ -59,7 +53,8 @@ def _engine(place: int, model: ModelSettings, settings: Settings) -> serve.Appli
     )
     options["health_check_period_s"] = 2  # three must fail before a dead engine is replaced
     options |= _router("TicketRouter" if model.most_replicas > 1 else "PlainRouter")
-    on_gpu = uses_gpu(model)
+    # The builder may run on a node without a GPU, so the cluster is asked, not torch.
+    on_gpu = model.uses_gpu(ray.is_initialized() and "GPU" in ray.cluster_resources())
     if model.tensor_parallel_size > 1:
         options |= deployment_options(model.tensor_parallel_size, on_gpu)
     elif on_gpu:

@@ -92,11 +92,12 @@ def _start_ray(host: str, port: int) -> None:
 
 def _deploy(settings: Settings) -> list[str]:
     """Returns a line about each model once all are ready."""
+    import ray
     from ray import serve
 
     from serve_app.graph import build_graph
 
-    _check_gpus(settings)
+    check_gpus(settings, ray.cluster_resources().get("GPU", 0))
     try:
         ingress: Any = serve.run(build_graph(settings), name=_APPLICATION)
     except RuntimeError as error:
@@ -116,17 +117,12 @@ def _deploy(settings: Settings) -> list[str]:
     ]
 
 
-def _check_gpus(settings: Settings) -> None:
+def check_gpus(settings: Settings, present: float) -> None:
     """Serve would wait for more GPUs for ever."""
-    import ray
-
-    from serve_app.graph import uses_gpu
-
-    present = ray.cluster_resources().get("GPU", 0)
     needed = sum(
         max(model.min_replicas, 1) * model.gpus_per_replica
         for model in settings.models
-        if uses_gpu(model)
+        if model.uses_gpu(present > 0)
     )
     if needed and not present:
         raise StartupError("device is cuda, but there is no GPU.")

@@ -53,15 +53,19 @@ class ModelSettings(ModelOptions):
     def gpus_per_replica(self) -> float:
         return self.tensor_parallel_size if self.tensor_parallel_size > 1 else self.gpu_share
 
+    def uses_gpu(self, cluster_has_gpu: bool) -> bool:
+        return self.device == "cuda" or (self.device == "auto" and cluster_has_gpu)
+
     def options(self, **changes: object) -> ModelOptions:
         """The part of these settings that the workers see."""
-        return ModelOptions(**self.model_dump(include=set(ModelOptions.model_fields)) | changes)
+        fields = self.model_dump(include=set(ModelOptions.model_fields))
+        return ModelOptions.model_validate(fields | changes)
 
 
 class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True)
 
-    models: list[ModelSettings] = Field([ModelSettings()], min_length=1)
+    models: list[ModelSettings] = Field([ModelSettings.model_validate({})], min_length=1)
     strict_openai: bool = Field(
         False, description="refuse unknown request fields, and add none to OpenAI's replies"
     )

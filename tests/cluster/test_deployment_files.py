@@ -6,9 +6,11 @@ from importlib.metadata import version
 import pytest
 import yaml
 
+from serve_app.launcher import check_gpus
 from serve_app.quiet_ray import FAST_ENVIRONMENT
 from serve_app.settings import Settings
 from tests.support.server import ROOT
+from workers.errors import StartupError
 
 RAY_SERVICE = yaml.safe_load((ROOT / "deploy/rayservice.yaml").read_text())["spec"]
 CONFIGS = [
@@ -52,3 +54,11 @@ def test_replica_bounds():
     assert Settings(models=[{"min_replicas": 0}]).models[0].most_replicas == 1
     with pytest.raises(ValueError, match="min_replicas is above max_replicas"):
         Settings(models=[{"min_replicas": 3, "max_replicas": 2}])
+
+
+def test_replicas_that_could_never_be_placed_stop_the_start():
+    settings = Settings(**yaml.safe_load(CONFIGS[1])["applications"][0]["args"])
+    check_gpus(settings, 4)
+    with pytest.raises(StartupError, match=r"need 3\.5 GPUs and there are 3"):
+        check_gpus(settings, 3)
+    check_gpus(Settings(models=[{"min_replicas": 2}]), 0)  # `auto` takes the CPU

@@ -1,6 +1,8 @@
 """The two worker deployments' classes, called directly."""
 
 import asyncio
+import json
+import shutil
 
 import numpy as np
 import pytest
@@ -82,3 +84,23 @@ def test_calls_meant_for_another_model_are_refused(replica, options):
 
     assert asyncio.run(codes(same)) == {None}
     assert asyncio.run(codes(other)) == {"model_changed"}
+
+
+def test_a_model_s_own_code_runs_only_when_trusted(options, tmp_path, monkeypatch):
+    folder, marker = shutil.copytree(options.model, tmp_path / "model"), tmp_path / "ran"
+    (folder / "own.py").write_text(
+        "from transformers import LlamaConfig, LlamaForCausalLM\n"
+        f"open({str(marker)!r}, 'w').close()\n"
+        "class OwnConfig(LlamaConfig): pass\n"
+        "class OwnModel(LlamaForCausalLM): config_class = OwnConfig\n"
+    )
+    config = json.loads((folder / "config.json").read_text())
+    config["auto_map"] = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
+    (folder / "config.json").write_text(json.dumps(config))
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path))
+    options = options.model_copy(update={"model": str(folder)})
+    TokenizerService(options)
+    EngineReplica(options)._engine.close()
+    assert not marker.exists()
+    TokenizerService(options.model_copy(update={"trust_remote_code": True}))
+    assert marker.exists()
