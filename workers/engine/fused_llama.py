@@ -46,24 +46,17 @@ class FusedLlamaLayer(nn.Module):
             # complex number, and a query-key product does not depend on the features' order.
             return weight.unflatten(0, (-1, 2, self._dim // 2)).transpose(1, 2).flatten(0, 2)
 
-        # Each norm's gain is folded into the projections that follow it.
-        stacked = [paired(attention.q_proj.weight), paired(attention.k_proj.weight)]
-        stacked.append(attention.v_proj.weight)
-        first_gain, second_gain = (
-            layer.input_layernorm.weight,
-            layer.post_attention_layernorm.weight,
+        rotated = [paired(attention.q_proj.weight), paired(attention.k_proj.weight)]
+        weights = (
+            torch.cat([*rotated, attention.v_proj.weight]),
+            attention.o_proj.weight,
+            torch.cat([mlp.gate_proj.weight, mlp.up_proj.weight]),
+            mlp.down_proj.weight,
         )
-        # A tuple, since looking up a submodule costs as much as a small operation.
-        self._projections = tuple(
-            PrepackedLinear(weight, None)
-            for weight in (
-                torch.cat(stacked) * first_gain,
-                attention.o_proj.weight,
-                mlp.gate_proj.weight * second_gain,
-                mlp.up_proj.weight * second_gain,
-                mlp.down_proj.weight,
-            )
-        )
+        # Tuples, since looking up a submodule or parameter costs as much as a small operation.
+        self._projections = tuple(PrepackedLinear(weight, None) for weight in weights)
+        norms = (layer.input_layernorm, layer.post_attention_layernorm)
+        self._gains = tuple(norm.weight.detach().clone() for norm in norms)
 
     def forward(
         self,
@@ -72,21 +65,20 @@ class FusedLlamaLayer(nn.Module):
         position_embeddings: tuple[Tensor, Tensor],
         **others: Any,
     ) -> Tensor:
-        inward, outward, gate, up, down = self._projections
-        heads = inward.forward(self._normalise(hidden)).view(hidden.shape[1], -1, self._dim)
+        inward, outward, widening, narrowing = self._projections
+        heads = inward.forward(self._normalise(hidden, 0)).view(hidden.shape[1], -1, self._dim)
         turned = heads[:, : self._heads[0] + self._heads[1]].view(torch.complex64)
         turned.mul_(self._rotations(*position_embeddings))
         query, key, value = heads.transpose(0, 1)[None].split_with_sizes(self._heads, 1)
         attend = ALL_ATTENTION_FUNCTIONS[self._config._attn_implementation]
         mixed, _ = attend(self, query, key, value, attention_mask, scaling=self._scaling, **others)
-        hidden = outward.combined(mixed.flatten(2), "add", hidden)
-        normal = self._normalise(hidden)
-        return down.combined(
-            up.combined(normal, "mul", gate.forward(normal, "swish")), "add", hidden
-        )
+        hidden = outward.added_to(hidden, mixed.flatten(2))
+        gate, up = widening.forward(self._normalise(hidden, 1)).chunk(2, -1)
+        return narrowing.added_to(hidden, nn.functional.silu(gate).mul_(up))
 
-    def _normalise(self, hidden: Tensor) -> Tensor:
-        return torch.rms_norm(hidden, hidden.shape[-1:], None, self._epsilon)
+    def _normalise(self, hidden: Tensor, which: int) -> Tensor:
+        gain = self._gains[which]
+        return torch.rms_norm(hidden, gain.shape, gain, self._epsilon)
 
 
 def fuse_llama_layers(model: Any) -> None:

@@ -7,25 +7,38 @@ from functools import cache
 import torch
 from torch import Tensor, nn
 
+from workers.engine.compact_linear import CompactLinear
+
+_FEW_ROWS = 48  # up to here, reading the weight takes longer than the arithmetic
+
 
 class PrepackedLinear(nn.Module):
     """A linear layer whose weight is laid out once for oneDNN's kernels."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
-        self._packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach().contiguous(), None)
+        weight = weight.detach().contiguous()
+        self._packed = torch.ops.mkldnn._reorder_linear_weight(weight, None)
         self._bias = None if bias is None else bias.detach().clone()
+        self._compact = CompactLinear.if_lossless(weight, self._bias)
+        self._few_values = 0 if self._compact is None else _FEW_ROWS * weight.shape[1]
         self._unary = torch.ops.mkldnn._linear_pointwise.default
         self._binary = torch.ops.mkldnn._linear_pointwise.binary
 
-    def forward(self, inputs: Tensor, activation: str = "none") -> Tensor:
-        outputs: Tensor = self._unary(inputs, self._packed, self._bias, activation, [], "")
+    def forward(self, inputs: Tensor) -> Tensor:
+        if compact := self._compact_for(inputs):
+            return compact(inputs)
+        outputs: Tensor = self._unary(inputs, self._packed, self._bias, "none", [], "")
         return outputs
 
-    def combined(self, inputs: Tensor, operation: str, other: Tensor) -> Tensor:
-        """The output after "add" or "mul" with `other`, in the same kernel."""
-        outputs: Tensor = self._binary(inputs, other, self._packed, self._bias, operation)
+    def added_to(self, other: Tensor, inputs: Tensor) -> Tensor:
+        if compact := self._compact_for(inputs):
+            return compact.added_to(other, inputs)
+        outputs: Tensor = self._binary(inputs, other, self._packed, self._bias, "add")
         return outputs
+
+    def _compact_for(self, inputs: Tensor) -> CompactLinear | None:
+        return self._compact if inputs.numel() <= self._few_values else None
 
 
 def linear(inputs: Tensor, weight: Tensor) -> Tensor:
