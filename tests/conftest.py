@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -7,6 +8,9 @@ from tests.support.local import local_server
 from tests.support.models import save_tiny_model
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+
+# Servers run in sessions of their own, so a terminated test run must still tear them down.
+signal.signal(signal.SIGTERM, signal.default_int_handler)
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)

@@ -1,6 +1,7 @@
 """What the ingress asks of an engine replica. Every route and dialect becomes one of two jobs."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -46,6 +47,16 @@ class Sampling:
     allowed_ids: tuple[int, ...] | None = None
     seed: int | None = None
 
+    # These lists can be as long as the vocabulary, and every row of every step needs them.
+    @cached_property
+    def bias_arrays(self) -> tuple[Ids, NDArray[np.float32]]:
+        ids, biases = zip(*self.logit_bias, strict=True)
+        return np.array(ids, np.int64), np.array(biases, np.float32)
+
+    @cached_property
+    def allowed_array(self) -> Ids:
+        return np.array(self.allowed_ids, np.int64)
+
 
 @dataclass(frozen=True)
 class StopRules:
@@ -56,6 +67,14 @@ class StopRules:
     min_tokens: int = 0
     include_in_output: bool = False
     skip_special_tokens: bool = True
+
+    @cached_property
+    def sorted_bytes(self) -> list[bytes]:
+        return sorted(string.encode() for string in self.strings)
+
+    @cached_property
+    def token_array(self) -> Ids:
+        return np.array(list(self.token_ids), np.int64)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """`POST /v1/chat/completions`."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from pydantic import Field
@@ -64,7 +65,10 @@ async def chat(body: ChatRequest, service: Service) -> Reply:
     reply = envelope("chatcmpl", "chat.completion", model) | prompt_ids
     reply["choices"] = await render_each(pieces, writer.choice, generation.values_in(pieces))
     if body.prompt_logprobs is not None and (scores := pieces[0].prompt_scores) is not None:
-        reply["prompt_logprobs"] = entries.prompt_logprobs(scores, body.prompt_logprobs)
+        write = partial(entries.prompt_logprobs, top_k=body.prompt_logprobs)
+        [reply["prompt_logprobs"]] = await render_each(
+            [scores], write, scores["top_ids"].size + len(scores)
+        )
     return reply | {"usage": generation_usage(generation)}
 
 

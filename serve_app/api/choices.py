@@ -1,18 +1,21 @@
 """`POST /v1/choices`: how likely is each of these continuations?"""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 import numpy as np
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from serve_app.api.body import Fields, check_limit
 from serve_app.api.choice_scoring import ScoredQuestion, score_questions, shares, token_counts
 from serve_app.api.endpoint import Json
 from serve_app.api.entries import MINUS_INFINITY, EntryWriter
+from serve_app.api.generation_fields import GenerationFields
 from serve_app.api.messages import Messages, TemplateFields
+from serve_app.api.offload import off_loop_if_large
 from serve_app.api.prompts import Source, TextOrIds, check_ids
 from serve_app.api.replies import render_each, usage
 from serve_app.api.service import ServedModel, Service
@@ -29,15 +32,20 @@ Choices = Annotated[
 ]
 
 
-class Item(Fields):
+class QuestionFields(Fields):
     prompt: TextOrIds | None = None
     messages: Messages | None = None
     choices: Choices | None = None
 
 
-class ChoicesRequest(ViewFields, TemplateFields, Item):
+class Item(QuestionFields):
+    # An option such as `terminator` in the wrong place must not be dropped unnoticed.
+    model_config = ConfigDict(extra="forbid")
+
+
+class ChoicesRequest(ViewFields, TemplateFields, QuestionFields):
     items: list[Item] | None = Field(None, min_length=1, max_length=_MOST_VALIDATED, fail_fast=True)
-    terminator: str = ""
+    terminator: str = Field("", max_length=1024)
     require_eos: bool = False
     length_normalization: Literal["none", "token", "byte"] = "none"
     tokenizations: Literal["canonical", "all"] = "canonical"
@@ -47,7 +55,11 @@ class ChoicesRequest(ViewFields, TemplateFields, Item):
     top_p: float = Field(1, ge=0, le=1)
     add_special_tokens: bool | None = None
 
-    unsupported = {"stream": (False,), "post_sampling_probs": (False,)}  # noqa: RUF012
+    unsupported: ClassVar[dict[str, tuple[object, ...]]] = GenerationFields.unsupported | {
+        "stream": (False,),
+        "post_sampling_probs": (False,),
+        "truncate_prompt_tokens": (),
+    }
 
 
 async def compare(body: ChoicesRequest, service: Service) -> Json:
@@ -60,7 +72,11 @@ async def compare(body: ChoicesRequest, service: Service) -> Json:
     check_limit(len(body.items or ()), settings.max_prompts, "items", "questions")
     if body.choices is not None:
         _check_choices(body.choices, model, service)
-    questions = tuple(_question(item, body, model, service) for item in body.items or [body])
+    items: Sequence[QuestionFields] = body.items or [body]
+    questions = await off_loop_if_large(
+        10 * sum(len(item.choices or ()) for item in items),
+        lambda: tuple(_question(item, body, model, service) for item in items),
+    )
     views = await body.raw_views(body.top_logprobs, body.top_p, model, service)
     max_nodes = min(512, settings.max_search_nodes) if body.max_nodes is None else body.max_nodes
     template = ChoicesJob(
@@ -82,7 +98,7 @@ async def compare(body: ChoicesRequest, service: Service) -> Json:
     data = await render_each(
         range(len(scored)),
         lambda index: writer.result(index, questions[index], scored[index]),
-        10 * sum(len(question.choices) for question in questions) * views.values_per_token,
+        sum(len(ids) for q in scored for ids in q.question.choices) * (10 + views.values_per_token),
     )
     return {
         "object": "list",
@@ -94,7 +110,7 @@ async def compare(body: ChoicesRequest, service: Service) -> Json:
 
 
 def _question(
-    item: Item, body: ChoicesRequest, model: ServedModel, service: Service
+    item: QuestionFields, body: ChoicesRequest, model: ServedModel, service: Service
 ) -> QuestionText:
     prompt: Source
     if item.prompt is not None and item.messages is None:
@@ -115,11 +131,10 @@ def _question(
 
 def _check_choices(choices: Choices, model: ServedModel, service: Service) -> None:
     check_limit(len(choices), service.settings.max_choices, "choices", "choices")
-    for choice in choices:
-        if not len(choice):
-            raise RequestError("`choices` has an empty choice.", "choices")
-        if not isinstance(choice, str):
-            check_ids(choice, model, "choices")
+    if not all(map(len, choices)):
+        raise RequestError("`choices` has an empty choice.", "choices")
+    if ids := [choice for choice in choices if not isinstance(choice, str)]:
+        check_ids(np.concatenate(ids), model, "choices")
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,10 @@ async def complete(body: CompletionRequest, service: Service) -> Reply:
         offsets=body.echo or body.wants_logprobs,
         keep_last=body.keep_last(model, body.max_tokens),
     )
-    generation, entries = body.plan(template, prompts, body.max_tokens, model, service, "prompt")
+    repeats_prompt = body.echo or body.return_token_ids
+    generation, entries = body.plan(
+        template, prompts, body.max_tokens, model, service, "prompt", repeats_prompt
+    )
     writer = _ChoiceWriter(body, entries, service.settings.strict_openai)
     head = envelope("cmpl", "text_completion", model)
     if body.stream:
@@ -136,7 +139,7 @@ class _ChoiceWriter:
             content.append(self.entries.unscored_entry(first))
             offsets = prompt.text_offsets[1:].tolist(), prompt.byte_offsets[1:].tolist()
             extend(piece.prompt_scores, *offsets)
-        text_start, byte_start = len(prompt.text), len(prompt.text.encode())
+        text_start, byte_start = len(prompt.text), prompt.byte_length
         extend(
             piece.scores,
             [text_start + token.text_offset for token in piece.placed],

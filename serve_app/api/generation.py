@@ -38,7 +38,14 @@ class _Sample:
 
 
 class Generation:
-    def __init__(self, job: GenerationJob, prompts: list[Prompt], model: ServedModel) -> None:
+    def __init__(
+        self,
+        job: GenerationJob,
+        prompts: list[Prompt],
+        model: ServedModel,
+        values_per_prompt_token: int,
+    ) -> None:
+        self._values_per_prompt_token = values_per_prompt_token
         self.job = job
         self.prompts = prompts
         self.model = model
@@ -53,10 +60,10 @@ class Generation:
         return sum(max(0, len(prompt) - computed) for prompt, computed in pairs)
 
     def values_in(self, pieces: list[Piece]) -> int:
-        scored = sum(len(piece.prompt_scores or ()) for piece in pieces)
+        scored = sum(len(piece.prompt.ids) for piece in pieces if piece.is_first)
         generated = sum(len(piece.placed) for piece in pieces)
         per_token = self.job.views.values_per_token
-        return scored * _values_per_prompt_token(self.job) + generated * per_token
+        return scored * self._values_per_prompt_token + generated * per_token
 
     async def stream(self) -> AsyncGenerator[list[Piece], None]:
         async with aclosing(self.model.workers.run(self.job)) as batches:
@@ -105,9 +112,10 @@ def plan_generation(
     model: ServedModel,
     service: Service,
     param: str,
+    repeats_prompt: bool = False,
 ) -> Generation:
     """Fit a job to the window and the reply limit. Without `max_tokens` it runs as far as both
-    allow."""
+    allow. A reply that `repeats_prompt` grows with it, scored or not."""
     lengths = [len(prompt.ids) for prompt in prompts]
     if max_tokens != 0 and max(lengths) >= model.window:
         raise RequestError(
@@ -117,14 +125,16 @@ def plan_generation(
             code="context_length_exceeded",
         )
     limit = service.settings.max_reported_values
-    scored = sum(lengths) * template.samples * _values_per_prompt_token(template)
+    views = template.prompt_views
+    per_prompt_token = int(repeats_prompt) if views is None else views.values_per_token
+    scored = sum(lengths) * template.samples * per_prompt_token
     per_token = template.samples * template.views.values_per_token
     if max_tokens is None:
         max_tokens = max(1, (limit - scored) // (per_token * len(prompts)))
     budgets = tuple(min(max_tokens, model.window - length) for length in lengths)
     check_reply_size(scored + per_token * sum(budgets), service, param)
     job = replace(template, prompts=tuple(prompt.ids for prompt in prompts), max_tokens=budgets)
-    return Generation(job, prompts, model)
+    return Generation(job, prompts, model, per_prompt_token)
 
 
 def check_reply_size(values: int, service: Service, param: str) -> None:
@@ -134,7 +144,3 @@ def check_reply_size(values: int, service: Service, param: str) -> None:
             "or ask for fewer tokens or alternatives.",
             param,
         )
-
-
-def _values_per_prompt_token(job: GenerationJob) -> int:
-    return 0 if job.prompt_views is None else job.prompt_views.values_per_token

@@ -107,7 +107,9 @@ class GenerationFields(ViewFields):
                 "`truncate_prompt_tokens` must be -1 or at least 1.", "truncate_prompt_tokens"
             )
         if self.truncate_prompt_tokens == -1:
-            return max(1, model.window - (1 if max_tokens is None else max_tokens))
+            # A `max_tokens` as large as the window means "to its end", not "drop the prompt".
+            is_open_ended = max_tokens is None or max_tokens >= model.window
+            return model.window - (1 if is_open_ended else max_tokens or 0)
         return self.truncate_prompt_tokens
 
     async def job_template(
@@ -152,6 +154,7 @@ class GenerationFields(ViewFields):
         model: ServedModel,
         service: Service,
         param: str,
+        repeats_prompt: bool = False,
     ) -> tuple[Generation, EntryWriter]:
         if max_tokens is not None and self.min_tokens > max_tokens:
             raise RequestError(
@@ -159,7 +162,9 @@ class GenerationFields(ViewFields):
                 "min_tokens",
             )
         spelling = model.id_spelling if self.return_tokens_as_token_ids else model.spelling
-        generation = plan_generation(template, prompts, max_tokens, model, service, param)
+        generation = plan_generation(
+            template, prompts, max_tokens, model, service, param, repeats_prompt
+        )
         return generation, EntryWriter(spelling, template.views)
 
     def _sampling(self, model: ServedModel) -> Sampling:

@@ -41,7 +41,7 @@ def generation_usage(generation: Generation) -> Json:
 
 
 async def render_each(
-    items: Sequence[Item], render: Callable[[Item], Json], values: int
+    items: Sequence[Item], render: Callable[[Item], object], values: int
 ) -> list[orjson.Fragment]:
     """Items become bytes one by one: as Python objects, a whole reply is many times larger."""
     return await off_loop_if_large(

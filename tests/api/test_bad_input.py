@@ -73,6 +73,9 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
         ("/v1/choices", "choices", ["a", "a"], "duplicates"),
         ("/v1/choices", "choices", [str(n) for n in range(1025)], "1024"),
         ("/v1/choices", "choices", [[5] * 255], "256"),
+        ("/v1/choices", "terminator", "1" * 1025, "1024"),
+        ("/v1/choices", "items", [{"prompt": "a", "terminator": "."}], "terminator"),
+        ("/v1/choices", "suffix", "x", "not supported"),
         ("/v1/choices", "max_nodes", 8193, "8192"),
         (
             "/v1/decisions",
@@ -158,6 +161,9 @@ def test_a_reply_too_large_is_refused_before_the_engine_sees_it(local):
     steps = local.workers.engine.stats.steps
     error = local.refusal("/v1/completions", prompt=[[5] * 200] * 100, echo=True, logprobs=256)
     assert "5000000" in error["message"]
+    for repeats in ("echo", "return_token_ids"):
+        fields = {"prompt": [[5] * 200] * 200, "n": 128, "max_tokens": 0, repeats: True}
+        assert "5000000" in local.refusal("/v1/completions", **fields)["message"]
     assert local.workers.engine.stats.steps == steps
 
 

@@ -14,6 +14,11 @@ SCHEMA = {
     "required": ["bird", "sings"],
     "additionalProperties": False,
 }
+CHAIN = {
+    "$ref": "#/$defs/0",
+    "$defs": {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(4000)}
+    | {"4000": {"type": "null"}},
+}
 AS_FORMAT = {"type": "json_schema", "json_schema": {"name": "bird", "schema": SCHEMA}}
 
 
@@ -74,6 +79,8 @@ def test_logprob_stays_raw_and_prob_shows_the_mask(local, tiny_folder):
         {"json": {"type": "string", "minLength": 3, "maxLength": 1}},
         {"json": {"enum": ["x" * 200_000]}},
         {"choice": []},
+        {"regex": "a?b?" * 30_000},  # would compile for minutes
+        {"json": CHAIN},  # would overflow the stack
         {"regex": "a", "choice": ["a"]},
         {"grammar": "root ::= x"},
     ],

@@ -102,3 +102,14 @@ def test_content_parts_and_plain_content_are_one_prompt(local):
         local.chat(content, seed=1, max_completion_tokens=5) for content in (parts, "yes\nit is")
     ]
     assert replies[0] == replies[1]
+
+
+def test_truncating_to_fit_keeps_the_prompt_when_max_tokens_is_open_ended(local):
+    fields = {"prompt": [1, 300, 301, 302], "truncate_prompt_tokens": -1, "logit_bias": {EOS: 100}}
+    assert local.post("/v1/completions", max_tokens=256, **fields)["usage"]["prompt_tokens"] == 4
+
+
+def test_byte_offsets_count_the_tokens_own_bytes(local):
+    fields = {"echo": True, "token_details": True, "max_tokens": 2, "logit_bias": {3 + 0xA9: 100}}
+    entries = local.complete([3 + 0xC3], **fields)["logprobs"]["content"]
+    assert [entry["byte_offset"] for entry in entries] == [0, 1, 2]

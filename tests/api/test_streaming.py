@@ -2,6 +2,7 @@
 
 import asyncio
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import orjson
@@ -34,7 +35,7 @@ class Scripted:
                 text.push(token)
                 tokens.append(token)
         edges = sorted({0, len(tokens), *(cut for cut in self._cuts if cut < len(tokens))})
-        for start, end in zip(edges, edges[1:], strict=False):
+        for start, end in pairwise(edges):
             report = Report(0, generated=self._scores(tokens).rows(slice(start, end)))
             if start == 0 and job.prompt_views:
                 report = replace(report, scored=self._scores(job.prompts[0][1:]))

@@ -170,3 +170,25 @@ def test_a_large_echo_never_holds_more_than_a_chunk_of_logits(monkeypatch):
     assert len(bench.run(job(*random_prompts(16, 1000), top_k=5))) == 16
     assert sum(sizes) > 3e9
     assert max(sizes) < 32e6
+
+
+def test_a_new_chat_starts_at_once_when_bulk_requests_outnumber_the_room(runner):
+    bench = Bench(runner, slots=900, step_tokens=512)
+    bulks = [bench.add(job(*random_prompts(40, 200, seed), top_k=1)) for seed in range(5)]
+    for _ in range(12):
+        bench.step()
+    chat = bench.add(job([1, 2, 3, 4], max_tokens=20, stream=True))
+    bench.step()
+    assert bench.reports(chat)
+    assert all(bench.reports(bulk) for bulk in bulks), "the bulk requests take turns too"
+
+
+def test_small_requests_cannot_keep_a_large_one_waiting_for_ever(runner):
+    bench = Bench(runner, slots=256)
+    bench.add(job([3] * 20, max_tokens=10))
+    bench.step()
+    large = bench.add(job(*random_prompts(1, 250)))
+    for prompt in random_prompts(60, 10, seed=1):
+        bench.add(job(prompt, max_tokens=10))
+        bench.step()
+    assert bench.reports(large)

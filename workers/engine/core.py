@@ -163,7 +163,7 @@ class EngineCore:
         if drawn is None:
             sequence.finish_reason = "length"
         elif drawn["ids"][0] < 0:
-            raise no_token_allowed()
+            raise no_token_allowed(sequence)
         else:
             sequence.append(drawn)
         if sequence.finish_reason is not None:

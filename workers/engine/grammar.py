@@ -1,21 +1,31 @@
 """Compiles grammars with llguidance, which releases the GIL while it works."""
 
+import asyncio
 import json
+import subprocess
+import sys
+from collections import OrderedDict
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import llguidance.hf
 from llguidance import LLMatcher, LLParserLimits
 
+from workers.engine import grammar_trial
 from workers.errors import RequestError
 from workers.jobs import Grammar
 from workers.text.vocabulary import Vocabulary
 
 # Unbounded whitespace lets a weak model pad its JSON until the window is full.
 _JSON_WHITESPACE = r"[\x20\x0A\x0D\x09]{1,16}"
+_KEPT_GRAMMARS = 32
+_COMPILING_THREADS = 2
 
 
 class GrammarCompiler:
     def __init__(self, tokenizer: Any, vocabulary: Vocabulary) -> None:
+        self._threads = ThreadPoolExecutor(_COMPILING_THREADS, "grammar")
+        self._recent: OrderedDict[Grammar, LLMatcher] = OrderedDict()
         self._tokenizer = None
         self._unusable = "it has no end-of-text token"
         if vocabulary.eos_ids:
@@ -26,8 +36,17 @@ class GrammarCompiler:
             except ValueError as error:  # such a model can still serve everything else
                 self._unusable = str(error)
 
-    def compile(self, grammar: Grammar) -> LLMatcher:
+    async def matcher(self, grammar: Grammar) -> LLMatcher:
         """A matcher at the grammar's start, for each sequence to copy."""
+        if grammar not in self._recent:
+            loop = asyncio.get_running_loop()
+            self._recent[grammar] = await loop.run_in_executor(self._threads, self.compile, grammar)
+        self._recent.move_to_end(grammar)
+        if len(self._recent) > _KEPT_GRAMMARS:
+            self._recent.popitem(last=False)
+        return self._recent[grammar]
+
+    def compile(self, grammar: Grammar) -> LLMatcher:
         if self._tokenizer is None:
             raise RequestError(
                 f"`{grammar.param}` does not work with this tokenizer: {self._unusable}.",
@@ -37,6 +56,13 @@ class GrammarCompiler:
             source = _to_llguidance(grammar)
         except ValueError as error:
             raise _invalid(grammar, str(error)) from error
+        trial = subprocess.run(
+            [sys.executable, "-P", grammar_trial.__file__], input=source.encode()
+        )
+        if trial.returncode < 0:
+            limit = grammar_trial.CPU_SECONDS
+            raise _invalid(grammar, f"it is nested too deeply, or takes over {limit} s to compile.")
+        trial.check_returncode()
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(self._tokenizer, source, log_level=0, limits=limits)
         if not matcher.is_error():

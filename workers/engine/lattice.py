@@ -36,7 +36,7 @@ class Lattice:
         self._bytes = vocabulary.join(self._canonical[: len(self._canonical) - ends_with_eos])
         self._masses = [0.0, *np.cumsum(canonical["logprobs"], dtype=np.float64).tolist()]
         self._lower: float = self._masses[-1]
-        self._beyond_window = -math.inf
+        self._unexplored = -math.inf  # the mass of paths beyond the window or the budget
         self._frontier: list[tuple[float, Path]] = []  # a heap of (-log mass, path)
         self._in_flight: dict[Path, tuple[float, Path]] = {}  # path -> log mass, candidates
         self._canonical_expanded = 0
@@ -75,12 +75,18 @@ class Lattice:
             if spelled == len(self._bytes) or (ends and not self._ending):
                 self._lower = float(np.logaddexp(self._lower, child_mass))
             elif len(child) >= self._room:
-                self._beyond_window = float(np.logaddexp(self._beyond_window, child_mass))
+                self._unexplored = float(np.logaddexp(self._unexplored, child_mass))
             elif self._candidates(child):
                 heapq.heappush(self._frontier, (-child_mass, child))
+        reachable = self._search.max_nodes - self._nodes
+        if len(self._frontier) > 2 * reachable:
+            self._frontier.sort()  # a sorted list is a heap
+            masses = [self._unexplored, *(-mass for mass, _ in self._frontier[reachable:])]
+            self._unexplored = float(np.logaddexp.reduce(masses))
+            del self._frontier[reachable:]
 
     def bounds(self) -> Bounds:
-        masses = [self._lower, self._beyond_window, *(-mass for mass, _ in self._frontier)]
+        masses = [self._lower, self._unexplored, *(-mass for mass, _ in self._frontier)]
         upper = max(self._lower, min(0.0, float(np.logaddexp.reduce(masses))))
         converged = upper == self._lower or upper - self._lower <= self._search.tolerance
         return Bounds(self._lower, upper, converged, self._nodes)

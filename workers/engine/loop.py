@@ -112,9 +112,7 @@ class Engine:
     async def _task(self, job: Job) -> Task:
         if isinstance(job, ChoicesJob):
             return ChoicesTask(job, self._vocabulary, self._window)
-        matcher = None
-        if job.grammar is not None:
-            matcher = await asyncio.to_thread(self._grammars.compile, job.grammar)
+        matcher = None if job.grammar is None else await self._grammars.matcher(job.grammar)
         return GenerationTask(job, self._vocabulary, matcher)
 
     def _serve(self) -> None:

@@ -51,7 +51,10 @@ def draw(logits: Tensor, sequences: list[Sequence]) -> Draws:
     return Draws(_gumbel_max(probs, sequences).masked_fill_(~possible[:, 0], -1), probs)
 
 
-def no_token_allowed() -> RequestError:
+def no_token_allowed(sequence: Sequence) -> RequestError:
+    continuation = _continuation(sequence)
+    if continuation.matcher is not None and continuation.matcher.is_error():
+        return grammar_failure(continuation)
     return RequestError(
         "The grammar, `allowed_token_ids`, `logit_bias` and `min_tokens` together leave no token "
         "to generate."
@@ -67,8 +70,8 @@ def _adjust(row: Tensor, sequence: Sequence) -> None:
     continuation = _continuation(sequence)
     sampling, stops, device = continuation.job.sampling, continuation.job.stops, row.device
     if sampling.logit_bias:
-        ids, biases = zip(*sampling.logit_bias, strict=True)
-        row[torch.tensor(ids, device=device)] += row.new_tensor(biases)
+        ids, biases = (torch.as_tensor(array, device=device) for array in sampling.bias_arrays)
+        row.index_add_(0, ids, biases)
     if sampling.repetition_penalty != 1:
         seen = torch.as_tensor(np.unique(sequence.tokens[: sequence.length]), device=device)
         values, penalty = row[seen], sampling.repetition_penalty
@@ -79,16 +82,15 @@ def _adjust(row: Tensor, sequence: Sequence) -> None:
         penalties = sampling.presence_penalty + sampling.frequency_penalty * counts
         row[torch.as_tensor(repeated, device=device)] -= row.new_tensor(penalties)
     if sequence.generated_count < stops.min_tokens and stops.token_ids:
-        row[torch.tensor(list(stops.token_ids), device=device)] = -torch.inf
+        row[torch.as_tensor(stops.token_array, device=device)] = -torch.inf
     if sampling.allowed_ids is not None:
         banned = np.ones(len(row), np.bool_)
-        banned[list(sampling.allowed_ids)] = False
+        banned[sampling.allowed_array] = False
         row.masked_fill_(torch.as_tensor(banned, device=device), -torch.inf)
     if continuation.matcher is not None:
         mask = np.frombuffer(continuation.matcher.compute_bitmask(), np.uint8)
-        if continuation.matcher.is_error():
-            raise grammar_failure(continuation)
         banned = np.unpackbits(mask, count=len(row), bitorder="little") == 0
+        banned |= continuation.matcher.is_error()  # raising here would undo everyone's step
         row.masked_fill_(torch.as_tensor(banned, device=device), -torch.inf)
 
 

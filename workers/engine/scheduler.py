@@ -17,6 +17,8 @@ from workers.engine.tree import PrefixTree
 _SMALLEST_SHARE = 32
 # Cached sequences use up no budget, so their number is bounded apart.
 _ADMISSIONS_PER_STEP = 1024
+# For this many steps a request that does not fit lets later ones pass; then room is kept for it.
+_PATIENCE = 32
 
 
 class Scheduler:
@@ -102,13 +104,28 @@ class Scheduler:
             self._pause(self._greediest())
 
     def _start_idle(self, tasks: list[Task]) -> bool:
-        """Give each request one running sequence, in order of arrival, at the cost of requests
+        """Give each request one running sequence, longest wait first, at the cost of requests
         that have several. Returns whether all got one."""
-        for task in tasks:
-            while not task.active and not self._admit(task):
-                if len((greediest := self._greediest()).active) <= 1:
-                    return False
-                self._pause(greediest)
+        idle = [task for task in tasks if not task.active]
+        for task in idle:
+            task.idle_since = task.idle_since or self._steps
+        # Among equals, a request that has just had its turn goes last.
+        idle.sort(key=lambda task: (task.idle_since, task.last_served))
+        blocked = 0
+        for task in idle:
+            if self._start(task):
+                task.idle_since = None
+                continue
+            blocked += 1
+            if blocked > _PATIENCE or self._steps - (task.idle_since or 0) >= _PATIENCE:
+                break
+        return not blocked
+
+    def _start(self, task: Task) -> bool:
+        while not self._admit(task):
+            if len((greediest := self._greediest()).active) <= 1:
+                return False
+            self._pause(greediest)
         return True
 
     def _greediest(self) -> Task:

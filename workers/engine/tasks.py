@@ -20,6 +20,7 @@ class Task(ABC):
         self.active: list[Sequence] = []  # oldest first
         self.waiting: deque[Sequence] = deque()
         self.last_served = -1
+        self.idle_since: int | None = None  # the step since which none of its sequences has run
         self.backlog_tokens = backlog_tokens  # given tokens of unfinished prompts and choices
         self._upcoming = upcoming  # made on demand: a job may stand for very many sequences
 

@@ -17,6 +17,7 @@ class Prompt:
     text: str = ""
     text_offsets: Ids | None = None  # in code points; pieces of one character share its offset
     byte_offsets: Ids | None = None
+    byte_length: int = 0  # for ids, of their own bytes: U+FFFD in `text` may be longer
 
 
 class Decoder:
@@ -53,11 +54,13 @@ def decode_prompt(ids: Ids, vocabulary: Vocabulary) -> Prompt:
     pieces = [vocabulary.pieces[token] for token in ids.tolist()]
     data, byte_offsets = b"".join(pieces), piece_starts(pieces)
     try:
-        return Prompt(ids, data.decode(), character_offsets(data, byte_offsets), byte_offsets)
+        return Prompt(
+            ids, data.decode(), character_offsets(data, byte_offsets), byte_offsets, len(data)
+        )
     except UnicodeDecodeError:
         decoder = Decoder()
         offsets = np.array([decoder.push(piece)[0] for piece in pieces], np.int64)
-        return Prompt(ids, data.decode(errors="replace"), offsets, byte_offsets)
+        return Prompt(ids, data.decode(errors="replace"), offsets, byte_offsets, len(data))
 
 
 def piece_starts(pieces: list[bytes]) -> Ids:

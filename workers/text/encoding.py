@@ -1,5 +1,6 @@
 """Text to ids, with offsets into the text as it was sent."""
 
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from workers.text.vocabulary import Vocabulary
 
 # Unicode composition folds at most this many code points into one.
 _MOST_COMPOSED = 4
+_BATCH_CHARS = 256 * 1024
 
 
 class Encoder:
@@ -35,11 +37,11 @@ class Encoder:
         return len(text) // (self.vocabulary.longest_piece * shrinkage)
 
     def encode(
-        self, texts: list[str], *, special_tokens: bool, offsets: bool, closed: bool = True
-    ) -> list[Prompt]:
-        """`closed=False` leaves out special tokens that the tokenizer puts at a text's end."""
-        prompts = []
-        for text, encoding in zip(texts, self._bare.encode_batch(texts), strict=True):
+        self, texts: Iterable[str], *, special_tokens: bool, offsets: bool, closed: bool = True
+    ) -> Iterator[Prompt]:
+        """Works a batch at a time, so that an overlong text can be refused before the rest is
+        paid for. `closed=False` leaves out special tokens that go at a text's end."""
+        for text, encoding in self._in_batches(texts):
             ids = encoding.ids
             opening = self._opening if special_tokens else []
             closing = self._closing if special_tokens and closed else []
@@ -49,7 +51,7 @@ class Encoder:
                 closing = []
             all_ids = np.array(opening + ids + closing, np.int64)
             if not offsets:
-                prompts.append(Prompt(all_ids))
+                yield Prompt(all_ids)
                 continue
             data = text.encode()
             byte_offsets = np.concatenate(
@@ -59,10 +61,18 @@ class Encoder:
                     np.full(len(closing), len(data)),
                 ]
             )
-            prompts.append(
-                Prompt(all_ids, text, character_offsets(data, byte_offsets), byte_offsets)
-            )
-        return prompts
+            text_offsets = character_offsets(data, byte_offsets)
+            yield Prompt(all_ids, text, text_offsets, byte_offsets, len(data))
+
+    def _in_batches(self, texts: Iterable[str]) -> Iterator[tuple[str, Any]]:
+        batch, size = [], 0
+        for text in texts:
+            batch.append(text)
+            size += len(text)
+            if size > _BATCH_CHARS:
+                yield from zip(batch, self._bare.encode_batch(batch), strict=True)
+                batch, size = [], 0
+        yield from zip(batch, self._bare.encode_batch(batch), strict=True)
 
     def encode_continuation(self, text: str) -> list[int]:
         """Ids for text that follows other tokens, so without SentencePiece's leading space."""

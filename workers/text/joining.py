@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from workers.errors import too_long
 from workers.jobs import Ids
 from workers.text.decoding import Prompt
 from workers.text.encoding import Encoder
@@ -12,14 +13,14 @@ _ANCHOR_TOKENS = 32
 
 
 def join_choices(
-    encoder: Encoder, prompt: Prompt, choices: list[str], special_tokens: bool
+    encoder: Encoder, prompt: Prompt, choices: list[str], special_tokens: bool, window: int
 ) -> tuple[Ids, list[Ids], str]:
     """The context shared by all choices, each choice's ids, and the prompt text in those ids."""
     assert prompt.text_offsets is not None
     if len(prompt.ids) > 2 * _TAIL_TOKENS:
         tail = prompt.text[prompt.text_offsets[-_TAIL_TOKENS] :]
         [alone] = encoder.encode([tail], special_tokens=False, offsets=False)
-        context, continuations, moved = _join(encoder, tail, choices, special_tokens=False)
+        context, continuations, moved = _join(encoder, tail, choices, False, window)
         # The tail stands in for the prompt only if, some way in, both have the same tokens and
         # no choice disturbs the first half of those.
         lead = len(alone.ids) - _ANCHOR_TOKENS
@@ -31,18 +32,18 @@ def join_choices(
         ):
             context = np.concatenate([prompt.ids[:-_ANCHOR_TOKENS], context[lead:]])
             return context, continuations, moved
-    return _join(encoder, prompt.text, choices, special_tokens)
+    return _join(encoder, prompt.text, choices, special_tokens, window)
 
 
 def _join(
-    encoder: Encoder, text: str, choices: list[str], special_tokens: bool
+    encoder: Encoder, text: str, choices: list[str], special_tokens: bool, window: int
 ) -> tuple[Ids, list[Ids], str]:
-    wholes = encoder.encode(
-        [text + choice for choice in choices],
-        special_tokens=special_tokens,
-        offsets=True,
-        closed=False,
-    )
+    wholes = []
+    texts = (text + choice for choice in choices)
+    for whole in encoder.encode(texts, special_tokens=special_tokens, offsets=True, closed=False):
+        if len(whole.ids) > window:
+            raise too_long(f"(with its prompt) at least {len(whole.ids)}", window, "choices")
+        wholes.append(whole)
     first, join = wholes[0], len(text.encode())
     boundary = len(first.ids)
     for whole in wholes:

@@ -23,9 +23,6 @@ from workers.text.requests import (
 )
 from workers.text.vocabulary import Vocabulary
 
-# Texts are encoded in batches, so that an overlong one ends the request before the rest is paid.
-_BATCH_CHARS = 256 * 1024
-
 
 class TextService:
     def __init__(
@@ -60,22 +57,13 @@ class TextService:
 
     def encode(self, request: EncodeRequest) -> list[Prompt]:
         must_fit = request.model_input and request.keep_last is None
-        batches: list[list[str]] = [[]]
-        size = 0
-        for source in request.sources:
-            text = self._text(source, request.param, request.max_chars, must_fit)
-            if size > _BATCH_CHARS:
-                batches.append([])
-                size = 0
-            batches[-1].append(text)
-            size += len(text)
+        texts = [self._text(s, request.param, request.max_chars, must_fit) for s in request.sources]
         prompts = []
-        for batch in batches:
-            for prompt in self._encoder.encode(
-                batch, special_tokens=request.special_tokens, offsets=request.offsets
-            ):
-                self._check_known(prompt.ids, request.param)
-                prompts.append(self._fit(prompt, request) if request.model_input else prompt)
+        for prompt in self._encoder.encode(
+            texts, special_tokens=request.special_tokens, offsets=request.offsets
+        ):
+            self._check_known(prompt.ids, request.param)
+            prompts.append(self._fit(prompt, request) if request.model_input else prompt)
         return prompts
 
     def join(self, request: JoinRequest) -> list[JoinedQuestion]:
@@ -102,7 +90,7 @@ class TextService:
     def _fit(self, prompt: Prompt, request: EncodeRequest) -> Prompt:
         if not len(prompt.ids):
             start = np.zeros(1, np.int64)
-            return Prompt(self._start(request.param), prompt.text, start, start)
+            return Prompt(self._start(request.param), prompt.text, start, start, prompt.byte_length)
         if request.keep_last is not None and len(prompt.ids) > request.keep_last:
             prompt = decode_prompt(prompt.ids[-request.keep_last :], self.info.vocabulary)
         if len(prompt.ids) > self.info.window:
@@ -139,7 +127,9 @@ class TextService:
             context, tail = prompt.ids, ""
             choices = [self._choice_ids(choice, request) for choice in question.choices]
         else:
-            context, choices, tail = join_choices(self._encoder, prompt, texts, special)
+            context, choices, tail = join_choices(
+                self._encoder, prompt, texts, special, self.info.window
+            )
         if not all(map(len, choices)):
             raise RequestError("A choice has no tokens once it is normalised.", "choices")
         if request.require_eos:

@@ -4,6 +4,7 @@ The engine and the ingress each feed the same tokens to a `TextStream`, one at a
 agree on where a generation stops, and the result cannot depend on how tokens were batched.
 """
 
+from bisect import bisect_right
 from dataclasses import dataclass, replace
 
 from workers.jobs import StopRules
@@ -25,7 +26,6 @@ class TextStream:
     def __init__(self, vocabulary: Vocabulary, rules: StopRules) -> None:
         self._vocabulary = vocabulary
         self._rules = rules
-        self._stop_bytes = [string.encode() for string in rules.strings]
         self._decoder = Decoder()
         self._count = 0
         self._byte_length = 0
@@ -83,14 +83,13 @@ class TextStream:
     def _possible_opening(self, text: str) -> int | None:
         """The first offset in `text` from which a stop string may still be completed."""
         tail = text.encode() + self._decoder.unfinished
-        first = len(tail)
-        for stop in self._stop_bytes:
-            at = tail.find(stop[:1], max(0, len(tail) - len(stop) + 1))
-            while 0 <= at < first and not stop.startswith(tail[at:]):
-                at = tail.find(stop[:1], at + 1)
-            if at >= 0:
-                first = min(first, at)
-        return len(tail[:first].decode()) if first < len(tail) else None
+        stops = self._rules.sorted_bytes
+        # Only held text is searched, and each place in it fails at most once before it is released.
+        for at in range(len(tail)):
+            following = bisect_right(stops, rest := tail[at:])
+            if following < len(stops) and stops[following].startswith(rest):
+                return len(tail[:at].decode())
+        return None
 
     def _cut(self, start: int, kept: str) -> list[PlacedToken]:
         """Release all held tokens, of whose text (from offset `start`) only `kept` remains."""
