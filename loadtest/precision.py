@@ -65,7 +65,11 @@ def main(arguments: list[str] | None = None) -> None:
     if parsed.passages < 1 or len(text.split()) < 2:
         parser.error("there is nothing to score")
     exact, rounded = (
-        score(ModelOptions(model=parsed.model, dtype=dtype), text, parsed.passages)
+        score(
+            ModelOptions.model_validate({"model": parsed.model, "dtype": dtype}),
+            text,
+            parsed.passages,
+        )
         for dtype in ("float32", parsed.dtype)
     )
     print(json.dumps(compare(exact, rounded), indent=2))

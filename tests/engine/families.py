@@ -20,9 +20,9 @@ def long_rope(switch):
 
 PACKED = {
     "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
-    "gpt_neox": ("gpt_neox", {}),
+    "gpt_neox": ("gpt_neox", {"vocab_size": 515}),
     "opt": ("opt", {"ffn_dim": 64, "word_embed_proj_dim": 16, "init_std": 0.3}),
-    "llama": ("llama", {"vocab_size": 515}),
+    "llama": ("llama", {}),
     "mistral": ("mistral", GROUPED | {"sliding_window": 4}),
     "qwen2": ("qwen2", GROUPED | ONE_SLIDING | {"use_sliding_window": True}),
     "qwen3": ("qwen3", HEADS | ONE_SLIDING | {"use_sliding_window": True}),

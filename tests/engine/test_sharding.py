@@ -6,10 +6,12 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.engine.families import PACKED, family_model
 from tests.support.bench import Bench, assert_reports_match, job
 from tests.support.models import save_tiny_model
+from tests.support.oracle import token_logprobs
 from workers.checkpoint import open_checkpoint
 from workers.errors import StartupError
 from workers.options import ModelOptions
@@ -31,8 +33,18 @@ def run_rank(rank, folder):
         runner = load_shard(open_checkpoint(options, weights=True), options)
         assert runner.kind == "packed", runner.reason
         assert {layer.keys.shape[1] for layer in runner.layers} == {heads}
+        for key, weight in runner._backbone.named_parameters():
+            if ".mlp." in key and "_proj" in key:  # experts too
+                assert 2 * weight.to_local().numel() == weight.numel(), key
         echo = job(PROMPT, PROMPT[:30] + PROMPT[:5], max_tokens=3, top_k=3)
         assert_reports_match(Bench(runner, step_tokens=16).run(echo), echo, family_model(name))
+
+    options = options.model_copy(update={"model": str(folder / "llama"), "dtype": "bfloat16"})
+    runner = load_shard(open_checkpoint(options, weights=True), options)
+    assert (runner.kind, runner.dtype) == ("packed", torch.bfloat16)
+    [report] = Bench(runner).run(job(PROMPT, top_k=1))
+    errors = report.scored["logprobs"] - token_logprobs(family_model("llama"), PROMPT)
+    assert 0 < abs(errors).mean() < 0.1
 
 
 def test_two_ranks_match_eager_transformers(tmp_path):

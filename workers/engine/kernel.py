@@ -5,8 +5,8 @@ heads of a group share each load. Slots outside the segment's context hold garba
 read.
 """
 
-import triton
-import triton.language as tl
+import triton  # type: ignore[import-untyped]
+import triton.language as tl  # type: ignore[import-untyped]
 
 # A tile's columns: its segment's first packed row, count of new tokens, first new position and
 # offset in `slots`; then the tile's first pair.

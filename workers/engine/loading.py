@@ -93,13 +93,13 @@ def load_model(checkpoint: Checkpoint, options: ModelOptions, sharding: Any = No
             f"Too little memory: the weights of {options.model!r} take {on_disk / 2**30:.1f} GiB "
             f"and {free / 2**30:.1f} GiB are free."
         )
-    placement = {}
+    placement: dict[str, Any] = {}
     if sharding is not None:
         placement = {"distributed_config": sharding}
     elif device.type == "cuda":  # straight to the GPU, with no whole copy on the host
         placement = {"device_map": device}
     try:
-        model, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             checkpoint.folder,
             dtype=dtype,
             attn_implementation="eager",
@@ -110,6 +110,7 @@ def load_model(checkpoint: Checkpoint, options: ModelOptions, sharding: Any = No
     except Exception as error:
         first_line = str(error).partition("\n")[0]
         raise StartupError(f"Cannot load {options.model!r}: {first_line}") from error
+    model, report = loaded
     if missing := sorted(report["missing_keys"]):  # transformers fills these with random numbers
         raise StartupError(f"The checkpoint of {options.model!r} lacks {missing[0]}.")
     return model.eval()

@@ -132,7 +132,9 @@ def load_engine(options: ModelOptions) -> Engine:
 
 
 def _start_follower(rank: int, on_gpu: bool) -> Any:
-    bundle = PlacementGroupSchedulingStrategy(ray.util.get_current_placement_group(), rank)
+    if (group := ray.util.get_current_placement_group()) is None:
+        raise StartupError("A tensor-parallel replica needs its placement group; none was set.")
+    bundle = PlacementGroupSchedulingStrategy(group, rank)
     actor = ray.remote(Follower).options(
         num_cpus=0, num_gpus=int(on_gpu), scheduling_strategy=bundle
     )

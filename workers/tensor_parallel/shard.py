@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as distributed
-from torch import nn
+from torch import distributed, nn
 from torch.distributed.tensor import DTensor
-from transformers.distributed import DistributedConfig
+from transformers.distributed.configuration_utils import DistributedConfig
 
 from workers.checkpoint import Checkpoint
 from workers.engine.loading import choose_device, load_model, refusing
@@ -35,9 +34,11 @@ def check_shardable(checkpoint: Checkpoint, options: ModelOptions) -> None:
             f"tensor_parallel_size is {size}, which does not divide the {heads} key-value heads "
             f"of {options.model!r}."
         )
-    # transformers shards onto the accelerator that torch was built for, present or not.
-    if choose_device(options).type == "cpu" and torch.accelerator.current_accelerator() is not None:
-        raise StartupError("tensor_parallel_size above 1 needs GPUs, or a CPU-only build of torch.")
+    if choose_device(options).type == "cpu" and torch.cuda.is_available():
+        raise StartupError(
+            "transformers shards onto any GPU that it sees; to split a model over CPU processes, "
+            "set CUDA_VISIBLE_DEVICES to nothing."
+        )
 
 
 def join_group(rank: int, meeting_place: Path, options: ModelOptions) -> None:
@@ -50,11 +51,13 @@ def join_group(rank: int, meeting_place: Path, options: ModelOptions) -> None:
         LOCAL_RANK="0",  # transformers takes it for the GPU's index, and each rank sees only one
     )
     on_gpu = (device := choose_device(options)).type == "cuda"
+    size = options.tensor_parallel_size
+    store = distributed.FileStore(str(meeting_place), size)  # type: ignore[attr-defined]
     distributed.init_process_group(
         "nccl" if on_gpu else "gloo",
-        store=distributed.FileStore(str(meeting_place), options.tensor_parallel_size),
+        store=store,
         rank=rank,
-        world_size=options.tensor_parallel_size,
+        world_size=size,
         timeout=_PATIENCE,
         device_id=device if on_gpu else None,
     )
@@ -63,10 +66,18 @@ def join_group(rank: int, meeting_place: Path, options: ModelOptions) -> None:
 def load_shard(checkpoint: Checkpoint, options: ModelOptions) -> ModelRunner:
     """All ranks must call this, and then the runner's `forward`, together. Its pool holds this
     rank's heads, and `logits` needs no other rank."""
-    model = load_model(checkpoint, options, DistributedConfig(tp_size=options.tensor_parallel_size))
+    model = load_model(checkpoint, options, _sharding(checkpoint, options.tensor_parallel_size))
     _gather_head(model)
     with refusing(options):
         return build_runner(model, checkpoint.window, prepack=False)
+
+
+def _sharding(checkpoint: Checkpoint, size: int) -> DistributedConfig:
+    # Newer transformers shard experts by a plan of their own. Without it each rank holds them all.
+    has_plan = getattr(checkpoint.config.get_text_config(), "base_model_ep_plan", None)
+    if has_plan and hasattr(DistributedConfig, "ep_size"):
+        return DistributedConfig(tp_size=size, ep_size=size)
+    return DistributedConfig(tp_size=size)
 
 
 def _gather_head(model: Any) -> None:
