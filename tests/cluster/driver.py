@@ -4,6 +4,7 @@
 imported. Tests reach it through `driven_cluster`.
 """
 
+import json
 import multiprocessing
 import os
 import tempfile
@@ -116,7 +117,9 @@ class Driver:
         from ray.serve.context import _get_global_client
 
         details = _get_global_client().get_serve_details()
-        return details["applications"][APPLICATION]["deployments"][name]
+        deployment = details["applications"][APPLICATION]["deployments"][name]
+        # Unpickling Serve's enums would import Ray into the tests' own process.
+        return json.loads(json.dumps(deployment, default=str))
 
 
 def _call(name, *arguments):
