@@ -1,4 +1,3 @@
-import os
 import signal
 
 import pytest
@@ -6,8 +5,6 @@ from hypothesis import HealthCheck, settings
 
 from tests.support.local import local_server
 from tests.support.models import save_tiny_model
-
-os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 # Servers run in sessions of their own, so a terminated test run must still tear them down.
 signal.signal(signal.SIGTERM, signal.default_int_handler)

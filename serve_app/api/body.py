@@ -12,6 +12,7 @@ from workers.errors import RequestError
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _MOST_FIELDS = 256
+_MOST_CONTAINERS = 2_500_000  # the most questions, each with the most choices as ids, fit
 
 
 class Fields(BaseModel):
@@ -74,8 +75,7 @@ def parse_object(body: bytes, max_depth: int) -> dict[str, Any]:
     try:
         if body.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             body = body.decode("utf-16").encode()
-        if _is_deeper(body, max_depth):
-            raise RequestError(f"The request body is nested deeper than the limit of {max_depth}.")
+        _check_structure(body, max_depth)
         data = orjson.loads(body.removeprefix(codecs.BOM_UTF8))
     except ValueError as error:
         raise RequestError(f"The request body is not valid JSON: {error}.") from error
@@ -86,16 +86,22 @@ def parse_object(body: bytes, max_depth: int) -> dict[str, Any]:
     return data
 
 
-def _is_deeper(body: bytes, limit: int) -> bool:
-    if body.count(b"[") + body.count(b"{") <= limit:
-        return False
+def _check_structure(body: bytes, max_depth: int) -> None:
+    """Before parsing, since an empty array takes thirty times its size in memory."""
+    if body.count(b"[") + body.count(b"{") <= max_depth:
+        return
     unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
     quotes = marks == ord('"')
     brackets = marks[~(np.logical_xor.accumulate(quotes) | quotes)]
     opens = (brackets == ord("[")) | (brackets == ord("{"))
+    if np.count_nonzero(opens) > _MOST_CONTAINERS:
+        raise RequestError(
+            f"The request body has more arrays and objects than the limit of {_MOST_CONTAINERS}."
+        )
     depths = np.cumsum(opens.astype(np.int8) * 2 - 1, dtype=np.int32)
-    return bool(depths.max(initial=0) > limit)
+    if depths.max(initial=0) > max_depth:
+        raise RequestError(f"The request body is nested deeper than the limit of {max_depth}.")
 
 
 def validate(schema: type[Schema], data: dict[str, Any]) -> Schema:

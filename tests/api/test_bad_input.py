@@ -116,6 +116,11 @@ def test_depth_counts_brackets_outside_strings_only(local):
     assert "64" in local.refusal("/v1/completions", metadata=nested(64), **fields)["message"]
 
 
+def test_millions_of_empty_arrays_are_refused_unparsed(local):
+    response = local.http.post("/v1/completions", content=b'{"user": [' + b"[]," * 2_500_000)
+    assert "more arrays and objects" in response.json()["error"]["message"]
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_body_is_json_whatever_its_type(local, encoding):
     body = codecs.encode('{"prompt": "é", "echo": true, "max_tokens": 0}', encoding)
