@@ -96,6 +96,7 @@ def test_twenty_megabytes_of_text_are_refused_untokenised(local, monkeypatch, pa
     encode = encoder.encode
 
     def watched(texts, **options):
+        texts = list(texts)
         seen.extend(map(len, texts))
         return encode(texts, **options)
 
