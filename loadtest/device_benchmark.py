@@ -22,6 +22,8 @@ import transformers
 from numpy.typing import NDArray
 
 from workers.engine.core import EngineCore
+from workers.engine.linear import prepacking_pays
+from workers.engine.onednn import PrepackedLinear
 from workers.engine.runner import ModelRunner
 from workers.engine.selection import build_runner
 from workers.engine.tasks import GenerationTask
@@ -121,14 +123,15 @@ def matmul_ceiling(device: torch.device, dtype: torch.dtype) -> float:
     """Operations a second, in the best of some large square products."""
     size = 8192 if device.type == "cuda" else 1536
     matrix = torch.randn(size, size, device=device, dtype=dtype)
-    # Reading one number waits for the device.
-    return (
-        8
-        * size**3
-        / min(
-            _seconds(lambda: [matrix @ matrix for _ in range(4)][-1][0, 0].item()) for _ in range(5)
-        )
-    )
+    products: list[Callable[[torch.Tensor], torch.Tensor]] = [matrix.matmul]
+    if matrix.is_cpu and dtype == torch.float32 and prepacking_pays():
+        products.append(PrepackedLinear(matrix, None))  # the engine's own, often the faster
+
+    def four(product: Callable[[torch.Tensor], torch.Tensor]) -> float:
+        # Reading one number waits for the device.
+        return _seconds(lambda: [product(matrix) for _ in range(4)][-1][0, 0].item())
+
+    return 8 * size**3 / min(four(product) for product in products for _ in range(5))
 
 
 class Benchmark:
