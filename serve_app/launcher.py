@@ -53,9 +53,9 @@ def _run(settings: Settings, host: str, port: int) -> None:
             descriptions = _deploy(settings)
         silence.close()
         print(*descriptions, _invitation(host, port, settings), sep="\n", flush=True)
-        children = psutil.Process().children()
-        raylets = [child for child in children if child.name() == "raylet"]
-        psutil.wait_procs(raylets)
+        [raylet] = [child for child in psutil.Process().children() if child.name() == "raylet"]
+        while raylet.is_running() and raylet.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(1)  # psutil's own wait polls so often that it slows a CPU engine
         raise StartupError("Ray's node process has died, so the server has stopped.")
 
 

@@ -28,6 +28,15 @@ FAST_ENVIRONMENT = {
     "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1),
     # At the default of 0.1 s a busy machine fills the terminal with warnings about late probes.
     "RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "1",
+    # Whatever wakes up stalls all of a CPU engine's threads. Without a dashboard nobody reads
+    # Ray's own metrics and events; /metrics does not use them.
+    "RAY_enable_metrics_collection": "0",
+    "RAY_event_stats": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.3",
+    "RAY_raylet_report_resources_period_milliseconds": "500",
+    "REPORTER_UPDATE_INTERVAL_MS": "60000",
     # Serve restarts a proxy that a busy machine makes late, which cuts every connection.
     "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "60",
     "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",

@@ -46,7 +46,8 @@ class ScoredQuestion:
 def shares(logprobs: NDArray[np.float64]) -> NDArray[np.float64]:
     """Shares that stay right when the probabilities themselves underflow."""
     weights: NDArray[np.float64] = np.exp(logprobs - logprobs.max())
-    return weights / weights.sum()
+    normalised: NDArray[np.float64] = weights / weights.sum()
+    return normalised
 
 
 def token_counts(questions: list[ScoredQuestion]) -> tuple[int, int]:

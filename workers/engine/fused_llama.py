@@ -44,7 +44,10 @@ class FusedLlamaLayer(nn.Module):
         def paired(weight: Tensor) -> Tensor:
             # RoPE turns feature i with feature i + dim / 2. Placed side by side they are one
             # complex number, and a query-key product does not depend on the features' order.
-            return weight.unflatten(0, (-1, 2, self._dim // 2)).transpose(1, 2).flatten(0, 2)
+            pairs: Tensor = (
+                weight.unflatten(0, (-1, 2, self._dim // 2)).transpose(1, 2).flatten(0, 2)
+            )
+            return pairs
 
         rotated = [paired(attention.q_proj.weight), paired(attention.k_proj.weight)]
         weights = (

@@ -56,6 +56,8 @@ class Head:
     ) -> HeadResults:
         """`finite` is the backbone's verdict on its output, checked in the same transfer."""
         groups = _group(readings, draws)
+        if not groups and finite is None:
+            return HeadResults([None] * len(readings), [], 0)
         slots = np.unique(np.concatenate([np.empty(0, np.int64), *_all_slots(groups)]))
         width = max([1, *(group.views.top_k for group in groups if is_cacheable(group.views))])
         positions = [
@@ -89,8 +91,8 @@ class Head:
                     )
             first += len(chunk)
 
-        *scores, verdict = to_host([*outputs, {"finite": torch.stack(checks)} if checks else {}])
-        if checks and not verdict["finite"].all():
+        *scores, verdict = to_host([*outputs, {"finite": torch.stack(checks)}])
+        if not verdict["finite"].all():
             raise RequestError(
                 "The model produced NaN or infinity for this input.", status=500, code="not_finite"
             )

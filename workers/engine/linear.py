@@ -23,7 +23,7 @@ class Float32Projection(nn.Module):
         if not inputs.is_cuda:
             return nn.functional.linear(inputs.float(), self.weight, self._bias)
         rows = torch.mm(inputs.flatten(0, -2), self.weight.T, out_dtype=torch.float32)
-        logits = rows.unflatten(0, inputs.shape[:-1])
+        logits: Tensor = rows.unflatten(0, inputs.shape[:-1])
         return logits if self._bias is None else logits.add_(self._bias)
 
 

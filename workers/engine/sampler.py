@@ -136,4 +136,5 @@ def _gumbel_max(probs: Tensor, sequences: list[Sequence]) -> Tensor:
     gumbel = torch.as_tensor(noise, device=probs.device)
     block = (blocks.sum(-1).log_() + gumbel[:, _BLOCK:]).argmax(-1)
     inside = blocks[torch.arange(len(block), device=probs.device), block]
-    return block * _BLOCK + (inside.log_() + gumbel[:, :_BLOCK]).argmax(-1)
+    tokens: Tensor = block * _BLOCK + (inside.log_() + gumbel[:, :_BLOCK]).argmax(-1)
+    return tokens
