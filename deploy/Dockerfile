@@ -7,13 +7,14 @@ RUN apt-get update \
     && apt-get install --yes --no-install-recommends gcc libc6-dev wget \
     && rm -rf /var/lib/apt/lists/*
 
-COPY pyproject.toml constraints.txt README.md /opt/logprobe/
+COPY pyproject.toml constraints.txt README.md LICENSE /opt/logprobe/
 COPY serve_app /opt/logprobe/serve_app
 COPY workers /opt/logprobe/workers
 RUN pip install --no-cache-dir -c /opt/logprobe/constraints.txt /opt/logprobe
 
 # `logprobe serve` sets these itself. They are here for nodes that KubeRay starts.
 ENV RAY_USAGE_STATS_ENABLED=0 \
+    RAY_USAGE_STATS_REPORT_URL=http://127.0.0.1:1 \
     HF_HUB_DISABLE_TELEMETRY=1 \
     RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD=0 \
     RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP=0 \

@@ -28,8 +28,15 @@ FAST_ENVIRONMENT = {
     "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1),
     # At the default of 0.1 s a busy machine fills the terminal with warnings about late probes.
     "RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "1",
-    # Whatever wakes up stalls all of a CPU engine's threads. Without a dashboard nobody reads
-    # Ray's own metrics and events; /metrics does not use them.
+    # Serve restarts a proxy that a busy machine makes late, which cuts every connection.
+    "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "60",
+    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
+    # A frozen replica cannot drain, and would keep its GPU for as long as a request may last.
+    "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",
+}
+# Whatever wakes up stalls all of a CPU engine's threads. Without a dashboard nobody reads Ray's own
+# metrics and events; /metrics does not use them.
+_CALM_ENVIRONMENT = {
     "RAY_enable_metrics_collection": "0",
     "RAY_event_stats": "0",
     "RAY_task_events_report_interval_ms": "0",
@@ -37,11 +44,6 @@ FAST_ENVIRONMENT = {
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.3",
     "RAY_raylet_report_resources_period_milliseconds": "500",
     "REPORTER_UPDATE_INTERVAL_MS": "60000",
-    # Serve restarts a proxy that a busy machine makes late, which cuts every connection.
-    "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "60",
-    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
-    # A frozen replica cannot drain, and would keep its GPU for as long as a request may last.
-    "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",
 }
 
 
@@ -52,7 +54,7 @@ def prepare() -> None:
         )
     os.environ.update(QUIET_ENVIRONMENT)
     # Without a token in the environment Ray would write one into the user's home.
-    defaults = FAST_ENVIRONMENT | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    defaults = FAST_ENVIRONMENT | _CALM_ENVIRONMENT | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
     os.environ.update({name: os.environ.get(name) or value for name, value in defaults.items()})
     # gRPC would send even loopback connections through a configured proxy.
     os.environ["no_grpc_proxy"] = "127.0.0.1,localhost"  # noqa: SIM112
