@@ -40,8 +40,11 @@ class Gateway:
         # gRPC handles are the faster kind, but unusable under their default cap of 4 MiB a message.
         cap = int(os.environ.get("RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH", 0))
         by_reference = cap < 1 << 30
-        self._tokenizer: Any = tokenizer.options(_by_reference=by_reference)
-        self._engine: Any = engine.options(_by_reference=by_reference)
+        transport: dict[str, Any] = {"_by_reference": by_reference}
+        if not by_reference:  # messages are plain data, which needs none of cloudpickle's slow care
+            transport |= {"request_serialization": "pickle", "response_serialization": "pickle"}
+        self._tokenizer: Any = tokenizer.options(**transport)
+        self._engine: Any = engine.options(**transport)
         self._encode, self._join = self._tokenizer.encode, self._tokenizer.join
         self._run = self._engine.options(method_name="run", stream=True)
         self._identity = identity(model)

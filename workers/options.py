@@ -28,7 +28,8 @@ class ModelOptions(BaseModel):
         None,
         gt=0,
         le=1,
-        description="share of free memory for the cache (default: 0.25 on CPU, 0.85 on CUDA)",
+        description="share of free memory for the cache (default: 0.85 on CUDA; on CPU 0.25, "
+        "but no more than the larger of 2 GiB and four context windows)",
     )
     step_tokens: int | None = Field(
         None, ge=1, description="prompt tokens per engine step (default: 512 on CPU, 8192 on CUDA)"

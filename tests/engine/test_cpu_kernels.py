@@ -9,7 +9,7 @@ from tests.support.models import tiny_model
 from workers.engine import attention, onednn
 from workers.engine.compact_linear import CompactLinear
 from workers.engine.fused_llama import FusedLlamaLayer
-from workers.engine.loading import build_runner
+from workers.engine.selection import build_runner
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 

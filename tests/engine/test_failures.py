@@ -5,7 +5,7 @@ import torch
 
 from tests.support.bench import Bench, assert_reports_match, job
 from tests.support.models import tiny_model
-from workers.engine.loading import build_runner
+from workers.engine.selection import build_runner
 from workers.jobs import Sampling, StopRules
 
 POISON = 400

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from tests.support.bench import Bench, assert_reports_match, distinct_prefixes, job
 from tests.support.models import tiny_model
-from workers.engine.loading import build_runner
+from workers.engine.selection import build_runner
 from workers.jobs import ChoicesJob, Question, Sampling, Views
 
 

@@ -86,11 +86,6 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, rule: Atten
         return _attend_by_head(query, key, value, mask[0, 0], rule.scale)
     key = key.view(groups, keys, kv_heads, -1).transpose(1, 2)
     value = value.view(groups, keys, kv_heads, -1).transpose(1, 2)
-    if queries == 1 and rule.softcap is None:
-        # Heads that share keys pose as several queries of one head, so the keys are read once.
-        query = query.view(groups, kv_heads, heads // kv_heads, -1)
-        output = scaled_dot_product_attention(query, key, value, mask, scale=rule.scale)
-        return output.flatten(1, 2)
     query = query.view(groups, queries, heads, -1).transpose(1, 2)
     if rule.softcap is None:
         output = scaled_dot_product_attention(

@@ -16,8 +16,7 @@ from workers.engine.grammar import GrammarCompiler
 from workers.engine.loop import Engine
 from workers.engine.resources import free_memory, slot_count
 from workers.engine.runner import ModelRunner, UnsupportedModelError
-from workers.engine.selection import PrepackingError
-from workers.engine.selection import build_runner as build_runner
+from workers.engine.selection import PrepackingError, build_runner
 from workers.errors import StartupError
 from workers.options import ModelOptions
 from workers.reports import EngineInfo

@@ -100,12 +100,10 @@ class PackedRunner:
     shares_prefixes = True
 
     @torch.inference_mode()
-    def __init__(
-        self, model: Any, window: int, attention: AttentionFactory = ReferenceAttention
-    ) -> None:
+    def __init__(self, model: Any, window: int) -> None:
         self.device: torch.device = model.device
         self.dtype: torch.dtype = model.dtype
-        self.attention = attention
+        self.attention: AttentionFactory = ReferenceAttention
         self.layers: list[Layer] = []
         self._window = window
         self._backbone = backbone_of(model)
@@ -131,7 +129,8 @@ class PackedRunner:
     @torch.inference_mode()
     def allocate(self, capacity: int) -> None:
         def resized(pool: Tensor) -> Tensor:
-            return pool.new_empty((capacity, *pool.shape[1:]))
+            # Writing it now makes the kernel hand the pages over, which would otherwise slow steps.
+            return pool.new_zeros((capacity, *pool.shape[1:]))
 
         self.layers = [
             replace(layer, keys=resized(layer.keys), values=resized(layer.values))

@@ -9,6 +9,7 @@ from workers.errors import StartupError
 from workers.options import ModelOptions
 
 _MEMORY_FRACTION = {"cpu": 0.25, "cuda": 0.85}
+_USUAL_CPU_BYTES = 2 << 30  # the CPU's memory is shared with everything else on the machine
 _MOST_SLOTS = 2_000_000
 _HOST_BYTES_PER_SLOT = 220 + score_cache.BYTES_PER_SLOT  # a tree node is mostly Python objects
 
@@ -39,7 +40,10 @@ def slot_count(
             "raise it or lower max_model_len."
         )
     fraction = options.memory_fraction or _MEMORY_FRACTION[device.type]
-    slots = options.cache_slots or max(window, min(int(fraction * free) // slot_bytes, _MOST_SLOTS))
+    wanted = min(int(fraction * free) // slot_bytes, _MOST_SLOTS)
+    if device.type == "cpu" and options.memory_fraction is None:
+        wanted = min(wanted, max(_USUAL_CPU_BYTES // slot_bytes, 4 * window))
+    slots = options.cache_slots or max(window, wanted)
     if slots * slot_bytes > free:
         raise StartupError(
             f"Too little memory: a cache of {slots} tokens needs {slots * slot_bytes / 2**30:.1f} "
