@@ -63,6 +63,7 @@ PLAIN = {
         "neither causal nor a sliding window",
     ),
     "scaled queries": ("llama4_text", LLAMA4 | {"floor_scale": 30}, "from 30 tokens on"),
+    "scaled beyond the window": ("llama4_text", LLAMA4 | {"floor_scale": 300}, "from 300 tokens"),
 }
 
 

@@ -24,7 +24,7 @@ def packing_obstacle(model: Any, window: int) -> str | None:
         return f"it has {' and '.join(others)} layers"
     if any(isinstance(module, nn.Conv1d) for module in model.get_decoder().modules()):
         return "it has convolutional layers"
-    if (start := _query_scaling_start(config)) is not None and window >= start:
+    if (start := _query_scaling_start(config)) is not None:  # a packed row outgrows any window
         return f"it scales queries by their place in the input from {start} tokens on"
     if not model._can_set_attn_implementation():
         return "it does not use transformers' attention interface"
