@@ -74,7 +74,7 @@ class Client:
                 else:
                     if response.status_code not in (502, 503, 504):
                         return _read_reply(response)
-                    problem = _error_message(response) or _status(response)
+                    problem = _error_field(response, "message") or _status(response)
                 if (pause := next(pauses, None)) is None:
                     raise ScoreError(problem)
                 await asyncio.sleep(pause)
@@ -140,16 +140,16 @@ def _read_reply(response: httpx.Response) -> Json:
         except ValueError as error:
             raise ScoreError(f"{response.url} did not answer in JSON.") from error
         return reply
-    message = _error_message(response)
-    if response.status_code in (400, 413):
+    message = _error_field(response, "message")
+    if response.status_code in (400, 413) or _error_field(response, "code") == "not_finite":
         raise BadRowError(message or _status(response))
     hint = " Give --api-key or set LOGPROBE_API_KEY." if response.status_code == 401 else ""
     raise ScoreError((message or _status(response)) + hint)
 
 
-def _error_message(response: httpx.Response) -> str | None:
+def _error_field(response: httpx.Response, name: str) -> str | None:
     try:
-        return str(response.json()["error"]["message"])
+        return str(response.json()["error"][name])
     except (LookupError, TypeError, ValueError):
         return None
 

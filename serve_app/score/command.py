@@ -43,7 +43,8 @@ def score(flags: Namespace) -> int:
         _say(f"logprobe: {error}")
         return FAILED
     except KeyboardInterrupt:
-        _say("Interrupted." + (" The same command resumes the run." if flags.output else ""))
+        again = "The same command" + (" without --overwrite" if flags.overwrite else "")
+        _say("Interrupted." + (f" {again} resumes the run." if flags.output else ""))
         return INTERRUPTED
 
 

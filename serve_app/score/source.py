@@ -55,6 +55,12 @@ class Source:
             head.decode(self.encoding, "ignore")
         except LookupError as error:
             raise ScoreError(f"--encoding: {encoding!r} is not a known encoding.") from error
+        try:
+            codecs.getincrementaldecoder(self.encoding)("ignore").decode(head)
+        except UnicodeError as error:
+            raise ScoreError(
+                f"{name} has no byte-order mark, so give --encoding {encoding}-le or {encoding}-be."
+            ) from error
 
     def digest(self) -> str:
         with open(self._descriptor, "rb", closefd=False) as data:

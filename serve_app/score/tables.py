@@ -34,13 +34,33 @@ class Table:
         if delimiter is not None and (len(delimiters) != 1 or delimiters in '"\r\n'):
             raise ScoreError(r"--delimiter must be one character, or \t for a tab.")
         lines = list(islice(source.lines(), _HEADER_WITHIN_LINES))
-        for place, (number, line) in enumerate(lines):
-            for candidate in delimiters:
-                spaced = line.count(f"{candidate} ") == line.count(candidate) > 0
-                # A column's name may hold a line break, so the header may run on.
-                _, cells = next(_split(iter(lines[place:]), candidate, spaced))
-                if set(map(plain_name, wanted)) <= set(map(plain_name, cells or [])):
-                    return cls(source, number, candidate, spaced)
+        names = set(map(plain_name, wanted))
+
+        def cells_at(place: int, candidate: str) -> list[str]:
+            # A column's name may hold a line break, so the header may run on.
+            spaced = _is_spaced(lines[place][1], candidate)
+            _, cells = next(_split(iter(lines[place:]), candidate, spaced))
+            return [plain_name(cell) for cell in cells or [] if cell.strip()]
+
+        matches = [
+            (place, candidate, len(cells))
+            for place in range(len(lines))
+            for candidate in delimiters
+            if names <= set(cells := cells_at(place, candidate))
+        ]
+        if matches:
+            # A title may be just the column's name, above a header of several.
+            following = next(
+                (n for n in range(matches[0][0] + 1, len(lines)) if lines[n][1].strip()), 0
+            )
+            wider = [match for match in matches if match[0] == following and match[2] > 1]
+            place, candidate, width = wider[0] if matches[0][2] == 1 and wider else matches[0]
+            # Below a line as wide as itself, a match is more likely a row that holds the name.
+            if width == 1 or all(
+                len(cells_at(above, candidate)) != width for above in range(place)
+            ):
+                number, line = lines[place]
+                return cls(source, number, candidate, _is_spaced(line, candidate))
         first = next((line.strip() for _, line in lines if line.strip()), "")
         raise ScoreError(
             f"{source.name} has no header with {' and '.join(map(repr, wanted))}; it begins "
@@ -55,7 +75,8 @@ class Table:
         for number, cells in rows:
             if cells is None:
                 yield Record(number, {}, "A quote is not closed, or one in a cell is not doubled.")
-            elif "".join(cells).strip() and cells != header:  # joined files repeat the header
+            # Joined files repeat the header, but a lone cell like it may well be a row.
+            elif "".join(cells).strip() and (cells != header or len(header) == 1):
                 yield self._record(number, cells, names)
 
     def _names(self, header: list[str]) -> list[str]:
@@ -78,6 +99,10 @@ class Table:
             return Record(number, {}, problem)
         columns = enumerate(zip(names, cells, strict=False))
         return Record(number, {name or _unnamed(at): c for at, (name, c) in columns if name or c})
+
+
+def _is_spaced(line: str, delimiter: str) -> bool:
+    return line.count(f"{delimiter} ") == line.count(delimiter) > 0
 
 
 def _unnamed(place: int) -> str:
