@@ -1,5 +1,6 @@
 # Three models on a Ray cluster with eight GPUs: `serve deploy deploy/multi-gpu.yaml`.
-# It listens on every interface, so start each node with LOGPROBE_API_KEY set.
+# It listens on every interface, so start each node with LOGPROBE_API_KEY set, and with Ray's
+# token on (see docs/deployment.md).
 # Checked against Ray's schema and logprobe's settings, but never run.
 http_options:
   host: 0.0.0.0

@@ -19,27 +19,27 @@ _REQUESTS_PER_TOKENIZER = 8
 _NEW_BEFORE_OLD = {"max_surge_percent": 100}
 
 
-def build_graph(settings: Settings) -> serve.Application:
+def build_graph(settings: Settings, start_attempts: int = 3) -> serve.Application:
+    """After `start_attempts` failed replicas Serve gives up a deployment or an update."""
+    common = _common_options(settings, start_attempts)
     workers = {
-        model.name: (_tokenizer(place, model, settings), _engine(place, model, settings))
+        model.name: (_tokenizer(place, model, common), _engine(place, model, common))
         for place, model in enumerate(settings.models)
     }
     options = _scaling(1, settings.max_ingress_replicas, _REQUESTS_PER_INGRESS) | _NEW_BEFORE_OLD
     # Only clients can retry what a dead ingress held, so it stays off nodes that come and go.
     options["ray_actor_options"] = {"resources": {"node:__internal_head__": 0.001}}
-    return _deployment(serve.ingress()(Ingress), "ingress", settings, options).bind(
-        settings, workers
-    )
+    return _deployment(serve.ingress()(Ingress), "ingress", common, options).bind(settings, workers)
 
 
-def _tokenizer(place: int, model: ModelSettings, settings: Settings) -> serve.Application:
+def _tokenizer(place: int, model: ModelSettings, common: dict[str, Any]) -> serve.Application:
     options = _scaling(1, model.max_tokenizer_replicas, _REQUESTS_PER_TOKENIZER)
     options |= _router("PlainRouter") | _NEW_BEFORE_OLD
-    deployment = _deployment(TokenizerService, f"tokenizer-{place}", settings, options)
+    deployment = _deployment(TokenizerService, f"tokenizer-{place}", common, options)
     return deployment.bind(model.options())
 
 
-def _engine(place: int, model: ModelSettings, settings: Settings) -> serve.Application:
+def _engine(place: int, model: ModelSettings, common: dict[str, Any]) -> serve.Application:
     options = _scaling(
         model.min_replicas,
         model.most_replicas,
@@ -60,7 +60,7 @@ def _engine(place: int, model: ModelSettings, settings: Settings) -> serve.Appli
     elif on_gpu:
         options["ray_actor_options"] = {"num_gpus": model.gpu_share}
     for_replica = model.options() if on_gpu else model.options(device="cpu")
-    deployment = _deployment(EngineReplica, f"engine-{place}", settings, options)
+    deployment = _deployment(EngineReplica, f"engine-{place}", common, options)
     return deployment.bind(for_replica, model.step_timeout)
 
 
@@ -86,18 +86,21 @@ def _scaling(fewest: int, most: int, target_requests: float, **more: Any) -> dic
     return {"autoscaling_config": config}
 
 
-def _deployment(
-    definition: type, name: str, settings: Settings, options: dict[str, Any]
-) -> serve.Deployment:
-    common: dict[str, Any] = {
+def _common_options(settings: Settings, start_attempts: int) -> dict[str, Any]:
+    return {
         # The ingress bounds the backlog, with a 429 of its own, and the engine batches what it is
         # sent. Serve's default of 5 would make a queue in front of each.
         "max_ongoing_requests": 4 * settings.max_backlog_requests + 1024,
         # No request outlives its deadline, so a replica that is leaving cuts none.
         "graceful_shutdown_timeout_s": settings.request_timeout + 10,
-        "max_constructor_retry_count": 1,
+        "max_constructor_retry_count": start_attempts,
         "logging_config": {"enable_access_log": False},
     }
+
+
+def _deployment(
+    definition: type, name: str, common: dict[str, Any], options: dict[str, Any]
+) -> serve.Deployment:
     # Serve reserves a core per replica by default, and three would never start on two cores.
     actor = {"num_cpus": 0, **options.get("ray_actor_options", {})}
     common |= options | {"name": name, "ray_actor_options": actor}

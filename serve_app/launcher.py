@@ -17,7 +17,7 @@ from typing import Any, TextIO
 import psutil
 
 from serve_app import quiet_ray
-from serve_app.settings import KEY_VARIABLE, Settings, exposure_warning
+from serve_app.settings import KEY_VARIABLE, ModelSettings, Settings, exposure_warning
 from workers.checkpoint import fetch
 from workers.errors import StartupError
 
@@ -32,10 +32,16 @@ def serve_until_stopped(settings: Settings, host: str, port: int) -> None:
         _check_port(host, port)
         if warning := exposure_warning(host, settings):
             print(warning, file=sys.stderr, flush=True)
-        for model in settings.models:
-            fetch(model, weights=True)  # here, where the download's progress bar can be seen
+        models = [_fetched(model) for model in settings.models]
         quiet_ray.prepare()
-        _run(settings, host, port)
+        _run(settings.model_copy(update={"models": models}), host, port)
+
+
+def _fetched(model: ModelSettings) -> ModelSettings:
+    """Downloads here, where the progress bar can be seen. Replicas then all load this very folder,
+    also one that starts after the model has changed on the Hub."""
+    folder = fetch(model, weights=True).absolute()
+    return model.model_copy(update={"model": str(folder), "served_model_name": model.name})
 
 
 def _run(settings: Settings, host: str, port: int) -> None:
@@ -99,7 +105,7 @@ def _deploy(settings: Settings) -> list[str]:
 
     check_gpus(settings, ray.cluster_resources().get("GPU", 0))
     try:
-        ingress: Any = serve.run(build_graph(settings), name=_APPLICATION)
+        ingress: Any = serve.run(build_graph(settings, start_attempts=1), name=_APPLICATION)
     except RuntimeError as error:
         # The replica's exception arrives only as the text of its traceback.
         text = re.sub(r"\x1b\[[0-9;]*m", "", str(error)).strip()
@@ -119,11 +125,13 @@ def _deploy(settings: Settings) -> list[str]:
 
 def check_gpus(settings: Settings, present: float) -> None:
     """Serve would wait for more GPUs for ever."""
-    needed = sum(
-        max(model.min_replicas, 1) * model.gpus_per_replica
+    shares = [  # one for each process that needs a GPU
+        min(1, model.gpus_per_replica)
         for model in settings.models
         if model.uses_gpu(present > 0)
-    )
+        for _ in range(max(model.min_replicas, 1) * model.tensor_parallel_size)
+    ]
+    needed = sum(shares)
     if needed and not present:
         raise StartupError("device is cuda, but there is no GPU.")
     if needed > present + 1e-6:
@@ -131,6 +139,14 @@ def check_gpus(settings: Settings, present: float) -> None:
             f"The replicas need {needed:g} GPUs and there are {present:g}; "
             "lower min_replicas, or let them share with gpu_share."
         )
+    room = [1.0] * int(present)
+    for share in sorted(shares, reverse=True):
+        gpu = next((gpu for gpu, left in enumerate(room) if share <= left + 1e-6), None)
+        if gpu is None:
+            raise StartupError(
+                f"No GPU has a share of {share:g} left; lower gpu_share or min_replicas."
+            )
+        room[gpu] -= share
 
 
 def _stop_ray() -> None:

@@ -23,6 +23,14 @@ class Checkpoint:
     window: int
     vocab_size: int
 
+    @property
+    def version(self) -> str:
+        """Changes when the weights do: a folder has no commit, so its files' marks stand in."""
+        paths = sorted([*self.folder.glob("*.safetensors"), *self.folder.glob("*.bin")])
+        return self.commit or repr(
+            [(p.name, p.stat().st_size, p.stat().st_mtime_ns) for p in paths]
+        )
+
 
 def fetch(options: ModelOptions, *, weights: bool) -> Path:
     """The model's local folder, downloaded first if need be."""

@@ -19,7 +19,7 @@ class TokenizerService:
         # Imported here, so that whoever only builds the graph does not load transformers.
         from workers.text.service import TextService
 
-        self._text = TextService.load(options)
+        self._text = TextService(options)
         self._identity = identity(options)
 
     async def describe(self, meant: str | None = None) -> TokenizerInfo | RequestError:

@@ -54,7 +54,8 @@ class ServedModel:
 
     @cached_property
     def fingerprint(self) -> str:
-        facts = (self.name, self.tokenizer.commit, self.engine.dtype, self.window, __version__)
+        model = (self.name, self.tokenizer.version, self.tokenizer.chat_template)
+        facts = (*model, self.engine.dtype, self.window, __version__)
         return "fp_" + hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
 
 

@@ -61,4 +61,6 @@ def test_replicas_that_could_never_be_placed_stop_the_start():
     check_gpus(settings, 4)
     with pytest.raises(StartupError, match=r"need 3\.5 GPUs and there are 3"):
         check_gpus(settings, 3)
+    with pytest.raises(StartupError, match=r"No GPU has a share of 0\.6 left"):
+        check_gpus(Settings(models=[{"min_replicas": 3, "gpu_share": 0.6}]), 2)
     check_gpus(Settings(models=[{"min_replicas": 2}]), 0)  # `auto` takes the CPU

@@ -6,14 +6,15 @@ from loadtest import run
 from tests.support.server import ROOT, START_SECONDS
 
 
-def test_a_few_seconds_of_overload(server, tmp_path, capfd):
+def test_a_few_seconds_of_overload(tiny_folder, tmp_path, capfd):
     report = tmp_path / "report.html"
-    target = [f"--url={server.url}", f"--pid={server.process.pid}", "--model=tiny"]
     load = ["--users=6", "--requests=12", "--overload=2", f"--report={report}"]
-    status = run.main(target + load)
+    serve = ["--max-backlog-requests=2", "--cache-slots=4096"]
+    status = run.main([f"--model={tiny_folder}", *load, "--", *serve])
     output = capfd.readouterr().out
     assert status == 0, output
     assert len(re.findall(r"statuses: 200: \d+(?:, 429: \d+)?\n", output)) == 2
+    assert ", 429: " in output
     assert re.search(r"memory: [1-9]\d+ MiB after warm-up", output)
     assert "slots: all accounted for" in output
     for row in ("chat: time to first token", "chat: time between tokens", "scoring", "choices"):

@@ -17,7 +17,7 @@ from workers.text.service import TextService
 
 class LocalWorkers:
     def __init__(self, options):
-        self.text = TextService.load(options)
+        self.text = TextService(options)
         self.engine = load_engine(options)
         self.tokenizer_calls = 0
 

@@ -10,4 +10,4 @@ from workers.text.service import TextService
 @pytest.fixture(scope="package")
 def service_for(tiny_folder):
     names = {"gpt2": GPT2, "smol": SMOL, "pythia": PYTHIA, "sentencepiece": tiny_folder}
-    return cache(lambda kind: TextService.load(ModelOptions(model=names[kind])))
+    return cache(lambda kind: TextService(ModelOptions(model=names[kind])))

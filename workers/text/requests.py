@@ -53,6 +53,7 @@ class TokenizerInfo:
     vocabulary: Vocabulary
     window: int
     commit: str | None
+    version: str
     start_id: int | None
     bos_token: str | None
     eos_token: str | None

@@ -1,7 +1,5 @@
 """Everything that needs the tokenizer itself, as one call per request."""
 
-from typing import Any
-
 import numpy as np
 
 from workers.checkpoint import open_checkpoint
@@ -21,38 +19,25 @@ from workers.text.requests import (
     QuestionText,
     TokenizerInfo,
 )
-from workers.text.vocabulary import Vocabulary
 
 
 class TextService:
-    def __init__(
-        self,
-        tokenizer: Any,
-        vocabulary: Vocabulary,
-        window: int,
-        commit: str | None = None,
-        chat_template: str | None = None,
-    ) -> None:
+    def __init__(self, options: ModelOptions) -> None:
+        checkpoint = open_checkpoint(options, weights=False)
+        tokenizer, vocabulary = load_tokenizer(checkpoint, options)
         self._encoder = Encoder(tokenizer, vocabulary)
-        self._template = ChatTemplate(tokenizer, chat_template)
+        self._template = ChatTemplate(tokenizer, options.chat_template)
         self._eos_id: int | None = tokenizer.eos_token_id
         self.info = TokenizerInfo(
             vocabulary=vocabulary,
-            window=window,
-            commit=commit,
+            window=checkpoint.window,
+            commit=checkpoint.commit,
+            version=checkpoint.version,
             start_id=self._encoder.start_id,
             bos_token=tokenizer.bos_token,
             eos_token=tokenizer.eos_token,
             pad_token=tokenizer.pad_token,
             chat_template=self._template.source,
-        )
-
-    @classmethod
-    def load(cls, options: ModelOptions) -> "TextService":
-        checkpoint = open_checkpoint(options, weights=False)
-        tokenizer, vocabulary = load_tokenizer(checkpoint, options)
-        return cls(
-            tokenizer, vocabulary, checkpoint.window, checkpoint.commit, options.chat_template
         )
 
     def encode(self, request: EncodeRequest) -> list[Prompt]:
