@@ -25,7 +25,7 @@ class Checkpoint:
 
     @property
     def version(self) -> str:
-        """Changes when the weights do: a folder has no commit, so its files' marks stand in."""
+        """Changes with the weights. A folder has no commit, so its files stand in."""
         paths = sorted([*self.folder.glob("*.safetensors"), *self.folder.glob("*.bin")])
         return self.commit or repr(
             [(p.name, p.stat().st_size, p.stat().st_mtime_ns) for p in paths]
