@@ -1,5 +1,6 @@
 """The manual's requests and programs run as written, against the default model."""
 
+import json
 import re
 import shutil
 import subprocess
@@ -7,36 +8,64 @@ import sys
 
 import pytest
 
+from tests.support.http import assert_same
 from tests.support.local import local_server
 from tests.support.server import ROOT
 from workers.options import DEFAULT_MODEL
 
-PAGES = ["README.md", "docs/api.md", "docs/choices.md"]
-EXAMPLES = [
-    pytest.param(language, code, id=f"{page}-{place}")
-    for page in PAGES
-    for place, (language, code) in enumerate(
-        re.findall(r"```(sh|python)\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    )
-    if language == "python" or code.startswith("curl")
-]
+PAGES = ["README.md", *(f"docs/{name}.md" for name in ("api", "choices", "compatibility", "score"))]
+
+
+def blocks(page):
+    return re.findall(r"```(\w+)\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def examples(page):
+    return [
+        (language, code)
+        for language, code in blocks(page)
+        if language == "python" or (language == "sh" and re.search("curl|logprobe score", code))
+    ]
 
 
 @pytest.fixture(scope="module")
-def default_server():
-    with local_server(DEFAULT_MODEL) as api:
-        yield api
-
-
-@pytest.mark.parametrize(("language", "code"), EXAMPLES)
-def test_an_example_runs(default_server, language, code):
-    code = code.replace("http://127.0.0.1:8000", default_server.url)
-    if language == "sh" and not shutil.which("curl"):
+def run(tmp_path_factory):
+    if not shutil.which("curl"):
         pytest.skip("curl is not installed")
-    interpreter = "sh" if language == "sh" else sys.executable
-    result = subprocess.run([interpreter, "-c", code], capture_output=True, text=True, timeout=300)
-    assert result.returncode == 0, result.stderr
-    assert result.stdout
-    if language == "sh":
-        assert '"logprob' in result.stdout
-        assert '"error"' not in result.stdout
+    with local_server(DEFAULT_MODEL) as server:
+
+        def run(language, code):
+            code = re.sub(r"(http://127\.0\.0\.1|localhost):8000", server.url, code)
+            code = code.replace(
+                "logprobe score", f"{sys.executable} -m serve_app score --url {server.url}"
+            )
+            command = ["sh", "-ec"] if language == "sh" else [sys.executable, "-c"]
+            folder = tmp_path_factory.mktemp("example")
+            result = subprocess.run(
+                [*command, code], cwd=folder, capture_output=True, text=True, timeout=300
+            )
+            assert result.returncode == 0, code + result.stderr
+            return result.stdout
+
+        yield run
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_the_examples_run(run, page):
+    assert examples(page)
+    for language, code in examples(page):
+        output = run(language, code)
+        assert output, code
+        assert '"error"' not in output, output
+
+
+def test_the_readmes_reply_is_real(run):
+    [shown] = [code for language, code in blocks("README.md") if language == "json"]
+    [choice] = json.loads(run(*examples("README.md")[0]))["choices"]
+    assert_same(choice, json.loads(shown))
+
+
+def test_links_lead_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), (page, target)
