@@ -22,12 +22,12 @@ from workers.checkpoint import fetch
 from workers.errors import StartupError
 
 _APPLICATION = "logprobe"
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGALRM)
 _OBJECT_STORE_BYTES = 256 << 20  # messages travel over gRPC, so Ray's store is hardly used
 
 
 def serve_until_stopped(settings: Settings, host: str, port: int) -> None:
-    _handle_stop_signals(signal.default_int_handler)
+    _handle_stop_signals(_interrupt)
     with contextlib.suppress(KeyboardInterrupt):
         _check_port(host, port)
         if warning := exposure_warning(host, settings):
@@ -35,6 +35,7 @@ def serve_until_stopped(settings: Settings, host: str, port: int) -> None:
         models = [_fetched(model) for model in settings.models]
         quiet_ray.prepare()
         _run(settings.model_copy(update={"models": models}), host, port)
+    signal.alarm(0)
 
 
 def _fetched(model: ModelSettings) -> ModelSettings:
@@ -65,6 +66,13 @@ def _run(settings: Settings, host: str, port: int) -> None:
         raise StartupError("Ray's node process has died, so the server has stopped.")
 
 
+def _interrupt(*_: object) -> None:
+    # An exception raised inside a finaliser or an import can get lost, so it is raised again
+    # until the clean-up has begun.
+    signal.alarm(1)
+    raise KeyboardInterrupt
+
+
 def _handle_stop_signals(handler: "signal._HANDLER") -> None:
     for number in _STOP_SIGNALS:
         signal.signal(number, handler)
@@ -89,7 +97,7 @@ def _start_ray(host: str, port: int) -> None:
         logging_level=logging.ERROR,
         object_store_memory=_OBJECT_STORE_BYTES,
     )
-    _handle_stop_signals(signal.default_int_handler)  # Ray has installed its own
+    _handle_stop_signals(_interrupt)  # Ray has installed its own
     serve.start(
         http_options={"host": host, "port": port},
         logging_config={"log_level": "WARNING", "enable_access_log": False},
@@ -107,11 +115,7 @@ def _deploy(settings: Settings) -> list[str]:
     try:
         ingress: Any = serve.run(build_graph(settings, start_attempts=1), name=_APPLICATION)
     except RuntimeError as error:
-        # The replica's exception arrives only as the text of its traceback.
-        text = re.sub(r"\x1b\[[0-9;]*m", "", str(error)).strip()
-        reasons = re.findall(r"StartupError: (.+)", text)
-        last_line = text.rpartition("\n")[2]
-        raise StartupError(reasons[-1] if reasons else f"Start-up failed: {last_line}") from error
+        raise StartupError(_failure_reason(error)) from error
     # On Serve's own thread: a router on a loop that ends complains for as long as the server runs.
     ingress._init(_run_router_in_separate_loop=True)
     engines = ingress.describe.remote().result()
@@ -121,6 +125,19 @@ def _deploy(settings: Settings) -> list[str]:
         f"{info.runner} runner ({info.runner_reason})"
         for name, info in engines.items()
     ]
+
+
+def _failure_reason(error: RuntimeError) -> str:
+    """A replica's exception arrives only as the text of its traceback, in Serve's status."""
+    from ray import serve
+
+    application = serve.status().applications.get(_APPLICATION)
+    messages = (
+        [status.message for status in application.deployments.values()] if application else []
+    )
+    text = re.sub(r"\x1b\[[0-9;]*m", "", "\n".join([str(error), *messages])).strip()
+    reasons: list[str] = re.findall(r"StartupError: (.+)", text)
+    return reasons[-1] if reasons else f"Start-up failed: {text.splitlines()[-1]}"
 
 
 def check_gpus(settings: Settings, present: float) -> None:

@@ -8,7 +8,7 @@ from tests.support.server import ROOT, START_SECONDS
 
 def test_a_few_seconds_of_overload(tiny_folder, tmp_path, capfd):
     report = tmp_path / "report.html"
-    load = ["--users=6", "--requests=12", "--overload=2", f"--report={report}"]
+    load = ["--users=6", "--calibration=3", "--duration=4", "--overload=2", f"--report={report}"]
     serve = ["--max-backlog-requests=2", "--cache-slots=4096"]
     status = run.main([f"--model={tiny_folder}", *load, "--", *serve])
     output = capfd.readouterr().out
