@@ -35,7 +35,7 @@ class ModelRunner(Runner, Protocol):
     def bytes_per_slot(self) -> int: ...
 
     def allocate(self, capacity: int) -> None:
-        """Replace the pool. It stays uninitialised: no slot is read before it is written."""
+        """Replace the pool with an empty one."""
 
 
 class UnsupportedModelError(Exception):
