@@ -22,8 +22,7 @@ import transformers
 from numpy.typing import NDArray
 
 from workers.engine.core import EngineCore
-from workers.engine.linear import prepacking_pays
-from workers.engine.onednn import PrepackedLinear
+from workers.engine.native.trial import native_kernels_pay
 from workers.engine.runner import ModelRunner
 from workers.engine.selection import build_runner
 from workers.engine.tasks import GenerationTask
@@ -124,8 +123,10 @@ def matmul_ceiling(device: torch.device, dtype: torch.dtype) -> float:
     size = 8192 if device.type == "cuda" else 1536
     matrix = torch.randn(size, size, device=device, dtype=dtype)
     products: list[Callable[[torch.Tensor], torch.Tensor]] = [matrix.matmul]
-    if matrix.is_cpu and dtype == torch.float32 and prepacking_pays():
-        products.append(PrepackedLinear(matrix, None))  # the engine's own, often the faster
+    if matrix.is_cpu and dtype == torch.float32 and native_kernels_pay():
+        from workers.engine.native.linear import NativeLinear
+
+        products.append(NativeLinear(matrix, None))  # the engine's own, often the faster
 
     def four(product: Callable[[torch.Tensor], torch.Tensor]) -> float:
         # Reading one number waits for the device.

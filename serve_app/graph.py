@@ -103,5 +103,5 @@ def _deployment(
 ) -> serve.Deployment:
     # Serve reserves a core per replica by default, and three would never start on two cores.
     actor = {"num_cpus": 0, **options.get("ray_actor_options", {})}
-    merged = common | options | {"name": name, "ray_actor_options": actor}
+    merged: dict[str, Any] = common | options | {"name": name, "ray_actor_options": actor}
     return serve.deployment(definition).options(**merged)

@@ -7,7 +7,7 @@ import torch
 
 from tests.engine.families import WINDOW, family_model
 from tests.support.bench import Bench, assert_reports_match, job
-from workers.engine import kernel_attention
+from workers.engine import kernel_attention, selection
 from workers.engine.attention import AttentionRule, ReferenceAttention
 from workers.engine.kernel_attention import KernelAttention
 from workers.engine.selection import build_runner
@@ -83,7 +83,7 @@ def test_values_narrower_than_keys(segments):
 
 
 def test_a_model_on_the_kernel():
-    runner = build_runner(family_model("gemma2").to(DEVICE), WINDOW, prepack=False, kernel=True)
+    runner = build_runner(family_model("gemma2").to(DEVICE), WINDOW, kernel=True)
     assert runner.reason.endswith(", with the Triton kernel")
     prompt = list(range(300, 340))
     echo = job(prompt, prompt[:35] + prompt[:3], max_tokens=3, top_k=2)
@@ -98,7 +98,7 @@ def test_a_wrong_kernel_is_caught(monkeypatch, checked):
 
     monkeypatch.setattr(kernel_attention, "KernelAttention", Unscaled)
     if not checked:
-        monkeypatch.setattr(kernel_attention, "check_kernel", lambda _: None)
+        monkeypatch.setattr(selection, "check_attention", lambda *_: None)
     runner = build_runner(family_model("llama").to(DEVICE), WINDOW, kernel=True)
     assert (runner.kind, runner.attention) == ("packed", ReferenceAttention)
     words = "it differs from PyTorch's attention" if checked else "its logprobs differ"

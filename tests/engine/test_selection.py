@@ -105,8 +105,8 @@ def test_a_failing_kernel_leaves_the_reference_and_says_so(caplog):
 
 
 def test_cpu_layers_that_break_the_model_are_left_out(tiny_folder, monkeypatch, caplog):
-    monkeypatch.setattr(selection, "prepacking_pays", lambda: True)
-    monkeypatch.setattr(selection, "prepack_linears", lambda m: m.lm_head.weight.data.mul_(2))
+    monkeypatch.setattr(selection, "native_kernels_pay", lambda: True)
+    monkeypatch.setattr(selection, "install_native_layers", lambda m: m.lm_head.weight.data.mul_(2))
     with local_server(tiny_folder) as api:
         assert_serves(api, tiny_model(), "packed")
     assert "keeps its own CPU layers" in caplog.text

@@ -7,13 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from workers.engine import onednn
 from workers.engine.attention_plan import plan_attention
 from workers.engine.step import Segment
-
-# Where oneDNN's products beat the fused kernel, whose own are the stock ones.
-_ONEDNN_PAIRS = 60_000
-_ONEDNN_SPEED_UP = 1.6
 
 
 @dataclass(frozen=True)
@@ -75,15 +70,6 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, rule: Atten
     """query [groups * queries, heads, dim]; key and value [groups * keys, kv heads, dim]."""
     groups, _, queries, keys = mask.shape
     heads, kv_heads = query.shape[1], key.shape[1]
-    if (
-        groups == 1
-        and queries * keys * heads // kv_heads >= _ONEDNN_PAIRS
-        and rule.softcap is None
-        and query.is_cpu
-        and query.dtype == torch.float32
-        and onednn.speed_up() > _ONEDNN_SPEED_UP
-    ):
-        return _attend_by_head(query, key, value, mask[0, 0], rule.scale)
     key = key.view(groups, keys, kv_heads, -1).transpose(1, 2)
     value = value.view(groups, keys, kv_heads, -1).transpose(1, 2)
     query = query.view(groups, queries, heads, -1).transpose(1, 2)
@@ -97,19 +83,3 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, rule: Atten
         scores = (scores / rule.softcap).tanh_() * rule.softcap + mask[:, None]
         output = (scores.softmax(-1).to(value.dtype) @ value[:, :, None]).flatten(1, 2)
     return output.transpose(1, 2).flatten(0, 1)
-
-
-def _attend_by_head(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float
-) -> Tensor:
-    """Two plain matrix products for each key head; mask [queries, keys]."""
-    queries, kv_heads = len(query), key.shape[1]
-    shared = (query * scale).view(queries, kv_heads, -1).transpose(0, 1).contiguous()
-    by_head = shared, key.transpose(0, 1).contiguous(), value.transpose(0, 1).contiguous()
-    outputs = []
-    for own_queries, own_keys, own_values in zip(*by_head, strict=True):
-        scores = onednn.linear(own_queries.view(-1, key.shape[2]), own_keys)
-        scores.view(queries, -1, len(key)).add_(mask[:, None])
-        torch.softmax(scores, -1, out=scores)  # [queries * share, keys]
-        outputs.append(onednn.linear(scores, own_values.T).view(queries, -1, value.shape[2]))
-    return torch.cat(outputs, dim=1)

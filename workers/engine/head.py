@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from workers.engine import sampler
-from workers.engine.distribution import Distributions, best_tokens
+from workers.engine.distribution import Distributions, summarise
+from workers.engine.native.trial import native_kernels_pay
 from workers.engine.planner import takes_best_token
 from workers.engine.runner import Runner
 from workers.engine.score_cache import ScoreCache, is_cacheable
@@ -50,6 +51,11 @@ class Head:
         self._runner = runner
         self._cache = cache
         self._chunk_rows = max(1, _CHUNK_BYTES[runner.device.type] // (4 * runner.vocab_size))
+        self._summarise = summarise
+        if runner.device.type == "cpu" and native_kernels_pay():
+            from workers.engine.native import summary
+
+            self._summarise = summary.summarise
 
     def run(
         self, readings: list[Reading], draws: list[Sequence], finite: Tensor | None, most_rows: int
@@ -71,8 +77,7 @@ class Head:
         first = 0
         for chunk in np.array_split(slots, chunk_count) if chunk_count else ():
             logits = self._runner.logits(chunk)
-            top_logits, top_ids = best_tokens(logits, width)
-            rows = Distributions.of(logits, top_logits[:, :1])
+            rows, top_logits, top_ids = self._summarise(logits, width)
             best = {"top_ids": top_ids, "top_logprobs": rows.normalise(top_logits)}
             checks.append(rows.log_sums.isfinite().all())
             chunks.append((chunk, len(outputs)))

@@ -6,10 +6,6 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from workers.engine import onednn
-from workers.engine.fused_llama import fuse_llama_layers
-from workers.engine.onednn import PrepackedLinear
-
 
 class Float32Projection(nn.Module):
     """Half-precision logits near 20 are up to 0.125 apart, so the head must not round to them."""
@@ -34,16 +30,14 @@ def widen_head(model: Any) -> None:
 
 
 @torch.no_grad()
-def prepack_linears(model: nn.Module) -> None:
+def install_native_layers(model: nn.Module) -> None:
+    from workers.engine.native.linear import NativeLinear
+    from workers.engine.native.llama import fuse_llama_layers
+
     fuse_llama_layers(model)
     for parent in list(model.modules()):
         for name, layer in list(parent.named_children()):
             if type(layer) is nn.Linear:
-                setattr(parent, name, PrepackedLinear(layer.weight, layer.bias))
+                setattr(parent, name, NativeLinear(layer.weight, layer.bias))
             elif type(layer) is Conv1D:  # GPT-2 keeps its weights transposed
-                setattr(parent, name, PrepackedLinear(layer.weight.T, layer.bias))
-
-
-def prepacking_pays() -> bool:
-    # At a draw oneDNN still wins, since its layers can be fused.
-    return onednn.speed_up() > 0.9
+                setattr(parent, name, NativeLinear(layer.weight.T, layer.bias))

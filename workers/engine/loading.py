@@ -16,7 +16,7 @@ from workers.engine.grammar import GrammarCompiler
 from workers.engine.loop import Engine
 from workers.engine.resources import free_memory, slot_count
 from workers.engine.runner import ModelRunner, UnsupportedModelError
-from workers.engine.selection import PrepackingError, build_runner
+from workers.engine.selection import NativeKernelsError, build_runner
 from workers.errors import StartupError
 from workers.options import ModelOptions
 from workers.reports import EngineInfo
@@ -59,10 +59,10 @@ def load_runner(checkpoint: Checkpoint, options: ModelOptions) -> ModelRunner:
     with refusing(options):
         try:
             return build_runner(load_model(checkpoint, options), checkpoint.window)
-        except PrepackingError as error:
+        except NativeKernelsError as error:
             logger.warning("%s keeps its own CPU layers: %s.", options.model, str(error))
         gc.collect()  # the first copy's modules refer to each other
-        return build_runner(load_model(checkpoint, options), checkpoint.window, prepack=False)
+        return build_runner(load_model(checkpoint, options), checkpoint.window, native=False)
 
 
 @contextmanager

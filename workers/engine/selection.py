@@ -9,8 +9,10 @@ import torch
 
 from workers.engine.architecture import packing_obstacle
 from workers.engine.attention import ReferenceAttention
+from workers.engine.attention_check import check_attention
 from workers.engine.comparison import SLOTS_NEEDED, Comparison
-from workers.engine.linear import prepack_linears, prepacking_pays, widen_head
+from workers.engine.linear import install_native_layers, widen_head
+from workers.engine.native.trial import native_kernels_pay
 from workers.engine.packed import PackedRunner
 from workers.engine.plain import PlainRunner
 from workers.engine.runner import ModelRunner, UnsupportedModelError
@@ -20,12 +22,12 @@ logger = logging.getLogger(__name__)
 Built = TypeVar("Built", bound=ModelRunner)
 
 
-class PrepackingError(UnsupportedModelError):
+class NativeKernelsError(UnsupportedModelError):
     """The faster CPU layers do not suit the model, and have replaced its own: load it again."""
 
 
 def build_runner(
-    model: Any, window: int, *, prepack: bool = True, kernel: bool | None = None
+    model: Any, window: int, *, native: bool = True, kernel: bool | None = None
 ) -> ModelRunner:
     """A runner that has passed the start-up comparison, with only a token pool so far. `kernel`
     says whether to try the Triton kernel; by default a GPU does."""
@@ -46,14 +48,14 @@ def build_runner(
     except UnsupportedModelError as error:
         return _plain(model, window, comparison, str(error))
     on_cpu = model.device.type == "cpu" and model.dtype == torch.float32
-    if not (prepack and on_cpu and prepacking_pays()):
+    if not (native and on_cpu and not kernel and native_kernels_pay()):
         return runner
     del runner  # it holds the stock head
     try:
-        prepack_linears(model)
-        return _packed(model, window, comparison, kernel)
+        install_native_layers(model)
+        return _checked(lambda: _with_native_attention(PackedRunner(model, window)), comparison)
     except Exception as error:
-        raise PrepackingError(_describe(error)) from error
+        raise NativeKernelsError(_describe(error)) from error
 
 
 def _packed(model: Any, window: int, comparison: Comparison, kernel: bool) -> ModelRunner:
@@ -67,12 +69,21 @@ def _packed(model: Any, window: int, comparison: Comparison, kernel: bool) -> Mo
     return _without_kernel(runner, failure)
 
 
+def _with_native_attention(runner: PackedRunner) -> PackedRunner:
+    from workers.engine.native.attention import NativeAttention
+
+    check_attention(NativeAttention, runner.layers)
+    runner.attention = NativeAttention
+    runner.reason += ", with the native CPU kernels"
+    return runner
+
+
 def _with_kernel(runner: PackedRunner) -> PackedRunner:
     # A fault here may be one GPU's alone. Not raising keeps tensor-parallel ranks in step.
     try:
-        from workers.engine.kernel_attention import KernelAttention, check_kernel
+        from workers.engine.kernel_attention import KernelAttention
 
-        check_kernel(runner.layers)
+        check_attention(KernelAttention, runner.layers)
     except Exception as error:
         return _without_kernel(runner, error)
     runner.attention = KernelAttention

@@ -69,7 +69,7 @@ def load_shard(checkpoint: Checkpoint, options: ModelOptions) -> ModelRunner:
     model = load_model(checkpoint, options, _sharding(checkpoint, options.tensor_parallel_size))
     _gather_head(model)
     with refusing(options):
-        return build_runner(model, checkpoint.window, prepack=False)
+        return build_runner(model, checkpoint.window, native=False)
 
 
 def _sharding(checkpoint: Checkpoint, size: int) -> DistributedConfig:
