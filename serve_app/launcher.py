@@ -26,6 +26,11 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGALRM)
 _OBJECT_STORE_BYTES = 256 << 20  # messages travel over gRPC, so Ray's store is hardly used
 
 
+class _Stop(KeyboardInterrupt):
+    """Python ends with SIGINT if a plain KeyboardInterrupt has ever passed through `exec`, as one
+    may during an import, even though it was caught afterwards."""
+
+
 def serve_until_stopped(settings: Settings, host: str, port: int) -> None:
     _handle_stop_signals(_interrupt)
     with contextlib.suppress(KeyboardInterrupt):
@@ -70,7 +75,7 @@ def _interrupt(*_: object) -> None:
     # An exception raised inside a finaliser or an import can get lost, so it is raised again
     # until the clean-up has begun.
     signal.alarm(1)
-    raise KeyboardInterrupt
+    raise _Stop
 
 
 def _handle_stop_signals(handler: "signal._HANDLER") -> None:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from workers.errors import RequestError
 from workers.identity import identity, model_changed
+from workers.imports import lasting_imports
 from workers.jobs import Job
 from workers.options import ModelOptions
 from workers.reports import EngineInfo, EngineStats, Report
@@ -117,6 +118,7 @@ def _load(options: ModelOptions) -> "Engine":
     if options.tensor_parallel_size > 1:
         return load_sharded_engine(options)
     # Imported here, so that whoever only builds the graph does not load torch.
-    from workers.engine.loading import load_engine
+    with lasting_imports():
+        from workers.engine.loading import load_engine
 
     return load_engine(options)

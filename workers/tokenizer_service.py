@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from workers.errors import RequestError
 from workers.identity import identity, model_changed
+from workers.imports import lasting_imports
 from workers.options import ModelOptions
 from workers.text.decoding import Prompt
 from workers.text.requests import EncodeRequest, JoinedQuestion, JoinRequest, TokenizerInfo
@@ -17,7 +18,8 @@ Answer = TypeVar("Answer")
 class TokenizerService:
     def __init__(self, options: ModelOptions) -> None:
         # Imported here, so that whoever only builds the graph does not load transformers.
-        from workers.text.service import TextService
+        with lasting_imports():
+            from workers.text.service import TextService
 
         self._text = TextService(options)
         self._identity = identity(options)

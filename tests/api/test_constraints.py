@@ -7,13 +7,14 @@ import threading
 import pytest
 
 from tests.support.oracle import assert_close, token_logprobs
+from workers.engine.schema import close_objects
 
-SCHEMA = {
+OPEN = {
     "type": "object",
     "properties": {"bird": {"enum": ["wren", "owl"]}, "sings": {"type": "boolean"}},
     "required": ["bird", "sings"],
-    "additionalProperties": False,
 }
+SCHEMA = OPEN | {"additionalProperties": False}
 CHAIN = {
     "$ref": "#/$defs/0",
     "$defs": {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(4000)}
@@ -28,6 +29,8 @@ AS_FORMAT = {"type": "json_schema", "json_schema": {"name": "bird", "schema": SC
         {"response_format": AS_FORMAT},
         {"structured_outputs": {"json": SCHEMA}},
         {"structured_outputs": {"json": json.dumps(SCHEMA)}},
+        {"structured_outputs": {"json": OPEN}},
+        {"structured_outputs": {"json": {"$defs": {"a": OPEN}, "anyOf": [{"$ref": "#/$defs/a"}]}}},
     ],
 )
 def test_json_schema(local, fields):
@@ -35,6 +38,22 @@ def test_json_schema(local, fields):
     answer = json.loads(choice["message"]["content"])
     assert choice["finish_reason"] == "stop"
     assert answer in [{"bird": b, "sings": s} for b in ("wren", "owl") for s in (True, False)]
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"type": "object"},
+        OPEN | {"additionalProperties": True},
+        OPEN | {"required": ["unlisted"]},
+        OPEN | {"minProperties": 3},
+        {"allOf": [OPEN, {"properties": {"age": {}}, "required": ["age"]}]},
+        {"$defs": {"a": OPEN}, "$ref": "#/$defs/a", "required": ["age"]},
+        {"const": OPEN},
+    ],
+)
+def test_objects_stay_open_where_closing_would_change_the_meaning(schema):
+    assert json.loads(close_objects(json.dumps(schema))) == schema
 
 
 def test_json_object(local):

@@ -35,7 +35,7 @@ def run(tmp_path_factory):
     with local_server(DEFAULT_MODEL) as server:
 
         def run(language, code):
-            code = re.sub(r"(http://127\.0\.0\.1|localhost):8000", server.url, code)
+            code = re.sub(r"(http://)?(127\.0\.0\.1|localhost):8000", server.url, code)
             code = code.replace(
                 "logprobe score", f"{sys.executable} -m serve_app score --url {server.url}"
             )

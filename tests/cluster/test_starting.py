@@ -1,7 +1,10 @@
 """The two ways to start on one machine: both serve, and neither is heard outside it."""
 
 import ipaddress
+import os
 import secrets
+import shlex
+import signal
 import socketserver
 import sys
 import threading
@@ -17,7 +20,7 @@ import yaml
 from tests.cluster.load import SCORING, check_scores, random_ids
 from tests.cluster.support import Scrape
 from tests.support.http import Api, free_port
-from tests.support.server import ROOT, START_SECONDS, Server, running, wait_until
+from tests.support.server import ROOT, START_SECONDS, Server, assert_all_ended, running, wait_until
 
 KEY = "wren-and-robin"
 
@@ -60,7 +63,7 @@ def embedded(tiny_folder, tmp_path_factory):
         # The launcher must be quiet by itself, whatever surrounds the tests.
         environment |= {"RAY_USAGE_STATS_ENABLED": "1", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
         environment |= {"HF_HUB_OFFLINE": "0", "RAY_AUTH_TOKEN": ""}
-        flags = ["--device", "cpu", "--cache-slots", 1024]
+        flags = ["--device", "cpu", "--cache-slots", 1024, "--served-model-name", "it's tiny"]
         with running(tiny_folder, *flags, environment=environment) as server:
             server.home, server.heard, server.api = home, heard, Api(server.url)
             server.api.http.headers["authorization"] = f"Bearer {KEY}"
@@ -81,6 +84,15 @@ def test_the_terminal_shows_request_ids_and_nothing_else(embedded):
     assert KEY not in embedded.output
 
 
+def test_the_printed_request_works(embedded):
+    command = embedded.output.partition("Try:\n")[2].splitlines()[0]
+    _, url, _, header, _, body = shlex.split(command)
+    headers = dict([header.replace("$LOGPROBE_API_KEY", KEY).split(": ")])
+    reply = httpx.post(url, content=body, headers=headers, trust_env=False).json()
+    assert reply["model"] == "it's tiny"
+    assert len(reply["choices"][0]["logprobs"]["tokens"]) == 1
+
+
 def test_the_embedded_ray_stays_on_this_machine(embedded):
     exposed = []
     for command, sockets in commands_and_sockets(embedded):
@@ -93,7 +105,15 @@ def test_the_embedded_ray_stays_on_this_machine(embedded):
     [raylet] = [process for process in embedded.descendants() if process.name() == "raylet"]
     assert raylet.environ()["RAY_AUTH_MODE"] == "token"
     assert len(raylet.environ()["RAY_AUTH_TOKEN"]) == 64
-    embedded.stop()
+
+
+def test_ctrl_c_leaves_nothing_and_nothing_was_heard(embedded):
+    processes = embedded.descendants()
+    assert len(processes) >= 5
+    os.killpg(embedded.process.pid, signal.SIGINT)  # a terminal signals the whole group
+    assert embedded.process.wait(120) == 0
+    assert_all_ended(processes)
+    assert "Traceback" not in embedded.output
     assert embedded.heard == []
     assert list(embedded.home.iterdir()) == []
 

@@ -14,10 +14,12 @@ from tests.support.server import running, write_config
 @pytest.fixture(scope="package")
 def server(tiny_folder, tmp_path_factory):
     common = {"device": "cpu", "cache_slots": 4096}
+    two_ranks = {"tensor_parallel_size": 2, "step_tokens": 16}
     models = [
         common | {"model": GPT2},
         common | {"model": SMOL, "max_model_len": 2048},
         common | {"model": tiny_folder, "served_model_name": "tiny"},
+        common | {"model": tiny_folder, "served_model_name": "split"} | two_ranks,
     ]
     config = write_config(tmp_path_factory.mktemp("server") / "config.yaml", models=models)
     with running("--config", config) as server:

@@ -1,22 +1,12 @@
 """`logprobe serve` starts, fails and stops cleanly."""
 
-import os
-import shlex
-import signal
 import socket
 
-import httpx
-import psutil
 import pytest
 
 from serve_app.cli import create_parser, read_arguments
-from tests.support.server import launched, running, write_config
+from tests.support.server import assert_all_ended, launched, write_config
 from workers.errors import StartupError
-
-
-def assert_all_ended(processes):
-    alive = [p for p in processes if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
-    assert not alive
 
 
 def failure_line(server):
@@ -24,20 +14,6 @@ def failure_line(server):
     lines = [line for line in server.output.splitlines() if line and not line.endswith("...")]
     assert len(lines) == 1, server.output
     return lines[0]
-
-
-def test_the_printed_request_works_and_ctrl_c_leaves_nothing(tiny_folder):
-    with running(tiny_folder, "--served-model-name", "it's tiny") as server:
-        _, url, _, body = shlex.split(server.output.partition("Try:\n")[2].splitlines()[0])
-        reply = httpx.post(url, content=body, trust_env=False).json()
-        assert reply["model"] == "it's tiny"
-        assert len(reply["choices"][0]["logprobs"]["tokens"]) == 1
-        processes = server.descendants()
-        assert len(processes) >= 5
-        os.killpg(server.process.pid, signal.SIGINT)  # a terminal signals the whole group
-        assert server.process.wait(120) == 0
-        assert_all_ended(processes)
-        assert "Traceback" not in server.output
 
 
 def test_sigterm_while_loading_leaves_nothing(tiny_folder):

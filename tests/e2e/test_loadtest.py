@@ -17,6 +17,12 @@ def test_a_few_seconds_of_overload(tiny_folder, tmp_path, capfd):
     assert ", 429: " in output
     assert re.search(r"memory: [1-9]\d+ MiB after warm-up", output)
     assert "slots: all accounted for" in output
+
+
+def test_the_report_has_a_row_for_each_kind_of_request(server, tmp_path):
+    report = tmp_path / "report.html"
+    load = ["--users=3", "--requests=2", f"--report={report}"]
+    assert run.main([f"--url={server.url}", "--model=tiny", *load]) == 0
     for row in ("chat: time to first token", "chat: time between tokens", "scoring", "choices"):
         assert f'"{row}"' in report.read_text()
 

@@ -26,6 +26,10 @@ def wait_until(condition, seconds=120, what="the condition"):
     return result
 
 
+def assert_all_ended(processes):
+    assert not [p for p in processes if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
+
+
 class Server:
     def __init__(self, command, port, log, environment=None):
         self.url = f"http://127.0.0.1:{port}"

@@ -12,6 +12,7 @@ import llguidance.hf
 from llguidance import LLMatcher, LLParserLimits
 
 from workers.engine import grammar_trial
+from workers.engine.schema import close_objects
 from workers.errors import RequestError
 from workers.jobs import Grammar
 from workers.text.vocabulary import Vocabulary
@@ -75,7 +76,7 @@ class GrammarCompiler:
 def _to_llguidance(grammar: Grammar) -> str:
     if grammar.kind == "json":
         return LLMatcher.grammar_from_json_schema(
-            grammar.source, defaults={"whitespace_pattern": _JSON_WHITESPACE}
+            close_objects(grammar.source), defaults={"whitespace_pattern": _JSON_WHITESPACE}
         )
     if grammar.kind == "regex":
         return LLMatcher.grammar_from_regex(grammar.source)

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from workers.imports import lasting_imports
 from workers.options import ModelOptions
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ def deployment_options(size: int, on_gpu: bool) -> dict[str, Any]:
 
 def load_sharded_engine(options: ModelOptions) -> "Engine":
     """Start the other ranks in this replica's placement group, and load the model on all."""
-    from workers.tensor_parallel.ranks import load_engine
+    with lasting_imports():
+        from workers.tensor_parallel.ranks import load_engine
 
     return load_engine(options)

@@ -25,6 +25,7 @@ from workers.engine.native.simd import (
     fma,
     if_less,
     load,
+    prefetch,
     splat,
     store,
     zero_tile,
@@ -33,6 +34,7 @@ from workers.engine.step import Segment
 from workers.engine.tiles import Tiling
 
 _BLOCK_KEYS = 64
+_FLOATS_PER_LINE = 16
 _NO_WINDOW = 1 << 24  # positions are compared as float32
 _LOWEST = float(np.finfo(np.float32).min)  # not -inf: two of those differ by NaN
 
@@ -106,6 +108,9 @@ def _take_tiles(arrays: Any, scale: float, window: int, scratch: Any, counter: A
         peak, mass = splat(_LOWEST), splat(0)
         for begin in range(first_seen - first_seen % _BLOCK_KEYS, end, _BLOCK_KEYS):
             block, size = ahead(address(slots), first_slot + begin), min(_BLOCK_KEYS, end - begin)
+            if count == 1:  # no other tile has brought these into the cache
+                _fetch(own_keys, block, size)
+                _fetch(own_values, block, size)
             _score(address(across), own_keys, block, size, scale, weights)
             if begin + size > earliest + 1 or begin < end - window:
                 _hide(weights, size, load(address(positions)) - splat(begin), window)
@@ -122,6 +127,14 @@ def _take_tiles(arrays: Any, scale: float, window: int, scratch: Any, counter: A
             token, head = divmod(first_pair + pair, group)
             for feature in range(value_dim):
                 outputs[first_row + token, kv_head * group + head, feature] = mixed[feature, pair]
+
+
+@inlined
+def _fetch(pool: Any, slots: Any, size: int) -> None:
+    rows, stride, dim = pool
+    for key in range(size):
+        for feature in range(0, dim, _FLOATS_PER_LINE):
+            prefetch(ahead(rows, slots[key] * stride + feature))
 
 
 @inlined

@@ -7,21 +7,9 @@ import pytest
 
 from tests.support.http import Api, assert_same
 from tests.support.oracle import assert_close, token_logprobs
-from tests.support.server import running, wait_until, write_config
+from tests.support.server import wait_until
 
 PROMPT = list(range(300, 340))
-
-
-@pytest.fixture(scope="module")
-def server(tiny_folder, tmp_path_factory):
-    common = {"model": tiny_folder, "device": "cpu", "cache_slots": 1024, "step_tokens": 16}
-    models = [
-        common | {"served_model_name": "whole"},
-        common | {"served_model_name": "split", "tensor_parallel_size": 2},
-    ]
-    config = write_config(tmp_path_factory.mktemp("ranks") / "config.yaml", models=models)
-    with running("--config", config) as server:
-        yield server
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +20,7 @@ def split(server):
 def ranks(server):
     """The split model's live processes, rank 0 first. Ray titles a process after its actor."""
     found = []
-    for title in ("engine-1", "ray::Follower"):
+    for title in ("engine-3", "ray::Follower"):
         for process in server.descendants():
             try:
                 if title in " ".join(process.cmdline()):
@@ -47,16 +35,15 @@ def assert_scores_exactly(api, prompt, folder):
     assert_close(choice["logprobs"]["token_logprobs"][1:], token_logprobs(folder, prompt))
 
 
-def test_two_ranks_equal_one(server, split, tiny_folder):
+def test_two_ranks_equal_one(split, tiny, tiny_folder):
     assert split.http.get("/v1/models/split").json()["runner_reason"].endswith("over 2 ranks")
     assert_scores_exactly(split, PROMPT, tiny_folder)
-    whole = Api(server.url, "whole")
     fields = {"prompt": [PROMPT, PROMPT[:25] + PROMPT[:4]], "echo": True, "logprobs": 3}
     fields |= {"max_tokens": 8, "n": 2, "seed": 5}
-    replies = [api.post("/v1/completions", **fields)["choices"] for api in (split, whole)]
+    replies = [api.post("/v1/completions", **fields)["choices"] for api in (split, tiny)]
     assert_same(*replies)
     fields = {"max_tokens": 8, "temperature": 0, "logprobs": True, "top_logprobs": 2}
-    assert_same(split.chat("Snow is", **fields), whole.chat("Snow is", **fields))
+    assert_same(split.chat("Snow is", **fields), tiny.chat("Snow is", **fields))
 
 
 def test_the_ranks_talk_over_loopback(server):

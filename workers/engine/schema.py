@@ -1,0 +1,52 @@
+"""Keeps generated JSON objects to the keys that their schema lists.
+
+JSON Schema allows any other key unless `additionalProperties` forbids it. A schema made from a
+pydantic class does not, and a small model then invents keys until its tokens run out.
+"""
+
+from typing import Any
+
+import orjson
+
+# With one of these anywhere, closing an object could make a schema unsatisfiable, or looser.
+_ENTANGLING = frozenset({"allOf", "oneOf", "not", "if", "dependentSchemas", "dependentRequired"})
+_OPENING = frozenset(
+    {"additionalProperties", "patternProperties", "unevaluatedProperties", "minProperties"}
+)
+_REFERRING = frozenset({"$ref", "anyOf"})
+_HARMLESS_BESIDE = frozenset({"$defs", "definitions", "$schema", "title", "description", "default"})
+
+
+def close_objects(source: str) -> str:
+    """Whatever fits the returned schema also fits `source`."""
+    root = orjson.loads(source)
+    pending: list[Any] = [root]
+    while pending:
+        schema = pending.pop()
+        if not isinstance(schema, dict):
+            continue
+        combines = schema.keys() & _REFERRING and len(schema.keys() - _HARMLESS_BESIDE) > 1
+        if combines or schema.keys() & _ENTANGLING:
+            return source
+        pending += [schema.get("items"), schema.get("additionalProperties")]
+        for name in ("properties", "patternProperties", "$defs", "definitions"):
+            pending += schema[name].values() if isinstance(schema.get(name), dict) else ()
+        for name in ("anyOf", "prefixItems"):
+            pending += schema[name] if isinstance(schema.get(name), list) else ()
+        if _lists_its_keys(schema):
+            schema["additionalProperties"] = False
+    try:
+        return orjson.dumps(root).decode()
+    except orjson.JSONEncodeError:  # nested more deeply than it writes
+        return source
+
+
+def _lists_its_keys(schema: dict[str, Any]) -> bool:
+    listed, required = schema.get("properties"), schema.get("required", [])
+    return (
+        isinstance(listed, dict)
+        and bool(listed)
+        and isinstance(required, list)
+        and all(isinstance(name, str) and name in listed for name in required)
+        and not schema.keys() & _OPENING
+    )
