@@ -30,7 +30,11 @@ AS_FORMAT = {"type": "json_schema", "json_schema": {"name": "bird", "schema": SC
         {"structured_outputs": {"json": SCHEMA}},
         {"structured_outputs": {"json": json.dumps(SCHEMA)}},
         {"structured_outputs": {"json": OPEN}},
-        {"structured_outputs": {"json": {"$defs": {"a": OPEN}, "anyOf": [{"$ref": "#/$defs/a"}]}}},
+        {
+            "structured_outputs": {
+                "json": {"$defs": {"a": OPEN}, "$ref": "#/$defs/a", "examples": []}
+            }
+        },
     ],
 )
 def test_json_schema(local, fields):
@@ -50,6 +54,9 @@ def test_json_schema(local, fields):
         {"allOf": [OPEN, {"properties": {"age": {}}, "required": ["age"]}]},
         {"$defs": {"a": OPEN}, "$ref": "#/$defs/a", "required": ["age"]},
         {"const": OPEN},
+        {"properties": {"a": {}}, "const": {"a": 1, "b": 2}},
+        {"properties": {"p": OPEN}, "patternProperties": {"^p": {"required": ["age"]}}},
+        {"$defs": {"a": OPEN}, "$ref": "#/other/a"},
     ],
 )
 def test_objects_stay_open_where_closing_would_change_the_meaning(schema):

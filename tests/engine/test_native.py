@@ -1,5 +1,6 @@
 """The native CPU kernels, whatever the start-up measurement would say of them."""
 
+import shutil
 import subprocess
 import sys
 
@@ -9,12 +10,14 @@ import torch
 
 from tests.support.bench import Bench, assert_reports_match, job
 from tests.support.models import tiny_model
+from tests.support.server import ROOT
 from workers.engine import head, selection
 from workers.engine.attention import AttentionRule, ReferenceAttention
 from workers.engine.native import trial
 from workers.engine.step import Segment
 
 numba = pytest.importorskip("numba")
+pytest.importorskip("numba.np.ufunc.omppool", exc_type=ImportError)  # needs libgomp
 
 from workers.engine.native import functions, simd  # noqa: E402
 from workers.engine.native.attention import NativeAttention  # noqa: E402
@@ -168,7 +171,33 @@ def test_the_kernels_keep_to_torchs_thread_count():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["1", "1"]
 
 
-def test_a_failing_trial_leaves_the_stock_operations(monkeypatch, caplog):
+def test_avx512s_wider_vectors_compute_the_same(tmp_path):
+    """A copy of the kernels with that width, which LLVM splits into the registers that are here."""
+    shutil.copytree(
+        ROOT / "workers", tmp_path / "workers", ignore=shutil.ignore_patterns("__py*__")
+    )
+    source = tmp_path / "workers/engine/native/simd.py"
+    source.write_text(source.read_text().replace('"+avx512f" in FEATURES', "True"))
+    code = f"""
+import sys, pytest
+from workers.engine.native import simd
+assert simd.LANES == 32
+sys.exit(pytest.main(["-q", "-k", "any_shape or float64", "-p", "no:cacheprovider", {__file__!r}]))
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(("switch", "used"), [("", True), ("0", False)])
+def test_the_trial_passes_unless_switched_off(monkeypatch, switch, used):
+    monkeypatch.setattr(trial, "_LEAST_SPEED_UP", 0)
+    monkeypatch.setenv("LOGPROBE_NATIVE_KERNELS", switch)
+    assert trial.native_kernels_pay.__wrapped__() == used
+
+
+def test_wrong_products_leave_the_stock_operations(monkeypatch, caplog):
     monkeypatch.setattr(NativeLinear, "forward", lambda _, inputs: torch.zeros(len(inputs), 1001))
     assert not trial.native_kernels_pay.__wrapped__()
-    assert "native CPU kernels are not used" in caplog.text
+    assert "native CPU kernels are not used: Tensor-likes are not close" in caplog.text

@@ -35,7 +35,8 @@ def install_native_layers(model: nn.Module) -> None:
     from workers.engine.native.llama import fuse_llama_layers
 
     fuse_llama_layers(model)
-    for parent in list(model.modules()):
+    # Only parents are listed, so that each layer is freed as it is replaced.
+    for parent in [module for module in model.modules() if module._modules]:
         for name, layer in list(parent.named_children()):
             if type(layer) is nn.Linear:
                 setattr(parent, name, NativeLinear(layer.weight, layer.bias))

@@ -4,17 +4,24 @@ JSON Schema allows any other key unless `additionalProperties` forbids it. A sch
 pydantic class does not, and a small model then invents keys until its tokens run out.
 """
 
+import re
 from typing import Any
 
 import orjson
 
 # With one of these anywhere, closing an object could make a schema unsatisfiable, or looser.
-_ENTANGLING = frozenset({"allOf", "oneOf", "not", "if", "dependentSchemas", "dependentRequired"})
+_ENTANGLING = frozenset(
+    {"allOf", "oneOf", "not", "if", "dependentSchemas", "dependentRequired", "patternProperties"}
+)
 _OPENING = frozenset(
-    {"additionalProperties", "patternProperties", "unevaluatedProperties", "minProperties"}
+    {"additionalProperties", "unevaluatedProperties", "minProperties", "const", "enum"}
 )
 _REFERRING = frozenset({"$ref", "anyOf"})
-_HARMLESS_BESIDE = frozenset({"$defs", "definitions", "$schema", "title", "description", "default"})
+_ANNOTATIONS = frozenset(
+    {"title", "description", "default", "examples", "deprecated", "$schema", "$comment"}
+)
+_TABLES = ("$defs", "definitions")
+_WALKED_TARGET = re.compile(r"#(/(\$defs|definitions)/[^/]+)?")
 
 
 def close_objects(source: str) -> str:
@@ -25,11 +32,10 @@ def close_objects(source: str) -> str:
         schema = pending.pop()
         if not isinstance(schema, dict):
             continue
-        combines = schema.keys() & _REFERRING and len(schema.keys() - _HARMLESS_BESIDE) > 1
-        if combines or schema.keys() & _ENTANGLING:
+        if _is_entangled(schema):
             return source
         pending += [schema.get("items"), schema.get("additionalProperties")]
-        for name in ("properties", "patternProperties", "$defs", "definitions"):
+        for name in ("properties", *_TABLES):
             pending += schema[name].values() if isinstance(schema.get(name), dict) else ()
         for name in ("anyOf", "prefixItems"):
             pending += schema[name] if isinstance(schema.get(name), list) else ()
@@ -39,6 +45,17 @@ def close_objects(source: str) -> str:
         return orjson.dumps(root).decode()
     except orjson.JSONEncodeError:  # nested more deeply than it writes
         return source
+
+
+def _is_entangled(schema: dict[str, Any]) -> bool:
+    """Whether two schemas may apply to one value here, or in a place that the walk passes by."""
+    keywords = schema.keys() - _ANNOTATIONS - set(_TABLES)
+    return (
+        bool(keywords & _ENTANGLING)
+        or (bool(keywords & _REFERRING) and len(keywords) > 1)
+        or isinstance(schema.get("items"), list)
+        or not _WALKED_TARGET.fullmatch(str(schema.get("$ref", "#")))
+    )
 
 
 def _lists_its_keys(schema: dict[str, Any]) -> bool:

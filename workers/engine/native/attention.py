@@ -61,10 +61,12 @@ class NativeAttention:
         outputs = np.empty((*queries.shape[:2], values.shape[2]), np.float32)
         arrays = np.ascontiguousarray(queries.numpy()), keys.numpy(), values.numpy(), outputs
         vectors = 1 + keys.shape[2] + values.shape[2] + _BLOCK_KEYS
+        # Unlike numpy, torch aligns it to cache lines.
+        scratch = torch.zeros(torch.get_num_threads(), vectors, LANES, dtype=torch.float32)
         _attend(
             (*arrays, self._tiles[group], self._tiling.slots),
             (float(rule.scale), min(rule.window or _NO_WINDOW, _NO_WINDOW)),
-            torch.zeros(torch.get_num_threads(), vectors, LANES).numpy(),  # torch aligns it
+            scratch.numpy(),
         )
         return torch.from_numpy(outputs)
 

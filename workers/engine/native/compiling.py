@@ -7,24 +7,18 @@ from typing import Any
 import numba
 import torch
 
+from workers.engine.native.disk_cache import cached_njit
+
 Kernel = Callable[..., Any]
 
 # Only `prange` loops are spread; by default numba also spreads every array expression.
-_NOT_SPREAD = (
-    "comprehension",
-    "reduction",
-    "inplace_binop",
-    "setitem",
-    "numpy",
-    "stencil",
-    "fusion",
-)
+_NOT_SPREAD = "comprehension reduction inplace_binop setitem numpy stencil fusion"
 _caller = threading.local()
 
 
 def _share_threads_with_torch() -> None:
-    # This layer binds to the OpenMP library that torch has loaded. Two pools of threads would spin
-    # against each other between operations.
+    # This layer links to the system's libgomp, but its calls bind to torch's copy, whose symbols
+    # are global. Two pools of threads would spin against each other between operations.
     numba.config.THREADING_LAYER = "omp"
     threads = torch.get_num_threads()
     numba.get_num_threads()  # starts the layer, which sets OpenMP to all cores
@@ -48,8 +42,8 @@ def serial(function: Kernel) -> Kernel:
 
 def parallel(function: Kernel) -> Kernel:
     """A kernel to call from Python. It runs on as many threads as torch does."""
-    options = dict.fromkeys(_NOT_SPREAD, False)
-    compiled = numba.njit(function, parallel=options, nogil=True, cache=True)
+    options = dict.fromkeys(_NOT_SPREAD.split(), False)
+    compiled = cached_njit(function, parallel=options, nogil=True)
 
     def call(*arguments: Any) -> None:
         threads = torch.get_num_threads()

@@ -1,6 +1,7 @@
 """Decides whether this machine uses the native kernels. Importing it does not import numba."""
 
 import logging
+import os
 import platform
 import sys
 import time
@@ -19,6 +20,8 @@ _LEAST_SPEED_UP = 0.75
 
 @cache
 def native_kernels_pay() -> bool:
+    if os.environ.get("LOGPROBE_NATIVE_KERNELS") == "0":
+        return False
     if sys.platform != "linux" or platform.machine() != "x86_64":
         return False
     try:
@@ -26,7 +29,7 @@ def native_kernels_pay() -> bool:
 
         return NEEDED_FEATURES <= FEATURES and _speed_up() > _LEAST_SPEED_UP
     except Exception as error:
-        logger.warning("The native CPU kernels are not used.", exc_info=error)
+        logger.warning("The native CPU kernels are not used: %s", " ".join(str(error).split()))
         return False
 
 
