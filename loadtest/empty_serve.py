@@ -7,7 +7,9 @@ starts as it does for `logprobe serve`, and the benchmark's client takes the tim
 import argparse
 import asyncio
 import signal
+import statistics
 from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack
 from typing import Any
 
 from starlette.applications import Starlette
@@ -18,6 +20,8 @@ from starlette.routing import Route
 from loadtest import benchmark
 from loadtest.processes import free_port
 from serve_app import launcher, quiet_ray
+
+_TURNS = 10  # a machine's speed drifts, and should do so for both servers alike
 
 
 class Engine:
@@ -50,23 +54,39 @@ def _deploy() -> None:
     serve.run(serve.deployment(serve.ingress()(Ingress)).options(**options).bind(engine))
 
 
-async def _measure(port: int, requests: int) -> benchmark.Figures:
+async def _measure(port: int, requests: int, beside: str | None) -> dict[str, benchmark.Figures]:
     prompt = list(range(1000, 1000 + benchmark.CACHED_TOKENS))
-    async with benchmark.connect(f"http://127.0.0.1:{port}") as http:
-        return await benchmark.cached_latency(http, "empty", prompt, requests)
+    async with AsyncExitStack() as cleanup:
+        empty = await cleanup.enter_async_context(benchmark.connect(f"http://127.0.0.1:{port}"))
+        if beside is None:
+            return {"empty": await benchmark.cached_latency(empty, "empty", prompt, requests)}
+        real = await cleanup.enter_async_context(benchmark.connect(beside))
+        model = (await real.get("/v1/models")).raise_for_status().json()["data"][0]["id"]
+        servers, each = {"empty": empty, "cached": real}, max(1, requests // _TURNS)
+        turns: dict[str, list[benchmark.Figures]] = {name: [] for name in servers}
+        for _ in range(_TURNS):
+            for name, http in servers.items():
+                turns[name].append(await benchmark.cached_latency(http, model, prompt, each))
+    return {
+        name: {key: statistics.median(turn[key] for turn in own) for key in own[0]}
+        for name, own in turns.items()
+    }
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m loadtest.empty_serve", description=__doc__)
     parser.add_argument("--requests", type=int, default=benchmark.CACHED_REQUESTS)
-    requests, port = max(1, parser.parse_args(arguments).requests), free_port()
+    parser.add_argument("--beside", metavar="URL", help="time this server too, taking turns")
+    options, port = parser.parse_args(arguments), free_port()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     quiet_ray.prepare()
     # The launcher's own steps, so that the two cannot come to differ.
     try:
         launcher._start_ray("127.0.0.1", port)
         _deploy()
-        print(benchmark.describe("empty", asyncio.run(_measure(port, requests))), flush=True)
+        results = asyncio.run(_measure(port, max(1, options.requests), options.beside))
+        for name, figures in results.items():
+            print(benchmark.describe(name, figures), flush=True)
     finally:
         launcher._stop_ray()
 

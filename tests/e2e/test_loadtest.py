@@ -27,8 +27,10 @@ def test_the_report_has_a_row_for_each_kind_of_request(server, tmp_path):
         assert f'"{row}"' in report.read_text()
 
 
-def test_the_empty_application_answers():
+def test_the_empty_application_answers(server):
     command = [sys.executable, "-m", "loadtest.empty_serve", "--requests=5"]
+    command.append(f"--beside={server.url}")
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=START_SECONDS)
     assert done.returncode == 0, done.stderr
-    assert re.search(r"^empty +median_ms [\d.]+, p90_ms [\d.]+$", done.stdout, re.MULTILINE)
+    timed = re.findall(r"^(\w+) +median_ms [\d.]+, p90_ms [\d.]+$", done.stdout, re.MULTILINE)
+    assert timed == ["empty", "cached"]
