@@ -1,4 +1,8 @@
+import os
 import signal
+
+# Before torch loads: threads that spin while they wait would starve the other lane of tests.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -13,6 +17,17 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Two lanes of about equal length, since a test of Ray spends half of its time waiting. Each
+    lane starts its servers once, and the two that use Ray overlap little."""
+    first = {"cluster", "engine"}
+    items.sort(key=lambda item: item.path.parent.name not in first)
+    for item in items:
+        lane = "models" if item.path.parent.name in ("engine", "e2e") else "serving"
+        item.add_marker(pytest.mark.xdist_group(lane))
 
 
 @pytest.fixture(scope="session")
