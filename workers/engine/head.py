@@ -23,7 +23,8 @@ from workers.errors import RequestError
 from workers.jobs import Ids, Views
 from workers.reports import Scores
 
-_CHUNK_BYTES = {"cpu": 24 << 20, "cuda": 256 << 20}
+# On CPU, twice as much fragments the heap: long echoes then need three times the memory.
+_CHUNK_BYTES = {"cpu": 12 << 20, "cuda": 256 << 20}
 
 
 @dataclass
