@@ -14,6 +14,7 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 loadtest: $(VENV)/.installed-dev
 	$(BIN)/python -m loadtest.run $(ARGS)

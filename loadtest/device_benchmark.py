@@ -22,12 +22,12 @@ import transformers
 from numpy.typing import NDArray
 
 from workers.engine.core import EngineCore
-from workers.engine.native.trial import native_kernels_pay
-from workers.engine.runner import ModelRunner
-from workers.engine.selection import build_runner
-from workers.engine.tasks import GenerationTask
-from workers.jobs import GenerationJob, Ids, Sampling, Views
-from workers.reports import Report
+from workers.engine.kernels.x86.trial import native_kernels_pay
+from workers.engine.runners.runner import ModelRunner
+from workers.engine.scheduling.tasks import GenerationTask
+from workers.engine.startup.selection import build_runner
+from workers.messages.jobs import GenerationJob, Ids, Sampling, Views
+from workers.messages.reports import Report
 from workers.text.vocabulary import Vocabulary
 
 # hidden size, feed-forward size, layers, heads, key-value heads, vocabulary
@@ -124,7 +124,7 @@ def matmul_ceiling(device: torch.device, dtype: torch.dtype) -> float:
     matrix = torch.randn(size, size, device=device, dtype=dtype)
     products: list[Callable[[torch.Tensor], torch.Tensor]] = [matrix.matmul]
     if matrix.is_cpu and dtype == torch.float32 and native_kernels_pay():
-        from workers.engine.native.linear import NativeLinear
+        from workers.engine.kernels.x86.linear import NativeLinear
 
         products.append(NativeLinear(matrix, None))  # the engine's own, often the faster
 
@@ -260,7 +260,7 @@ def main(arguments: list[str] | None = None) -> int:
 
     device = torch.device("cuda" if on_gpu else "cpu")
     if not on_gpu:
-        from workers.engine.cpu import configure_cpu  # a GPU machine may lack psutil
+        from workers.engine.startup.cpu import configure_cpu  # a GPU machine may lack psutil
 
         configure_cpu(None)
     model = build_model(parsed.size, device, getattr(torch, parsed.dtype))

@@ -19,7 +19,7 @@ from starlette.routing import Route
 
 from loadtest import benchmark
 from loadtest.processes import free_port
-from serve_app import launcher, quiet_ray
+from serve_app.cluster import launcher, quiet_ray
 
 _TURNS = 10  # a machine's speed drifts, and should do so for both servers alike
 

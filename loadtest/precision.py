@@ -16,9 +16,9 @@ import numpy as np
 from loadtest.device_benchmark import run_engine
 from workers.checkpoint import open_checkpoint
 from workers.engine.core import EngineCore
-from workers.engine.loading import load_runner
-from workers.options import ModelOptions
-from workers.reports import Scores
+from workers.engine.startup.loading import load_runner
+from workers.messages.options import ModelOptions
+from workers.messages.reports import Scores
 from workers.text.loading import load_tokenizer
 
 _PASSAGE_TOKENS = 256

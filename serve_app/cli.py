@@ -10,11 +10,11 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from serve_app import __version__
+from serve_app.client.score.flags import add_score_flags
 from serve_app.config_file import read_config
-from serve_app.score.flags import add_score_flags
 from serve_app.settings import ModelSettings, Settings
-from workers.errors import StartupError
-from workers.options import DEFAULT_MODEL
+from workers.messages.errors import StartupError
+from workers.messages.options import DEFAULT_MODEL
 
 _ADDRESS: dict[str, Any] = {"host": "127.0.0.1", "port": 8000}
 
@@ -66,7 +66,9 @@ def read_arguments(parsed: argparse.Namespace) -> tuple[Settings, str, int]:
 
 
 def _serve(parsed: argparse.Namespace) -> int:
-    from serve_app.launcher import serve_until_stopped  # other commands start without its imports
+    from serve_app.cluster.launcher import (
+        serve_until_stopped,  # other commands start without its imports
+    )
 
     try:
         serve_until_stopped(*read_arguments(parsed))
@@ -77,7 +79,7 @@ def _serve(parsed: argparse.Namespace) -> int:
 
 
 def _score(parsed: argparse.Namespace) -> int:
-    from serve_app.score.command import score
+    from serve_app.client.score.command import score
 
     return score(parsed)
 

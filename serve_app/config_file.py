@@ -6,7 +6,7 @@ from typing import Any
 import yaml
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from workers.errors import StartupError
+from workers.messages.errors import StartupError
 
 
 class _Arguments(BaseModel):

@@ -6,7 +6,7 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, SecretStr, model_validator
 
-from workers.options import ModelOptions
+from workers.messages.options import ModelOptions
 
 KEY_VARIABLE = "LOGPROBE_API_KEY"
 

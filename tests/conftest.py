@@ -1,5 +1,6 @@
 import os
 import signal
+from pathlib import Path
 
 # Before torch loads: threads that spin while they wait would starve the other lane of tests.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
@@ -19,14 +20,18 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def _folder(item):
+    return item.path.relative_to(Path(__file__).parent).parts[0]
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Two lanes of about equal length, since a test of Ray spends half of its time waiting. Each
     lane starts its servers once, and the two that use Ray overlap little."""
     first = {"cluster", "engine"}
-    items.sort(key=lambda item: item.path.parent.name not in first)
+    items.sort(key=lambda item: _folder(item) not in first)
     for item in items:
-        lane = "models" if item.path.parent.name in ("engine", "e2e") else "serving"
+        lane = "models" if _folder(item) in ("engine", "e2e") else "serving"
         item.add_marker(pytest.mark.xdist_group(lane))
 
 

@@ -7,8 +7,8 @@ from typing import Any
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import GatedRepoError, RevisionNotFoundError
 
-from workers.errors import StartupError
-from workers.options import ModelOptions
+from workers.messages.errors import StartupError
+from workers.messages.options import ModelOptions
 
 WINDOW_WITHOUT_POSITION_LIMIT = 2048
 _WINDOW_NAMES = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")

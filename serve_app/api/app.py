@@ -1,6 +1,8 @@
 """The Starlette application."""
 
 from dataclasses import replace
+from functools import partial
+from typing import Protocol
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -10,20 +12,27 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
 
-from serve_app import web
-from serve_app.api.access import RequireKey
-from serve_app.api.backlog import MeteredWorkers, RequestBacklog
-from serve_app.api.endpoint import EndpointApp, json_response
-from serve_app.api.errors import openai_error
-from serve_app.api.metrics import CONTENT_TYPE, Metrics
-from serve_app.api.request_log import RequestLog, current_request
+from serve_app.api.http.access import RequireKey
+from serve_app.api.http.backlog import MeteredWorkers, RequestBacklog
+from serve_app.api.http.endpoint import Endpoint, EndpointApp, json_response
+from serve_app.api.http.errors import openai_error
+from serve_app.api.http.metrics import CONTENT_TYPE, Metrics
+from serve_app.api.http.request_log import RequestLog, current_request
+from serve_app.api.pipeline.service import Service
 from serve_app.api.routes import endpoints
-from serve_app.api.service import Service
 from serve_app.settings import Settings, key_from_environment
-from workers.errors import RequestError
+from workers.messages.errors import RequestError
 
 
-def create_app(service: Service, metrics: Metrics | None = None) -> Starlette:
+class Pages(Protocol):
+    """What is served beside the API, for people to read."""
+
+    def routes(self, endpoints: list[Endpoint]) -> list[BaseRoute]: ...
+
+    def is_public(self, path: str) -> bool: ...
+
+
+def create_app(service: Service, pages: Pages, metrics: Metrics | None = None) -> Starlette:
     settings, metrics = service.settings, metrics or Metrics()
     models = {
         name: replace(model, workers=MeteredWorkers(model, settings.max_backlog_tokens, metrics))
@@ -42,15 +51,17 @@ def create_app(service: Service, metrics: Metrics | None = None) -> Starlette:
         for endpoint in table
         for path in endpoint.paths
     ]
-    routes += [Route("/metrics", scrape), *web.routes(table)]
+    routes += [Route("/metrics", scrape), *pages.routes(table)]
     return Starlette(
         routes=routes,
-        middleware=_middleware(settings, metrics, routes),
+        middleware=_middleware(settings, metrics, routes, pages),
         exception_handlers={HTTPException: _no_such_route},
     )
 
 
-def _middleware(settings: Settings, metrics: Metrics, routes: list[BaseRoute]) -> list[Middleware]:
+def _middleware(
+    settings: Settings, metrics: Metrics, routes: list[BaseRoute], pages: Pages
+) -> list[Middleware]:
     """Outermost first. A browser sends its preflight without the key, so CORS precedes it."""
     layers = [Middleware(RequestLog, metrics, errors_only=settings.log_requests == "errors")]
     if settings.allowed_origins:
@@ -65,12 +76,13 @@ def _middleware(settings: Settings, metrics: Metrics, routes: list[BaseRoute]) -
         )
     # On a cluster the settings were made on another node, perhaps without the variable.
     if key := settings.api_key or key_from_environment():
-        layers.append(Middleware(RequireKey, key.get_secret_value(), routes, _is_public))
+        is_public = partial(_is_public, pages)
+        layers.append(Middleware(RequireKey, key.get_secret_value(), routes, is_public))
     return layers
 
 
-def _is_public(path: str) -> bool:
-    return path == "/health" or web.is_public(path)
+def _is_public(pages: Pages, path: str) -> bool:
+    return path == "/health" or pages.is_public(path)
 
 
 async def _no_such_route(request: Request, raised: Exception) -> Response:

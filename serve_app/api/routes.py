@@ -1,7 +1,16 @@
 """The table of routes."""
 
-from serve_app.api import chat, choices, completions, decisions, llamacpp, models, tgi, tokenizer
-from serve_app.api.endpoint import Endpoint
+from serve_app.api.dialects import (
+    chat,
+    choices,
+    completions,
+    decisions,
+    llamacpp,
+    models,
+    tgi,
+    tokenizer,
+)
+from serve_app.api.http.endpoint import Endpoint
 from serve_app.settings import Settings
 
 

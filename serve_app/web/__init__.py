@@ -7,7 +7,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import BaseRoute, Route
 
-from serve_app.api.endpoint import Endpoint
+from serve_app.api.http.endpoint import Endpoint
 from serve_app.web.openapi import describe
 
 _STATIC = Path(__file__).with_name("static")

@@ -8,7 +8,8 @@ from pydantic.json_schema import models_json_schema
 from starlette.routing import compile_path
 
 from serve_app import __version__
-from serve_app.api.endpoint import Endpoint, Json
+from serve_app.api.http.endpoint import Endpoint
+from serve_app.api.pipeline.entries import Json
 
 _DESCRIPTION = (
     "A language model's exact probabilities. `logprob` is always the model's own distribution, in "

@@ -11,7 +11,7 @@ import pytest
 from tests.support.http import assert_same
 from tests.support.local import local_server
 from tests.support.server import ROOT
-from workers.options import DEFAULT_MODEL
+from workers.messages.options import DEFAULT_MODEL
 
 PAGES = ["README.md", *(f"docs/{name}.md" for name in ("api", "choices", "compatibility", "score"))]
 

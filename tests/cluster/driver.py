@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 import psutil
 
 import serve_app
-from serve_app import quiet_ray
+from serve_app.cluster import quiet_ray
 from tests.support.server import ROOT
 
 APPLICATION = "logprobe"

@@ -8,10 +8,10 @@ import pytest
 
 from tests.cluster.driver import driven_cluster
 from tests.cluster.load import SCORING, Stream, check_scores, random_ids, scoring_load
-from tests.cluster.support import Scrape, open_request
 from tests.support.http import Api, free_port
 from tests.support.local import local_server
 from tests.support.server import wait_until
+from tests.support.serving import Scrape, open_request
 
 ROUTE = "/v1/completions"
 PAIR, ELASTIC = "engine-0", "engine-1"

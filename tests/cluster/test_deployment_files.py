@@ -6,11 +6,11 @@ from importlib.metadata import version
 import pytest
 import yaml
 
-from serve_app.launcher import check_gpus
-from serve_app.quiet_ray import FAST_ENVIRONMENT
+from serve_app.cluster.launcher import check_gpus
+from serve_app.cluster.quiet_ray import FAST_ENVIRONMENT
 from serve_app.settings import Settings
 from tests.support.server import ROOT
-from workers.errors import StartupError
+from workers.messages.errors import StartupError
 
 RAY_SERVICE = yaml.safe_load((ROOT / "deploy/rayservice.yaml").read_text())["spec"]
 CONFIGS = [

@@ -6,7 +6,7 @@ import pytest
 
 from serve_app.cli import create_parser, read_arguments
 from tests.support.server import assert_all_ended, launched, write_config
-from workers.errors import StartupError
+from workers.messages.errors import StartupError
 
 
 def failure_line(server):

@@ -18,9 +18,9 @@ import pytest
 import yaml
 
 from tests.cluster.load import SCORING, check_scores, random_ids
-from tests.cluster.support import Scrape
 from tests.support.http import Api, free_port
 from tests.support.server import ROOT, START_SECONDS, Server, assert_all_ended, running, wait_until
+from tests.support.serving import Scrape
 
 KEY = "wren-and-robin"
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from huggingface_hub.errors import ValidationError
 
-from tests.dialects.support import assert_best, best_ids, events, rows_for
+from tests.api.dialects.support import assert_best, best_ids, events, rows_for
 from tests.support.models import GPT2, SMOL
 from tests.support.oracle import assert_close, distributions, hf_tokenizer, token_logprobs
 

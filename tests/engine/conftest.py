@@ -4,9 +4,9 @@ import pytest
 
 from tests.support.models import tiny_model
 from workers.checkpoint import open_checkpoint
-from workers.engine.loading import load_model
-from workers.engine.selection import build_runner
-from workers.options import ModelOptions
+from workers.engine.startup.loading import load_model
+from workers.engine.startup.selection import build_runner
+from workers.messages.options import ModelOptions
 from workers.text.loading import load_tokenizer
 
 

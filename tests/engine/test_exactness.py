@@ -7,7 +7,7 @@ import torch
 from tests.support.bench import Bench, assert_reports_match, distinct_prefixes, job
 from tests.support.models import GPT2, SMOL
 from tests.support.oracle import assert_scores_match, distributions, eager_model, hf_tokenizer
-from workers.jobs import ChoicesJob, Question
+from workers.messages.jobs import ChoicesJob, Question
 
 TEXT = "The ferry left at dawn, and by noon the island's lighthouse was a thin white line astern."
 OTHER = "Seven plus five is twelve; def add(a, b): return a + b  # 🦉 naïve"

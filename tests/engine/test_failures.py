@@ -5,8 +5,8 @@ import torch
 
 from tests.support.bench import Bench, assert_reports_match, job
 from tests.support.models import tiny_model
-from workers.engine.selection import build_runner
-from workers.jobs import Sampling, StopRules
+from workers.engine.startup.selection import build_runner
+from workers.messages.jobs import Sampling, StopRules
 
 POISON = 400
 SHARED = [5, 6, 7, 8, 9, 10]

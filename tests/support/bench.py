@@ -6,9 +6,9 @@ import numpy as np
 
 from tests.support.oracle import assert_scores_match, distributions
 from workers.engine.core import EngineCore
-from workers.engine.tasks import ChoicesTask, GenerationTask
-from workers.jobs import ChoicesJob, GenerationJob, Sampling, Views
-from workers.reports import merge_reports
+from workers.engine.scheduling.tasks import ChoicesTask, GenerationTask
+from workers.messages.jobs import ChoicesJob, GenerationJob, Sampling, Views
+from workers.messages.reports import merge_reports
 from workers.text.vocabulary import Vocabulary
 
 GREEDY = Sampling(temperature=0)

@@ -7,11 +7,12 @@ from contextlib import contextmanager
 
 import uvicorn
 
+from serve_app import web
 from serve_app.api.app import create_app
-from serve_app.api.service import ServedModel, Service
+from serve_app.api.pipeline.service import ServedModel, Service
 from serve_app.settings import Settings
 from tests.support.http import Api, free_port
-from workers.engine.loading import load_engine
+from workers.engine.startup.loading import load_engine
 from workers.text.service import TextService
 
 
@@ -41,7 +42,7 @@ def local_server(model, port=None, model_settings=None, **settings):
     name, workers = settings.models[0].name, LocalWorkers(settings.models[0].options())
     served = ServedModel(name, workers.text.info, workers.engine.info, workers)
     port = port or free_port()
-    app = create_app(Service(settings, {name: served}))
+    app = create_app(Service(settings, {name: served}), web)
     server = uvicorn.Server(uvicorn.Config(app, host="127.0.0.1", port=port, log_level="warning"))
     thread = threading.Thread(target=server.run, daemon=True)
     thread.start()

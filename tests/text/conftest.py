@@ -3,7 +3,7 @@ from functools import cache
 import pytest
 
 from tests.support.models import GPT2, PYTHIA, SMOL
-from workers.options import ModelOptions
+from workers.messages.options import ModelOptions
 from workers.text.service import TextService
 
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from tests.support.models import GPT2, PYTHIA, SMOL
 from tests.support.oracle import hf_tokenizer
-from workers.errors import RequestError
+from workers.messages.errors import RequestError
 from workers.text.decoding import decode_prompt
 from workers.text.requests import Conversation, EncodeRequest
 

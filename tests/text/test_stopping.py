@@ -3,7 +3,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from workers.jobs import StopRules
+from workers.messages.jobs import StopRules
 from workers.text.stopping import TextStream
 from workers.text.vocabulary import Vocabulary
 

@@ -9,17 +9,17 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from workers.engine.head import Head, HeadResults
-from workers.engine.runner import Runner
-from workers.engine.sampler import no_token_allowed
-from workers.engine.scheduler import Scheduler
-from workers.engine.score_cache import ScoreCache
-from workers.engine.sequence import Sequence
-from workers.engine.step import Reading, Step
-from workers.engine.tasks import Task
-from workers.engine.tree import PrefixTree
-from workers.errors import RequestError
-from workers.reports import EngineStats, Report, Scores
+from workers.engine.head.head import Head, HeadResults
+from workers.engine.head.sampler import no_token_allowed
+from workers.engine.runners.runner import Runner
+from workers.engine.scheduling.scheduler import Scheduler
+from workers.engine.scheduling.score_cache import ScoreCache
+from workers.engine.scheduling.sequence import Sequence
+from workers.engine.scheduling.step import Reading, Step
+from workers.engine.scheduling.tasks import Task
+from workers.engine.scheduling.tree import PrefixTree
+from workers.messages.errors import RequestError
+from workers.messages.reports import EngineStats, Report, Scores
 
 logger = logging.getLogger(__name__)
 

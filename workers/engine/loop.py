@@ -8,11 +8,11 @@ import time
 from collections.abc import AsyncGenerator
 
 from workers.engine.core import EngineCore, Progress
-from workers.engine.grammar import GrammarCompiler
-from workers.engine.tasks import ChoicesTask, GenerationTask, Task
-from workers.errors import RequestError
-from workers.jobs import ChoicesJob, Job
-from workers.reports import EngineInfo, Report, merge_reports
+from workers.engine.grammar.compiler import GrammarCompiler
+from workers.engine.scheduling.tasks import ChoicesTask, GenerationTask, Task
+from workers.messages.errors import RequestError
+from workers.messages.jobs import ChoicesJob, Job
+from workers.messages.reports import EngineInfo, Report, merge_reports
 from workers.text.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)

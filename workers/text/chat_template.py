@@ -5,7 +5,7 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-from workers.errors import RequestError, StartupError
+from workers.messages.errors import RequestError, StartupError
 from workers.text.requests import Conversation
 
 # Arguments of transformers' own function: a caller may set template variables, not these.

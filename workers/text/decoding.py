@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from workers.jobs import Ids
+from workers.messages.jobs import Ids
 from workers.text.vocabulary import Vocabulary
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from tokenizers import Tokenizer
 
-from workers.jobs import Ids
+from workers.messages.jobs import Ids
 from workers.text.decoding import Prompt, character_offsets, character_starts, piece_starts
 from workers.text.vocabulary import Vocabulary
 

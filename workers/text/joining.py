@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from workers.errors import too_long
-from workers.jobs import Ids
+from workers.messages.errors import too_long
+from workers.messages.jobs import Ids
 from workers.text.decoding import Prompt
 from workers.text.encoding import Encoder
 

@@ -6,8 +6,8 @@ from typing import Any
 from transformers import AutoTokenizer
 
 from workers.checkpoint import Checkpoint
-from workers.errors import StartupError
-from workers.options import ModelOptions
+from workers.messages.errors import StartupError
+from workers.messages.options import ModelOptions
 from workers.text.vocabulary import Vocabulary, read_vocabulary
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from workers.jobs import Ids, Question
+from workers.messages.jobs import Ids, Question
 from workers.text.vocabulary import Vocabulary
 
 

@@ -3,9 +3,9 @@
 import numpy as np
 
 from workers.checkpoint import open_checkpoint
-from workers.errors import RequestError, too_long
-from workers.jobs import Ids, Question
-from workers.options import ModelOptions
+from workers.messages.errors import RequestError, too_long
+from workers.messages.jobs import Ids, Question
+from workers.messages.options import ModelOptions
 from workers.text.chat_template import ChatTemplate
 from workers.text.decoding import Prompt, decode_prompt
 from workers.text.encoding import Encoder

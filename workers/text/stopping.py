@@ -7,7 +7,7 @@ agree on where a generation stops, and the result cannot depend on how tokens we
 from bisect import bisect_right
 from dataclasses import dataclass, replace
 
-from workers.jobs import StopRules
+from workers.messages.jobs import StopRules
 from workers.text.decoding import Decoder
 from workers.text.vocabulary import Vocabulary
 

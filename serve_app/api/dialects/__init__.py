@@ -1,0 +1,1 @@
+"""One module for each route or dialect: its request, and its reply."""

@@ -1,0 +1,148 @@
+"""`POST /v1/completions`."""
+
+from dataclasses import dataclass, replace
+
+from pydantic import Field
+
+from serve_app.api.dialects.replies import envelope, generation_usage, render_each, stream_chunks
+from serve_app.api.fields.body import check_limit
+from serve_app.api.fields.generation import GenerationFields
+from serve_app.api.fields.prompts import RawPrompts, prompt_sources, resolve_prompts
+from serve_app.api.http.endpoint import Reply
+from serve_app.api.pipeline.entries import EntryWriter, Json, json_floats
+from serve_app.api.pipeline.generation import Piece
+from serve_app.api.pipeline.service import Service
+from workers.messages.errors import RequestError
+from workers.messages.reports import Scores
+
+
+class CompletionRequest(GenerationFields):
+    prompt: RawPrompts
+    max_tokens: int = Field(16, ge=0)
+    echo: bool = False
+    logprobs: int | None = Field(None, ge=0)
+    best_of: int | None = Field(None, ge=1)
+    add_special_tokens: bool = True
+
+    @property
+    def wants_logprobs(self) -> bool:
+        return self.logprobs is not None or self.asks_for_views or self.names_tokens
+
+
+async def complete(body: CompletionRequest, service: Service) -> Reply:
+    """Score and continue prompts."""
+    model = service.model(body.model)
+    check_limit(body.logprobs or 0, service.settings.max_top_logprobs, "logprobs")
+    samples, echo_scores = _sample_count(body, service), body.echo and body.wants_logprobs
+    template = await body.job_template(body.logprobs or 0, samples, echo_scores, model, service)
+    prompts = await resolve_prompts(
+        prompt_sources(body.prompt, service),
+        model,
+        service,
+        "prompt",
+        special_tokens=body.add_special_tokens,
+        offsets=body.echo or body.wants_logprobs,
+        keep_last=body.keep_last(model, body.max_tokens),
+    )
+    repeats_prompt = body.echo or body.return_token_ids
+    generation, entries = body.plan(
+        template, prompts, body.max_tokens, model, service, "prompt", repeats_prompt
+    )
+    writer = _ChoiceWriter(body, entries, service.settings.strict_openai)
+    head = envelope("cmpl", "text_completion", model)
+    if body.stream:
+        include_usage = body.stream_options.include_usage
+        return stream_chunks(generation, head, writer.chunk_choices, include_usage)
+    pieces = await generation.collect()
+    if samples > body.n:
+        pieces = _best_samples(pieces, samples, body.n)
+    choices = await render_each(pieces, writer.choice, generation.values_in(pieces))
+    return head | {"choices": choices, "usage": generation_usage(generation)}
+
+
+def _sample_count(body: CompletionRequest, service: Service) -> int:
+    if body.best_of is None:
+        return body.n
+    check_limit(body.best_of, service.settings.max_n, "best_of")
+    if body.best_of < body.n:
+        raise RequestError(f"`best_of` must be at least `n`, which is {body.n}.", "best_of")
+    if body.best_of > body.n and body.stream:
+        raise RequestError("`best_of` above `n` cannot be streamed.", "best_of")
+    return body.best_of
+
+
+def _best_samples(pieces: list[Piece], samples: int, keep: int) -> list[Piece]:
+    def logprob_per_token(piece: Piece) -> float:
+        return float(piece.scores["logprobs"].mean(dtype=float)) if len(piece.scores) else 0.0
+
+    best: list[Piece] = []
+    for start in range(0, len(pieces), samples):
+        best += sorted(pieces[start : start + samples], key=logprob_per_token, reverse=True)[:keep]
+    return [replace(piece, index=index) for index, piece in enumerate(best)]
+
+
+@dataclass(frozen=True)
+class _ChoiceWriter:
+    body: CompletionRequest
+    entries: EntryWriter
+    strict: bool
+
+    def choice(self, piece: Piece) -> Json:
+        body = self.body
+        echoes = body.echo and piece.is_first
+        choice: Json = {
+            "index": piece.index,
+            "text": piece.prompt.text + piece.text if echoes else piece.text,
+            "logprobs": self._logprobs(piece, echoes) if body.wants_logprobs else None,
+            "finish_reason": piece.finish_reason,
+        }
+        if not self.strict:
+            choice["stop_reason"] = body.stop_reason(piece.stopped_by)
+        if body.prompt_logprobs is not None and piece.prompt_scores is not None:
+            scores = piece.prompt_scores
+            choice["prompt_logprobs"] = self.entries.prompt_logprobs(scores, body.prompt_logprobs)
+        if body.return_token_ids:
+            choice["prompt_token_ids"] = piece.prompt.ids.tolist() if piece.is_first else None
+            choice["token_ids"] = piece.scores["ids"].tolist()
+        return choice
+
+    def chunk_choices(self, piece: Piece) -> list[Json]:
+        """An echoed prompt gets a chunk of its own."""
+        if not (self.body.echo and piece.is_first and piece.placed):
+            is_news = piece.is_first or piece.placed or piece.finish_reason
+            return [self.choice(piece)] if is_news else []
+        prompt = replace(
+            piece, scores=Scores.empty(), placed=[], finish_reason=None, stopped_by=None
+        )
+        return [self.choice(prompt), self.choice(replace(piece, is_first=False))]
+
+    def _logprobs(self, piece: Piece, echoes: bool) -> Json:
+        prompt, keys = piece.prompt, self.entries.spelling.keys
+        arrays: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+        content: list[Json] = []
+
+        def extend(scores: Scores, text_offsets: list[int], byte_offsets: list[int]) -> None:
+            arrays["tokens"] += map(keys.__getitem__, scores["ids"].tolist())
+            arrays["token_logprobs"] += json_floats(scores["logprobs"])
+            arrays["top_logprobs"] += self.entries.keyed_alternatives(scores)
+            arrays["text_offset"] += text_offsets
+            if self.body.asks_for_views:
+                content.extend(self.entries.entries(scores, text_offsets, byte_offsets))
+
+        if echoes:
+            assert piece.prompt_scores is not None
+            assert prompt.text_offsets is not None
+            assert prompt.byte_offsets is not None
+            first = int(prompt.ids[0])
+            for name, value in zip(arrays, (keys[first], None, None, 0), strict=True):
+                arrays[name].append(value)
+            content.append(self.entries.unscored_entry(first))
+            offsets = prompt.text_offsets[1:].tolist(), prompt.byte_offsets[1:].tolist()
+            extend(piece.prompt_scores, *offsets)
+        text_start, byte_start = len(prompt.text), prompt.byte_length
+        extend(
+            piece.scores,
+            [text_start + token.text_offset for token in piece.placed],
+            [byte_start + token.byte_offset for token in piece.placed],
+        )
+        return arrays | {"content": content} if self.body.asks_for_views else arrays

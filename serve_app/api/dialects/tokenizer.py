@@ -1,0 +1,118 @@
+"""`/tokenize`, `/detokenize` and `/tokenizer_info`, in both vLLM's and llama.cpp's spelling."""
+
+from serve_app.api.fields.body import Body, check_limit
+from serve_app.api.fields.messages import Messages, TemplateFields
+from serve_app.api.fields.prompts import TokenIds, check_ids
+from serve_app.api.pipeline.entries import Json
+from serve_app.api.pipeline.generation import check_reply_size
+from serve_app.api.pipeline.offload import off_loop_if_large
+from serve_app.api.pipeline.service import ServedModel, Service
+from workers.messages.errors import RequestError
+from workers.text.decoding import Prompt
+from workers.text.requests import Conversation, EncodeRequest
+
+_VALUES_PER_PIECE = 5
+_BYTES_PER_CHARACTER = 4  # at most, in UTF-8
+
+
+class TokenizeRequest(Body, TemplateFields):
+    model: str | None = None
+    prompt: str | None = None
+    messages: Messages | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+    return_offsets: bool = False
+    # llama.cpp
+    content: str | None = None
+    add_special: bool = False
+    with_pieces: bool = False
+
+    unsupported = {"parse_special": (True,), "tools": ([],), "chat_template": ()}  # noqa: RUF012
+
+
+class DetokenizeRequest(Body):
+    model: str | None = None
+    tokens: TokenIds
+
+
+async def tokenize(body: TokenizeRequest, service: Service) -> Json:
+    """Turn text or messages into token ids."""
+    model = service.model(body.model)
+    given = [name for name in ("prompt", "messages", "content") if getattr(body, name) is not None]
+    if len(given) != 1:
+        raise RequestError("Give exactly one of `prompt`, `messages` and `content`.", "prompt")
+    source: str | Conversation = body.prompt or body.content or ""
+    special = body.prompt is not None or body.add_special
+    if body.messages is not None:
+        source = body.conversation(body.messages)
+    request = EncodeRequest(
+        (source,),
+        given[0],
+        service.settings.max_text_chars,
+        special_tokens=special if body.add_special_tokens is None else body.add_special_tokens,
+        offsets=body.return_offsets,
+        model_input=False,
+    )
+    [prompt] = await model.workers.encode(request)
+    if body.return_offsets or body.with_pieces:
+        check_reply_size(_VALUES_PER_PIECE * len(prompt.ids), service, given[0])
+    return await off_loop_if_large(len(prompt.ids), lambda: _tokens_reply(prompt, body, model))
+
+
+def _tokens_reply(prompt: Prompt, body: TokenizeRequest, model: ServedModel) -> Json:
+    ids, names = prompt.ids.tolist(), model.spelling.names
+    if body.content is not None:
+        if not body.with_pieces:
+            return {"tokens": ids}
+        pieces = model.vocabulary.pieces
+        return {"tokens": [{"id": token, "piece": _text_or_bytes(pieces[token])} for token in ids]}
+    reply: Json = {
+        "count": len(ids),
+        "max_model_len": model.window,
+        "tokens": ids,
+        "token_strs": [names[token] for token in ids] if body.return_token_strs else None,
+    }
+    if prompt.text_offsets is not None and prompt.byte_offsets is not None:
+        places = zip(ids, prompt.text_offsets.tolist(), prompt.byte_offsets.tolist(), strict=True)
+        reply["pieces"] = [
+            {
+                "id": token,
+                "token": names[token],
+                "bytes": model.spelling.bytes[token],
+                "text_offset": text_offset,
+                "byte_offset": byte_offset,
+            }
+            for token, text_offset, byte_offset in places
+        ]
+    return reply
+
+
+def _text_or_bytes(piece: bytes) -> str | list[int]:
+    try:
+        return piece.decode()
+    except UnicodeDecodeError:
+        return list(piece)
+
+
+async def detokenize(body: DetokenizeRequest, service: Service) -> Json:
+    """Turn token ids into text."""
+    model = service.model(body.model)
+    check_limit(len(body.tokens), service.settings.max_text_chars, "tokens", "ids")
+    check_ids(body.tokens, model, "tokens")
+
+    def decode() -> str:
+        ids, pieces = body.tokens.tolist(), model.vocabulary.pieces
+        size = sum(len(pieces[token]) for token in ids)  # one id can spell a hundred bytes
+        limit = _BYTES_PER_CHARACTER * service.settings.max_text_chars
+        check_limit(size, limit, "tokens", "bytes of text")
+        return model.vocabulary.decode(ids)
+
+    text = await off_loop_if_large(len(body.tokens), decode)
+    return {"prompt": text, "content": text}
+
+
+async def tokenizer_info(parameters: dict[str, str], service: Service) -> Json:
+    """Give the tokenizer's special tokens and chat template."""
+    info = service.model(parameters.get("model")).tokenizer
+    names = ("eos_token", "bos_token", "pad_token", "chat_template")
+    return {name: getattr(info, name) for name in names}

@@ -1,0 +1,105 @@
+"""Reads and validates request bodies. Whatever is wrong with one becomes a `RequestError`."""
+
+import codecs
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+import orjson
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from workers.messages.errors import RequestError
+
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_MOST_FIELDS = 256
+_MOST_CONTAINERS = 2_500_000  # the most questions, each with the most choices as ids, fit
+
+
+class Fields(BaseModel):
+    """A JSON object in which null means absent."""
+
+    model_config = ConfigDict(allow_inf_nan=False, arbitrary_types_allowed=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, data: Any) -> Any:
+        if isinstance(data, dict):
+            return {name: value for name, value in data.items() if value is not None}
+        return data
+
+
+class Body(Fields):
+    """A request body, which knows the fields that it does not act on."""
+
+    # Fields that would change the result, with the values at which they would not.
+    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {}
+    without_effect: ClassVar[frozenset[str]] = frozenset()
+
+    @classmethod
+    def unknown_fields(cls, data: dict[str, Any]) -> list[str]:
+        """Also refuses unsupported fields that are set."""
+        unknown = []
+        for name, value in data.items():
+            if name in cls.model_fields or name in cls.without_effect:
+                continue
+            if name not in cls.unsupported:
+                unknown.append(name)
+            elif value is not None and value not in cls.unsupported[name]:
+                raise RequestError(
+                    f"`{name}` is not supported.", name, code="unsupported_parameter"
+                )
+        return unknown
+
+
+Schema = TypeVar("Schema", bound=BaseModel)
+
+
+def parse_object(body: bytes, max_depth: int) -> dict[str, Any]:
+    try:
+        if body.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            body = body.decode("utf-16").encode()
+        _check_structure(body, max_depth)
+        data = orjson.loads(body.removeprefix(codecs.BOM_UTF8))
+    except ValueError as error:
+        raise RequestError(f"The request body is not valid JSON: {error}.") from error
+    if not isinstance(data, dict):
+        raise RequestError("The request body must be a JSON object.")
+    if len(data) > _MOST_FIELDS:
+        raise RequestError(f"The request body has more fields than the limit of {_MOST_FIELDS}.")
+    return data
+
+
+def _check_structure(body: bytes, max_depth: int) -> None:
+    """Before parsing, since an empty array takes thirty times its size in memory."""
+    if body.count(b"[") + body.count(b"{") <= max_depth:
+        return
+    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
+    quotes = marks == ord('"')
+    brackets = marks[~(np.logical_xor.accumulate(quotes) | quotes)]
+    opens = (brackets == ord("[")) | (brackets == ord("{"))
+    if np.count_nonzero(opens) > _MOST_CONTAINERS:
+        raise RequestError(
+            f"The request body has more arrays and objects than the limit of {_MOST_CONTAINERS}."
+        )
+    depths = np.cumsum(opens.astype(np.int8) * 2 - 1, dtype=np.int32)
+    if depths.max(initial=0) > max_depth:
+        raise RequestError(f"The request body is nested deeper than the limit of {max_depth}.")
+
+
+def validate(schema: type[Schema], data: dict[str, Any]) -> Schema:
+    try:
+        return schema.model_validate(data)
+    except ValidationError as error:
+        first = error.errors(include_input=False, include_url=False)[0]
+        path = "".join(f"[{p}]" if isinstance(p, int) else f".{p[:64]}" for p in first["loc"])
+        param, reason = path.lstrip("."), first["msg"].removeprefix("Value error, ")[:300]
+        message = (
+            f"`{param}` is required." if first["type"] == "missing" else f"`{param}`: {reason}."
+        )
+        raise RequestError(message if param else f"{reason}.", param or None) from error
+
+
+def check_limit(count: int, limit: int, param: str, unit: str = "") -> None:
+    if count > limit:
+        amount = f"has {count} {unit}" if unit else f"is {count}"
+        raise RequestError(f"`{param}` {amount}; the limit is {limit}.", param)

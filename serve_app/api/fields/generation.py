@@ -1,0 +1,216 @@
+"""The request fields that completions and chat share, and the job that they describe."""
+
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar
+
+from pydantic import BeforeValidator, Field, PlainValidator
+
+from serve_app.api.fields.body import Fields, check_limit
+from serve_app.api.fields.grammar import ResponseFormat, StructuredOutputs, read_grammar
+from serve_app.api.fields.prompts import TokenIds, check_ids
+from serve_app.api.fields.views import ViewFields
+from serve_app.api.pipeline.entries import EntryWriter
+from serve_app.api.pipeline.generation import Generation, plan_generation
+from serve_app.api.pipeline.service import ServedModel, Service
+from workers.messages.errors import RequestError
+from workers.messages.jobs import GenerationJob, Sampling, StopRules, Views
+from workers.text.decoding import Prompt
+
+StopStrings = Annotated[
+    list[str],
+    Field(fail_fast=True),
+    BeforeValidator(
+        lambda value: [value] if isinstance(value, str) else value,
+        json_schema_input_type=str | list[str],
+    ),
+]
+
+
+def _parse_bias(value: Any) -> dict[int, float]:
+    if not isinstance(value, dict):
+        raise ValueError("must be an object from token ids to numbers")
+    for key, bias in value.items():
+        if not (key.isascii() and key.isdecimal() and len(key) < 12):
+            raise ValueError(f"{key[:40]!r} is not a token id")
+        if type(bias) not in (int, float) or abs(bias) > 100:
+            raise ValueError("each bias must be a number from -100 to 100")
+    return {int(key): float(bias) for key, bias in value.items()}
+
+
+LogitBias = Annotated[
+    dict[int, float], PlainValidator(_parse_bias, json_schema_input_type=dict[str, float])
+]
+
+
+class StreamOptions(Fields):
+    include_usage: bool = False
+
+
+class GenerationFields(ViewFields):
+    n: int = Field(1, ge=1)
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    temperature: float = Field(1, ge=0, le=100)
+    top_p: float = Field(1, ge=0, le=1)
+    top_k: int = Field(0, ge=-1)
+    min_p: float = Field(0, ge=0, le=1)
+    presence_penalty: float = Field(0, ge=-2, le=2)
+    frequency_penalty: float = Field(0, ge=-2, le=2)
+    repetition_penalty: float = Field(1, ge=0.01, le=100)
+    logit_bias: LogitBias = Field(default_factory=dict)
+    allowed_token_ids: TokenIds | None = None
+    seed: int | None = None
+    stop: StopStrings = Field(default_factory=list)
+    stop_token_ids: TokenIds | None = None
+    ignore_eos: bool = False
+    min_tokens: int = Field(0, ge=0)
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    post_sampling_probs: bool = False
+    truncate_prompt_tokens: int | None = Field(None, ge=-1)
+    prompt_logprobs: int | None = Field(None, ge=0)
+    logprob_token_ids: TokenIds | None = None
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+
+    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {
+        **dict.fromkeys(("tools", "functions", "bad_words", "documents", "lora"), ([],)),
+        **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
+        **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
+        **dict.fromkeys(("guided_whitespace_pattern", "guided_decoding_backend"), ()),
+        **dict.fromkeys(("audio", "web_search_options", "prompt_embeds", "chat_template"), ()),
+        **dict.fromkeys(("json_schema", "structural_tag", "logits_processors"), ()),
+        **dict.fromkeys(("suffix", "grammar"), ("",)),
+        **dict.fromkeys(("typical_p", "length_penalty", "repeat_penalty", "tfs_z"), (1,)),
+        **dict.fromkeys(("mirostat", "dry_multiplier", "xtc_probability", "top_a"), (0,)),
+        **dict.fromkeys(("use_beam_search", "echo"), (False,)),
+        "best_of": (1,),
+        "modalities": (["text"],),
+        "reasoning_effort": ("none",),
+        "verbosity": ("medium",),
+    }
+
+    @property
+    def asks_for_views(self) -> bool:
+        return super().asks_for_views or self.post_sampling_probs
+
+    @property
+    def names_tokens(self) -> bool:
+        return self.logprob_token_ids is not None and len(self.logprob_token_ids) > 0
+
+    def keep_last(self, model: ServedModel, max_tokens: int | None) -> int | None:
+        """How many of a prompt's last tokens to keep; -1 asks for as many as leave room."""
+        if self.truncate_prompt_tokens == 0:
+            raise RequestError(
+                "`truncate_prompt_tokens` must be -1 or at least 1.", "truncate_prompt_tokens"
+            )
+        if self.truncate_prompt_tokens == -1:
+            # A `max_tokens` as large as the window means "to its end", not "drop the prompt".
+            is_open_ended = max_tokens is None or max_tokens >= model.window
+            return model.window - (1 if is_open_ended else max_tokens or 0)
+        return self.truncate_prompt_tokens
+
+    async def job_template(
+        self, top_k: int, samples: int, echo: bool, model: ServedModel, service: Service
+    ) -> GenerationJob:
+        """The job without its prompts: all that can be refused before they are tokenised."""
+        settings = service.settings
+        check_limit(self.n, settings.max_n, "n")
+        views = await self.raw_views(top_k, self.top_p, model, service)
+        if self.logprob_token_ids is not None and len(self.logprob_token_ids):
+            named = self.logprob_token_ids
+            check_limit(len(named), settings.max_watch_tokens, "logprob_token_ids", "ids")
+            check_ids(named, model, "logprob_token_ids")
+            views = replace(views, named=tuple(dict.fromkeys(named.tolist())))
+        prompt_views = views if echo else None
+        if self.prompt_logprobs is not None:
+            check_limit(self.prompt_logprobs, settings.max_top_logprobs, "prompt_logprobs")
+            if self.stream:
+                raise RequestError("`prompt_logprobs` cannot be streamed.", "prompt_logprobs")
+            base = prompt_views or Views()
+            prompt_views = replace(base, top_k=max(base.top_k, self.prompt_logprobs), ranks=True)
+        return GenerationJob(
+            prompts=(),
+            max_tokens=(),
+            samples=samples,
+            prompt_views=prompt_views,
+            views=replace(views, post_sampling=self.post_sampling_probs),
+            sampling=self._sampling(model),
+            stops=self._stop_rules(model, service),
+            grammar=read_grammar(
+                self.response_format, self.structured_outputs, settings.max_grammar_bytes
+            ),
+            stream=self.stream,
+            salt=self.salt,
+        )
+
+    def plan(
+        self,
+        template: GenerationJob,
+        prompts: list[Prompt],
+        max_tokens: int | None,
+        model: ServedModel,
+        service: Service,
+        param: str,
+        repeats_prompt: bool = False,
+    ) -> tuple[Generation, EntryWriter]:
+        if max_tokens is not None and self.min_tokens > max_tokens:
+            raise RequestError(
+                f"`min_tokens` is {self.min_tokens}; the limit is `max_tokens`, {max_tokens}.",
+                "min_tokens",
+            )
+        spelling = model.id_spelling if self.return_tokens_as_token_ids else model.spelling
+        generation = plan_generation(
+            template, prompts, max_tokens, model, service, param, repeats_prompt
+        )
+        return generation, EntryWriter(spelling, template.views)
+
+    def _sampling(self, model: ServedModel) -> Sampling:
+        check_ids(list(self.logit_bias), model, "logit_bias")
+        allowed = None
+        if self.allowed_token_ids is not None:
+            if not len(self.allowed_token_ids):
+                raise RequestError("`allowed_token_ids` must not be empty.", "allowed_token_ids")
+            check_ids(self.allowed_token_ids, model, "allowed_token_ids")
+            allowed = tuple(set(self.allowed_token_ids.tolist()))
+        return Sampling(
+            temperature=self.temperature,
+            top_k=max(self.top_k, 0),
+            top_p=self.top_p,
+            min_p=self.min_p,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            repetition_penalty=self.repetition_penalty,
+            logit_bias=tuple(self.logit_bias.items()),
+            allowed_ids=allowed,
+            seed=self.seed,
+        )
+
+    def _stop_rules(self, model: ServedModel, service: Service) -> StopRules:
+        token_ids = frozenset() if self.ignore_eos else model.vocabulary.eos_ids
+        if self.stop_token_ids is not None:
+            check_ids(self.stop_token_ids, model, "stop_token_ids")
+            token_ids |= set(self.stop_token_ids.tolist())
+        return StopRules(
+            checked_stop_strings(self.stop, service),
+            token_ids,
+            self.min_tokens,
+            self.include_stop_str_in_output,
+            self.skip_special_tokens,
+        )
+
+    def stop_reason(self, stopped_by: str | int | None) -> str | int | None:
+        """The model's own end-of-text token is no reason to give, unless the request named it."""
+        if isinstance(stopped_by, int):
+            named = self.stop_token_ids is not None and stopped_by in self.stop_token_ids
+            return stopped_by if named else None
+        return stopped_by
+
+
+def checked_stop_strings(strings: list[str], service: Service) -> tuple[str, ...]:
+    check_limit(len(strings), service.settings.max_stop_strings, "stop", "strings")
+    longest = max(map(len, strings), default=0)
+    check_limit(longest, service.settings.max_stop_chars, "stop", "characters in one string")
+    return tuple(string for string in strings if string)

@@ -1,0 +1,111 @@
+"""Prompts in requests: their forms, and their way to token ids."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import PlainValidator
+
+from serve_app.api.fields.body import check_limit
+from serve_app.api.pipeline.offload import off_loop_if_large
+from serve_app.api.pipeline.service import ServedModel, Service
+from workers.messages.errors import RequestError, too_long
+from workers.messages.jobs import Ids
+from workers.text.decoding import Prompt, decode_prompt
+from workers.text.requests import Conversation, EncodeRequest
+
+Source = str | Conversation | Ids
+
+
+def parse_ids(value: Any) -> Ids:
+    if not isinstance(value, list) or not set(map(type, value)) <= {int}:
+        raise ValueError("must be a list of token ids")
+    try:
+        return np.array(value, np.int64)
+    except OverflowError:
+        raise ValueError("holds a number that is no token id") from None
+
+
+def parse_text_or_ids(value: Any) -> str | Ids:
+    if isinstance(value, str):
+        return value
+    if not isinstance(value, list) or not value or type(value[0]) is not int:
+        raise ValueError("must be text or a non-empty list of token ids")
+    return parse_ids(value)
+
+
+def _parse_prompts(value: Any) -> Any:
+    """Many prompts stay raw until their number has been checked."""
+    if isinstance(value, list) and value and isinstance(value[0], str | list):
+        return value
+    return [parse_text_or_ids(value)]
+
+
+TokenIds = Annotated[Ids, PlainValidator(parse_ids, json_schema_input_type=list[int])]
+TextOrIds = Annotated[
+    str | Ids, PlainValidator(parse_text_or_ids, json_schema_input_type=str | list[int])
+]
+RawPrompts = Annotated[
+    list[Any],
+    PlainValidator(
+        _parse_prompts, json_schema_input_type=str | list[str] | list[int] | list[list[int]]
+    ),
+]
+
+
+def prompt_sources(raw: list[Any], service: Service, param: str = "prompt") -> list[Source]:
+    check_limit(len(raw), service.settings.max_prompts, param, "prompts")
+    try:
+        return [p if isinstance(p, np.ndarray) else parse_text_or_ids(p) for p in raw]
+    except ValueError as error:
+        raise RequestError(f"`{param}`: each prompt {error}.", param) from error
+
+
+def check_ids(ids: Ids | Sequence[int], model: ServedModel, param: str) -> None:
+    if len(ids) and not 0 <= (low := np.min(ids)) <= (high := np.max(ids)) < len(model.vocabulary):
+        raise RequestError(
+            f"`{param}` has token id {low if low < 0 else high}; ids run from 0 to "
+            f"{len(model.vocabulary) - 1}.",
+            param,
+        )
+
+
+async def resolve_prompts(
+    sources: Sequence[Source],
+    model: ServedModel,
+    service: Service,
+    param: str,
+    *,
+    special_tokens: bool = True,
+    offsets: bool = False,
+    keep_last: int | None = None,
+) -> list[Prompt]:
+    """Model inputs that fit the window. Ids are used as given and need no tokenizer call."""
+    prompts: dict[int, Prompt] = {}
+    texts: dict[int, str | Conversation] = {}
+    for place, source in enumerate(sources):
+        if not isinstance(source, np.ndarray):
+            texts[place] = source
+            continue
+        ids = source if keep_last is None else source[-keep_last:]
+        if len(ids) > model.window:
+            raise too_long(len(ids), model.window, param)
+        check_ids(ids, model, param)
+        prompts[place] = Prompt(ids)
+    if offsets and prompts:
+        total = sum(len(prompt.ids) for prompt in prompts.values())
+        prompts = await off_loop_if_large(
+            total,
+            lambda: {at: decode_prompt(p.ids, model.vocabulary) for at, p in prompts.items()},
+        )
+    if texts:
+        request = EncodeRequest(
+            tuple(texts.values()),
+            param,
+            service.settings.max_text_chars,
+            special_tokens=special_tokens,
+            offsets=offsets,
+            keep_last=keep_last,
+        )
+        prompts |= zip(texts, await model.workers.encode(request), strict=True)
+    return [prompts[place] for place in range(len(sources))]

@@ -1,0 +1,1 @@
+"""What surrounds every route: access, deadlines, errors, logs and metrics."""

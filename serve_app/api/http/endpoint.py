@@ -1,0 +1,203 @@
+"""What all routes share: body, deadline, hang-ups, errors, and the JSON or event-stream reply."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack, aclosing, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import quote
+
+import orjson
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from serve_app.api.fields.body import Body, parse_object, validate
+from serve_app.api.http.errors import error_headers, openai_error
+from serve_app.api.http.request_log import HUNG_UP, current_request
+from serve_app.api.pipeline.entries import Json
+from serve_app.api.pipeline.service import Service
+from workers.messages.errors import RequestError
+
+logger = logging.getLogger(__name__)
+
+_LARGE_BODY = 256 << 10
+_IGNORED_FIELDS_CHARS = 1024
+
+
+@dataclass(frozen=True)
+class EventStream:
+    """Server-sent events, in batches that each leave as one write. The response begins with the
+    first batch, so an error before it still gets its own status."""
+
+    batches: AsyncGenerator[list[Json], None]
+    ends_with_done: bool = True
+
+
+Reply = Json | list[Any] | EventStream
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """A route. With a `schema` it takes POST, and `handler` gets the validated body; without, it
+    takes GET, and `handler` gets the path and query parameters."""
+
+    paths: tuple[str, ...]
+    handler: Callable[[Any, Service], Awaitable[Reply]]
+    schema: type[Body] | None = None
+    spell_error: Callable[[RequestError], Json] = openai_error
+
+    @property
+    def method(self) -> str:
+        return "GET" if self.schema is None else "POST"
+
+
+@dataclass(frozen=True)
+class EndpointApp:
+    endpoint: Endpoint
+    service: Service
+    backlog: AbstractContextManager[None] = field(default_factory=nullcontext)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        record = current_request()
+        record.route = self.endpoint.paths[0]
+        try:
+            async with asyncio.timeout(None) as hang_up:
+                with ExitStack() as cleanup:
+                    await self._answer(Request(scope, receive), send, hang_up, cleanup)
+        except TimeoutError:
+            record.status = HUNG_UP
+        except asyncio.CancelledError:  # Serve's way to tell of a hang-up
+            record.status = HUNG_UP
+            raise
+
+    async def _answer(
+        self, request: Request, send: Send, hang_up: asyncio.Timeout, cleanup: ExitStack
+    ) -> None:
+        deadline = asyncio.get_running_loop().time() + self.service.settings.request_timeout
+        headers: dict[str, str] = {}
+        takes_body = self.endpoint.schema is not None
+        try:
+            if takes_body:
+                cleanup.enter_context(self.backlog)
+            async with asyncio.timeout_at(deadline):
+                body = await self._read(request, headers)
+                if takes_body:
+                    # Serve would cancel the request itself, but a header turns that off.
+                    watcher = asyncio.create_task(_expire_on_disconnect(request.receive, hang_up))
+                    cleanup.callback(watcher.cancel)
+                reply = await self.endpoint.handler(body, self.service)
+                first = await anext(reply.batches) if isinstance(reply, EventStream) else []
+            if not isinstance(reply, EventStream):
+                response = json_response(reply, headers=headers)
+        except Exception as raised:
+            error = self._as_request_error(raised)
+            spelled = self.endpoint.spell_error(error)
+            response = json_response(spelled, error.status, error_headers(error))
+        else:
+            if isinstance(reply, EventStream):
+                async with aclosing(reply.batches):
+                    await self._stream(reply, first, headers, deadline, send)
+                return
+        await response(request.scope, request.receive, send)
+
+    async def _read(self, request: Request, headers: dict[str, str]) -> Any:
+        schema, settings = self.endpoint.schema, self.service.settings
+        if schema is None:
+            return {**request.query_params, **request.path_params}
+        raw = await _read_body(request, settings.max_body_bytes)
+
+        def parse() -> Body:
+            data = parse_object(raw, settings.max_json_depth)
+            if unknown := schema.unknown_fields(data):
+                if settings.strict_openai:
+                    name = unknown[0][:64]
+                    raise RequestError(f"Unknown field `{name}`.", name, code="unknown_parameter")
+                names = ", ".join(quote(name[:64], safe="") for name in unknown)
+                headers["x-ignored-fields"] = names[:_IGNORED_FIELDS_CHARS].strip()
+            return validate(schema, data)
+
+        return await asyncio.to_thread(parse) if len(raw) > _LARGE_BODY else parse()
+
+    async def _stream(
+        self,
+        stream: EventStream,
+        first: list[Json],
+        headers: dict[str, str],
+        deadline: float,
+        send: Send,
+    ) -> None:
+        headers |= {
+            "content-type": "text/event-stream; charset=utf-8",
+            "cache-control": "no-cache",
+            "x-accel-buffering": "no",
+        }
+        encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
+        await send({"type": "http.response.start", "status": 200, "headers": encoded})
+        events: list[Json] | None = first
+        ending = b""
+        while events is not None:
+            if events:
+                await send(
+                    {"type": "http.response.body", "body": _frame(events), "more_body": True}
+                )
+            try:
+                async with asyncio.timeout_at(deadline):
+                    events = await anext(stream.batches, None)
+            except Exception as raised:
+                error = self._as_request_error(raised)
+                current_request().status = error.status
+                ending = _frame([self.endpoint.spell_error(error)])
+                break
+        ending += b"data: [DONE]\n\n" if stream.ends_with_done else b""
+        await send({"type": "http.response.body", "body": ending})
+
+    def _as_request_error(self, error: Exception) -> RequestError:
+        if isinstance(error, RequestError):
+            return error
+        if isinstance(error, TimeoutError):
+            seconds = self.service.settings.request_timeout
+            message = f"The request was not finished within its deadline of {seconds:g} seconds."
+            return RequestError(message, status=503, code="deadline_exceeded")
+        logger.error("Request %s failed unexpectedly.", current_request().id, exc_info=error)
+        return RequestError(f"Internal error ({type(error).__name__}).", status=500)
+
+
+async def _expire_on_disconnect(receive: Receive, hang_up: asyncio.Timeout) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    hang_up.reschedule(0)
+
+
+def json_response(
+    content: object, status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
+    return Response(orjson.dumps(content), status, headers, media_type="application/json")
+
+
+def _frame(events: list[Json]) -> bytes:
+    text = b"".join(b"data: %b\n\n" % orjson.dumps(event) for event in events)
+    if text.isascii():
+        return text
+    # Clients that split lines as Python's str.splitlines does would cut an event at these.
+    for separator in "\x85\u2028\u2029":
+        text = text.replace(separator.encode(), b"\\u%04x" % ord(separator))
+    return text
+
+
+async def _read_body(request: Request, limit: int) -> bytes:
+    too_large = RequestError(f"The request body is over the limit of {limit} bytes.", status=413)
+    declared = request.headers.get("content-length", "")
+    if declared.isdecimal() and int(declared) > limit:
+        raise too_large
+    chunks, size = [], 0
+    try:
+        async for chunk in request.stream():
+            size += len(chunk)
+            if size > limit:
+                raise too_large
+            chunks.append(chunk)
+    except ClientDisconnect as error:
+        raise RequestError("The connection closed before the body was complete.") from error
+    return b"".join(chunks)

@@ -1,0 +1,1 @@
+"""The one path from a job to the pieces of a reply."""

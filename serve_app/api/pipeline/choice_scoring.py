@@ -1,0 +1,97 @@
+"""Scores questions' choices, for `/v1/choices` and `/v1/decisions`."""
+
+from contextlib import aclosing
+from dataclasses import dataclass, replace
+from itertools import islice
+
+import numpy as np
+from numpy.typing import NDArray
+
+from serve_app.api.pipeline.entries import MINUS_INFINITY
+from serve_app.api.pipeline.generation import check_reply_size
+from serve_app.api.pipeline.service import ServedModel, Service
+from workers.messages.errors import RequestError
+from workers.messages.jobs import ChoicesJob, Question
+from workers.messages.reports import Report, Scores
+from workers.text.requests import JoinedQuestion, JoinRequest, QuestionText
+
+# A very large request goes to the tokenizer in parts, so that it can be refused or cancelled early.
+_CHOICES_PER_CALL = 4096
+
+
+@dataclass(frozen=True)
+class ScoredQuestion:
+    question: Question
+    prompt_tail: str
+    reports: list[Report]  # one per choice
+
+    def scores(self, choice: int) -> Scores:
+        scores = self.reports[choice].scored
+        assert scores is not None
+        return scores
+
+    @property
+    def logprobs(self) -> NDArray[np.float64]:
+        totals = np.array(
+            [
+                report.bounds.lower
+                if report.bounds
+                else self.scores(at)["logprobs"].sum(dtype=float)
+                for at, report in enumerate(self.reports)
+            ]
+        )
+        return np.where(totals == -np.inf, MINUS_INFINITY, totals)
+
+
+def shares(logprobs: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Shares that stay right when the probabilities themselves underflow."""
+    weights: NDArray[np.float64] = np.exp(logprobs - logprobs.max())
+    normalised: NDArray[np.float64] = weights / weights.sum()
+    return normalised
+
+
+def token_counts(questions: list[ScoredQuestion]) -> tuple[int, int]:
+    """The tokens of all prompts (each once) and choices, and how many were not computed."""
+    asked = sum(len(q.question.context) + sum(map(len, q.question.choices)) for q in questions)
+    computed = sum(report.computed for question in questions for report in question.reports)
+    return asked, max(0, asked - computed)
+
+
+async def score_questions(
+    request: JoinRequest, template: ChoicesJob, model: ServedModel, service: Service
+) -> list[ScoredQuestion]:
+    per_token = template.views.values_per_token
+    check_reply_size(per_token * sum(len(q.choices) for q in request.questions), service, "choices")
+    joined: list[JoinedQuestion] = []
+    values = 0
+    for part in _parts(request.questions):
+        for question in await model.workers.join(replace(request, questions=part)):
+            _check_choices(question.question, template, model)
+            values += per_token * sum(map(len, question.question.choices))
+            joined.append(question)
+        check_reply_size(values, service, "choices")
+    job = replace(template, questions=tuple(question.question for question in joined))
+    async with aclosing(model.workers.run(job)) as batches:
+        reports = [report async for batch in batches for report in batch]
+    in_order = iter(sorted(reports, key=lambda report: report.index))
+    return [
+        ScoredQuestion(q.question, q.prompt_tail, list(islice(in_order, len(q.question.choices))))
+        for q in joined
+    ]
+
+
+def _parts(questions: tuple[QuestionText, ...]) -> list[tuple[QuestionText, ...]]:
+    size = max(1, _CHOICES_PER_CALL // max(len(question.choices) for question in questions))
+    return [questions[start : start + size] for start in range(0, len(questions), size)]
+
+
+def _check_choices(question: Question, template: ChoicesJob, model: ServedModel) -> None:
+    spellings = [tuple(choice.tolist()) for choice in question.choices]
+    pieces = model.vocabulary.pieces
+    if template.search and not all(pieces[token] for ids in spellings for token in ids):
+        raise RequestError(
+            'With `tokenizations: "all"`, every id of a choice must stand for text.', "choices"
+        )
+    events = map(model.vocabulary.join, spellings) if template.search else spellings
+    if len(set(events)) < len(spellings):
+        raise RequestError("`choices` has duplicates: two come to the same tokens.", "choices")

@@ -1,0 +1,146 @@
+"""The one path from a generation job to text and token reports, for every route and dialect."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import dataclass, field, replace
+
+from serve_app.api.pipeline.offload import off_loop_if_large
+from serve_app.api.pipeline.service import ServedModel, Service
+from workers.messages.errors import RequestError
+from workers.messages.jobs import GenerationJob
+from workers.messages.reports import Report, Scores, merge_reports
+from workers.text.decoding import Prompt
+from workers.text.stopping import PlacedToken, TextStream
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The next part of one sample; in a plain reply, all of it."""
+
+    index: int
+    prompt: Prompt
+    is_first: bool
+    prompt_scores: Scores | None  # in the first piece, from the prompt's second token on
+    scores: Scores  # of the generated tokens...
+    placed: list[PlacedToken]  # ...and their places in the generated text
+    finish_reason: str | None
+    stopped_by: str | int | None  # a stop string, or a stop or end-of-text id
+
+    @property
+    def text(self) -> str:
+        return "".join([token.text for token in self.placed])
+
+
+@dataclass
+class _Sample:
+    text: TextStream
+    held: Scores = field(default_factory=Scores.empty)
+
+
+class Generation:
+    def __init__(
+        self,
+        job: GenerationJob,
+        prompts: list[Prompt],
+        model: ServedModel,
+        values_per_prompt_token: int,
+    ) -> None:
+        self._values_per_prompt_token = values_per_prompt_token
+        self.job = job
+        self.prompts = prompts
+        self.model = model
+        self.prompt_tokens = sum(map(len, job.prompts))
+        self.completion_tokens = 0
+        self._computed = [0] * len(prompts)
+        self._samples: dict[int, _Sample] = {}
+
+    @property
+    def cached_tokens(self) -> int:
+        pairs = zip(self.job.prompts, self._computed, strict=True)
+        return sum(max(0, len(prompt) - computed) for prompt, computed in pairs)
+
+    def values_in(self, pieces: list[Piece]) -> int:
+        scored = sum(len(piece.prompt.ids) for piece in pieces if piece.is_first)
+        generated = sum(len(piece.placed) for piece in pieces)
+        per_token = self.job.views.values_per_token
+        return scored * self._values_per_prompt_token + generated * per_token
+
+    async def stream(self) -> AsyncGenerator[list[Piece], None]:
+        async with aclosing(self.model.workers.run(self.job)) as batches:
+            async for reports in batches:
+                yield [self._piece(report) for report in reports]
+
+    async def collect(self) -> list[Piece]:
+        """One whole piece per sample, in index order."""
+        async with aclosing(self.model.workers.run(self.job)) as batches:
+            reports = merge_reports([report async for batch in batches for report in batch])
+        reports.sort(key=lambda report: report.index)
+        tokens = sum(len(report.generated or ()) for report in reports)
+        return await off_loop_if_large(10 * tokens, lambda: list(map(self._piece, reports)))
+
+    def _piece(self, report: Report) -> Piece:
+        place, is_first = report.index // self.job.samples, report.index not in self._samples
+        if is_first:
+            self._samples[report.index] = _Sample(TextStream(self.model.vocabulary, self.job.stops))
+        sample, generated = self._samples[report.index], report.generated or Scores.empty()
+        finished = report.finish_reason is not None
+        placed = []
+        for count, token in enumerate(generated["ids"].tolist(), 1):
+            placed += sample.text.push(token, last=finished and count == len(generated))
+        scores = Scores.join([sample.held, generated])
+        sample.held = scores.rows(slice(len(placed), None))
+        self.completion_tokens += len(generated)
+        self._computed[place] += report.computed
+        if finished:
+            del self._samples[report.index]
+        return Piece(
+            report.index,
+            self.prompts[place],
+            is_first,
+            report.scored,
+            scores.rows(slice(len(placed))),
+            placed,
+            report.finish_reason,
+            sample.text.stopped_by,
+        )
+
+
+def plan_generation(
+    template: GenerationJob,
+    prompts: list[Prompt],
+    max_tokens: int | None,
+    model: ServedModel,
+    service: Service,
+    param: str,
+    repeats_prompt: bool = False,
+) -> Generation:
+    """Fit a job to the window and the reply limit. Without `max_tokens` it runs as far as both
+    allow. A reply that `repeats_prompt` grows with it, scored or not."""
+    lengths = [len(prompt.ids) for prompt in prompts]
+    if max_tokens != 0 and max(lengths) >= model.window:
+        raise RequestError(
+            f"`{param}` has {max(lengths)} tokens, which leaves no room to generate in the "
+            f"model's context window of {model.window}.",
+            param,
+            code="context_length_exceeded",
+        )
+    limit = service.settings.max_reported_values
+    views = template.prompt_views
+    per_prompt_token = int(repeats_prompt) if views is None else views.values_per_token
+    scored = sum(lengths) * template.samples * per_prompt_token
+    per_token = template.samples * template.views.values_per_token
+    if max_tokens is None:
+        max_tokens = max(1, (limit - scored) // (per_token * len(prompts)))
+    budgets = tuple(min(max_tokens, model.window - length) for length in lengths)
+    check_reply_size(scored + per_token * sum(budgets), service, param)
+    job = replace(template, prompts=tuple(prompt.ids for prompt in prompts), max_tokens=budgets)
+    return Generation(job, prompts, model, per_prompt_token)
+
+
+def check_reply_size(values: int, service: Service, param: str) -> None:
+    if values > (limit := service.settings.max_reported_values):
+        raise RequestError(
+            f"The reply could hold {values} values; the limit is {limit}. Send less in `{param}`, "
+            "or ask for fewer tokens or alternatives.",
+            param,
+        )

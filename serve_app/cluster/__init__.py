@@ -1,0 +1,1 @@
+"""All that the front knows of Ray: the launcher, the Serve graph, routing and scaling."""

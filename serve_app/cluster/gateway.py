@@ -1,0 +1,153 @@
+"""Calls to one model's tokenizer service and engine replicas, through Serve's handles."""
+
+import asyncio
+import contextlib
+import contextvars
+import os
+from collections.abc import Callable
+from typing import Any
+
+import grpc  # type: ignore[import-untyped]
+from ray.exceptions import ObjectLostError, RayActorError, RayTaskError, TaskCancelledError
+from ray.serve.exceptions import DeploymentUnavailableError
+from ray.serve.handle import DeploymentHandle
+
+from serve_app.dispatch.dispatcher import Attempts, Batches, Dispatcher, ReplicaLostError
+from serve_app.dispatch.placement import Ticket
+from serve_app.settings import ModelSettings
+from workers.messages.errors import ENGINE_STOPPED, ENGINE_UNAVAILABLE, RequestError
+from workers.messages.identity import MODEL_CHANGED, identity
+from workers.messages.jobs import Job
+from workers.messages.reports import EngineInfo, ReplicaState
+from workers.text.decoding import Prompt
+from workers.text.requests import EncodeRequest, JoinedQuestion, JoinRequest, TokenizerInfo
+
+Handle = DeploymentHandle[Any]
+
+_DEATHS = (RayActorError, ObjectLostError, TaskCancelledError, grpc.RpcError)
+_SURVEY_SECONDS = 5
+
+
+class Gateway:
+    def __init__(
+        self,
+        model: ModelSettings,
+        tokenizer: Handle,
+        engine: Handle,
+        on_retry: Callable[[], None],
+    ) -> None:
+        # gRPC handles are the faster kind, but unusable under their default cap of 4 MiB a message.
+        cap = int(os.environ.get("RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH", 0))
+        by_reference = cap < 1 << 30
+        transport: dict[str, Any] = {"_by_reference": by_reference}
+        if not by_reference:  # messages are plain data, which needs none of cloudpickle's slow care
+            transport |= {"request_serialization": "pickle", "response_serialization": "pickle"}
+        self._tokenizer: Any = tokenizer.options(**transport)
+        self._engine: Any = engine.options(**transport)
+        self._encode, self._join = self._tokenizer.encode, self._tokenizer.join
+        self._run = self._engine.options(method_name="run", stream=True)
+        self._identity = identity(model)
+        self._most_replicas = model.most_replicas
+        self._on_retry = on_retry
+
+    async def connect(self) -> tuple[TokenizerInfo, EngineInfo]:
+        """Comes before any other call. During an update it waits for the new model's replicas."""
+        tokenizer, engine = await asyncio.gather(
+            self._describe(self._tokenizer), self._describe(self._engine)
+        )
+        self._dispatcher = Dispatcher(self._send, self._most_replicas, engine.slots, self._on_retry)
+        return tokenizer, engine
+
+    async def encode(self, request: EncodeRequest) -> list[Prompt]:
+        prompts: list[Prompt] = await self._call(self._encode, request)
+        return prompts
+
+    async def join(self, request: JoinRequest) -> list[JoinedQuestion]:
+        questions: list[JoinedQuestion] = await self._call(self._join, request)
+        return questions
+
+    def run(self, job: Job) -> Batches:
+        return self._dispatcher.run(job)
+
+    async def states(self) -> list[ReplicaState]:
+        return await survey(self._engine, "state")
+
+    async def _describe(self, deployment: Any) -> Any:
+        while True:
+            try:
+                return await self._call(deployment.describe)
+            except RequestError as error:
+                if error.code != MODEL_CHANGED:
+                    raise
+            await asyncio.sleep(0.5)
+
+    async def _call(self, method: Any, *arguments: object) -> Any:
+        attempts = Attempts(self._on_retry)
+        while True:
+            response = _apart(method.remote, *arguments, self._identity)
+            try:
+                answer = await response
+            except BaseException as error:
+                _cancel(response)
+                await attempts.after(_as_loss(error))
+                continue
+            if isinstance(answer, RequestError):
+                raise answer
+            return answer
+
+    async def _send(self, job: Job, ticket: Ticket | None) -> Batches:
+        routing = {} if ticket is None else {"ticket": ticket}
+        response = _apart(self._run.remote, job, self._identity, **routing)
+        try:
+            async for reports in response:
+                if isinstance(reports, RequestError):
+                    raise reports
+                yield reports
+        except BaseException as error:
+            _cancel(response)  # leaving the loop does not tell the replica
+            raise _as_loss(error) from error
+
+
+async def survey(deployment: Handle, method: str) -> list[Any]:
+    """The answers of the replicas that run now. Nothing is queued, so none is started for it."""
+    try:
+        # The public `results_async` has one time limit, and drops every answer if one is late.
+        calls = await deployment.broadcast(method)._fetch_replica_results_async()
+    except DeploymentUnavailableError:
+        return []
+    waits = [asyncio.wait_for(call.get_async(), _SURVEY_SECONDS) for call in calls]
+    answers = await asyncio.gather(*waits, return_exceptions=True)
+    return [answer for answer in answers if not isinstance(answer, BaseException)]
+
+
+def _apart(remote: Callable[..., Any], *arguments: object, **keywords: object) -> Any:
+    """Calls made in one request's context share an id, and a router that matches calls by their
+    id would leave all but one waiting."""
+    return contextvars.Context().run(remote, *arguments, **keywords)
+
+
+def _cancel(response: Any) -> None:
+    # A call that has failed raises its error again here.
+    with contextlib.suppress(Exception):
+        response.cancel()
+        # Serve misses a call that was assigned in this turn of the loop; it would stay open.
+        assignment = response._replica_result_future
+        if assignment.done() and not assignment.cancelled():
+            assignment.result().cancel()
+
+
+def _as_loss(error: BaseException) -> ReplicaLostError:
+    """Raises any error that another replica would not mend."""
+    if isinstance(error, RequestError) and error.code in (ENGINE_STOPPED, ENGINE_UNAVAILABLE):
+        return ReplicaLostError(refused=error.code == ENGINE_UNAVAILABLE)
+    if isinstance(error, DeploymentUnavailableError):
+        raise RequestError("The model has failed to start.", status=503) from error
+    task = asyncio.current_task()
+    if task is not None and task.cancelling():
+        raise error
+    # gRPC reports a call that a closing replica dropped as if this task had been cancelled.
+    if isinstance(error, (*_DEATHS, asyncio.CancelledError)) and not isinstance(
+        error, RayTaskError
+    ):
+        return ReplicaLostError()
+    raise error

@@ -1,0 +1,71 @@
+"""The ingress deployment: the HTTP API, wired to the other deployments' handles."""
+
+import asyncio
+import logging
+from typing import Any
+
+from prometheus_client.core import Metric
+from ray import serve
+from ray.serve.context import _get_global_client
+from starlette.types import ASGIApp
+
+from serve_app import web
+from serve_app.api.app import create_app
+from serve_app.api.http.metrics import Metrics, engine_series
+from serve_app.api.pipeline.service import ServedModel, Service
+from serve_app.cluster.gateway import Gateway, Handle, survey
+from serve_app.settings import Settings, exposure_warning
+from workers.messages.reports import EngineInfo
+
+logger = logging.getLogger(__name__)
+
+
+class Ingress:
+    async def __init__(  # type: ignore[misc]  # Serve awaits constructors
+        self, settings: Settings, workers: dict[str, tuple[Handle, Handle]]
+    ) -> None:
+        _log_to_stderr()
+        client: Any = _get_global_client()
+        if warning := exposure_warning(client.http_config.host or "", settings):
+            logger.warning(warning)
+        context = serve.get_replica_context()
+        self._metrics = Metrics(context.replica_id.unique_id, self._collect_all)
+        self._peers = None
+        if settings.max_ingress_replicas > 1:
+            self._peers = serve.get_deployment_handle(context.deployment, context.app_name)
+        self._gateways = {
+            model.name: Gateway(
+                model, *workers[model.name], self._metrics.retries.labels(model.name).inc
+            )
+            for model in settings.models
+        }
+        facts = await asyncio.gather(*(gateway.connect() for gateway in self._gateways.values()))
+        models = {
+            name: ServedModel(name, *pair, gateway)
+            for (name, gateway), pair in zip(self._gateways.items(), facts, strict=True)
+        }
+        self._service = Service(settings, models)
+
+    def __serve_build_asgi_app__(self) -> ASGIApp:
+        return create_app(self._service, web, self._metrics)
+
+    async def describe(self) -> dict[str, EngineInfo]:
+        return {name: model.engine for name, model in self._service.models.items()}
+
+    async def own_metrics(self) -> list[Metric]:
+        return self._metrics.own()
+
+    async def _collect_all(self) -> list[Metric]:
+        states = await asyncio.gather(*(gateway.states() for gateway in self._gateways.values()))
+        ingresses = await survey(self._peers, "own_metrics") if self._peers is not None else []
+        families = [family for own in ingresses or [self._metrics.own()] for family in own]
+        return families + engine_series(dict(zip(self._gateways, states, strict=True)))
+
+
+def _log_to_stderr() -> None:
+    """Ray keeps a replica's stderr in its log files, and relays it to the terminal."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    package = logging.getLogger("serve_app")
+    package.handlers, package.propagate = [handler], False
+    package.setLevel(logging.INFO)

@@ -1,0 +1,1 @@
+"""A job on its way to the engine's replicas: placement, splitting and retries."""

@@ -1,0 +1,129 @@
+"""Chooses the replica for a job: the one that has its prefix, unless that one is overloaded.
+
+Replicas are not asked. An ingress remembers what it sent where, as hashes of prefixes at a few
+lengths, and how much of that work is unfinished.
+"""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from serve_app.dispatch.splitting import SMALLEST_PART, Part
+from workers.messages.jobs import Ids
+
+_SAMPLED_PROMPTS = 16
+_SHORTEST_PREFIX = 16
+# A smaller share of the prompt, such as a chat template's opening, is cheap to have everywhere.
+_WORTH_FOLLOWING = 0.25
+
+
+@dataclass
+class _Replica:
+    prefixes: OrderedDict[int, int] = field(default_factory=OrderedDict)  # least recent first
+    remembered: int = 0  # tokens that `prefixes` stand for
+    load: int = 0  # tokens of unfinished work
+
+
+class Placer:
+    def __init__(self, slots: int) -> None:
+        self.lock = threading.Lock()  # by default Serve runs its routers on another thread
+        self._slots = slots
+        self._replicas: dict[str, _Replica] = {}
+
+    def ticket(
+        self, part: Part, prompts: Sequence[Ids], salt: str, avoid: Collection[str] = ()
+    ) -> "Ticket":
+        step = -(-len(part.places) // _SAMPLED_PROMPTS)
+        sampled = (prompts[place] for place in part.places[::step])
+        prefixes = dict(pair for prompt in sampled for pair in _prefixes(prompt, salt))
+        return Ticket(self, part, prefixes, avoid)
+
+    def replicas(self, names: Sequence[str]) -> dict[str, _Replica]:
+        """Also forgets replicas that have left."""
+        self._replicas = {name: self._replicas.get(name) or _Replica() for name in names}
+        return self._replicas
+
+    def remember(self, replica: _Replica, prefixes: dict[int, int]) -> None:
+        # Longest first, so that a prefix outlives its continuations, as in the engine's tree.
+        for prefix, tokens in reversed(prefixes.items()):
+            replica.remembered += tokens - replica.prefixes.pop(prefix, 0)
+            replica.prefixes[prefix] = tokens
+        while replica.remembered > self._slots:
+            replica.remembered -= replica.prefixes.popitem(last=False)[1]
+
+
+class Ticket:
+    """Travels with one call as far as the router, and holds its share of a replica's load."""
+
+    def __init__(
+        self, placer: Placer, part: Part, prefixes: dict[int, int], avoid: Collection[str]
+    ) -> None:
+        self.replica = ""
+        self._placer = placer
+        self._part = part
+        self._prefixes = prefixes
+        self._avoid = avoid
+        self._tokens = max(sum(prefixes.values()), 1)
+        self._known: dict[str, _Replica] = {}
+        self._booking: tuple[_Replica, int] | None = None
+        self._is_closed = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+    def choose(self, names: Sequence[str]) -> str:
+        """Books at once: the next call is placed before this one has been accepted."""
+        with self._placer.lock:
+            self._unbook()
+            self._known = replicas = self._placer.replicas(names)
+            names = [name for name in names if name not in self._avoid] or names
+            held = {name: self._held(replicas[name]) for name in names}
+            idlest = min(names, key=lambda name: (replicas[name].load, replicas[name].remembered))
+            warmest = min(names, key=lambda name: (-held[name], replicas[name].load))
+            saved = held[warmest] - held[idlest]
+            is_overloaded = replicas[warmest].load - replicas[idlest].load >= max(
+                SMALLEST_PART, 2 * saved
+            )
+            stays = saved >= _WORTH_FOLLOWING * self._tokens and not is_overloaded
+            self._book(warmest if stays else idlest)
+            return self.replica
+
+    def accepted_by(self, name: str) -> None:
+        with self._placer.lock:
+            if name != self.replica and name in self._known:
+                self._unbook()
+                self._book(name)
+
+    def close(self) -> None:
+        with self._placer.lock:
+            self._unbook()
+            self._is_closed = True
+
+    def _book(self, name: str) -> None:
+        self.replica, replica = name, self._known[name]
+        if not self._is_closed:
+            missing = 1 - self._held(replica) / self._tokens
+            work = 1 + round(self._part.shareable * missing) + self._part.own
+            replica.load += work
+            self._placer.remember(replica, self._prefixes)
+            self._booking = replica, work
+
+    def _unbook(self) -> None:
+        if self._booking is not None:
+            replica, work = self._booking
+            replica.load -= work
+            self._booking = None
+
+    def _held(self, replica: _Replica) -> int:
+        return sum(size for prefix, size in self._prefixes.items() if prefix in replica.prefixes)
+
+
+def _prefixes(prompt: Ids, salt: str) -> Iterator[tuple[int, int]]:
+    """(hash, tokens since the last) at lengths that grow by a quarter, so that they are few."""
+    chain, start, stop = hash(salt), 0, _SHORTEST_PREFIX
+    while stop <= len(prompt):
+        chain = hash((chain, prompt[start:stop].tobytes()))
+        yield chain, stop - start
+        start, stop = stop, stop + max(_SHORTEST_PREFIX, stop // 4)

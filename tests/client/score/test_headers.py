@@ -1,0 +1,43 @@
+"""Files in which a row or a title looks like the header."""
+
+import httpx
+import pytest
+
+from serve_app.client.score.client import _read_reply
+from serve_app.client.score.errors import BadRowError, ScoreError
+from serve_app.client.score.source import Source
+from serve_app.client.score.tables import Table
+
+
+@pytest.fixture
+def read(tmp_path):
+    def rows(data, encoding=None):
+        (tmp_path / "rows.csv").write_bytes(data)
+        with (tmp_path / "rows.csv").open("rb") as file:
+            table = Table.find(Source("rows.csv", file, encoding), ["text"], None)
+            return [record.fields for record in table.records()]
+
+    return rows
+
+
+def test_a_row_that_holds_the_columns_name_is_no_header(read):
+    with pytest.raises(ScoreError, match="no header"):
+        read(b"id,type,body\n1,text,hello\n2,image,bye\n")
+
+
+def test_a_title_that_is_the_columns_name_is_no_header(read):
+    assert read(b"Text\n\nid;text\n1;hello\n") == [{"id": "1", "text": "hello"}]
+
+
+def test_one_column_keeps_a_row_that_equals_its_name(read):
+    assert [row["text"] for row in read(b"text\ncat\ntext\ndog\n")] == ["cat", "text", "dog"]
+
+
+def test_utf_16_without_a_mark_needs_its_byte_order(read):
+    with pytest.raises(ScoreError, match="utf-16-le"):
+        read("text\n你好".encode("utf-16-le"), "utf-16")
+
+
+def test_a_nan_spoils_only_its_row():
+    with pytest.raises(BadRowError, match="NaN"):
+        _read_reply(httpx.Response(500, json={"error": {"message": "NaN", "code": "not_finite"}}))

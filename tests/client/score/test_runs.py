@@ -1,0 +1,210 @@
+"""A run as a whole: its load on the server, its memory, the terminal, and resuming."""
+
+import json
+import os
+import pty
+import signal
+import subprocess
+import sys
+import termios
+import threading
+from contextlib import suppress
+
+import pytest
+
+from serve_app.client.score import client
+from tests.support.http import assert_same, free_port
+from tests.support.server import ROOT, wait_until
+
+ROWS = "".join(f'{{"id": {n}, "text": "{"" if n == 2 else f"wren {n}"}"}}\n' for n in range(40))
+FULL = {"error": {"message": "Full."}}
+
+
+def start(url, *arguments, before=("-m", "serve_app"), **options):
+    command = [sys.executable, *before, "score", "--url", url, *map(str, arguments)]
+    return subprocess.Popen(command, cwd=ROOT, **options)
+
+
+def scoring(relay):
+    return [request for request in relay.requests if request.path == "/v1/choices"]
+
+
+def read_rows(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def test_batches_overlap_and_come_back_in_order(score, write, relay):
+    together = threading.Barrier(4, timeout=60)
+
+    def hold_until_four_are_here(request):
+        if request.path == "/v1/choices":
+            together.wait()
+
+    relay.intercept = hold_until_four_are_here
+    outcome = score(write("rows.jsonl", ROWS), "--batch-size", 5, url=relay.url)
+    assert [row["id"] for row in outcome.rows] == list(range(40))
+    assert (len(scoring(relay)), len(relay.requests)) == (8, 10)
+
+
+def test_a_full_server_is_waited_for(score, write, relay, monkeypatch):
+    pauses, sleep = [], client.asyncio.sleep
+    this_thread = threading.current_thread()
+
+    def note_pause(seconds):
+        if threading.current_thread() is not this_thread:
+            return sleep(seconds)
+        pauses.append(seconds)
+        return sleep(0)
+
+    monkeypatch.setattr(client.asyncio, "sleep", note_pause)
+    answers = [None, None, *[(429, {"Retry-After": "7"}, FULL)] * 9, (503, {}, FULL), None]
+    relay.intercept = lambda _: answers.pop(0)
+    outcome = score(write("rows.txt", "yes\nno"), url=relay.url)
+    assert (outcome.status, len(outcome.rows)) == (0, 2)
+    assert [pause for pause in pauses if pause] == [7] * 9 + [1]
+
+
+def test_the_key_is_sent_and_a_refusal_is_explained(score, relay, monkeypatch):
+    def guard(request):
+        if request.headers["authorization"] != "Bearer wren":
+            return 401, {}, {"error": {"message": "Wrong key."}}
+        return None
+
+    relay.intercept = guard
+    assert "Wrong key. Give --api-key" in score("yes", url=relay.url).err
+    assert score("yes", "--api-key", "wren", url=relay.url + "/v1/").status == 0
+    monkeypatch.setenv("LOGPROBE_API_KEY", "wren")
+    assert score("yes", url=relay.url).status == 0
+
+
+def test_no_server(score):
+    outcome = score("yes", url=f"127.0.0.1:{free_port()}")
+    assert outcome.status == 2
+    assert "Is `logprobe serve` running" in outcome.err
+
+
+@pytest.mark.parametrize(("how", "status"), [(signal.SIGKILL, -9), (signal.SIGINT, 130)])
+def test_a_killed_run_resumes(score, write, relay, tmp_path, how, status):
+    file, output, release = write("rows.jsonl", ROWS), tmp_path / "out.jsonl", threading.Event()
+
+    def hold_the_third_batch(request):
+        if "wren 10" in str(request.body):
+            release.wait(120)
+
+    relay.intercept = hold_the_third_batch
+    with start(relay.url, file, "-o", output, "--batch-size", 5) as process:
+        try:
+            wait_until(lambda: output.exists() and output.read_text().count("\n") == 10)
+            assert "Another run is writing" in score(file, "-o", output).err
+            process.send_signal(how)
+            assert process.wait(60) == status
+        finally:
+            process.kill()
+            release.set()
+    with output.open("a") as torn:
+        torn.write('{"id":10,"text":"wr')
+    resumed = score(file, "-o", output, "--batch-size", 100, url=relay.url)
+    assert resumed.status == 1, "the bad row from before the interruption still counts"
+    assert "Resuming after row 10 of 40" in resumed.err
+    assert max(len(request.body["items"]) for request in scoring(relay)) == 30
+    whole = score(file)
+    assert resumed.err.splitlines()[-1].startswith("Scored 39 of 40 rows")
+    for row, expected in zip(read_rows(output), whole.rows, strict=True):
+        for result in (row["logprobe"], expected["logprobe"]):
+            result.pop("perplexity", None)  # an exponential has no absolute tolerance
+        assert_same(row, expected)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["out.jsonl", "rows.jsonl"]
+
+
+def test_only_the_same_run_is_resumed(score, write, relay, local, tmp_path, monkeypatch):
+    file, output = write("rows.jsonl", ROWS), tmp_path / "out.jsonl"
+    monkeypatch.setattr(client, "RETRY_SECONDS", (0,))
+    relay.intercept = lambda request: (503, {}, FULL) if "wren 35" in str(request.body) else None
+    assert score(file, "-o", output, url=relay.url).status == 2
+    kept = output.read_text()
+    assert kept.count("\n") == 32
+
+    def refusal(*arguments, **options):
+        outcome = score(*arguments, "-o", output, **options)
+        assert (outcome.status, output.read_text()) == (2, kept)
+        return outcome.err
+
+    def another_model(request):
+        return 200, {}, local.post(request.path, **request.body) | {"system_fingerprint": "fp_0"}
+
+    assert "differs in: the input" in refusal(write("other.jsonl", ROWS.replace("39", "93")))
+    assert "differs in: --stride" in refusal(file, "--stride", 3)
+    assert "differs in: --template" in refusal(file, "--template", "A {text}")
+    assert "--choices" in refusal(file, "--choices", " a", " b")
+    relay.intercept = another_model
+    assert "differs in: the model" in refusal(file, url=relay.url)
+    relay.intercept = lambda r: another_model(r) if r.path == "/v1/choices" else None
+    assert "changed during the run" in refusal(file, url=relay.url)
+    output.write_text(kept := kept.split("\n", 1)[1])
+    assert "Line 1 of the output" in refusal(file)
+
+    assert score(file, "-o", output, "--overwrite").status == 1
+    assert [row["id"] for row in read_rows(output)] == list(range(40))
+    kept = output.read_text()
+    assert "is no interrupted run" in refusal(file)
+    assert "overwrite the input" in refusal(output, "--overwrite")
+
+
+def test_standard_input_needs_no_heavy_imports(local):
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with start(local.url, before=("-X", "importtime", "-m", "serve_app"), **pipes) as process:
+        out, err = process.communicate(ROWS.encode("utf-16"), timeout=120)
+    assert [json.loads(line)["id"] for line in out.splitlines()] == list(range(40))
+    imported = {line.split("|")[-1].strip() for line in err.decode().splitlines()}
+    assert "httpx" in imported
+    assert not imported & {"ray", "torch", "transformers"}
+
+
+def on_terminal(url, *arguments):
+    ours, theirs = pty.openpty()
+    termios.tcsetwinsize(theirs, (24, 80))
+    environment = os.environ | {"TERM": "xterm", "NO_COLOR": ""}
+    shown = b""
+    with start(url, *arguments, stdout=theirs, stderr=theirs, env=environment):
+        os.close(theirs)
+        with suppress(OSError):  # Linux's end of file on a terminal
+            while data := os.read(ours, 4096):
+                shown += data
+    os.close(ours)
+    return shown.decode()
+
+
+def test_a_terminal_gets_tints_and_progress(local, write, tmp_path):
+    shown = on_terminal(local.url, "yes🦜\x1b[2J")
+    assert "m🦜\x1b[0m" in shown
+    assert "m\\x1b\x1b[0m" in shown
+    assert "40/40" in on_terminal(local.url, write("rows.jsonl", ROWS), "-o", tmp_path / "out")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="peak memory is read from /proc")
+def test_memory_stays_flat(write, relay, local, tmp_path):
+    """The relay repeats one real answer, since the model's work is not what is measured."""
+    one = local.post("/v1/choices", prompt="", choices=["The wren sings at dawn."])
+
+    def answer(request):
+        relay.requests.clear()
+        if "items" in request.body:
+            return 200, {}, one | {"data": one["data"] * len(request.body["items"])}
+        return None
+
+    relay.intercept = answer
+    # A child's own `ru_maxrss` would start from this large process's.
+    measured = (
+        "from serve_app.cli import main; assert main() == 0;"
+        "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
+    )
+    peaks = []
+    for count in (1_000, 10_000):
+        rows = (json.dumps({"text": f"wren {n}", "note": "x" * 2000}) for n in range(count))
+        file, output = write("rows.jsonl", "\n".join(rows)), tmp_path / f"{count}.jsonl"
+        arguments = {"before": ("-c", measured), "stdout": subprocess.PIPE}
+        with start(relay.url, file, "-o", output, **arguments) as process:
+            peaks.append(int(process.communicate(timeout=200)[0]))
+        assert output.read_text().count("\n") == count
+    print(f"peak resident memory in KiB: {peaks}")
+    assert peaks[1] - peaks[0] < 6 * 1024, "the 9,000 more rows are 18 MB"

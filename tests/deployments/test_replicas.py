@@ -1,0 +1,106 @@
+"""The two worker deployments' classes, called directly."""
+
+import asyncio
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from tests.support.serving import held_steps
+from workers.deployments.engine_replica import EngineReplica
+from workers.deployments.tokenizer_service import TokenizerService
+from workers.messages.identity import identity
+from workers.messages.jobs import GenerationJob
+from workers.messages.options import ModelOptions
+from workers.text.requests import EncodeRequest
+
+JOB = GenerationJob((np.array([5, 6]),), (2,))
+
+
+@pytest.fixture
+def options(tiny_folder):
+    return ModelOptions(model=tiny_folder, device="cpu", cache_slots=256)
+
+
+@pytest.fixture
+def replica(options):
+    replica = EngineReplica(options, step_timeout=60)
+    yield replica
+    replica._engine.close()
+
+
+async def last_answer(replica, *arguments):
+    return [answer async for answer in replica.run(JOB, *arguments)][-1]
+
+
+def test_a_dead_thread_fails_the_health_check_and_turns_jobs_away(replica):
+    async def scenario():
+        await replica.check_health()
+        replica._engine._core.step = lambda: 1 / 0
+        assert (await last_answer(replica)).code == "engine_stopped"
+        replica._engine._thread.join()
+        with pytest.raises(RuntimeError, match="died"):
+            await replica.check_health()
+        assert (await last_answer(replica)).code == "engine_unavailable"
+
+    asyncio.run(scenario())
+
+
+def test_a_stuck_thread_fails_the_health_check_for_good_and_lets_its_jobs_go(replica):
+    async def scenario():
+        with held_steps(replica._engine) as until_held:
+            waiting = asyncio.create_task(last_answer(replica))
+            await asyncio.to_thread(until_held)
+            await replica.check_health()
+            replica._engine._step_began -= 61
+            with pytest.raises(RuntimeError, match="60 seconds"):
+                await replica.check_health()
+            assert (await waiting).code == "engine_stopped"
+        await asyncio.sleep(0.1)
+        with pytest.raises(RuntimeError, match="60 seconds"):
+            await replica.check_health()
+
+    asyncio.run(scenario())
+
+
+def test_a_job_between_two_samples_shows_in_the_next(replica):
+    async def scenario():
+        await last_answer(replica)
+        return [(await replica.record_autoscaling_stats())["was_used"] for _ in range(2)]
+
+    assert asyncio.run(scenario()) == [1, 0]
+
+
+def test_calls_meant_for_another_model_are_refused(replica, options):
+    tokenizer, request = TokenizerService(options), EncodeRequest(("The",), "prompt", 100)
+    same = identity(options.model_copy(update={"cache_slots": 512, "device": "auto"}))
+    other = identity(options.model_copy(update={"revision": "next"}))
+
+    async def codes(meant):
+        answers = [await replica.describe(meant), await last_answer(replica, meant)]
+        answers += [await tokenizer.describe(meant), await tokenizer.encode(request, meant)]
+        return {getattr(answer, "code", None) for answer in answers}
+
+    assert asyncio.run(codes(same)) == {None}
+    assert asyncio.run(codes(other)) == {"model_changed"}
+
+
+def test_a_model_s_own_code_runs_only_when_trusted(options, tmp_path, monkeypatch):
+    folder, marker = shutil.copytree(options.model, tmp_path / "model"), tmp_path / "ran"
+    (folder / "own.py").write_text(
+        "from transformers import LlamaConfig, LlamaForCausalLM\n"
+        f"open({str(marker)!r}, 'w').close()\n"
+        "class OwnConfig(LlamaConfig): pass\n"
+        "class OwnModel(LlamaForCausalLM): config_class = OwnConfig\n"
+    )
+    config = json.loads((folder / "config.json").read_text())
+    config["auto_map"] = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
+    (folder / "config.json").write_text(json.dumps(config))
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path))
+    options = options.model_copy(update={"model": str(folder)})
+    TokenizerService(options)
+    EngineReplica(options)._engine.close()
+    assert not marker.exists()
+    TokenizerService(options.model_copy(update={"trust_remote_code": True}))
+    assert marker.exists()

@@ -1,0 +1,79 @@
+"""Sums over tokenizations against brute force."""
+
+import numpy as np
+import pytest
+import torch
+from scipy.special import logsumexp
+
+from tests.support.bench import Bench
+from tests.support.models import GPT2
+from tests.support.oracle import TOLERANCE, eager_model, hf_tokenizer
+from workers.messages.jobs import ChoicesJob, Question, Search
+
+PROMPT = "Where is Anna?"
+EOS = 50256
+
+
+def spellings(data, pieces):
+    if not data:
+        return [[]]
+    return [
+        [token, *rest]
+        for token, piece in enumerate(pieces)
+        if data.startswith(piece)
+        for rest in spellings(data[len(piece) :], pieces)
+    ]
+
+
+@torch.inference_mode()
+def brute_force(context, paths):
+    longest = max(map(len, paths))
+    batch = torch.tensor([context + path + [0] * (longest - len(path)) for path in paths])
+    rows = eager_model(GPT2)(batch).logits[:, len(context) - 1 :].double().log_softmax(-1)
+    return [rows[at, range(len(path)), path].sum().item() for at, path in enumerate(paths)]
+
+
+@pytest.fixture
+def search(load_real):
+    runner, vocabulary = load_real(GPT2)
+
+    def run(text, tolerance, max_nodes, ending=(), window=1024):
+        tokenizer, bench = hf_tokenizer(GPT2), Bench(runner, 1024, vocabulary=vocabulary)
+        bench.window = window
+        choice = np.array([*tokenizer.encode(text), *ending])
+        question = Question(np.array(tokenizer.encode(PROMPT)), (choice,), bool(ending))
+        [report] = bench.run(ChoicesJob((question,), search=Search(tolerance, max_nodes)))
+        assert report.bounds.nodes <= max_nodes
+        return report
+
+    return run
+
+
+@pytest.mark.parametrize(("text", "ending"), [(" home", []), (" café", []), ("né", [EOS])])
+def test_bounds_enclose_the_sum_over_all_spellings(search, load_real, text, ending):
+    paths = [path + ending for path in spellings(text.encode(), load_real(GPT2)[1].pieces)]
+    total = logsumexp(brute_force(hf_tokenizer(GPT2).encode(PROMPT), paths))
+    noise = TOLERANCE * 2
+    gaps = []
+    for max_nodes in (0, 1, 3, 512):
+        report = search(text, 0, max_nodes, ending)
+        bounds = report.bounds
+        assert report.scored["logprobs"].sum(dtype=float) <= bounds.lower + 1e-12
+        assert bounds.lower - noise <= total <= bounds.upper + noise
+        gaps.append(bounds.upper - bounds.lower)
+        assert bounds.converged == (gaps[-1] == 0)
+    assert gaps[0] > 0
+    assert gaps[-1] == 0
+
+
+def test_spellings_too_long_for_the_window_stay_in_the_upper_bound(search):
+    room = len(hf_tokenizer(GPT2).encode(PROMPT)) + 1
+    cramped, free = search(" home", 0, 512, window=room).bounds, search(" home", 0, 512).bounds
+    assert not cramped.converged
+    assert cramped.lower < free.lower < cramped.upper
+
+
+def test_a_sentence_converges_within_the_default_budget(search):
+    bounds = search(" She is at the store", 0.001, 512).bounds
+    assert bounds.converged
+    assert 0 <= bounds.upper - bounds.lower <= 0.001

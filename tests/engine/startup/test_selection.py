@@ -1,0 +1,139 @@
+"""Models that look ordinary but are not, and models that cannot be served at all."""
+
+import copy
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForMaskedLM, AutoModelForSequenceClassification
+
+from tests.support.bench import Bench, assert_reports_match, job
+from tests.support.families import WINDOW, family_model
+from tests.support.local import local_server
+from tests.support.models import save_tiny_model, sentencepiece_tokenizer, tiny_model
+from tests.support.oracle import assert_close, token_logprobs
+from workers.engine.runners.runner import UnsupportedModelError
+from workers.engine.startup import resources, selection
+from workers.engine.startup.loading import load_engine
+from workers.engine.startup.selection import build_runner
+from workers.messages.errors import StartupError
+from workers.messages.options import ModelOptions
+
+PROMPT = list(range(300, 330))
+
+
+def with_hook(hook):
+    """A Llama whose config says nothing of what `hook` does to a layer's [1, tokens, hidden]."""
+    model = tiny_model()
+    model.model.layers[0].mlp.register_forward_hook(lambda _, __, output: hook(output))
+    return model
+
+
+def refusal(folder):
+    with pytest.raises(StartupError) as caught:
+        load_engine(ModelOptions(model=str(folder), device="cpu"))
+    assert "\n" not in str(caught.value)
+    return str(caught.value)
+
+
+def test_a_model_that_fails_the_comparison_is_served_plainly():
+    model = with_hook(lambda output: output.cumsum(1))  # causal, but a packed row leaks into it
+    runner = build_runner(copy.deepcopy(model), WINDOW)
+    assert runner.kind == "plain"
+    assert "its logprobs differ from eager transformers' by" in runner.reason
+    assert "its own cache is not usable" in runner.reason
+    echo = job(PROMPT, PROMPT[:9] + PROMPT[:5], max_tokens=4, top_k=2)
+    assert_reports_match(Bench(runner, step_tokens=5).run(echo), echo, model)
+
+
+def test_a_model_that_looks_ahead_is_refused():
+    with pytest.raises(UnsupportedModelError, match="not causal"):
+        build_runner(with_hook(lambda output: output.flip(1)), WINDOW)
+
+
+def test_a_model_that_neither_runner_matches_is_refused():
+    model = tiny_model()
+
+    def read_the_ids(_, arguments, output):  # a head that needs more than hidden states
+        if arguments:
+            output.logits += 5 * torch.nn.functional.one_hot(arguments[0], 512)
+
+    model.register_forward_hook(read_the_ids)
+    with pytest.raises(
+        UnsupportedModelError, match=r"differ .*, and on the plain runner .* differ"
+    ):
+        build_runner(model, WINDOW)
+
+
+def test_a_model_that_overflows_is_refused_in_one_line(tmp_path):
+    model = tiny_model()
+    model.model.norm.weight.data.fill_(torch.inf)
+    model.save_pretrained(tmp_path)
+    sentencepiece_tokenizer().save_pretrained(tmp_path)
+    assert refusal(tmp_path) == (
+        f"Cannot serve '{tmp_path}' exactly: it produces NaN or infinity; another dtype may help."
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "auto", "words"),
+    [
+        ("bert", AutoModelForMaskedLM, "is an encoder;"),
+        ("roberta", AutoModelForMaskedLM, "is an encoder;"),
+        ("gpt2", AutoModelForSequenceClassification, "is a GPT2ForSequenceClassification;"),
+        ("t5", None, "is an encoder-decoder model;"),
+        ("bart", None, "is an encoder-decoder model;"),
+        ("clip", None, "transformers has no causal class;"),
+        ("vit", None, "is not a language model"),
+    ],
+)
+def test_other_kinds_of_model_are_refused_in_one_line(tmp_path, kind, auto, words):
+    if auto is None:
+        AutoConfig.for_model(kind).save_pretrained(tmp_path)
+    else:
+        auto.from_config(tiny_model(kind).config).save_pretrained(tmp_path)
+    assert words in refusal(tmp_path)
+
+
+def test_a_failing_kernel_leaves_the_reference_and_says_so(caplog):
+    # Outside its interpreter, Triton cannot launch on a CPU.
+    runner = build_runner(family_model("gemma2"), WINDOW, kernel=True)
+    assert runner.kind == "packed"
+    assert "with PyTorch attention; the Triton kernel failed: " in runner.reason
+    assert "the Triton kernel failed" in caplog.text
+    echo = job(PROMPT, top_k=2)
+    assert_reports_match(Bench(runner).run(echo), echo, family_model("gemma2"))
+
+
+def test_cpu_layers_that_break_the_model_are_left_out(tiny_folder, monkeypatch, caplog):
+    monkeypatch.setattr(selection, "native_kernels_pay", lambda: True)
+    monkeypatch.setattr(selection, "install_native_layers", lambda m: m.lm_head.weight.data.mul_(2))
+    with local_server(tiny_folder) as api:
+        assert_serves(api, tiny_model(), "packed")
+    assert "keeps its own CPU layers" in caplog.text
+
+
+def test_the_plain_runner_behind_the_api(tmp_path):
+    with local_server(save_tiny_model(tmp_path, "bloom")) as api:
+        card = assert_serves(api, tiny_model("bloom"), "plain")
+        assert card["runner_reason"] == "it does not use transformers' attention interface"
+        body = {"model": card["id"], "messages": [{"role": "user", "content": "Snow is"}]}
+        body |= {"max_tokens": 3, "allowed_token_ids": PROMPT, "logprobs": True, "top_logprobs": 2}
+        [choice] = api.http.post("/v1/chat/completions", json=body).json()["choices"]
+        assert [len(entry["top_logprobs"]) for entry in choice["logprobs"]["content"]] == [2] * 3
+
+
+def assert_serves(api, model, runner):
+    [card] = api.http.get("/v1/models").json()["data"]
+    assert card["runner"] == runner
+    body = {"model": card["id"], "prompt": PROMPT, "echo": True, "max_tokens": 0, "logprobs": 1}
+    [choice] = api.http.post("/v1/completions", json=body).json()["choices"]
+    assert_close(choice["logprobs"]["token_logprobs"][1:], token_logprobs(model, PROMPT))
+    return card
+
+
+@pytest.mark.parametrize(("share", "unused", "slots"), [(1, 70, 70), (0.5, 70, 30), (0.5, 20, 20)])
+def test_a_gpu_pool_keeps_to_its_share_and_to_what_is_unused(monkeypatch, share, unused, slots):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (unused << 30, 80 << 30))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 10 << 30)
+    options = ModelOptions(gpu_share=share, memory_fraction=0.5)
+    assert resources.slot_count(options, torch.device("cuda"), 1 << 19, 64) == slots * 1024

@@ -1,0 +1,76 @@
+"""Two ranks over gloo, without Ray, against the unsharded eager model."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support.bench import Bench, assert_reports_match, job
+from tests.support.families import PACKED, family_model
+from tests.support.models import save_tiny_model
+from tests.support.oracle import token_logprobs
+from tests.support.server import ROOT
+from workers.checkpoint import open_checkpoint
+from workers.engine.startup.shard import check_shardable, join_group, load_shard
+from workers.messages.errors import StartupError
+from workers.messages.options import ModelOptions
+
+# The key-value heads that a rank holds, of two. transformers' plans for Phi-3 and OLMo 2 gather
+# all heads before attention.
+FAMILIES = {"llama": 1, "qwen2": 1, "qwen3_moe": 1, "gemma2": 1, "gemma3": 1, "phi3": 2, "olmo2": 2}
+PROMPT = list(range(300, 340))
+
+
+def run_rank(rank, folder):
+    """Both ranks run the same jobs on engines of their own, and so make the same steps."""
+    join_group(rank, folder / "store", ModelOptions(device="cpu", tensor_parallel_size=2))
+    for name, heads in FAMILIES.items():
+        print(name, flush=True)
+        options = ModelOptions(model=str(folder / name), device="cpu", tensor_parallel_size=2)
+        runner = load_shard(open_checkpoint(options, weights=True), options)
+        assert runner.kind == "packed", runner.reason
+        assert {layer.keys.shape[1] for layer in runner.layers} == {heads}
+        for key, weight in runner._backbone.named_parameters():
+            if ".mlp." in key and "_proj" in key:  # experts too
+                assert 2 * weight.to_local().numel() == weight.numel(), key
+        echo = job(PROMPT, PROMPT[:30] + PROMPT[:5], max_tokens=3, top_k=3)
+        assert_reports_match(Bench(runner, step_tokens=16).run(echo), echo, family_model(name))
+
+    options = options.model_copy(update={"model": str(folder / "llama"), "dtype": "bfloat16"})
+    runner = load_shard(open_checkpoint(options, weights=True), options)
+    assert (runner.kind, runner.dtype) == ("packed", torch.bfloat16)
+    [report] = Bench(runner).run(job(PROMPT, top_k=1))
+    errors = report.scored["logprobs"] - token_logprobs(family_model("llama"), PROMPT)
+    assert 0 < abs(errors).mean() < 0.1
+
+
+def test_two_ranks_match_eager_transformers(tmp_path):
+    for name in FAMILIES:
+        family_model(name).save_pretrained(tmp_path / name)
+    command = [sys.executable, "-m", "tests.engine.startup.test_sharding", tmp_path]
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    ranks = [subprocess.Popen([*command, rank], cwd=ROOT, env=environment) for rank in "01"]
+    try:
+        assert [rank.wait(600) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "words"),
+    [("gpt2", 2, "no tensor-parallel plan"), ("llama", 4, "does not divide the 2 key-value heads")],
+)
+def test_what_cannot_be_sharded_is_refused(tmp_path, name, size, words):
+    options = ModelOptions(
+        model=save_tiny_model(tmp_path, PACKED[name][0]), tensor_parallel_size=size
+    )
+    with pytest.raises(StartupError, match=words):
+        check_shardable(open_checkpoint(options, weights=True), options)
+
+
+if __name__ == "__main__":
+    run_rank(int(sys.argv[2]), Path(sys.argv[1]))

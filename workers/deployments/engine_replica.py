@@ -1,0 +1,111 @@
+"""The engine deployment."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing
+from typing import TYPE_CHECKING
+
+from workers.deployments.imports import lasting_imports
+from workers.deployments.tensor_parallel import load_sharded_engine
+from workers.messages.errors import ENGINE_UNAVAILABLE, RequestError, engine_stopped
+from workers.messages.identity import identity, model_changed
+from workers.messages.jobs import Job
+from workers.messages.options import ModelOptions
+from workers.messages.reports import EngineInfo, EngineStats, ReplicaState, Report
+
+if TYPE_CHECKING:
+    from workers.engine.loop import Engine
+
+
+class EngineReplica:
+    def __init__(self, options: ModelOptions, step_timeout: float = 300) -> None:
+        # OpenMP keeps a team of threads for each thread that has used it, and a second team
+        # slows the engine's own. This one ends with its thread.
+        with ThreadPoolExecutor(1) as loader:
+            self._engine = loader.submit(_load, options).result()
+        self._identity = identity(options)
+        self._step_timeout = step_timeout
+        self._failure: str | None = None
+        self._waits: set[asyncio.Timeout] = set()
+        self._was_used = False
+
+    async def describe(self, meant: str | None = None) -> EngineInfo | RequestError:
+        return self._engine.info if meant in (None, self._identity) else model_changed()
+
+    async def stats(self) -> EngineStats:
+        return self._engine.stats
+
+    async def state(self) -> ReplicaState:
+        import ray
+        from ray import serve
+
+        context = ray.get_runtime_context()
+        return ReplicaState(
+            serve.get_replica_context().replica_id.unique_id,
+            context.get_node_id(),
+            ",".join(context.get_accelerator_ids().get("GPU", [])),
+            os.getpid(),
+            self._engine.stats,
+        )
+
+    async def run(
+        self, job: Job, meant: str | None = None, ticket: None = None
+    ) -> AsyncIterator[list[Report] | RequestError]:
+        """`ticket` is for the router on the way here, and arrives empty."""
+        self._was_used = True
+        if meant not in (None, self._identity):
+            yield model_changed()
+            return
+        if self._has_failed():
+            yield RequestError("The engine is being replaced.", None, 503, ENGINE_UNAVAILABLE)
+            return
+        try:
+            async with aclosing(self._engine.run(job)) as batches:
+                while (reports := await self._next(batches)) is not None:
+                    yield reports
+        except RequestError as error:
+            yield error
+
+    async def check_health(self) -> None:
+        if self._has_failed():
+            raise RuntimeError(self._failure)
+
+    async def record_autoscaling_stats(self) -> dict[str, int]:
+        # Short requests fall between samples, and a model in use must not be scaled to zero.
+        was_used, self._was_used = self._was_used, False
+        return {"backlog_tokens": self._engine.stats.backlog_tokens, "was_used": int(was_used)}
+
+    async def _next(self, batches: AsyncIterator[list[Report]]) -> list[Report] | None:
+        if self._failure is None:
+            try:
+                async with asyncio.timeout(None) as wait:
+                    self._waits.add(wait)
+                    return await anext(batches, None)
+            except TimeoutError:
+                pass
+            finally:
+                self._waits.discard(wait)
+        raise engine_stopped()
+
+    def _has_failed(self) -> bool:
+        """A failure is final, and sends away the jobs that a stuck thread would hold for ever."""
+        if self._failure is None:
+            try:
+                self._engine.check_health(self._step_timeout)
+            except RuntimeError as error:
+                self._failure = str(error)
+                for wait in self._waits:
+                    wait.reschedule(0)
+        return self._failure is not None
+
+
+def _load(options: ModelOptions) -> "Engine":
+    if options.tensor_parallel_size > 1:
+        return load_sharded_engine(options)
+    # Imported here, so that whoever only builds the graph does not load torch.
+    with lasting_imports():
+        from workers.engine.startup.loading import load_engine
+
+    return load_engine(options)

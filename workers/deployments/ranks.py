@@ -1,0 +1,170 @@
+"""The ranks as Ray workers. The replica is rank 0: it alone schedules, and the others repeat each
+of its forward passes on their own shards. They are its actors, so they end when it does."""
+
+import logging
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import psutil
+import ray
+import torch
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from torch import Tensor
+
+from workers.checkpoint import Checkpoint, open_checkpoint
+from workers.engine.loop import Engine
+from workers.engine.runners.runner import ModelRunner
+from workers.engine.scheduling.step import Segment
+from workers.engine.startup.cpu import configure_cpu
+from workers.engine.startup.loading import choose_device, start_engine
+from workers.engine.startup.resources import slot_count
+from workers.engine.startup.shard import check_shardable, join_group, load_shard
+from workers.messages.errors import RequestError, StartupError
+from workers.messages.jobs import Ids
+from workers.messages.options import ModelOptions
+
+logger = logging.getLogger(__name__)
+
+
+class Follower:
+    """A rank other than 0. After a failure it exits, as the others would wait for it for ever."""
+
+    def pid(self) -> int:
+        return os.getpid()
+
+    def load(self, rank: int, meeting_place: Path, folder: Path, options: ModelOptions) -> None:
+        with _exit_on_failure():
+            local = options.model_copy(update={"model": str(folder)})  # the same files as rank 0
+            self._checkpoint, self._options = open_checkpoint(local, weights=True), options
+            self._runner = _load(rank, meeting_place, self._checkpoint, options)
+
+    def slot_count(self) -> int | StartupError:
+        try:
+            return _slot_count(self._runner, self._checkpoint, self._options)
+        except StartupError as error:
+            return error
+
+    def allocate(self, capacity: int) -> None:
+        self._runner.allocate(capacity)
+
+    def forward(self, segments: list[Segment]) -> None:
+        with _exit_on_failure(), torch.inference_mode():
+            self._runner.forward(segments)
+
+
+class ShardedRunner:
+    """Rank 0's runner, which takes the other ranks along."""
+
+    def __init__(self, checkpoint: Checkpoint, options: ModelOptions) -> None:
+        size = options.tensor_parallel_size
+        on_gpu = choose_device(options).type == "cuda"
+        self._followers = [_start_follower(rank, on_gpu) for rank in range(1, size)]
+        # All ranks are on one node, where looking at a process is quicker than asking a busy one.
+        self._processes = [psutil.Process(pid) for pid in ray.get(self._tell("pid"))]
+        self._folder = tempfile.TemporaryDirectory(prefix="logprobe-ranks-")
+        meeting_place = Path(self._folder.name) / "store"
+        for rank, follower in enumerate(self._followers, 1):
+            follower.load.remote(rank, meeting_place, checkpoint.folder, options)
+        self._own = own = _load(0, meeting_place, checkpoint, options)
+        self._failure: str | None = None
+        self.device, self.dtype, self.vocab_size = own.device, own.dtype, own.vocab_size
+        self.whole_prompts, self.shares_prefixes = own.whole_prompts, own.shares_prefixes
+        self.kind, self.reason = own.kind, f"{own.reason}; split over {size} ranks"
+        self.bytes_per_slot = own.bytes_per_slot
+        counts = [_slot_count(own, checkpoint, options), *ray.get(self._tell("slot_count"))]
+        for count in counts:
+            if isinstance(count, StartupError):
+                raise count
+        self.allocate(min(counts))
+
+    def allocate(self, capacity: int) -> None:
+        ray.get(self._tell("allocate", capacity))
+        self._own.allocate(capacity)
+        self.capacity = capacity
+
+    def forward(self, segments: list[Segment]) -> Tensor:
+        if self._failure is None:
+            try:
+                passes = self._tell("forward", segments)
+                finite = self._own.forward(segments)
+                ray.get(passes)
+                return finite
+            except Exception as error:
+                # The ranks may now wait at different collectives, so no step can be tried again.
+                logger.exception("A tensor-parallel step failed.")
+                self._failure = f"A tensor-parallel step failed ({type(error).__name__})."
+        raise RequestError("The engine has stopped.", status=503, code="engine_stopped")
+
+    def logits(self, slots: Ids) -> Tensor:
+        return self._own.logits(slots)
+
+    def check_health(self) -> None:
+        for rank, process in enumerate(self._processes, 1):
+            if not _is_alive(process):
+                raise RuntimeError(f"Tensor-parallel rank {rank} has died.")
+        if self._failure is not None:
+            raise RuntimeError(self._failure)
+
+    def _tell(self, method: str, *arguments: object) -> list[Any]:
+        return [getattr(follower, method).remote(*arguments) for follower in self._followers]
+
+
+class ShardedEngine(Engine):
+    def __init__(self, runner: ShardedRunner, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._ranks = runner
+
+    def check_health(self, longest_step: float) -> None:
+        self._ranks.check_health()
+        super().check_health(longest_step)
+
+
+def load_engine(options: ModelOptions) -> Engine:
+    checkpoint = open_checkpoint(options, weights=True)
+    check_shardable(checkpoint, options)
+    runner = ShardedRunner(checkpoint, options)
+    return start_engine(runner, checkpoint, options, partial(ShardedEngine, runner))
+
+
+def _start_follower(rank: int, on_gpu: bool) -> Any:
+    if (group := ray.util.get_current_placement_group()) is None:
+        raise StartupError("A tensor-parallel replica needs its placement group; none was set.")
+    bundle = PlacementGroupSchedulingStrategy(group, rank)
+    actor = ray.remote(Follower).options(
+        num_cpus=0, num_gpus=int(on_gpu), scheduling_strategy=bundle
+    )
+    return actor.remote()
+
+
+def _load(
+    rank: int, meeting_place: Path, checkpoint: Checkpoint, options: ModelOptions
+) -> ModelRunner:
+    configure_cpu(options.threads)
+    torch.set_num_threads(max(1, torch.get_num_threads() // options.tensor_parallel_size))
+    join_group(rank, meeting_place, options)
+    return load_shard(checkpoint, options)
+
+
+def _slot_count(runner: ModelRunner, checkpoint: Checkpoint, options: ModelOptions) -> int:
+    return slot_count(options, runner.device, runner.bytes_per_slot, checkpoint.window)
+
+
+@contextmanager
+def _exit_on_failure() -> Iterator[None]:
+    try:
+        yield
+    except Exception:
+        logger.exception("A tensor-parallel rank has failed.")
+        os._exit(1)
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

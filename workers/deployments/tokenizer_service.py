@@ -1,0 +1,49 @@
+"""The tokenizer deployment."""
+
+import asyncio
+from collections.abc import Callable
+from typing import TypeVar
+
+from workers.deployments.imports import lasting_imports
+from workers.messages.errors import RequestError
+from workers.messages.identity import identity, model_changed
+from workers.messages.options import ModelOptions
+from workers.text.decoding import Prompt
+from workers.text.requests import EncodeRequest, JoinedQuestion, JoinRequest, TokenizerInfo
+
+Request = TypeVar("Request")
+Answer = TypeVar("Answer")
+
+
+class TokenizerService:
+    def __init__(self, options: ModelOptions) -> None:
+        # Imported here, so that whoever only builds the graph does not load transformers.
+        with lasting_imports():
+            from workers.text.service import TextService
+
+        self._text = TextService(options)
+        self._identity = identity(options)
+
+    async def describe(self, meant: str | None = None) -> TokenizerInfo | RequestError:
+        return self._text.info if meant in (None, self._identity) else model_changed()
+
+    async def encode(
+        self, request: EncodeRequest, meant: str | None = None
+    ) -> list[Prompt] | RequestError:
+        return await self._answer(self._text.encode, request, meant)
+
+    async def join(
+        self, request: JoinRequest, meant: str | None = None
+    ) -> list[JoinedQuestion] | RequestError:
+        return await self._answer(self._text.join, request, meant)
+
+    async def _answer(
+        self, work: Callable[[Request], Answer], request: Request, meant: str | None
+    ) -> Answer | RequestError:
+        """Tokenising releases the GIL, so on a thread a long text holds up no short one."""
+        if meant not in (None, self._identity):
+            return model_changed()
+        try:
+            return await asyncio.to_thread(work, request)
+        except RequestError as error:
+            return error

@@ -1,0 +1,89 @@
+"""Compiles grammars with llguidance, which releases the GIL while it works."""
+
+import asyncio
+import json
+import subprocess
+import sys
+from collections import OrderedDict
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import llguidance.hf
+from llguidance import LLMatcher, LLParserLimits
+
+from workers.engine.grammar import trial as grammar_trial
+from workers.engine.grammar.schema import close_objects
+from workers.messages.errors import RequestError
+from workers.messages.jobs import Grammar
+from workers.text.vocabulary import Vocabulary
+
+# Unbounded whitespace lets a weak model pad its JSON until the window is full.
+_JSON_WHITESPACE = r"[\x20\x0A\x0D\x09]{1,16}"
+_KEPT_GRAMMARS = 32
+_COMPILING_THREADS = 2
+
+
+class GrammarCompiler:
+    def __init__(self, tokenizer: Any, vocabulary: Vocabulary) -> None:
+        self._threads = ThreadPoolExecutor(_COMPILING_THREADS, "grammar")
+        self._recent: OrderedDict[Grammar, LLMatcher] = OrderedDict()
+        self._tokenizer = None
+        self._unusable = "it has no end-of-text token"
+        if vocabulary.eos_ids:
+            try:
+                self._tokenizer = llguidance.hf.from_tokenizer(
+                    tokenizer, max(len(vocabulary), len(tokenizer)), sorted(vocabulary.eos_ids)
+                )
+            except ValueError as error:  # such a model can still serve everything else
+                self._unusable = str(error)
+
+    async def matcher(self, grammar: Grammar) -> LLMatcher:
+        """A matcher at the grammar's start, for each sequence to copy."""
+        if grammar not in self._recent:
+            loop = asyncio.get_running_loop()
+            self._recent[grammar] = await loop.run_in_executor(self._threads, self.compile, grammar)
+        self._recent.move_to_end(grammar)
+        if len(self._recent) > _KEPT_GRAMMARS:
+            self._recent.popitem(last=False)
+        return self._recent[grammar]
+
+    def compile(self, grammar: Grammar) -> LLMatcher:
+        if self._tokenizer is None:
+            raise RequestError(
+                f"`{grammar.param}` does not work with this tokenizer: {self._unusable}.",
+                grammar.param,
+            )
+        try:
+            source = _to_llguidance(grammar)
+        except ValueError as error:
+            raise _invalid(grammar, str(error)) from error
+        trial = subprocess.run(
+            [sys.executable, "-P", grammar_trial.__file__], input=source.encode()
+        )
+        if trial.returncode < 0:
+            limit = grammar_trial.CPU_SECONDS
+            raise _invalid(grammar, f"it is nested too deeply, or takes over {limit} s to compile.")
+        trial.check_returncode()
+        limits = LLParserLimits(verbose_errors=False)
+        matcher = LLMatcher(self._tokenizer, source, log_level=0, limits=limits)
+        if not matcher.is_error():
+            matcher.compute_bitmask()  # the first mask is the dearest, and some faults show in it
+        if matcher.is_error():
+            raise _invalid(grammar, matcher.get_error())
+        return matcher
+
+
+def _to_llguidance(grammar: Grammar) -> str:
+    if grammar.kind == "json":
+        return LLMatcher.grammar_from_json_schema(
+            close_objects(grammar.source), defaults={"whitespace_pattern": _JSON_WHITESPACE}
+        )
+    if grammar.kind == "regex":
+        return LLMatcher.grammar_from_regex(grammar.source)
+    literals = (json.dumps(choice, ensure_ascii=False) for choice in json.loads(grammar.source))
+    return LLMatcher.grammar_from_lark("start: CHOICE\nCHOICE: " + " | ".join(literals))
+
+
+def _invalid(grammar: Grammar, reason: str) -> RequestError:
+    reason = " ".join(reason.split())[:300]
+    return RequestError(f"`{grammar.param}` is not a usable grammar: {reason}", grammar.param)

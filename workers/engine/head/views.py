@@ -1,0 +1,57 @@
+"""The columns that a job's views ask for, from the whole vocabulary."""
+
+import torch
+from torch import Tensor
+
+from workers.engine.kernels.reference.distribution import (
+    Distributions,
+    best_tokens,
+    nucleus,
+    sort_descending,
+)
+from workers.messages.jobs import Views
+
+Columns = dict[str, Tensor]
+
+
+def raw_views(rows: Distributions, tokens: Tensor, views: Views) -> Columns:
+    """Views of the model's own distribution; `tokens` has one id per row."""
+    logits, top_ids = best_tokens(rows.logits, views.width)
+    columns = {
+        "ids": tokens,
+        "logprobs": rows.logprobs(tokens[:, None])[:, 0],
+        "top_ids": top_ids,
+        "top_logprobs": rows.normalise(logits),
+    }
+    if views.ranks or views.nucleus_p is not None:
+        columns["ranks"] = rows.ranks(tokens[:, None])[:, 0]
+    if views.entropy:
+        columns["entropies"] = rows.entropies()
+    if views.nucleus_p is not None:
+        mass = torch.full_like(rows.peaks, views.nucleus_p, dtype=torch.float64)
+        sizes, masses = nucleus(sort_descending(rows.logits), mass)
+        columns |= {"nucleus_sizes": sizes[:, 0], "nucleus_masses": masses[:, 0].float()}
+    if views.watched:
+        watched = _for_each_row(views.watched, tokens)
+        columns["watched_logprobs"] = rows.logprobs(watched)
+        columns["watched_ranks"] = rows.ranks(watched)
+    if views.named:
+        columns["named_logprobs"] = rows.logprobs(_for_each_row(views.named, tokens))
+    return columns
+
+
+def sampled_views(probs: Tensor, tokens: Tensor, views: Views) -> Columns:
+    """Views of the distribution [rows, vocabulary] that the tokens were drawn from."""
+    drawn_probs, drawn_ids = best_tokens(probs, max(views.top_k, 1))
+    columns = {
+        "probs": probs.gather(1, tokens[:, None])[:, 0],
+        "drawn_ids": drawn_ids,
+        "drawn_probs": drawn_probs,
+    }
+    if views.watched:
+        columns["watched_probs"] = probs.gather(1, _for_each_row(views.watched, tokens))
+    return columns
+
+
+def _for_each_row(ids: tuple[int, ...], tokens: Tensor) -> Tensor:
+    return tokens.new_tensor(ids).expand(len(tokens), -1)

@@ -1,0 +1,1 @@
+"""The same few functions for each kind of hardware."""

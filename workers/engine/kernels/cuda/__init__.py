@@ -1,0 +1,1 @@
+"""Triton kernels, graphs and copies, none of which waits for the device."""

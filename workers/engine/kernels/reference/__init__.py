@@ -1,0 +1,1 @@
+"""Plain PyTorch, for any device. The other kernels are checked against these."""

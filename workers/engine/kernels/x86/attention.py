@@ -1,0 +1,197 @@
+"""Attention that reads keys and values where they lie in the slot pool.
+
+A vector's lanes are (token, head) pairs that share a key head. Keys and values then enter one
+number at a time, so nothing is gathered or transposed, and the softmax runs lane by lane. Blocks
+of keys begin at fixed positions: a token's result does not depend on how its prompt was cut.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numba import prange
+from torch import Tensor
+
+from workers.engine.kernels.reference.attention import AttentionRule, ReferenceAttention
+from workers.engine.kernels.tiles import Tiling
+from workers.engine.kernels.x86.compiling import inlined, parallel, serial
+from workers.engine.kernels.x86.functions import exp, larger
+from workers.engine.kernels.x86.simd import (
+    LANES,
+    add_outer,
+    add_to_rows,
+    address,
+    ahead,
+    claim,
+    fma,
+    if_less,
+    load,
+    prefetch,
+    splat,
+    store,
+    zero_tile,
+)
+from workers.engine.scheduling.step import Segment
+
+_BLOCK_KEYS = 64
+_FLOATS_PER_LINE = 16
+_NO_WINDOW = 1 << 24  # positions are compared as float32
+_LOWEST = float(np.finfo(np.float32).min)  # not -inf: two of those differ by NaN
+
+
+class NativeAttention:
+    """Prepared once for a step's segments, then called by every layer."""
+
+    def __init__(self, segments: list[Segment], device: torch.device) -> None:
+        self._segments, self._device = segments, device
+        self._tiling = Tiling(segments)
+        self._tiles: dict[int, Any] = {}
+        self._reference: ReferenceAttention | None = None
+
+    def __call__(
+        self, queries: Tensor, keys: Tensor, values: Tensor, rule: AttentionRule
+    ) -> Tensor:
+        """As `ReferenceAttention`. The pools must be contiguous."""
+        if rule.softcap is not None or values.shape[2] % 4:
+            self._reference = self._reference or ReferenceAttention(self._segments, self._device)
+            return self._reference(queries, keys, values, rule)
+        group = queries.shape[1] // keys.shape[1]
+        if group not in self._tiles:
+            self._tiles[group] = self._tiling.cut(group, LANES)
+        outputs = np.empty((*queries.shape[:2], values.shape[2]), np.float32)
+        arrays = np.ascontiguousarray(queries.numpy()), keys.numpy(), values.numpy(), outputs
+        vectors = 1 + keys.shape[2] + values.shape[2] + _BLOCK_KEYS
+        # Unlike numpy, torch aligns it to cache lines.
+        scratch = torch.zeros(torch.get_num_threads(), vectors, LANES, dtype=torch.float32)
+        _attend(
+            (*arrays, self._tiles[group], self._tiling.slots),
+            (float(rule.scale), min(rule.window or _NO_WINDOW, _NO_WINDOW)),
+            scratch.numpy(),
+        )
+        return torch.from_numpy(outputs)
+
+
+@parallel
+def _attend(arrays: Any, rule: Any, scratch: Any) -> None:
+    queries, keys, values, outputs, tiles, slots = arrays
+    scale, window = rule
+    counter = np.zeros(1, np.int64)
+    for thread in prange(len(scratch)):
+        own = queries, keys, values, outputs, tiles, slots
+        _take_tiles(own, scale, window, scratch[thread], counter)
+
+
+@serial
+def _take_tiles(arrays: Any, scale: float, window: int, scratch: Any, counter: Any) -> None:
+    queries, keys, values, outputs, tiles, slots = arrays
+    (_, kv_heads, dim), value_dim = keys.shape, values.shape[2]
+    group = queries.shape[1] // kv_heads
+    positions, across = scratch[0], scratch[1 : 1 + dim]  # across: the queries, [dim, pairs]
+    mixed, weights = scratch[1 + dim : -_BLOCK_KEYS], address(scratch[-_BLOCK_KEYS:])
+    while True:
+        job = claim(address(counter))
+        if job >= kv_heads * len(tiles):
+            return
+        kv_head, tile = divmod(job, len(tiles))
+        first_row, count, context, first_slot, first_pair = tiles[tile]
+        pairs = min(LANES, count * group - first_pair)
+        for pair in range(pairs):
+            token, head = divmod(first_pair + pair, group)
+            positions[pair] = context + token
+            for feature in range(dim):
+                across[feature, pair] = queries[first_row + token, kv_head * group + head, feature]
+        positions[pairs:] = positions[0]
+        mixed[:] = 0
+
+        own_keys = ahead(address(keys), kv_head * dim), kv_heads * dim, dim
+        own_values = ahead(address(values), kv_head * value_dim), kv_heads * value_dim, value_dim
+        earliest, end = int(positions[0]), int(positions[pairs - 1]) + 1
+        first_seen = max(0, earliest + 1 - window)
+        peak, mass = splat(_LOWEST), splat(0)
+        for begin in range(first_seen - first_seen % _BLOCK_KEYS, end, _BLOCK_KEYS):
+            block, size = ahead(address(slots), first_slot + begin), min(_BLOCK_KEYS, end - begin)
+            if count == 1:  # no other tile has brought these into the cache
+                _fetch(own_keys, block, size)
+                _fetch(own_values, block, size)
+            _score(address(across), own_keys, block, size, scale, weights)
+            if begin + size > earliest + 1 or begin < end - window:
+                _hide(weights, size, load(address(positions)) - splat(begin), window)
+            peak, mass, fading = _soften(weights, size, peak, mass)
+            for feature in range(value_dim):
+                at = ahead(address(mixed), feature * LANES)
+                store(at, load(at) * fading)
+            _mix(weights, own_values, block, size, address(mixed))
+
+        for feature in range(value_dim):
+            at = ahead(address(mixed), feature * LANES)
+            store(at, load(at) / mass)
+        for pair in range(pairs):
+            token, head = divmod(first_pair + pair, group)
+            for feature in range(value_dim):
+                outputs[first_row + token, kv_head * group + head, feature] = mixed[feature, pair]
+
+
+@inlined
+def _fetch(pool: Any, slots: Any, size: int) -> None:
+    rows, stride, dim = pool
+    for key in range(size):
+        for feature in range(0, dim, _FLOATS_PER_LINE):
+            prefetch(ahead(rows, slots[key] * stride + feature))
+
+
+@inlined
+def _score(queries: Any, pool: Any, slots: Any, size: int, scale: float, scores: Any) -> None:
+    """Four keys at a time; past the block's end its last key stands in."""
+    keys, stride, dim = pool
+    for key in range(0, size, 4):
+        first = ahead(keys, slots[key] * stride)
+        second = ahead(keys, slots[min(key + 1, size - 1)] * stride)
+        third = ahead(keys, slots[min(key + 2, size - 1)] * stride)
+        fourth = ahead(keys, slots[min(key + 3, size - 1)] * stride)
+        a = b = c = d = splat(0)
+        for feature in range(dim):
+            query = load(ahead(queries, feature * LANES))
+            a = fma(splat(first[feature]), query, a)
+            b = fma(splat(second[feature]), query, b)
+            c = fma(splat(third[feature]), query, c)
+            d = fma(splat(fourth[feature]), query, d)
+        store(ahead(scores, key * LANES), a * splat(scale))
+        store(ahead(scores, (key + 1) * LANES), b * splat(scale))
+        store(ahead(scores, (key + 2) * LANES), c * splat(scale))
+        store(ahead(scores, (key + 3) * LANES), d * splat(scale))
+
+
+@inlined
+def _hide(scores: Any, size: int, positions: Any, window: int) -> None:
+    """`positions` are the queries', counted from the block's first key."""
+    hidden = splat(-np.inf)
+    for key in range(size):
+        at, distance = ahead(scores, key * LANES), positions - splat(key)
+        within = if_less(distance, splat(window), load(at), hidden)
+        store(at, if_less(distance, splat(0), hidden, within))
+
+
+@inlined
+def _soften(scores: Any, size: int, old_peak: Any, old_mass: Any) -> tuple[Any, Any, Any]:
+    """Turn scores into weights. Returns the peak, the mass, and by what earlier blocks shrink."""
+    peak, mass = old_peak, splat(0)
+    for key in range(size):
+        peak = larger(peak, load(ahead(scores, key * LANES)))
+    for key in range(size):
+        at = ahead(scores, key * LANES)
+        weight = exp(load(at) - peak)
+        store(at, weight)
+        mass = mass + weight
+    fading = exp(old_peak - peak)
+    return peak, fma(old_mass, fading, mass), fading
+
+
+@inlined
+def _mix(weights: Any, pool: Any, slots: Any, size: int, mixed: Any) -> None:
+    values, stride, dim = pool
+    for feature in range(0, dim, 4):
+        sums = zero_tile(4)
+        for key in range(size):
+            value = ahead(values, slots[key] * stride + feature)
+            sums = add_outer(sums, value, 1, load(ahead(weights, key * LANES)))
+        add_to_rows(ahead(mixed, feature * LANES), LANES, sums)

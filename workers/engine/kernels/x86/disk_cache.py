@@ -1,0 +1,50 @@
+"""Keeps compiled kernels between starts.
+
+numba would key a kernel on its own file alone, though the helpers of other files are compiled into
+it, and it lets two processes that compile at once file one's code under the other's signature.
+"""
+
+import contextlib
+import fcntl
+import hashlib
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+
+from workers.engine.kernels.x86.simd import FEATURES
+
+
+def _writable_folder() -> Path | None:
+    package = Path(__file__).parent
+    sources = b"".join(path.read_bytes() for path in sorted(package.glob("*.py")))
+    digest = hashlib.sha256(sources + repr(sorted(FEATURES)).encode()).hexdigest()
+    users = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    for parent in (package / "__pycache__", Path(users) / "logprobe"):
+        folder = parent / f"kernels-{digest[:16]}"
+        with contextlib.suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / "lock").touch()
+            return folder
+    return None
+
+
+_FOLDER = _writable_folder()
+
+
+def cached_njit(function: Callable[..., Any], **options: Any) -> Any:
+    if _FOLDER is None:
+        return numba.njit(function, **options)
+    numba.config.CACHE_DIR = str(_FOLDER)
+    kernel = numba.njit(function, cache=True, **options)
+    compile_or_load, lock = kernel.compile, _FOLDER / "lock"
+
+    def one_process_at_a_time(signature: Any) -> Any:
+        with lock.open("a") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            return compile_or_load(signature)
+
+    kernel.compile = one_process_at_a_time
+    return kernel

@@ -1,0 +1,40 @@
+"""Elementary functions of vectors."""
+
+import math
+from typing import Any
+
+from workers.engine.kernels.x86.compiling import inlined
+from workers.engine.kernels.x86.simd import LANES, as_exponent, fma, if_less, lane, splat
+
+_LOG2_E = 1 / math.log(2)
+_LN2_HIGH = 355 / 512  # so few bits that its product with an exponent is exact
+_LN2_LOW = math.log(2) - _LN2_HIGH
+# Adding 1.5 * 2**23 rounds to an integer and leaves it in the lowest bits; 127 is float32's bias.
+_ROUNDER = 1.5 * 2**23 + 127
+_SERIES = tuple(1 / math.factorial(power) for power in range(7, -1, -1))
+
+
+@inlined
+def exp(x: Any) -> Any:
+    """For x <= 0, to float32's last bit or so. Below -87, where normal floats end, it is 0."""
+    rounded = fma(x, splat(_LOG2_E), splat(_ROUNDER))
+    power = rounded - splat(_ROUNDER)
+    rest = fma(power, splat(-_LN2_LOW), fma(power, splat(-_LN2_HIGH), x))
+    series = splat(_SERIES[0])
+    for place in range(1, len(_SERIES)):
+        series = fma(series, rest, splat(_SERIES[place]))
+    return if_less(x, splat(-87), splat(0), series * as_exponent(rounded))
+
+
+@inlined
+def larger(left: Any, right: Any) -> Any:
+    return if_less(left, right, right, left)
+
+
+@inlined
+def total(vector: Any) -> Any:
+    """In float64."""
+    result = 0.0
+    for place in range(LANES):
+        result += lane(vector, place)
+    return result

@@ -1,0 +1,66 @@
+"""What every row of logits is reduced to, in two passes while the row is in cache."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numba import prange
+from torch import Tensor
+
+from workers.engine.kernels.reference import distribution
+from workers.engine.kernels.reference.distribution import Distributions
+from workers.engine.kernels.x86.compiling import parallel, serial
+from workers.engine.kernels.x86.functions import exp, total
+from workers.engine.kernels.x86.simd import LANES, address, ahead, any_less, load, splat
+
+_MOST_INSERTED = 32  # a longer list is found faster by sorting
+_RUN = 16 * LANES  # summed in float32; a longer sum would drop the smallest terms
+
+
+def summarise(logits: Tensor, count: int) -> tuple[Distributions, Tensor, Tensor]:
+    """As `distribution.summarise`."""
+    rows, size = logits.shape
+    kept = min(count, size) if count <= _MOST_INSERTED else 1
+    arrays = np.empty((rows, kept), np.float32), np.empty((rows, kept), np.int64)
+    log_sums = np.empty((rows, 1), np.float32)
+    _summarise(np.ascontiguousarray(logits.numpy()), *arrays, log_sums)
+    best, ids = map(torch.from_numpy, arrays)
+    if count > _MOST_INSERTED:
+        best, ids = distribution.best_tokens(logits, count)
+    return Distributions(logits, best[:, :1], torch.from_numpy(log_sums)), best, ids
+
+
+@parallel
+def _summarise(logits: Any, best: Any, ids: Any, log_sums: Any) -> None:
+    for row in prange(len(logits)):
+        _find_best(logits[row], best[row], ids[row])
+        log_sums[row, 0] = _log_sum(logits[row], best[row, 0])
+
+
+@serial
+def _find_best(row: Any, best: Any, ids: Any) -> None:
+    last = len(best) - 1
+    for begin in range(0, len(row), LANES):
+        whole = last < begin <= len(row) - LANES
+        if whole and not any_less(splat(best[last]), load(ahead(address(row), begin))):
+            continue
+        for token in range(begin, min(begin + LANES, len(row))):
+            if token <= last or row[token] > best[last]:
+                place = min(token, last)
+                while place > 0 and row[token] > best[place - 1]:  # a tie stays behind
+                    best[place], ids[place] = best[place - 1], ids[place - 1]
+                    place -= 1
+                best[place], ids[place] = row[token], token
+
+
+@serial
+def _log_sum(row: Any, peak: float) -> float:
+    whole, mass = len(row) - len(row) % LANES, 0.0
+    for begin in range(0, whole, _RUN):
+        sums = splat(0)
+        for at in range(begin, min(begin + _RUN, whole), LANES):
+            sums = sums + exp(load(ahead(address(row), at)) - splat(peak))
+        mass += total(sums)
+    for token in range(whole, len(row)):
+        mass += np.exp(row[token] - peak)
+    return float(np.log(mass))

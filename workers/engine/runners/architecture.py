@@ -1,0 +1,67 @@
+"""What a model's structure rules out, where the short start-up comparison would not show it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from workers.engine.runners.runner import UnsupportedModelError
+
+MaskRule = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # batch, head, query, key -> visible
+
+_ATTENTION_LAYERS = {"attention", "full_attention", "sliding_attention", "chunked_attention"}
+
+
+def packing_obstacle(model: Any, window: int) -> str | None:
+    """Why unrelated sequences cannot share one row of this model's input, if they cannot."""
+    config = model.config.get_text_config()
+    if (switch := rope_switch(config, window)) is not None:
+        return f"its RoPE changes for sequences of more than {switch} tokens"
+    if getattr(config, "alibi", False):
+        return "it uses ALiBi"
+    if others := sorted(set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS):
+        return f"it has {' and '.join(others)} layers"
+    if any(isinstance(module, nn.Conv1d) for module in model.get_decoder().modules()):
+        return "it has convolutional layers"
+    if (start := _query_scaling_start(config)) is not None:  # a packed row outgrows any window
+        return f"it scales queries by their place in the input from {start} tokens on"
+    if not model._can_set_attn_implementation():
+        return "it does not use transformers' attention interface"
+    return None
+
+
+def rope_switch(config: Any, window: int) -> int | None:
+    """The length beyond which all of a sequence's positions get other RoPE frequencies, if the
+    window reaches it."""
+    for parameters in _rope_parameters(config):
+        kind = parameters.get("rope_type") or ""
+        if kind == "longrope" and window > parameters["original_max_position_embeddings"]:
+            return int(parameters["original_max_position_embeddings"])
+        # Dynamic RoPE is fixed up to the model's own window, which loading never exceeds.
+        if "dynamic" in kind and window > config.max_position_embeddings:
+            raise UnsupportedModelError("beyond its window, its RoPE depends on earlier requests")
+    return None
+
+
+def sliding_window(rule: MaskRule, window: int) -> int | None:
+    """How far back a mask lets a query see, or None for the whole context. The mask is what eager
+    attention obeys: some models never pass their window on as an argument."""
+    queries = torch.tensor([0, 1, window // 3, window // 2, window - 2, window - 1])[:, None]
+    keys, first = torch.arange(window)[None], torch.tensor(0)
+    visible = rule(first, first, queries, keys)
+    span = int(visible[-1].sum())
+    if not torch.equal(visible, (keys <= queries) & (keys > queries - span)):
+        raise UnsupportedModelError("its attention mask is neither causal nor a sliding window")
+    return span if span < window else None
+
+
+def _rope_parameters(config: Any) -> list[dict[str, Any]]:
+    parameters = getattr(config, "rope_parameters", None) or {}
+    by_layer_type = [value for value in parameters.values() if isinstance(value, dict)]
+    return by_layer_type or [parameters]
+
+
+def _query_scaling_start(config: Any) -> int | None:
+    # Llama 4 takes positions from the cache object, so a packed row would give it wrong ones.
+    return config.floor_scale if getattr(config, "attn_temperature_tuning", False) else None

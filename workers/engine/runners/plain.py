@@ -1,0 +1,111 @@
+"""Runs one sequence at a time through the model's own forward, for whatever cannot be packed.
+
+A slot holds only the final hidden state. The model's own cache of a sequence is kept for one step,
+which is all that a running generation needs; any other segment is computed from its beginning.
+"""
+
+import inspect
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from workers.engine.runners.architecture import rope_switch
+from workers.engine.runners.output_head import OutputHead, backbone_of
+from workers.engine.scheduling.step import Segment
+from workers.messages.jobs import Ids
+
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+# A cache is measured at this length. Recurrent states do not grow, so shorter ones cost as much.
+_MEASURED_TOKENS = 24
+
+
+class PlainRunner:
+    kind = "plain"
+    reason = ""
+    whole_prompts = True  # not every cache can take several tokens at once
+
+    @torch.inference_mode()
+    def __init__(self, model: Any, window: int, *, keeps_caches: bool = True) -> None:
+        self.device: torch.device = model.device
+        self.dtype: torch.dtype = model.dtype
+        self._backbone = backbone_of(model)
+        self._head = OutputHead(model)
+        self._rope_switch = rope_switch(model.config.get_text_config(), window)
+        self.shares_prefixes = self._rope_switch is None
+        parameters = inspect.signature(model.forward).parameters
+        names = [name for name in _CACHE_NAMES if name in parameters]
+        self._cache_name = names[0] if keeps_caches and names else None
+        self._takes_positions = "position_ids" in parameters
+        self._caches: dict[tuple[int, bytes], Any] = {}
+        self._least_cost = min(_MEASURED_TOKENS, window)
+        self._hidden, cache = self._run(np.zeros(self._least_cost, np.int64), None, keep=True)
+        cache_bytes = _tensor_bytes(cache, set()) // self._least_cost
+        self.bytes_per_slot = self._hidden[0].nbytes + cache_bytes
+        self.vocab_size: int = self._head(self._hidden[:1]).shape[1]
+        self.capacity = len(self._hidden)
+
+    @torch.inference_mode()
+    def allocate(self, capacity: int) -> None:
+        self._hidden = self._hidden.new_empty((capacity, *self._hidden.shape[1:]))
+        self._caches = {}
+        self.capacity = capacity
+
+    def forward(self, segments: list[Segment]) -> Tensor:
+        caches = [self._take_cache(segment) for segment in segments]
+        self._caches = {}
+        # The caches together may hold as many tokens as the pool. Running generations come first.
+        costs = [max(len(segment.slots), self._least_cost) for segment in segments]
+        room = self.capacity
+        finite = []
+        for place in sorted(range(len(segments)), key=lambda place: caches[place] is None):
+            segment, keep = segments[place], costs[place] <= room
+            hidden, cache = self._run(segment.tokens, caches[place], keep)
+            caches[place] = None
+            if keep and cache is not None:
+                self._caches[_key(segment, len(segment.slots))] = cache
+                room -= costs[place]
+            hidden = hidden[-segment.new_count :]
+            slots = torch.tensor(segment.slots[segment.start :], device=self.device)
+            self._hidden.index_copy_(0, slots, hidden)
+            finite.append(hidden.isfinite().all())
+        return torch.stack(finite).all()
+
+    def logits(self, slots: Ids) -> Tensor:
+        rows = torch.as_tensor(slots, device=self.device)
+        return self._head(self._hidden.index_select(0, rows))
+
+    def _take_cache(self, segment: Segment) -> Any:
+        # At the switch, all that the cache holds was rotated by the other frequencies.
+        if segment.new_count > 1 or segment.start in (0, self._rope_switch):
+            return None
+        return self._caches.pop(_key(segment, segment.start), None)
+
+    def _run(self, tokens: Ids, cache: Any, keep: bool) -> tuple[Tensor, Any]:
+        """Hidden states for all tokens, or with a cache for the last; and the cache after them."""
+        name, start = self._cache_name, 0
+        arguments: dict[str, Any] = {"use_cache": name is not None and (keep or cache is not None)}
+        if name is not None and cache is not None:
+            arguments[name], start = cache, len(tokens) - 1
+            if self._takes_positions:  # as `generate` does: some hybrids cannot count their own
+                arguments["position_ids"] = torch.tensor([[start]], device=self.device)
+        ids = torch.tensor(tokens[None, start:], device=self.device)
+        output = self._backbone(input_ids=ids, **arguments)
+        return output[0][0], None if name is None else getattr(output, name, None)
+
+
+def _key(segment: Segment, length: int) -> tuple[int, bytes]:
+    # A slot may have been evicted and given to another token since.
+    return int(segment.slots[length - 1]), segment.tokens[:length].tobytes()
+
+
+def _tensor_bytes(value: Any, seen: set[int]) -> int:
+    if id(value) in seen:
+        return 0
+    seen.add(id(value))
+    if isinstance(value, Tensor):
+        return value.nbytes
+    if not isinstance(value, list | tuple):
+        value = (value if isinstance(value, dict) else getattr(value, "__dict__", {})).values()
+    return sum(_tensor_bytes(part, seen) for part in value)

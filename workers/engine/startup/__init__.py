@@ -1,0 +1,1 @@
+"""Loading, the choice of runner and backend, and the comparison with eager transformers."""

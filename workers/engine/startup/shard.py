@@ -1,0 +1,90 @@
+"""One rank's part of a model, sharded by transformers' own plan. Nothing here knows Ray."""
+
+import os
+import sys
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import distributed, nn
+from torch.distributed.tensor import DTensor
+from transformers.distributed.configuration_utils import DistributedConfig
+
+from workers.checkpoint import Checkpoint
+from workers.engine.runners.runner import ModelRunner
+from workers.engine.startup.loading import choose_device, load_model, refusing
+from workers.engine.startup.selection import build_runner
+from workers.messages.errors import StartupError
+from workers.messages.options import ModelOptions
+
+_PATIENCE = timedelta(minutes=30)  # for the slowest rank to read its weights
+
+
+def check_shardable(checkpoint: Checkpoint, options: ModelOptions) -> None:
+    config, size = checkpoint.config.get_text_config(), options.tensor_parallel_size
+    if not config.base_model_tp_plan:
+        raise StartupError(
+            f"transformers has no tensor-parallel plan for {options.model!r} "
+            f"({config.model_type}); set tensor_parallel_size to 1."
+        )
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    if heads % size:
+        raise StartupError(
+            f"tensor_parallel_size is {size}, which does not divide the {heads} key-value heads "
+            f"of {options.model!r}."
+        )
+    if choose_device(options).type == "cpu" and torch.cuda.is_available():
+        raise StartupError(
+            "transformers shards onto any GPU that it sees; to split a model over CPU processes, "
+            "set CUDA_VISIBLE_DEVICES to nothing."
+        )
+
+
+def join_group(rank: int, meeting_place: Path, options: ModelOptions) -> None:
+    """The ranks meet in a file and talk over loopback, so no port faces the network."""
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    os.environ.update(
+        GLOO_SOCKET_IFNAME=loopback,
+        NCCL_SOCKET_IFNAME=f"={loopback}",
+        NCCL_IB_DISABLE="1",
+        LOCAL_RANK="0",  # transformers takes it for the GPU's index, and each rank sees only one
+    )
+    on_gpu = (device := choose_device(options)).type == "cuda"
+    size = options.tensor_parallel_size
+    store = distributed.FileStore(str(meeting_place), size)  # type: ignore[attr-defined]
+    distributed.init_process_group(
+        "nccl" if on_gpu else "gloo",
+        store=store,
+        rank=rank,
+        world_size=size,
+        timeout=_PATIENCE,
+        device_id=device if on_gpu else None,
+    )
+
+
+def load_shard(checkpoint: Checkpoint, options: ModelOptions) -> ModelRunner:
+    """All ranks must call this, and then the runner's `forward`, together. Its pool holds this
+    rank's heads, and `logits` needs no other rank."""
+    model = load_model(checkpoint, options, _sharding(checkpoint, options.tensor_parallel_size))
+    _gather_head(model)
+    with refusing(options):
+        return build_runner(model, checkpoint.window, native=False)
+
+
+def _sharding(checkpoint: Checkpoint, size: int) -> DistributedConfig:
+    # Newer transformers shard experts by a plan of their own. Without it each rank holds them all.
+    has_plan = getattr(checkpoint.config.get_text_config(), "base_model_ep_plan", None)
+    if has_plan and hasattr(DistributedConfig, "ep_size"):
+        return DistributedConfig(tp_size=size, ep_size=size)
+    return DistributedConfig(tp_size=size)
+
+
+def _gather_head(model: Any) -> None:
+    """A sharded head would send [rows, vocabulary] between the ranks in every step."""
+    head = model.get_output_embeddings()
+    whole = nn.Linear(head.in_features, head.out_features, head.bias is not None, device="meta")
+    for name, parameter in head.named_parameters():
+        values = parameter.full_tensor() if isinstance(parameter, DTensor) else parameter
+        setattr(whole, name, nn.Parameter(values.detach(), requires_grad=False))
+    model.set_output_embeddings(whole)

@@ -1,0 +1,39 @@
+"""The two failures that users are meant to read."""
+
+ENGINE_STOPPED = "engine_stopped"  # while it had the job, which may be why
+ENGINE_UNAVAILABLE = "engine_unavailable"  # before the job came
+
+
+class RequestError(Exception):
+    """Ends one request. It crosses handles as a value, so Ray neither wraps nor logs it."""
+
+    def __init__(
+        self, message: str, param: str | None = None, status: int = 400, code: str | None = None
+    ) -> None:
+        super().__init__(message, param, status, code)
+        self.message = message
+        self.param = param
+        self.status = status
+        self.code = code
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class StartupError(Exception):
+    """The server cannot start; the message is one line that says why."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(" ".join(message.split()))
+
+
+def too_long(tokens: int | str, window: int, param: str) -> RequestError:
+    return RequestError(
+        f"`{param}` has {tokens} tokens, but the model's context window is {window}.",
+        param,
+        code="context_length_exceeded",
+    )
+
+
+def engine_stopped() -> RequestError:
+    return RequestError("The engine has stopped.", status=503, code=ENGINE_STOPPED)

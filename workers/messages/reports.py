@@ -1,0 +1,133 @@
+"""What an engine replica answers: columns of numbers, never an object per logprob."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Column = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Columns with one row per token. Which are present depends on the job's `Views`.
+
+    always          ids, logprobs [n]; top_ids, top_logprobs [n, width], best first
+    ranks           ranks [n], also present with a nucleus
+    entropy         entropies [n]
+    nucleus_p       nucleus_sizes, nucleus_masses [n]
+    watched         watched_logprobs, watched_ranks [n, watched]
+    named           named_logprobs [n, named]
+    post_sampling   probs [n]; drawn_ids, drawn_probs [n, max(top_k, 1)]; watched_probs
+                    (generated tokens only)
+    """
+
+    columns: dict[str, Column]
+
+    def __len__(self) -> int:
+        return len(self.columns["ids"])
+
+    def __getitem__(self, name: str) -> Column:
+        return self.columns[name]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.columns
+
+    def rows(self, selection: slice | Column) -> "Scores":
+        return Scores({name: column[selection] for name, column in self.columns.items()})
+
+    @staticmethod
+    def join(parts: Sequence["Scores"]) -> "Scores":
+        parts = [part for part in parts if len(part)]
+        if len(parts) <= 1:
+            return parts[0] if parts else Scores.empty()
+        return Scores(
+            {name: np.concatenate([part[name] for part in parts]) for name in parts[0].columns}
+        )
+
+    @staticmethod
+    def empty() -> "Scores":
+        return Scores(
+            {
+                "ids": np.empty(0, np.int64),
+                "logprobs": np.empty(0, np.float32),
+                "top_ids": np.empty((0, 0), np.int64),
+                "top_logprobs": np.empty((0, 0), np.float32),
+            }
+        )
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """Log-space bounds on a choice's probability summed over all tokenizations."""
+
+    lower: float
+    upper: float
+    converged: bool
+    nodes: int
+
+
+@dataclass(frozen=True)
+class Report:
+    """Progress of one sequence since its last report."""
+
+    index: int
+    scored: Scores | None = None  # the given tokens (a prompt's second onwards), whole and first
+    generated: Scores | None = None
+    finish_reason: str | None = None  # "stop" or "length", on the last report only
+    computed: int = 0  # given tokens that ran through the backbone, on the last report only
+    bounds: Bounds | None = None
+
+
+def merge_reports(reports: Iterable[Report]) -> list[Report]:
+    """One report per sequence, equal to all of its reports in order."""
+    by_index: dict[int, list[Report]] = {}
+    for report in reports:
+        by_index.setdefault(report.index, []).append(report)
+    merged = []
+    for parts in by_index.values():
+        if len(parts) == 1:
+            merged.append(parts[0])
+            continue
+        generated = Scores.join([part.generated for part in parts if part.generated is not None])
+        merged.append(replace(parts[-1], scored=parts[0].scored, generated=generated))
+    return merged
+
+
+@dataclass(frozen=True)
+class EngineInfo:
+    """What only a loaded replica knows about its model."""
+
+    dtype: str
+    device: str
+    runner: str
+    runner_reason: str
+    slots: int
+
+
+@dataclass
+class EngineStats:
+    """Running totals of one replica, and its present load."""
+
+    steps: int = 0
+    computed_tokens: int = 0  # through the backbone, prompt and generated alike
+    head_rows: int = 0
+    generated_tokens: int = 0
+    pauses: int = 0
+    requests: int = 0
+    backlog_tokens: int = 0
+    slots: int = 0
+    free_slots: int = 0
+    cached_slots: int = 0  # in the tree, pinned ones included
+    pinned_slots: int = 0
+
+
+@dataclass(frozen=True)
+class ReplicaState:
+    id: str
+    node: str
+    gpus: str
+    pid: int
+    stats: EngineStats
