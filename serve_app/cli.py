@@ -99,6 +99,8 @@ def _add_flags(group: argparse._ArgumentGroup, schema: type[BaseModel], but: str
             options = {"choices": typing.get_args(kind)}
         elif typing.get_origin(kind) is list:
             options["nargs"] = "+"
+            if choices := typing.get_args(typing.get_args(kind)[0]):
+                options = {"nargs": "+", "choices": choices}
         default = f" ({field.default})" if field.default and not field.default_factory else ""
         text = f"{field.description}{default}"
         group.add_argument(_flag(name), help=text, **options)

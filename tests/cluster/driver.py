@@ -84,7 +84,7 @@ class Driver:
 
         def slow_down(engine):
             step, engine.released = engine._core.step, threading.Event()
-            engine._core.step = lambda: (engine.released.wait(seconds), step())[1]
+            engine._core.step = lambda flush: (engine.released.wait(seconds), step(flush))[1]
 
         self._in_engines(deployment, replicas, slow_down)
 

@@ -37,7 +37,7 @@ async def last_answer(replica, *arguments):
 def test_a_dead_thread_fails_the_health_check_and_turns_jobs_away(replica):
     async def scenario():
         await replica.check_health()
-        replica._engine._core.step = lambda: 1 / 0
+        replica._engine._core.step = lambda flush: 1 / 0
         assert (await last_answer(replica)).code == "engine_stopped"
         replica._engine._thread.join()
         with pytest.raises(RuntimeError, match="died"):

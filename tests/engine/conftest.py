@@ -2,10 +2,11 @@ from functools import cache
 
 import pytest
 
+from tests.support.bench import cpu_runner
 from tests.support.models import tiny_model
 from workers.checkpoint import open_checkpoint
-from workers.engine.startup.loading import load_model
-from workers.engine.startup.selection import build_runner
+from workers.engine.startup.hardware import find_hardware
+from workers.engine.startup.loading import load_runner
 from workers.messages.options import ModelOptions
 from workers.text.loading import load_tokenizer
 
@@ -18,7 +19,7 @@ def load_real():
     def load(name):
         options = ModelOptions(model=name, device="cpu")
         checkpoint = open_checkpoint(options, weights=True)
-        runner = build_runner(load_model(checkpoint, options), checkpoint.window)
+        runner = load_runner(checkpoint, options, find_hardware(options))
         return runner, load_tokenizer(checkpoint, options)[1]
 
     yield load
@@ -33,4 +34,4 @@ def eager():
 @pytest.fixture(scope="package")
 def runner():
     """The same weights as `eager`, on the packed path."""
-    return build_runner(tiny_model(), 256)
+    return cpu_runner(tiny_model(), 256)

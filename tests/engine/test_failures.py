@@ -1,12 +1,17 @@
 """One request's failure stays with that request."""
 
+import asyncio
+
 import pytest
 import torch
 
-from tests.support.bench import Bench, assert_reports_match, job
+from tests.support.bench import Bench, assert_reports_match, cpu_runner, job
 from tests.support.models import tiny_model
-from workers.engine.startup.selection import build_runner
+from workers.deployments.engine_replica import EngineReplica
+from workers.engine.core import EngineBrokenError
+from workers.engine.runners.packed import PackedRunner
 from workers.messages.jobs import Sampling, StopRules
+from workers.messages.options import ModelOptions
 
 POISON = 400
 SHARED = [5, 6, 7, 8, 9, 10]
@@ -29,7 +34,7 @@ def run_beside_innocents(bench, eager, guilty_job):
 @pytest.mark.parametrize("top_k", [None, 1], ids=["unscored", "scored"])
 def test_a_nan_is_an_error_for_its_own_request_only(eager, top_k):
     model = tiny_model()
-    runner = build_runner(model, 256)
+    runner = cpu_runner(model, 256)
     model.get_input_embeddings().weight.data[POISON] = torch.nan
     error = run_beside_innocents(Bench(runner), eager, job([*SHARED, POISON, 3], top_k=top_k))
     assert (error.status, error.code) == (500, "not_finite")
@@ -41,10 +46,10 @@ def test_a_nan_is_an_error_for_its_own_request_only(eager, top_k):
 def test_a_step_that_raises(runner, eager, monkeypatch, raised, status):
     forward = runner.forward
 
-    def failing(segments):
-        if any(POISON in segment.tokens for segment in segments):
+    def failing(feed):
+        if POISON in feed.tokens:
             raise raised
-        return forward(segments)
+        return forward(feed)
 
     monkeypatch.setattr(runner, "forward", failing)
     error = run_beside_innocents(Bench(runner), eager, job([*SHARED, POISON], top_k=1))
@@ -55,10 +60,10 @@ def test_a_step_that_raises(runner, eager, monkeypatch, raised, status):
 def test_a_step_too_large_for_memory_is_retried_smaller(runner, eager, monkeypatch):
     forward = runner.forward
 
-    def limited(segments):
-        if sum(segment.new_count for segment in segments) > 10:
+    def limited(feed):
+        if len(feed.tokens) > 10:
             raise torch.OutOfMemoryError
-        return forward(segments)
+        return forward(feed)
 
     monkeypatch.setattr(runner, "forward", limited)
     bench = Bench(runner)
@@ -74,3 +79,65 @@ def test_settings_that_allow_no_token(runner, eager):
     stops = StopRules(token_ids=frozenset([2]), min_tokens=1)
     impossible = job(SHARED, max_tokens=2, sampling=Sampling(allowed_ids=(2,)), stops=stops)
     assert run_beside_innocents(Bench(runner), eager, impossible).status == 400
+
+
+def test_decoding_too_large_for_memory_goes_on_with_fewer_sequences(runner, eager, monkeypatch):
+    bench, forward, failures = Bench(runner, slots=2048), runner.forward, []
+    jobs = [job([start, 5], max_tokens=30, top_k=1) for start in range(16)]
+    tasks = [bench.add(each) for each in jobs]
+    bench.step()
+
+    def limited(feed):
+        if len(feed.rows) > 5:
+            failures.append(len(feed.rows))
+            raise torch.OutOfMemoryError
+        return forward(feed)
+
+    monkeypatch.setattr(runner, "forward", limited)
+    for _ in range(20):
+        bench.step()
+    assert failures == [16, 8]
+    assert bench.stats.generated_tokens == 16 + 18 * 4
+    bench.finish()
+    for task, each in zip(tasks, jobs, strict=True):
+        assert_reports_match(bench.reports(task), each, eager)
+
+
+def raising(error):
+    def fail(*_):
+        raise error
+
+    return fail
+
+
+@pytest.mark.parametrize(
+    ("method", "broken"),
+    [
+        ("forward", raising(RuntimeError("CUDA error: an illegal memory access"))),
+        ("forward", raising(torch.OutOfMemoryError())),
+        ("logits", raising(RuntimeError("CUDA error: unspecified launch failure"))),
+        ("logits", lambda slots: torch.full((len(slots), 512), torch.nan)),
+    ],
+)
+def test_a_runner_that_fails_whatever_it_gets_blames_no_request(
+    runner, monkeypatch, method, broken
+):
+    bench = Bench(runner)
+    monkeypatch.setattr(runner, method, broken)
+    bench.add(job(SHARED, max_tokens=2))
+    with pytest.raises(EngineBrokenError):
+        bench.step()
+
+
+def test_its_replica_fails_the_health_check_and_lets_the_job_move(tiny_folder, monkeypatch):
+    replica = EngineReplica(ModelOptions(model=tiny_folder, device="cpu", cache_slots=256))
+    monkeypatch.setattr(PackedRunner, "forward", raising(RuntimeError("CUDA error")))
+
+    async def scenario():
+        [answer] = [answer async for answer in replica.run(job(SHARED, max_tokens=2))]
+        assert answer.code == "engine_stopped"
+        replica._engine._thread.join()
+        with pytest.raises(RuntimeError, match="died"):
+            await replica.check_health()
+
+    asyncio.run(scenario())

@@ -3,15 +3,26 @@
 from collections import defaultdict
 
 import numpy as np
+import torch
 
 from tests.support.oracle import assert_scores_match, distributions
+from workers.engine.batch import table_rows
 from workers.engine.core import EngineCore
-from workers.engine.scheduling.tasks import ChoicesTask, GenerationTask
+from workers.engine.scheduling.choices import ChoicesTask
+from workers.engine.scheduling.tasks import GenerationTask
+from workers.engine.startup.hardware import cpu
+from workers.engine.startup.selection import build_runner
 from workers.messages.jobs import ChoicesJob, GenerationJob, Sampling, Views
+from workers.messages.namespace import Namespace
 from workers.messages.reports import merge_reports
-from workers.text.vocabulary import Vocabulary
+from workers.text.vocabulary import NO_VOCABULARY
 
 GREEDY = Sampling(temperature=0)
+
+
+def cpu_runner(model, window=256, native=True):
+    """With `native=False` the model keeps its own layers, and their hooks."""
+    return build_runner(model, window, cpu(native and model.dtype == torch.float32))
 
 
 def job(*prompts, max_tokens=0, top_k=None, sampling=GREEDY, **fields):
@@ -24,10 +35,10 @@ def job(*prompts, max_tokens=0, top_k=None, sampling=GREEDY, **fields):
 
 class Bench:
     def __init__(self, runner, slots=512, step_tokens=512, max_sequences=256, vocabulary=None):
-        runner.allocate(slots)
+        runner.allocate(slots, table_rows(max_sequences, runner.table.window))
         self.core = EngineCore(runner, step_tokens, max_sequences)
         self.window = slots
-        self.vocabulary = vocabulary or Vocabulary((), frozenset(), frozenset(), False)
+        self.vocabulary = vocabulary or NO_VOCABULARY
         self.errors = {}
         self._reports = defaultdict(list)
 
@@ -35,23 +46,24 @@ class Bench:
     def stats(self):
         return self.core.stats()
 
-    def add(self, job):
+    def add(self, job, matcher=None):
+        namespace = Namespace(salt=job.salt)
         if isinstance(job, ChoicesJob):
-            task = ChoicesTask(job, self.vocabulary, self.window)
+            task = ChoicesTask(job, namespace, self.vocabulary, self.window)
         else:
-            task = GenerationTask(job, self.vocabulary, None)
+            task = GenerationTask(job, namespace, self.vocabulary, matcher)
         self.core.add(task)
         return task
 
-    def step(self):
-        for task, progress in self.core.step().items():
+    def step(self, flush=True):
+        for task, progress in self.core.step(flush).items():
             self._reports[task] += progress.reports
             if progress.error is not None:
                 self.errors[task] = progress.error
         stats = self.stats
         assert stats.free_slots + stats.cached_slots == stats.slots
 
-    def finish(self, most_steps=20_000):
+    def finish(self, most_steps=5_000):
         for _ in range(most_steps):
             if not self.core.has_work:
                 assert self.stats.pinned_slots == 0

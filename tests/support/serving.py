@@ -52,11 +52,11 @@ def held_steps(engine, after=0):
     core, is_held, released = engine._core, threading.Event(), threading.Event()
     step, last = core.step, engine.stats.steps + after
 
-    def held():
+    def held(flush):
         if core.stats().steps >= last:
             is_held.set()
             released.wait(120)
-        return step()
+        return step(flush)
 
     core.step = held
     try:

@@ -17,15 +17,15 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from torch import Tensor
 
 from workers.checkpoint import Checkpoint, open_checkpoint
+from workers.engine.batch import Feed, table_rows
 from workers.engine.loop import Engine
 from workers.engine.runners.runner import ModelRunner
-from workers.engine.scheduling.step import Segment
 from workers.engine.startup.cpu import configure_cpu
-from workers.engine.startup.loading import choose_device, start_engine
+from workers.engine.startup.hardware import Hardware, find_hardware
+from workers.engine.startup.loading import describe_runner, start_engine
 from workers.engine.startup.resources import slot_count
-from workers.engine.startup.shard import check_shardable, join_group, load_shard
-from workers.messages.errors import RequestError, StartupError
-from workers.messages.jobs import Ids
+from workers.engine.startup.shard import check_shardable, join_group, load_shard, share_draws
+from workers.messages.errors import StartupError, engine_stopped
 from workers.messages.options import ModelOptions
 
 logger = logging.getLogger(__name__)
@@ -41,66 +41,69 @@ class Follower:
         with _exit_on_failure():
             local = options.model_copy(update={"model": str(folder)})  # the same files as rank 0
             self._checkpoint, self._options = open_checkpoint(local, weights=True), options
-            self._runner = _load(rank, meeting_place, self._checkpoint, options)
+            self._hardware = find_hardware(options)
+            self._runner = _load(rank, meeting_place, self._checkpoint, options, self._hardware)
 
     def slot_count(self) -> int | StartupError:
         try:
-            return _slot_count(self._runner, self._checkpoint, self._options)
+            return _slot_count(self._runner, self._checkpoint, self._options, self._hardware)
         except StartupError as error:
             return error
 
-    def allocate(self, capacity: int) -> None:
-        self._runner.allocate(capacity)
+    def allocate(self, capacity: int, rows: int) -> None:
+        self._runner.allocate(capacity, rows)
 
-    def forward(self, segments: list[Segment]) -> None:
+    def forward(self, feed: Feed) -> None:
         with _exit_on_failure(), torch.inference_mode():
-            self._runner.forward(segments)
+            share_draws(self._runner, feed)
+            self._runner.forward(feed)
 
 
 class ShardedRunner:
     """Rank 0's runner, which takes the other ranks along."""
 
-    def __init__(self, checkpoint: Checkpoint, options: ModelOptions) -> None:
+    def __init__(self, checkpoint: Checkpoint, options: ModelOptions, hardware: Hardware) -> None:
         size = options.tensor_parallel_size
-        on_gpu = choose_device(options).type == "cuda"
-        self._followers = [_start_follower(rank, on_gpu) for rank in range(1, size)]
+        self._followers = [_start_follower(rank, hardware.is_gpu) for rank in range(1, size)]
         # All ranks are on one node, where looking at a process is quicker than asking a busy one.
         self._processes = [psutil.Process(pid) for pid in ray.get(self._tell("pid"))]
         self._folder = tempfile.TemporaryDirectory(prefix="logprobe-ranks-")
         meeting_place = Path(self._folder.name) / "store"
         for rank, follower in enumerate(self._followers, 1):
             follower.load.remote(rank, meeting_place, checkpoint.folder, options)
-        self._own = own = _load(0, meeting_place, checkpoint, options)
+        self._own = own = _load(0, meeting_place, checkpoint, options, hardware)
         self._failure: str | None = None
-        self.device, self.dtype, self.vocab_size = own.device, own.dtype, own.vocab_size
-        self.whole_prompts, self.shares_prefixes = own.whole_prompts, own.shares_prefixes
-        self.kind, self.reason = own.kind, f"{own.reason}; split over {size} ranks"
-        self.bytes_per_slot = own.bytes_per_slot
-        counts = [_slot_count(own, checkpoint, options), *ray.get(self._tell("slot_count"))]
+        counts = [
+            _slot_count(own, checkpoint, options, hardware),
+            *ray.get(self._tell("slot_count")),
+        ]
         for count in counts:
             if isinstance(count, StartupError):
                 raise count
-        self.allocate(min(counts))
+        pool = min(counts), table_rows(options.max_sequences, checkpoint.window)
+        ray.get(self._tell("allocate", *pool))
+        own.allocate(*pool)
+        own.reason += f"; split over {size} ranks"
+        self.info = describe_runner(own)
+        self.backend, self.table = own.backend, own.table
+        self.vocab_size, self.capacity = own.vocab_size, own.capacity
+        self.whole_prompts, self.shares_prefixes = own.whole_prompts, own.shares_prefixes
 
-    def allocate(self, capacity: int) -> None:
-        ray.get(self._tell("allocate", capacity))
-        self._own.allocate(capacity)
-        self.capacity = capacity
-
-    def forward(self, segments: list[Segment]) -> Tensor:
+    def forward(self, feed: Feed) -> Tensor | None:
         if self._failure is None:
             try:
-                passes = self._tell("forward", segments)
-                finite = self._own.forward(segments)
+                passes = self._tell("forward", feed)
+                share_draws(self._own, feed)
+                finite = self._own.forward(feed)
                 ray.get(passes)
                 return finite
             except Exception as error:
                 # The ranks may now wait at different collectives, so no step can be tried again.
                 logger.exception("A tensor-parallel step failed.")
                 self._failure = f"A tensor-parallel step failed ({type(error).__name__})."
-        raise RequestError("The engine has stopped.", status=503, code="engine_stopped")
+        raise engine_stopped()
 
-    def logits(self, slots: Ids) -> Tensor:
+    def logits(self, slots: Tensor) -> Tensor:
         return self._own.logits(slots)
 
     def check_health(self) -> None:
@@ -126,9 +129,10 @@ class ShardedEngine(Engine):
 
 def load_engine(options: ModelOptions) -> Engine:
     checkpoint = open_checkpoint(options, weights=True)
-    check_shardable(checkpoint, options)
-    runner = ShardedRunner(checkpoint, options)
-    return start_engine(runner, checkpoint, options, partial(ShardedEngine, runner))
+    hardware = find_hardware(options)
+    check_shardable(checkpoint, options, hardware)
+    runner = ShardedRunner(checkpoint, options, hardware)
+    return start_engine(runner, runner.info, checkpoint, options, partial(ShardedEngine, runner))
 
 
 def _start_follower(rank: int, on_gpu: bool) -> Any:
@@ -142,16 +146,22 @@ def _start_follower(rank: int, on_gpu: bool) -> Any:
 
 
 def _load(
-    rank: int, meeting_place: Path, checkpoint: Checkpoint, options: ModelOptions
+    rank: int,
+    meeting_place: Path,
+    checkpoint: Checkpoint,
+    options: ModelOptions,
+    hardware: Hardware,
 ) -> ModelRunner:
     configure_cpu(options.threads)
     torch.set_num_threads(max(1, torch.get_num_threads() // options.tensor_parallel_size))
-    join_group(rank, meeting_place, options)
-    return load_shard(checkpoint, options)
+    join_group(rank, meeting_place, options, hardware)
+    return load_shard(checkpoint, options, hardware)
 
 
-def _slot_count(runner: ModelRunner, checkpoint: Checkpoint, options: ModelOptions) -> int:
-    return slot_count(options, runner.device, runner.bytes_per_slot, checkpoint.window)
+def _slot_count(
+    runner: ModelRunner, checkpoint: Checkpoint, options: ModelOptions, hardware: Hardware
+) -> int:
+    return slot_count(options, hardware.memory, runner.bytes_per_slot, checkpoint.window)
 
 
 @contextmanager

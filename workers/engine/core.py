@@ -1,175 +1,159 @@
-"""One engine step: schedule, run the backbone and the head, hand out the results.
+"""Steps the engine: plan a batch, launch it, commit its outcome.
 
-A failed step is undone, and its requests then run one at a time, so that only the request which
-fails alone gets an error.
+Where the backend overlaps, the next batch is planned and launched before this one's outcome is
+fetched. A failed step is undone, and its requests then run one at a time, so that only the request
+which fails alone gets an error.
 """
 
 import logging
-from dataclasses import dataclass, field, replace
+from collections import deque
+from dataclasses import replace
 
 import torch
 
-from workers.engine.head.head import Head, HeadResults
-from workers.engine.head.sampler import no_token_allowed
+from workers.engine.batch import Batch
 from workers.engine.runners.runner import Runner
-from workers.engine.scheduling.scheduler import Scheduler
-from workers.engine.scheduling.score_cache import ScoreCache
-from workers.engine.scheduling.sequence import Sequence
-from workers.engine.scheduling.step import Reading, Step
+from workers.engine.scheduling.delivery import Progress
+from workers.engine.scheduling.scheduler import Limits, Scheduler
 from workers.engine.scheduling.tasks import Task
-from workers.engine.scheduling.tree import PrefixTree
+from workers.engine.worker import Pending, Worker
 from workers.messages.errors import RequestError
-from workers.messages.reports import EngineStats, Report, Scores
+from workers.messages.reports import EngineStats
 
 logger = logging.getLogger(__name__)
 
 _STEPS_BEFORE_GROWING = 64
 
 
-@dataclass
-class Progress:
-    """What one step did for one task."""
-
-    reports: list[Report] = field(default_factory=list)
-    error: RequestError | None = None
-    done: bool = False
+class EngineBrokenError(Exception):
+    """No request is to blame and none can run, as after a CUDA error."""
 
 
 class EngineCore:
     def __init__(self, runner: Runner, step_tokens: int, max_sequences: int) -> None:
-        self._runner = runner
-        self._tree = PrefixTree(runner.capacity)
-        self._cache = ScoreCache(runner.capacity)
-        self._head = Head(runner, self._cache)
+        self._worker = Worker(runner)
         self._scheduler = Scheduler(
-            self._tree,
-            self._cache,
-            max_sequences=max_sequences,
+            *(runner.capacity, runner.table.rows, runner.table.window, runner.vocab_size),
             whole_prompts=runner.whole_prompts,
             shares_prefixes=runner.shares_prefixes,
         )
-        self._full_budget = self._budget = step_tokens
+        self._seating = self._scheduler.seating
+        self._overlaps = runner.backend.overlaps
+        self._full_limits = self._limits = Limits(step_tokens, max_sequences)
+        self._launched: deque[tuple[Batch, Pending]] = deque()
         self._suspects: list[Task] = []
         self._totals = EngineStats(slots=runner.capacity)
 
     @property
     def has_work(self) -> bool:
-        return bool(self._scheduler.tasks)
+        return bool(self._seating.tasks or self._launched)
 
     def add(self, task: Task) -> None:
-        self._scheduler.tasks.append(task)
+        self._seating.add(task)
 
     def remove(self, task: Task) -> None:
-        if task in self._scheduler.tasks:
-            self._scheduler.remove(task)
-        if task in self._suspects:
-            self._suspects.remove(task)
+        if task in self._seating.tasks:
+            self._seating.remove(task)
 
     def stats(self) -> EngineStats:
-        tasks = self._scheduler.tasks
+        tasks, tree = self._seating.tasks, self._scheduler.tree
         return replace(
             self._totals,
-            pauses=self._scheduler.pauses,
+            generated_tokens=self._scheduler.delivery.generated_tokens,
+            pauses=self._seating.pauses,
             requests=len(tasks),
-            backlog_tokens=int(sum(task.backlog_tokens for task in tasks)),
-            free_slots=self._tree.free,
-            cached_slots=len(self._tree),
-            pinned_slots=self._tree.pinned,
+            backlog_tokens=sum([task.backlog_tokens for task in tasks]),
+            free_slots=tree.free,
+            cached_slots=len(tree),
+            pinned_slots=tree.pinned,
         )
 
-    @torch.inference_mode()
-    def step(self) -> dict[Task, Progress]:
-        alone = self._suspects[0] if self._suspects else None
-        step = self._scheduler.plan(self._budget, alone)
-        try:
-            finite = self._runner.forward(step.segments) if step.segments else None
-            results = self._head.run(step.readings, step.draws, finite, max(self._budget, 16))
-        except Exception as error:
-            return self._recover(step, error)
-        self._totals.steps += 1
-        self._totals.computed_tokens += len(step.inserted)
-        self._totals.head_rows += results.rows
-        if self._totals.steps % _STEPS_BEFORE_GROWING == 0:
-            self._budget = min(2 * self._budget, self._full_budget)
-        progress = self._distribute(step, results)
-        if alone in self._suspects:
-            # The next suspect must find the slots and seats free.
-            self._suspects.pop(0)
-            if self._suspects:
-                self._scheduler.pause_all()
-        return progress
-
-    def _recover(self, step: Step, error: Exception) -> dict[Task, Progress]:
-        self._scheduler.undo()
-        tasks = list(dict.fromkeys(step.advanced.values()))
-        out_of_memory = _is_out_of_memory(error)
-        if out_of_memory and self._budget > 1:
-            self._budget //= 2
-            logger.warning("Out of memory in a step; retrying with %d tokens.", self._budget)
-            return {}
-        if len(tasks) > 1:
-            self._suspects = tasks
-            return {}
-        if out_of_memory:
-            self._budget = self._full_budget
-            error = RequestError("This request needs more memory than is free.", status=503)
-        return {task: self._fail(task, error) for task in tasks}
-
-    def _fail(self, task: Task, error: Exception) -> Progress:
-        if not isinstance(error, RequestError):
-            logger.error("A request failed in the engine.", exc_info=error)
-            error = RequestError(f"The engine failed ({type(error).__name__}).", status=500)
-        self.remove(task)
-        return Progress(error=error, done=True)
-
-    def _distribute(self, step: Step, results: HeadResults) -> dict[Task, Progress]:
-        for sequence, count in step.computed:
-            sequence.computed += count
-        for reading, fresh in zip(step.readings, results.readings, strict=True):
-            reading.sequence.scored.append(self._complete(reading, fresh))
-        drawn = dict([*zip(step.draws, results.draws, strict=True), *step.cached_draws])
-        self._totals.generated_tokens += len(drawn)
-        progress: dict[Task, Progress] = {}
-        for sequence, task in step.advanced.items():
-            own = progress.setdefault(task, Progress())
-            if own.error is None and sequence in step.complete:
-                try:
-                    own.reports += self._conclude(task, sequence, drawn.get(sequence))
-                except Exception as error:
-                    progress[task] = self._fail(task, error)
-        for task, own in progress.items():
-            if own.error is None and task.is_done:
-                own.done = True
-                self.remove(task)
-        return progress
-
-    def _complete(self, reading: Reading, fresh: Scores | None) -> Scores:
-        """A reading's rows, from the cache and the head; the head's are cached in turn."""
-        if fresh is None:
-            assert reading.cached is not None
-            return reading.cached
-        sequence = reading.sequence
-        has_slot = reading.missing < sequence.fed
-        self._cache.store_logprobs(
-            sequence.slots[reading.missing[has_slot]], fresh["logprobs"][has_slot]
-        )
-        if reading.cached is None:
-            return fresh
-        for name, column in reading.cached.columns.items():
-            column[reading.missing - reading.start] = fresh[name]
-        return reading.cached
-
-    def _conclude(self, task: Task, sequence: Sequence, drawn: Scores | None) -> list[Report]:
-        if drawn is None:
-            sequence.finish_reason = "length"
-        elif drawn["ids"][0] < 0:
-            raise no_token_allowed(sequence)
+    def step(self, flush: bool = True) -> dict[Task, Progress]:
+        """Without `flush`, a stream is told only of its first token and its end."""
+        if self._suspects:
+            progress = self._step_suspect()
+        elif not self._launched:
+            self._launch()
+            progress = {} if self._overlaps else self._land()
         else:
-            sequence.append(drawn)
-        if sequence.finish_reason is not None:
-            self._scheduler.retire(task, sequence)
-        report = task.report(sequence)
-        return [] if report is None else [report]
+            if self._launched[0][1].error is None and self._scheduler.can_plan_ahead:
+                self._launch()
+            progress = self._land()
+        if flush:
+            self._scheduler.delivery.flush(progress)
+        for own in progress.values():
+            own.error = own.error and _for_the_client(own.error)
+        return progress
+
+    def _launch(self, only: Task | None = None) -> None:
+        batch = self._scheduler.plan(self._limits, only)
+        self._launched.append((batch, self._worker.launch(batch)))
+
+    def _land(self) -> dict[Task, Progress]:
+        batch, pending = self._launched.popleft()
+        try:
+            outcome = pending.result()
+        except Exception as error:
+            return self._recover(error)
+        self._totals.steps += 1
+        self._totals.computed_tokens += 0 if batch.feed is None else len(batch.feed.tokens)
+        self._totals.head_rows += len(batch.head_slots)
+        if self._totals.steps % _STEPS_BEFORE_GROWING == 0:
+            now, full = self._limits, self._full_limits
+            self._limits = Limits(
+                min(2 * now.tokens, full.tokens), min(2 * now.sequences, full.sequences)
+            )
+        return self._scheduler.commit(batch, outcome)
+
+    def _step_suspect(self) -> dict[Task, Progress]:
+        suspect, steps = self._suspects[0], self._totals.steps
+        progress = {}
+        if suspect in self._seating.tasks:
+            self._launch(suspect)
+            progress = self._land()
+        if self._totals.steps > steps or suspect not in self._seating.tasks:
+            self._suspects.pop(0)
+            if self._suspects:  # the next must find the slots and seats free
+                self._seating.pause_all()
+        return progress
+
+    def _recover(self, error: Exception) -> dict[Task, Progress]:
+        self._launched.clear()
+        failed = self._scheduler.undo()
+        try:
+            self._worker.launch(self._scheduler.probe()).result()
+        except Exception as broken:
+            raise EngineBrokenError("Even a step of one token fails.") from broken
+        if _is_out_of_memory(error):
+            if (smaller := _halved(self._limits, failed.size)) != self._limits:
+                self._limits = smaller
+                logger.warning("Out of memory in a step; retrying with %s.", smaller)
+                return {}
+            if failed.is_certain:
+                self._limits = self._full_limits
+                error = RequestError("This request needs more memory than is free.", status=503)
+        if not failed.is_certain:
+            self._suspects = failed.tasks
+            return {}
+        for task in failed.tasks:
+            self._seating.remove(task)
+        return {task: Progress(error=error, done=True) for task in failed.tasks}
+
+
+def _halved(limits: Limits, used: Limits) -> Limits:
+    """Half of what a step used, of prompt tokens and of generations alike."""
+
+    def half(limit: int, amount: int) -> int:
+        return max(1, min(limit, amount) // 2) if amount > 1 else limit
+
+    return Limits(half(limits.tokens, used.tokens), half(limits.sequences, used.sequences))
+
+
+def _for_the_client(error: Exception) -> RequestError:
+    if isinstance(error, RequestError):
+        return error
+    logger.error("A request failed in the engine.", exc_info=error)
+    return RequestError(f"The engine failed ({type(error).__name__}).", status=500)
 
 
 def _is_out_of_memory(error: Exception) -> bool:

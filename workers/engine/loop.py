@@ -6,12 +6,16 @@ import queue
 import threading
 import time
 from collections.abc import AsyncGenerator
+from dataclasses import replace
 
-from workers.engine.core import EngineCore, Progress
+from workers.engine.core import EngineCore
 from workers.engine.grammar.compiler import GrammarCompiler
-from workers.engine.scheduling.tasks import ChoicesTask, GenerationTask, Task
-from workers.messages.errors import RequestError
+from workers.engine.scheduling.choices import ChoicesTask
+from workers.engine.scheduling.delivery import Progress
+from workers.engine.scheduling.tasks import GenerationTask, Task
+from workers.messages.errors import engine_stopped
 from workers.messages.jobs import ChoicesJob, Job
+from workers.messages.namespace import Namespace
 from workers.messages.reports import EngineInfo, Report, merge_reports
 from workers.text.vocabulary import Vocabulary
 
@@ -34,13 +38,13 @@ class _Mailbox:
         self._stream = stream
         self._last_woken = -float("inf")
 
-    def put(self, progress: Progress, interval: float) -> None:
+    def put(self, progress: Progress) -> None:
         with self._lock:
             self._unread.reports += progress.reports
             self._unread.error, self._unread.done = progress.error, progress.done
             unread = bool(self._unread.reports)
         now = time.monotonic()
-        due = now - self._last_woken >= (interval if self._stream else _LONGEST_WAIT)
+        due = self._stream or now - self._last_woken >= _LONGEST_WAIT
         if progress.done or (unread and due):
             self._last_woken = now
             if not self._loop.is_closed():
@@ -61,6 +65,7 @@ class Engine:
         vocabulary: Vocabulary,
         grammars: GrammarCompiler,
         window: int,
+        namespace: Namespace,
         info: EngineInfo,
     ) -> None:
         self.info = info
@@ -69,6 +74,7 @@ class Engine:
         self._vocabulary = vocabulary
         self._grammars = grammars
         self._window = window
+        self._namespace = namespace
         # (task, mailbox) adds a task, (task, None) cancels it, and None stops the thread.
         self._orders: queue.SimpleQueue[tuple[Task, _Mailbox | None] | None] = queue.SimpleQueue()
         self._mailboxes: dict[Task, _Mailbox] = {}
@@ -84,7 +90,7 @@ class Engine:
         mailbox = _Mailbox(stream=not isinstance(job, ChoicesJob) and job.stream)
         with self._stopping:
             if self._stopped:
-                raise _stopped()
+                raise engine_stopped()
             self._orders.put((task, mailbox))
         progress = Progress()
         try:
@@ -110,21 +116,25 @@ class Engine:
         self._thread.join()
 
     async def _task(self, job: Job) -> Task:
+        namespace = replace(self._namespace, salt=job.salt)
         if isinstance(job, ChoicesJob):
-            return ChoicesTask(job, self._vocabulary, self._window)
+            return ChoicesTask(job, namespace, self._vocabulary, self._window)
         matcher = None if job.grammar is None else await self._grammars.matcher(job.grammar)
-        return GenerationTask(job, self._vocabulary, matcher)
+        return GenerationTask(job, namespace, self._vocabulary, matcher)
 
     def _serve(self) -> None:
+        flushed = -float("inf")
         try:
             while self._follow_orders():
-                self._step_began = time.monotonic()
-                updates = self._core.step()
+                self._step_began = now = time.monotonic()
+                interval = min(_SECONDS_PER_STREAM * (len(self._mailboxes) - 1), _LONGEST_WAIT)
+                if flush := now - flushed >= interval:
+                    flushed = now
+                updates = self._core.step(flush)
                 self._step_began = None
                 self.stats = self._core.stats()
-                interval = min(_SECONDS_PER_STREAM * (len(self._mailboxes) - 1), _LONGEST_WAIT)
                 for task, progress in updates.items():
-                    self._mailboxes[task].put(progress, interval)
+                    self._mailboxes[task].put(progress)
                     if progress.done:
                         del self._mailboxes[task]
         except Exception:
@@ -156,8 +166,4 @@ class Engine:
             if (order := self._orders.get()) is not None and order[1] is not None:
                 mailboxes.append(order[1])
         for mailbox in mailboxes:
-            mailbox.put(Progress(error=_stopped(), done=True), 0)
-
-
-def _stopped() -> RequestError:
-    return RequestError("The engine has stopped.", status=503, code="engine_stopped")
+            mailbox.put(Progress(error=engine_stopped(), done=True))

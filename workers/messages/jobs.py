@@ -50,12 +50,16 @@ class Sampling:
     # These lists can be as long as the vocabulary, and every row of every step needs them.
     @cached_property
     def bias_arrays(self) -> tuple[Ids, NDArray[np.float32]]:
-        ids, biases = zip(*self.logit_bias, strict=True)
+        ids, biases = zip(*self.logit_bias, strict=True) if self.logit_bias else ((), ())
         return np.array(ids, np.int64), np.array(biases, np.float32)
 
     @cached_property
-    def allowed_array(self) -> Ids:
-        return np.array(self.allowed_ids, np.int64)
+    def allowed_bits(self) -> NDArray[np.uint8]:
+        """A bit for each token up to the last that is allowed; empty if all are."""
+        if self.allowed_ids is None:
+            return np.empty(0, np.uint8)
+        counts = np.bincount(np.array(self.allowed_ids, np.int64), minlength=1)
+        return np.packbits(counts > 0, bitorder="little")
 
 
 @dataclass(frozen=True)

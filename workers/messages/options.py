@@ -6,6 +6,18 @@ from pydantic import BaseModel, ConfigDict, Field
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+PartName = Literal[
+    "attention",
+    "split-keys",
+    "native-layers",
+    "joined-projections",
+    "compiled-layers",
+    "graphs",
+    "head",
+    "sampler",
+    "overlap",
+]
+
 
 class ModelOptions(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
@@ -37,6 +49,10 @@ class ModelOptions(BaseModel):
     max_sequences: int = Field(256, ge=1, description="sequences that generate at the same time")
     threads: int | None = Field(
         None, ge=1, description="CPU threads per replica (default: the available cores)"
+    )
+    without: list[PartName] = Field(
+        [],
+        description="accelerated parts of the engine to switch off; PyTorch then does their work",
     )
     tensor_parallel_size: int = Field(
         1, ge=1, description="GPUs (or CPU processes) that one replica's weights are split over"

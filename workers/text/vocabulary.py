@@ -44,6 +44,9 @@ class Vocabulary:
         return max(map(len, self.pieces))
 
 
+NO_VOCABULARY = Vocabulary((), frozenset(), frozenset(), False)  # for work on ids alone
+
+
 def read_vocabulary(backend: Any, size: int, eos_ids: Iterable[int]) -> Vocabulary:
     """Build the table for a model with `size` logits from a `tokenizers.Tokenizer`."""
     description = json.loads(backend.to_str())

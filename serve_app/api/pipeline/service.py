@@ -12,6 +12,7 @@ from serve_app.api.pipeline.spelling import Spelling
 from serve_app.settings import Settings
 from workers.messages.errors import RequestError
 from workers.messages.jobs import Job
+from workers.messages.namespace import Namespace
 from workers.messages.reports import EngineInfo, Report
 from workers.text.decoding import Prompt
 from workers.text.requests import EncodeRequest, JoinedQuestion, JoinRequest, TokenizerInfo
@@ -54,7 +55,8 @@ class ServedModel:
 
     @cached_property
     def fingerprint(self) -> str:
-        model = (self.name, self.tokenizer.version, self.tokenizer.chat_template)
+        namespace = Namespace(self.tokenizer.version)
+        model = (self.name, *namespace.model_facts, self.tokenizer.chat_template)
         facts = (*model, self.engine.dtype, self.window, __version__)
         return "fp_" + hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
 

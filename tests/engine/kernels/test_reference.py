@@ -3,9 +3,11 @@ import pytest
 import torch
 
 from workers.engine.head.views import raw_views
-from workers.engine.kernels.reference.distribution import Distributions, best_tokens
-from workers.engine.kernels.transfer import copy_together
+from workers.engine.kernels.distributions import Distributions, best_tokens
+from workers.engine.kernels.reference.transfer import SharedMemory
 from workers.messages.jobs import Views
+
+UPLOAD = SharedMemory().upload
 
 
 def of(logits):
@@ -46,7 +48,9 @@ def test_the_normaliser_is_not_biased():
 def test_known_nuclei(head, size):
     rest = np.log((1 - np.exp(head).sum()) / 1000)
     logits = torch.tensor([[rest] * 1000 + head], dtype=torch.float32)
-    columns = raw_views(of(logits), torch.tensor([0]), Views(nucleus_p=0.5, nucleus_limit=8))
+    columns = raw_views(
+        of(logits), torch.tensor([0]), Views(nucleus_p=0.5, nucleus_limit=8), UPLOAD
+    )
     assert columns["nucleus_sizes"].item() == size
     assert columns["nucleus_masses"].item() == pytest.approx(np.exp(head[:size]).sum(), abs=1e-6)
 
@@ -56,12 +60,8 @@ def test_a_long_nucleus_has_its_exact_size_and_mass(mass):
     logits = torch.randn(1, 50_257, generator=torch.Generator().manual_seed(1))
     cumulative = logits[0].double().softmax(-1).sort(descending=True).values.cumsum(0)
     size = min(int((cumulative < mass).sum()) + 1, 50_257)
-    columns = raw_views(of(logits), torch.tensor([0]), Views(nucleus_p=mass, nucleus_limit=256))
+    columns = raw_views(
+        of(logits), torch.tensor([0]), Views(nucleus_p=mass, nucleus_limit=256), UPLOAD
+    )
     assert columns["nucleus_sizes"].item() == size
     assert columns["nucleus_masses"].item() == pytest.approx(cumulative[size - 1].item(), abs=1e-7)
-
-
-def test_one_copy_carries_tensors_of_both_kinds():
-    tensors = [torch.randn(3, 4)[:, :2], torch.arange(5).int(), torch.empty(2, 0), torch.randn(2)]
-    for array, tensor in zip(copy_together(tensors), tensors, strict=True):
-        np.testing.assert_array_equal(array, tensor.numpy(), strict=True)

@@ -1,4 +1,4 @@
-"""The native CPU kernels, whatever the start-up measurement would say of them."""
+"""The native CPU kernels."""
 
 import shutil
 import subprocess
@@ -7,15 +7,21 @@ import sys
 import numpy as np
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from tests.support.bench import Bench, assert_reports_match, job
+from tests.support.attention import attention_error, segment
+from tests.support.bench import Bench, assert_reports_match, cpu_runner, job
+from tests.support.drawing import settings_of
 from tests.support.models import tiny_model
 from tests.support.server import ROOT
-from workers.engine.head import head
-from workers.engine.kernels.reference.attention import AttentionRule, ReferenceAttention
-from workers.engine.kernels.x86 import trial
-from workers.engine.scheduling.step import Segment
-from workers.engine.startup import selection
+from workers.engine.kernels.interface import AttentionRule
+from workers.engine.kernels.reference import draw as reference
+from workers.engine.kernels.reference.attention import ReferenceAttention
+from workers.engine.startup.hardware import cpu, find_hardware
+from workers.engine.startup.parts import with_parts
+from workers.messages.jobs import Sampling
+from workers.messages.options import ModelOptions
 
 numba = pytest.importorskip("numba")
 pytest.importorskip("numba.np.ufunc.omppool", exc_type=ImportError)  # needs libgomp
@@ -24,12 +30,12 @@ from workers.engine.kernels.x86 import functions, simd  # noqa: E402
 from workers.engine.kernels.x86.attention import NativeAttention  # noqa: E402
 from workers.engine.kernels.x86.linear import NativeLinear  # noqa: E402
 from workers.engine.kernels.x86.llama import FusedLlamaLayer  # noqa: E402
+from workers.engine.kernels.x86.noise import fill_uniform  # noqa: E402
 from workers.engine.kernels.x86.summary import summarise  # noqa: E402
 
-pytestmark = pytest.mark.skipif(not trial.NEEDED_FEATURES <= simd.FEATURES, reason="needs AVX2")
+pytestmark = pytest.mark.skipif(not cpu().parts, reason="needs AVX2")
 
-CPU = torch.device("cpu")
-SLOTS = np.random.default_rng(0).permutation(400)
+NATIVE = with_parts(cpu().backend, cpu().parts)
 
 
 def normal(*shape):
@@ -80,11 +86,6 @@ def test_exp_is_as_good_as_float32():
     np.testing.assert_array_equal(special[:5], [1, 0, 0, 0, np.nan])
 
 
-def segment(new, *parts):
-    slots = np.concatenate([SLOTS[start:end] for start, end in parts])
-    return Segment(slots, slots, len(slots) - new)
-
-
 @pytest.mark.parametrize("window", [None, 1, 4, 64, 100])
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "dim", "value_dim"),
@@ -98,21 +99,14 @@ def test_attention_matches_float64(heads, kv_heads, dim, value_dim, window):
         segment(17, (220, 237)),
         segment(1, (240, 241)),
     ]
-    queries = normal(heads, 172, dim).transpose(0, 1)
-    keys, values = normal(400, kv_heads, dim), normal(400, kv_heads, value_dim).flip(0)
-    unused = np.setdiff1d(SLOTS, np.concatenate([s.slots for s in segments]))
-    keys[unused] = values[unused] = torch.nan  # reading one of these would show, even if masked
     rule = AttentionRule(2 * dim**-0.5, window)
-    actual = NativeAttention(segments, CPU)(queries, keys, values, rule)
-    doubles = queries.double(), keys.double(), values.double()
-    expected = ReferenceAttention(segments, CPU)(*doubles, rule)
-    torch.testing.assert_close(actual.double(), expected, rtol=0, atol=2e-5)
+    assert attention_error(NATIVE, segments, (heads, kv_heads, dim, value_dim), rule) <= 2e-5
 
 
 @pytest.mark.parametrize("size", [5, 640, 50_257])
 @pytest.mark.parametrize("count", [1, 20, 32, 256])
 def test_summaries_equal_a_stable_sort_and_float64(size, count):
-    logits = 3 * normal(6, size) - 100
+    logits = (3 * normal(6, size + 3) - 100)[:, :size]  # with gaps, as the native head leaves
     logits[1] = (logits[1] + 100).round()  # ties, with zeros of both signs
     logits[2, 3:] = -torch.inf
     logits[3, -1] = 99
@@ -133,6 +127,39 @@ def test_a_broken_logit_shows_in_the_normaliser(place, value):
     assert summarise(logits, 3)[0].log_sums.isfinite().ravel().tolist() == [False, True]
 
 
+@given(st.integers(0, 2**64 - 1), st.integers(0, 10**6), st.integers(0, 10**7))
+def test_the_noise_is_numpys(seed, sample, length):
+    fill_uniform(np.uint64(seed), sample, length, numbers := np.empty(300))
+    expected = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(sample, length)))
+    np.testing.assert_array_equal(numbers, expected.random(300))
+
+
+_SAMPLINGS = st.builds(
+    Sampling,
+    temperature=st.sampled_from([0, 1e-300, 0.3, 1, 5]),
+    top_k=st.sampled_from([0, 0, 1, 7, 300, 10**9]),
+    top_p=st.sampled_from([1, 1, 0, 0.31, 0.93, 0.9999]),
+    min_p=st.sampled_from([0, 0, 0.03, 1]),
+    temperature_last=st.booleans(),
+)
+
+
+@settings(max_examples=60)
+@given(
+    st.lists(_SAMPLINGS, min_size=6, max_size=6),
+    st.sampled_from([3, 257, 5000]),
+    st.integers(0, 99),
+)
+def test_draws_equal_the_references(samplings, size, seed):
+    logits = 3 * normal(6, size)
+    logits[1], logits[2] = logits[1].round(), 0  # ties
+    logits[3, 2:] = logits[4] = -torch.inf
+    logits, own = logits.repeat(4, 1), settings_of(samplings * 4, seed * 24 + np.arange(24))
+    expected = reference.draw(logits.clone(), own, NATIVE.transfer.upload)
+    assert NATIVE.draw(logits, own, NATIVE.transfer.upload).tolist() == expected.tolist()
+    assert expected[4] == -1
+
+
 def shaken(kind):
     model, generator = tiny_model(kind), torch.Generator().manual_seed(0)
     for parameter in model.parameters():  # gains and biases start out as ones and zeros
@@ -141,21 +168,16 @@ def shaken(kind):
     return model
 
 
-def choose(monkeypatch, native):
-    for module in (selection, head):
-        monkeypatch.setattr(module, "native_kernels_pay", lambda: native)
-
-
 LONG, SHORT = np.random.default_rng(0).integers(3, 512, (2, 230)).tolist()
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt_neox", "gpt2"])
 @pytest.mark.parametrize("native", [False, True], ids=["stock", "native"])
-def test_either_choice_of_kernels_is_exact(monkeypatch, kind, native):
-    choose(monkeypatch, native)
+def test_either_choice_of_kernels_is_exact(kind, native):
     served = shaken(kind)
-    runner = selection.build_runner(served, 256)
-    assert runner.attention is (NativeAttention if native else ReferenceAttention)
+    runner = cpu_runner(served, native=native)
+    assert runner.backend.attention is (NativeAttention if native else ReferenceAttention)
+    assert runner.reason.endswith("(attention, native-layers, head, sampler)") == native
     is_fused = any(isinstance(module, FusedLlamaLayer) for module in served.modules())
     assert is_fused == (kind == "llama" and native)
     echo = job(LONG, LONG[:100] + SHORT[:9], SHORT[:5], max_tokens=4, top_k=3)
@@ -191,14 +213,20 @@ sys.exit(pytest.main(["-q", "-k", "any_shape or float64", "-p", "no:cacheprovide
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize(("switch", "used"), [("", True), ("0", False)])
-def test_the_trial_passes_unless_switched_off(monkeypatch, switch, used):
-    monkeypatch.setattr(trial, "_LEAST_SPEED_UP", 0)
-    monkeypatch.setenv("LOGPROBE_NATIVE_KERNELS", switch)
-    assert trial.native_kernels_pay.__wrapped__() == used
+def test_the_choice_depends_on_the_switches_and_the_precision(monkeypatch):
+    def parts(**options):
+        return [part.name for part in find_hardware(ModelOptions(device="cpu", **options)).parts]
+
+    assert parts() == ["attention", "native-layers", "head", "sampler"]
+    assert parts(without=["head", "graphs"]) == ["attention", "native-layers", "sampler"]
+    assert parts(dtype="bfloat16") == parts(tensor_parallel_size=2) == []
+    monkeypatch.setenv("LOGPROBE_NATIVE_KERNELS", "0")
+    assert parts() == []
 
 
-def test_wrong_products_leave_the_stock_operations(monkeypatch, caplog):
-    monkeypatch.setattr(NativeLinear, "forward", lambda _, inputs: torch.zeros(len(inputs), 1001))
-    assert not trial.native_kernels_pay.__wrapped__()
-    assert "native CPU kernels are not used: Tensor-likes are not close" in caplog.text
+def test_wrong_products_leave_the_models_own_layers(monkeypatch):
+    monkeypatch.setattr(NativeLinear, "forward", lambda _, inputs: torch.zeros(len(inputs), 101))
+    runner = cpu_runner(tiny_model())
+    assert runner.reason.endswith("; native-layers failed: its products differ from PyTorch's")
+    echo = job(SHORT[:9], max_tokens=2, top_k=1)
+    assert_reports_match(Bench(runner).run(echo), echo, tiny_model())

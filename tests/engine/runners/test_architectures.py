@@ -7,11 +7,10 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, Gemma3Config
 
-from tests.support.bench import Bench, assert_reports_match, distinct_prefixes, job
+from tests.support.bench import Bench, assert_reports_match, cpu_runner, distinct_prefixes, job
 from tests.support.families import GEMMA, PACKED, PLAIN, WINDOW, family_model, long_rope
 from tests.support.models import tiny_model
 from tests.support.oracle import assert_scores_match, distributions
-from workers.engine.startup.selection import build_runner
 from workers.messages.jobs import ChoicesJob, Question, Sampling
 
 TRUNK, OTHER = np.random.default_rng(1).integers(3, 500, (2, 45)).tolist()
@@ -20,7 +19,7 @@ PROMPTS = [TRUNK, TRUNK[:3] + OTHER[:9], TRUNK[:33] + OTHER[:5], OTHER[:1]]
 
 def assert_matches_eager(model):
     """Branches, chunks, generation, and then a branch from the cache. Returns the runner."""
-    runner = build_runner(copy.deepcopy(model), WINDOW)
+    runner = cpu_runner(copy.deepcopy(model), WINDOW)
     bench = Bench(runner, step_tokens=7)
     echo = job(*PROMPTS, top_k=3)
     assert_reports_match(bench.run(echo), echo, model)
@@ -92,7 +91,7 @@ def test_a_missing_transform_would_show(name, change):
 @pytest.mark.parametrize("name", ["bloom", "falcon", "mamba", "lfm2"])
 def test_plain_generation_computes_each_token_once(name):
     model = family_model(name)
-    bench = Bench(build_runner(model, WINDOW))
+    bench = Bench(cpu_runner(model, WINDOW))
     lengths = count_tokens(model)
     bench.run(job(TRUNK[:10], OTHER[:7], max_tokens=20))
     assert sorted(lengths) == [1] * 38 + [7, 10]
@@ -100,7 +99,7 @@ def test_plain_generation_computes_each_token_once(name):
 
 def test_plain_caches_keep_to_the_pool_and_survive_eviction():
     model = family_model("bloom")
-    runner = build_runner(copy.deepcopy(model), WINDOW)
+    runner = cpu_runner(copy.deepcopy(model), WINDOW)
     bench = Bench(runner, slots=100)
     sampled = job(TRUNK, OTHER[:30], max_tokens=12, top_k=1, samples=4, sampling=Sampling(seed=2))
     task = bench.add(sampled)
@@ -118,10 +117,10 @@ class TestLongRope:
         return tiny_model("phi3", **long_rope(30))
 
     def test_a_short_window_is_packed(self, model):
-        assert build_runner(model, 30).kind == "packed"
+        assert cpu_runner(model, 30).kind == "packed"
 
     def test_prompts_on_both_sides_share_nothing(self, model):
-        runner = build_runner(copy.deepcopy(model), WINDOW)
+        runner = cpu_runner(copy.deepcopy(model), WINDOW)
         assert (runner.kind, runner.reason) == (
             "plain",
             "its RoPE changes for sequences of more than 30 tokens",
@@ -134,7 +133,7 @@ class TestLongRope:
 
     @pytest.mark.parametrize("slots", [512, 64], ids=["roomy", "pausing"])
     def test_generation_across_the_switch(self, model, slots):
-        bench = Bench(build_runner(copy.deepcopy(model), WINDOW), slots=slots)
+        bench = Bench(cpu_runner(copy.deepcopy(model), WINDOW), slots=slots)
         prompts = [TRUNK[:26], OTHER[:28]]
         reports = bench.run(job(*prompts, max_tokens=9, top_k=2))
         for prompt, report in zip(prompts, reports, strict=True):
@@ -147,15 +146,15 @@ class TestLongRope:
     def test_a_choice_is_scored_in_one_pass_with_its_context(self, model):
         choices = [OTHER[:2], OTHER[:3]]
         question = Question(np.array(TRUNK[:28]), tuple(map(np.array, choices)))
-        reports = Bench(build_runner(copy.deepcopy(model), WINDOW)).run(ChoicesJob((question,)))
+        reports = Bench(cpu_runner(copy.deepcopy(model), WINDOW)).run(ChoicesJob((question,)))
         for choice, report in zip(choices, reports, strict=True):
             assert_scores_match(report.scored, distributions(model, TRUNK[:28] + choice)[27:-1])
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma2", "bloom", "mamba"])
 def test_half_precision_logits_are_not_rounded_to_it(name):
-    runner = build_runner(family_model(name).bfloat16(), WINDOW)
+    runner = cpu_runner(family_model(name).bfloat16(), WINDOW)
     assert runner.kind == ("packed" if name in PACKED else "plain")
     with torch.inference_mode():
-        logits = runner.logits(np.arange(8))  # the start-up comparison filled these slots
+        logits = runner.logits(torch.arange(8))  # the start-up comparison filled these slots
     assert (logits != logits.bfloat16().float()).float().mean() > 0.9

@@ -5,10 +5,12 @@ import pytest
 import torch
 from scipy.special import logsumexp
 
-from tests.support.bench import Bench
-from tests.support.models import GPT2
+from tests.support.bench import Bench, cpu_runner
+from tests.support.models import GPT2, tiny_model
 from tests.support.oracle import TOLERANCE, eager_model, hf_tokenizer
+from workers.engine.scheduling.sequence import Sequence
 from workers.messages.jobs import ChoicesJob, Question, Search
+from workers.text.vocabulary import Vocabulary
 
 PROMPT = "Where is Anna?"
 EOS = 50256
@@ -77,3 +79,27 @@ def test_a_sentence_converges_within_the_default_budget(search):
     bounds = search(" She is at the store", 0.001, 512).bounds
     assert bounds.converged
     assert 0 <= bounds.upper - bounds.lower <= 0.001
+
+
+def test_the_search_grows_no_faster_than_the_choice(monkeypatch):
+    """Counted in tokens that are looked up in the vocabulary, and in sequences."""
+    looked_up, sequences = [], []
+
+    class Counting(tuple):
+        def __getitem__(self, token):
+            looked_up.append(token)
+            return super().__getitem__(token)
+
+    pieces = Counting([b"a", b"b", b"ab", *[b""] * 509])
+    vocabulary = Vocabulary(pieces, frozenset(), frozenset(), False)
+    runner, made = cpu_runner(tiny_model(max_position_embeddings=2048), 2048), Sequence.__init__
+    monkeypatch.setattr(Sequence, "__init__", lambda *a, **k: sequences.append(made(*a, **k)))
+    counts = []
+    for length in (64, 640):
+        question = Question(np.array([5]), (np.full(length, 2),))
+        Bench(runner, 2048, vocabulary=vocabulary).run(ChoicesJob((question,), search=Search(0, 8)))
+        counts.append(len(looked_up))
+        assert len(sequences) <= 1 + length // 32 + 8
+        looked_up.clear()
+        sequences.clear()
+    assert counts[1] <= 10 * counts[0]

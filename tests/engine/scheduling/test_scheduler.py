@@ -5,9 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.bench import Bench, assert_reports_match, distinct_prefixes, job
+from tests.support.bench import Bench, assert_reports_match, cpu_runner, distinct_prefixes, job
 from tests.support.models import tiny_model
-from workers.engine.startup.selection import build_runner
 from workers.messages.jobs import ChoicesJob, Question, Sampling, Views
 
 
@@ -158,7 +157,7 @@ def test_any_mix_of_jobs_gives_exact_results(runner, eager, arrivals, slots, bud
 
 
 def test_a_large_echo_never_holds_more_than_a_chunk_of_logits(monkeypatch):
-    runner = build_runner(tiny_model(vocab_size=50_257, max_position_embeddings=1024), 1024)
+    runner = cpu_runner(tiny_model(vocab_size=50_257, max_position_embeddings=1024), 1024)
     logits, sizes = runner.logits, []
 
     def recording(slots):
@@ -169,7 +168,7 @@ def test_a_large_echo_never_holds_more_than_a_chunk_of_logits(monkeypatch):
     bench = Bench(runner, slots=16_384, step_tokens=16_384)
     assert len(bench.run(job(*random_prompts(16, 1000), top_k=5))) == 16
     assert sum(sizes) > 3e9
-    assert max(sizes) < 32e6
+    assert max(sizes) <= 12 << 20
 
 
 def test_a_new_chat_starts_at_once_when_bulk_requests_outnumber_the_room(runner):

@@ -6,15 +6,14 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForMaskedLM, AutoModelForSequenceClassification
 
-from tests.support.bench import Bench, assert_reports_match, job
-from tests.support.families import WINDOW, family_model
+from tests.support.bench import Bench, assert_reports_match, cpu_runner, job
+from tests.support.families import WINDOW
 from tests.support.local import local_server
 from tests.support.models import save_tiny_model, sentencepiece_tokenizer, tiny_model
 from tests.support.oracle import assert_close, token_logprobs
 from workers.engine.runners.runner import UnsupportedModelError
-from workers.engine.startup import resources, selection
+from workers.engine.startup import hardware, resources
 from workers.engine.startup.loading import load_engine
-from workers.engine.startup.selection import build_runner
 from workers.messages.errors import StartupError
 from workers.messages.options import ModelOptions
 
@@ -37,7 +36,7 @@ def refusal(folder):
 
 def test_a_model_that_fails_the_comparison_is_served_plainly():
     model = with_hook(lambda output: output.cumsum(1))  # causal, but a packed row leaks into it
-    runner = build_runner(copy.deepcopy(model), WINDOW)
+    runner = cpu_runner(copy.deepcopy(model), native=False)
     assert runner.kind == "plain"
     assert "its logprobs differ from eager transformers' by" in runner.reason
     assert "its own cache is not usable" in runner.reason
@@ -47,7 +46,7 @@ def test_a_model_that_fails_the_comparison_is_served_plainly():
 
 def test_a_model_that_looks_ahead_is_refused():
     with pytest.raises(UnsupportedModelError, match="not causal"):
-        build_runner(with_hook(lambda output: output.flip(1)), WINDOW)
+        cpu_runner(with_hook(lambda output: output.flip(1)), WINDOW)
 
 
 def test_a_model_that_neither_runner_matches_is_refused():
@@ -61,7 +60,7 @@ def test_a_model_that_neither_runner_matches_is_refused():
     with pytest.raises(
         UnsupportedModelError, match=r"differ .*, and on the plain runner .* differ"
     ):
-        build_runner(model, WINDOW)
+        cpu_runner(model, native=False)
 
 
 def test_a_model_that_overflows_is_refused_in_one_line(tmp_path):
@@ -94,22 +93,12 @@ def test_other_kinds_of_model_are_refused_in_one_line(tmp_path, kind, auto, word
     assert words in refusal(tmp_path)
 
 
-def test_a_failing_kernel_leaves_the_reference_and_says_so(caplog):
-    # Outside its interpreter, Triton cannot launch on a CPU.
-    runner = build_runner(family_model("gemma2"), WINDOW, kernel=True)
-    assert runner.kind == "packed"
-    assert "with PyTorch attention; the Triton kernel failed: " in runner.reason
-    assert "the Triton kernel failed" in caplog.text
-    echo = job(PROMPT, top_k=2)
-    assert_reports_match(Bench(runner).run(echo), echo, family_model("gemma2"))
-
-
 def test_cpu_layers_that_break_the_model_are_left_out(tiny_folder, monkeypatch, caplog):
-    monkeypatch.setattr(selection, "native_kernels_pay", lambda: True)
-    monkeypatch.setattr(selection, "install_native_layers", lambda m: m.lm_head.weight.data.mul_(2))
+    monkeypatch.setattr(hardware, "_install_native_layers", lambda m: m.lm_head.weight.data.mul_(2))
     with local_server(tiny_folder) as api:
-        assert_serves(api, tiny_model(), "packed")
-    assert "keeps its own CPU layers" in caplog.text
+        reason = assert_serves(api, tiny_model(), "packed")["runner_reason"]
+    assert "(attention, head, sampler); native-layers failed: its logprobs differ" in reason
+    assert "keeps its own layers" in caplog.text
 
 
 def test_the_plain_runner_behind_the_api(tmp_path):
@@ -136,4 +125,4 @@ def test_a_gpu_pool_keeps_to_its_share_and_to_what_is_unused(monkeypatch, share,
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (unused << 30, 80 << 30))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 10 << 30)
     options = ModelOptions(gpu_share=share, memory_fraction=0.5)
-    assert resources.slot_count(options, torch.device("cuda"), 1 << 19, 64) == slots * 1024
+    assert resources.slot_count(options, resources.DEVICE_MEMORY, 1 << 19, 64) == slots * 1024

@@ -14,6 +14,7 @@ from tests.support.models import save_tiny_model
 from tests.support.oracle import token_logprobs
 from tests.support.server import ROOT
 from workers.checkpoint import open_checkpoint
+from workers.engine.startup.hardware import cpu
 from workers.engine.startup.shard import check_shardable, join_group, load_shard
 from workers.messages.errors import StartupError
 from workers.messages.options import ModelOptions
@@ -21,16 +22,17 @@ from workers.messages.options import ModelOptions
 # The key-value heads that a rank holds, of two. transformers' plans for Phi-3 and OLMo 2 gather
 # all heads before attention.
 FAMILIES = {"llama": 1, "qwen2": 1, "qwen3_moe": 1, "gemma2": 1, "gemma3": 1, "phi3": 2, "olmo2": 2}
+CPU = cpu(native=False)
 PROMPT = list(range(300, 340))
 
 
 def run_rank(rank, folder):
     """Both ranks run the same jobs on engines of their own, and so make the same steps."""
-    join_group(rank, folder / "store", ModelOptions(device="cpu", tensor_parallel_size=2))
+    join_group(rank, folder / "store", ModelOptions(device="cpu", tensor_parallel_size=2), CPU)
     for name, heads in FAMILIES.items():
         print(name, flush=True)
         options = ModelOptions(model=str(folder / name), device="cpu", tensor_parallel_size=2)
-        runner = load_shard(open_checkpoint(options, weights=True), options)
+        runner = load_shard(open_checkpoint(options, weights=True), options, CPU)
         assert runner.kind == "packed", runner.reason
         assert {layer.keys.shape[1] for layer in runner.layers} == {heads}
         for key, weight in runner._backbone.named_parameters():
@@ -40,7 +42,7 @@ def run_rank(rank, folder):
         assert_reports_match(Bench(runner, step_tokens=16).run(echo), echo, family_model(name))
 
     options = options.model_copy(update={"model": str(folder / "llama"), "dtype": "bfloat16"})
-    runner = load_shard(open_checkpoint(options, weights=True), options)
+    runner = load_shard(open_checkpoint(options, weights=True), options, CPU)
     assert (runner.kind, runner.dtype) == ("packed", torch.bfloat16)
     [report] = Bench(runner).run(job(PROMPT, top_k=1))
     errors = report.scored["logprobs"] - token_logprobs(family_model("llama"), PROMPT)
@@ -69,7 +71,7 @@ def test_what_cannot_be_sharded_is_refused(tmp_path, name, size, words):
         model=save_tiny_model(tmp_path, PACKED[name][0]), tensor_parallel_size=size
     )
     with pytest.raises(StartupError, match=words):
-        check_shardable(open_checkpoint(options, weights=True), options)
+        check_shardable(open_checkpoint(options, weights=True), options, CPU)
 
 
 if __name__ == "__main__":

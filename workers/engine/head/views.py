@@ -1,20 +1,22 @@
 """The columns that a job's views ask for, from the whole vocabulary."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from workers.engine.kernels.reference.distribution import (
+from workers.engine.kernels.distributions import (
     Distributions,
     best_tokens,
     nucleus,
     sort_descending,
 )
+from workers.engine.kernels.interface import Upload
 from workers.messages.jobs import Views
 
 Columns = dict[str, Tensor]
 
 
-def raw_views(rows: Distributions, tokens: Tensor, views: Views) -> Columns:
+def raw_views(rows: Distributions, tokens: Tensor, views: Views, upload: Upload) -> Columns:
     """Views of the model's own distribution; `tokens` has one id per row."""
     logits, top_ids = best_tokens(rows.logits, views.width)
     columns = {
@@ -32,15 +34,15 @@ def raw_views(rows: Distributions, tokens: Tensor, views: Views) -> Columns:
         sizes, masses = nucleus(sort_descending(rows.logits), mass)
         columns |= {"nucleus_sizes": sizes[:, 0], "nucleus_masses": masses[:, 0].float()}
     if views.watched:
-        watched = _for_each_row(views.watched, tokens)
+        watched = _for_each_row(views.watched, tokens, upload)
         columns["watched_logprobs"] = rows.logprobs(watched)
         columns["watched_ranks"] = rows.ranks(watched)
     if views.named:
-        columns["named_logprobs"] = rows.logprobs(_for_each_row(views.named, tokens))
+        columns["named_logprobs"] = rows.logprobs(_for_each_row(views.named, tokens, upload))
     return columns
 
 
-def sampled_views(probs: Tensor, tokens: Tensor, views: Views) -> Columns:
+def sampled_views(probs: Tensor, tokens: Tensor, views: Views, upload: Upload) -> Columns:
     """Views of the distribution [rows, vocabulary] that the tokens were drawn from."""
     drawn_probs, drawn_ids = best_tokens(probs, max(views.top_k, 1))
     columns = {
@@ -49,9 +51,9 @@ def sampled_views(probs: Tensor, tokens: Tensor, views: Views) -> Columns:
         "drawn_probs": drawn_probs,
     }
     if views.watched:
-        columns["watched_probs"] = probs.gather(1, _for_each_row(views.watched, tokens))
+        columns["watched_probs"] = probs.gather(1, _for_each_row(views.watched, tokens, upload))
     return columns
 
 
-def _for_each_row(ids: tuple[int, ...], tokens: Tensor) -> Tensor:
-    return tokens.new_tensor(ids).expand(len(tokens), -1)
+def _for_each_row(ids: tuple[int, ...], tokens: Tensor, upload: Upload) -> Tensor:
+    return upload([np.array(ids, np.int64)])[0].expand(len(tokens), -1)

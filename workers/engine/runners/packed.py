@@ -1,96 +1,27 @@
-"""Runs all of a step's tokens as one unpadded row through transformers' own model classes."""
+"""Runs all of a step's tokens as one row through transformers' own model classes.
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+`forward` only launches: nothing in it reads a value from the device.
+"""
+
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import AttentionInterface, AttentionMaskInterface
 
-from workers.engine.kernels.reference.attention import AttentionRule, ReferenceAttention
-from workers.engine.runners.architecture import MaskRule, sliding_window
+from workers.engine.batch import Feed
+from workers.engine.kernels.interface import Array, Attention, Backend, Graphs
+from workers.engine.kernels.slot_table import SlotTable
+from workers.engine.runners import compiling, joining
+from workers.engine.runners.graphs import bucket_for, buckets_within, sample_feed
 from workers.engine.runners.output_head import OutputHead, backbone_of
-from workers.engine.runners.runner import UnsupportedModelError
-from workers.engine.scheduling.step import Segment
-from workers.messages.jobs import Ids
+from workers.engine.runners.packed_attention import adopt, attending
+from workers.engine.runners.runner import GraphError, UnsupportedModelError
 
-Attention = Callable[[Tensor, Tensor, Tensor, AttentionRule], Tensor]
-AttentionFactory = Callable[[list[Segment], torch.device], Attention]
-
-_IMPLEMENTATION = "logprobe_packed"
-_FIRST_PASS = "logprobe_first_pass"
-# Arguments that models hand to attention and that have no bearing on its result here.
-_HARMLESS = frozenset(
-    {
-        *("dropout", "position_ids", "use_cache", "cache_position", "return_dict"),
-        *("output_attentions", "output_hidden_states", "output_router_logits"),
-        *("logits_to_keep", "is_causal", "sliding_window"),  # the mask decides on the last two
-    }
-)
-
-
-@dataclass(frozen=True)
-class Layer:
-    """One call of attention. Some models make two in a decoder layer."""
-
-    keys: Tensor  # [slots, kv heads, dim]
-    values: Tensor  # [slots, kv heads, value dim]
-    heads: int
-    rule: AttentionRule
-
-
-@dataclass
-class _Pass:
-    """One forward pass's state, which reaches the attention function as a keyword argument."""
-
-    layers: list[Layer]  # in call order
-    slots: Tensor  # [tokens]
-    attention: Attention
-    window: int
-    calls: int = 0
-
-
-def _describe_mask(*, mask_function: MaskRule, device: torch.device, **_: Any) -> Tensor:
-    """Stands in for a mask in the first pass, and carries its rule to the layers that get it."""
-    mask = torch.zeros(1, 1, 1, 1, device=device)
-    vars(mask)["rule"] = mask_function
-    return mask
-
-
-def _packed_attention(
-    module: torch.nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Tensor | None,
-    scaling: float | None = None,
-    softcap: float | None = None,
-    packed_pass: _Pass | None = None,
-    **others: Any,
-) -> tuple[Tensor, None]:
-    if packed_pass is None:
-        raise UnsupportedModelError("it does not hand keyword arguments on to attention")
-    if unknown := [name for name, v in others.items() if v is not None and name not in _HARMLESS]:
-        raise UnsupportedModelError(f"its attention takes {', '.join(unknown)}")
-    # [1, heads, tokens, dim] -> [tokens, heads, dim]
-    query, key, value = query[0].transpose(0, 1), key[0].transpose(0, 1), value[0].transpose(0, 1)
-    if packed_pass.calls == len(packed_pass.layers):  # the first pass shows what the layers are
-        if (mask_rule := getattr(attention_mask, "rule", None)) is None:
-            raise UnsupportedModelError("it makes its own attention mask")
-        scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-        rule = AttentionRule(scale, sliding_window(mask_rule, packed_pass.window), softcap)
-        pools = key.new_empty(key.shape), value.new_empty(value.shape)
-        packed_pass.layers.append(Layer(*pools, query.shape[1], rule))
-    elif attention_mask is not None:
-        raise UnsupportedModelError("it makes its own attention mask")
-    layer = packed_pass.layers[packed_pass.calls]
-    packed_pass.calls += 1
-    # All new keys and values are written before any is read: segments read each other's.
-    layer.keys.index_copy_(0, packed_pass.slots, key)
-    layer.values.index_copy_(0, packed_pass.slots, value)
-    return packed_pass.attention(query, layer.keys, layer.values, layer.rule)[None], None
+_COMPILED_FOR = 96  # tokens; the code serves any number above 1
 
 
 class PackedRunner:
@@ -100,26 +31,15 @@ class PackedRunner:
     shares_prefixes = True
 
     @torch.inference_mode()
-    def __init__(self, model: Any, window: int) -> None:
-        self.device: torch.device = model.device
+    def __init__(self, model: Any, window: int, backend: Backend) -> None:
+        self.backend = backend
         self.dtype: torch.dtype = model.dtype
-        self.attention: AttentionFactory = ReferenceAttention
-        self.layers: list[Layer] = []
-        self._window = window
+        self._model, self._window = model, window
         self._backbone = backbone_of(model)
         self._head = OutputHead(model)
-        AttentionInterface.register(_FIRST_PASS, _packed_attention)
-        AttentionMaskInterface.register(_FIRST_PASS, _describe_mask)
-        model.set_attn_implementation(_FIRST_PASS)
-        first = np.zeros(1, np.int64)
-        self._hidden = self._run([Segment(first, first, 0)])[0]  # [slots, hidden]
-        if not self.layers:
-            raise UnsupportedModelError("it does not use transformers' attention interface")
-        # For a name without a mask function, transformers does no work on masks.
-        AttentionInterface.register(_IMPLEMENTATION, _packed_attention)
-        model.set_attn_implementation(_IMPLEMENTATION)
+        self._graphs: Graphs | None = None
+        self.layers, self._hidden = adopt(model, window)  # [slots, hidden]
         self.vocab_size: int = self._head(self._hidden).shape[1]
-        self.capacity = 1
 
     @property
     def bytes_per_slot(self) -> int:
@@ -127,35 +47,101 @@ class PackedRunner:
         return sum(pool[0].nbytes for pool in [*pools, self._hidden])
 
     @torch.inference_mode()
-    def allocate(self, capacity: int) -> None:
+    def use(self, backend: Backend) -> None:
+        """Also after the model's layers have been replaced. It needs an allocated pool."""
+        self.backend, self._graphs, self._head = backend, None, OutputHead(self._model)
+        compiling.restore_layers(self._backbone)
+        joining.separate_projections(self._backbone)
+        if backend.joins_projections:
+            joining.join_projections(self._backbone)
+        if backend.compiler is not None:
+            compiling.compile_layers(self._backbone, backend.compiler)
+            tokens = min(self.capacity, _COMPILED_FOR)
+            feed = sample_feed(tokens, self._window, self.table.rows, self.vocab_size, seed=0)
+            with compiling.compiling_now():
+                self._run_directly(*self._prepare(feed, None))
+        self._record_graphs()
+
+    @torch.inference_mode()
+    def allocate(self, capacity: int, rows: int) -> None:
         def resized(pool: Tensor) -> Tensor:
             # Writing it now makes the kernel hand the pages over, which would otherwise slow steps.
-            return pool.new_zeros((capacity, *pool.shape[1:]))
+            return pool.new_zeros((capacity + 1, *pool.shape[1:]))  # the last slot takes padding
 
+        self._graphs, self.capacity = None, capacity
         self.layers = [
             replace(layer, keys=resized(layer.keys), values=resized(layer.values))
             for layer in self.layers
         ]
         self._hidden = resized(self._hidden)
-        self.capacity = capacity
+        self.table = SlotTable(capacity, rows, self._window, self.backend.device)
+        try:
+            self._record_graphs()  # they hold the pools' addresses
+        except Exception as error:
+            raise GraphError from error
 
-    def forward(self, segments: list[Segment]) -> Tensor:
-        hidden, slots = self._run(segments)
+    def forward(self, feed: Feed) -> Tensor | None:
+        self.table.catch_up(feed, self.backend.transfer.upload)
+        if not len(feed.tokens):
+            return None
+        padded = None if self._graphs is None else bucket_for(len(feed.tokens))
+        attention, arrays = self._prepare(feed, padded)
+        if self._graphs is not None and padded is not None and arrays in self._graphs:
+            return self._graphs.replay(arrays)
+        with self._as_compiled():
+            return self._run_directly(attention, arrays)
+
+    def logits(self, slots: Tensor) -> Tensor:
+        return self._head(self._hidden.index_select(0, slots))
+
+    def _prepare(self, feed: Feed, padded: int | None) -> tuple[Attention, list[Array]]:
+        self.table.note(feed)
+        columns = [feed.tokens, feed.token_rows, feed.positions, feed.slots]
+        if padded is not None:
+            whole = np.array([0, self.table.rows, 0, self.capacity])[:, None].repeat(padded, axis=1)
+            whole[:, : len(feed.tokens)] = columns
+            columns = list(whole)
+        attention = self.backend.attention(feed, self.table, self.layers, padded)
+        return attention, [*columns, *attention.arrays]
+
+    def _run_directly(self, attention: Attention, arrays: list[Array]) -> Tensor:
+        return self._run(attention, self.backend.transfer.upload(arrays))
+
+    def _run(self, attention: Attention, inputs: list[Tensor]) -> Tensor:
+        tokens, rows, positions, slots = inputs[:4]
+        ids = self.table.append(tokens, rows, positions, slots)[None]
+        with attending(attention, self.layers, inputs[3:]):
+            output = self._backbone(input_ids=ids, position_ids=positions[None], use_cache=False)
+        hidden: Tensor = output.last_hidden_state[0]
         self._hidden.index_copy_(0, slots, hidden)
-        return hidden.isfinite().all()
+        # A row's largest magnitude is NaN if any is. Padding holds garbage.
+        return ((hidden.abs().amax(-1) < torch.inf) | (slots == self.capacity)).all()
 
-    def logits(self, slots: Ids) -> Tensor:
-        rows = torch.as_tensor(slots, device=self.device)
-        return self._head(self._hidden.index_select(0, rows))
+    def _as_compiled(self) -> Any:
+        return nullcontext() if self.backend.compiler is None else compiling.never_compiling()
 
-    def _run(self, segments: list[Segment]) -> tuple[Tensor, Tensor]:
-        columns = [
-            (s.tokens[s.start :], np.arange(s.start, len(s.slots)), s.slots[s.start :])
-            for s in segments
-        ]
-        tokens, positions, slots = torch.as_tensor(np.hstack(columns), device=self.device)
-        state = _Pass(self.layers, slots, self.attention(segments, self.device), self._window)
-        output = self._backbone(
-            input_ids=tokens[None], position_ids=positions[None], use_cache=False, packed_pass=state
-        )
-        return output.last_hidden_state[0], slots
+    def _record_graphs(self) -> None:
+        """Each is recorded on one feed, and must then do for another what the same work does."""
+        if self.backend.graphs is None:
+            return
+        graphs = self.backend.graphs()
+        with self._as_compiled():
+            for bucket in buckets_within(self.capacity):
+                for longest in (min(bucket, self._window), 1):  # prompts, then decoding
+                    shape = min(bucket, self.capacity), longest, self.table.rows, self.vocab_size
+                    attention, arrays = self._prepare(sample_feed(*shape, seed=0), bucket)
+                    if arrays not in graphs:
+                        graphs.record(arrays, partial(self._run, attention))
+                        self._check_replay(graphs, sample_feed(*shape, seed=1), bucket)
+        self._graphs = graphs
+
+    def _check_replay(self, graphs: Graphs, feed: Feed, bucket: int) -> None:
+        attention, arrays = self._prepare(feed, bucket)
+        graphs.replay(arrays)
+        replayed = self._hidden[: len(feed.tokens)].to(torch.float32, copy=True)
+        self._run_directly(attention, arrays)
+        expected = self._hidden[: len(feed.tokens)].float()
+        # The same kernels ran, but some add their terms in any order.
+        noise = 4 * torch.finfo(self.dtype).eps * expected.abs().mean()
+        if not (replayed - expected).abs().mean() <= noise:
+            raise UnsupportedModelError(f"the graph for {bucket} tokens computes something else")

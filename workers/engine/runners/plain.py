@@ -5,20 +5,30 @@ which is all that a running generation needs; any other segment is computed from
 """
 
 import inspect
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from workers.engine.batch import Feed, Segment
+from workers.engine.kernels.interface import Backend
+from workers.engine.kernels.slot_table import SlotTable
 from workers.engine.runners.architecture import rope_switch
 from workers.engine.runners.output_head import OutputHead, backbone_of
-from workers.engine.scheduling.step import Segment
 from workers.messages.jobs import Ids
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 # A cache is measured at this length. Recurrent states do not grow, so shorter ones cost as much.
 _MEASURED_TOKENS = 24
+
+
+@dataclass
+class _Pass:
+    segment: Segment
+    tokens: Ids  # its context's too
+    cache: Any
 
 
 class PlainRunner:
@@ -27,8 +37,10 @@ class PlainRunner:
     whole_prompts = True  # not every cache can take several tokens at once
 
     @torch.inference_mode()
-    def __init__(self, model: Any, window: int, *, keeps_caches: bool = True) -> None:
-        self.device: torch.device = model.device
+    def __init__(
+        self, model: Any, window: int, backend: Backend, *, keeps_caches: bool = True
+    ) -> None:
+        self.backend, self._window = backend, window
         self.dtype: torch.dtype = model.dtype
         self._backbone = backbone_of(model)
         self._head = OutputHead(model)
@@ -44,43 +56,50 @@ class PlainRunner:
         cache_bytes = _tensor_bytes(cache, set()) // self._least_cost
         self.bytes_per_slot = self._hidden[0].nbytes + cache_bytes
         self.vocab_size: int = self._head(self._hidden[:1]).shape[1]
-        self.capacity = len(self._hidden)
+
+    def use(self, backend: Backend) -> None:
+        self.backend = backend
 
     @torch.inference_mode()
-    def allocate(self, capacity: int) -> None:
+    def allocate(self, capacity: int, rows: int) -> None:
         self._hidden = self._hidden.new_empty((capacity, *self._hidden.shape[1:]))
+        self.table = SlotTable(capacity, rows, self._window, self.backend.device)
         self._caches = {}
         self.capacity = capacity
 
-    def forward(self, segments: list[Segment]) -> Tensor:
-        caches = [self._take_cache(segment) for segment in segments]
+    def forward(self, feed: Feed) -> Tensor | None:
+        upload = self.backend.transfer.upload
+        self.table.catch_up(feed, upload)
+        if not len(feed.tokens):
+            return None
+        self.table.note(feed)
+        self.table.append(*upload([feed.tokens, feed.token_rows, feed.positions, feed.slots]))
+        passes = [self._pass(segment) for segment in self.table.segments(feed)]
         self._caches = {}
         # The caches together may hold as many tokens as the pool. Running generations come first.
-        costs = [max(len(segment.slots), self._least_cost) for segment in segments]
-        room = self.capacity
-        finite = []
-        for place in sorted(range(len(segments)), key=lambda place: caches[place] is None):
-            segment, keep = segments[place], costs[place] <= room
-            hidden, cache = self._run(segment.tokens, caches[place], keep)
-            caches[place] = None
-            if keep and cache is not None:
-                self._caches[_key(segment, len(segment.slots))] = cache
-                room -= costs[place]
+        passes.sort(key=lambda own: own.cache is None)
+        room, finite = self.capacity, []
+        for own in passes:
+            segment, cost = own.segment, max(len(own.tokens), self._least_cost)
+            hidden, cache = self._run(own.tokens, own.cache, keep=cost <= room)
+            own.cache = None
+            if cost <= room and cache is not None:
+                self._caches[_key(segment, own.tokens)] = cache
+                room -= cost
             hidden = hidden[-segment.new_count :]
-            slots = torch.tensor(segment.slots[segment.start :], device=self.device)
-            self._hidden.index_copy_(0, slots, hidden)
+            self._hidden.index_copy_(0, upload([segment.slots[segment.start :]])[0], hidden)
             finite.append(hidden.isfinite().all())
         return torch.stack(finite).all()
 
-    def logits(self, slots: Ids) -> Tensor:
-        rows = torch.as_tensor(slots, device=self.device)
-        return self._head(self._hidden.index_select(0, rows))
+    def logits(self, slots: Tensor) -> Tensor:
+        return self._head(self._hidden.index_select(0, slots))
 
-    def _take_cache(self, segment: Segment) -> Any:
+    def _pass(self, segment: Segment) -> _Pass:
+        tokens = self.table.tokens[torch.from_numpy(segment.slots)].cpu().numpy()
         # At the switch, all that the cache holds was rotated by the other frequencies.
         if segment.new_count > 1 or segment.start in (0, self._rope_switch):
-            return None
-        return self._caches.pop(_key(segment, segment.start), None)
+            return _Pass(segment, tokens, None)
+        return _Pass(segment, tokens, self._caches.pop(_key(segment, tokens[:-1]), None))
 
     def _run(self, tokens: Ids, cache: Any, keep: bool) -> tuple[Tensor, Any]:
         """Hidden states for all tokens, or with a cache for the last; and the cache after them."""
@@ -89,15 +108,15 @@ class PlainRunner:
         if name is not None and cache is not None:
             arguments[name], start = cache, len(tokens) - 1
             if self._takes_positions:  # as `generate` does: some hybrids cannot count their own
-                arguments["position_ids"] = torch.tensor([[start]], device=self.device)
-        ids = torch.tensor(tokens[None, start:], device=self.device)
+                arguments["position_ids"] = torch.tensor([[start]], device=self.backend.device)
+        ids = torch.tensor(tokens[None, start:], device=self.backend.device)
         output = self._backbone(input_ids=ids, **arguments)
         return output[0][0], None if name is None else getattr(output, name, None)
 
 
-def _key(segment: Segment, length: int) -> tuple[int, bytes]:
+def _key(segment: Segment, tokens: Ids) -> tuple[int, bytes]:
     # A slot may have been evicted and given to another token since.
-    return int(segment.slots[length - 1]), segment.tokens[:length].tobytes()
+    return int(segment.slots[len(tokens) - 1]), tokens.tobytes()
 
 
 def _tensor_bytes(value: Any, seen: set[int]) -> int:

@@ -5,22 +5,24 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from workers.engine.scheduling.step import Segment
-from workers.messages.jobs import Ids
+from workers.engine.batch import Feed
+from workers.engine.kernels.interface import Backend
+from workers.engine.kernels.slot_table import SlotTable
 
 
 class Runner(Protocol):
-    device: torch.device
+    backend: Backend
+    table: SlotTable
     vocab_size: int
     capacity: int  # slots
     whole_prompts: bool  # a prompt may not be cut into chunks
     shares_prefixes: bool  # a position's value depends on nothing but the tokens up to it
 
-    def forward(self, segments: list[Segment]) -> Tensor:
-        """Compute the segments' new positions into their slots. A segment's context may lie in an
-        earlier segment of the same call. Returns whether all of it is finite, as a 0-d tensor."""
+    def forward(self, feed: Feed) -> Tensor | None:
+        """Compute the new positions into their slots. Returns whether all of it is finite, as a
+        0-d tensor, or None if there were none."""
 
-    def logits(self, slots: Ids) -> Tensor:
+    def logits(self, slots: Tensor) -> Tensor:
         """The model's own logits after the slots' tokens: float32 [slots, vocabulary]."""
 
 
@@ -34,9 +36,15 @@ class ModelRunner(Runner, Protocol):
     @property
     def bytes_per_slot(self) -> int: ...
 
-    def allocate(self, capacity: int) -> None:
-        """Replace the pool with an empty one."""
+    def use(self, backend: Backend) -> None: ...
+
+    def allocate(self, capacity: int, rows: int) -> None:
+        """Replace the pool and the table with empty ones."""
 
 
 class UnsupportedModelError(Exception):
     """A runner would not give this model's own numbers."""
+
+
+class GraphError(Exception):
+    """The pool is allocated, but its graphs could not be recorded. The cause says why."""

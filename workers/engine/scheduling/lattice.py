@@ -7,15 +7,36 @@ the frontier's mass gives an upper one. Paths are never merged: the model's stat
 
 import heapq
 import math
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 
-from workers.messages.jobs import Search
+from workers.messages.jobs import Ids, Search
 from workers.messages.reports import Bounds, Column, Scores
 from workers.text.vocabulary import Vocabulary
 
-Path = tuple[int, ...]
 _BATCH = 8
+_CANONICAL_STRETCH = 32
+
+
+class Node(NamedTuple):
+    """A path, in room that does not grow with the canonical tokens that it begins with."""
+
+    cost: float  # minus its log mass, so that a heap gives the likeliest first
+    trunk: int  # how many canonical tokens it begins with
+    branch: tuple[int, ...]  # the tokens after them
+    spelled: int  # bytes
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Asks for the candidates' logprobs after each of some nodes that follow one another."""
+
+    nodes: list[Node]
+    tokens: Ids  # the last node's path, and one more token to stand in for the candidates
+    candidates: tuple[int, ...]
 
 
 class Lattice:
@@ -31,72 +52,72 @@ class Lattice:
         self._vocabulary = vocabulary
         self._search = search
         self._room = room
-        self._canonical: Path = tuple(canonical["ids"].tolist())
-        self._ending = self._canonical[-1:] if ends_with_eos else ()
-        self._bytes = vocabulary.join(self._canonical[: len(self._canonical) - ends_with_eos])
+        self._canonical = canonical["ids"]
+        ids = self._canonical.tolist()
+        self._ending = tuple(ids[-1:]) if ends_with_eos else ()
+        self._bytes = vocabulary.join(ids[: len(ids) - ends_with_eos])
+        self._spelled = [0, *accumulate(len(vocabulary.pieces[token]) for token in ids)]
         self._masses = [0.0, *np.cumsum(canonical["logprobs"], dtype=np.float64).tolist()]
         self._lower: float = self._masses[-1]
         self._unexplored = -math.inf  # the mass of paths beyond the window or the budget
-        self._frontier: list[tuple[float, Path]] = []  # a heap of (-log mass, path)
-        self._in_flight: dict[Path, tuple[float, Path]] = {}  # path -> log mass, candidates
-        self._canonical_expanded = 0
+        self._frontier: list[Node] = []  # a heap
+        self._candidates_at: dict[int, tuple[int, ...]] = {len(self._bytes): self._ending}
+        self._canonical_probed = 0
         self._nodes = 0
 
-    @property
-    def is_open(self) -> bool:
-        return bool(self._in_flight)
-
-    def next_batch(self) -> list[tuple[Path, Path]]:
-        """Paths to read next, each with the tokens that could follow it."""
-        if self._in_flight:
+    def next_probes(self) -> list[Probe]:
+        """What to read next, once all earlier probes are expanded. Nothing ends the search."""
+        # The canonical path's own nodes come first, outside the budget.
+        if depths := range(self._canonical_probed, len(self._canonical))[:_CANONICAL_STRETCH]:
+            self._canonical_probed = depths.stop
+            return [self._probe([Node(-self._masses[d], d, (), self._spelled[d]) for d in depths])]
+        count = min(_BATCH, len(self._frontier), self._search.max_nodes - self._nodes)
+        if self.bounds().converged:
             return []
-        batch: list[tuple[float, Path]] = []
-        if self._canonical_expanded < len(self._canonical):
-            # The canonical path's own nodes come first, outside the budget.
-            depths = range(self._canonical_expanded, len(self._canonical))[: 4 * _BATCH]
-            batch = [(self._masses[depth], self._canonical[:depth]) for depth in depths]
-            self._canonical_expanded += len(depths)
-        elif not self.bounds().converged:
-            for _ in range(min(_BATCH, len(self._frontier), self._search.max_nodes - self._nodes)):
-                negative_mass, path = heapq.heappop(self._frontier)
-                batch.append((-negative_mass, path))
-            self._nodes += len(batch)
-        self._in_flight = {path: (mass, self._candidates(path)) for mass, path in batch}
-        return [(path, candidates) for path, (_, candidates) in self._in_flight.items()]
+        self._nodes += count
+        return [self._probe([heapq.heappop(self._frontier)]) for _ in range(count)]
 
-    def expand(self, path: Path, logprobs: Column) -> None:
-        mass, candidates = self._in_flight.pop(path)
-        spelled = len(self._vocabulary.join(path))
-        for token, logprob in zip(candidates, logprobs.tolist(), strict=True):
-            child, child_mass = (*path, token), mass + logprob
-            if child == self._canonical[: len(child)]:
-                continue
-            ends = spelled + len(self._vocabulary.pieces[token]) == len(self._bytes)
-            if spelled == len(self._bytes) or (ends and not self._ending):
-                self._lower = float(np.logaddexp(self._lower, child_mass))
-            elif len(child) >= self._room:
-                self._unexplored = float(np.logaddexp(self._unexplored, child_mass))
-            elif self._candidates(child):
-                heapq.heappush(self._frontier, (-child_mass, child))
+    def expand(self, probe: Probe, logprobs: Column) -> None:
+        """`logprobs` are [nodes, candidates]."""
+        for node, row in zip(probe.nodes, logprobs.tolist(), strict=True):
+            logprob_of = dict(zip(probe.candidates, row, strict=True))
+            for token in self._candidates(node.spelled):
+                if node.branch or token != self._canonical[node.trunk]:
+                    self._add_child(node, token, logprob_of[token] - node.cost)
         reachable = self._search.max_nodes - self._nodes
         if len(self._frontier) > 2 * reachable:
             self._frontier.sort()  # a sorted list is a heap
-            masses = [self._unexplored, *(-mass for mass, _ in self._frontier[reachable:])]
+            masses = [self._unexplored, *(-node.cost for node in self._frontier[reachable:])]
             self._unexplored = float(np.logaddexp.reduce(masses))
             del self._frontier[reachable:]
 
     def bounds(self) -> Bounds:
-        masses = [self._lower, self._unexplored, *(-mass for mass, _ in self._frontier)]
+        masses = [self._lower, self._unexplored, *(-node.cost for node in self._frontier)]
         upper = max(self._lower, min(0.0, float(np.logaddexp.reduce(masses))))
         converged = upper == self._lower or upper - self._lower <= self._search.tolerance
         return Bounds(self._lower, upper, converged, self._nodes)
 
-    def _candidates(self, path: Path) -> Path:
-        start = len(self._vocabulary.join(path))
-        if start == len(self._bytes):
-            return self._ending
-        rest = self._bytes[start : start + self._vocabulary.longest_piece]
-        table = self._vocabulary.ids_by_piece
-        return tuple(
-            token for end in range(1, len(rest) + 1) for token in table.get(rest[:end], ())
-        )
+    def _add_child(self, node: Node, token: int, mass: float) -> None:
+        size, spelled = len(self._bytes), node.spelled + len(self._vocabulary.pieces[token])
+        if node.spelled == size or (spelled == size and not self._ending):
+            self._lower = float(np.logaddexp(self._lower, mass))
+        elif node.trunk + len(node.branch) + 1 >= self._room:
+            self._unexplored = float(np.logaddexp(self._unexplored, mass))
+        elif self._candidates(spelled):
+            heapq.heappush(self._frontier, Node(-mass, node.trunk, (*node.branch, token), spelled))
+
+    def _probe(self, nodes: list[Node]) -> Probe:
+        candidates = tuple({token: None for n in nodes for token in self._candidates(n.spelled)})
+        last = nodes[-1]
+        tokens = np.concatenate([self._canonical[: last.trunk], [*last.branch, candidates[0]]])
+        return Probe(nodes, tokens, candidates)
+
+    def _candidates(self, spelled: int) -> tuple[int, ...]:
+        """The tokens that could follow this many bytes."""
+        if spelled not in self._candidates_at:
+            rest = self._bytes[spelled : spelled + self._vocabulary.longest_piece]
+            table = self._vocabulary.ids_by_piece
+            self._candidates_at[spelled] = tuple(
+                token for end in range(1, len(rest) + 1) for token in table.get(rest[:end], ())
+            )
+        return self._candidates_at[spelled]

@@ -1,4 +1,4 @@
-"""Adds one sequence's next work to a step, within an allowance.
+"""Adds sequences' next work to a plan, within an allowance.
 
 Tokens enter the tree when they are planned, so a later sequence of the same step finds them there:
 sharing inside a batch and caching across requests are one mechanism.
@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from workers.engine.scheduling.paths import Paths
+from workers.engine.scheduling.plan import Given, Plan, Reading
 from workers.engine.scheduling.score_cache import ScoreCache, is_cacheable
 from workers.engine.scheduling.sequence import Sequence
-from workers.engine.scheduling.step import Reading, Segment, Step
-from workers.engine.scheduling.tree import Parent, PrefixTree
-from workers.messages.jobs import Ids
+from workers.engine.scheduling.table import SequenceTable
 
 
 @dataclass
@@ -22,120 +22,108 @@ class Allowance:
 
 
 class Planner:
-    def __init__(self, tree: PrefixTree, cache: ScoreCache, whole_prompts: bool) -> None:
-        self._tree = tree
+    def __init__(
+        self, table: SequenceTable, paths: Paths, cache: ScoreCache, whole_prompts: bool
+    ) -> None:
+        self._table = table
+        self._paths = paths
         self._cache = cache
         self._whole_prompts = whole_prompts
-        self._claimed_in = np.zeros(tree.capacity, np.int64)  # the step that runs a slot's head row
-        self._number = 0
-        self.step = Step()
+        self._claimed_in = np.zeros(cache.no_slot, np.int64)  # the step that projects a slot
 
-    def begin(self) -> Step:
-        self._number += 1
-        self.step = Step()
-        return self.step
+    def decode(self, plan: Plan) -> None:
+        """One token for every generation that can take it."""
+        table = self._table
+        rows = np.flatnonzero(table.decoding)
+        if not (is_private := table.private[rows]).all():
+            rows, shared = rows[is_private], rows[~is_private]
+            # Their tokens may be in the tree already, or be each other's.
+            shared = shared[table.wanted[shared] <= table.length[shared]]
+        else:
+            shared = rows[:0]
+        if len(rows):
+            plan.decoded = (rows, *self._paths.extend_private(rows))
+        for row in shared.tolist():
+            self.advance(plan, table.sequences[row], Allowance(tokens=1, rows=1))
 
-    def follow_tree(self, sequence: Sequence, sibling: Sequence | None = None) -> None:
-        """Pin as much more of the sequence as the tree holds."""
-        if sibling is not None and sibling.salt == sequence.salt and not sequence.fed:
-            # Copying a sibling's path beats walking a long shared prompt token by token.
-            most = min(sibling.fed, sequence.unfed)
-            differences = np.flatnonzero(sibling.tokens[:most] != sequence.tokens[:most])
-            self._take(sequence, sibling.slots[: differences[0] if len(differences) else most])
-        if slots := self._tree.match(_parent(sequence), _unfed_tokens(sequence)):
-            self._take(sequence, np.array(slots))
-
-    def advance(self, sequence: Sequence, allowance: Allowance) -> bool:
+    def advance(self, plan: Plan, sequence: Sequence, allowance: Allowance) -> bool:
         """Plan what the allowance covers; return whether that is all this step could do."""
-        self.follow_tree(sequence)
-        if sequence.unfed and allowance.tokens > 0:
-            self._feed(sequence, allowance)
-        if not sequence.is_scored:
-            self._score(sequence, allowance)
-        if sequence.unfed or not sequence.is_scored:
+        table, row = self._table, sequence.row
+        plan.advanced.append(sequence)
+        self._paths.follow(row)
+        start, wanted = int(table.fed[row]), int(table.wanted[row])
+        end = start
+        if start < wanted and allowance.tokens > 0:
+            end = wanted if self._whole_prompts else min(wanted, start + allowance.tokens)
+            self._paths.extend(row, end - start)
+            allowance.tokens -= end - start
+            plan.segments.append((row, start, end))
+            plan.computed.append((sequence, max(0, min(end, sequence.given) - start)))
+        if sequence.next_to_score < sequence.given:
+            # A token that will get a slot is scored once it has one, so that its score is kept.
+            self._score(plan, sequence, sequence.given if end == wanted else end, allowance)
+        if end < wanted or sequence.next_to_score < sequence.given:
             return False
-        return sequence.continuation is None or self._draw(sequence, allowance)
+        if sequence.continuation is None:
+            plan.scored.append(sequence)
+            return True
+        return self._draw(plan, row, allowance)
 
-    def _take(self, sequence: Sequence, slots: Ids) -> None:
-        self._tree.pin(slots)
-        sequence.slots[sequence.fed : sequence.fed + len(slots)] = slots
-        sequence.fed += len(slots)
-
-    def _feed(self, sequence: Sequence, allowance: Allowance) -> None:
-        tokens = _unfed_tokens(sequence)
-        tokens = tokens if self._whole_prompts else tokens[: allowance.tokens]
-        slots = self._tree.insert(_parent(sequence), tokens)
-        self._cache.forget(slots)
-        start, end = sequence.fed, sequence.fed + len(slots)
-        sequence.slots[start:end] = slots
-        sequence.fed = end
-        allowance.tokens -= len(slots)
-        self.step.inserted += slots
-        self.step.computed.append((sequence, max(0, min(end, sequence.given) - start)))
-        self.step.segments.append(Segment(sequence.tokens[:end], sequence.slots[:end], start))
-
-    def _score(self, sequence: Sequence, allowance: Allowance) -> None:
-        # A token that will get a slot is scored once it has one, so that its score is kept.
-        start = sequence.next_to_score
-        end = min(sequence.given, sequence.fed) if sequence.unfed else sequence.given
-        if start >= end:
+    def _score(self, plan: Plan, sequence: Sequence, end: int, allowance: Allowance) -> None:
+        table, row, start = self._table, sequence.row, sequence.next_to_score
+        if start >= (end := min(end, sequence.given)):
             return
         # Token m is scored from the slot at m - 1.
-        parents, own = sequence.slots[start - 1 : end - 1], sequence.path[start:end]
-        tokens, top_k = sequence.tokens[start:end], sequence.views.top_k
-        if cacheable := is_cacheable(sequence.views):
-            missing = self._cache.missing(parents, own, tokens, top_k)
-            costly = np.flatnonzero(missing & (self._claimed_in[parents] != self._number))
+        slots, tokens = table.slots[row, start - 1 : end].copy(), sequence.tokens[start:end]
+        if end > table.fed[row]:
+            slots[-1] = self._cache.no_slot
+        parents, own = slots[:-1], slots[1:]
+        views, top_k = sequence.views, sequence.views.top_k
+        if cacheable := is_cacheable(views):
+            missing, slotless = self._cache.missing(parents, own, tokens, top_k)
+            costly = missing[self._claimed_in[parents[missing]] != plan.number]
         else:
-            missing, costly = np.ones(len(tokens), np.bool_), np.arange(len(tokens))
-        affordable = max(0, allowance.rows)
-        count = int(costly[affordable]) if len(costly) > affordable else len(tokens)
+            missing = costly = np.arange(len(tokens))
+            slotless = 0.0
+        affordable, count = max(0, allowance.rows), len(tokens)
+        if len(costly) > affordable:
+            count = int(costly[affordable])
+            missing = missing[missing < count]
         if not count:
             return
         allowance.rows -= min(len(costly), affordable)
-        rows = np.flatnonzero(missing[:count])
-        self._claimed_in[parents[rows]] = self._number
-        cached = None
-        if cacheable and len(rows) < count:
-            cached = self._cache.read(parents[:count], own[:count], tokens[:count], top_k)
-        self.step.readings.append(Reading(sequence, start, cached, start + rows))
+        key, asked = None if cacheable else views, slice(0, 0)
+        if len(missing):
+            parents, own = parents[missing], own[missing]
+            self._claimed_in[parents] = plan.number
+            self._cache.expect_logprobs(own)
+            if cacheable:
+                self._cache.expect_best(parents, top_k)
+                plan.width = max(plan.width, top_k)
+            asked = plan.given.setdefault(key, Given(key)).add(parents, own, tokens[missing])
+        asks_last = len(missing) > 0 and missing[-1] == count - 1
+        epoch, cached = int(table.epoch[row]), None if asks_last else slotless
+        plan.readings.append(
+            Reading(sequence, epoch, start, slots[: count + 1], key, asked, cached)
+        )
         sequence.next_to_score += count
 
-    def _draw(self, sequence: Sequence, allowance: Allowance) -> bool:
-        assert sequence.continuation is not None
-        views, parent = sequence.continuation.job.views, sequence.path[-1:]
-        if takes_best_token(sequence) and is_cacheable(views):
-            token = self._cache.best_token(int(parent[0]), views.top_k)
-            if token is not None:
-                scores = self._cache.read(parent, parent[:0], np.array([token]), views.top_k)
-                self.step.cached_draws.append((sequence, scores))
-                return True
+    def _draw(self, plan: Plan, row: int, allowance: Allowance) -> bool:
+        table = self._table
+        length = int(table.fed[row])
+        parent, count = int(table.slots[row, length - 1]), max(1, int(table.top_k[row]))
+        takes_best = length >= table.best_from[row] and not table.rich[row]
+        if takes_best and self._cache.has_best(parent, count):
+            plan.recalling.append(row)
+            return True
         if allowance.rows < 0:  # n scored tokens and a draw fit an allowance of n
             return False
         allowance.rows -= 1
-        self.step.draws.append(sequence)
+        if takes_best:
+            self._cache.expect_best(parent, count)
+        settings = table.settings[row]
+        if settings["presence"] or settings["frequency"] or settings["repetition"] != 1:
+            plan.segments.append((row, length, length))  # penalties read the device's table
+        plan.drawing.append(row)
+        self._paths.try_private(row)
         return True
-
-
-def takes_best_token(sequence: Sequence) -> bool:
-    """Whether the next token is simply the best of the raw distribution."""
-    assert sequence.continuation is not None
-    job = sequence.continuation.job
-    sampling = job.sampling
-    return (
-        sampling.temperature == 0
-        and sampling.presence_penalty == sampling.frequency_penalty == 0
-        and sampling.repetition_penalty == 1
-        and not sampling.logit_bias
-        and sampling.allowed_ids is None
-        and job.grammar is None
-        and sequence.generated_count >= job.stops.min_tokens
-    )
-
-
-def _parent(sequence: Sequence) -> Parent:
-    return int(sequence.slots[sequence.fed - 1]) if sequence.fed else (sequence.salt,)
-
-
-def _unfed_tokens(sequence: Sequence) -> Ids:
-    return sequence.tokens[sequence.fed : sequence.fed + sequence.unfed]

@@ -1,16 +1,20 @@
 """Raw scores kept with the tree's slots, so that a repeated echo needs not even the head.
 
 The best alternatives belong to the slot they follow; a token's own logprob belongs to its slot.
+A score is *due* from when a step is planned to compute it. Steps are committed in order and read
+here only then, so whatever is due needs no second request.
 """
 
 import numpy as np
 from numpy.typing import NDArray
 
 from workers.messages.jobs import Ids, Views
-from workers.messages.reports import Scores
+from workers.messages.reports import Column, Scores
 
 CACHED_ALTERNATIVES = 20
-BYTES_PER_SLOT = CACHED_ALTERNATIVES * 8 + 6
+BYTES_PER_SLOT = CACHED_ALTERNATIVES * 8 + 8
+
+Floats = NDArray[np.float32]
 
 
 def is_cacheable(views: Views) -> bool:
@@ -26,57 +30,74 @@ def is_cacheable(views: Views) -> bool:
 
 
 class ScoreCache:
-    def __init__(self, capacity: int) -> None:
-        self._top_ids = np.zeros((capacity, CACHED_ALTERNATIVES), np.int32)
-        self._top_logprobs = np.zeros((capacity, CACHED_ALTERNATIVES), np.float32)
+    def __init__(self, capacity: int, width: int) -> None:
+        """`width` is `CACHED_ALTERNATIVES`, unless the vocabulary is smaller."""
+        self._columns = np.arange(width)
+        self.no_slot = capacity  # stands in for a token that has none; its values mean nothing
+        self._top_ids = np.zeros((capacity, width), np.int32)
+        self._top_logprobs = np.zeros((capacity, width), np.float32)
         self._top_count = np.zeros(capacity, np.int8)
-        self._logprobs = np.zeros(capacity, np.float32)
-        self._has_logprob = np.zeros(capacity, np.bool_)
+        self._top_due = np.zeros(capacity, np.int8)
+        self._logprobs = np.zeros(capacity + 1, np.float32)
+        self._logprob_due = np.zeros(capacity + 1, np.bool_)
 
-    def forget(self, slots: list[int]) -> None:
-        self._top_count[slots] = 0
-        self._has_logprob[slots] = False
+    def forget(self, slots: Ids) -> None:
+        self._top_count[slots] = self._top_due[slots] = 0
+        self._logprob_due[slots] = False
 
-    def best_token(self, slot: int, top_k: int) -> int | None:
-        """The likeliest token after `slot`, if it is known along with `top_k` alternatives."""
-        return int(self._top_ids[slot, 0]) if self._top_count[slot] >= max(top_k, 1) else None
+    def has_best(self, slot: int, count: int) -> bool:
+        return bool(self._top_due[slot] >= count)
 
-    def missing(self, parents: Ids, slots: Ids, tokens: Ids, top_k: int) -> NDArray[np.bool_]:
-        """Which tokens need the head. `slots` are their own, which the last one may lack."""
-        known = np.zeros(len(tokens), np.bool_)
-        known[: len(slots)] = self._has_logprob[slots]
-        known |= self._twins(parents, tokens).any(axis=1)
-        return ~(known & (self._top_count[parents] >= top_k))
+    def missing(self, parents: Ids, slots: Ids, tokens: Ids, top_k: int) -> tuple[Ids, float]:
+        """The places of the tokens that need the head; and the logprob of the last token, in case
+        it has no slot and does not."""
+        self._logprob_due[self.no_slot] = False
+        known = self._logprob_due[slots]
+        # A token among its parent's best has its value there.
+        if len(unknown := np.flatnonzero(~known & (self._top_count[parents] > 0))):
+            above = parents[unknown]
+            is_stored = self._columns < self._top_count[above, None]
+            rows, columns = np.nonzero((self._top_ids[above] == tokens[unknown, None]) & is_stored)
+            self.store_logprobs(slots[unknown[rows]], self._top_logprobs[above[rows], columns])
+            known[unknown[rows]] = True
+        places = np.flatnonzero(~known | (self._top_due[parents] < top_k))
+        return places, float(self._logprobs[self.no_slot])
 
-    def read(self, parents: Ids, slots: Ids, tokens: Ids, top_k: int) -> Scores:
-        """Scores for the tokens; rows that are `missing` hold no meaningful values."""
-        logprobs = np.zeros(len(tokens), np.float32)
-        logprobs[: len(slots)] = self._logprobs[slots]
-        # Two head runs differ by float noise, but a token must equal its twin exactly.
-        rows, columns = np.nonzero(self._twins(parents, tokens))
-        logprobs[rows] = self._top_logprobs[parents[rows], columns]
-        return Scores(
-            {
-                "ids": tokens.copy(),
-                "logprobs": logprobs,
-                "top_ids": self._top_ids[parents, :top_k],
-                "top_logprobs": self._top_logprobs[parents, :top_k],
-            }
-        )
+    def expect_best(self, slots: Ids | int, count: int) -> None:
+        self._top_due[slots] = np.maximum(self._top_due[slots], count)
 
-    def store_best(self, slots: Ids, best: Scores) -> None:
-        count = best["top_ids"].shape[1]
-        wider = self._top_count[slots] < count
-        self._top_ids[slots[wider], :count] = best["top_ids"][wider]
-        self._top_logprobs[slots[wider], :count] = best["top_logprobs"][wider]
-        self._top_count[slots[wider]] = count
+    def expect_logprobs(self, slots: Ids) -> None:
+        self._logprob_due[slots] = True
 
-    def store_logprobs(self, slots: Ids, logprobs: NDArray[np.float32]) -> None:
+    def withdraw(self, head_slots: Ids, slots: Ids) -> None:
+        """Nothing is due any longer from a step that failed."""
+        self._top_due[head_slots] = self._top_count[head_slots]
+        self._logprob_due[slots] = False
+
+    def store_best(self, slots: Ids, top_ids: Column, top_logprobs: Floats) -> None:
+        count = top_ids.shape[1]
+        if not (wider := self._top_count[slots] < count).all():
+            slots, top_ids, top_logprobs = slots[wider], top_ids[wider], top_logprobs[wider]
+        self._top_ids[slots, :count] = top_ids
+        self._top_logprobs[slots, :count] = top_logprobs
+        self._top_count[slots] = count
+        self.expect_best(slots, count)
+
+    def store_logprobs(self, slots: Ids, logprobs: Floats) -> None:
         self._logprobs[slots] = logprobs
-        self._has_logprob[slots] = True
+        self._logprob_due[slots] = True
 
-    def _twins(self, parents: Ids, tokens: Ids) -> NDArray[np.bool_]:
-        counts = self._top_count[parents]
-        width = int(counts.max(initial=0))
-        same: NDArray[np.bool_] = self._top_ids[parents, :width] == tokens[:, None]
-        return same & (np.arange(width) < counts[:, None])  # [tokens, width]
+    def best(self, slots: Ids, count: int) -> tuple[Column, Floats]:
+        return self._top_ids[slots, :count], self._top_logprobs[slots, :count]
+
+    def read(self, parents: Ids, slots: Ids, tokens: Ids, top_k: int, slotless: float) -> Scores:
+        """`slotless` is the logprob of a token that has no slot."""
+        self._logprobs[self.no_slot] = slotless
+        logprobs = self._logprobs[slots]
+        top_ids, top_logprobs = self.best(parents, top_k)
+        # Two head runs differ by float noise, but a token must equal its twin exactly.
+        rows, columns = np.nonzero(top_ids == tokens[:, None])
+        logprobs[rows] = top_logprobs[rows, columns]
+        return Scores(
+            {"ids": tokens, "logprobs": logprobs, "top_ids": top_ids, "top_logprobs": top_logprobs}
+        )

@@ -1,14 +1,15 @@
 """One path through the prefix tree: given tokens to score, then perhaps tokens to generate."""
 
 import secrets
-from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from workers.engine.batch import Edit
 from workers.messages.errors import RequestError
 from workers.messages.jobs import GenerationJob, Ids, Views
+from workers.messages.namespace import Namespace
 from workers.messages.reports import Scores
 from workers.text.stopping import TextStream
 
@@ -28,13 +29,78 @@ class Continuation:
         seed = self.job.sampling.seed
         self.seed = secrets.randbits(64) if seed is None else seed % 2**64
 
+    @property
+    def is_constrained(self) -> bool:
+        """Whether every draw needs an `Edit`."""
+        sampling = self.job.sampling
+        return (
+            bool(sampling.logit_bias)
+            or sampling.allowed_ids is not None
+            or self.matcher is not None
+        )
+
+    @property
+    def is_greedy(self) -> bool:
+        """Whether, after `min_tokens`, each token is simply the best of the raw distribution."""
+        sampling = self.job.sampling
+        return (
+            sampling.temperature == sampling.presence_penalty == sampling.frequency_penalty == 0
+            and sampling.repetition_penalty == 1
+            and not self.is_constrained
+        )
+
+    def edit(self, generated: int) -> Edit:
+        """For the draw after this many tokens, all of which the matcher must have seen."""
+        sampling, stops = self.job.sampling, self.job.stops
+        ids, biases = sampling.bias_arrays
+        if generated < stops.min_tokens:
+            bans = np.full(len(stops.token_array), -np.inf, np.float32)
+            ids, biases = np.concatenate([ids, stops.token_array]), np.concatenate([biases, bans])
+        allowed = sampling.allowed_bits
+        if self.matcher is not None:
+            grammatical = np.frombuffer(self.matcher.compute_bitmask(), np.uint8).copy()
+            if self.matcher.is_error():  # raising here would undo everyone's step
+                grammatical[:] = 0
+            size = min(len(allowed), len(grammatical))
+            allowed = allowed[:size] & grammatical[:size] if size else grammatical
+        return Edit(ids, biases, allowed)
+
+    def stops_at(self, token: int) -> bool:
+        """Take a generated token. With stop strings or a grammar, every one must come here."""
+        stopped = token in self.job.stops.token_ids
+        if self.text is not None:
+            self.text.push(token)
+            stopped |= self.text.stopped_by is not None
+        if self.matcher is not None and not stopped:
+            if not self.matcher.consume_token(token):
+                raise self._grammar_failure()
+            stopped = self.matcher.is_stopped()
+        return stopped
+
+    def no_token_allowed(self) -> RequestError:
+        if self.matcher is not None and self.matcher.is_error():
+            return self._grammar_failure()
+        return RequestError(
+            "The grammar, `allowed_token_ids`, `logit_bias` and `min_tokens` together leave no "
+            "token to generate."
+        )
+
+    def _grammar_failure(self) -> RequestError:
+        assert self.job.grammar is not None
+        assert self.matcher is not None
+        param = self.job.grammar.param
+        reason = self.matcher.get_error().partition("\n")[0][:200]
+        return RequestError(f"`{param}` could not be followed to its end: {reason}", param)
+
 
 class Sequence:
+    """While it runs, its tokens and slots are in a row of the `SequenceTable`."""
+
     def __init__(
         self,
         index: int,
         given: Ids,
-        salt: Hashable,
+        namespace: Namespace,
         *,
         score_from: int,
         views: Views,
@@ -43,18 +109,15 @@ class Sequence:
     ) -> None:
         """Positions from `score_from` are scored. `feed_last=False` spares the last token's
         forward pass, which only a successor would need."""
-        room = len(given) + (continuation.max_tokens if continuation else 0)
         self.index = index
-        self.salt = salt
+        self.namespace = namespace
         self.views = views
         self.continuation = continuation
         self.feed_last = feed_last
-        self.given = self.length = len(given)
-        self.tokens: Ids = np.empty(room, np.int64)
-        self.tokens[: self.given] = given
-        self.slots: Ids = np.empty(room, np.int64)
-        self.fed = 0  # tokens that have a slot, which this sequence pins
-        self.next_to_score = score_from
+        self.given = len(given)
+        self.tokens = given  # with those generated until it last left its row
+        self.row = -1
+        self.scored_to = self.next_to_score = score_from  # as committed, and as planned
         self.computed = 0
         self.scored: list[Scores] = []
         self.generated: list[Scores] = []
@@ -62,50 +125,5 @@ class Sequence:
         self.finish_reason: str | None = None
 
     @property
-    def path(self) -> Ids:
-        return self.slots[: self.fed]
-
-    @property
-    def unfed(self) -> int:
-        return self.length - (not self.feed_last) - self.fed
-
-    @property
-    def is_scored(self) -> bool:
-        return self.next_to_score >= self.given
-
-    @property
-    def generated_count(self) -> int:
-        return self.length - self.given
-
-    @property
-    def is_decoding(self) -> bool:
-        return self.generated_count > 0 and self.unfed <= 1
-
-    def append(self, drawn: Scores) -> None:
-        """Take a generated token, and finish if it is the last."""
-        continuation = self.continuation
-        assert continuation is not None
-        token = int(drawn["ids"][0])
-        self.tokens[self.length] = token
-        self.length += 1
-        self.generated.append(drawn)
-        stopped = token in continuation.job.stops.token_ids
-        if continuation.text is not None:
-            continuation.text.push(token)
-            stopped |= continuation.text.stopped_by is not None
-        if continuation.matcher is not None and not stopped:
-            if not continuation.matcher.consume_token(token):
-                raise grammar_failure(continuation)
-            stopped = continuation.matcher.is_stopped()
-        if stopped:
-            self.finish_reason = "stop"
-        elif self.generated_count == continuation.max_tokens:
-            self.finish_reason = "length"
-
-
-def grammar_failure(continuation: Continuation) -> RequestError:
-    assert continuation.job.grammar is not None
-    assert continuation.matcher is not None
-    param = continuation.job.grammar.param
-    reason = continuation.matcher.get_error().partition("\n")[0][:200]
-    return RequestError(f"`{param}` could not be followed to its end: {reason}", param)
+    def max_tokens(self) -> int:
+        return 0 if self.continuation is None else self.continuation.max_tokens

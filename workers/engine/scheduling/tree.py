@@ -1,105 +1,179 @@
-"""The prefix tree: one node, and so one slot, per distinct (prefix, token).
+"""The prefix tree: one slot per distinct (prefix, token), held in runs without a branch.
 
-Invariants: free slots plus nodes equal capacity; whoever pins a node pins all its ancestors; and
-a node is always less recently used than its parent, so eviction in LRU order takes leaves.
+Invariants: a slot is free, in one run, or loose (reserved and not yet attached). A run is pinned
+while it is someone's tip or a child of it is pinned. So a run comes loose after its children, and
+the run that has been unpinned longest is always a leaf.
 """
 
-from collections.abc import Hashable
+from collections import OrderedDict
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from workers.messages.jobs import Ids
+from workers.messages.namespace import Namespace
 
-Parent = int | tuple[Hashable]  # a slot, or (salt,) for the root of that salt's tree
-_EVICTION_CANDIDATES = 1 << 16
+_NO_SLOTS = np.empty(0, np.int64)
+_TOKEN_BYTES = 8
+
+
+@dataclass(eq=False, slots=True)
+class Run:
+    parent: "Run | None"
+    tokens: bytes  # of int64, since bytes compare faster than arrays
+    slots: Ids
+    end: int  # the length of the path up to its last token
+    pins: int = 0
+    children: dict[bytes, "Run"] = field(default_factory=dict)  # by their first token
+    namespace: Namespace | None = None  # of a root that others can find
+    writer: int | None = None  # the row whose loose slots continue it
+
+    @property
+    def is_private(self) -> bool:
+        """Whether nothing follows it, and only one sequence holds it."""
+        return self.pins == 1 and not self.children and self.parent is not None
 
 
 class PrefixTree:
     def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
-        self.pinned = 0
-        self._slots: dict[tuple[Parent, int], int] = {}
-        self._edges: list[tuple[Parent, int]] = []  # by slot; grows as slots are first used
-        self._freed: list[int] = []
-        self._pins = np.zeros(capacity, np.int32)
-        self._last_used = np.zeros(capacity, np.int64)  # 0 for a free slot
-        self._clock = 0
-        self._oldest: list[tuple[int, int]] = []  # (slot, last use), the oldest last
+        self.capacity = self.free = capacity
+        self.pinned = 0  # loose slots too
+        self.step = 0  # that is being planned
+        # The step that computes each slot. The last entry stands for "no slot".
+        self.born = np.zeros(capacity + 1, np.int64)
+        self._free = np.arange(capacity)[::-1].copy()  # a stack
+        self._roots: dict[Namespace | None, Run] = {}
+        self._unpinned: OrderedDict[Run, None] = OrderedDict()  # the longest so first
+        self._unconfirmed: dict[Run, int] = {}  # with the latest step that they may wait for
 
     def __len__(self) -> int:
-        return len(self._slots)
-
-    @property
-    def free(self) -> int:
-        return len(self._freed) + self.capacity - len(self._edges)
+        return self.capacity - self.free
 
     @property
     def available(self) -> int:
-        """Slots that an insert can get, by eviction if need be."""
+        """Slots that can be reserved, by eviction if need be."""
         return self.capacity - self.pinned
 
-    def match(self, parent: Parent, tokens: Ids) -> list[int]:
-        """The slots of as many of `tokens` as the tree holds below `parent`."""
-        slots = []
-        for token in tokens.data:  # a memoryview yields plain ints, and only as they are needed
-            slot = self._slots.get((parent, token))
-            if slot is None:
-                break
-            slots.append(slot)
-            parent = slot
+    def root(self, namespace: Namespace | None) -> Run:
+        """Pinned. Without a namespace it is one that nobody else will find."""
+        root = self._roots.get(namespace) or Run(None, b"", _NO_SLOTS, 0, namespace=namespace)
+        if namespace is not None:
+            self._roots[namespace] = root
+        root.pins += 1
+        return root
+
+    def descend(self, tip: Run, tokens: Ids) -> tuple[Run, Ids]:
+        """Move a pin down from `tip` along as many tokens as the tree holds; give their slots."""
+        if tokens[:1].tobytes() not in tip.children:
+            return tip, _NO_SLOTS
+        wanted, at, run, slots = tokens.tobytes(), 0, tip, []
+        while (child := run.children.get(wanted[at : at + _TOKEN_BYTES])) is not None:
+            if not wanted.startswith(child.tokens, at):
+                rest = tokens[at // _TOKEN_BYTES :][: len(child.slots)]
+                differs = np.frombuffer(child.tokens, np.int64, len(rest)) != rest
+                child = self._split(child, int(differs.argmax()) if differs.any() else len(rest))
+            run = child
+            at += len(run.tokens)
+            slots.append(run.slots)
+        self._pin(run)
+        self.release(tip)
+        return run, np.concatenate(slots)
+
+    def reserve(self, count: int) -> Ids:
+        """Loose slots for this step to compute."""
+        while self.free < count:
+            if not self._unpinned:
+                raise RuntimeError("every slot is pinned")
+            oldest = next(iter(self._unpinned))
+            self._trim(oldest, max(0, len(oldest.slots) - (count - self.free)))
+        self.free -= count
+        self.pinned += count
+        slots = self._free[self.free : self.free + count][::-1].copy()
+        self.born[slots] = self.step
         return slots
 
-    def insert(self, parent: Parent, tokens: Ids) -> list[int]:
-        """Add a new branch below the pinned `parent`, and pin it."""
-        slots = []
-        for token in tokens.data:
-            edge = (parent, token)
-            if self._freed or len(self._edges) == self.capacity:
-                slot = self._freed.pop() if self._freed else self._evict()
-                self._edges[slot] = edge
-            else:
-                slot = len(self._edges)
-                self._edges.append(edge)
-            self._slots[edge] = parent = slot
-            self._pins[slot] = 1
-            slots.append(slot)
-        self.pinned += len(slots)
-        return slots
+    def attach(self, tip: Run, tokens: Ids, slots: Ids) -> Run:
+        """Put loose slots below `tip`, where their first token is new. The pin moves to the end."""
+        spelled = tokens.tobytes()
+        if tip.is_private:
+            tip.tokens += spelled
+            tip.slots = np.concatenate([tip.slots, slots])
+            tip.end += len(slots)
+        else:  # the new run's pin on its parent takes the place of the caller's
+            child = Run(tip, spelled, slots.copy(), tip.end + len(slots), pins=1)
+            tip.children[spelled[:_TOKEN_BYTES]] = child
+            tip = child
+        self._unconfirmed[tip] = self.step
+        return tip
 
-    def pin(self, path: Ids) -> None:
-        pins = self._pins[path]
-        self.pinned += len(pins) - int(np.count_nonzero(pins))
-        self._pins[path] = pins + 1
+    def give_back(self, slots: Ids) -> None:
+        """Free loose slots."""
+        self.pinned -= len(slots)
+        self._set_free(slots)
 
-    def release(self, path: Ids) -> None:
-        """Unpin a whole path from the root, which counts as its latest use."""
-        pins = self._pins[path] - 1
-        self._pins[path] = pins
-        self.pinned -= len(pins) - int(np.count_nonzero(pins))
-        self._last_used[path] = self._clock + np.arange(len(path), 0, -1)
-        self._clock += len(path)
+    def release(self, run: Run) -> None:
+        """Take a pin away, which counts as the path's latest use."""
+        run.pins -= 1
+        while not run.pins and run.parent is not None:
+            self.pinned -= len(run.slots)
+            self._unpinned[run] = None
+            run = run.parent
+            run.pins -= 1
+        self._drop_if_bare(run)
 
-    def remove(self, slots: list[int]) -> None:
-        """Undo inserts whose values were never computed. Nothing may pin them."""
-        for slot in slots:
-            del self._slots[self._edges[slot]]
-        self._last_used[slots] = 0
-        self._freed += slots
+    def confirm(self, step: int) -> None:
+        """All slots born up to this step now hold their values."""
+        if self._unconfirmed:
+            self._unconfirmed = {run: at for run, at in self._unconfirmed.items() if at > step}
 
-    def _evict(self) -> int:
-        while True:
-            if not self._oldest:
-                self._list_oldest()
-            slot, last_used = self._oldest.pop()
-            if self._last_used[slot] == last_used and not self._pins[slot]:
-                del self._slots[self._edges[slot]]
-                self._last_used[slot] = 0
-                return slot
+    def discard(self, step: int) -> None:
+        """Forget the slots born from this step on, which failed. Nothing may pin them."""
+        for run in list(self._unconfirmed):
+            self._trim(run, int(np.count_nonzero(self.born[run.slots] < step)))
+        self._unconfirmed.clear()
 
-    def _list_oldest(self) -> None:
-        """One scan serves many evictions; an entry that was used meanwhile is skipped then."""
-        slots = np.flatnonzero((self._pins == 0) & (self._last_used > 0))
-        if not len(slots):
-            raise RuntimeError("every slot is pinned")
-        slots = slots[np.argsort(self._last_used[slots])[:_EVICTION_CANDIDATES]][::-1]
-        self._oldest = list(zip(slots.tolist(), self._last_used[slots].tolist(), strict=True))
+    def _pin(self, run: Run) -> None:
+        run.pins += 1
+        while run.pins == 1 and run.parent is not None:
+            self.pinned += len(run.slots)
+            self._unpinned.pop(run, None)
+            run = run.parent
+            run.pins += 1
+
+    def _split(self, lower: Run, count: int) -> Run:
+        """Returns the first `count` tokens as a new run, which the caller must pin."""
+        assert lower.parent is not None
+        cut, end = count * _TOKEN_BYTES, lower.end - len(lower.slots) + count
+        # Copies, since a view would keep all of a long run alive.
+        upper = Run(lower.parent, lower.tokens[:cut], lower.slots[:count].copy(), end)
+        upper.pins = int(lower.pins > 0)
+        lower.parent.children[upper.tokens[:_TOKEN_BYTES]] = upper
+        lower.parent, lower.tokens, lower.slots = (
+            upper,
+            lower.tokens[cut:],
+            lower.slots[count:].copy(),
+        )
+        upper.children[lower.tokens[:_TOKEN_BYTES]] = lower
+        if lower in self._unconfirmed:
+            self._unconfirmed[upper] = self._unconfirmed[lower]
+        return upper
+
+    def _trim(self, run: Run, kept: int) -> None:
+        assert run.parent is not None
+        self._set_free(run.slots[kept:])
+        if kept:
+            run.end -= len(run.slots) - kept
+            run.tokens, run.slots = run.tokens[: kept * _TOKEN_BYTES], run.slots[:kept].copy()
+            return
+        del run.parent.children[run.tokens[:_TOKEN_BYTES]]
+        del self._unpinned[run]
+        self._unconfirmed.pop(run, None)
+        self._drop_if_bare(run.parent)
+
+    def _set_free(self, slots: Ids) -> None:
+        self._free[self.free : self.free + len(slots)] = slots[::-1]
+        self.free += len(slots)
+
+    def _drop_if_bare(self, run: Run) -> None:
+        if run.namespace is not None and not (run.pins or run.children):
+            del self._roots[run.namespace]

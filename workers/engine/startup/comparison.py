@@ -1,20 +1,46 @@
-"""The start-up comparison: a runner serves only if it gives the untouched model's numbers."""
+"""The start-up comparison: a runner serves only if it gives the untouched model's numbers.
 
+In half precision the standard is the same weights in float32 arithmetic, and a runner may be only
+so much further from it than eager transformers is.
+"""
+
+import logging
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map
 
+from workers.engine.batch import PROBE_TOKEN, Feed, Segment
 from workers.engine.runners.runner import Runner
-from workers.engine.scheduling.step import Segment
+
+logger = logging.getLogger(__name__)
 
 _LENGTH = 24
 _DECODED = 2
 SLOTS_NEEDED = 4 * _LENGTH
+ROWS_NEEDED = 8
 # Root-mean-square error of the logprobs, as a share of their spread.
 _TOLERANCE_FLOAT32 = 2e-3
 _TOLERANCE_HALF = 0.1
+_TIMES_EAGER_ERROR = 2
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+class _Float32Arithmetic(TorchDispatchMode):
+    """Widens each operation's operands as it runs, so the model is never held in float32."""
+
+    def __torch_dispatch__(
+        self, operation: Any, types: Any, arguments: Any = (), keywords: Any = None
+    ) -> Any:
+        def widened(value: Any) -> Any:
+            if isinstance(value, Tensor) and value.dtype in _HALVES:
+                return value.float()
+            return torch.float32 if isinstance(value, torch.dtype) and value in _HALVES else value
+
+        return operation(*tree_map(widened, arguments), **tree_map(widened, keywords or {}))
 
 
 class Comparison:
@@ -26,17 +52,20 @@ class Comparison:
         length = min(_LENGTH, window)
         size = min(model.config.get_text_config().vocab_size, 2000)
         self._tokens = np.random.default_rng(0).integers(size, size=(3, length))
+        self._tokens[0, 0] = PROBE_TOKEN
         self._slots = np.arange(3 * length)[::-1].reshape(3, length).copy()
         self._branch = max(1, length // 3)
         self._tokens[1, : self._branch] = self._tokens[0, : self._branch]
         self._slots[1, : self._branch] = self._slots[0, : self._branch]
         self._tolerance = _TOLERANCE_FLOAT32 if model.dtype == torch.float32 else _TOLERANCE_HALF
-        self._expected = torch.stack(
-            [
-                model(torch.as_tensor(row[None], device=model.device), use_cache=False).logits[0]
-                for row in self._tokens
-            ]
-        ).float()  # [sequences, length, vocabulary]
+        self._expected = self._eager(model)  # [sequences, length, vocabulary]
+        self._exact: Tensor | None = None
+        if model.dtype in _HALVES:
+            try:
+                with _Float32Arithmetic():  # type: ignore[no-untyped-call]
+                    self._exact = self._eager(model)
+            except Exception as error:
+                logger.warning("The start-up comparison is loose: float32 fails with %r.", error)
 
     @property
     def is_finite(self) -> bool:
@@ -59,22 +88,44 @@ class Comparison:
             *([(row, end, end + 1) for row in range(3)] for end in range(prompt, length)),
         ]
         for step in steps:
-            runner.forward(
-                [
-                    Segment(self._tokens[row, :end], self._slots[row, :end], start)
-                    for row, start, end in step
-                ]
-            )
-        actual = runner.logits(self._slots.ravel()).view_as(self._expected)
+            segments = [Segment(self._slots[row, :end], start) for row, start, end in step]
+            tokens = np.concatenate([self._tokens[row, start:end] for row, start, end in step])
+            runner.forward(Feed.of(segments, tokens))
+        [slots] = runner.backend.transfer.upload([self._slots.ravel()])
+        actual = runner.logits(slots).reshape_as(self._expected)
         # The few decoded positions are also judged apart, or the others would hide their error.
-        for start in (0, min(prompt, length - 1)):
+        decoded = min(prompt, length - 1)
+        for start in (0, decoded):
             error = self._excess_error(actual[:, start:], self._expected[:, start:])
             if error is not None:
                 return f"its logprobs differ from eager transformers' by {error:.2g} at start-up"
+        if self._exact is not None:
+            ours, eager = _errors(actual, self._exact), _errors(self._expected, self._exact)
+            # Medians, since rounding now and then sends a token to another expert.
+            for part in (np.s_[0], np.s_[1, self._branch :], np.s_[2], np.s_[:, decoded:]):
+                ratio = ours[part].median() / max(eager[part].median(), eager.median())
+                if ratio > _TIMES_EAGER_ERROR:
+                    return f"its error against float32 is {ratio:.2g} times eager transformers'"
         return None
 
+    def _eager(self, model: Any) -> Tensor:
+        rows = [torch.as_tensor(row[None], device=model.device) for row in self._tokens]
+        return torch.stack([model(row, use_cache=False).logits[0] for row in rows]).float()
+
     def _excess_error(self, actual: Tensor, expected: Tensor) -> float | None:
-        actual, expected = actual.log_softmax(-1), expected.log_softmax(-1)
-        possible = expected > -1e4  # some models mask ids with a huge negative logit
-        error = (actual - expected)[possible].square().mean().sqrt().item()
-        return None if error <= self._tolerance * expected[possible].std().item() else error
+        error = _errors(actual, expected).square().mean().sqrt().item()
+        logprobs = expected.log_softmax(-1)
+        spread = logprobs[_is_possible(logprobs)].std().item()
+        return None if error <= self._tolerance * spread else error
+
+
+def _errors(actual: Tensor, expected: Tensor) -> Tensor:
+    """The root-mean-square error of the logprobs at each position."""
+    actual, expected = actual.log_softmax(-1), expected.log_softmax(-1)
+    possible = _is_possible(expected)
+    squares = torch.where(possible, actual - expected, 0).square()
+    return (squares.sum(-1) / possible.sum(-1)).sqrt()
+
+
+def _is_possible(logprobs: Tensor) -> Tensor:
+    return logprobs > -1e4  # some models mask ids with a huge negative logit

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -12,16 +13,20 @@ from torch.distributed.tensor import DTensor
 from transformers.distributed.configuration_utils import DistributedConfig
 
 from workers.checkpoint import Checkpoint
+from workers.engine.batch import LAST_DRAWN, Feed
 from workers.engine.runners.runner import ModelRunner
-from workers.engine.startup.loading import choose_device, load_model, refusing
+from workers.engine.startup.hardware import Hardware
+from workers.engine.startup.loading import load_model, refusing
 from workers.engine.startup.selection import build_runner
 from workers.messages.errors import StartupError
 from workers.messages.options import ModelOptions
 
 _PATIENCE = timedelta(minutes=30)  # for the slowest rank to read its weights
+# These would have to see through sharded weights, and through the collectives between layers.
+_UNSHARDED = ("native-layers", "joined-projections", "compiled-layers", "graphs")
 
 
-def check_shardable(checkpoint: Checkpoint, options: ModelOptions) -> None:
+def check_shardable(checkpoint: Checkpoint, options: ModelOptions, hardware: Hardware) -> None:
     config, size = checkpoint.config.get_text_config(), options.tensor_parallel_size
     if not config.base_model_tp_plan:
         raise StartupError(
@@ -34,14 +39,14 @@ def check_shardable(checkpoint: Checkpoint, options: ModelOptions) -> None:
             f"tensor_parallel_size is {size}, which does not divide the {heads} key-value heads "
             f"of {options.model!r}."
         )
-    if choose_device(options).type == "cpu" and torch.cuda.is_available():
+    if not hardware.is_gpu and torch.cuda.is_available():
         raise StartupError(
             "transformers shards onto any GPU that it sees; to split a model over CPU processes, "
             "set CUDA_VISIBLE_DEVICES to nothing."
         )
 
 
-def join_group(rank: int, meeting_place: Path, options: ModelOptions) -> None:
+def join_group(rank: int, meeting_place: Path, options: ModelOptions, hardware: Hardware) -> None:
     """The ranks meet in a file and talk over loopback, so no port faces the network."""
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     os.environ.update(
@@ -50,26 +55,40 @@ def join_group(rank: int, meeting_place: Path, options: ModelOptions) -> None:
         NCCL_IB_DISABLE="1",
         LOCAL_RANK="0",  # transformers takes it for the GPU's index, and each rank sees only one
     )
-    on_gpu = (device := choose_device(options)).type == "cuda"
     size = options.tensor_parallel_size
     store = distributed.FileStore(str(meeting_place), size)  # type: ignore[attr-defined]
     distributed.init_process_group(
-        "nccl" if on_gpu else "gloo",
+        hardware.collectives,
         store=store,
         rank=rank,
         world_size=size,
         timeout=_PATIENCE,
-        device_id=device if on_gpu else None,
+        device_id=hardware.backend.device if hardware.is_gpu else None,
     )
 
 
-def load_shard(checkpoint: Checkpoint, options: ModelOptions) -> ModelRunner:
+def load_shard(checkpoint: Checkpoint, options: ModelOptions, hardware: Hardware) -> ModelRunner:
     """All ranks must call this, and then the runner's `forward`, together. Its pool holds this
     rank's heads, and `logits` needs no other rank."""
-    model = load_model(checkpoint, options, _sharding(checkpoint, options.tensor_parallel_size))
+
+    def agree(passed: bool) -> bool:
+        verdict = torch.tensor(int(passed), device=hardware.backend.device)
+        distributed.all_reduce(verdict, distributed.ReduceOp.MIN)
+        return bool(verdict)
+
+    sharding = _sharding(checkpoint, options.tensor_parallel_size)
+    model = load_model(checkpoint, options, hardware, sharding)
     _gather_head(model)
     with refusing(options):
-        return build_runner(model, checkpoint.window, native=False)
+        return build_runner(
+            model, checkpoint.window, replace(hardware.without(*_UNSHARDED), agree=agree)
+        )
+
+
+def share_draws(runner: ModelRunner, feed: Feed) -> None:
+    """All ranks call this before `forward`. Only rank 0 runs the head."""
+    if (feed.tokens == LAST_DRAWN).any():
+        distributed.broadcast(runner.table.last_drawn, 0)
 
 
 def _sharding(checkpoint: Checkpoint, size: int) -> DistributedConfig:

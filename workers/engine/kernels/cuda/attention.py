@@ -1,73 +1,140 @@
-"""Attention over the slot pool by the Triton kernel."""
+"""Attention over the slot pool by the Triton kernels.
 
+Segments with few (token, head) pairs get small tiles, the others large ones. For a graph, the tile
+tables are as long as its tokens could ever need, and a launch depends on nothing but their shapes.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
 import torch
 from torch import Tensor
 
-from workers.engine.kernels.cuda.attention_kernels import attend
-from workers.engine.kernels.reference.attention import AttentionRule
-from workers.engine.kernels.tiles import Tiling
-from workers.engine.scheduling.step import Segment
+from workers.engine.batch import Feed
+from workers.engine.kernels.cuda import attention_kernels as kernels
+from workers.engine.kernels.interface import Array, Layer
+from workers.engine.kernels.slot_table import SlotTable
+from workers.engine.kernels.tiles import TILE_COLUMNS, cut_tiles
 
 _NO_WINDOW = 2**31 - 1
-_SMALLEST_TILE = 16  # of a Triton matrix product
+_SMALL_PAIRS = 16  # the fewest rows of a Triton matrix product
+_MOST_DECODING = 256  # tokens of a graph that has no large tiles at all
 
 
-class KernelAttention:
-    """Prepared once for a step's segments, then called by every layer."""
+class Tile(NamedTuple):
+    pairs: int
+    keys: int
+    warps: int
+    stages: int
 
-    def __init__(self, segments: list[Segment], device: torch.device) -> None:
-        self._tiling = Tiling(segments)
-        self._slots = torch.as_tensor(self._tiling.slots, device=device)
-        self._tiles: dict[tuple[int, int], Tensor] = {}
+
+# By the bytes of one head, from 128 on. All fit the 99 KiB of shared memory of the smaller GPUs.
+_SMALL_TILES = [Tile(16, 64, 4, 3), Tile(16, 64, 4, 3), Tile(16, 32, 4, 2), Tile(16, 16, 4, 2)]
+_LARGE_TILES = [Tile(128, 64, 4, 3), Tile(128, 64, 8, 2), Tile(64, 32, 4, 2), Tile(32, 16, 4, 2)]
+
+
+class TritonAttention:
+    splits: tuple[tuple[int, int], ...] = ()  # (most tokens of a step, parts of each one's keys)
+
+    def __init__(
+        self,
+        feed: Feed,
+        table: SlotTable,
+        layers: list[Layer],
+        padded: int | None,
+    ) -> None:
+        self._table = table.slots
+        self._kinds = list(dict.fromkeys(_kind(layer) for layer in layers))
+        self.arrays: list[Array] = []  # small and large tiles for each kind of layer
+        for group, large_pairs in self._kinds:
+            is_small = feed.counts * group <= _SMALL_PAIRS
+            small = cut_tiles(feed, group, _SMALL_PAIRS, np.flatnonzero(is_small))
+            large = cut_tiles(feed, group, large_pairs, np.flatnonzero(~is_small))
+            if padded is not None:
+                # Each large segment leaves at most one tile partly empty.
+                most = padded * group // large_pairs + padded // (_SMALL_PAIRS // group + 1)
+                has_large = len(large) > 0 or padded > _MOST_DECODING
+                small, large = _padded(small, padded), _padded(large, most * has_large)
+            self.arrays += [small, large]
 
     def __call__(
-        self, queries: Tensor, keys: Tensor, values: Tensor, rule: AttentionRule
+        self, layer: Layer, query: Tensor, key: Tensor, value: Tensor, inputs: list[Tensor]
     ) -> Tensor:
-        """As `ReferenceAttention`. The pools must be contiguous."""
-        constants = kernel_constants(queries, keys, values, rule, self._tiling.longest)
-        shape = constants["GROUP"], constants["TILE_PAIRS"]
-        if shape not in self._tiles:
-            self._tiles[shape] = torch.as_tensor(self._tiling.cut(*shape), device=queries.device)
-        tiles = self._tiles[shape]
-        outputs = queries.new_empty((*queries.shape[:2], values.shape[2]))
-        attend[len(tiles), keys.shape[1]](
-            *(queries.contiguous(), keys, values, outputs, tiles, self._slots),
-            *(float(rule.scale), float(rule.softcap or 0), rule.window or _NO_WINDOW),
-            **constants,
+        query, key, value = (x if x.stride(2) == 1 else x.contiguous() for x in (query, key, value))
+        tokens, heads, rule, sizes = len(query), layer.heads, layer.rule, layer_sizes(layer)
+        kernels.write[(tokens,)](
+            *(key, value, layer.keys, layer.values, inputs[0]),
+            *(*key.stride()[:2], *value.stride()[:2]),
+            PADDED_HEADS=_power_of_two(key.shape[1]),
+            **sizes,
         )
+        tables = inputs[1 + 2 * self._kinds.index(_kind(layer)) :][:2]
+        splits = 1
+        if not len(tables[1]):
+            splits = next((count for most, count in self.splits if tokens <= most), 1)
+        outputs = parts = log_totals = query.new_empty((tokens, heads, value.shape[2]))
+        if splits > 1:
+            parts = query.new_empty((tokens, heads, splits, value.shape[2]), dtype=torch.float32)
+            log_totals = parts.new_empty((tokens, heads, splits))
+        for table, tile in zip(tables, tiles_for(layer), strict=True):
+            if len(table):
+                kernels.attend[len(table), key.shape[1], splits](
+                    *(query, layer.keys, layer.values, parts, log_totals, table, self._table),
+                    *(*query.stride()[:2], self._table.stride(0), rule.window or _NO_WINDOW),
+                    *(float(rule.scale), float(rule.softcap or 0)),
+                    GROUP=layer.group,
+                    CAPPED=rule.softcap is not None,
+                    WINDOWED=rule.window is not None,
+                    TILE_PAIRS=tile.pairs,
+                    TILE_KEYS=tile.keys,
+                    SPLITS=splits,
+                    num_warps=tile.warps,
+                    num_stages=tile.stages,
+                    **sizes,
+                )
+        if splits > 1:
+            kernels.merge[(tokens * heads,)](
+                *(parts, log_totals, outputs, value.shape[2], sizes["PADDED_VALUE_DIM"], splits),
+                num_warps=1,
+            )
         return outputs
 
 
-def kernel_constants(
-    queries: Tensor, keys: Tensor, values: Tensor, rule: AttentionRule, longest: int
-) -> dict[str, int]:
-    """What a launch is compiled for. A layer has two variants: for decoding, and for prompts."""
-    (_, kv_heads, dim), value_dim = keys.shape, values.shape[2]
-    group = queries.shape[1] // kv_heads
-    padded_dim, padded_value_dim = _padded(dim), _padded(value_dim)
-    # Tiles shrink as heads grow, to fit the 99 KiB of shared memory of the smaller GPUs.
-    head_bytes = max(padded_dim, padded_value_dim) * keys.element_size()
-    pairs, tile_keys = (
-        (128, 64) if head_bytes <= 256 else (64, 32) if head_bytes <= 512 else (32, 16)
-    )
-    if keys.dtype == torch.float32:  # its exact product runs in registers, not on tensor cores
-        pairs, tile_keys = 32, min(tile_keys, 32)
-    if longest == 1:
-        pairs = min(pairs, _padded(group))
+class SplitKeyAttention(TritonAttention):
+    """Few sequences cannot fill the chip, so each one's keys are split over it."""
+
+    splits = ((8, 16), (32, 4))
+
+
+def layer_sizes(layer: Layer) -> dict[str, int]:
+    (_, kv_heads, dim), value_dim = layer.keys.shape, layer.values.shape[2]
     return {
         "KV_HEADS": kv_heads,
-        "GROUP": group,
         "DIM": dim,
         "VALUE_DIM": value_dim,
-        "PADDED_DIM": padded_dim,
-        "PADDED_VALUE_DIM": padded_value_dim,
-        "CAPPED": rule.softcap is not None,
-        "TILE_PAIRS": pairs,
-        "TILE_KEYS": tile_keys,
-        "num_warps": 8 if pairs * head_bytes >= 32768 else 4,
-        "num_stages": 2,
+        "PADDED_DIM": _power_of_two(max(dim, _SMALL_PAIRS)),
+        "PADDED_VALUE_DIM": _power_of_two(max(value_dim, _SMALL_PAIRS)),
     }
 
 
-def _padded(size: int) -> int:
-    return max(_SMALLEST_TILE, 1 << (size - 1).bit_length())
+def tiles_for(layer: Layer) -> tuple[Tile, Tile]:
+    head_bytes = max(layer.keys.shape[2], layer.values.shape[2]) * layer.keys.element_size()
+    size = min(((head_bytes - 1) // 128).bit_length(), len(_SMALL_TILES) - 1)
+    small, large = _SMALL_TILES[size], _LARGE_TILES[size]
+    if layer.keys.dtype == torch.float32:  # its exact product runs in registers
+        return Tile(16, min(32, small.keys), 4, 2), Tile(32, min(32, large.keys), 4, 2)
+    return small, large
+
+
+def _kind(layer: Layer) -> tuple[int, int]:
+    return layer.group, tiles_for(layer)[1].pairs
+
+
+def _padded(table: Array, length: int) -> Array:
+    padded = np.zeros((length, TILE_COLUMNS), np.int64)
+    padded[: len(table)] = table
+    return padded
+
+
+def _power_of_two(size: int) -> int:
+    return 1 << (size - 1).bit_length()

@@ -1,69 +1,54 @@
 """Attention over the slot pool in plain PyTorch."""
 
-from dataclasses import dataclass
-
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from workers.engine.batch import Feed
+from workers.engine.kernels.interface import Array, AttentionRule, Layer
 from workers.engine.kernels.reference.attention_plan import plan_attention
-from workers.engine.scheduling.step import Segment
-
-
-@dataclass(frozen=True)
-class AttentionRule:
-    """How one layer turns query-key products into weights."""
-
-    scale: float
-    window: int | None = None  # a query sees this many positions, its own included
-    softcap: float | None = None
+from workers.engine.kernels.slot_table import SlotTable
 
 
 class ReferenceAttention:
-    """Prepared once for a step's segments, then called by every layer."""
-
-    def __init__(self, segments: list[Segment], device: torch.device) -> None:
-        self._batches = plan_attention(segments)
-        self._queries = [torch.as_tensor(b.queries.ravel(), device=device) for b in self._batches]
-        self._slots = [torch.as_tensor(b.slots.ravel(), device=device) for b in self._batches]
+    def __init__(
+        self, feed: Feed, table: SlotTable, layers: list[Layer], padded: int | None = None
+    ) -> None:
+        calls = plan_attention(table.segments(feed))
+        # Where each packed row lies among the calls' concatenated outputs.
+        places, total = np.empty(len(feed.tokens), np.int64), 0
+        for call in calls:
+            places[call.queries.ravel()[call.real]] = total + call.real
+            total += call.queries.size
+        self._in_order = total == len(places) and np.array_equal(places, np.arange(total))
         self._masks: dict[int | None, list[Tensor]] = {}
-        # Where each packed row lies among the batches' concatenated outputs.
-        places = np.empty(sum(segment.new_count for segment in segments), np.int64)
-        total = 0
-        for batch in self._batches:
-            places[batch.queries.ravel()[batch.real]] = total + batch.real
-            total += batch.queries.size
-        in_order = total == len(places) and np.array_equal(places, np.arange(total))
-        self._places = None if in_order else torch.as_tensor(places, device=device)
+        self.arrays: list[Array] = [places]
+        for call in calls:
+            self.arrays += [call.queries.ravel(), call.slots.ravel(), call.distances]
 
     def __call__(
-        self, queries: Tensor, keys: Tensor, values: Tensor, rule: AttentionRule
+        self, layer: Layer, query: Tensor, key: Tensor, value: Tensor, inputs: list[Tensor]
     ) -> Tensor:
-        """queries [tokens, heads, dim]; keys and values [slots, kv heads, dim], the step's own
-        already written. Returns [tokens, heads, value dim]."""
-        outputs = []
-        single = len(self._batches) == 1 and self._places is None
-        for rows, slots, mask in zip(
-            self._queries, self._slots, self._masks_for(rule, queries), strict=True
-        ):
-            query = queries if single else queries.index_select(0, rows)
-            key, value = keys.index_select(0, slots), values.index_select(0, slots)
-            outputs.append(_attend(query, key, value, mask, rule))
+        new_slots, places, *calls = inputs
+        layer.keys.index_copy_(0, new_slots, key)
+        layer.values.index_copy_(0, new_slots, value)
+        window, outputs = layer.rule.window, []
+        if window not in self._masks:
+            self._masks[window] = [_mask(distances, window, query) for distances in calls[2::3]]
+        is_single = len(self._masks[window]) == 1 and self._in_order
+        for rows, slots, mask in zip(calls[::3], calls[1::3], self._masks[window], strict=True):
+            queries = query if is_single else query.index_select(0, rows)
+            keys, values = layer.keys.index_select(0, slots), layer.values.index_select(0, slots)
+            outputs.append(_attend(queries, keys, values, mask, layer.rule))
         output = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
-        return output if self._places is None else output.index_select(0, self._places)
+        return output if self._in_order else output.index_select(0, places)
 
-    def _masks_for(self, rule: AttentionRule, like: Tensor) -> list[Tensor]:
-        if rule.window not in self._masks:
-            self._masks[rule.window] = masks = []
-            for batch in self._batches:
-                hidden = batch.distances < 0
-                if rule.window is not None:
-                    hidden |= batch.distances >= rule.window
-                mask = like.new_zeros(hidden.shape)
-                mask.masked_fill_(torch.as_tensor(hidden, device=like.device), -torch.inf)
-                masks.append(mask[:, None])  # [groups, 1, queries, keys]
-        return self._masks[rule.window]
+
+def _mask(distances: Tensor, window: int | None, like: Tensor) -> Tensor:
+    """[groups, queries, keys] -> [groups, 1, queries, keys]"""
+    hidden = distances < 0 if window is None else (distances < 0) | (distances >= window)
+    return like.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)[:, None]
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, rule: AttentionRule) -> Tensor:
@@ -72,7 +57,7 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, rule: Atten
     heads, kv_heads = query.shape[1], key.shape[1]
     key = key.view(groups, keys, kv_heads, -1).transpose(1, 2)
     value = value.view(groups, keys, kv_heads, -1).transpose(1, 2)
-    query = query.view(groups, queries, heads, -1).transpose(1, 2)
+    query = query.reshape(groups, queries, heads, -1).transpose(1, 2)
     if rule.softcap is None:
         output = scaled_dot_product_attention(
             query, key, value, mask, scale=rule.scale, enable_gqa=True

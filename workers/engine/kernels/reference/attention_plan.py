@@ -1,7 +1,7 @@
 """Arranges a step's segments into few attention calls, for the PyTorch path.
 
 Segments with a common prefix form one group that reads the prefix once, under a mask. Groups of
-like shape are then padded into one batch. Both happen only where the wasted work is less than
+like shape are then padded into one call. Both happen only where the wasted work is less than
 another call would cost.
 """
 
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from workers.engine.scheduling.step import Segment
+from workers.engine.batch import Segment
 from workers.messages.jobs import Ids
 
 # Costs are in query-key pairs.
@@ -20,7 +20,7 @@ _TILE_QUERIES = 192  # long segments are cut, so that little of the masked half 
 
 
 @dataclass(frozen=True)
-class Batch:
+class Call:
     """One attention call. Padding repeats a group's first query and key."""
 
     queries: Ids  # [groups, queries], rows of the packed input
@@ -62,7 +62,7 @@ class _Group:
         return True
 
 
-def plan_attention(segments: list[Segment]) -> list[Batch]:
+def plan_attention(segments: list[Segment]) -> list[Call]:
     groups: list[_Group] = []
     row = 0
     for segment in segments:
@@ -75,25 +75,25 @@ def plan_attention(segments: list[Segment]) -> list[Batch]:
             if not (groups and groups[-1].try_add(tile)):
                 groups.append(_Group(tile))
 
-    batches: list[list[_Group]] = []
+    calls: list[list[_Group]] = []
     queries = keys = used = 0
     for group in sorted(groups, key=lambda group: (group.queries, group.keys)):
         queries, keys = max(queries, group.queries), max(keys, group.keys)
         used += _cost(group.queries, group.keys)
-        padded = (len(batches[-1]) + 1) * _cost(queries, keys) if batches else 0
-        if batches and padded <= min(used + _CALL_COST, 32 * _CALL_COST):
-            batches[-1].append(group)
+        padded = (len(calls[-1]) + 1) * _cost(queries, keys) if calls else 0
+        if calls and padded <= min(used + _CALL_COST, 32 * _CALL_COST):
+            calls[-1].append(group)
         else:
-            batches.append([group])
+            calls.append([group])
             queries, keys, used = group.queries, group.keys, _cost(group.queries, group.keys)
-    return [_batch(members) for members in batches]
+    return [_call(members) for members in calls]
 
 
 def _cost(queries: int, keys: int) -> int:
     return (queries + _KEY_COST) * keys
 
 
-def _batch(groups: list[_Group]) -> Batch:
+def _call(groups: list[_Group]) -> Call:
     width, depth = max(g.queries for g in groups), max(g.keys for g in groups)
     queries = np.empty((len(groups), width), np.int64)
     slots = np.empty((len(groups), depth), np.int64)
@@ -110,4 +110,4 @@ def _batch(groups: list[_Group]) -> Batch:
             distances[place, rows][:, own_keys] = positions[-tile.queries :, None] - positions
             at += tile.queries
     counts = np.array([group.queries for group in groups])
-    return Batch(queries, slots, distances, np.flatnonzero(np.arange(width) < counts[:, None]))
+    return Call(queries, slots, distances, np.flatnonzero(np.arange(width) < counts[:, None]))

@@ -12,8 +12,11 @@ import torch
 from numba import prange
 from torch import Tensor
 
-from workers.engine.kernels.reference.attention import AttentionRule, ReferenceAttention
-from workers.engine.kernels.tiles import Tiling
+from workers.engine.batch import Feed
+from workers.engine.kernels.interface import Array, Layer
+from workers.engine.kernels.reference.attention import ReferenceAttention
+from workers.engine.kernels.slot_table import SlotTable
+from workers.engine.kernels.tiles import cut_tiles
 from workers.engine.kernels.x86.compiling import inlined, parallel, serial
 from workers.engine.kernels.x86.functions import exp, larger
 from workers.engine.kernels.x86.simd import (
@@ -31,7 +34,6 @@ from workers.engine.kernels.x86.simd import (
     store,
     zero_tile,
 )
-from workers.engine.scheduling.step import Segment
 
 _BLOCK_KEYS = 64
 _FLOATS_PER_LINE = 16
@@ -40,35 +42,37 @@ _LOWEST = float(np.finfo(np.float32).min)  # not -inf: two of those differ by Na
 
 
 class NativeAttention:
-    """Prepared once for a step's segments, then called by every layer."""
-
-    def __init__(self, segments: list[Segment], device: torch.device) -> None:
-        self._segments, self._device = segments, device
-        self._tiling = Tiling(segments)
-        self._tiles: dict[int, Any] = {}
-        self._reference: ReferenceAttention | None = None
+    def __init__(
+        self, feed: Feed, table: SlotTable, layers: list[Layer], padded: int | None = None
+    ) -> None:
+        self._slots, self._table = feed.slots, table.on_host
+        self._tiles = {group: cut_tiles(feed, group, LANES) for group in {x.group for x in layers}}
+        vectors = 1 + max(x.keys.shape[2] + x.values.shape[2] for x in layers) + _BLOCK_KEYS
+        # Unlike numpy, torch aligns it to cache lines.
+        self._scratch = torch.zeros(torch.get_num_threads(), vectors, LANES).numpy()
+        needs_reference = not all(map(_suits, layers))
+        self._reference = ReferenceAttention(feed, table, layers) if needs_reference else None
+        self.arrays: list[Array] = self._reference.arrays if self._reference else []
 
     def __call__(
-        self, queries: Tensor, keys: Tensor, values: Tensor, rule: AttentionRule
+        self, layer: Layer, query: Tensor, key: Tensor, value: Tensor, inputs: list[Tensor]
     ) -> Tensor:
-        """As `ReferenceAttention`. The pools must be contiguous."""
-        if rule.softcap is not None or values.shape[2] % 4:
-            self._reference = self._reference or ReferenceAttention(self._segments, self._device)
-            return self._reference(queries, keys, values, rule)
-        group = queries.shape[1] // keys.shape[1]
-        if group not in self._tiles:
-            self._tiles[group] = self._tiling.cut(group, LANES)
-        outputs = np.empty((*queries.shape[:2], values.shape[2]), np.float32)
-        arrays = np.ascontiguousarray(queries.numpy()), keys.numpy(), values.numpy(), outputs
-        vectors = 1 + keys.shape[2] + values.shape[2] + _BLOCK_KEYS
-        # Unlike numpy, torch aligns it to cache lines.
-        scratch = torch.zeros(torch.get_num_threads(), vectors, LANES, dtype=torch.float32)
+        if self._reference is not None and not _suits(layer):
+            return self._reference(layer, query, key, value, inputs)
+        keys, values, rule = layer.keys.numpy(), layer.values.numpy(), layer.rule
+        keys[self._slots], values[self._slots] = key.numpy(), value.numpy()
+        outputs = np.empty((len(self._slots), layer.heads, values.shape[2]), np.float32)
+        arrays = np.ascontiguousarray(query.numpy()), keys, values, outputs
         _attend(
-            (*arrays, self._tiles[group], self._tiling.slots),
+            (*arrays, self._tiles[layer.heads // keys.shape[1]], self._table),
             (float(rule.scale), min(rule.window or _NO_WINDOW, _NO_WINDOW)),
-            scratch.numpy(),
+            self._scratch,
         )
         return torch.from_numpy(outputs)
+
+
+def _suits(layer: Layer) -> bool:
+    return layer.rule.softcap is None and layer.values.shape[2] % 4 == 0
 
 
 @parallel
@@ -87,13 +91,13 @@ def _take_tiles(arrays: Any, scale: float, window: int, scratch: Any, counter: A
     (_, kv_heads, dim), value_dim = keys.shape, values.shape[2]
     group = queries.shape[1] // kv_heads
     positions, across = scratch[0], scratch[1 : 1 + dim]  # across: the queries, [dim, pairs]
-    mixed, weights = scratch[1 + dim : -_BLOCK_KEYS], address(scratch[-_BLOCK_KEYS:])
+    mixed, weights = scratch[1 + dim :][:value_dim], address(scratch[-_BLOCK_KEYS:])
     while True:
         job = claim(address(counter))
         if job >= kv_heads * len(tiles):
             return
         kv_head, tile = divmod(job, len(tiles))
-        first_row, count, context, first_slot, first_pair = tiles[tile]
+        first_row, count, context, row, first_pair = tiles[tile]
         pairs = min(LANES, count * group - first_pair)
         for pair in range(pairs):
             token, head = divmod(first_pair + pair, group)
@@ -109,7 +113,7 @@ def _take_tiles(arrays: Any, scale: float, window: int, scratch: Any, counter: A
         first_seen = max(0, earliest + 1 - window)
         peak, mass = splat(_LOWEST), splat(0)
         for begin in range(first_seen - first_seen % _BLOCK_KEYS, end, _BLOCK_KEYS):
-            block, size = ahead(address(slots), first_slot + begin), min(_BLOCK_KEYS, end - begin)
+            block, size = ahead(address(slots[row]), begin), min(_BLOCK_KEYS, end - begin)
             if count == 1:  # no other tile has brought these into the cache
                 _fetch(own_keys, block, size)
                 _fetch(own_values, block, size)

@@ -34,8 +34,10 @@ _STORED_AS = {torch.float16: torch.int16, torch.bfloat16: torch.uint16}  # see `
 
 
 class NativeLinear(nn.Module):
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None, leaves_gaps: bool = False) -> None:
+        """With `leaves_gaps`, padding may stay between the output's rows, which spares a copy."""
         super().__init__()
+        self._leaves_gaps = leaves_gaps
         self._width, self._depth = weight.shape
         padding = -self._width % LANES
         padded = nn.functional.pad(_narrowest(weight.detach()), (0, 0, 0, padding))
@@ -57,7 +59,8 @@ class NativeLinear(nn.Module):
             raise ValueError("The operands do not fit this layer.")  # the kernel checks nothing
         starts = self._bias if added is None else added
         _product(np.ascontiguousarray(rows), self._panels, starts, outputs, torch.get_num_threads())
-        return np.ascontiguousarray(outputs[:, : self._width])
+        unpadded = outputs[:, : self._width]
+        return unpadded if self._leaves_gaps else np.ascontiguousarray(unpadded)
 
 
 def _narrowest(weight: Tensor) -> Tensor:

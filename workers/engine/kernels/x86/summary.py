@@ -7,8 +7,7 @@ import torch
 from numba import prange
 from torch import Tensor
 
-from workers.engine.kernels.reference import distribution
-from workers.engine.kernels.reference.distribution import Distributions
+from workers.engine.kernels.distributions import Distributions, best_tokens
 from workers.engine.kernels.x86.compiling import parallel, serial
 from workers.engine.kernels.x86.functions import exp, total
 from workers.engine.kernels.x86.simd import LANES, address, ahead, any_less, load, splat
@@ -18,23 +17,25 @@ _RUN = 16 * LANES  # summed in float32; a longer sum would drop the smallest ter
 
 
 def summarise(logits: Tensor, count: int) -> tuple[Distributions, Tensor, Tensor]:
-    """As `distribution.summarise`."""
     rows, size = logits.shape
     kept = min(count, size) if count <= _MOST_INSERTED else 1
     arrays = np.empty((rows, kept), np.float32), np.empty((rows, kept), np.int64)
     log_sums = np.empty((rows, 1), np.float32)
-    _summarise(np.ascontiguousarray(logits.numpy()), *arrays, log_sums)
+    logits = logits if logits.stride(1) == 1 else logits.contiguous()
+    memory = logits.as_strided([(rows - 1) * logits.stride(0) + size], [1]).numpy()
+    _summarise(memory, logits.stride(0), size, *arrays, log_sums)
     best, ids = map(torch.from_numpy, arrays)
     if count > _MOST_INSERTED:
-        best, ids = distribution.best_tokens(logits, count)
+        best, ids = best_tokens(logits, count)
     return Distributions(logits, best[:, :1], torch.from_numpy(log_sums)), best, ids
 
 
 @parallel
-def _summarise(logits: Any, best: Any, ids: Any, log_sums: Any) -> None:
-    for row in prange(len(logits)):
-        _find_best(logits[row], best[row], ids[row])
-        log_sums[row, 0] = _log_sum(logits[row], best[row, 0])
+def _summarise(memory: Any, stride: int, size: int, best: Any, ids: Any, log_sums: Any) -> None:
+    for row in prange(len(best)):
+        logits = memory[np.int64(row) * stride :][:size]
+        _find_best(logits, best[row], ids[row])
+        log_sums[row, 0] = _log_sum(logits, best[row, 0])
 
 
 @serial

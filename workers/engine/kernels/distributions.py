@@ -56,12 +56,6 @@ class Distributions:
         return torch.stack(ranks, dim=1)
 
 
-def summarise(logits: Tensor, count: int) -> tuple[Distributions, Tensor, Tensor]:
-    """The rows' distributions, and their `count` (at least 1) best logits with their ids."""
-    best, ids = best_tokens(logits, count)
-    return Distributions.of(logits, best[:, :1]), best, ids
-
-
 def best_tokens(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """The `count` highest scores of each row and their ids, best first."""
     rows, size = scores.shape

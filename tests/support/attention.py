@@ -1,0 +1,52 @@
+"""An attention kernel beside a float64 loop that shares no code with any backend."""
+
+import numpy as np
+import torch
+
+from workers.engine.batch import Segment
+from workers.engine.kernels.interface import Layer
+from workers.engine.startup.kernel_checks import attend
+
+POOL = 400
+SLOTS = np.random.default_rng(0).permutation(POOL)
+
+
+def segment(new, *parts):
+    slots = np.concatenate([SLOTS[start:end] for start, end in parts])
+    return Segment(slots, len(slots) - new)
+
+
+def attention_error(backend, segments, shape, rule, dtype=torch.float32):
+    """`shape` is heads, key-value heads, dim and value dim."""
+    heads, kv_heads, dim, value_dim = shape
+    generator = torch.Generator().manual_seed(0)
+    new = np.concatenate([own.slots[own.start :] for own in segments])
+    query = torch.randn(heads, len(new), dim, generator=generator).to(dtype).transpose(0, 1)
+    keys = torch.randn(POOL, kv_heads, dim, generator=generator).to(dtype)
+    values = torch.randn(POOL, kv_heads, value_dim, generator=generator).to(dtype)
+    expected = _by_loop(segments, query.double(), keys.double(), values.double(), rule)
+    inputs = [tensor.to(backend.device) for tensor in (query, keys[new], values[new])]
+    # Reading a slot outside the contexts, or one before it is written, shows even if masked.
+    unset = np.union1d(new, np.setdiff1d(SLOTS, np.concatenate([own.slots for own in segments])))
+    keys[unset] = values[unset] = torch.nan
+    layer = Layer(keys.to(backend.device), values.to(backend.device), heads, rule)
+    actual = attend(backend, backend.attention, layer, segments, *inputs)
+    assert (actual.dtype, actual.shape) == (dtype, expected.shape)
+    return float((actual.cpu() - expected).abs().max())
+
+
+def _by_loop(segments, query, keys, values, rule):
+    group = query.shape[1] // keys.shape[1]
+    contexts = [
+        own.slots[: end + 1][-(rule.window or POOL) :]
+        for own in segments
+        for end in range(own.start, len(own.slots))
+    ]
+    outputs = []
+    for own, seen in zip(query, contexts, strict=True):
+        key, value = (pool[seen].repeat_interleave(group, 1) for pool in (keys, values))
+        scores = torch.einsum("hd,khd->hk", own, key) * rule.scale
+        if rule.softcap is not None:
+            scores = (scores / rule.softcap).tanh() * rule.softcap
+        outputs.append(torch.einsum("hk,khd->hd", scores.softmax(-1), value))
+    return torch.stack(outputs)

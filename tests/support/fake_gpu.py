@@ -1,0 +1,40 @@
+"""The CUDA backend on a CPU. Its kernels need `TRITON_INTERPRET=1` from before Triton's import."""
+
+from dataclasses import replace
+
+import torch
+
+from workers.engine.kernels.cuda.transfer import StagedTransfer
+from workers.engine.startup import hardware
+
+TRITON_PARTS = ("attention", "head", "sampler")
+
+
+def staged(device="cpu"):
+    return StagedTransfer(torch.device(device), pinned=False, fence=lambda: lambda: None)
+
+
+def fake_capture(work):
+    """As a graph, it reruns the recorded call on the same tensors, and into the same result.
+    Memory that nothing writes, as for padding, holds NaN."""
+    result = work().clone()
+
+    def replay():
+        torch.use_deterministic_algorithms(True)
+        try:
+            return result.copy_(work())
+        finally:
+            torch.use_deterministic_algorithms(False)
+
+    return replay
+
+
+def fake_gpu(device="cpu", capture=fake_capture, compiler="aot_eager"):
+    torch.compiler.reset()
+    real, cpu = hardware.cuda(staged(device), lambda: capture, compiler), hardware.cpu(native=False)
+    backend = replace(real.backend, float32_head=cpu.backend.float32_head)
+    return replace(real, backend=backend, memory=cpu.memory, auto_dtype=cpu.auto_dtype)
+
+
+def only(whole, *names):
+    return whole.without(*(part.name for part in whole.parts if part.name not in names))

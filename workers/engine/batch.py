@@ -1,0 +1,126 @@
+"""All that the device is told of a step, and all that it answers: frozen, and arrays only.
+
+A running sequence has a row in the runner's table of slots. The table stays on the device, so a
+step sends only what is new in it.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workers.messages.jobs import Ids, Views
+from workers.messages.reports import Scores
+
+LAST_DRAWN = -1  # as a token: the one that its row drew last, which the host has not seen yet
+NO_TOKEN = -1  # as a draw: the settings allow no token at all
+# The start-up comparison begins with this token, so a sound engine can always run it.
+PROBE_TOKEN = 0
+
+SETTINGS = np.dtype(
+    [
+        *((name, np.float64) for name in ("temperature", "top_p", "min_p")),
+        *((name, np.float64) for name in ("presence", "frequency", "repetition")),
+        ("top_k", np.int64),
+        ("temperature_last", np.int64),
+        ("seed", np.uint64),
+        ("sample", np.int64),
+        ("given", np.int64),  # tokens that were not generated
+        ("length", np.int64),  # tokens before the draw
+    ]
+)
+Settings = NDArray[np.void]  # [draws], of SETTINGS
+
+
+def table_rows(max_sequences: int, window: int) -> int:
+    """Sequences that only score take no seat, but they need rows: as many as 64 MiB hold."""
+    return max_sequences + min(1024, max(64, (1 << 24) // window))
+
+
+def spread(starts: Ids, counts: Ids) -> Ids:
+    """`counts[i]` numbers from `starts[i]` on, for each i in turn."""
+    ends = counts.cumsum()
+    numbers: Ids = np.arange(ends[-1] if len(ends) else 0) + (starts + counts - ends).repeat(counts)
+    return numbers
+
+
+@dataclass(frozen=True)
+class Segment:
+    """One sequence's part of a feed, spelled out: positions from `start` on are new."""
+
+    slots: Ids  # [context + new]
+    start: int
+
+    @property
+    def new_count(self) -> int:
+        return len(self.slots) - self.start
+
+
+@dataclass(frozen=True)
+class Feed:
+    """The backbone's work. A segment's context may be new in another segment of the same feed."""
+
+    tokens: Ids  # [tokens], segment after segment
+    slots: Ids  # [tokens]
+    rows: Ids  # [segments]
+    starts: Ids  # [segments], the first new position
+    counts: Ids  # [segments]
+    known: Ids  # [3, cells]: row, position and slot of cached tokens that the table lacks
+
+    @classmethod
+    def of(cls, segments: Sequence[Segment], tokens: Ids) -> "Feed":
+        """For a table that holds nothing yet. Segment i takes row i."""
+        rows, starts = np.arange(len(segments)), np.array([s.start for s in segments])
+        cached = np.concatenate([s.slots[: s.start] for s in segments])
+        known = np.stack([rows.repeat(starts), spread(0 * starts, starts), cached])
+        slots = np.concatenate([s.slots[s.start :] for s in segments])
+        return cls(tokens, slots, rows, starts, np.array([s.new_count for s in segments]), known)
+
+    @cached_property
+    def positions(self) -> Ids:
+        return spread(self.starts, self.counts)
+
+    @cached_property
+    def token_rows(self) -> Ids:
+        return self.rows.repeat(self.counts)
+
+
+@dataclass(frozen=True)
+class Edit:
+    """What one draw's logits undergo, besides what its settings say."""
+
+    bias_ids: Ids
+    biases: NDArray[np.float32]
+    allowed: NDArray[np.uint8]  # a bit for each token, lowest first; empty allows all
+
+
+@dataclass(frozen=True)
+class Picks:
+    """Positions that want the same columns, each for one token: a given one, one that the sampler
+    draws, or else the best."""
+
+    places: Ids  # in `Batch.head_slots`, rising
+    views: Views | None = None  # None wants only `ids` and `logprobs`
+    tokens: Ids | None = None  # either these...
+    rows: Ids | None = None  # ...or the rows of the sequences that draw
+    settings: Settings | None = None
+    edits: tuple[Edit | None, ...] = ()  # one for each place, or none at all
+
+
+@dataclass(frozen=True)
+class Batch:
+    number: int
+    feed: Feed | None
+    head_slots: Ids  # distinct, and each is projected once
+    width: int  # how many of the best tokens are wanted after each of them
+    picks: tuple[Picks, ...]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The arrays may be views of one large buffer: whoever keeps rows copies them."""
+
+    best: Scores  # `top_ids` and `top_logprobs` [head slots, width]
+    picks: tuple[Scores, ...]

@@ -1,0 +1,45 @@
+"""The running sequences' slots, kept where the model is and appended to by each step."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from workers.engine.batch import Feed, Segment
+from workers.messages.jobs import Ids
+
+
+class SlotTable:
+    def __init__(self, capacity: int, rows: int, window: int, device: torch.device) -> None:
+        self.rows, self.window = rows, window
+        # Padding writes to one more row, and one more slot.
+        self.slots = torch.zeros((rows + 1, window), dtype=torch.int32, device=device)
+        self.tokens = torch.zeros(capacity + 1, dtype=torch.int64, device=device)  # by slot
+        self.last_drawn = torch.zeros(rows + 1, dtype=torch.int64, device=device)
+        self.on_host = np.zeros((rows, window), np.int32)  # for attention that is planned there
+
+    def catch_up(self, feed: Feed, upload: Callable[[list[Ids]], list[Tensor]]) -> None:
+        """Take the slots of the feed's cached tokens."""
+        if feed.known.size:
+            self.on_host[feed.known[0], feed.known[1]] = feed.known[2]
+            rows, positions, slots = upload([feed.known])[0]
+            self.slots[rows, positions] = slots.int()
+
+    def note(self, feed: Feed) -> None:
+        """The host's part of `append`."""
+        self.on_host[feed.token_rows, feed.positions] = feed.slots
+
+    def append(self, tokens: Tensor, rows: Tensor, positions: Tensor, slots: Tensor) -> Tensor:
+        """Returns the tokens, with those filled in that only the device knew."""
+        tokens = torch.where(tokens < 0, self.last_drawn[rows], tokens)
+        self.tokens[slots] = tokens
+        self.slots[rows, positions] = slots.int()
+        return tokens
+
+    def segments(self, feed: Feed) -> list[Segment]:
+        spans = zip(feed.rows.tolist(), feed.starts.tolist(), feed.counts.tolist(), strict=True)
+        return [
+            Segment(self.on_host[row, : start + count].astype(np.int64), start)
+            for row, start, count in spans
+        ]

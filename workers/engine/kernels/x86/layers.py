@@ -1,0 +1,23 @@
+"""Replaces a model's layers by the native ones. Their weights take the originals' place."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from workers.engine.kernels.x86.linear import NativeLinear
+from workers.engine.kernels.x86.llama import fuse_llama_layers
+
+
+@torch.no_grad()
+def install_native_layers(model: Any) -> None:
+    fuse_llama_layers(model)
+    head = model.get_output_embeddings()
+    # Only parents are listed, so that each layer is freed as it is replaced.
+    for parent in [module for module in model.modules() if module._modules]:
+        for name, layer in list(parent.named_children()):
+            if type(layer) is nn.Linear:
+                setattr(parent, name, NativeLinear(layer.weight, layer.bias, layer is head))
+            elif type(layer) is Conv1D:  # GPT-2 keeps its weights transposed
+                setattr(parent, name, NativeLinear(layer.weight.T, layer.bias))

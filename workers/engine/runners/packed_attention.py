@@ -1,0 +1,132 @@
+"""The attention functions that transformers' models call when they run packed.
+
+Layers are told apart by the order of their calls. A pass's state reaches them through a context
+variable, since a compiled layer must not see the pools: it would guard on them, or copy them.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from workers.engine.kernels.interface import Attention, AttentionRule, Layer
+from workers.engine.runners.architecture import MaskRule, sliding_window
+from workers.engine.runners.output_head import backbone_of
+from workers.engine.runners.runner import UnsupportedModelError
+
+_IMPLEMENTATION = "logprobe_packed"
+_FIRST_PASS = "logprobe_first_pass"
+# Arguments that models hand to attention and that have no bearing on its result here.
+_HARMLESS = frozenset(
+    {
+        *("dropout", "position_ids", "use_cache", "cache_position", "return_dict"),
+        *("output_attentions", "output_hidden_states", "output_router_logits"),
+        *("logits_to_keep", "is_causal", "sliding_window"),  # the mask decides on the last two
+        *("scaling", "softcap"),  # the first pass has noted these
+    }
+)
+
+_pass: ContextVar[tuple[Attention, Iterator[Layer], list[Tensor]]] = ContextVar("pass")
+_survey: ContextVar[tuple[list[Layer], int]] = ContextVar("survey")
+
+
+def adopt(model: Any, window: int) -> tuple[list[Layer], Tensor]:
+    """Make the model call our attention. Returns its layers, with pools of one slot, and a final
+    hidden state [1, hidden]."""
+    layers: list[Layer] = []
+    AttentionInterface.register(_FIRST_PASS, _note_layer)
+    AttentionMaskInterface.register(_FIRST_PASS, _describe_mask)
+    model.set_attn_implementation(_FIRST_PASS)
+    first = torch.zeros((1, 1), dtype=torch.int64, device=model.device)
+    with _holding(_survey, (layers, window)):
+        output = backbone_of(model)(input_ids=first, position_ids=first, use_cache=False)
+    if not layers:
+        raise UnsupportedModelError("it does not use transformers' attention interface")
+    # For a name without a mask function, transformers does no work on masks.
+    AttentionInterface.register(_IMPLEMENTATION, _packed_attention)
+    model.set_attn_implementation(_IMPLEMENTATION)
+    return layers, output.last_hidden_state[0]
+
+
+def attending(attention: Attention, layers: list[Layer], inputs: list[Tensor]) -> Any:
+    """The context of one forward pass."""
+    return _holding(_pass, (attention, iter(layers), inputs))
+
+
+@contextmanager
+def _holding(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+def _describe_mask(*, mask_function: MaskRule, device: torch.device, **_: Any) -> Tensor:
+    """Stands in for a mask in the first pass, and carries its rule to the layers that get it."""
+    mask = torch.zeros(1, 1, 1, 1, device=device)
+    vars(mask)["rule"] = mask_function
+    return mask
+
+
+def _note_layer(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    _refuse_unknown(others)
+    if (mask_rule := getattr(attention_mask, "rule", None)) is None:
+        raise UnsupportedModelError("it makes its own attention mask")
+    layers, window = _survey.get()
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    rule = AttentionRule(scale, sliding_window(mask_rule, window), softcap)
+    pools = (part.new_empty((1, part.shape[1], part.shape[3])) for part in (key, value))
+    layers.append(Layer(next(pools), next(pools), query.shape[1], rule))
+    return _like_output(query, key, value).zero_(), None
+
+
+def _packed_attention(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *scaling_and_softcap: Any,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    _refuse_unknown(others)
+    if attention_mask is not None:
+        raise UnsupportedModelError("it makes its own attention mask")
+    attend: Callable[..., Tensor] = _opaque_attend if torch.compiler.is_compiling() else _attend
+    return attend(query, key, value), None
+
+
+def _refuse_unknown(arguments: dict[str, Any]) -> None:
+    if unknown := [
+        name for name in arguments if name not in _HARMLESS and arguments[name] is not None
+    ]:
+        raise UnsupportedModelError(f"its attention takes {', '.join(unknown)}")
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """[1, heads, tokens, dim] -> [1, tokens, heads, value dim]"""
+    attention, layers, inputs = _pass.get()
+    by_token = query[0].transpose(0, 1), key[0].transpose(0, 1), value[0].transpose(0, 1)
+    return attention(next(layers), *by_token, inputs).contiguous()[None]
+
+
+def _like_output(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    return query.new_empty((1, query.shape[2], query.shape[1], value.shape[3]))
+
+
+_opaque_attend = torch.library.custom_op("logprobe::attend", _attend, mutates_args=())
+_opaque_attend.register_fake(_like_output)

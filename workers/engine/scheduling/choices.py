@@ -1,0 +1,85 @@
+"""The task that scores choices, and searches their other tokenizations."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from workers.engine.scheduling.lattice import Lattice, Probe
+from workers.engine.scheduling.sequence import Sequence
+from workers.engine.scheduling.tasks import Task, tree_order
+from workers.messages.jobs import ChoicesJob, Ids, Question, Views
+from workers.messages.namespace import Namespace
+from workers.messages.reports import Report, Scores
+from workers.text.vocabulary import Vocabulary
+
+
+@dataclass
+class _Search:
+    question: Question
+    lattice: Lattice
+    report: Report  # of the canonical spelling, with all that has been computed since
+    probes: dict[Sequence, Probe] = field(default_factory=dict)  # that are under way
+
+
+class ChoicesTask(Task):
+    def __init__(
+        self, job: ChoicesJob, namespace: Namespace, vocabulary: Vocabulary, window: int
+    ) -> None:
+        self._job = job
+        self._namespace = namespace
+        self._vocabulary = vocabulary
+        self._window = window
+        counts = [len(question.choices) for question in job.questions]
+        self._first_index = np.cumsum([0, *counts])
+        self._searches: dict[int, _Search] = {}
+        tokens = sum(len(q.context) + sum(map(len, q.choices)) for q in job.questions)
+        super().__init__(self._sequences(), tokens)
+
+    def report(self, sequence: Sequence) -> Report | None:
+        index, scores = sequence.index, Scores.join(sequence.scored)
+        if (search := self._searches.get(index)) is not None:
+            search.lattice.expand(search.probes.pop(sequence), scores["named_logprobs"])
+            search.report = replace(
+                search.report, computed=search.report.computed + sequence.computed
+            )
+            return None if search.probes else self._search_on(search)
+        place = int(self._first_index.searchsorted(index, side="right")) - 1
+        question, is_first = self._job.questions[place], index == self._first_index[place]
+        self.backlog_tokens -= len(scores) + (len(question.context) if is_first else 0)
+        report = Report(index, scores, finish_reason="length", computed=sequence.computed)
+        if self._job.search is None:
+            return report
+        room = self._window - len(question.context)
+        lattice = Lattice(self._vocabulary, scores, question.ends_with_eos, self._job.search, room)
+        self._searches[index] = search = _Search(question, lattice, report)
+        return self._search_on(search)
+
+    def _search_on(self, search: _Search) -> Report | None:
+        index = search.report.index
+        for probe in search.lattice.next_probes():
+            views = Views(named=probe.candidates)
+            sequence = self._sequence(index, search.question, probe.tokens, len(probe.nodes), views)
+            search.probes[sequence] = probe
+            self.waiting.append(sequence)
+        if search.probes:
+            return None
+        del self._searches[index]
+        return replace(search.report, bounds=search.lattice.bounds())
+
+    def _sequences(self) -> Iterator[Sequence]:
+        questions = self._job.questions
+        for place in tree_order([question.context for question in questions]):
+            question = questions[place]
+            for offset, choice in enumerate(question.choices):
+                index = int(self._first_index[place]) + offset
+                yield self._sequence(index, question, choice, len(choice), self._job.views)
+
+    def _sequence(
+        self, index: int, question: Question, path: Ids, scored: int, views: Views
+    ) -> Sequence:
+        given = np.concatenate([question.context, path], dtype=np.int64)
+        score_from = len(given) - scored
+        return Sequence(
+            index, given, self._namespace, score_from=score_from, views=views, feed_last=False
+        )

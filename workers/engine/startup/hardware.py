@@ -1,0 +1,176 @@
+"""What each kind of device offers. No other module asks which device it is on.
+
+The choice depends on the hardware, the switches and the checks alone, never on a timing: two
+starts on one machine give the same floats.
+"""
+
+import os
+import platform
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+
+from workers.engine.kernels.cuda import projection as cuda_projection
+from workers.engine.kernels.cuda.graphs import BufferedGraphs, CudaCapture, Work
+from workers.engine.kernels.cuda.transfer import StagedTransfer
+from workers.engine.kernels.interface import Backend
+from workers.engine.kernels.reference import draw, projection, summary
+from workers.engine.kernels.reference.attention import ReferenceAttention
+from workers.engine.kernels.reference.transfer import SharedMemory
+from workers.engine.startup import kernel_checks
+from workers.engine.startup.overlap_check import check_overlap
+from workers.engine.startup.parts import Part, kernel
+from workers.engine.startup.resources import DEVICE_MEMORY, HOST_MEMORY, Memory
+from workers.messages.errors import StartupError
+from workers.messages.options import ModelOptions
+
+_X86_FEATURES = frozenset({"+avx2", "+fma", "+f16c"})
+
+
+@dataclass(frozen=True)
+class Hardware:
+    backend: Backend  # with PyTorch's own operations
+    memory: Memory
+    auto_dtype: str
+    collectives: str  # between tensor-parallel ranks
+    title: str = ""  # of the parts together
+    parts: tuple[Part, ...] = ()
+    # Whether all ranks say yes. They must drop a part together, or they would fall out of step.
+    agree: Callable[[bool], bool] = bool
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.backend.device.type == "cuda"
+
+    def without(self, *names: str) -> "Hardware":
+        return replace(self, parts=tuple(part for part in self.parts if part.name not in names))
+
+
+def find_hardware(options: ModelOptions) -> Hardware:
+    has_gpu = torch.cuda.is_available()
+    if options.device == "cuda" and not has_gpu:
+        raise StartupError("device is cuda, but torch finds no GPU.")
+    if has_gpu and options.device != "cpu":
+        _keep_compiled_code()
+        # Ray shows a replica only the GPU that it was given.
+        hardware = cuda(StagedTransfer(torch.device("cuda:0")))
+    else:
+        is_split = options.tensor_parallel_size > 1
+        hardware = cpu(native=options.dtype in ("auto", "float32") and not is_split)
+    return hardware.without(*options.without)
+
+
+def cpu(native: bool = True) -> Hardware:
+    backend = Backend(
+        torch.device("cpu"),
+        SharedMemory(),
+        step_tokens=512,
+        head_bytes=12 << 20,  # twice as much fragments the heap, and triples a long echo's memory
+        float32_head=projection.Float32Projection,
+        attention=ReferenceAttention,
+        summarise=summary.summarise,
+        draw=draw.draw,
+    )
+    hardware = Hardware(backend, HOST_MEMORY, "float32", "gloo")
+    if not (native and _has_x86_kernels()):
+        return hardware
+    same_draws = partial(kernel_checks.check_draw, same_as_reference=True)
+    parts = (
+        Part(
+            "attention",
+            kernel("x86.attention", attention="NativeAttention"),
+            kernel_checks.check_attention,
+        ),
+        Part(
+            "native-layers",
+            check=kernel_checks.check_native_product,
+            rewrite=_install_native_layers,
+        ),
+        Part(
+            "head",
+            kernel("x86.summary", summarise="summarise"),
+            kernel_checks.check_summary,
+            packed=False,
+        ),
+        Part("sampler", kernel("x86.draw", draw="draw"), same_draws, packed=False),
+    )
+    return replace(hardware, title="the native CPU kernels", parts=parts)
+
+
+def cuda(
+    transfer: StagedTransfer,
+    capture: Callable[[], Callable[[Work], Work]] = CudaCapture,
+    compiler: str | Callable[..., Any] = "inductor",
+) -> Hardware:
+    """With stand-ins for the arguments, and Triton's interpreter, it runs without a GPU."""
+    backend = replace(
+        cpu(native=False).backend,
+        device=transfer.device,
+        transfer=transfer,
+        step_tokens=8192,
+        head_bytes=256 << 20,
+        float32_head=cuda_projection.Float32Projection,
+    )
+    attention, check_attention = "cuda.attention", kernel_checks.check_attention
+    parts = (
+        Part("attention", kernel(attention, attention="TritonAttention"), check_attention),
+        Part(
+            "split-keys",
+            kernel(attention, attention="SplitKeyAttention"),
+            check_attention,
+            needs="attention",
+        ),
+        Part("joined-projections", lambda: {"joins_projections": True}),
+        Part("compiled-layers", lambda: {"compiler": compiler}),
+        Part(
+            "graphs",
+            lambda: {"graphs": lambda: BufferedGraphs(transfer, capture())},
+            needs="attention",
+        ),
+        Part(
+            "head",
+            kernel("cuda.summary", summarise="summarise"),
+            kernel_checks.check_summary,
+            packed=False,
+        ),
+        Part("sampler", kernel("cuda.draw", draw="draw"), kernel_checks.check_draw, packed=False),
+        Part("overlap", lambda: {"overlaps": True}, check_last=check_overlap),
+    )
+    return Hardware(backend, DEVICE_MEMORY, "auto", "nccl", "the tuned CUDA step", parts)
+
+
+def _has_x86_kernels() -> bool:
+    if os.environ.get("LOGPROBE_NATIVE_KERNELS") == "0":
+        return False
+    if sys.platform != "linux" or platform.machine() != "x86_64":
+        return False
+    try:
+        from workers.engine.kernels.x86.simd import FEATURES
+    except ImportError:
+        return True  # the parts then fail, and say why
+    return _X86_FEATURES <= FEATURES
+
+
+def _install_native_layers(model: Any) -> None:
+    from workers.engine.kernels.x86.layers import install_native_layers
+
+    install_native_layers(model)
+
+
+def _keep_compiled_code() -> None:
+    """torch's default is the temporary folder, which a reboot or a new container empties."""
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "logprobe"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError:
+        return
+    # torch has put its default there by now, unless the operator chose a folder.
+    if os.environ.get("TORCHINDUCTOR_CACHE_DIR") in (None, default_cache_dir()):
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")
+    os.environ.setdefault("TRITON_CACHE_DIR", str(folder / "triton"))

@@ -1,0 +1,131 @@
+"""The checks that a kernel must pass at start-up. The model's own comparison is too short to cross
+a tile or a window, and draws nothing."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from workers.engine.batch import SETTINGS, Feed, Segment
+from workers.engine.kernels.interface import AttentionFactory, Backend, Layer
+from workers.engine.kernels.reference import draw as reference_draw
+from workers.engine.kernels.reference.attention import ReferenceAttention
+from workers.engine.kernels.reference.transfer import SharedMemory
+from workers.engine.kernels.slot_table import SlotTable
+from workers.engine.runners.packed import PackedRunner
+from workers.engine.runners.runner import Runner, UnsupportedModelError
+
+# The largest error of an output, where values have a spread of 1.
+_TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
+_POOL = 300
+_DRAWS = 24  # for each of the settings
+# Temperature, top-p, min-p, top-k, and whether the temperature comes last.
+_SAMPLERS = ((1, 1, 0, 0, 0), (0.7, 0.8, 0, 0, 0), (2, 0.9, 0.2, 5, 1), (0, 1, 0, 0, 0))
+
+
+def check_attention(backend: Backend, runner: PackedRunner) -> None:
+    """Run prompts and decoding for each kind of layer, which also compiles their variants."""
+    kinds = {
+        (x.heads, x.keys.shape[1:], x.values.shape[1:], x.rule.window, x.rule.softcap): x
+        for x in runner.layers
+    }
+    slots = np.random.default_rng(0).permutation(_POOL)
+    branch = np.concatenate([slots[:70], slots[200:203]])
+    prompts = [Segment(slots[:200], 50), Segment(branch, 70)]
+    decoding = [Segment(path, len(path) - 1) for path in (slots[:200], branch, slots[250:251])]
+    for layer in kinds.values():
+        rule = replace(layer.rule, window=layer.rule.window and min(layer.rule.window, 90))
+        for segments in (prompts, decoding):
+            error = _attention_error(backend, replace(layer, rule=rule), segments)
+            if not error <= _TOLERANCE[layer.keys.dtype]:
+                raise UnsupportedModelError(f"it differs from PyTorch's attention by {error:.2g}")
+
+
+def attend(
+    backend: Backend,
+    attention: AttentionFactory,
+    layer: Layer,
+    segments: list[Segment],
+    *new: Tensor,
+) -> Tensor:
+    """One call of attention, on the segments' new queries, keys and values."""
+    feed = Feed.of(segments, np.zeros(len(new[0]), np.int64))
+    longest, upload = max(len(segment.slots) for segment in segments), backend.transfer.upload
+    table = SlotTable(len(layer.keys), len(segments), longest, backend.device)
+    table.catch_up(feed, upload)
+    table.note(feed)
+    prepared = attention(feed, table, [layer], None)
+    inputs = upload([feed.tokens, feed.token_rows, feed.positions, feed.slots, *prepared.arrays])
+    table.append(*inputs[:4])
+    return prepared(layer, new[0], new[1], new[2], inputs[3:])
+
+
+def check_summary(backend: Backend, runner: Runner) -> None:
+    logits = 3 * _normal(3, runner.vocab_size) - 50
+    logits[1] = logits[1].round()  # ties
+    logits[2, 3:] = -torch.inf
+    rows, best, ids = backend.summarise(logits.to(backend.device), 5)
+    expected = logits.double().log_softmax(-1).sort(descending=True, stable=True)
+    is_close = torch.allclose(rows.normalise(best).cpu().double(), expected.values[:, :5], 0, 1e-5)
+    if not (is_close and torch.equal(ids.cpu(), expected.indices[:, :5])):
+        raise UnsupportedModelError("its best tokens or their logprobs differ from PyTorch's")
+
+
+def check_draw(backend: Backend, runner: Runner, same_as_reference: bool = False) -> None:
+    """A few likely tokens lie far apart. The seeds are fixed, so the verdict is too."""
+    settings = np.zeros(len(_SAMPLERS) * _DRAWS, SETTINGS)
+    names = ["temperature", "top_p", "min_p", "top_k", "temperature_last"]
+    settings[names] = [sampler for sampler in _SAMPLERS for _ in range(_DRAWS)]
+    settings["seed"] = np.random.default_rng(0).integers(2**64, size=len(settings), dtype=np.uint64)
+    settings["sample"], settings["length"] = 1, np.arange(len(settings))
+    logits = _normal(1, runner.vocab_size) - 20
+    logits[0, torch.linspace(0, runner.vocab_size - 1, 8).long()] = torch.linspace(-3, 0, 8)
+    logits = logits.expand(len(settings), -1)
+    tokens = backend.draw(
+        logits.to(backend.device).clone(), settings, backend.transfer.upload
+    ).cpu()
+    upload = SharedMemory().upload
+    probs = reference_draw.probabilities(logits.clone(), settings, upload)
+    # The draws' surprise must be within four standard deviations of the entropy.
+    surprise = -probs.gather(1, tokens[:, None]).log()[:, 0]
+    entropy, square = (
+        torch.special.entr(probs),
+        torch.special.entr(probs) * -probs.clamp(1e-30).log(),
+    )
+    variance = (square.sum(-1) - entropy.sum(-1) ** 2).sum()
+    if not (surprise.sum() - entropy.sum()).abs() <= 4 * variance.sqrt():
+        raise UnsupportedModelError("its draws do not follow the distribution")
+    if same_as_reference and not torch.equal(
+        tokens, reference_draw.draw(logits.clone(), settings, upload)
+    ):
+        raise UnsupportedModelError("its seeded draws differ from PyTorch's")
+
+
+def check_native_product(backend: Backend, runner: Runner) -> None:
+    """Before the model's own layers are given up for it."""
+    from workers.engine.kernels.x86.linear import NativeLinear
+
+    weight, inputs = _normal(101, 512).bfloat16().float(), _normal(127, 512) / 8
+    if not torch.allclose(NativeLinear(weight, None)(inputs), inputs @ weight.T, 0, 1e-4):
+        raise UnsupportedModelError("its products differ from PyTorch's")
+
+
+def _attention_error(backend: Backend, layer: Layer, segments: list[Segment]) -> float:
+    tokens, dim = sum(segment.new_count for segment in segments), layer.keys.shape[2]
+    query = _normal(tokens, layer.heads, dim) / (layer.rule.scale * dim**0.5)
+    keys = _normal(_POOL + tokens, *layer.keys.shape[1:])
+    values = _normal(_POOL + tokens + 1, *layer.values.shape[1:])[1:].flip(0)
+    query, keys, values = (tensor.to(layer.keys) for tensor in (query, keys, values))
+
+    def result(attention: AttentionFactory, dtype: torch.dtype) -> Tensor:
+        own = replace(layer, keys=keys.to(dtype, copy=True), values=values.to(dtype, copy=True))
+        new = query, keys[_POOL:], values[_POOL:]
+        return attend(backend, attention, own, segments, *(tensor.to(dtype) for tensor in new))
+
+    difference = result(backend.attention, query.dtype) - result(ReferenceAttention, torch.float32)
+    return float(difference.abs().max())
+
+
+def _normal(*shape: int) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))

@@ -1,0 +1,103 @@
+"""Puts a runner on as many of the hardware's parts as keep its numbers, and says which.
+
+Usually all do, and one comparison shows it. Otherwise they are added one at a time.
+"""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from workers.engine.runners.runner import GraphError, ModelRunner, UnsupportedModelError
+from workers.engine.startup.hardware import Hardware
+from workers.engine.startup.parts import Part, with_parts
+
+logger = logging.getLogger(__name__)
+
+
+class RewriteError(Exception):
+    """A part that changed the model for good may be at fault: load it again, without that part."""
+
+    def __init__(self, part: str, reason: str) -> None:
+        super().__init__(f"{part} failed: {reason}")
+        self.part = part
+
+
+def tune(runner: ModelRunner, model: Any, hardware: Hardware, compare: Callable[[], None]) -> None:
+    """`compare` raises if the runner's numbers are not the model's. If it does so even without any
+    part, so does this."""
+    failures: dict[str, str] = {}
+
+    def check_alone(parts: list[Part]) -> None:
+        backend = with_parts(hardware.backend, parts)
+        if (check := parts[-1].check) is not None:
+            with torch.inference_mode():
+                check(backend, runner)
+
+    def check_in_use(parts: list[Part]) -> None:
+        runner.use(with_parts(hardware.backend, parts))
+        compare()
+        for part in parts:
+            if part.check_last is not None:
+                part.check_last(runner)
+
+    def passing(parts: list[Part], check: Callable[[list[Part]], None]) -> list[Part]:
+        kept: list[Part] = []
+        for part in parts:
+            if part.needs in (None, *(other.name for other in kept)):
+                failure = _failure(partial(check, [*kept, part]), hardware)
+                if failure is None:
+                    kept.append(part)
+                else:
+                    logger.warning("The engine runs without %s: %s.", part.name, failure)
+                    failures[part.name] = failure
+        return kept
+
+    def rewrite_and_check() -> None:
+        for part in rewriting:
+            assert part.rewrite is not None
+            part.rewrite(model)
+        check_in_use(parts)
+
+    parts = passing(list(hardware.parts), check_alone)
+    rewriting = [part for part in parts if part.rewrite is not None]
+    if (failure := _failure(rewrite_and_check, hardware)) is not None:
+        if rewriting:
+            raise RewriteError(rewriting[0].name, failure)
+        check_in_use([])
+        parts = passing(parts, check_in_use)
+        check_in_use(parts)
+    if parts and runner.kind == "packed":  # a plain runner's reason is why it is not packed
+        runner.reason += f", with {hardware.title} ({', '.join(part.name for part in parts)})"
+    runner.reason += "".join(f"; {name} failed: {why}" for name, why in failures.items())
+
+
+def allocate(runner: ModelRunner, capacity: int, rows: int) -> None:
+    """Graphs are recorded again for the real pool, beside which they may not fit."""
+    try:
+        runner.allocate(capacity, rows)
+    except GraphError as error:
+        failure = describe(error.__cause__ or error)
+        logger.warning("The engine runs without graphs: %s.", failure)
+        runner.backend = replace(runner.backend, graphs=None)
+        runner.reason = f"{runner.reason.replace(', graphs', '')}; graphs failed: {failure}"
+
+
+def describe(error: BaseException) -> str:
+    if isinstance(error, UnsupportedModelError):
+        return str(error)
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line[:200].rstrip('.')}"
+
+
+def _failure(check: Callable[[], None], hardware: Hardware) -> str | None:
+    failure = None
+    try:
+        check()
+    except Exception as error:
+        logger.debug("A start-up check failed.", exc_info=error)
+        failure = describe(error)
+    return None if hardware.agree(failure is None) else failure or "it fails on another rank"

@@ -1,0 +1,66 @@
+"""The device's side of a step: a batch goes in, and its outcome can be fetched later."""
+
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from workers.engine.batch import Batch, Outcome
+from workers.engine.head.head import Head
+from workers.engine.kernels.interface import Array
+from workers.engine.runners.runner import Runner
+from workers.messages.errors import RequestError
+from workers.messages.reports import Scores
+
+
+@dataclass(frozen=True)
+class Pending:
+    names: list[list[list[str]]]  # of the columns of each part of each of the head's results
+    fetch: Callable[[], list[Array]]  # those columns, and then the backbone's verdict
+    error: Exception | None = None
+
+    def result(self) -> Outcome:
+        """Waits for the device. A launch's own error is raised here too."""
+        if self.error is not None:
+            raise self.error
+        arrays = iter(self.fetch())
+        best, *picks = [
+            _joined([{name: next(arrays) for name in part} for part in parts])
+            for parts in self.names
+        ]
+        # A broken logit shows in its row's normaliser, and so in the best logprob.
+        if not all(arrays) or (best.columns and not np.isfinite(best["top_logprobs"][:, 0]).all()):
+            raise RequestError(
+                "The model produced NaN or infinity for this input.", status=500, code="not_finite"
+            )
+        return Outcome(best, tuple(picks))
+
+
+class Worker:
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._head = Head(runner)
+
+    def launch(self, batch: Batch) -> Pending:
+        try:
+            with torch.inference_mode():
+                return self._launch(batch)
+        except Exception as error:
+            traceback.clear_frames(error.__traceback__)  # they hold the step's memory
+            return Pending([], list, error)
+
+    def _launch(self, batch: Batch) -> Pending:
+        finite = None if batch.feed is None else self._runner.forward(batch.feed)
+        results = self._head.launch(batch)
+        tensors = [tensor for parts in results for part in parts for tensor in part.values()]
+        tensors += () if finite is None else (finite,)
+        fetch = self._runner.backend.transfer.download(tensors) if tensors else list
+        return Pending([[list(part) for part in parts] for parts in results], fetch)
+
+
+def _joined(parts: list[dict[str, Array]]) -> Scores:
+    if len(parts) <= 1:
+        return Scores(parts[0] if parts else {})
+    return Scores({name: np.concatenate([part[name] for part in parts]) for name in parts[0]})
