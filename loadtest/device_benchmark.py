@@ -2,17 +2,18 @@
 
     python -m loadtest.device_benchmark [--size 1b] [--json]
 
-The model is a Llama with random weights, so this needs neither Ray nor a download. It exits with
-status 1 if the engine's logprobs are not the loop's.
+The model is a Llama with random weights, so this needs neither Ray nor a download. Each accelerated
+part is then switched off in turn. The exit status is 1 if the engine's logprobs are not the loop's.
 """
 
 import argparse
 import copy
+import gc
 import json
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,24 +22,17 @@ import torch
 import transformers
 from numpy.typing import NDArray
 
+from loadtest.plain_loop import SIZES, WINDOW, build_model, generate_in_one_batch, score_in_batches
+from workers.engine.batch import table_rows
 from workers.engine.core import EngineCore
-from workers.engine.kernels.x86.trial import native_kernels_pay
-from workers.engine.runners.runner import ModelRunner
-from workers.engine.scheduling.tasks import GenerationTask
+from workers.engine.startup.hardware import Hardware, cpu, gpu
+from workers.engine.startup.overlap_check import run_to_the_end
 from workers.engine.startup.selection import build_runner
+from workers.engine.startup.tuning import allocate
 from workers.messages.jobs import GenerationJob, Ids, Sampling, Views
 from workers.messages.reports import Report
-from workers.text.vocabulary import Vocabulary
 
-# hidden size, feed-forward size, layers, heads, key-value heads, vocabulary
-_SIZES = {
-    "tiny": (64, 128, 2, 4, 2, 1024),
-    "135m": (576, 1536, 30, 9, 3, 49152),
-    "1b": (2048, 8192, 16, 32, 8, 128256),
-    "3b": (3072, 8192, 28, 24, 8, 128256),
-    "8b": (4096, 14336, 32, 32, 8, 128256),
-}
-_WINDOW = 1024
+_GREEDY, _TOP_P = Sampling(temperature=0), Sampling(temperature=0.7, top_p=0.9)
 _PASSAGE_TOKENS, _HEADER_TOKENS, _DECODING_PROMPT_TOKENS = 512, 400, 32
 _FLOAT32_TOLERANCE = 2e-4
 
@@ -58,72 +52,37 @@ class Load:
 _LOADS = {"cpu": Load(512, 4, 4, 4, 16, 16), "cuda": Load(8192, 16, 128, 128, 256, 128)}
 
 
-def build_model(size: str, device: torch.device, dtype: torch.dtype) -> Any:
-    hidden, feed_forward, layers, heads, kv_heads, vocabulary = _SIZES[size]
-    config = transformers.AutoConfig.for_model(
-        "llama",
-        hidden_size=hidden,
-        intermediate_size=feed_forward,
-        num_hidden_layers=layers,
-        num_attention_heads=heads,
-        num_key_value_heads=kv_heads,
-        vocab_size=vocabulary,
-        max_position_embeddings=_WINDOW,
-        tie_word_embeddings=size != "8b",
-        eos_token_id=None,
-    )
-    torch.manual_seed(0)
-    with device:
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+@dataclass(frozen=True)
+class Workload:
+    prompts: list[Ids]
+    new_tokens: int = 0  # without any, the prompts are scored
+    sampling: Sampling = _GREEDY
+
+    @property
+    def tokens(self) -> int:
+        return self.new_tokens * len(self.prompts) or sum(map(len, self.prompts))
 
 
-def run_engine(core: EngineCore, prompts: list[Ids], new_tokens: int = 0) -> list[Report]:
+def run_engine(
+    core: EngineCore, prompts: list[Ids], new_tokens: int = 0, sampling: Sampling = _GREEDY
+) -> list[Report]:
     """Scores the prompts as lm-evaluation-harness asks, or with `new_tokens` continues them."""
     job = GenerationJob(
         tuple(prompts),
         (new_tokens,) * len(prompts),
         prompt_views=None if new_tokens else Views(top_k=1),
         views=Views(top_k=1),
-        sampling=Sampling(temperature=0),
+        sampling=sampling,
     )
-    core.add(GenerationTask(job, Vocabulary((), frozenset(), frozenset(), False), None))
-    reports = []
-    while core.has_work:
-        for progress in core.step().values():
-            if progress.error is not None:
-                raise progress.error
-            reports += progress.reports
-    return sorted(reports, key=lambda report: report.index)
+    return run_to_the_end(core, job)
 
 
-@torch.inference_mode()
-def score_in_batches(model: Any, prompts: list[Ids], batch: int) -> list[NDArray[np.float32]]:
-    """The usual loop: longest first and padded on the right, which needs no mask."""
-    order = sorted(range(len(prompts)), key=lambda place: -len(prompts[place]))
-    scores = {}
-    for first in range(0, len(order), batch):
-        places = order[first : first + batch]
-        rows = [torch.as_tensor(prompts[place]) for place in places]
-        ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True).to(model.device)
-        logits = model(ids[:, :-1], use_cache=False).logits.float()
-        logprobs = logits.gather(2, ids[:, 1:, None])[..., 0] - logits.logsumexp(-1)
-        for place, row in zip(places, logprobs.cpu().numpy(), strict=True):
-            scores[place] = row[: len(prompts[place]) - 1]
-    return [scores[place] for place in range(len(prompts))]
-
-
-def generate_in_one_batch(model: Any, prompts: list[Ids], new_tokens: int) -> None:
-    ids = torch.as_tensor(np.stack(prompts), device=model.device)
-    mask = torch.ones_like(ids)
-    model.generate(ids, attention_mask=mask, do_sample=False, max_new_tokens=new_tokens).cpu()
-
-
-def matmul_ceiling(device: torch.device, dtype: torch.dtype) -> float:
+def matmul_ceiling(hardware: Hardware, dtype: torch.dtype) -> float:
     """Operations a second, in the best of some large square products."""
-    size = 8192 if device.type == "cuda" else 1536
-    matrix = torch.randn(size, size, device=device, dtype=dtype)
+    size = 8192 if hardware.is_gpu else 1536
+    matrix = torch.randn(size, size, device=hardware.backend.device, dtype=dtype)
     products: list[Callable[[torch.Tensor], torch.Tensor]] = [matrix.matmul]
-    if matrix.is_cpu and dtype == torch.float32 and native_kernels_pay():
+    if any(part.name == "native-layers" for part in hardware.parts):
         from workers.engine.kernels.x86.linear import NativeLinear
 
         products.append(NativeLinear(matrix, None))  # the engine's own, often the faster
@@ -135,19 +94,41 @@ def matmul_ceiling(device: torch.device, dtype: torch.dtype) -> float:
     return 8 * size**3 / min(four(product) for product in products for _ in range(5))
 
 
+def busy_seconds(work: Callable[[], object]) -> float:
+    """For how long a kernel or a copy ran on the GPU."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        work()
+    on_gpu = (e.time_range for e in profile.events() or () if e.device_type.name == "CUDA")
+    return covered((span.start, span.end) for span in on_gpu) / 1e6
+
+
+def covered(spans: Iterable[tuple[float, float]]) -> float:
+    """The length of the spans' union."""
+    length, reached = 0.0, -float("inf")
+    for start, end in sorted(spans):
+        length += max(0.0, end - max(start, reached))
+        reached = max(reached, end)
+    return length
+
+
 class Benchmark:
-    def __init__(self, model: Any, load: Load, repeats: int) -> None:
-        self._model, self._load, self._repeats = model, load, repeats
+    def __init__(self, model: Any, hardware: Hardware, load: Load, repeats: int) -> None:
+        self._model, self._hardware, self._load, self._repeats = model, hardware, load, repeats
         self._random = np.random.default_rng(0)
-        served = copy.deepcopy(model)
-        served.set_attn_implementation("eager")
-        self.runner: ModelRunner = build_runner(served, _WINDOW)
-        decoded = load.streams * (_DECODING_PROMPT_TOKENS + load.new_tokens + 1)
-        self.runner.allocate(max(decoded, 4 * load.step_tokens, 2 * _WINDOW))
-        self.ceiling = matmul_ceiling(model.device, model.dtype)
+        self.start_seconds = _seconds(lambda: self._start(hardware))
+        self.ceiling = matmul_ceiling(hardware, model.dtype)
         # Attention's own products are left out, as is usual.
         linears = [layer for layer in model.modules() if isinstance(layer, torch.nn.Linear)]
         self._operations_per_token = 2 * sum(layer.weight.numel() for layer in linears)
+        chats = [self._tokens(_DECODING_PROMPT_TOKENS) for _ in range(load.streams)]
+        passages = [self._tokens(_PASSAGE_TOKENS) for _ in range(load.passages)]
+        self.workloads = {
+            "unshared_scoring": Workload(passages),
+            "few_shot_scoring": Workload(self._few_shot(load.questions)),
+            "decoding": Workload(chats, load.new_tokens),
+            "top_p_decoding": Workload(chats, load.new_tokens, _TOP_P),
+            "one_stream": Workload(chats[:1], 2 * load.new_tokens),
+        }
 
     def parity(self) -> dict[str, Any]:
         """Scored and generated tokens against float32. In half precision the engine may be off by
@@ -170,40 +151,61 @@ class Benchmark:
         allowed = max(_FLOAT32_TOLERANCE, 2 * float(np.abs(usual - exact).max()))
         return {"largest_error": error, "allowed": allowed, "passed": error <= allowed}
 
-    def unshared_scoring(self) -> dict[str, float]:
-        return self._scoring([self._tokens(_PASSAGE_TOKENS) for _ in range(self._load.passages)])
+    def beside_the_loop(self, workload: Workload) -> dict[str, float | None]:
+        def loop() -> None:
+            if workload.new_tokens:
+                generate_in_one_batch(
+                    self._model, workload.prompts, workload.new_tokens, workload.sampling
+                )
+            else:
+                score_in_batches(self._model, workload.prompts, self._load.batch)
 
-    def few_shot_scoring(self) -> dict[str, float]:
-        return self._scoring(self._few_shot(self._load.questions))
-
-    def decoding(self) -> dict[str, float]:
-        prompts = [self._tokens(_DECODING_PROMPT_TOKENS) for _ in range(self._load.streams)]
-        count = self._load.new_tokens
-        loop = self._median(lambda: generate_in_one_batch(self._model, prompts, count))
-        return self._beside(loop, len(prompts) * count, prompts, count)
-
-    def _scoring(self, prompts: list[Ids]) -> dict[str, float]:
-        loop = self._median(lambda: score_in_batches(self._model, prompts, self._load.batch))
-        return self._beside(loop, sum(map(len, prompts)), prompts, 0)
-
-    def _beside(
-        self, loop_seconds: float, tokens: int, prompts: list[Ids], new_tokens: int
-    ) -> dict[str, float]:
-        cores = [self._core() for _ in range(self._repeats + 1)]  # each with an empty cache
-        unused = iter(cores)
-        seconds = self._median(lambda: run_engine(next(unused), prompts, new_tokens))
-        stats = cores[-1].stats()
+        loop_seconds, seconds, core = (
+            self._median(loop),
+            self._engine_seconds(workload),
+            self._core(),
+        )
+        busy = None
+        if self._hardware.is_gpu:  # profiling slows the host, so the time is an earlier run's
+            busy = busy_seconds(lambda: _run(core, workload)) / seconds
+        else:
+            _run(core, workload)
+        stats = core.stats()
         # A generating prompt's tokens need no head.
         spared = 2 * self._model.lm_head.weight.numel() * (stats.computed_tokens - stats.head_rows)
         operations = stats.computed_tokens * self._operations_per_token - spared
         return {
-            "tokens": tokens,
+            "tokens": workload.tokens,
             "computed_tokens": stats.computed_tokens,
-            "engine_tokens_per_second": tokens / seconds,
-            "loop_tokens_per_second": tokens / loop_seconds,
+            "engine_tokens_per_second": workload.tokens / seconds,
+            "loop_tokens_per_second": workload.tokens / loop_seconds,
             "speedup": loop_seconds / seconds,
             "share_of_ceiling": operations / seconds / self.ceiling,
+            "gpu_busy": busy,
         }
+
+    def without(self, part: str) -> dict[str, Any]:
+        """Starts the engine again without one part, and those that need it."""
+        del self.runner
+        gc.collect()
+        torch.compiler.reset()
+        self._start(self._hardware.without(part))
+        rates = {
+            name: own.tokens / self._engine_seconds(own) for name, own in self.workloads.items()
+        }
+        return {"runner": self.runner.reason, "tokens_per_second": rates}
+
+    def _start(self, hardware: Hardware) -> None:
+        served, load = copy.deepcopy(self._model), self._load
+        served.set_attn_implementation("eager")
+        self.runner = build_runner(served, WINDOW, hardware)
+        decoded = load.streams * (_DECODING_PROMPT_TOKENS + load.new_tokens + 1)
+        slots = max(decoded, 4 * load.step_tokens, 2 * WINDOW)
+        allocate(self.runner, slots, table_rows(load.streams, WINDOW))
+
+    def _engine_seconds(self, workload: Workload) -> float:
+        unused = iter([self._core() for _ in range(self._repeats + 1)])  # each with an empty cache
+        return self._median(lambda: _run(next(unused), workload))
 
     def _median(self, work: Callable[[], object]) -> float:
         work()  # compiles, and warms the allocator
@@ -221,6 +223,10 @@ class Benchmark:
         return self._random.integers(self.runner.vocab_size, size=count)
 
 
+def _run(core: EngineCore, workload: Workload) -> None:
+    run_engine(core, workload.prompts, workload.new_tokens, workload.sampling)
+
+
 def _seconds(work: Callable[[], object]) -> float:
     began = time.perf_counter()
     work()
@@ -234,48 +240,75 @@ def _print_table(results: dict[str, Any]) -> None:
         f"parity: {'passed' if parity['passed'] else 'FAILED'}, largest error "
         f"{parity['largest_error']:.2g} of {parity['allowed']:.2g} allowed\n"
     )
-    print(f"{'tokens a second':<18}{'engine':>12}{'loop':>12}{'ratio':>9}{'of ceiling':>12}")
+    print(
+        f"{'tokens a second':<18}{'engine':>12}{'loop':>12}{'ratio':>9}{'of ceiling':>12}"
+        f"{'GPU busy':>10}"
+    )
     for name, row in results["workloads"].items():
+        busy = "" if row["gpu_busy"] is None else f"{row['gpu_busy']:>10.0%}"
         print(
             f"{name.replace('_', ' '):<18}{row['engine_tokens_per_second']:>12,.0f}"
             f"{row['loop_tokens_per_second']:>12,.0f}{row['speedup']:>8.1f}x"
-            f"{row['share_of_ceiling']:>12.0%}"
+            f"{row['share_of_ceiling']:>12.0%}{busy}"
         )
+    if results["without"]:
+        rates = {
+            name: row["engine_tokens_per_second"] for name, row in results["workloads"].items()
+        }
+        rows = {f"no {part}": own["tokens_per_second"] for part, own in results["without"].items()}
+        print(f"\n{'':<22}" + "".join(f"{name.replace('_', ' '):>18}" for name in rates))
+        for title, row in ({"all parts": rates} | rows).items():
+            print(f"{title:<22}" + "".join(f"{rate:>18,.0f}" for rate in row.values()))
 
 
 def main(arguments: list[str] | None = None) -> int:
     on_gpu = torch.cuda.is_available()
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0], allow_abbrev=False)
-    parser.add_argument("--size", choices=_SIZES, default="1b" if on_gpu else "135m")
+    parser.add_argument("--size", choices=SIZES, default="1b" if on_gpu else "135m")
     parser.add_argument(
         "--dtype",
         choices=["float32", "bfloat16", "float16"],
         default="bfloat16" if on_gpu else "float32",
     )
     parser.add_argument("--repeats", type=int, default=3, help="timed runs of each workload")
+    parser.add_argument(
+        "--without",
+        nargs="*",
+        metavar="PART",
+        help="the parts to switch off in turn (default: all)",
+    )
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
     parsed = parser.parse_args(arguments)
     if parsed.repeats < 1:
         parser.error("--repeats must be at least 1")
 
-    device = torch.device("cuda" if on_gpu else "cpu")
+    hardware = gpu() if on_gpu else cpu(native=parsed.dtype == "float32")
+    device, names = hardware.backend.device, [part.name for part in hardware.parts]
+    if unknown := set(parsed.without or ()) - set(names):
+        parser.error(f"{unknown.pop()} is not among this device's parts: {', '.join(names)}")
     if not on_gpu:
         from workers.engine.startup.cpu import configure_cpu  # a GPU machine may lack psutil
 
         configure_cpu(None)
     model = build_model(parsed.size, device, getattr(torch, parsed.dtype))
-    benchmark = Benchmark(model, _LOADS[device.type], parsed.repeats)
-    workloads = (benchmark.unshared_scoring, benchmark.few_shot_scoring, benchmark.decoding)
+    benchmark = Benchmark(model, hardware, _LOADS[device.type], parsed.repeats)
     results: dict[str, Any] = {
         "setup": {
             "device": torch.cuda.get_device_name() if on_gpu else "cpu",
             "versions": f"torch {torch.__version__}, transformers {transformers.__version__}",
             "model": f"{model.num_parameters():,} parameters in {parsed.dtype}",
             "runner": f"{benchmark.runner.kind} ({benchmark.runner.reason})",
+            "start_seconds": round(benchmark.start_seconds, 1),
             "ceiling_tflops": round(benchmark.ceiling / 1e12, 3),
         },
         "parity": benchmark.parity(),
-        "workloads": {workload.__name__: workload() for workload in workloads},
+        "workloads": {
+            name: benchmark.beside_the_loop(own) for name, own in benchmark.workloads.items()
+        },
+        "without": {
+            name: benchmark.without(name)
+            for name in (names if parsed.without is None else parsed.without)
+        },
     }
     if parsed.json:
         print(json.dumps(results, indent=2))

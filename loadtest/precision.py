@@ -15,8 +15,11 @@ import numpy as np
 
 from loadtest.device_benchmark import run_engine
 from workers.checkpoint import open_checkpoint
+from workers.engine.batch import table_rows
 from workers.engine.core import EngineCore
+from workers.engine.startup.hardware import find_hardware
 from workers.engine.startup.loading import load_runner
+from workers.engine.startup.tuning import allocate
 from workers.messages.options import ModelOptions
 from workers.messages.reports import Scores
 from workers.text.loading import load_tokenizer
@@ -29,8 +32,8 @@ def score(options: ModelOptions, text: str, passages: int) -> list[Scores]:
     tokenizer, _ = load_tokenizer(checkpoint, options)
     ids = np.array(tokenizer.encode(text, verbose=False)[: passages * _PASSAGE_TOKENS])
     prompts = np.split(ids, range(_PASSAGE_TOKENS, len(ids), _PASSAGE_TOKENS))
-    runner = load_runner(checkpoint, options)
-    runner.allocate(4 * _PASSAGE_TOKENS)
+    runner = load_runner(checkpoint, options, find_hardware(options))
+    allocate(runner, 4 * _PASSAGE_TOKENS, table_rows(2, checkpoint.window))
     reports = run_engine(EngineCore(runner, 2 * _PASSAGE_TOKENS, 2), prompts)
     return [report.scored for report in reports if report.scored]
 

@@ -1,30 +1,38 @@
-"""The kernel against the reference. `test_kernel.py` runs this file in a process of its own,
-because Triton chooses between its interpreter and its compiler when it is imported."""
+"""The CUDA backend's results, on a GPU or under Triton's interpreter. `test_cuda.py` runs this file
+in a process of its own, because Triton chooses between the two when it is imported."""
+
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
+from scipy.stats import chisquare
 
+from tests.support.attention import attention_error, segment
 from tests.support.bench import Bench, assert_reports_match, job
+from tests.support.drawing import settings_of
+from tests.support.fake_gpu import fake_capture, fake_gpu, only
 from tests.support.families import WINDOW, family_model
-from workers.engine.kernels.cuda import attention as kernel_attention
-from workers.engine.kernels.cuda.attention import KernelAttention
-from workers.engine.kernels.reference.attention import AttentionRule, ReferenceAttention
-from workers.engine.scheduling.step import Segment
-from workers.engine.startup import selection
+from workers.engine.kernels.cuda import attention
+from workers.engine.kernels.interface import AttentionRule
+from workers.engine.kernels.reference.draw import probabilities
+from workers.engine.kernels.reference.transfer import SharedMemory
+from workers.engine.runners import graphs
+from workers.engine.startup.hardware import find_hardware
+from workers.engine.startup.parts import with_parts
 from workers.engine.startup.selection import build_runner
+from workers.engine.startup.tuning import allocate
+from workers.messages.jobs import Sampling, Views
+from workers.messages.options import ModelOptions
 
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+ON_GPU = torch.cuda.is_available()
+HARDWARE = find_hardware(ModelOptions()) if ON_GPU else fake_gpu()
+TUNED = with_parts(HARDWARE.backend, HARDWARE.parts)
+UNSPLIT = replace(TUNED, attention=attention.TritonAttention)
+DEVICE = TUNED.device
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 # The interpreter computes in numpy, which has no bfloat16.
-HALVES = [torch.float16] + [torch.bfloat16] * (DEVICE.type == "cuda")
-SLOTS = np.random.default_rng(0).permutation(np.arange(1, 300))
-
-
-def segment(new, *parts):
-    slots = np.concatenate([SLOTS[start:end] for start, end in parts])
-    return Segment(slots, slots, len(slots) - new)
-
+HALVES = [torch.float16] + [torch.bfloat16] * ON_GPU
 
 # A chunk after its cached start, two branches from it, a fresh prompt and a lone token.
 RAGGED = [
@@ -37,20 +45,8 @@ RAGGED = [
 DECODING = [segment(1, (0, 129)), segment(1, (0, 63), (150, 151)), segment(1, (160, 161))]
 
 
-def assert_matches(segments, heads, kv_heads, dim, rule, dtype=torch.float32, value_dim=None):
-    torch.manual_seed(0)
-    tokens = sum(segment.new_count for segment in segments)
-    queries = torch.randn(heads, tokens, dim).transpose(0, 1).to(DEVICE, dtype)
-    keys = torch.randn(300, kv_heads, dim).to(DEVICE, dtype)
-    values = torch.randn(300, kv_heads, value_dim or dim).to(DEVICE, dtype)
-    unused = np.setdiff1d(np.arange(300), np.concatenate([s.slots for s in segments]))
-    keys[unused] = values[unused] = torch.nan  # reading one of these would show, even if masked
-    actual = KernelAttention(segments, DEVICE)(queries, keys, values, rule)
-    expected = ReferenceAttention(segments, DEVICE)(
-        queries.float(), keys.float(), values.float(), rule
-    )
-    assert actual.dtype == dtype
-    torch.testing.assert_close(actual.float(), expected, rtol=0, atol=TOLERANCE[dtype])
+def assert_matches(segments, shape, rule, dtype=torch.float32, backend=UNSPLIT):
+    assert attention_error(backend, segments, shape, rule, dtype) <= TOLERANCE[dtype]
 
 
 @pytest.fixture(params=[RAGGED, DECODING], ids=["ragged", "decoding"])
@@ -61,46 +57,156 @@ def segments(request):
 @pytest.mark.parametrize("dtype", [torch.float32, *HALVES], ids=str)
 @pytest.mark.parametrize("dim", [64, 80, 128, 256])
 def test_head_sizes(segments, dim, dtype):
-    assert_matches(segments, 4, 1, dim, AttentionRule(dim**-0.5), dtype)
+    assert_matches(segments, (4, 1, dim, dim), AttentionRule(dim**-0.5), dtype)
 
 
-@pytest.mark.parametrize(("heads", "kv_heads"), [(2, 2), (6, 2), (7, 1), (35, 1)])
+@pytest.mark.parametrize(("heads", "kv_heads"), [(3, 3), (6, 2), (7, 1), (35, 1)])
 def test_grouped_heads(segments, heads, kv_heads):
-    assert_matches(segments[1:], heads, kv_heads, 64, AttentionRule(0.2))
+    assert_matches(segments[1:], (heads, kv_heads, 64, 64), AttentionRule(0.2))
 
 
 @pytest.mark.parametrize("softcap", [None, 1.5])
 @pytest.mark.parametrize("window", [None, 1, 4, 33])
 def test_windows_and_caps(segments, window, softcap):
-    assert_matches(segments, 2, 2, 64, AttentionRule(0.3, window, softcap))
+    assert_matches(segments, (2, 2, 64, 64), AttentionRule(0.3, window, softcap))
 
 
 def test_a_window_that_hides_whole_key_tiles_from_a_row():
-    assert_matches([segment(200, (0, 200))], 1, 1, 64, AttentionRule(0.1, 4), torch.float16)
+    assert_matches([segment(200, (0, 200))], (1, 1, 64, 64), AttentionRule(0.1, 4), torch.float16)
 
 
 def test_values_narrower_than_keys(segments):
-    assert_matches(segments, 2, 2, 96, AttentionRule(0.1), value_dim=64)
+    assert_matches(segments, (2, 2, 96, 64), AttentionRule(0.1))
 
 
-def test_a_model_on_the_kernel():
-    runner = build_runner(family_model("gemma2").to(DEVICE), WINDOW, kernel=True)
-    assert runner.reason.endswith(", with the Triton kernel")
-    prompt = list(range(300, 340))
-    echo = job(prompt, prompt[:35] + prompt[:3], max_tokens=3, top_k=2)
-    assert_reports_match(Bench(runner, step_tokens=30).run(echo), echo, family_model("gemma2"))
+@pytest.mark.parametrize("dtype", [torch.float32, *HALVES], ids=str)
+@pytest.mark.parametrize(("new", "window"), [(1, None), (7, None), (7, 4), (1, 70)])
+def test_split_keys(new, window, dtype):
+    segments = [segment(new, (0, 197)), *DECODING[1:]]
+    assert_matches(segments, (2, 1, 48, 24), AttentionRule(0.2, window, 9.0), dtype, TUNED)
 
 
-@pytest.mark.parametrize("checked", [True, False], ids=["by its own check", "by the comparison"])
-def test_a_wrong_kernel_is_caught(monkeypatch, checked):
-    class Unscaled(ReferenceAttention):
-        def __call__(self, queries, keys, values, rule):
-            return super().__call__(queries, keys, values, AttentionRule(1.0))
+@pytest.mark.parametrize("size", [5, 515, 9000, *[128_256, 262_144] * ON_GPU])
+def test_summaries_equal_a_stable_sort_and_float64(size):
+    logits = 3 * torch.randn(5, size, generator=torch.Generator().manual_seed(0)) - 100
+    logits[1] = (logits[1] + 100).round()  # ties, with zeros of both signs
+    logits[2, 3:] = logits[3, :-2] = -torch.inf
+    logits[4, -1] = 99
+    rows, best, ids = TUNED.summarise(logits.to(DEVICE), 20)
+    expected = logits.sort(descending=True, stable=True)
+    assert torch.equal(ids.cpu(), expected.indices[:, :20])
+    assert torch.equal(best.cpu(), expected.values[:, :20])
+    log_sums = (logits.double() - expected.values[:, :1]).logsumexp(-1, keepdim=True)
+    torch.testing.assert_close(rows.log_sums.cpu().double(), log_sums, rtol=0, atol=2e-6)
 
-    monkeypatch.setattr(kernel_attention, "KernelAttention", Unscaled)
-    if not checked:
-        monkeypatch.setattr(selection, "check_attention", lambda *_: None)
-    runner = build_runner(family_model("llama").to(DEVICE), WINDOW, kernel=True)
-    assert (runner.kind, runner.attention) == ("packed", ReferenceAttention)
-    words = "it differs from PyTorch's attention" if checked else "its logprobs differ"
-    assert f"the Triton kernel failed: {words}" in runner.reason
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_broken_logit_shows_in_the_best_logprob_and_ids_stay_tokens(value):
+    logits = torch.randn(3, 300)
+    logits[0, 200] = logits[1] = value
+    rows, best, ids = TUNED.summarise(logits.to(DEVICE), 3)
+    assert rows.normalise(best)[:, 0].isfinite().tolist() == [False, False, True]
+    assert 0 <= ids.min() <= ids.max() < 300
+
+
+@pytest.mark.parametrize(
+    "sampling",
+    [
+        Sampling(0.7),
+        Sampling(1.5, top_p=0.6),
+        Sampling(2, top_k=7, top_p=0.9, min_p=0.1),
+        Sampling(3, top_p=0.8, temperature_last=True),
+    ],
+    ids=str,
+)
+def test_draws_follow_the_references_probabilities(sampling):
+    count, row = (
+        100_000 if ON_GPU else 250,
+        (2 * torch.randn(1, 24, generator=torch.manual_seed(0))).round(),
+    )
+    settings = settings_of([sampling] * count)
+    expected = probabilities(row.clone(), settings[:1], SharedMemory().upload)[0].double()
+    tokens = TUNED.draw(row.repeat(count, 1).to(DEVICE), settings, TUNED.transfer.upload)
+    seen, expected = tokens.bincount(minlength=24).cpu(), expected / expected.sum() * count
+    assert not seen[expected == 0].any()
+    cells = [[*x[expected >= 5], x[expected < 5].sum() + 1e-9] for x in (seen.double(), expected)]
+    assert chisquare(*np.array(cells)).pvalue > 0.01
+
+
+def test_greedy_draws_take_the_lower_id_and_none_may_be_possible():
+    logits = torch.full((4, 5000), -9.0)
+    logits[:, [4100, 70, 4]], logits[3] = 1, -torch.inf
+    settings = settings_of([Sampling(0), Sampling(top_p=0), Sampling(top_k=1), Sampling()])
+    tokens = TUNED.draw(logits.to(DEVICE), settings, TUNED.transfer.upload)
+    assert tokens.tolist() == [4, 4, 4, -1]
+
+
+@pytest.fixture
+def few_buckets(monkeypatch):
+    if not ON_GPU:
+        monkeypatch.setattr(graphs, "BUCKETS", (4, 24))
+        monkeypatch.setattr(attention.SplitKeyAttention, "splits", ((4, 2),))
+
+
+def assert_serves(runner, name):
+    """Steps that are replayed, padded and too large for a graph; scoring beside decoding."""
+    prompt, bench = list(range(300, 340)), Bench(runner, step_tokens=30)
+    views = Views(2, post_sampling=True)
+    jobs = [
+        job(prompt[:3], max_tokens=5, top_k=1, sampling=Sampling(0.8, top_p=0.9, seed=0)),
+        job(prompt, prompt[:35] + prompt[:3], max_tokens=2, top_k=2, views=views),
+    ]
+    tasks = [bench.add(each) for each in jobs]
+    bench.finish()
+    for task, each in zip(tasks, jobs, strict=True):
+        assert_reports_match(bench.reports(task), each, family_model(name))
+
+
+def test_a_model_on_all_parts(few_buckets):
+    runner = build_runner(family_model("gemma2").to(DEVICE), WINDOW, HARDWARE)
+    names = (
+        "attention, split-keys, joined-projections, compiled-layers, graphs, head, sampler, overlap"
+    )
+    assert runner.reason.endswith(f", with the tuned CUDA step ({names})")
+    assert_serves(runner, "gemma2")
+
+
+def test_a_step_is_replayed_whenever_it_fits_a_bucket(few_buckets):
+    replays = []
+
+    def counting(work):
+        replay = fake_capture(work)
+        return lambda: replays.append(1) or replay()
+
+    hardware = only(fake_gpu(DEVICE, counting), "attention", "graphs")
+    bench = Bench(build_runner(family_model("llama").to(DEVICE), WINDOW, hardware), step_tokens=20)
+    replays.clear()
+    mixed = job(list(range(30)), [7, 8], [9] * 9, max_tokens=3, top_k=1)
+    assert_reports_match(bench.run(mixed), mixed, family_model("llama"))
+    assert len(replays) == bench.stats.steps
+
+
+def test_a_graph_that_ignores_its_inputs_is_left_out(few_buckets):
+    def frozen(work):
+        result = work()
+        return lambda: result
+
+    hardware = only(fake_gpu(DEVICE, frozen), "attention", "graphs")
+    runner = build_runner(family_model("llama").to(DEVICE), WINDOW, hardware)
+    assert "(attention); graphs failed: the graph for" in runner.reason
+    assert_serves(runner, "llama")
+
+
+def test_graphs_that_do_not_fit_beside_the_real_pool_are_left_out(few_buckets):
+    is_full = False
+
+    def capture(work):
+        if is_full:
+            raise torch.OutOfMemoryError("full")
+        return fake_capture(work)
+
+    hardware = only(fake_gpu(DEVICE, capture), "attention", "graphs")
+    runner, is_full = build_runner(family_model("llama").to(DEVICE), WINDOW, hardware), True
+    allocate(runner, 512, 64)
+    assert runner.reason.endswith("(attention); graphs failed: OutOfMemoryError: full")
+    assert_serves(runner, "llama")

@@ -1,22 +1,38 @@
-"""The Triton kernel without a GPU: its numbers under the interpreter, and that it compiles."""
+"""The CUDA backend without a GPU: its numbers under Triton's interpreter, that its kernels compile,
+and that a launch never waits for the device."""
 
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 
-from workers.engine.kernels.reference.attention import AttentionRule
+from tests.engine.test_overlap import NeverTwice
+from tests.support.attention import segment
+from tests.support.bench import Bench, job
+from tests.support.drawing import settings_of
+from tests.support.fake_gpu import fake_gpu, staged
+from tests.support.families import PACKED, WINDOW, family_model
+from workers.engine.kernels.interface import AttentionRule, Layer
+from workers.engine.runners.packed import PackedRunner
+from workers.engine.scheduling.scheduler import Limits
+from workers.engine.startup.kernel_checks import attend
+from workers.engine.startup.parts import with_parts
+from workers.messages.jobs import Sampling, StopRules, Views
 
 triton = pytest.importorskip("triton")
 
 SMALLEST_SHARED_MEMORY = 99 << 10  # per block, on sm_86 and sm_89
-POINTERS = {torch.float32: "*fp32", torch.float16: "*fp16", torch.bfloat16: "*bf16"}
+TYPES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
+TYPES |= {torch.int32: "i32", torch.int64: "i64", int: "i32", float: "fp32"}
 
 
-def test_the_kernel_matches_the_reference():
+def test_the_kernels_and_a_whole_engine_on_them():
     cases = Path(__file__).with_name("kernel_cases.py")
     result = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "--noconftest", "-p", "no:cacheprovider", cases],
@@ -27,33 +43,179 @@ def test_the_kernel_matches_the_reference():
     assert result.returncode == 0, result.stdout + result.stderr
 
 
-@pytest.mark.parametrize("capability", [80, 90])
-@pytest.mark.parametrize(
-    ("dtype", "dim", "softcap", "longest"),
-    [
-        (torch.bfloat16, 128, None, 512),
-        (torch.bfloat16, 256, 50.0, 512),
-        (torch.float16, 80, None, 1),
-        (torch.float32, 64, None, 512),
-    ],
-    ids=str,
-)
-def test_it_compiles_ahead_of_time(monkeypatch, tmp_path, capability, dtype, dim, softcap, longest):
+@pytest.fixture
+def launches(monkeypatch):
+    """Kernels are noted instead of run."""
+    noted = []
+
+    def note(kernel, *arguments, grid, warmup, **keywords):
+        noted.append((kernel, dict(zip(kernel.arg_names, arguments, strict=False)) | keywords))
+
+    monkeypatch.setattr(triton.JITFunction, "run", note)
+    return noted
+
+
+@pytest.fixture
+def on_meta():
+    """Without graphs and compilation, which only repeat what runs here."""
+    hardware = fake_gpu("meta").without("graphs", "compiled-layers")
+    return with_parts(hardware.backend, hardware.parts)
+
+
+def compiled(kernel, arguments, capability):
+    """Specialised as a real launch with these arguments would be."""
     from triton.backends.compiler import GPUTarget
 
-    from workers.engine.kernels.cuda.attention import kernel_constants
-    from workers.engine.kernels.cuda.attention_kernels import attend
+    options = {name: arguments[name] for name in ("num_warps", "num_stages") if name in arguments}
+    signature, constants, aligned = {}, {}, {}
+    for parameter in kernel.params:
+        name, value = parameter.name, arguments[parameter.name]
+        if parameter.is_constexpr:
+            signature[name], constants[name] = "constexpr", value
+            continue
+        is_pointer = isinstance(value, torch.Tensor)
+        signature[name] = f"*{TYPES[value.dtype]}" if is_pointer else TYPES[type(value)]
+        if is_pointer or (
+            type(value) is int and value % 16 == 0 and not parameter.do_not_specialize
+        ):
+            aligned[parameter.num,] = [["tt.divisibility", 16]]
+    source = triton.compiler.ASTSource(kernel, signature, constants, aligned)
+    result = triton.compile(source, GPUTarget("cuda", capability, 32), options)
+    assert result.asm["cubin"].startswith(b"\x7fELF")
+    assert f".target sm_{capability}" in result.asm["ptx"]
+    assert result.metadata.shared <= SMALLEST_SHARED_MEMORY
+    return result
 
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    queries, pool = torch.empty(1, 32, dim, dtype=dtype), torch.empty(1, 8, dim, dtype=dtype)
-    constants = kernel_constants(queries, pool, pool, AttentionRule(1, None, softcap), longest)
-    options = {name: constants.pop(name) for name in ("num_warps", "num_stages")}
-    types = [*[POINTERS[dtype]] * 4, "*i32", "*i32", "fp32", "fp32", "i32"]
-    signature = dict(zip(attend.arg_names, types + ["constexpr"] * len(constants), strict=True))
-    aligned = {(place,): [["tt.divisibility", 16]] for place in range(6)}  # as torch allocates
-    source = triton.compiler.ASTSource(attend, signature, constants, aligned)
-    compiled = triton.compile(source, GPUTarget("cuda", capability, 32), options)
-    assert compiled.asm["cubin"].startswith(b"\x7fELF")
-    assert f".target sm_{capability}" in compiled.asm["ptx"]
-    assert ("mma" in compiled.asm["ptx"]) == (dtype != torch.float32)  # tensor cores, but no TF32
-    assert compiled.metadata.shared <= SMALLEST_SHARED_MEMORY
+
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize(
+    ("dtype", "dim", "rule"),
+    [
+        (torch.bfloat16, 64, AttentionRule(1)),
+        (torch.bfloat16, 128, AttentionRule(1)),
+        (torch.float16, 256, AttentionRule(1, 4096, 50.0)),
+        (torch.bfloat16, 512, AttentionRule(1, 512)),
+        (torch.float32, 80, AttentionRule(1, 512)),
+        (torch.float32, 256, AttentionRule(1, 512)),
+    ],
+    ids=lambda value: str(value)[:14],
+)
+def test_every_tile_compiles_ahead_of_time(launches, on_meta, capability, dtype, dim, rule):
+    pool = torch.empty(400, 8, dim, dtype=dtype, device="meta")
+    for new in (1, 100):  # small tiles with split keys, and large tiles
+        query, key = pool.new_empty(new, 32, dim), pool[:new]
+        layer = Layer(pool, pool, 32, rule)
+        attend(on_meta, on_meta.attention, layer, [segment(new, (0, 200))], query, key, key)
+    names = [kernel.__name__ for kernel, _ in launches]
+    assert names == ["write", "attend", "merge", "write", "attend"]
+    for name, launch in zip(names[1:], launches[1:], strict=True):
+        has_tensor_cores = "mma" in compiled(*launch, capability).asm["ptx"]
+        assert has_tensor_cores == (name == "attend" and dtype != torch.float32)  # never TF32
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_the_heads_kernels_compile_ahead_of_time(launches, on_meta, capability):
+    logits = torch.empty(2, 128_256, device="meta")
+    on_meta.summarise(logits, 20)
+    on_meta.draw(logits, settings_of([Sampling(top_p=0.9)] * 2), on_meta.transfer.upload)
+    assert len([compiled(*launch, capability) for launch in launches]) == 3
+
+
+class NoBlockingCopies(TorchFunctionMode):
+    """Reading a value raises on `meta` anyway. On a GPU, sending one from plain memory waits."""
+
+    def __torch_function__(self, function, types, arguments=(), keywords=None):
+        result = function(*arguments, **(keywords or {}))
+        if isinstance(result, torch.Tensor) and result.is_meta:
+            name = function.__name__
+            assert name not in ("tensor", "as_tensor", "new_tensor")
+            if name == "to" and arguments[0].is_cpu:
+                assert (keywords or {}).get("non_blocking")
+        if function.__name__.endswith("etitem__") and arguments[0].is_meta:
+            for index in arguments[1] if isinstance(arguments[1], tuple) else arguments[1:2]:
+                assert not isinstance(index, list | np.ndarray)
+                assert not isinstance(index, torch.Tensor) or (
+                    index.is_meta and index.dtype != torch.bool
+                )
+        return result
+
+
+class Unfetched:
+    def __init__(self, transfer):
+        self.upload, self.downloads = transfer.upload, 0
+
+    def download(self, tensors):
+        assert all(tensor.is_meta for tensor in tensors)
+        self.downloads += 1
+
+
+def launch_on_meta(name, backend):
+    model = family_model(name).bfloat16()
+    runner = PackedRunner(model, WINDOW, fake_gpu().backend)
+    model.to("meta")
+    runner.layers = [
+        replace(x, keys=x.keys.to("meta"), values=x.values.to("meta")) for x in runner.layers
+    ]
+    runner._hidden, runner.backend = runner._hidden.to("meta"), backend
+    runner.allocate(8, 8)
+    runner.use(replace(backend, transfer=Unfetched(backend.transfer)))
+    bench = Bench(runner)
+    everything = Views(30, True, True, True, 0.9, 40, tuple(range(40)), (3, 4))
+    edited = Sampling(0.7, 5, 0.9, 0.1, True, 1, 1, 1.2, ((3, 1.0),), (1, 2, 3))
+    stops = StopRules(token_ids=frozenset([2]), min_tokens=3)
+    bench.add(job([1, 2, 3], list(range(1, 60)), max_tokens=3, top_k=2))
+    bench.add(job([1, 2, 4], max_tokens=3, sampling=edited, stops=stops))
+    bench.add(job([5], max_tokens=1, sampling=Sampling(top_p=0.9)), NeverTwice())
+    bench.add(
+        job(
+            [6, 7],
+            max_tokens=3,
+            sampling=edited,
+            views=everything,
+            prompt_views=replace(everything, post_sampling=False),
+        )
+    )
+    for _ in range(2):  # the second feeds tokens that have not arrived
+        batch = bench.core._scheduler.plan(Limits(512, 8))
+        with NoBlockingCopies():
+            if error := bench.core._worker.launch(batch).error:
+                raise error
+    assert (batch.feed.tokens == -1).all()
+    assert runner.backend.transfer.downloads == 2
+
+
+@pytest.mark.parametrize("name", PACKED)
+def test_a_launch_never_waits_for_the_device(launches, on_meta, name):
+    launch_on_meta(name, on_meta)
+    assert {"attend", "pick_best", "draw"} <= {kernel.__name__ for kernel, _ in launches}
+
+
+@pytest.mark.parametrize(
+    ("wait", "error"),
+    [(lambda x: x.sum().item(), RuntimeError), (lambda x: x.new_tensor([1.0]), AssertionError)],
+)
+def test_a_wait_would_show(launches, on_meta, wait, error):
+    def waiting(logits, count):
+        wait(logits)
+        return on_meta.summarise(logits, count)
+
+    with pytest.raises(error):
+        launch_on_meta("llama", replace(on_meta, summarise=waiting))
+
+
+def test_one_copy_each_way_carries_arrays_of_all_kinds():
+    arrays = [
+        np.arange(3, dtype=np.uint8),
+        np.ones((2, 5))[:, 1::2],
+        np.arange(0),
+        np.arange(6).reshape(2, 3).T,
+    ]
+    tensors = staged().upload(arrays)
+    assert len({tensor.untyped_storage().data_ptr() for tensor in tensors}) == 1
+    for array, tensor in zip(arrays, tensors, strict=True):
+        assert tensor.data_ptr() % 16 == 0
+        np.testing.assert_array_equal(tensor.numpy(), array, strict=True)
+    tensors = [torch.randn(3, 4)[:, :2], torch.arange(5), torch.empty(2, 0), torch.tensor(True)]
+    for array, tensor in zip(staged().download(tensors)(), tensors, strict=True):
+        assert array.shape == tensor.shape
+        np.testing.assert_array_equal(array, tensor.numpy())

@@ -117,7 +117,9 @@ class TestLongRope:
         return tiny_model("phi3", **long_rope(30))
 
     def test_a_short_window_is_packed(self, model):
-        assert cpu_runner(model, 30).kind == "packed"
+        runner, echo = cpu_runner(copy.deepcopy(model), 30), job(TRUNK[:29], max_tokens=1, top_k=2)
+        assert runner.kind == "packed"
+        assert_reports_match(Bench(runner).run(echo), echo, model)
 
     def test_prompts_on_both_sides_share_nothing(self, model):
         runner = cpu_runner(copy.deepcopy(model), WINDOW)

@@ -101,6 +101,15 @@ def test_cpu_layers_that_break_the_model_are_left_out(tiny_folder, monkeypatch, 
     assert "keeps its own layers" in caplog.text
 
 
+def test_weights_that_are_overwritten_in_place_do_not_reach_a_running_engine(tmp_path):
+    with local_server(save_tiny_model(tmp_path)) as api:
+        weights = tmp_path / "model.safetensors"
+        with weights.open("r+b") as file:
+            file.seek(start := 8 + int.from_bytes(file.read(8), "little"))
+            file.write(bytes(weights.stat().st_size - start))
+        assert_serves(api, tiny_model(), "packed")
+
+
 def test_the_plain_runner_behind_the_api(tmp_path):
     with local_server(save_tiny_model(tmp_path, "bloom")) as api:
         card = assert_serves(api, tiny_model("bloom"), "plain")

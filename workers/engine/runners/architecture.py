@@ -44,6 +44,19 @@ def rope_switch(config: Any, window: int) -> int | None:
     return None
 
 
+def freeze_rope(model: nn.Module) -> None:
+    """For a window without a `rope_switch`. Asking whether it is time to switch would wait for the
+    device in every step."""
+    for module in model.modules():
+        kind = vars(module).get("rope_type")
+        if isinstance(kind, str | dict) and type(module).__name__.endswith("RotaryEmbedding"):
+            vars(module)["rope_type"] = (
+                {name: _fixed(own) for name, own in kind.items()}
+                if isinstance(kind, dict)
+                else _fixed(kind)
+            )
+
+
 def sliding_window(rule: MaskRule, window: int) -> int | None:
     """How far back a mask lets a query see, or None for the whole context. The mask is what eager
     attention obeys: some models never pass their window on as an argument."""
@@ -54,6 +67,10 @@ def sliding_window(rule: MaskRule, window: int) -> int | None:
     if not torch.equal(visible, (keys <= queries) & (keys > queries - span)):
         raise UnsupportedModelError("its attention mask is neither causal nor a sliding window")
     return span if span < window else None
+
+
+def _fixed(kind: str) -> str:
+    return "default" if kind == "longrope" or "dynamic" in kind else kind
 
 
 def _rope_parameters(config: Any) -> list[dict[str, Any]]:

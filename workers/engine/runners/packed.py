@@ -16,6 +16,7 @@ from workers.engine.batch import Feed
 from workers.engine.kernels.interface import Array, Attention, Backend, Graphs
 from workers.engine.kernels.slot_table import SlotTable
 from workers.engine.runners import compiling, joining
+from workers.engine.runners.architecture import freeze_rope
 from workers.engine.runners.graphs import bucket_for, buckets_within, sample_feed
 from workers.engine.runners.output_head import OutputHead, backbone_of
 from workers.engine.runners.packed_attention import adopt, attending
@@ -38,6 +39,7 @@ class PackedRunner:
         self._backbone = backbone_of(model)
         self._head = OutputHead(model)
         self._graphs: Graphs | None = None
+        freeze_rope(model)
         self.layers, self._hidden = adopt(model, window)  # [slots, hidden]
         self.vocab_size: int = self._head(self._hidden).shape[1]
 

@@ -40,7 +40,9 @@ class _Float32Arithmetic(TorchDispatchMode):
                 return value.float()
             return torch.float32 if isinstance(value, torch.dtype) and value in _HALVES else value
 
-        return operation(*tree_map(widened, arguments), **tree_map(widened, keywords or {}))
+        kept = int(operation.is_view)  # a view must stay one; its user widens it
+        arguments = (*arguments[:kept], *tree_map(widened, arguments[kept:]))
+        return operation(*arguments, **tree_map(widened, keywords or {}))
 
 
 class Comparison:

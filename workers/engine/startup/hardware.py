@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch._inductor.runtime.cache_dir_utils import default_cache_dir
@@ -28,7 +28,9 @@ from workers.engine.startup.overlap_check import check_overlap
 from workers.engine.startup.parts import Part, kernel
 from workers.engine.startup.resources import DEVICE_MEMORY, HOST_MEMORY, Memory
 from workers.messages.errors import StartupError
-from workers.messages.options import ModelOptions
+
+if TYPE_CHECKING:  # the device benchmark runs without pydantic
+    from workers.messages.options import ModelOptions
 
 _X86_FEATURES = frozenset({"+avx2", "+fma", "+f16c"})
 
@@ -52,14 +54,12 @@ class Hardware:
         return replace(self, parts=tuple(part for part in self.parts if part.name not in names))
 
 
-def find_hardware(options: ModelOptions) -> Hardware:
+def find_hardware(options: "ModelOptions") -> Hardware:
     has_gpu = torch.cuda.is_available()
     if options.device == "cuda" and not has_gpu:
         raise StartupError("device is cuda, but torch finds no GPU.")
     if has_gpu and options.device != "cpu":
-        _keep_compiled_code()
-        # Ray shows a replica only the GPU that it was given.
-        hardware = cuda(StagedTransfer(torch.device("cuda:0")))
+        hardware = gpu()
     else:
         is_split = options.tensor_parallel_size > 1
         hardware = cpu(native=options.dtype in ("auto", "float32") and not is_split)
@@ -101,6 +101,12 @@ def cpu(native: bool = True) -> Hardware:
         Part("sampler", kernel("x86.draw", draw="draw"), same_draws, packed=False),
     )
     return replace(hardware, title="the native CPU kernels", parts=parts)
+
+
+def gpu() -> Hardware:
+    _keep_compiled_code()
+    # Ray shows a replica only the GPU that it was given.
+    return cuda(StagedTransfer(torch.device("cuda:0")))
 
 
 def cuda(

@@ -121,4 +121,9 @@ def load_model(
     model, report = loaded
     if missing := sorted(report["missing_keys"]):  # transformers fills these with random numbers
         raise StartupError(f"The checkpoint of {options.model!r} lacks {missing[0]}.")
+    if not hardware.is_gpu:
+        # transformers leaves unconverted weights mapped from their file, which may be overwritten.
+        for tensor in (*model.parameters(), *model.buffers()):
+            local = getattr(tensor, "_local_tensor", tensor)  # of a sharded one
+            local.data = local.data.clone()
     return model.eval()

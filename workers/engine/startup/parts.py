@@ -3,22 +3,24 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from workers.engine.kernels.interface import Backend
 from workers.engine.runners.runner import ModelRunner
-from workers.messages.options import PartName
+
+if TYPE_CHECKING:  # the device benchmark runs without pydantic
+    from workers.messages.options import PartName
 
 
 @dataclass(frozen=True)
 class Part:
-    name: PartName
+    name: "PartName"
     changes: Callable[[], dict[str, Any]] = dict  # to the fields of a `Backend`
     # Beside the comparison of the whole model. The first is given the backend before it is used.
     check: Callable[[Backend, Any], None] | None = None
     check_last: Callable[[ModelRunner], None] | None = None
     rewrite: Callable[[Any], None] | None = None  # changes the model for good
-    needs: PartName | None = None
+    needs: "PartName | None" = None
     packed: bool = True  # it is of use only to the packed runner
 
 

@@ -2,14 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-import psutil
 import torch
 
 from workers.engine.scheduling import score_cache
-from workers.engine.startup.cpu import cgroup_numbers
 from workers.messages.errors import StartupError
-from workers.messages.options import ModelOptions
+
+if TYPE_CHECKING:  # the device benchmark runs without pydantic
+    from workers.messages.options import ModelOptions
 
 _MOST_SLOTS = 2_000_000
 _HOST_BYTES_PER_SLOT = 48 + score_cache.BYTES_PER_SLOT  # the tree's, and the tables'
@@ -17,13 +18,13 @@ _HOST_BYTES_PER_SLOT = 48 + score_cache.BYTES_PER_SLOT  # the tree's, and the ta
 
 @dataclass(frozen=True)
 class Memory:
-    free: Callable[[ModelOptions], int]  # what one rank of one replica may still take
+    free: Callable[["ModelOptions"], int]  # what one rank of one replica may still take
     fraction: float  # of that for the cache, unless the options say otherwise
     usual_bytes: int | None = None  # a further bound on that default
     extra_per_slot: int = 0
 
 
-def _free_on_device(options: ModelOptions) -> int:
+def _free_on_device(options: "ModelOptions") -> int:
     torch.cuda.empty_cache()
     unused, total = torch.cuda.mem_get_info(0)
     # Replicas that share a GPU may start in any order, so each keeps to its part of the total.
@@ -31,7 +32,11 @@ def _free_on_device(options: ModelOptions) -> int:
     return max(0, min(unused, own_part))
 
 
-def _free_on_host(options: ModelOptions) -> int:
+def _free_on_host(options: "ModelOptions") -> int:
+    import psutil  # which the device benchmark does without, on a GPU
+
+    from workers.engine.startup.cpu import cgroup_numbers
+
     free: int = psutil.virtual_memory().available
     if limit := cgroup_numbers("memory.max"):
         free = min(free, limit[0] - psutil.Process().memory_info().rss)
@@ -43,7 +48,7 @@ DEVICE_MEMORY = Memory(_free_on_device, 0.85)
 HOST_MEMORY = Memory(_free_on_host, 0.25, 2 << 30, _HOST_BYTES_PER_SLOT)
 
 
-def slot_count(options: ModelOptions, memory: Memory, bytes_per_slot: int, window: int) -> int:
+def slot_count(options: "ModelOptions", memory: Memory, bytes_per_slot: int, window: int) -> int:
     """How many slots to allocate. One whole window must fit, or a legal request could not run."""
     free, slot_bytes = memory.free(options), bytes_per_slot + memory.extra_per_slot
     if options.cache_slots is not None and options.cache_slots < window:
