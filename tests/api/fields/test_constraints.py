@@ -104,6 +104,9 @@ def test_logprob_stays_raw_and_prob_shows_the_mask(local, tiny_folder):
         {"json": {"$ref": "#/nowhere"}},
         {"json": {"type": "string", "minLength": 3, "maxLength": 1}},
         {"json": {"enum": ["x" * 200_000]}},
+        {"json": '{"const": 18446744073709551617}'},  # would give 18446744073709552000
+        {"json": {"enum": [2**53 + 1]}},
+        {"json": "[" * 1020 + "]" * 1020},
         {"choice": []},
         {"regex": "a?b?" * 30_000},  # would compile for minutes
         {"json": CHAIN},  # would overflow the stack

@@ -5,14 +5,14 @@ import json
 import subprocess
 import sys
 from collections import OrderedDict
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import llguidance.hf
 from llguidance import LLMatcher, LLParserLimits
 
 from workers.engine.grammar import trial as grammar_trial
-from workers.engine.grammar.schema import close_objects
+from workers.engine.grammar.schema import check_literals, close_objects
 from workers.messages.errors import RequestError
 from workers.messages.jobs import Grammar
 from workers.text.vocabulary import Vocabulary
@@ -23,10 +23,37 @@ _KEPT_GRAMMARS = 32
 _COMPILING_THREADS = 2
 
 
+class _Compilation:
+    """One grammar's compilation, shared by all requests that want it."""
+
+    def __init__(self, future: Future[LLMatcher]) -> None:
+        self.future = future
+        self._waiters = 0
+
+    @property
+    def has_failed(self) -> bool:
+        future = self.future
+        return future.cancelled() or (future.done() and future.exception() is not None)
+
+    async def result(self) -> LLMatcher:
+        if self.future.done():
+            return self.future.result()
+        waiting = asyncio.wrap_future(self.future)
+        # Or asyncio would log the failure of a grammar whose waiter has left.
+        waiting.add_done_callback(lambda done: done.cancelled() or done.exception())
+        self._waiters += 1
+        try:
+            return await asyncio.shield(waiting)
+        finally:
+            self._waiters -= 1
+            if not self._waiters:
+                self.future.cancel()  # has no effect once it has begun
+
+
 class GrammarCompiler:
     def __init__(self, tokenizer: Any, vocabulary: Vocabulary) -> None:
         self._threads = ThreadPoolExecutor(_COMPILING_THREADS, "grammar")
-        self._recent: OrderedDict[Grammar, LLMatcher] = OrderedDict()
+        self._recent: OrderedDict[Grammar, _Compilation] = OrderedDict()
         self._tokenizer = None
         self._unusable = "it has no end-of-text token"
         if vocabulary.eos_ids:
@@ -39,13 +66,24 @@ class GrammarCompiler:
 
     async def matcher(self, grammar: Grammar) -> LLMatcher:
         """A matcher at the grammar's start, for each sequence to copy."""
-        if grammar not in self._recent:
-            loop = asyncio.get_running_loop()
-            self._recent[grammar] = await loop.run_in_executor(self._threads, self.compile, grammar)
+        compilation = self._recent.get(grammar)
+        if compilation is None or compilation.has_failed:
+            compilation = _Compilation(self._threads.submit(self.compile, grammar))
+            self._recent[grammar] = compilation
         self._recent.move_to_end(grammar)
-        if len(self._recent) > _KEPT_GRAMMARS:
-            self._recent.popitem(last=False)
-        return self._recent[grammar]
+        try:
+            return await compilation.result()
+        finally:
+            self._forget()
+
+    def _forget(self) -> None:
+        """Keeps what is under way, and the most recently wanted of what has compiled."""
+        failed = [grammar for grammar, kept in self._recent.items() if kept.has_failed]
+        for grammar in failed:
+            del self._recent[grammar]
+        finished = [grammar for grammar, kept in self._recent.items() if kept.future.done()]
+        for grammar in finished[:-_KEPT_GRAMMARS]:
+            del self._recent[grammar]
 
     def compile(self, grammar: Grammar) -> LLMatcher:
         if self._tokenizer is None:
@@ -75,6 +113,7 @@ class GrammarCompiler:
 
 def _to_llguidance(grammar: Grammar) -> str:
     if grammar.kind == "json":
+        check_literals(grammar.source)
         return LLMatcher.grammar_from_json_schema(
             close_objects(grammar.source), defaults={"whitespace_pattern": _JSON_WHITESPACE}
         )

@@ -1,10 +1,12 @@
-"""Keeps generated JSON objects to the keys that their schema lists.
+"""Keeps generated JSON to the keys and the very integers that its schema lists.
 
 JSON Schema allows any other key unless `additionalProperties` forbids it. A schema made from a
 pydantic class does not, and a small model then invents keys until its tokens run out.
 """
 
+import json
 import re
+from decimal import Decimal
 from typing import Any
 
 import orjson
@@ -26,7 +28,7 @@ _WALKED_TARGET = re.compile(r"#(/(\$defs|definitions)/[^/]+)?")
 
 def close_objects(source: str) -> str:
     """Whatever fits the returned schema also fits `source`."""
-    root = orjson.loads(source)
+    root = _parse(source)
     pending: list[Any] = [root]
     while pending:
         schema = pending.pop()
@@ -42,9 +44,37 @@ def close_objects(source: str) -> str:
         if _lists_its_keys(schema):
             schema["additionalProperties"] = False
     try:
-        return orjson.dumps(root).decode()
-    except orjson.JSONEncodeError:  # nested more deeply than it writes
+        return json.dumps(root, ensure_ascii=False, separators=(",", ":"))
+    except RecursionError:
         return source
+
+
+def check_literals(source: str) -> None:
+    """llguidance holds numbers as doubles, and would force a neighbour of a long integer."""
+    pending: list[tuple[Any, bool]] = [(_parse(source), False)]
+    while pending:
+        value, is_literal = pending.pop()
+        if isinstance(value, list):
+            pending += [(item, is_literal) for item in value]
+        elif isinstance(value, dict):
+            for key, item in value.items():
+                if is_literal or key in ("const", "enum"):
+                    pending.append((item, True))
+                elif key in ("properties", *_TABLES) and isinstance(item, dict):
+                    pending.append((list(item.values()), False))
+                elif key not in _ANNOTATIONS:
+                    pending.append((item, False))
+        elif is_literal and type(value) is int and Decimal(repr(float(value))) != value:
+            raise ValueError(f"{value} has too many digits to be generated; make it a string.")
+
+
+def _parse(source: str) -> Any:
+    """orjson is strict about what is JSON, but rounds integers beyond 64 bits."""
+    orjson.loads(source)
+    try:
+        return json.loads(source)
+    except RecursionError as error:
+        raise ValueError("it is nested too deeply.") from error
 
 
 def _is_entangled(schema: dict[str, Any]) -> bool:
