@@ -10,6 +10,12 @@ from hypothesis import HealthCheck, settings
 
 from tests.support.local import local_server
 from tests.support.models import save_tiny_model
+from tests.support.skips import (  # noqa: F401  # pytest finds hooks by their names here
+    pytest_configure,
+    pytest_make_collect_report,
+    pytest_runtest_makereport,
+    pytest_runtest_setup,
+)
 
 # Servers run in sessions of their own, so a terminated test run must still tear them down.
 signal.signal(signal.SIGTERM, signal.default_int_handler)
