@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, models
 
 from workers.messages.jobs import Ids
 from workers.text.decoding import Prompt, character_offsets, character_starts, piece_starts
@@ -24,6 +24,7 @@ class Encoder:
         self._bare.post_processor = None
         self._bare.no_truncation()
         self._bare.no_padding()
+        self.is_bpe = isinstance(self._bare.model, models.BPE)
         plain, framed = self._bare.encode("a").ids, tokenizer("a")["input_ids"]
         at = next(i for i in range(len(framed)) if framed[i : i + len(plain)] == plain)
         self._opening: list[int] = framed[:at]

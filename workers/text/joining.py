@@ -38,21 +38,22 @@ def join_choices(
 def _join(
     encoder: Encoder, text: str, choices: list[str], special_tokens: bool, window: int
 ) -> tuple[Ids, list[Ids], str]:
-    wholes = []
+    first, join, rests = None, len(text.encode()), []
     texts = (text + choice for choice in choices)
     for whole in encoder.encode(texts, special_tokens=special_tokens, offsets=True, closed=False):
         if len(whole.ids) > window:
             raise too_long(f"(with its prompt) at least {len(whole.ids)}", window, "choices")
-        wholes.append(whole)
-    first, join = wholes[0], len(text.encode())
-    boundary = len(first.ids)
-    for whole in wholes:
+        if first is None:
+            first, boundary = whole, len(whole.ids)
         boundary = min(boundary, _tokens_before(encoder, whole, join))
         differences = np.flatnonzero(whole.ids[:boundary] != first.ids[:boundary])
         boundary = int(differences[0]) if len(differences) else boundary
+        rests.append((boundary, whole.ids[boundary:].copy()))  # a view would keep the prompt too
+    assert first is not None
     assert first.text_offsets is not None
     moved = text[first.text_offsets[boundary] :] if boundary < len(first.ids) else ""
-    return first.ids[:boundary], [whole.ids[boundary:] for whole in wholes], moved
+    continuations = [np.concatenate([first.ids[boundary:start], rest]) for start, rest in rests]
+    return first.ids[:boundary], continuations, moved
 
 
 def _tokens_before(encoder: Encoder, whole: Prompt, join: int) -> int:

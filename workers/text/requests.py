@@ -1,6 +1,6 @@
 """What the ingress asks of the tokenizer service, and its answers."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from workers.messages.jobs import Ids, Question
@@ -31,6 +31,17 @@ class EncodeRequest:
 class QuestionText:
     prompt: str | Conversation | Ids
     choices: tuple[str | Ids, ...]
+    # Goes on from the text or the last message, so that many questions can hold one `prompt`.
+    ending: str = ""
+
+    def whole_prompt(self) -> str | Conversation | Ids:
+        if isinstance(self.prompt, str):
+            return self.prompt + self.ending
+        if isinstance(self.prompt, Conversation) and self.ending:
+            *earlier, last = self.prompt.messages
+            last = last | {"content": last["content"] + self.ending}
+            return replace(self.prompt, messages=(*earlier, last))
+        return self.prompt
 
 
 @dataclass(frozen=True)
@@ -40,12 +51,18 @@ class JoinRequest:
     special_tokens: bool | None = None  # by default, added to text but not to a conversation
     terminator: str = ""
     require_eos: bool = False
+    most_ids: int | None = None  # the answer ends with the question that brings it to this many
+    repeated_tokens: int = 0  # known beforehand to be in the contexts, which repeat one text
 
 
 @dataclass(frozen=True)
 class JoinedQuestion:
     question: Question
     prompt_tail: str  # prompt text that is scored as part of every choice
+
+    @property
+    def tokens(self) -> int:
+        return len(self.question.context) + sum(map(len, self.question.choices))
 
 
 @dataclass(frozen=True)

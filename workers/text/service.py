@@ -19,6 +19,7 @@ from workers.text.requests import (
     QuestionText,
     TokenizerInfo,
 )
+from workers.text.series import PromptSeries
 
 
 class TextService:
@@ -52,7 +53,13 @@ class TextService:
         return prompts
 
     def join(self, request: JoinRequest) -> list[JoinedQuestion]:
-        return [self._join_question(question, request) for question in request.questions]
+        prompts, answer, ids = PromptSeries(self._encoder), [], 0
+        for question in request.questions:
+            answer.append(joined := self._join_question(question, request, prompts))
+            ids += joined.tokens
+            if request.most_ids is not None and ids >= request.most_ids:
+                break
+        return answer
 
     def _text(self, source: str | Conversation, param: str, max_chars: int, must_fit: bool) -> str:
         text = source if isinstance(source, str) else self._template.render(source)
@@ -89,8 +96,10 @@ class TextService:
             )
         return np.array([self._encoder.start_id], np.int64)
 
-    def _join_question(self, question: QuestionText, request: JoinRequest) -> JoinedQuestion:
-        source, is_chat = question.prompt, isinstance(question.prompt, Conversation)
+    def _join_question(
+        self, question: QuestionText, request: JoinRequest, prompts: PromptSeries
+    ) -> JoinedQuestion:
+        source, is_chat = question.whole_prompt(), isinstance(question.prompt, Conversation)
         param = "messages" if is_chat else "prompt"
         special = not is_chat if request.special_tokens is None else request.special_tokens
         texts = [
@@ -102,9 +111,7 @@ class TextService:
             prompt = Prompt(source)
         else:
             text = self._text(source, param, request.max_chars, must_fit=True)
-            [prompt] = self._encoder.encode(
-                [text], special_tokens=special, offsets=True, closed=False
-            )
+            prompt = prompts.encode(text, special)
         if len(prompt.ids) > self.info.window:
             raise too_long(len(prompt.ids), self.info.window, param)
 

@@ -25,7 +25,7 @@ from serve_app.api.pipeline.entries import MINUS_INFINITY, EntryWriter, Json
 from serve_app.api.pipeline.offload import off_loop_if_large
 from serve_app.api.pipeline.service import ServedModel, Service
 from workers.messages.errors import RequestError
-from workers.messages.jobs import ChoicesJob, Search
+from workers.messages.jobs import ChoicesJob, Ids, Search
 from workers.text.decoding import decode_prompt
 from workers.text.requests import JoinRequest, QuestionText
 
@@ -77,9 +77,10 @@ async def compare(body: ChoicesRequest, service: Service) -> Json:
     if body.choices is not None:
         _check_choices(body.choices, model, service)
     items: Sequence[QuestionFields] = body.items or [body]
+    inherited = tuple(body.choices or ())
     questions = await off_loop_if_large(
         10 * sum(len(item.choices or ()) for item in items),
-        lambda: tuple(_question(item, body, model, service) for item in items),
+        lambda: tuple(_question(item, inherited, body, model, service) for item in items),
     )
     views = await body.raw_views(body.top_logprobs, body.top_p, model, service)
     max_nodes = min(512, settings.max_search_nodes) if body.max_nodes is None else body.max_nodes
@@ -102,7 +103,7 @@ async def compare(body: ChoicesRequest, service: Service) -> Json:
     data = await render_each(
         range(len(scored)),
         lambda index: writer.result(index, questions[index], scored[index]),
-        sum(len(ids) for q in scored for ids in q.question.choices) * (10 + views.values_per_token),
+        sum(len(ids) for q in scored for ids in q.choices) * (10 + views.values_per_token),
     )
     return {
         "object": "list",
@@ -114,7 +115,11 @@ async def compare(body: ChoicesRequest, service: Service) -> Json:
 
 
 def _question(
-    item: QuestionFields, body: ChoicesRequest, model: ServedModel, service: Service
+    item: QuestionFields,
+    inherited: tuple[str | Ids, ...],
+    body: ChoicesRequest,
+    model: ServedModel,
+    service: Service,
 ) -> QuestionText:
     prompt: Source
     if item.prompt is not None and item.messages is None:
@@ -128,8 +133,9 @@ def _question(
     choices = item.choices or body.choices
     if choices is None:
         raise RequestError("`choices` is required.", "choices")
-    if choices is not body.choices:
-        _check_choices(choices, model, service)
+    if choices is body.choices:
+        return QuestionText(prompt, inherited)
+    _check_choices(choices, model, service)
     return QuestionText(prompt, tuple(choices))
 
 
@@ -168,12 +174,11 @@ class _ResultWriter:
         }
 
     def _lengths(self, scored: ScoredQuestion) -> list[int]:
-        question = scored.question
         if self.body.length_normalization == "byte":
-            spelled = (ids[: len(ids) - question.ends_with_eos] for ids in question.choices)
+            spelled = (ids[: len(ids) - scored.ends_with_eos] for ids in scored.choices)
             return [max(1, len(self.model.vocabulary.join(ids.tolist()))) for ids in spelled]
         by_token = self.body.length_normalization == "token"
-        return [len(ids) if by_token else 1 for ids in question.choices]
+        return [len(ids) if by_token else 1 for ids in scored.choices]
 
     def _choice(
         self, index: int, asked: QuestionText, scored: ScoredQuestion, logprob: float, share: float
@@ -212,7 +217,7 @@ class _ResultWriter:
             )
         # In sorted order, a prefix of any choice is also a prefix of the very next.
         join = self.model.vocabulary.join
-        spelled = sorted((join(ids.tolist()), at) for at, ids in enumerate(scored.question.choices))
+        spelled = sorted((join(ids.tolist()), at) for at, ids in enumerate(scored.choices))
         warnings += [
             f"Choice {shorter} is a prefix of choice {longer}, so the events overlap; a "
             "`terminator` or `require_eos` separates them."

@@ -129,15 +129,18 @@ async def decide(body: DecisionRequest, service: Service) -> Json:
     model, settings = service.model(body.model), service.settings
     check_limit(len(body.questions), settings.max_prompts, "questions", "questions")
     is_chat = model.tokenizer.chat_template is not None
-    turns = [{"role": message.role, "content": message.content} for message in body.input]
+    opening = _opening(body.input, is_chat)
     # Every question repeats the input, so an overlong one is refused before it is copied.
-    await resolve_prompts(
-        [_prompt(turns, "", is_chat)], model, service, "input", special_tokens=False
-    )
-    questions = tuple(_question(turns, question, is_chat, service) for question in body.questions)
+    alone = QuestionText(opening, (), _ending("", is_chat)).whole_prompt()
+    [given] = await resolve_prompts([alone], model, service, "input", special_tokens=False)
+    questions = tuple(_question(opening, question, is_chat, service) for question in body.questions)
     # An option is scored with its ending, so that one which begins another gains nothing by it.
     request = JoinRequest(
-        questions, settings.max_text_chars, terminator="" if is_chat else "\n", require_eos=is_chat
+        questions,
+        settings.max_text_chars,
+        terminator="" if is_chat else "\n",
+        require_eos=is_chat,
+        repeated_tokens=len(given.ids) * len(questions),
     )
     scored = await score_questions(request, ChoicesJob((), Views(), salt=body.salt), model, service)
     asked, cached = token_counts(scored)
@@ -159,7 +162,7 @@ async def decide(body: DecisionRequest, service: Service) -> Json:
 
 
 def _question(
-    turns: list[dict[str, str]], question: Question, is_chat: bool, service: Service
+    opening: str | Conversation, question: Question, is_chat: bool, service: Service
 ) -> QuestionText:
     options = question.options()
     texts = [text for text, _ in options]
@@ -169,13 +172,19 @@ def _question(
     listing = "\n".join(f"- {text}: {about}" if about else f"- {text}" for text, about in options)
     wording = f"{question.instructions}\nAnswer with exactly one of these options:\n{listing}"
     choices = tuple(text if is_chat else f" {text}" for text in texts)
-    return QuestionText(_prompt(turns, wording, is_chat), choices)
+    return QuestionText(opening, choices, _ending(wording, is_chat))
 
 
-def _prompt(turns: list[dict[str, str]], wording: str, is_chat: bool) -> str | Conversation:
+def _opening(messages: list[InputMessage], is_chat: bool) -> str | Conversation:
     """The input comes first, so that all questions share its computation."""
     if not is_chat:
-        return "\n\n".join([*(turn["content"] for turn in turns), wording]) + "\nAnswer:"
+        return "".join(f"{message.content}\n\n" for message in messages)
+    turns = [{"role": message.role, "content": message.content} for message in messages]
     if turns[-1]["role"] == "user":  # many templates insist that roles alternate
-        turns, wording = turns[:-1], f"{turns[-1]['content']}\n\n{wording}"
-    return Conversation((*turns, {"role": "user", "content": wording}))
+        turns[-1]["content"] += "\n\n"
+        return Conversation(tuple(turns))
+    return Conversation((*turns, {"role": "user", "content": ""}))
+
+
+def _ending(wording: str, is_chat: bool) -> str:
+    return wording if is_chat else f"{wording}\nAnswer:"

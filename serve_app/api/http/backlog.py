@@ -1,12 +1,14 @@
 """The bounds on unfinished work, beyond which a request gets 429.
 
 Requests are counted before their body is read. Tokens are known only once a job exists, so they
-are counted on its way to the engine, where its cost is also measured.
+are counted on its way to the engine, where its cost is also measured. Tokens that a request is
+known to repeat count already while it is tokenised, so that others are refused before they make
+such copies too.
 """
 
 import time
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, contextmanager
 
 from serve_app.api.http.metrics import Metrics
 from serve_app.api.http.request_log import current_request
@@ -53,15 +55,13 @@ class MeteredWorkers:
         return await self._workers.encode(request)
 
     async def join(self, request: JoinRequest) -> list[JoinedQuestion]:
-        self._check_room()
-        return await self._workers.join(request)
+        with self._holding(request.repeated_tokens):
+            return await self._workers.join(request)
 
     async def run(self, job: Job) -> AsyncGenerator[list[Report], None]:
-        self._check_room()
         tokens, computed = _given_tokens(job), 0
         awaits_first_token = not isinstance(job, ChoicesJob) and job.stream
-        self._tokens += tokens
-        try:
+        with self._holding(tokens):
             async with aclosing(self._workers.run(job)) as batches:
                 async for reports in batches:
                     if awaits_first_token:
@@ -69,14 +69,22 @@ class MeteredWorkers:
                         awaits_first_token = False
                     computed += sum([report.computed for report in reports])
                     yield reports
-        finally:
-            self._tokens -= tokens
         self._asked.inc(tokens)
         self._cached.inc(max(0, tokens - computed))
 
+    @contextmanager
+    def _holding(self, tokens: int) -> Iterator[None]:
+        self._check_room()
+        current_request().is_admitted |= tokens > 0
+        self._tokens += tokens
+        try:
+            yield
+        finally:
+            self._tokens -= tokens
+
     def _check_room(self) -> None:
         # The newcomer's own size does not count, or a large job could be refused for ever.
-        if self._tokens >= self._limit:
+        if self._tokens >= self._limit and not current_request().is_admitted:
             raise _full(f"{self._limit} tokens")
 
 

@@ -23,6 +23,7 @@ class RequestRecord:
     route: str = "other"
     status: int = HUNG_UP  # a stream that ends in an error event takes that error's status
     began: float = field(default_factory=time.monotonic)
+    is_admitted: bool = False  # its tokens have been counted in the backlog
 
 
 _current: ContextVar[RequestRecord] = ContextVar("request")

@@ -1,5 +1,6 @@
 """Scores questions' choices, for `/v1/choices` and `/v1/decisions`."""
 
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -11,7 +12,7 @@ from serve_app.api.pipeline.entries import MINUS_INFINITY
 from serve_app.api.pipeline.generation import check_reply_size
 from serve_app.api.pipeline.service import ServedModel, Service
 from workers.messages.errors import RequestError
-from workers.messages.jobs import ChoicesJob, Question
+from workers.messages.jobs import ChoicesJob, Ids, Question
 from workers.messages.reports import Report, Scores
 from workers.text.requests import JoinedQuestion, JoinRequest, QuestionText
 
@@ -21,7 +22,9 @@ _CHOICES_PER_CALL = 4096
 
 @dataclass(frozen=True)
 class ScoredQuestion:
-    question: Question
+    tokens: int  # of its context and its choices
+    choices: tuple[Ids, ...]
+    ends_with_eos: bool
     prompt_tail: str
     reports: list[Report]  # one per choice
 
@@ -52,7 +55,7 @@ def shares(logprobs: NDArray[np.float64]) -> NDArray[np.float64]:
 
 def token_counts(questions: list[ScoredQuestion]) -> tuple[int, int]:
     """The tokens of all prompts (each once) and choices, and how many were not computed."""
-    asked = sum(len(q.question.context) + sum(map(len, q.question.choices)) for q in questions)
+    asked = sum(question.tokens for question in questions)
     computed = sum(report.computed for question in questions for report in question.reports)
     return asked, max(0, asked - computed)
 
@@ -60,29 +63,55 @@ def token_counts(questions: list[ScoredQuestion]) -> tuple[int, int]:
 async def score_questions(
     request: JoinRequest, template: ChoicesJob, model: ServedModel, service: Service
 ) -> list[ScoredQuestion]:
-    per_token = template.views.values_per_token
+    async with aclosing(_rounds(request, template, model, service)) as rounds:
+        return [scored async for joined in rounds for scored in await _run(joined, template, model)]
+
+
+async def _rounds(
+    request: JoinRequest, template: ChoicesJob, model: ServedModel, service: Service
+) -> AsyncGenerator[list[JoinedQuestion], None]:
+    """The tokenised questions: all at once, unless their ids would take more memory than a body
+    may. What questions inherit can make a small body into any number of ids."""
+    per_token, most_ids = template.views.values_per_token, service.settings.max_body_bytes // 8
     check_reply_size(per_token * sum(len(q.choices) for q in request.questions), service, "choices")
-    joined: list[JoinedQuestion] = []
-    values = 0
-    for part in _parts(request.questions):
-        for question in await model.workers.join(replace(request, questions=part)):
-            _check_choices(question.question, template, model)
-            values += per_token * sum(map(len, question.question.choices))
-            joined.append(question)
-        check_reply_size(values, service, "choices")
+    waiting, values = request.questions, 0
+    while waiting:
+        joined: list[JoinedQuestion] = []
+        room = max(1, most_ids)
+        while waiting and room > 0:
+            part = replace(request, questions=_first_part(waiting), most_ids=room)
+            for question in (answer := await model.workers.join(part)):
+                _check_choices(question.question, template, model)
+                values += per_token * sum(map(len, question.question.choices))
+                room -= question.tokens
+            check_reply_size(values, service, "choices")
+            joined += answer
+            waiting = waiting[len(answer) :]
+        yield joined
+
+
+def _first_part(questions: tuple[QuestionText, ...]) -> tuple[QuestionText, ...]:
+    choices = np.cumsum([len(question.choices) for question in questions])
+    return questions[: max(1, int(np.searchsorted(choices, _CHOICES_PER_CALL, side="right")))]
+
+
+async def _run(
+    joined: list[JoinedQuestion], template: ChoicesJob, model: ServedModel
+) -> list[ScoredQuestion]:
     job = replace(template, questions=tuple(question.question for question in joined))
     async with aclosing(model.workers.run(job)) as batches:
         reports = [report async for batch in batches for report in batch]
     in_order = iter(sorted(reports, key=lambda report: report.index))
     return [
-        ScoredQuestion(q.question, q.prompt_tail, list(islice(in_order, len(q.question.choices))))
+        ScoredQuestion(
+            q.tokens,
+            q.question.choices,
+            q.question.ends_with_eos,
+            q.prompt_tail,
+            list(islice(in_order, len(q.question.choices))),
+        )
         for q in joined
     ]
-
-
-def _parts(questions: tuple[QuestionText, ...]) -> list[tuple[QuestionText, ...]]:
-    size = max(1, _CHOICES_PER_CALL // max(len(question.choices) for question in questions))
-    return [questions[start : start + size] for start in range(0, len(questions), size)]
 
 
 def _check_choices(question: Question, template: ChoicesJob, model: ServedModel) -> None:
