@@ -46,6 +46,10 @@ def fetch(options: ModelOptions, *, weights: bool) -> Path:
     return folder
 
 
+def commit_of(folder: Path) -> str | None:
+    return folder.name if folder.parent.name == "snapshots" else None
+
+
 def _download(options: ModelOptions, patterns: list[str]) -> Path:
     try:
         return Path(
@@ -85,9 +89,8 @@ def open_checkpoint(options: ModelOptions, *, weights: bool) -> Checkpoint:
         raise StartupError(f"{options.model!r} is not a language model.")
     if (kind := _other_kind(config)) is not None:
         raise StartupError(f"{options.model!r} is {kind}; only causal language models are served.")
-    commit = folder.name if folder.parent.name == "snapshots" else None
     vocab_size = getattr(text_config, "unpadded_vocab_size", None) or text_config.vocab_size
-    return Checkpoint(folder, commit, config, _window(text_config, options), vocab_size)
+    return Checkpoint(folder, commit_of(folder), config, _window(text_config, options), vocab_size)
 
 
 def _other_kind(config: Any) -> str | None:

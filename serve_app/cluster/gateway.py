@@ -12,9 +12,11 @@ from ray.exceptions import ObjectLostError, RayActorError, RayTaskError, TaskCan
 from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
+from serve_app.cluster import private_ray
 from serve_app.dispatch.dispatcher import Attempts, Batches, Dispatcher, ReplicaLostError
 from serve_app.dispatch.placement import Ticket
 from serve_app.settings import ModelSettings
+from workers.deployments.pinning import FILES, TEMPLATE, Pins
 from workers.messages.errors import ENGINE_STOPPED, ENGINE_UNAVAILABLE, RequestError
 from workers.messages.identity import MODEL_CHANGED, identity
 from workers.messages.jobs import Job
@@ -26,6 +28,7 @@ Handle = DeploymentHandle[Any]
 
 _DEATHS = (RayActorError, ObjectLostError, TaskCancelledError, grpc.RpcError)
 _SURVEY_SECONDS = 5
+_UPDATE_POLL_SECONDS = 0.5
 
 
 class Gateway:
@@ -34,36 +37,46 @@ class Gateway:
         model: ModelSettings,
         tokenizer: Handle,
         engine: Handle,
+        pins: Pins,
         on_retry: Callable[[], None],
     ) -> None:
         # gRPC handles are the faster kind, but unusable under their default cap of 4 MiB a message.
         cap = int(os.environ.get("RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH", 0))
-        by_reference = cap < 1 << 30
-        transport: dict[str, Any] = {"_by_reference": by_reference}
-        if not by_reference:  # messages are plain data, which needs none of cloudpickle's slow care
+        over_grpc = cap >= 1 << 30
+        transport = private_ray.transport(over_grpc=over_grpc)
+        if over_grpc:  # messages are plain data, which needs none of cloudpickle's slow care
             transport |= {"request_serialization": "pickle", "response_serialization": "pickle"}
         self._tokenizer: Any = tokenizer.options(**transport)
         self._engine: Any = engine.options(**transport)
         self._encode, self._join = self._tokenizer.encode, self._tokenizer.join
         self._run = self._engine.options(method_name="run", stream=True)
-        self._identity = identity(model)
-        self._most_replicas = model.most_replicas
+        self._model = model
+        self._pins = pins
         self._on_retry = on_retry
 
     async def connect(self) -> tuple[TokenizerInfo, EngineInfo]:
         """Comes before any other call. During an update it waits for the new model's replicas."""
+        while not ((files := self._pins.get(FILES)) and (template := self._pins.get(TEMPLATE))):
+            await self._call(self._tokenizer.describe, None)  # raises if none will ever start
+            await asyncio.sleep(_UPDATE_POLL_SECONDS)
+        self._tokenizer_identity = identity(self._model, files, template)
+        self._engine_identity = identity(self._model, files)
         tokenizer, engine = await asyncio.gather(
-            self._describe(self._tokenizer), self._describe(self._engine)
+            self._describe(self._tokenizer, self._tokenizer_identity),
+            self._describe(self._engine, self._engine_identity),
         )
-        self._dispatcher = Dispatcher(self._send, self._most_replicas, engine.slots, self._on_retry)
+        replicas = self._model.most_replicas
+        self._dispatcher = Dispatcher(self._send, replicas, engine.slots, self._on_retry)
         return tokenizer, engine
 
     async def encode(self, request: EncodeRequest) -> list[Prompt]:
-        prompts: list[Prompt] = await self._call(self._encode, request)
+        prompts: list[Prompt] = await self._call(self._encode, request, self._tokenizer_identity)
         return prompts
 
     async def join(self, request: JoinRequest) -> list[JoinedQuestion]:
-        questions: list[JoinedQuestion] = await self._call(self._join, request)
+        questions: list[JoinedQuestion] = await self._call(
+            self._join, request, self._tokenizer_identity
+        )
         return questions
 
     def run(self, job: Job) -> Batches:
@@ -72,19 +85,19 @@ class Gateway:
     async def states(self) -> list[ReplicaState]:
         return await survey(self._engine, "state")
 
-    async def _describe(self, deployment: Any) -> Any:
+    async def _describe(self, deployment: Any, meant: str) -> Any:
         while True:
             try:
-                return await self._call(deployment.describe)
+                return await self._call(deployment.describe, meant)
             except RequestError as error:
                 if error.code != MODEL_CHANGED:
                     raise
-            await asyncio.sleep(0.5)
+            await asyncio.sleep(_UPDATE_POLL_SECONDS)
 
     async def _call(self, method: Any, *arguments: object) -> Any:
         attempts = Attempts(self._on_retry)
         while True:
-            response = _apart(method.remote, *arguments, self._identity)
+            response = _apart(method.remote, *arguments)
             try:
                 answer = await response
             except BaseException as error:
@@ -97,7 +110,7 @@ class Gateway:
 
     async def _send(self, job: Job, ticket: Ticket | None) -> Batches:
         routing = {} if ticket is None else {"ticket": ticket}
-        response = _apart(self._run.remote, job, self._identity, **routing)
+        response = _apart(self._run.remote, job, self._engine_identity, **routing)
         try:
             async for reports in response:
                 if isinstance(reports, RequestError):
@@ -112,7 +125,7 @@ async def survey(deployment: Handle, method: str) -> list[Any]:
     """The answers of the replicas that run now. Nothing is queued, so none is started for it."""
     try:
         # The public `results_async` has one time limit, and drops every answer if one is late.
-        calls = await deployment.broadcast(method)._fetch_replica_results_async()
+        calls = await private_ray.replica_calls(deployment.broadcast(method))
     except DeploymentUnavailableError:
         return []
     waits = [asyncio.wait_for(call.get_async(), _SURVEY_SECONDS) for call in calls]
@@ -131,9 +144,8 @@ def _cancel(response: Any) -> None:
     with contextlib.suppress(Exception):
         response.cancel()
         # Serve misses a call that was assigned in this turn of the loop; it would stay open.
-        assignment = response._replica_result_future
-        if assignment.done() and not assignment.cancelled():
-            assignment.result().cancel()
+        if (call := private_ray.assigned_call(response)) is not None:
+            call.cancel()
 
 
 def _as_loss(error: BaseException) -> ReplicaLostError:

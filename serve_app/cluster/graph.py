@@ -1,5 +1,6 @@
 """The Serve application: one ingress, and for each model a tokenizer service and an engine."""
 
+import uuid
 import warnings
 from typing import Any
 
@@ -7,9 +8,11 @@ import ray
 from ray import serve
 from ray.serve.config import AutoscalingConfig, AutoscalingPolicy
 
+from serve_app.cluster import private_ray
 from serve_app.cluster.ingress import Ingress
 from serve_app.settings import ModelSettings, Settings
 from workers.deployments.engine_replica import EngineReplica
+from workers.deployments.pinning import Pins
 from workers.deployments.tensor_parallel import deployment_options
 from workers.deployments.tokenizer_service import TokenizerService
 
@@ -22,24 +25,31 @@ _NEW_BEFORE_OLD = {"max_surge_percent": 100}
 def build_graph(settings: Settings, start_attempts: int = 3) -> serve.Application:
     """After `start_attempts` failed replicas Serve gives up a deployment or an update."""
     common = _common_options(settings, start_attempts)
-    workers = {
-        model.name: (_tokenizer(place, model, common), _engine(place, model, common))
-        for place, model in enumerate(settings.models)
-    }
+    # The builder may not see the models' files, so it only names the place for their pins.
+    build = uuid.uuid4().hex
+    workers = {}
+    for place, model in enumerate(settings.models):
+        pins = Pins(private_ray.ClusterStore(), f"{build}/{place}")
+        tokenizer = _tokenizer(place, model, pins, common)
+        workers[model.name] = tokenizer, _engine(place, model, pins, common), pins
     options = _scaling(1, settings.max_ingress_replicas, _REQUESTS_PER_INGRESS) | _NEW_BEFORE_OLD
     # Only clients can retry what a dead ingress held, so it stays off nodes that come and go.
-    options["ray_actor_options"] = {"resources": {"node:__internal_head__": 0.001}}
+    options["ray_actor_options"] = {"resources": {private_ray.HEAD_NODE_RESOURCE: 0.001}}
     return _deployment(serve.ingress()(Ingress), "ingress", common, options).bind(settings, workers)
 
 
-def _tokenizer(place: int, model: ModelSettings, common: dict[str, Any]) -> serve.Application:
+def _tokenizer(
+    place: int, model: ModelSettings, pins: Pins, common: dict[str, Any]
+) -> serve.Application:
     options = _scaling(1, model.max_tokenizer_replicas, _REQUESTS_PER_TOKENIZER)
-    options |= _router("PlainRouter") | _NEW_BEFORE_OLD
+    options |= _router("PlainRouter") | _NEW_BEFORE_OLD | {"user_config": pins.scope}
     deployment = _deployment(TokenizerService, f"tokenizer-{place}", common, options)
-    return deployment.bind(model.options())
+    return deployment.bind(model.options(), pins)
 
 
-def _engine(place: int, model: ModelSettings, common: dict[str, Any]) -> serve.Application:
+def _engine(
+    place: int, model: ModelSettings, pins: Pins, common: dict[str, Any]
+) -> serve.Application:
     options = _scaling(
         model.min_replicas,
         model.most_replicas,
@@ -61,7 +71,7 @@ def _engine(place: int, model: ModelSettings, common: dict[str, Any]) -> serve.A
         options["ray_actor_options"] = {"num_gpus": model.gpu_share}
     for_replica = model.options() if on_gpu else model.options(device="cpu")
     deployment = _deployment(EngineReplica, f"engine-{place}", common, options)
-    return deployment.bind(for_replica, model.step_timeout)
+    return deployment.bind(for_replica, model.step_timeout, pins)
 
 
 def _router(name: str) -> dict[str, Any]:

@@ -2,19 +2,19 @@
 
 import asyncio
 import logging
-from typing import Any
 
 from prometheus_client.core import Metric
 from ray import serve
-from ray.serve.context import _get_global_client
 from starlette.types import ASGIApp
 
 from serve_app import web
 from serve_app.api.app import create_app
 from serve_app.api.http.metrics import Metrics, engine_series
 from serve_app.api.pipeline.service import ServedModel, Service
+from serve_app.cluster import private_ray
 from serve_app.cluster.gateway import Gateway, Handle, survey
 from serve_app.settings import Settings, exposure_warning
+from workers.deployments.pinning import Pins
 from workers.messages.reports import EngineInfo
 
 logger = logging.getLogger(__name__)
@@ -22,11 +22,10 @@ logger = logging.getLogger(__name__)
 
 class Ingress:
     async def __init__(  # type: ignore[misc]  # Serve awaits constructors
-        self, settings: Settings, workers: dict[str, tuple[Handle, Handle]]
+        self, settings: Settings, workers: dict[str, tuple[Handle, Handle, Pins]]
     ) -> None:
         _log_to_stderr()
-        client: Any = _get_global_client()
-        if warning := exposure_warning(client.http_config.host or "", settings):
+        if warning := exposure_warning(private_ray.http_host(), settings):
             logger.warning(warning)
         context = serve.get_replica_context()
         self._metrics = Metrics(context.replica_id.unique_id, self._collect_all)

@@ -16,7 +16,7 @@ from typing import Any, TextIO
 
 import psutil
 
-from serve_app.cluster import quiet_ray
+from serve_app.cluster import private_ray, quiet_ray
 from serve_app.settings import KEY_VARIABLE, ModelSettings, Settings, exposure_warning
 from workers.checkpoint import fetch
 from workers.messages.errors import StartupError
@@ -122,7 +122,7 @@ def _deploy(settings: Settings) -> list[str]:
     except RuntimeError as error:
         raise StartupError(_failure_reason(error)) from error
     # On Serve's own thread: a router on a loop that ends complains for as long as the server runs.
-    ingress._init(_run_router_in_separate_loop=True)
+    private_ray.route_on_own_thread(ingress)
     engines = ingress.describe.remote().result()
     ingress.shutdown()
     return [

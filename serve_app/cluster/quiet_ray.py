@@ -8,6 +8,8 @@ import os
 import secrets
 import sys
 
+from serve_app.cluster import private_ray
+
 QUIET_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # The only way to a loopback node address on Linux.
@@ -58,9 +60,4 @@ def prepare() -> None:
     os.environ.update({name: os.environ.get(name) or value for name, value in defaults.items()})
     # gRPC would send even loopback connections through a configured proxy.
     os.environ["no_grpc_proxy"] = "127.0.0.1,localhost"  # noqa: SIM112
-
-    from ray._private.node import Node
-
-    if not hasattr(Node, "start_api_server"):
-        raise RuntimeError("This version of Ray cannot be started quietly.")
-    Node.start_api_server = lambda *_, **__: None  # type: ignore[method-assign]
+    private_ray.disable_api_server()

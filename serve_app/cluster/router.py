@@ -8,8 +8,9 @@ import contextlib
 from typing import Any
 
 from ray.exceptions import ActorDiedError, ActorUnavailableError
-from ray.serve._private.request_router.pow_2_router import PowerOfTwoChoicesRequestRouter
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
+
+from serve_app.cluster import private_ray
 
 _WATCH_SECONDS = 2
 
@@ -24,7 +25,7 @@ class _EndsCallsToTheDead(RequestRouter):
 
     def update_replicas(self, replicas: list[RunningReplica]) -> None:
         for replica in set(self._present).difference(replicas):
-            watch = self._event_loop.create_task(_close_once_dead(replica))
+            watch = private_ray.router_loop(self).create_task(_close_once_dead(replica))
             self._watches.add(watch)
             watch.add_done_callback(self._watches.discard)
         self._present = list(replicas)
@@ -39,12 +40,10 @@ async def _close_once_dead(replica: RunningReplica) -> None:
                 await replica.get_queue_len(deadline_s=_WATCH_SECONDS)
             await asyncio.sleep(_WATCH_SECONDS)
     await asyncio.sleep(_WATCH_SECONDS)  # its last messages may be unread
-    channel: Any = replica._channel
-    if channel is not None:
-        await channel.close()
+    await private_ray.close_channel(replica)
 
 
-class PlainRouter(_EndsCallsToTheDead, PowerOfTwoChoicesRequestRouter):
+class PlainRouter(_EndsCallsToTheDead, private_ray.default_router()):  # type: ignore[misc]
     """Chooses as Serve does by default."""
 
 

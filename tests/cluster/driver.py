@@ -63,6 +63,9 @@ class Driver:
     def target(self, deployment):
         return self._deployment(deployment)["target_num_replicas"]
 
+    def message(self, deployment):
+        return self._deployment(deployment)["message"]
+
     def resources(self, deployment):
         return self._deployment(deployment)["required_resources"]
 

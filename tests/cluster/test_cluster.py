@@ -1,8 +1,11 @@
-"""One cluster of four nodes. The tests leave it as they found it, except the last three."""
+"""One cluster of four nodes. The tests leave it as they found it, except the last four."""
 
+import shutil
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 
+import httpx
 import psutil
 import pytest
 
@@ -18,8 +21,13 @@ PAIR, ELASTIC = "engine-0", "engine-1"
 
 
 @pytest.fixture(scope="module")
-def settings(tiny_folder):
-    common = {"model": tiny_folder, "cache_slots": 16384, "threads": 1}
+def folder(tiny_folder, tmp_path_factory):
+    return shutil.copytree(tiny_folder, tmp_path_factory.mktemp("cluster") / "model")
+
+
+@pytest.fixture(scope="module")
+def settings(folder):
+    common = {"model": str(folder), "cache_slots": 16384, "threads": 1}
     pair = {"served_model_name": "pair", "min_replicas": 2, "step_timeout": 8}
     elastic = {"served_model_name": "elastic", "min_replicas": 0, "max_replicas": 2}
     elastic |= {"gpu_share": 0.5, "max_model_len": 255, "target_backlog_tokens": 4000}
@@ -250,3 +258,25 @@ def test_an_update_drains_streams_and_fails_no_request(cluster, pair, settings, 
         assert [stream.ending() for stream in streams] == ["length", "length"]
         wait_until(lambda: list(engines(pair, "slots").values()) == [8192], 300, "the new engine")
     assert [card["id"] for card in pair.http.get("/v1/models").json()["data"]] == ["pair"]
+
+
+def test_changed_files_are_refused_even_after_every_replica_is_lost(cluster, port, folder):
+    api, path = Api(f"http://127.0.0.1:{port}", "pair"), folder / "generation_config.json"
+    before, text = api.post(ROUTE, prompt="The", seed=1), path.read_text()
+    path.write_text('{"eos_token_id": 5}')
+    for name in ("ingress", "tokenizer-0", PAIR):
+        for replica in cluster.replicas(name).values():
+            with suppress(psutil.NoSuchProcess):
+                psutil.Process(replica["pid"]).kill()
+    refusal = "changed after the server started"
+    wait_until(lambda: refusal in cluster.message(PAIR), 300, "the engine's refusal")
+    path.write_text(text)
+
+    def is_up():
+        with suppress(httpx.TransportError):
+            return api.http.get("/health").status_code == 200
+
+    wait_until(is_up, 300, "the replacements")
+    after = api.post(ROUTE, prompt="The", seed=1)
+    for field in ("choices", "system_fingerprint"):
+        assert after[field] == before[field]

@@ -9,6 +9,7 @@ import pytest
 
 from tests.support.serving import held_steps
 from workers.deployments.engine_replica import EngineReplica
+from workers.deployments.pinning import FILES, TEMPLATE, Pins
 from workers.deployments.tokenizer_service import TokenizerService
 from workers.messages.identity import identity
 from workers.messages.jobs import GenerationJob
@@ -73,17 +74,21 @@ def test_a_job_between_two_samples_shows_in_the_next(replica):
 
 
 def test_calls_meant_for_another_model_are_refused(replica, options):
-    tokenizer, request = TokenizerService(options), EncodeRequest(("The",), "prompt", 100)
-    same = identity(options.model_copy(update={"cache_slots": 512, "device": "auto"}))
-    other = identity(options.model_copy(update={"revision": "next"}))
+    pins = Pins()
+    tokenizer, request = TokenizerService(options, pins), EncodeRequest(("The",), "prompt", 100)
+    same = options.model_copy(update={"cache_slots": 512, "device": "auto"})
+    other = options.model_copy(update={"revision": "next"})
 
-    async def codes(meant):
+    async def codes(options, files):
+        meant = identity(options, files)
         answers = [await replica.describe(meant), await last_answer(replica, meant)]
+        meant = identity(options, files, pins.get(TEMPLATE))
         answers += [await tokenizer.describe(meant), await tokenizer.encode(request, meant)]
         return {getattr(answer, "code", None) for answer in answers}
 
-    assert asyncio.run(codes(same)) == {None}
-    assert asyncio.run(codes(other)) == {"model_changed"}
+    assert asyncio.run(codes(same, pins.get(FILES))) == {None}
+    assert asyncio.run(codes(other, pins.get(FILES))) == {"model_changed"}
+    assert asyncio.run(codes(same, "other files")) == {"model_changed"}
 
 
 def test_a_model_s_own_code_runs_only_when_trusted(options, tmp_path, monkeypatch):

@@ -8,6 +8,7 @@ from contextlib import aclosing
 from typing import TYPE_CHECKING
 
 from workers.deployments.imports import lasting_imports
+from workers.deployments.pinning import Pins, load_pinned
 from workers.deployments.tensor_parallel import load_sharded_engine
 from workers.messages.errors import ENGINE_UNAVAILABLE, RequestError, engine_stopped
 from workers.messages.identity import identity, model_changed
@@ -20,12 +21,15 @@ if TYPE_CHECKING:
 
 
 class EngineReplica:
-    def __init__(self, options: ModelOptions, step_timeout: float = 300) -> None:
+    def __init__(
+        self, options: ModelOptions, step_timeout: float = 300, pins: Pins | None = None
+    ) -> None:
         # OpenMP keeps a team of threads for each thread that has used it, and a second team
         # slows the engine's own. This one ends with its thread.
         with ThreadPoolExecutor(1) as loader:
-            self._engine = loader.submit(_load, options).result()
-        self._identity = identity(options)
+            loading = loader.submit(load_pinned, _load, options, pins or Pins())
+            self._engine, files = loading.result()
+        self._identity = identity(options, files)
         self._step_timeout = step_timeout
         self._failure: str | None = None
         self._waits: set[asyncio.Timeout] = set()

@@ -2,9 +2,11 @@
 
 import asyncio
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TypeVar
 
 from workers.deployments.imports import lasting_imports
+from workers.deployments.pinning import FILES, TEMPLATE, Pins, load_pinned, pin_template
 from workers.messages.errors import RequestError
 from workers.messages.identity import identity, model_changed
 from workers.messages.options import ModelOptions
@@ -16,13 +18,22 @@ Answer = TypeVar("Answer")
 
 
 class TokenizerService:
-    def __init__(self, options: ModelOptions) -> None:
+    def __init__(self, options: ModelOptions, pins: Pins | None = None) -> None:
         # Imported here, so that whoever only builds the graph does not load transformers.
         with lasting_imports():
             from workers.text.service import TextService
 
-        self._text = TextService(options)
-        self._identity = identity(options)
+        self._pins = pins or Pins()
+        self._text, self._files = load_pinned(TextService, options, self._pins)
+        self._template = pin_template(self._text.info.chat_template, options, self._pins)
+        self._identity = identity(options, self._files, self._template)
+
+    async def reconfigure(self, scope: str) -> None:
+        """Serve can keep a replica across builds, as when a failed update is taken back. The new
+        build then goes on with this replica's files."""
+        pins = replace(self._pins, scope=scope)
+        pins.setdefault(FILES, self._files)
+        pins.setdefault(TEMPLATE, self._template)
 
     async def describe(self, meant: str | None = None) -> TokenizerInfo | RequestError:
         return self._text.info if meant in (None, self._identity) else model_changed()

@@ -1,7 +1,8 @@
 """Keeps two models apart while an update replaces one by the other.
 
 Old and new replicas then stand behind one handle, and ids from one model's tokenizer would get
-plausible, wrong numbers from the other's engine. So each call says which model it means.
+plausible, wrong numbers from the other's engine. So each call says which model it means:
+its options, and what its files held.
 """
 
 import hashlib
@@ -12,13 +13,14 @@ from workers.messages.options import ModelOptions
 MODEL_CHANGED = "model_changed"
 
 
-def identity(options: ModelOptions) -> str:
+def identity(options: ModelOptions, *contents: str) -> str:
     facts = (
         options.model,
         options.revision,
         options.dtype,
         options.max_model_len,
         options.chat_template,
+        *contents,
     )
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
