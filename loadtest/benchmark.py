@@ -1,10 +1,12 @@
-"""Time an OpenAI-style server on made-up text.
+"""Time an OpenAI-style server, alone or in turns with a peer.
 
     python -m loadtest.benchmark --url http://127.0.0.1:8000 [--only fewshot chat]
+    python -m loadtest.benchmark --peer URL --seed 1 2 3 --arc FILE --wikitext FILE
 
-Scoring workloads send what lm-evaluation-harness sends. A seed is cold only once per server
-start, so the default is a new one. `growth-cache` counts on a server that has just started and
-whose cache holds 25,000 tokens; it therefore runs first.
+The text is made up, unless --arc and --wikitext name public data. Scoring workloads send what
+lm-evaluation-harness sends. A seed is cold only once per server start, so the default is a new
+one. `growth-cache` counts on a server that has just started and whose cache holds 25,000 tokens;
+it therefore runs first, and suits one seed only.
 """
 
 import argparse
@@ -13,175 +15,46 @@ import json
 import secrets
 import statistics
 import sys
-import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from random import Random
 from typing import Any
 
 import httpx
-import orjson
 
-from loadtest import text, wire
+from loadtest import corpora, wire
+from loadtest.workloads import WORKLOADS, Bench, Figures
 
-CACHED_TOKENS, CACHED_REQUESTS = 200, 300
-_BATCH, _CONCURRENT = 16, 4
-_SHORT_TOKENS = 32
-
-Prompts = list[list[int]]
-Figures = dict[str, float]
-
-
-def connect(url: str) -> httpx.AsyncClient:
-    base = url.rstrip("/").removesuffix("/v1")
-    return httpx.AsyncClient(base_url=base, headers=wire.headers(), timeout=3600, trust_env=False)
-
-
-async def cached_latency(
-    http: httpx.AsyncClient, model: str, prompt: list[int], requests: int
-) -> Figures:
-    """One prompt over and over, on one connection. A fifth as many come first, untimed."""
-    body, times = orjson.dumps(wire.scoring_request(model, [prompt])), []
-    for _ in range(requests + requests // 5 + 1):
-        began = time.perf_counter()
-        response = await http.post("/v1/completions", content=body)
-        times.append(1000 * (time.perf_counter() - began))
-        response.raise_for_status()
-    timed = sorted(times[-requests:])
-    return {"median_ms": statistics.median(timed), "p90_ms": timed[len(timed) * 9 // 10]}
+_PEER_KEY_VARIABLE = "PEER_API_KEY"
 
 
 @dataclass(frozen=True)
-class Bench:
+class Server:
     http: httpx.AsyncClient
     model: str
     window: int
-    tokenizer: Any
-    random: Random
-    scale: float
-
-    async def fewshot(self) -> Figures:
-        """One header of ten examples before every question."""
-        header = text.solved_examples(self.random, 10)
-        return await self._score(self._questions([header] * self._scaled(48)))
-
-    async def choices(self) -> Figures:
-        """Five examples of its own before each question: only its four answers share them."""
-        headers = [text.solved_examples(self.random, 5) for _ in range(self._scaled(24))]
-        return await self._score(self._questions(headers))
-
-    async def perplexity(self) -> Figures:
-        passages = [text.sentences(self.random, 64) for _ in range(self._scaled(16))]
-        return await self._score([self._encode(passage)[-512:] for passage in passages])
-
-    async def chat(self, streams: int, alternatives: int) -> Figures:
-        async def converse() -> int:
-            return sum([await self._chat(alternatives) for _ in range(self._scaled(2))])
-
-        began = time.perf_counter()
-        tokens = await asyncio.gather(*(converse() for _ in range(streams)))
-        return _rate(sum(tokens), time.perf_counter() - began)
-
-    async def cached(self) -> Figures:
-        prompt = self._encode(text.sentences(self.random, 32))[-CACHED_TOKENS:]
-        await self._score([prompt])
-        return await cached_latency(self.http, self.model, prompt, self._scaled(CACHED_REQUESTS))
-
-    async def growth_prompts(self) -> Figures:
-        """Both sizes fill whole batches of a server, or the larger would look better for it."""
-        count = self._scaled(32)
-        return _growth(await self._probe(count, 3), await self._probe(10 * count, 1))
-
-    async def growth_cache(self) -> Figures:
-        """The probes' own prompts count towards how full the cache is."""
-        count, repeats = self._scaled(8), 5
-        probed, full = count * repeats, 8 * count
-        await self._score(self._unrelated(full - probed // 2))
-        before = await self._probe(count, repeats)
-        await self._score(self._unrelated(9 * full - probed))
-        return _growth(before, await self._probe(count, repeats))
-
-    async def warm_up(self) -> None:
-        await self._score(self._unrelated(2))
-
-    def _scaled(self, count: int) -> int:
-        return max(1, round(count * self.scale))
-
-    def _encode(self, passage: str) -> list[int]:
-        """Cut from the left to fit the window, as the harness does."""
-        ids: list[int] = self.tokenizer.encode(passage, add_special_tokens=False, verbose=False)
-        return ids[-(self.window - 1) :]
-
-    def _questions(self, headers: list[str]) -> Prompts:
-        asked = [(header, *text.question(self.random)) for header in headers]
-        return [
-            self._encode(header + context + answer)
-            for header, context, answers in asked
-            for answer in answers
-        ]
-
-    def _unrelated(self, count: int) -> Prompts:
-        """Random ids: sentences would share more of their openings the more there are."""
-        vocabulary = range(self.tokenizer.vocab_size)
-        return [self.random.choices(vocabulary, k=_SHORT_TOKENS) for _ in range(count)]
-
-    async def _probe(self, prompts: int, repeats: int) -> float:
-        """The median milliseconds per token of requests with this many new prompts."""
-        runs = [await self._score(self._unrelated(prompts), prompts) for _ in range(repeats)]
-        return statistics.median(1000 / run["tokens_per_second"] for run in runs)
-
-    async def _score(self, prompts: Prompts, batch_size: int = _BATCH) -> Figures:
-        places = asyncio.Semaphore(_CONCURRENT)
-
-        async def send(batch: Prompts) -> bytes:
-            async with places:
-                body = orjson.dumps(wire.scoring_request(self.model, batch))
-                response = await self.http.post("/v1/completions", content=body)
-            return response.raise_for_status().content
-
-        batches = [prompts[at : at + batch_size] for at in range(0, len(prompts), batch_size)]
-        began = time.perf_counter()
-        replies = await asyncio.gather(*map(send, batches))
-        seconds = time.perf_counter() - began
-        for reply, batch in zip(replies, batches, strict=True):
-            wire.check_scores(reply, batch)
-        return _rate(sum(map(len, prompts)), seconds)
-
-    async def _chat(self, alternatives: int) -> int:
-        content = f"Go on with this story. {text.sentences(self.random, 2)}"
-        body = wire.chat_request(self.model, content, max(4, self._scaled(64)), alternatives)
-        stream, rest = wire.ChatStream(alternatives), b""
-        async with self.http.stream("POST", "/v1/chat/completions", json=body) as response:
-            if response.is_error:
-                await response.aread()
-            async for data in response.raise_for_status().aiter_bytes():
-                *lines, rest = (rest + data).split(b"\n")
-                for line in lines:
-                    stream.read(line.removesuffix(b"\r"))
-        return stream.close()
 
 
-def _rate(tokens: int, seconds: float) -> Figures:
-    return {"tokens": tokens, "seconds": seconds, "tokens_per_second": tokens / seconds}
+async def connect(
+    cleanup: AsyncExitStack, url: str, key_variable: str = wire.KEY_VARIABLE
+) -> httpx.AsyncClient:
+    base, headers = url.rstrip("/").removesuffix("/v1"), wire.headers(key_variable)
+    http = httpx.AsyncClient(base_url=base, headers=headers, timeout=3600, trust_env=False)
+    return await cleanup.enter_async_context(http)
 
 
-def _growth(small: float, large: float) -> Figures:
-    return {"ms_per_token": small, "ms_per_token_at_10x": large, "ratio": large / small}
+async def find_model(http: httpx.AsyncClient, model: str | None = None) -> Server:
+    """By default the server's first."""
+    cards = (await http.get("/v1/models")).raise_for_status().json()["data"]
+    name = model or cards[0]["id"]
+    window = next((card.get("max_model_len") for card in cards if card["id"] == name), None)
+    return Server(http, name, window or 2048)
 
 
-WORKLOADS: dict[str, Callable[[Bench], Awaitable[Figures]]] = {
-    "growth-cache": Bench.growth_cache,
-    "growth-prompts": Bench.growth_prompts,
-    "fewshot": Bench.fewshot,
-    "choices": Bench.choices,
-    "perplexity": Bench.perplexity,
-    "chat": partial(Bench.chat, streams=16, alternatives=20),
-    "chat-plain": partial(Bench.chat, streams=16, alternatives=0),
-    "chat-single": partial(Bench.chat, streams=1, alternatives=20),
-    "cached": Bench.cached,
-}
+def medians(runs: list[Figures]) -> Figures:
+    return {key: statistics.median(run[key] for run in runs) for key in runs[0]}
 
 
 def describe(name: str, figures: Figures) -> str:
@@ -189,25 +62,63 @@ def describe(name: str, figures: Figures) -> str:
     return f"{name:15}{', '.join(values)}"
 
 
-async def _measure(options: argparse.Namespace) -> dict[str, Figures]:
+def speed_ratio(own: list[Figures], peer: list[Figures]) -> Figures | None:
+    """Over the seeds, how many times as fast as the peer. The growth workloads have no speed."""
+    if "ratio" in own[0]:
+        return None
+    ratios = [_speed(ours) / _speed(theirs) for ours, theirs in zip(own, peer, strict=True)]
+    return {"median": statistics.median(ratios), "lowest": min(ratios), "highest": max(ratios)}
+
+
+def _speed(figures: Figures) -> float:
+    return 1 / figures["median_ms"] if "median_ms" in figures else figures["tokens_per_second"]
+
+
+def _report(name: str, own: list[Figures], peer: list[Figures] | None = None) -> dict[str, Any]:
+    """Prints a workload's medians, and returns its entry for --json."""
+    print(describe(name, medians(own)), flush=True)
+    entry: dict[str, Any] = medians(own) | ({"runs": own} if len(own) > 1 else {})
+    if peer is not None:
+        entry["peer"] = _report("  peer", peer)
+        if ratio := speed_ratio(own, peer):
+            entry["speed_over_peer"] = ratio
+            line = "{median:.2f}x ({lowest:.2f} to {highest:.2f})".format_map(ratio)
+            print(f"  speed over peer: {line}", flush=True)
+    return entry
+
+
+async def _measure(options: argparse.Namespace) -> dict[str, dict[str, Any]]:
     from transformers import AutoTokenizer  # slow to import, and `empty_serve` needs none
 
+    arc = options.arc and corpora.read_arc(options.arc)
+    wikitext = options.wikitext and corpora.read_text(options.wikitext)
     results = {}
-    async with connect(options.url) as http:
-        cards = (await http.get("/v1/models")).raise_for_status().json()["data"]
-        model = options.model or cards[0]["id"]
-        window = next((c.get("max_model_len") for c in cards if c["id"] == model), None) or 2048
+    async with AsyncExitStack() as cleanup:
+        servers = [await find_model(await connect(cleanup, options.url), options.model)]
+        if options.peer:
+            peer = await connect(cleanup, options.peer, _PEER_KEY_VARIABLE)
+            servers.append(await find_model(peer, options.peer_model or options.model))
+        model, window = servers[0].model, min(server.window for server in servers)
         tokenizer = AutoTokenizer.from_pretrained(options.tokenizer or model)
-        print(f"{model}, seed {options.seed}, scale {options.scale:g}", flush=True)
+        seeds = " ".join(map(str, options.seed))
+        print(f"{model}, seed {seeds}, scale {options.scale:g}", flush=True)
 
-        def bench(name: str) -> Bench:
-            random = Random(f"{options.seed} {name}")  # a workload's text is its own
-            return Bench(http, model, window, tokenizer, random, options.scale)
+        def bench(server: Server, seed: int, name: str) -> Bench:
+            random = Random(f"{seed} {name}")  # a workload's text is its own, on either server
+            return Bench(
+                server.http, server.model, window, tokenizer, random, options.scale, arc, wikitext
+            )
 
-        await bench("warm-up").warm_up()
+        for server in servers:
+            await bench(server, options.seed[0], "warm-up").warm_up()
         for name in filter(options.only.__contains__, WORKLOADS):
-            results[name] = await WORKLOADS[name](bench(name))
-            print(describe(name, results[name]), flush=True)
+            runs: list[list[Figures]] = [[] for _ in servers]
+            turns = list(zip(servers, runs, strict=True))
+            for seed in options.seed:
+                for server, own in turns:
+                    own.append(await WORKLOADS[name](bench(server, seed, name)))
+                turns.reverse()  # a machine's speed drifts, so neither is always first
+            results[name] = _report(name, *runs)
     return results
 
 
@@ -223,16 +134,25 @@ def main(arguments: Sequence[str] | None = None) -> None:
     add("--model", help="default: the server's first")
     add("--tokenizer", help="Hugging Face id or folder (default: the model's name)")
     add("--only", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
-    add("--seed", type=int, default=secrets.randbelow(10**6))
+    add("--seed", type=int, nargs="+", default=[secrets.randbelow(10**6)], help="a run for each")
+    add("--peer", metavar="URL", help=f"a server to take turns with; key in ${_PEER_KEY_VARIABLE}")
+    add("--peer-model", help="default: --model, or else the peer's first")
+    add("--arc", type=Path, metavar="FILE", help="ARC-Easy as JSON lines, in llm-foundry's format")
+    add("--wikitext", type=Path, metavar="FILE", help="WikiText-2's test text")
     add("--scale", type=float, default=1, help="multiplies the size of every workload (1)")
     add("--json", type=Path, help="also write the figures here")
     options = parser.parse_args(arguments)
+    if len(set(options.seed)) < len(options.seed):
+        parser.error("a repeated --seed would be answered from the cache")
     try:
         results = asyncio.run(_measure(options))
+    except corpora.CorpusError as error:
+        sys.exit(str(error))
     except httpx.HTTPStatusError as error:
-        sys.exit(f"The server answered {error.response.status_code}: {error.response.text[:300]}")
+        response = error.response
+        sys.exit(f"{response.url} answered {response.status_code}: {response.text[:300]}")
     except httpx.TransportError as error:
-        sys.exit(f"No answer from {options.url}: {error!r}")
+        sys.exit(f"No answer from {error.request.url}: {error!r}")
     if options.json:
         options.json.write_text(json.dumps(results, indent=2) + "\n")
 

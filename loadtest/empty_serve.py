@@ -7,7 +7,6 @@ starts as it does for `logprobe serve`, and the benchmark's client takes the tim
 import argparse
 import asyncio
 import signal
-import statistics
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack
 from typing import Any
@@ -17,9 +16,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from loadtest import benchmark
+from loadtest import benchmark, workloads
 from loadtest.processes import free_port
-from serve_app.cluster import launcher, quiet_ray
+from serve_app.cluster import launcher, private_ray, quiet_ray
 
 _TURNS = 10  # a machine's speed drifts, and should do so for both servers alike
 
@@ -31,7 +30,8 @@ class Engine:
 
 class Ingress:
     def __init__(self, engine: Any) -> None:
-        self._run = engine.options(method_name="run", stream=True, _by_reference=False)
+        transport = private_ray.transport(over_grpc=True)
+        self._run = engine.options(method_name="run", stream=True, **transport)
 
     def __serve_build_asgi_app__(self) -> Starlette:
         return Starlette(routes=[Route("/v1/completions", self._complete, methods=["POST"])])
@@ -54,28 +54,25 @@ def _deploy() -> None:
     serve.run(serve.deployment(serve.ingress()(Ingress)).options(**options).bind(engine))
 
 
-async def _measure(port: int, requests: int, beside: str | None) -> dict[str, benchmark.Figures]:
-    prompt = list(range(1000, 1000 + benchmark.CACHED_TOKENS))
+async def _measure(port: int, requests: int, beside: str | None) -> dict[str, workloads.Figures]:
+    prompt = list(range(1000, 1000 + workloads.CACHED_TOKENS))
+    each = max(1, requests // _TURNS)
     async with AsyncExitStack() as cleanup:
-        empty = await cleanup.enter_async_context(benchmark.connect(f"http://127.0.0.1:{port}"))
-        if beside is None:
-            return {"empty": await benchmark.cached_latency(empty, "empty", prompt, requests)}
-        real = await cleanup.enter_async_context(benchmark.connect(beside))
-        model = (await real.get("/v1/models")).raise_for_status().json()["data"][0]["id"]
-        servers, each = {"empty": empty, "cached": real}, max(1, requests // _TURNS)
-        turns: dict[str, list[benchmark.Figures]] = {name: [] for name in servers}
+        servers = {"empty": await benchmark.connect(cleanup, f"http://127.0.0.1:{port}")}
+        model = "empty"
+        if beside is not None:
+            servers["cached"] = await benchmark.connect(cleanup, beside)
+            model = (await benchmark.find_model(servers["cached"])).model
+        turns: dict[str, list[workloads.Figures]] = {name: [] for name in servers}
         for _ in range(_TURNS):
             for name, http in servers.items():
-                turns[name].append(await benchmark.cached_latency(http, model, prompt, each))
-    return {
-        name: {key: statistics.median(turn[key] for turn in own) for key in own[0]}
-        for name, own in turns.items()
-    }
+                turns[name].append(await workloads.cached_latency(http, model, prompt, each))
+    return {name: benchmark.medians(own) for name, own in turns.items()}
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m loadtest.empty_serve", description=__doc__)
-    parser.add_argument("--requests", type=int, default=benchmark.CACHED_REQUESTS)
+    parser.add_argument("--requests", type=int, default=workloads.CACHED_REQUESTS)
     parser.add_argument("--beside", metavar="URL", help="time this server too, taking turns")
     options, port = parser.parse_args(arguments), free_port()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -84,7 +81,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         launcher._start_ray("127.0.0.1", port)
         _deploy()
-        results = asyncio.run(_measure(port, max(1, options.requests), options.beside))
+        results = asyncio.run(_measure(port, options.requests, options.beside))
         for name, figures in results.items():
             print(benchmark.describe(name, figures), flush=True)
     finally:

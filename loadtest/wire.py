@@ -9,6 +9,7 @@ from typing import Any
 import orjson
 
 Json = dict[str, Any]
+KEY_VARIABLE = "LOGPROBE_API_KEY"
 KINDS = ("chat", "scoring", "choices")  # of users in a load test
 
 
@@ -24,8 +25,8 @@ class StreamedError(Exception):
     """The server ended a stream with an error event."""
 
 
-def headers() -> dict[str, str]:
-    key = os.environ.get("LOGPROBE_API_KEY")
+def headers(key_variable: str = KEY_VARIABLE) -> dict[str, str]:
+    key = os.environ.get(key_variable)
     authorization = {"authorization": f"Bearer {key}"} if key else {}
     return {"content-type": "application/json"} | authorization
 
