@@ -3,7 +3,6 @@
 import ipaddress
 import os
 import secrets
-import shlex
 import signal
 import socketserver
 import sys
@@ -85,8 +84,7 @@ def test_the_terminal_shows_request_ids_and_nothing_else(embedded):
 
 
 def test_the_printed_request_works(embedded):
-    command = embedded.output.partition("Try:\n")[2].splitlines()[0]
-    _, url, _, header, _, body = shlex.split(command)
+    _, url, _, header, _, body = embedded.printed_request()
     headers = dict([header.replace("$LOGPROBE_API_KEY", KEY).split(": ")])
     reply = httpx.post(url, content=body, headers=headers, trust_env=False).json()
     assert reply["model"] == "it's tiny"

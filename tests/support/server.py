@@ -1,6 +1,7 @@
 """`logprobe serve` as users start it, in a process of its own."""
 
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -55,6 +56,10 @@ class Server:
             return text in self.output
 
         wait_until(seen, START_SECONDS, repr(text))
+
+    def printed_request(self):
+        """The words of the command that the launcher invites its user to try."""
+        return shlex.split(self.output.partition("Try:\n")[2].splitlines()[0])
 
     def descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True)
