@@ -109,6 +109,13 @@ def test_a_new_chat_starts_at_once_beside_a_bulk_request(runner, slots, max_sequ
     assert len(bench.reports(bulk)) < 20
 
 
+def test_requests_get_equal_parts_of_a_step(runner):
+    bench = Bench(runner, slots=8192, step_tokens=2048)
+    tasks = [bench.add(job(*random_prompts(30, 64, seed), top_k=1)) for seed in range(4)]
+    bench.step()
+    assert [len(bench.reports(task)) for task in tasks] == [8] * 4
+
+
 def test_cancelling_frees_the_work_and_the_slots(runner):
     bench = Bench(runner)
     task = bench.add(job(*random_prompts(3, 20), max_tokens=100))

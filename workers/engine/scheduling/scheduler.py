@@ -118,9 +118,13 @@ class Scheduler:
         return Batch(self.tree.step, feed, slots, 1, (Picks(feed.rows, rows=feed.rows),))
 
     def _share(self, plan: Plan, hungry: deque[Task], budget: int) -> None:
-        left = Allowance(budget, budget)
+        """In rounds: what some leave of their share is shared evenly between the others."""
+        left, turns, even = Allowance(budget, budget), 0, 0
         while hungry and left.tokens > 0 and left.rows > 0:
-            even = max(min(left.tokens, left.rows) // len(hungry), _SMALLEST_SHARE)
+            if not turns:
+                turns = len(hungry)
+                even = max(min(left.tokens, left.rows) // turns, _SMALLEST_SHARE)
+            turns -= 1
             granted = Allowance(min(even, left.tokens), min(even, left.rows))
             share = Allowance(granted.tokens, granted.rows)
             task = hungry.popleft()
