@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.bench import Bench, assert_reports_match, cpu_runner, job
+from tests.support.drawing import NeverTwice
 from tests.support.fake_gpu import staged
 from tests.support.models import tiny_model
 from tests.support.oracle import assert_close
@@ -21,27 +22,6 @@ SIZE, POISON = 6, 5
 LETTERS = Vocabulary(
     tuple(bytes([97 + token]) for token in range(SIZE)), frozenset(), frozenset(), False
 )
-
-
-class NeverTwice:
-    """Stands in for a grammar, whose mask depends on the token before."""
-
-    last = None
-
-    def deep_copy(self):
-        return copy.copy(self)
-
-    def compute_bitmask(self):
-        return bytes([sum(1 << token for token in range(SIZE) if token != self.last)])
-
-    def consume_token(self, token):
-        self.last = token
-        return True
-
-    def is_error(self):
-        return False
-
-    is_stopped = is_error
 
 
 @pytest.fixture(scope="module")
@@ -124,7 +104,7 @@ _ARRIVALS = st.tuples(
 def play(runner, arrivals, room, flush):
     bench, kept = Bench(runner, *room, vocabulary=LETTERS), []
     for each, has_grammar, steps, cancel in arrivals:
-        task = bench.add(each, NeverTwice() if has_grammar else None)
+        task = bench.add(each, NeverTwice(SIZE) if has_grammar else None)
         for _ in range(steps):
             bench.step(flush)
         if cancel:

@@ -7,8 +7,6 @@ import torch
 from workers.engine.kernels.cuda.transfer import StagedTransfer
 from workers.engine.startup import hardware
 
-TRITON_PARTS = ("attention", "head", "sampler")
-
 
 def staged(device="cpu"):
     return StagedTransfer(torch.device(device), pinned=False, fence=lambda: lambda: None)

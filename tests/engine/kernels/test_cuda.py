@@ -12,10 +12,9 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from tests.engine.test_overlap import NeverTwice
 from tests.support.attention import segment
 from tests.support.bench import Bench, job
-from tests.support.drawing import settings_of
+from tests.support.drawing import NeverTwice, settings_of
 from tests.support.fake_gpu import fake_gpu, staged
 from tests.support.families import PACKED, WINDOW, family_model
 from workers.engine.kernels.interface import AttentionRule, Layer
@@ -165,7 +164,7 @@ def launch_on_meta(name, backend):
     stops = StopRules(token_ids=frozenset([2]), min_tokens=3)
     bench.add(job([1, 2, 3], list(range(1, 60)), max_tokens=3, top_k=2))
     bench.add(job([1, 2, 4], max_tokens=3, sampling=edited, stops=stops))
-    bench.add(job([5], max_tokens=1, sampling=Sampling(top_p=0.9)), NeverTwice())
+    bench.add(job([5], max_tokens=1, sampling=Sampling(top_p=0.9)), NeverTwice(6))
     bench.add(
         job(
             [6, 7],

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from tests.support.attention import attention_error, segment
 from tests.support.bench import Bench, assert_reports_match, cpu_runner, job
 from tests.support.drawing import settings_of
+from tests.support.families import family_model
 from tests.support.models import tiny_model
 from tests.support.server import ROOT
 from workers.engine.kernels.interface import AttentionRule
@@ -64,10 +65,9 @@ def test_products_of_any_shape_and_rows_that_ignore_their_company(width, depth):
 
 def test_operands_that_do_not_fit_never_reach_the_kernel():
     layer = NativeLinear(normal(32, 8), None)
-    rows = normal(3, 8).numpy()
-    for operands in ([rows[:, :7]], [rows.astype(np.float64)], [rows, normal(2, 32).numpy()]):
+    for inputs in (normal(3, 7), normal(3, 8).double()):
         with pytest.raises(ValueError, match="do not fit"):
-            layer.product(*operands)
+            layer(inputs)
 
 
 def test_exp_is_as_good_as_float32():
@@ -160,8 +160,8 @@ def test_draws_equal_the_references(samplings, size, seed):
     assert expected[4] == -1
 
 
-def shaken(kind):
-    model, generator = tiny_model(kind), torch.Generator().manual_seed(0)
+def shaken(name):
+    model, generator = family_model(name), torch.Generator().manual_seed(0)
     for parameter in model.parameters():  # gains and biases start out as ones and zeros
         noise = 0.1 * torch.randn(parameter.shape, generator=generator)
         parameter.data = (parameter + noise).bfloat16().float()
@@ -171,7 +171,7 @@ def shaken(kind):
 LONG, SHORT = np.random.default_rng(0).integers(3, 512, (2, 230)).tolist()
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt_neox", "gpt2"])
+@pytest.mark.parametrize("kind", ["llama", "mistral", "qwen2", "gpt_neox", "gpt2"])
 @pytest.mark.parametrize("native", [False, True], ids=["stock", "native"])
 def test_either_choice_of_kernels_is_exact(kind, native):
     served = shaken(kind)
@@ -179,9 +179,16 @@ def test_either_choice_of_kernels_is_exact(kind, native):
     assert runner.backend.attention is (NativeAttention if native else ReferenceAttention)
     assert runner.reason.endswith("(attention, native-layers, head, sampler)") == native
     is_fused = any(isinstance(module, FusedLlamaLayer) for module in served.modules())
-    assert is_fused == (kind == "llama" and native)
+    assert is_fused == (native and not kind.startswith("gpt"))
     echo = job(LONG, LONG[:100] + SHORT[:9], SHORT[:5], max_tokens=4, top_k=3)
     assert_reports_match(Bench(runner).run(echo), echo, shaken(kind))
+
+
+@pytest.mark.parametrize("odd", [{"mlp_bias": True}, {"intermediate_size": 72}], ids=str)
+def test_a_layer_that_the_fused_kernels_do_not_suit_keeps_its_own_code(odd):
+    runner = cpu_runner(served := tiny_model(**odd))
+    assert "native-layers, head" in runner.reason
+    assert not any(isinstance(module, FusedLlamaLayer) for module in served.modules())
 
 
 def test_the_kernels_keep_to_torchs_thread_count():
@@ -194,18 +201,19 @@ def test_the_kernels_keep_to_torchs_thread_count():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["1", "1"]
 
 
-def test_avx512s_wider_vectors_compute_the_same(tmp_path):
-    """A copy of the kernels with that width, which LLVM splits into the registers that are here."""
+def test_the_other_vector_width_computes_the_same(tmp_path):
+    """AVX-512's or AVX2's, in a copy of the kernels. LLVM fits it to this CPU's registers."""
     shutil.copytree(
         ROOT / "workers", tmp_path / "workers", ignore=shutil.ignore_patterns("__py*__")
     )
     source = tmp_path / "workers/engine/kernels/x86/simd.py"
-    source.write_text(source.read_text().replace('"+avx512f" in FEATURES', "True"))
+    source.write_text(source.read_text().replace('"+avx512f" in', '"+avx512f" not in'))
     code = f"""
 import sys, pytest
 from workers.engine.kernels.x86 import simd
-assert simd.LANES == 32
-sys.exit(pytest.main(["-q", "-k", "any_shape or float64", "-p", "no:cacheprovider", {__file__!r}]))
+assert simd.LANES != {simd.LANES}
+chosen = "any_shape or float64 or (bit and bfloat16)"
+sys.exit(pytest.main(["-q", "-k", chosen, "-p", "no:cacheprovider", {__file__!r}]))
 """
     done = subprocess.run(
         [sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True

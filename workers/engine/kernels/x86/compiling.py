@@ -13,6 +13,7 @@ Kernel = Callable[..., Any]
 
 # Only `prange` loops are spread; by default numba also spreads every array expression.
 _NOT_SPREAD = "comprehension reduction inplace_binop setitem numpy stencil fusion"
+_ONLY_PRANGE = dict.fromkeys(_NOT_SPREAD.split(), False)
 _caller = threading.local()
 
 
@@ -40,10 +41,15 @@ def serial(function: Kernel) -> Kernel:
     return compiled
 
 
+def spread(function: Kernel) -> Kernel:
+    """A stage of a kernel that runs on all threads."""
+    compiled: Kernel = numba.njit(function, parallel=dict(_ONLY_PRANGE), error_model="numpy")
+    return compiled
+
+
 def parallel(function: Kernel) -> Kernel:
     """A kernel to call from Python. It runs on as many threads as torch does."""
-    options = dict.fromkeys(_NOT_SPREAD.split(), False)
-    compiled = cached_njit(function, parallel=options, nogil=True)
+    compiled = cached_njit(function, parallel=dict(_ONLY_PRANGE), nogil=True)
 
     def call(*arguments: Any) -> None:
         threads = torch.get_num_threads()

@@ -12,7 +12,7 @@ import torch
 from numba import prange
 from torch import Tensor, nn
 
-from workers.engine.kernels.x86.compiling import inlined, parallel, serial
+from workers.engine.kernels.x86.compiling import inlined, parallel, serial, spread
 from workers.engine.kernels.x86.simd import (
     LANES,
     TILE_ROWS,
@@ -30,6 +30,7 @@ from workers.engine.kernels.x86.simd import (
 _BLOCK_ROWS = 96  # inputs that stay in the second-level cache while the weights pass
 _RUN = 192  # terms summed by themselves: one long sum would gather more rounding error
 _SHARES_PER_THREAD = 4
+_SHORT_LEAD = 2048  # weights
 _STORED_AS = {torch.float16: torch.int16, torch.bfloat16: torch.uint16}  # see `simd.load`
 
 
@@ -39,28 +40,32 @@ class NativeLinear(nn.Module):
         super().__init__()
         self._leaves_gaps = leaves_gaps
         self._width, self._depth = weight.shape
-        padding = -self._width % LANES
-        padded = nn.functional.pad(_narrowest(weight.detach()), (0, 0, 0, padding))
-        panels = padded.reshape(-1, LANES, self._depth).transpose(1, 2).contiguous()
-        self._panels = panels.view(_STORED_AS.get(panels.dtype, panels.dtype)).numpy()
-        self._bias = np.zeros((1, self._width + padding), np.float32)
-        if bias is not None:
-            self._bias[0, : self._width] = bias.detach().numpy()
+        self._panels, self._bias = lay_out(weight, bias)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        rows = inputs.detach().numpy().reshape(-1, inputs.shape[-1])
-        return torch.from_numpy(self.product(rows).reshape(*inputs.shape[:-1], self._width))
+        if inputs.shape[-1] != self._depth or inputs.dtype != torch.float32:
+            raise ValueError("The inputs do not fit this layer.")  # the kernel checks nothing
+        rows = np.ascontiguousarray(inputs.detach().numpy()).reshape(-1, self._depth)
+        padded = np.empty((len(rows), self._bias.shape[1]), np.float32)
+        _product(rows, self._panels, self._bias, padded, torch.get_num_threads())
+        outputs = padded[:, : self._width]
+        outputs = outputs if self._leaves_gaps else np.ascontiguousarray(outputs)
+        return torch.from_numpy(outputs.reshape(*inputs.shape[:-1], self._width))
 
-    def product(self, rows: Any, added: Any = None) -> Any:
-        """float32 [rows, depth] -> [rows, width]. `added` [rows, width] replaces the bias."""
-        outputs = np.empty((len(rows), self._bias.shape[1]), np.float32)
-        fits = added is None or added.shape == outputs.shape
-        if not (fits and rows.shape[1] == self._depth and rows.dtype == np.float32):
-            raise ValueError("The operands do not fit this layer.")  # the kernel checks nothing
-        starts = self._bias if added is None else added
-        _product(np.ascontiguousarray(rows), self._panels, starts, outputs, torch.get_num_threads())
-        unpadded = outputs[:, : self._width]
-        return unpadded if self._leaves_gaps else np.ascontiguousarray(unpadded)
+
+def lay_out(weight: Tensor, bias: Tensor | None) -> tuple[Any, Any]:
+    """Panels [width / LANES, depth, LANES] and biases [1, width], padded to whole panels."""
+    width, depth = weight.shape
+    padded = nn.functional.pad(_narrowest(weight.detach()), (0, 0, 0, -width % LANES))
+    if padded.dtype == torch.bfloat16:
+        panels = padded.reshape(-1, 2, LANES // 2, depth).permute(0, 3, 2, 1)
+    else:
+        panels = padded.reshape(-1, LANES, depth).transpose(1, 2)
+    panels = panels.contiguous().view(-1, depth, LANES)
+    biases = np.zeros((1, len(padded)), np.float32)
+    if bias is not None:
+        biases[0, :width] = bias.detach().numpy()
+    return panels.view(_STORED_AS.get(panels.dtype, panels.dtype)).numpy(), biases
 
 
 def _narrowest(weight: Tensor) -> Tensor:
@@ -70,11 +75,13 @@ def _narrowest(weight: Tensor) -> Tensor:
     return weight
 
 
-@parallel
-def _product(inputs: Any, panels: Any, starts: Any, outputs: Any, threads: int) -> None:
+def _multiply(inputs: Any, panels: Any, starts: Any, outputs: Any, threads: int) -> None:
     counter = np.zeros(1, np.int64)
     for _ in prange(threads):
         _take_shares(inputs, panels, starts, outputs, threads * _SHARES_PER_THREAD, counter)
+
+
+_product, multiply = parallel(_multiply), spread(_multiply)  # for Python, and for other kernels
 
 
 @serial
@@ -92,11 +99,13 @@ def _take_shares(
         block, share = divmod(job, shares)
         first = block * _BLOCK_ROWS
         count = min(_BLOCK_ROWS, rows - first)
-        # Each pass over a panel fetches its part of the next one.
+        # Each pass over a panel fetches its part of the next one. A lone pass looks less far
+        # ahead, since at the end of a share the next panel is another thread's.
         pace = -(-LANES // -(-count // TILE_ROWS))
+        lead = depth * LANES if count > TILE_ROWS else _SHORT_LEAD
         for panel in range(share * len(panels) // shares, (share + 1) * len(panels) // shares):
             weights = ahead(address(panels), panel * depth * LANES)
-            coming = ahead(weights, depth * LANES)
+            coming = ahead(weights, lead)
             for row in range(first, first + count):
                 start = ahead(address(starts), min(row, len(starts) - 1) * width + panel * LANES)
                 store(ahead(address(outputs), row * width + panel * LANES), load(start))

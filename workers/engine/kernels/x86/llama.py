@@ -1,4 +1,4 @@
-"""Llama's decoder layer in a quarter of the calls.
+"""The decoder layer of Llama, Mistral and Qwen2, in one call before attention and one after.
 
 When few tokens are decoded, much of a step's time goes into calling operations. The mathematics is
 unchanged, and the start-up comparison checks it like any other path.
@@ -12,28 +12,31 @@ from numba import prange
 from torch import Tensor, nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from workers.engine.kernels.x86.compiling import inlined, parallel
+from workers.engine.kernels.x86.compiling import inlined, parallel, spread
 from workers.engine.kernels.x86.functions import exp, total
-from workers.engine.kernels.x86.linear import NativeLinear
+from workers.engine.kernels.x86.linear import lay_out, multiply
 from workers.engine.kernels.x86.simd import LANES, address, ahead, fma, if_less, load, splat, store
+
+_FAMILIES = [
+    f"transformers.models.{name}.modeling_{name}" for name in ("llama", "mistral", "qwen2")
+]
 
 
 class FusedLlamaLayer(nn.Module):
     def __init__(self, layer: Any) -> None:
         super().__init__()
         attention, mlp = layer.self_attn, layer.mlp
-        self._config, self._scaling = attention.config, attention.scaling
-        self._epsilon = float(layer.input_layernorm.variance_epsilon)
+        self._attend = ALL_ATTENTION_FUNCTIONS[attention.config._attn_implementation]
         self._dim = attention.head_dim
         inward = attention.q_proj, attention.k_proj, attention.v_proj
         self._heads = [projection.out_features // self._dim for projection in inward]
-        groups = inward, [attention.o_proj], [mlp.gate_proj, mlp.up_proj], [mlp.down_proj]
-        # Tuples, since looking up a submodule or parameter costs as much as a small operation.
-        self._projections = tuple(
-            NativeLinear(torch.cat([part.weight for part in group]), None) for group in groups
+        self._before = *_norm(layer.input_layernorm), *_joined(*inward)
+        self._after = (
+            _joined(attention.o_proj)[0],
+            *_norm(layer.post_attention_layernorm),
+            *_joined(mlp.gate_proj, mlp.up_proj),
+            _joined(mlp.down_proj)[0],
         )
-        norms = layer.input_layernorm, layer.post_attention_layernorm
-        self._gains = tuple(norm.weight.detach().numpy().copy() for norm in norms)
 
     def forward(
         self,
@@ -42,44 +45,90 @@ class FusedLlamaLayer(nn.Module):
         position_embeddings: tuple[Tensor, Tensor],
         **others: Any,
     ) -> Tensor:
-        inward, outward, widening, narrowing = self._projections
-        rows = np.ascontiguousarray(hidden.numpy()[0])
-        heads = inward.product(self._normalised(rows, 0)).reshape(len(rows), -1, self._dim)
+        threads, rows = torch.get_num_threads(), np.ascontiguousarray(hidden.numpy()[0])
         cos, sin = (np.ascontiguousarray(angles.numpy()[0]) for angles in position_embeddings)
-        _rotate(heads, self._heads[0] + self._heads[1], cos, sin)
-        by_head = torch.from_numpy(heads.transpose(1, 0, 2)[None])
-        query, key, value = by_head.split_with_sizes(self._heads, 1)
-        attend = ALL_ATTENTION_FUNCTIONS[self._config._attn_implementation]
-        mixed, _ = attend(self, query, key, value, attention_mask, scaling=self._scaling, **others)
-        rows = outward.product(mixed.numpy().reshape(len(rows), -1), added=rows)
-        both = widening.product(self._normalised(rows, 1))
-        gated = np.empty((len(rows), both.shape[1] // 2), np.float32)
-        _gate(both, gated)
-        return torch.from_numpy(narrowing.product(gated, added=rows)[None])
-
-    def _normalised(self, rows: Any, which: int) -> Any:
+        queried, turned = self._heads[0], self._heads[0] + self._heads[1]
+        heads = np.empty((len(rows), sum(self._heads), self._dim), np.float32)
+        _before_attention(rows, *self._before, cos, sin, turned, heads, threads)
+        by_head = heads.transpose(1, 0, 2)[None]
+        parts = by_head[:, :queried], by_head[:, queried:turned], by_head[:, turned:]
+        mixed, _ = self._attend(self, *map(torch.from_numpy, parts), attention_mask, **others)
         outputs = np.empty_like(rows)
-        _normalise(rows, self._gains[which], self._epsilon, outputs)
-        return outputs
+        _after_attention(rows, mixed.numpy().reshape(len(rows), -1), *self._after, outputs, threads)
+        return torch.from_numpy(outputs[None])
 
 
 def fuse_llama_layers(model: Any) -> None:
-    config = model.config
-    if (
-        type(model).__module__ == "transformers.models.llama.modeling_llama"
-        and config.hidden_act == "silu"
-        and not (config.attention_bias or config.mlp_bias)
-        and config.hidden_size % LANES == config.intermediate_size % LANES == 0
-    ):
+    if type(model).__module__ in _FAMILIES and model.config.hidden_act == "silu":
         layers = model.base_model.layers
         for place, layer in enumerate(layers):
-            layers[place] = FusedLlamaLayer(layer)
+            if _suits(layer.self_attn, layer.mlp):
+                layers[place] = FusedLlamaLayer(layer)
+
+
+def _suits(attention: Any, mlp: Any) -> bool:
+    """The kernels take whole vectors, and begin two of the sums at the residual, not at a bias."""
+    heads = attention.q_proj.out_features + 2 * attention.k_proj.out_features
+    has_bias = attention.o_proj.bias is not None or mlp.down_proj.bias is not None
+    return not has_bias and all(size % LANES == 0 for size in (heads, *mlp.up_proj.weight.shape))
+
+
+def _norm(norm: Any) -> tuple[Any, float]:
+    return norm.weight.detach().numpy().copy(), float(norm.variance_epsilon)
+
+
+def _joined(*layers: Any) -> tuple[Any, Any]:
+    bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
+    return lay_out(torch.cat([layer.weight for layer in layers]), bias)
 
 
 @parallel
-def _normalise(rows: Any, gain: Any, epsilon: float, outputs: Any) -> None:
+def _before_attention(
+    rows: Any,
+    gain: Any,
+    epsilon: float,
+    panels: Any,
+    biases: Any,
+    cos: Any,  # [tokens, dim]
+    sin: Any,
+    turned: int,  # the heads that RoPE applies to
+    heads: Any,  # [tokens, query, key and value heads, dim]
+    threads: int,
+) -> None:
+    flat = heads.reshape(len(rows), biases.shape[1])
+    multiply(_normalised(rows, gain, epsilon), panels, biases, flat, threads)
+    for token in prange(len(heads)):
+        _rotate(heads[token, :turned], cos[token], sin[token])
+
+
+@parallel
+def _after_attention(
+    rows: Any,
+    mixed: Any,
+    outward: Any,
+    gain: Any,
+    epsilon: float,
+    widening: Any,
+    biases: Any,
+    narrowing: Any,
+    outputs: Any,
+    threads: int,
+) -> None:
+    multiply(mixed, outward, rows, outputs, threads)
+    both = np.empty((len(rows), biases.shape[1]), np.float32)
+    multiply(_normalised(outputs, gain, epsilon), widening, biases, both, threads)
+    gated = np.empty((len(rows), biases.shape[1] // 2), np.float32)
+    for row in prange(len(both)):
+        _gate_row(address(both[row]), gated.shape[1], address(gated[row]))
+    multiply(gated, narrowing, outputs, outputs, threads)
+
+
+@spread
+def _normalised(rows: Any, gain: Any, epsilon: float) -> Any:
+    outputs = np.empty(rows.shape, np.float32)
     for row in prange(len(rows)):
         _normalise_row(address(rows[row]), address(gain), len(gain), epsilon, address(outputs[row]))
+    return outputs
 
 
 @inlined
@@ -92,28 +141,20 @@ def _normalise_row(row: Any, gain: Any, width: int, epsilon: float, output: Any)
         store(ahead(output, at), load(ahead(row, at)) * factor * load(ahead(gain, at)))
 
 
-@parallel
-def _rotate(heads: Any, turned: int, cos: Any, sin: Any) -> None:
-    """RoPE on the first `turned` of heads [tokens, heads, dim], with angles [tokens, dim]."""
-    half = heads.shape[2] // 2
-    for token in prange(len(heads)):
-        for head in range(turned):
-            lows, highs = heads[token, head, :half], heads[token, head, half:]
-            for at in range(half):
-                low, high = lows[at], highs[at]
-                lows[at] = low * cos[token, at] - high * sin[token, at]
-                highs[at] = high * cos[token, at] + low * sin[token, at]
-
-
-@parallel
-def _gate(both: Any, outputs: Any) -> None:
-    """silu(first half of a row) * its second half"""
-    for row in prange(len(both)):
-        _gate_row(address(both[row]), outputs.shape[1], address(outputs[row]))
+@inlined
+def _rotate(heads: Any, cos: Any, sin: Any) -> None:
+    half = heads.shape[1] // 2
+    for head in range(len(heads)):
+        lows, highs = heads[head, :half], heads[head, half:]
+        for at in range(half):
+            low, high = lows[at], highs[at]
+            lows[at] = low * cos[at] - high * sin[at]
+            highs[at] = high * cos[at] + low * sin[at]
 
 
 @inlined
 def _gate_row(both: Any, width: int, output: Any) -> None:
+    """silu(first half of a row) * its second half"""
     zero, one = splat(0), splat(1)
     for at in range(0, width, LANES):
         gate = load(ahead(both, at))

@@ -16,7 +16,7 @@ from numba.extending import intrinsic, models, overload, register_model
 FEATURES = frozenset(cpu_target.target_context.codegen().magic_tuple()[2].split(","))
 _HAS_AVX512 = "+avx512f" in FEATURES
 LANES = 32 if _HAS_AVX512 else 16
-TILE_ROWS = 8 if _HAS_AVX512 else 6  # as many vectors as leave registers for the operands
+TILE_ROWS = 12 if _HAS_AVX512 else 6  # as many vectors as leave registers for the operands
 
 _INT = ir.IntType(32)
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
@@ -76,7 +76,8 @@ def ahead(_: Any, pointer: Any, elements: Any) -> Any:
 
 @intrinsic
 def load(_: Any, pointer: Any) -> Any:
-    """numba has no 16-bit floats, so int16 stands for float16 and uint16 for bfloat16."""
+    """numba has no 16-bit floats, so int16 stands for float16 and uint16 for bfloat16. Those lie
+    in pairs, lane i beside lane i + LANES / 2, so that a shift and a mask widen them."""
 
     def emit(builder: Any, at: Any) -> Any:
         if pointer.dtype == types.float32:
@@ -84,8 +85,11 @@ def load(_: Any, pointer: Any) -> Any:
         if pointer.dtype == types.int16:
             halves = builder.load(_vector_at(builder, at, ir.HalfType()), align=2)
             return builder.fpext(halves, _FLOATS)
-        bits = builder.load(_vector_at(builder, at, ir.IntType(16)), align=2)
-        return builder.bitcast(builder.shl(builder.zext(bits, _INTS), _INTS(16)), _FLOATS)
+        kind = ir.VectorType(_INT, LANES // 2)
+        pairs = builder.load(builder.bitcast(at, kind.as_pointer()), align=2)
+        lower, upper = builder.shl(pairs, kind(16)), builder.and_(pairs, kind(-1 << 16))
+        bits = builder.shuffle_vector(lower, upper, _INTS(list(range(LANES))))
+        return builder.bitcast(bits, _FLOATS)
 
     return _emits(_VECTOR(pointer), emit)
 
@@ -152,12 +156,19 @@ def if_less(_: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
 
 
 @intrinsic
-def any_less(_: Any, left: Any, right: Any) -> Any:
+def lanes_less(_: Any, left: Any, right: Any) -> Any:
+    """An integer with one bit for each lane."""
+
     def emit(builder: Any, low: Any, high: Any) -> Any:
         bits = builder.bitcast(builder.fcmp_ordered("<", low, high), ir.IntType(LANES))
-        return builder.icmp_unsigned("!=", bits, bits.type(0))
+        return builder.zext(bits, ir.IntType(64))
 
-    return _emits(types.boolean(_VECTOR, _VECTOR), emit)
+    return _emits(types.int64(_VECTOR, _VECTOR), emit)
+
+
+@intrinsic
+def count_bits(_: Any, number: Any) -> Any:
+    return _emits(types.int64(types.int64), ir.IRBuilder.ctpop)
 
 
 @intrinsic

@@ -1,4 +1,4 @@
-"""What every row of logits is reduced to, in two passes while the row is in cache."""
+"""What every row of logits is reduced to, in three passes while the row is in cache."""
 
 from typing import Any
 
@@ -8,9 +8,18 @@ from numba import prange
 from torch import Tensor
 
 from workers.engine.kernels.distributions import Distributions, best_tokens
-from workers.engine.kernels.x86.compiling import parallel, serial
-from workers.engine.kernels.x86.functions import exp, total
-from workers.engine.kernels.x86.simd import LANES, address, ahead, any_less, load, splat
+from workers.engine.kernels.x86.compiling import inlined, parallel, serial
+from workers.engine.kernels.x86.functions import exp, larger, total
+from workers.engine.kernels.x86.simd import (
+    LANES,
+    address,
+    ahead,
+    count_bits,
+    lane,
+    lanes_less,
+    load,
+    splat,
+)
 
 _MOST_INSERTED = 32  # a longer list is found faster by sorting
 _RUN = 16 * LANES  # summed in float32; a longer sum would drop the smallest terms
@@ -40,18 +49,49 @@ def _summarise(memory: Any, stride: int, size: int, best: Any, ids: Any, log_sum
 
 @serial
 def _find_best(row: Any, best: Any, ids: Any) -> None:
-    last = len(best) - 1
+    floor, found, last = splat(_floor(row, len(best))), 0, len(best) - 1
     for begin in range(0, len(row), LANES):
-        whole = last < begin <= len(row) - LANES
-        if whole and not any_less(splat(best[last]), load(ahead(address(row), begin))):
-            continue
-        for token in range(begin, min(begin + LANES, len(row))):
-            if token <= last or row[token] > best[last]:
-                place = min(token, last)
+        candidates = (1 << min(LANES, len(row) - begin)) - 1  # a bit for each lane
+        if begin + LANES <= len(row):
+            logits = load(ahead(address(row), begin))
+            if found > last:
+                candidates = lanes_less(splat(best[last]), logits)
+            else:
+                candidates ^= lanes_less(logits, floor)
+        while candidates:
+            token = begin + count_bits((candidates & -candidates) - 1)
+            candidates &= candidates - 1
+            if found <= last or row[token] > best[last]:
+                place = min(found, last)
                 while place > 0 and row[token] > best[place - 1]:  # a tie stays behind
                     best[place], ids[place] = best[place - 1], ids[place - 1]
                     place -= 1
                 best[place], ids[place] = row[token], token
+                found += 1
+
+
+@inlined
+def _floor(row: Any, count: int) -> Any:
+    """A value that `count` logits reach, and few more: the row is dealt into 4 * LANES groups,
+    and this is the largest that `count` of their peaks reach."""
+    a = b = c = d = splat(-np.inf)
+    for begin in range(0, len(row) - 4 * LANES + 1, 4 * LANES):
+        at = ahead(address(row), begin)
+        a, b = larger(a, load(at)), larger(b, load(ahead(at, LANES)))
+        c, d = larger(c, load(ahead(at, 2 * LANES))), larger(d, load(ahead(at, 3 * LANES)))
+    floor = np.float32(-np.inf)
+    if count == 1:
+        peaks = larger(larger(a, b), larger(c, d))
+        for place in range(LANES):
+            floor = max(floor, lane(peaks, place))
+        return floor
+    for peaks in (a, b, c, d):
+        for place in range(LANES):
+            peak, below = lane(peaks, place), 0
+            for others in (a, b, c, d):
+                below += count_bits(lanes_less(others, splat(peak)))
+            floor = max(floor, peak if 4 * LANES - below >= count else floor)
+    return floor
 
 
 @serial
