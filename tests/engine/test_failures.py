@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.support.bench import Bench, assert_reports_match, cpu_runner, job
+from tests.support.drawing import NeverTwice
 from tests.support.models import tiny_model
 from workers.deployments.engine_replica import EngineReplica
 from workers.engine.core import EngineBrokenError
@@ -101,6 +102,50 @@ def test_decoding_too_large_for_memory_goes_on_with_fewer_sequences(runner, eage
     bench.finish()
     for task, each in zip(tasks, jobs, strict=True):
         assert_reports_match(bench.reports(task), each, eager)
+
+
+def test_a_prompt_too_large_for_memory_costs_no_stream_its_seat(runner, monkeypatch):
+    bench, forward = Bench(runner), runner.forward
+    for start in range(8):
+        bench.add(job([start, 5], max_tokens=40))
+    bench.step()
+
+    def failing(feed):
+        if feed.tokens.tolist().count(POISON) > 1:
+            raise torch.OutOfMemoryError
+        return forward(feed)
+
+    monkeypatch.setattr(runner, "forward", failing)
+    bench.add(job([POISON] * 200))
+    for _ in range(4):
+        bench.step()
+    assert (bench.core._limits.tokens, bench.core._limits.sequences) == (12, 256)
+
+
+class Fragile(NeverTwice):
+    """A grammar whose sixth mask fails."""
+
+    masks = 0
+
+    def __init__(self, sixth):
+        super().__init__(512)
+        self.sixth = sixth
+
+    def compute_bitmask(self):
+        self.masks += 1
+        return self.sixth() if self.masks == 6 else b"\xff" * 64
+
+
+@pytest.mark.parametrize(("sixth", "status"), [(lambda: 1 / 0, 500), (lambda: bytes(64), 400)])
+def test_a_grammar_that_fails_ends_its_own_stream_after_its_tokens(runner, eager, sixth, status):
+    bench, chat = Bench(runner), job(SHARED, max_tokens=9, top_k=1, stream=True)
+    guilty, innocent = bench.add(chat, Fragile(sixth)), bench.add(chat)
+    for _ in range(12):
+        bench.step(flush=False)
+    assert {task: error.status for task, error in bench.errors.items()} == {guilty: status}
+    assert [len(bench.reports(task)[0].generated) for task in (guilty, innocent)] == [5, 9]
+    for task in (guilty, innocent):
+        assert_reports_match(bench.reports(task), chat, eager)
 
 
 def raising(error):

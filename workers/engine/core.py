@@ -135,18 +135,19 @@ class EngineCore:
         if not failed.is_certain:
             self._suspects = failed.tasks
             return {}
-        for task in failed.tasks:
-            self._seating.remove(task)
-        return {task: Progress(error=error, done=True) for task in failed.tasks}
+        return {task: self._scheduler.delivery.fail(task, error) for task in failed.tasks}
 
 
 def _halved(limits: Limits, used: Limits) -> Limits:
-    """Half of what a step used, of prompt tokens and of generations alike."""
+    """Half of a step's prompt tokens or of its generations, whichever were more. With fewer seats
+    a prompt that is too large would only wait, and never be found out."""
 
     def half(limit: int, amount: int) -> int:
         return max(1, min(limit, amount) // 2) if amount > 1 else limit
 
-    return Limits(half(limits.tokens, used.tokens), half(limits.sequences, used.sequences))
+    if used.tokens > used.sequences:
+        return replace(limits, tokens=half(limits.tokens, used.tokens))
+    return replace(limits, sequences=half(limits.sequences, used.sequences))
 
 
 def _for_the_client(error: Exception) -> RequestError:

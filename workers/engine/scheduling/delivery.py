@@ -77,6 +77,12 @@ class Delivery:
                 if (report := task.report(sequence)) is not None:
                     progress.setdefault(task, Progress()).reports.append(report)
 
+    def fail(self, task: Task, error: Exception) -> Progress:
+        """A stream first gets the tokens that it has generated."""
+        begun = [*task.active, *task.closing, *task.waiting] if task.streams else []
+        self._seating.remove(task)
+        return Progress([*filter(None, map(task.report, begun))], error, done=True)
+
     def _store(
         self, plan: Plan, batch: Batch, best: Scores, given: dict[Views | None, Scores]
     ) -> None:
@@ -148,8 +154,13 @@ class Delivery:
             if task.waiting:
                 self._seating.expect_more(task)
         except Exception as error:
-            self._seating.remove(task)
-            self._progress[task] = Progress(error=error, done=True)
+            if sequence.row >= 0 and token is not None:
+                self._table.collect(sequence)
+                kept = Scores.join(sequence.generated).rows(slice(-1))  # without the failed draw
+                sequence.generated = [kept] if len(kept) else []
+            failure = self.fail(task, error)
+            failure.reports[:0] = self._progress[task].reports
+            self._progress[task] = failure
 
     def _look_at(self, sequence: Sequence, token: int) -> str | None:
         """Returns why the generation ends with this token, if it does."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from workers.engine.batch import Edit
 from workers.messages.errors import RequestError
@@ -24,6 +25,7 @@ class Continuation:
     text: TextStream | None  # only where there are stop strings to look for
     matcher: Any | None  # an llguidance matcher
     seed: int = field(init=False)
+    _failure: Exception | None = None
 
     def __post_init__(self) -> None:
         seed = self.job.sampling.seed
@@ -58,12 +60,19 @@ class Continuation:
             ids, biases = np.concatenate([ids, stops.token_array]), np.concatenate([biases, bans])
         allowed = sampling.allowed_bits
         if self.matcher is not None:
-            grammatical = np.frombuffer(self.matcher.compute_bitmask(), np.uint8).copy()
-            if self.matcher.is_error():  # raising here would undo everyone's step
-                grammatical[:] = 0
+            grammatical = self._grammatical(self.matcher)
             size = min(len(allowed), len(grammatical))
             allowed = allowed[:size] & grammatical[:size] if size else grammatical
         return Edit(ids, biases, allowed)
+
+    def _grammatical(self, matcher: Any) -> NDArray[np.uint8]:
+        """A matcher that fails allows nothing. Raising here would end everyone's step."""
+        try:
+            bits = np.frombuffer(matcher.compute_bitmask(), np.uint8).copy()
+        except Exception as error:
+            self._failure = error
+            return np.zeros(1, np.uint8)
+        return np.zeros_like(bits) if matcher.is_error() else bits
 
     def stops_at(self, token: int) -> bool:
         """Take a generated token. With stop strings or a grammar, every one must come here."""
@@ -77,7 +86,9 @@ class Continuation:
             stopped = self.matcher.is_stopped()
         return stopped
 
-    def no_token_allowed(self) -> RequestError:
+    def no_token_allowed(self) -> Exception:
+        if self._failure is not None:
+            return self._failure
         if self.matcher is not None and self.matcher.is_error():
             return self._grammar_failure()
         return RequestError(
