@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch._inductor import config as inductor_config
 from torch.fx.experimental import _config as shape_config
 from transformers.modeling_layers import GradientCheckpointingLayer
 
@@ -31,7 +32,12 @@ def restore_layers(model: nn.Module) -> None:
 def compiling_now() -> Iterator[None]:
     """Only the number of tokens varies, and it is no other size even where it equals one."""
     shapes: Any = shape_config
-    with torch._dynamo.config.patch(specialize_float=True), shapes.patch(use_duck_shape=False):
+    with (
+        torch._dynamo.config.patch(specialize_float=True),
+        shapes.patch(use_duck_shape=False),
+        # Or it would time several orders of summation, and two starts could differ.
+        inductor_config.patch(deterministic=True),
+    ):
         yield
 
 

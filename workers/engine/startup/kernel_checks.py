@@ -34,9 +34,11 @@ def check_attention(backend: Backend, runner: PackedRunner) -> None:
     branch = np.concatenate([slots[:70], slots[200:203]])
     prompts = [Segment(slots[:200], 50), Segment(branch, 70)]
     decoding = [Segment(path, len(path) - 1) for path in (slots[:200], branch, slots[250:251])]
+    # Few sequences have their keys split in one way, and a few more in another.
+    more = [Segment(np.append(slots[: 15 * own], slots[260 + own]), 15 * own) for own in range(12)]
     for layer in kinds.values():
         rule = replace(layer.rule, window=layer.rule.window and min(layer.rule.window, 90))
-        for segments in (prompts, decoding):
+        for segments in (prompts, decoding, more):
             error = _attention_error(backend, replace(layer, rule=rule), segments)
             if not error <= _TOLERANCE[layer.keys.dtype]:
                 raise UnsupportedModelError(f"it differs from PyTorch's attention by {error:.2g}")

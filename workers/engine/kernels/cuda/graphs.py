@@ -17,6 +17,7 @@ class CudaCapture:
 
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
 
     def __call__(self, work: Work) -> Work:
         # A wait would break the capture half-way, which CUDA does not always recover from.
@@ -26,9 +27,14 @@ class CudaCapture:
         finally:
             torch.cuda.set_sync_debug_mode("default")
         graph = torch.cuda.CUDAGraph()
-        # Ray's threads run beside this one.
-        with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
-            result = work()
+        # After a failed capture torch would leave this thread on the capture's stream.
+        with torch.cuda.stream(torch.cuda.current_stream()):
+            # Ray's threads run beside this one.
+            capture = torch.cuda.graph(
+                graph, self._pool, self._stream, capture_error_mode="thread_local"
+            )
+            with capture:
+                result = work()
 
         def replay() -> Tensor:
             graph.replay()
