@@ -25,7 +25,7 @@ ENV RAY_USAGE_STATS_ENABLED=0 \
     RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S=60 \
     RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS=1
 
-RUN useradd --create-home logprobe
+RUN useradd --uid 1000 --create-home logprobe
 USER logprobe
 WORKDIR /home/logprobe
 # A volume mounted on the cache takes this folder's owner. With the file, Ray does not query cloud

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 
 from serve_app import __version__
 from serve_app.client.score.flags import add_score_flags
-from serve_app.config_file import read_config
+from serve_app.config_file import Config, read_config
 from serve_app.settings import ModelSettings, Settings
 from workers.messages.errors import StartupError
 from workers.messages.options import DEFAULT_MODEL
@@ -48,7 +48,8 @@ def create_parser() -> argparse.ArgumentParser:
 def read_arguments(parsed: argparse.Namespace) -> tuple[Settings, str, int]:
     """Settings, host and port. Flags override the config; model flags do so for every model."""
     typed = vars(parsed)
-    stored, address = read_config(parsed.config) if "config" in typed else ({}, {})
+    config = _config(parsed)
+    stored = config.application.args.model_dump()
 
     def flags(schema: type[BaseModel]) -> dict[str, Any]:
         return {name: value for name, value in typed.items() if name in schema.model_fields}
@@ -61,8 +62,17 @@ def read_arguments(parsed: argparse.Namespace) -> tuple[Settings, str, int]:
         names = [part for part in first["loc"] if isinstance(part, str)] or ["settings"]
         where = _flag(names[-1]) if names[-1] in typed else names[-1]
         raise StartupError(f"{where}: {first['msg'].removeprefix('Value error, ')}.") from error
-    address = _ADDRESS | address | typed
+    address = _ADDRESS | config.address | typed
     return settings, address["host"], address["port"]
+
+
+def _config(parsed: argparse.Namespace) -> Config:
+    if "stored" not in parsed:  # it may be a pipe, which can be read only once
+        parsed.stored = (
+            read_config(parsed.config) if "config" in parsed else Config.model_validate({})
+        )
+    config: Config = parsed.stored
+    return config
 
 
 def _serve(parsed: argparse.Namespace) -> int:
@@ -71,7 +81,9 @@ def _serve(parsed: argparse.Namespace) -> int:
     )
 
     try:
-        serve_until_stopped(*read_arguments(parsed))
+        if ignored := ", ".join(_config(parsed).ignored):
+            print(f"Warning: `logprobe serve` ignores the config's {ignored}.", file=sys.stderr)
+        serve_until_stopped(*read_arguments(parsed), _config(parsed).application)
     except StartupError as error:
         print(f"logprobe: {error}", file=sys.stderr)
         return 1

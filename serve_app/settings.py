@@ -6,6 +6,7 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, SecretStr, model_validator
 
+from workers.machine import available_cores
 from workers.messages.options import ModelOptions
 
 KEY_VARIABLE = "LOGPROBE_API_KEY"
@@ -14,6 +15,11 @@ KEY_VARIABLE = "LOGPROBE_API_KEY"
 def key_from_environment() -> SecretStr | None:
     key = os.environ.get(KEY_VARIABLE, "").strip()
     return SecretStr(key) if key else None
+
+
+def _one_for_each(cores: int) -> int:
+    """A replica of the front keeps one core busy at most, and only load starts a second."""
+    return max(1, min(available_cores() // cores, 8))
 
 
 class ModelSettings(ModelOptions):
@@ -30,7 +36,11 @@ class ModelSettings(ModelOptions):
     )
     upscale_delay: float = Field(10, ge=0, description="seconds of overload before scaling up")
     downscale_delay: float = Field(300, ge=0, description="seconds of slack before scaling down")
-    max_tokenizer_replicas: int = Field(1, ge=1, description="most tokenizer replicas")
+    max_tokenizer_replicas: int = Field(
+        default_factory=lambda: _one_for_each(8),
+        ge=1,
+        description="most tokenizer replicas (default: one for every 8 cores, up to 8)",
+    )
     step_timeout: float = Field(
         300, gt=0, description="seconds in one engine step until the replica is replaced"
     )
@@ -61,6 +71,14 @@ class ModelSettings(ModelOptions):
         fields = self.model_dump(include=set(ModelOptions.model_fields))
         return ModelOptions.model_validate(fields | changes)
 
+    # Each kind of replica gets only what concerns it, so that no other change restarts it.
+    def tokenizer_options(self) -> ModelOptions:
+        names = {"model", "revision", "max_model_len", "chat_template", "trust_remote_code"}
+        return ModelOptions.model_validate(self.model_dump(include=names))
+
+    def engine_options(self, on_gpu: bool) -> ModelOptions:
+        return self.options(chat_template=None, device=self.device if on_gpu else "cpu")
+
 
 class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True)
@@ -77,7 +95,14 @@ class Settings(BaseModel):
     )
     allowed_origins: list[str] = Field([], description="origins whose pages may call the API")
     log_requests: Literal["all", "errors"] = Field("all", description="requests to log a line for")
-    max_ingress_replicas: int = Field(1, ge=1, description="most replicas of the HTTP layer")
+    max_ingress_replicas: int = Field(
+        default_factory=lambda: _one_for_each(4),
+        ge=1,
+        description="most replicas of the HTTP layer (default: one for every 4 cores, up to 8)",
+    )
+    drain_timeout: float = Field(
+        60, ge=0, le=86_400, description="seconds for running requests to finish after SIGTERM"
+    )
     request_timeout: float = Field(
         600, gt=0, allow_inf_nan=False, description="seconds until a request gets 503"
     )

@@ -1,5 +1,6 @@
 """Finds a model's files and reads the facts that the tokenizer and the engine must agree on."""
 
+import importlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -95,7 +96,8 @@ def open_checkpoint(options: ModelOptions, *, weights: bool) -> Checkpoint:
 
 def _other_kind(config: Any) -> str | None:
     """What the model is, if no causal language model. transformers loads many of these as one."""
-    from transformers.models.auto import modeling_auto
+    # By its full name: as an attribute of its package it would insist on torch.
+    modeling_auto = importlib.import_module("transformers.models.auto.modeling_auto")
 
     if config.is_encoder_decoder:
         return "an encoder-decoder model"

@@ -39,7 +39,7 @@ def create_app(service: Service, pages: Pages, metrics: Metrics | None = None) -
         for name, model in service.models.items()
     }
     service = replace(service, models=models)
-    backlog = RequestBacklog(settings.max_backlog_requests, metrics)
+    backlog = RequestBacklog(service.admission, settings.max_backlog_requests, metrics)
 
     async def scrape(_: Request) -> Response:
         current_request().route = "/metrics"
@@ -82,7 +82,7 @@ def _middleware(
 
 
 def _is_public(pages: Pages, path: str) -> bool:
-    return path == "/health" or pages.is_public(path)
+    return path in ("/health", "/v1/health", "/ready") or pages.is_public(path)
 
 
 async def _no_such_route(request: Request, raised: Exception) -> Response:

@@ -7,6 +7,7 @@ from serve_app.api.dialects import (
     decisions,
     llamacpp,
     models,
+    server_facts,
     tgi,
     tokenizer,
 )
@@ -22,7 +23,11 @@ def endpoints(settings: Settings) -> list[Endpoint]:
         Endpoint(_openai("/decisions"), decisions.decide, decisions.DecisionRequest),
         Endpoint(_openai("/models"), models.list_models),
         Endpoint(_openai("/models/{model:path}"), models.retrieve_model),
-        Endpoint(("/health",), models.health),
+        Endpoint(("/health", "/v1/health"), models.health),
+        Endpoint(("/ready",), models.ready),
+        Endpoint(("/props",), server_facts.llamacpp_props, spell_error=llamacpp.spell_error),
+        Endpoint(("/info",), server_facts.tgi_info, spell_error=tgi.spell_error),
+        Endpoint(("/apply-template",), tokenizer.apply_template, tokenizer.TemplateRequest),
         Endpoint(("/tokenize",), tokenizer.tokenize, tokenizer.TokenizeRequest),
         Endpoint(("/detokenize",), tokenizer.detokenize, tokenizer.DetokenizeRequest),
         Endpoint(

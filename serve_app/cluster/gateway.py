@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import contextvars
+import json
 import os
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from dataclasses import asdict
 from typing import Any
 
 import grpc  # type: ignore[import-untyped]
@@ -14,7 +16,7 @@ from ray.serve.handle import DeploymentHandle
 
 from serve_app.cluster import private_ray
 from serve_app.dispatch.dispatcher import Attempts, Batches, Dispatcher, ReplicaLostError
-from serve_app.dispatch.placement import Ticket
+from serve_app.dispatch.placement import Placement, Placer, Ticket
 from serve_app.settings import ModelSettings
 from workers.deployments.pinning import FILES, TEMPLATE, Pins
 from workers.messages.errors import ENGINE_STOPPED, ENGINE_UNAVAILABLE, RequestError
@@ -27,6 +29,7 @@ from workers.text.requests import EncodeRequest, JoinedQuestion, JoinRequest, To
 Handle = DeploymentHandle[Any]
 
 _DEATHS = (RayActorError, ObjectLostError, TaskCancelledError, grpc.RpcError)
+_ENGINE_INFO = "engine"
 _SURVEY_SECONDS = 5
 _UPDATE_POLL_SECONDS = 0.5
 
@@ -53,20 +56,23 @@ class Gateway:
         self._model = model
         self._pins = pins
         self._on_retry = on_retry
+        self._probing: asyncio.Future[list[bool]] | None = None
 
-    async def connect(self) -> tuple[TokenizerInfo, EngineInfo]:
+    async def connect(
+        self, announce: Callable[[Placement], None] | None
+    ) -> tuple[TokenizerInfo, EngineInfo]:
         """Comes before any other call. During an update it waits for the new model's replicas."""
         while not ((files := self._pins.get(FILES)) and (template := self._pins.get(TEMPLATE))):
             await self._call(self._tokenizer.describe, None)  # raises if none will ever start
             await asyncio.sleep(_UPDATE_POLL_SECONDS)
-        self._tokenizer_identity = identity(self._model, files, template)
-        self._engine_identity = identity(self._model, files)
+        self._tokenizer_identity = identity(self._model.tokenizer_options(), files, template)
+        self._engine_identity = identity(self._model.engine_options(on_gpu=True), files)
         tokenizer, engine = await asyncio.gather(
-            self._describe(self._tokenizer, self._tokenizer_identity),
-            self._describe(self._engine, self._engine_identity),
+            self._describe(self._tokenizer, self._tokenizer_identity), self._describe_engine()
         )
+        self.placer = Placer(engine.slots, announce)
         replicas = self._model.most_replicas
-        self._dispatcher = Dispatcher(self._send, replicas, engine.slots, self._on_retry)
+        self._dispatcher = Dispatcher(self._send, replicas, self.placer, self._on_retry)
         return tokenizer, engine
 
     async def encode(self, request: EncodeRequest) -> list[Prompt]:
@@ -84,6 +90,19 @@ class Gateway:
 
     async def states(self) -> list[ReplicaState]:
         return await survey(self._engine, "state")
+
+    async def can_answer(self) -> bool:
+        """Probes that overlap share one round of calls."""
+        if self._probing is None or self._probing.done():
+            self._probing = asyncio.gather(*map(_any_can_answer, (self._tokenizer, self._engine)))
+        return all(await asyncio.shield(self._probing))
+
+    async def _describe_engine(self) -> EngineInfo:
+        """Asked once, or each new ingress replica would wake a model that is scaled to zero."""
+        if (known := self._pins.get(_ENGINE_INFO)) is None:
+            info = await self._describe(self._engine, self._engine_identity)
+            known = self._pins.setdefault(_ENGINE_INFO, json.dumps(asdict(info)))
+        return EngineInfo(**json.loads(known))
 
     async def _describe(self, deployment: Any, meant: str) -> Any:
         while True:
@@ -121,16 +140,33 @@ class Gateway:
             raise _as_loss(error) from error
 
 
-async def survey(deployment: Handle, method: str) -> list[Any]:
+async def survey(deployment: Handle, method: str, *arguments: object) -> list[Any]:
     """The answers of the replicas that run now. Nothing is queued, so none is started for it."""
+    calls = await _call_each(deployment, method, *arguments)
+    return [answer for answer in await asyncio.gather(*calls) if answer is not None]
+
+
+async def _any_can_answer(deployment: Handle) -> bool:
+    for answer in asyncio.as_completed(await _call_each(deployment, "can_answer")):
+        if await answer:
+            return True
+    return False
+
+
+async def _call_each(deployment: Handle, method: str, *arguments: object) -> list[Awaitable[Any]]:
+    """A replica that fails or is late answers None."""
+
+    async def answer(call: Any) -> Any:
+        waiting = asyncio.wait_for(call.get_async(), _SURVEY_SECONDS)
+        [outcome] = await asyncio.gather(waiting, return_exceptions=True)
+        return None if isinstance(outcome, BaseException) else outcome
+
     try:
         # The public `results_async` has one time limit, and drops every answer if one is late.
-        calls = await private_ray.replica_calls(deployment.broadcast(method))
+        calls = await private_ray.replica_calls(deployment.broadcast(method, *arguments))
     except DeploymentUnavailableError:
         return []
-    waits = [asyncio.wait_for(call.get_async(), _SURVEY_SECONDS) for call in calls]
-    answers = await asyncio.gather(*waits, return_exceptions=True)
-    return [answer for answer in answers if not isinstance(answer, BaseException)]
+    return list(map(answer, calls))
 
 
 def _apart(remote: Callable[..., Any], *arguments: object, **keywords: object) -> Any:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from functools import partial
 
 from prometheus_client.core import Metric
 from ray import serve
@@ -13,6 +14,10 @@ from serve_app.api.http.metrics import Metrics, engine_series
 from serve_app.api.pipeline.service import ServedModel, Service
 from serve_app.cluster import private_ray
 from serve_app.cluster.gateway import Gateway, Handle, survey
+from serve_app.cluster.listener import Listener, Loan
+from serve_app.cluster.scaling import IngressLoad
+from serve_app.dispatch.placement import Placement
+from serve_app.dispatch.sharing import Announcer
 from serve_app.settings import Settings, exposure_warning
 from workers.deployments.pinning import Pins
 from workers.messages.reports import EngineInfo
@@ -22,10 +27,14 @@ logger = logging.getLogger(__name__)
 
 class Ingress:
     async def __init__(  # type: ignore[misc]  # Serve awaits constructors
-        self, settings: Settings, workers: dict[str, tuple[Handle, Handle, Pins]]
+        self,
+        settings: Settings,
+        workers: dict[str, tuple[Handle, Handle, Pins]],
+        loan: Loan | None = None,
     ) -> None:
+        self._listener: Listener | None = None
         _log_to_stderr()
-        if warning := exposure_warning(private_ray.http_host(), settings):
+        if loan is None and (warning := exposure_warning(private_ray.http_host(), settings)):
             logger.warning(warning)
         context = serve.get_replica_context()
         self._metrics = Metrics(context.replica_id.unique_id, self._collect_all)
@@ -38,21 +47,50 @@ class Ingress:
             )
             for model in settings.models
         }
-        facts = await asyncio.gather(*(gateway.connect() for gateway in self._gateways.values()))
+        self._replica = context.replica_id.unique_id
+        facts = await asyncio.gather(
+            *(gateway.connect(self._announcer(name)) for name, gateway in self._gateways.items())
+        )
         models = {
             name: ServedModel(name, *pair, gateway)
             for (name, gateway), pair in zip(self._gateways.items(), facts, strict=True)
         }
         self._service = Service(settings, models)
+        self._app = create_app(self._service, web, self._metrics)
+        self._load = IngressLoad(self._service.admission)
+        if loan is not None:
+            listener = Listener(self._app, loan, self._service.admission, self._is_overloaded)
+            await listener.start()
+            self._listener = listener
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
-        return create_app(self._service, web, self._metrics)
+        return self._app
+
+    async def __del__(self) -> None:
+        """Serve awaits this before it stops a replica."""
+        if self._listener is not None:
+            await self._listener.leave()
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        return {"load": self._load.measure()}
+
+    async def learn(self, sender: str, model: str, placements: list[Placement]) -> None:
+        if sender != self._replica and model in self._gateways:
+            self._gateways[model].placer.learn(placements)
 
     async def describe(self) -> dict[str, EngineInfo]:
         return {name: model.engine for name, model in self._service.models.items()}
 
     async def own_metrics(self) -> list[Metric]:
         return self._metrics.own()
+
+    def _announcer(self, model: str) -> Announcer | None:
+        if self._peers is None:
+            return None
+        return Announcer(partial(survey, self._peers, "learn", self._replica, model))
+
+    def _is_overloaded(self) -> bool:
+        return self._peers is not None and self._load.measure() > 1
 
     async def _collect_all(self) -> list[Metric]:
         states = await asyncio.gather(*(gateway.states() for gateway in self._gateways.values()))

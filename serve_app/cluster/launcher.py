@@ -3,27 +3,25 @@
 import contextlib
 import io
 import json
-import logging
 import re
 import shlex
 import signal
-import socket
 import sys
 import threading
 import time
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-import psutil
-
-from serve_app.cluster import private_ray, quiet_ray
+from serve_app.cluster import embedded_ray, private_ray, quiet_ray
+from serve_app.cluster.listener import Loan
+from serve_app.cluster.port import Port
+from serve_app.config_file import ApplicationOptions
 from serve_app.settings import KEY_VARIABLE, ModelSettings, Settings, exposure_warning
 from workers.checkpoint import fetch
 from workers.messages.errors import StartupError
 
 _APPLICATION = "logprobe"
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGALRM)
-_OBJECT_STORE_BYTES = 256 << 20  # messages travel over gRPC, so Ray's store is hardly used
 
 
 class _Stop(KeyboardInterrupt):
@@ -31,15 +29,31 @@ class _Stop(KeyboardInterrupt):
     may during an import, even though it was caught afterwards."""
 
 
-def serve_until_stopped(settings: Settings, host: str, port: int) -> None:
+class _Drain(BaseException):
+    pass
+
+
+class _RefusalError(StartupError):
+    """Its message is the whole story, so no logs are kept for it."""
+
+
+def serve_until_stopped(
+    settings: Settings, host: str, port: int, options: ApplicationOptions | None = None
+) -> None:
     _handle_stop_signals(_interrupt)
-    with contextlib.suppress(KeyboardInterrupt):
-        _check_port(host, port)
+    with (
+        contextlib.suppress(KeyboardInterrupt),
+        contextlib.closing(Port(host, port, settings.request_timeout)) as listening,
+    ):
         if warning := exposure_warning(host, settings):
             print(warning, file=sys.stderr, flush=True)
+        options = options or ApplicationOptions()
+        settings = options.with_replica_counts(settings)
+        invitation = _invitation(host, port, options.route_prefix, settings)
         models = [_fetched(model) for model in settings.models]
         quiet_ray.prepare()
-        _run(settings.model_copy(update={"models": models}), host, port)
+        with _logs_kept_after_a_crash():
+            _run(settings.model_copy(update={"models": models}), options, listening, invitation)
     signal.alarm(0)
 
 
@@ -50,25 +64,55 @@ def _fetched(model: ModelSettings) -> ModelSettings:
     return model.model_copy(update={"model": str(folder), "served_model_name": model.name})
 
 
-def _run(settings: Settings, host: str, port: int) -> None:
+@contextlib.contextmanager
+def _logs_kept_after_a_crash() -> Iterator[None]:
+    try:
+        yield
+    except (KeyboardInterrupt, _RefusalError):
+        embedded_ray.remove_folder()
+        raise
+    except Exception as error:
+        if (folder := embedded_ray.folder()) is None:
+            raise
+        where = f"Ray's logs are in {folder / 'logs'}"
+        if isinstance(error, StartupError):
+            raise StartupError(f"{error} {where}") from error
+        error.add_note(where)
+        raise
+    embedded_ray.remove_folder()
+
+
+def _run(settings: Settings, options: ApplicationOptions, port: Port, invitation: str) -> None:
     terminal = sys.stderr
     with contextlib.ExitStack() as cleanup:
         # Ray relays its workers' tracebacks. A failed start is told in one line instead.
         silence = cleanup.enter_context(contextlib.ExitStack())
         silence.enter_context(contextlib.redirect_stdout(io.StringIO()))
         silence.enter_context(contextlib.redirect_stderr(io.StringIO()))
-        cleanup.callback(_stop_ray)
+        cleanup.callback(embedded_ray.stop)
+        # A second Ctrl-C must not cut the clean-up short.
+        cleanup.callback(_handle_stop_signals, signal.SIG_IGN)
         with _progress("Starting Ray", terminal):
-            _start_ray(host, port)
+            embedded_ray.start(options.runtime_env if options.has_runtime_envs else None)
+            _handle_stop_signals(_interrupt)  # Ray has installed its own
+            embedded_ray.start_serve()
         names = ", ".join(model.name for model in settings.models)
         with _progress(f"Loading {names}", terminal):
-            descriptions = _deploy(settings)
+            descriptions = _deploy(settings, options, port)
         silence.close()
-        print(*descriptions, _invitation(host, port, settings), sep="\n", flush=True)
-        [raylet] = [child for child in psutil.Process().children() if child.name() == "raylet"]
-        while raylet.is_running() and raylet.status() != psutil.STATUS_ZOMBIE:
-            time.sleep(1)  # psutil's own wait polls so often that it slows a CPU engine
-        raise StartupError("Ray's node process has died, so the server has stopped.")
+        try:
+            signal.signal(signal.SIGTERM, _begin_draining)
+            print(*descriptions, invitation, sep="\n", flush=True)
+            embedded_ray.watch()
+        except _Drain:
+            print("Finishing the running requests...", file=terminal, flush=True)
+            if not port.drain(settings.drain_timeout):
+                print("Some were cut off by --drain-timeout.", file=terminal, flush=True)
+
+
+def _begin_draining(*_: object) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # make passes on a signal that its group also got
+    raise _Drain
 
 
 def _interrupt(*_: object) -> None:
@@ -83,44 +127,26 @@ def _handle_stop_signals(handler: "signal._HANDLER") -> None:
         signal.signal(number, handler)
 
 
-def _check_port(host: str, port: int) -> None:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
-        socket.create_server((host, port), family=family).close()
-    except OSError as error:
-        reason = (error.strerror or str(error)).partition(" (")[0]
-        raise StartupError(f"Cannot listen on {host}:{port}: {reason}.") from error
-
-
-def _start_ray(host: str, port: int) -> None:
-    import ray
-    from ray import serve
-
-    ray.init(
-        address="local",
-        include_dashboard=False,
-        logging_level=logging.ERROR,
-        object_store_memory=_OBJECT_STORE_BYTES,
-    )
-    _handle_stop_signals(_interrupt)  # Ray has installed its own
-    serve.start(
-        http_options={"host": host, "port": port},
-        logging_config={"log_level": "WARNING", "enable_access_log": False},
-    )
-
-
-def _deploy(settings: Settings) -> list[str]:
+def _deploy(settings: Settings, options: ApplicationOptions, port: Port) -> list[str]:
     """Returns a line about each model once all are ready."""
     import ray
     from ray import serve
 
     from serve_app.cluster.graph import build_graph
 
-    check_gpus(settings, ray.cluster_resources().get("GPU", 0))
+    folder = embedded_ray.folder()
+    assert folder is not None
+    port.lend_at(desk := folder / "sockets" / "port")
+    loan = Loan(str(desk), _APPLICATION, options.route_prefix)
     try:
-        ingress: Any = serve.run(build_graph(settings, start_attempts=1), name=_APPLICATION)
+        check_gpus(settings, ray.cluster_resources().get("GPU", 0))
+        graph = build_graph(settings, 1, loan, options.overrides)
+    except StartupError as error:
+        raise _RefusalError(str(error)) from error
+    try:
+        ingress: Any = serve.run(graph, name=_APPLICATION, route_prefix=None)
     except RuntimeError as error:
-        raise StartupError(_failure_reason(error)) from error
+        raise _failure(error) from error
     # On Serve's own thread: a router on a loop that ends complains for as long as the server runs.
     private_ray.route_on_own_thread(ingress)
     engines = ingress.describe.remote().result()
@@ -132,7 +158,7 @@ def _deploy(settings: Settings) -> list[str]:
     ]
 
 
-def _failure_reason(error: RuntimeError) -> str:
+def _failure(error: RuntimeError) -> StartupError:
     """A replica's exception arrives only as the text of its traceback, in Serve's status."""
     from ray import serve
 
@@ -142,7 +168,9 @@ def _failure_reason(error: RuntimeError) -> str:
     )
     text = re.sub(r"\x1b\[[0-9;]*m", "", "\n".join([str(error), *messages])).strip()
     reasons: list[str] = re.findall(r"StartupError: (.+)", text)
-    return reasons[-1] if reasons else f"Start-up failed: {text.splitlines()[-1]}"
+    if reasons:
+        return _RefusalError(reasons[-1])
+    return StartupError(f"Start-up failed: {text.splitlines()[-1]}")
 
 
 def check_gpus(settings: Settings, present: float) -> None:
@@ -171,19 +199,6 @@ def check_gpus(settings: Settings, present: float) -> None:
         room[gpu] -= share
 
 
-def _stop_ray() -> None:
-    import ray
-
-    _handle_stop_signals(signal.SIG_IGN)  # a second Ctrl-C must not cut the clean-up short
-    descendants = psutil.Process().children(recursive=True)
-    ray.shutdown()
-    _, survivors = psutil.wait_procs(descendants, timeout=2)
-    for process in survivors:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.kill()
-    psutil.wait_procs(survivors, timeout=2)
-
-
 @contextlib.contextmanager
 def _progress(activity: str, stream: TextIO) -> Iterator[None]:
     """Announces an activity, and on a terminal counts its seconds."""
@@ -206,9 +221,10 @@ def _progress(activity: str, stream: TextIO) -> Iterator[None]:
         print(file=stream, flush=True)
 
 
-def _invitation(host: str, port: int, settings: Settings) -> str:
+def _invitation(host: str, port: int, prefix: str, settings: Settings) -> str:
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    url += prefix.rstrip("/")
     body = {"model": settings.models[0].name, "prompt": "The capital of France is"}
     request = json.dumps(body | {"max_tokens": 1, "logprobs": 3})
     key = f' -H "Authorization: Bearer ${KEY_VARIABLE}"' if settings.api_key else ""

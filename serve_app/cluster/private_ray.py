@@ -4,6 +4,8 @@ Each function imports what it needs, because `quiet_ray.prepare` must run before
 """
 
 import asyncio
+import socket
+from pathlib import Path
 from typing import Any
 
 HEAD_NODE_RESOURCE = "node:__internal_head__"
@@ -15,6 +17,57 @@ def disable_api_server() -> None:
     if not hasattr(Node, "start_api_server"):
         raise RuntimeError("This version of Ray cannot be started quietly.")
     Node.start_api_server = lambda *_, **__: None  # type: ignore[method-assign]
+
+
+def start_fewer_processes(has_runtime_envs: bool) -> None:
+    """One machine needs no autoscaler and no dashboard agent. The raylet insists on both of its
+    agents, and gives up if one takes 15 s to name its ports. So it is told the ports, and gets
+    stand-ins that end when it closes their input, however it dies."""
+    from ray._private import services
+    from ray._private.node import Node
+
+    start, stand_in = services.start_ray_process, '/bin/sh -c "exec cat"'
+    # By itself the real agent outlives a killed raylet by minutes.
+    leash = """/bin/sh -c 'exec 3<&0; (cat <&3; kill -9 $$) & exec "$@"' sh"""
+
+    def start_raylet_otherwise(command: list[str], process_type: str, **options: Any) -> Any:
+        if process_type == "raylet":
+            flags = dict(flag.partition("=")[::2] for flag in command[1:])
+            with socket.create_server(("127.0.0.1", 0)) as probe:
+                port = probe.getsockname()[1]
+            agent = f"{leash} {flags['--runtime_env_agent_command']}"
+            agent = agent.replace("agent-port=0", f"agent-port={port}")
+            command += [  # the last of a flag counts
+                "--metrics-agent-port=-1",
+                "--metrics_export_port=-1",
+                "--dashboard_agent_listen_port=-1",
+                f"--dashboard_agent_command={stand_in}",
+                f"--runtime_env_agent_port={port}",
+                f"--runtime_env_agent_command={agent if has_runtime_envs else stand_in}",
+            ]
+        return start(command, process_type, **options)
+
+    services.start_ray_process = start_raylet_otherwise  # type: ignore[assignment]
+    Node.start_monitor = lambda *_: None  # type: ignore[method-assign]
+
+
+def temporary_root() -> Path:
+    from ray._common.utils import get_default_ray_temp_dir
+
+    return Path(get_default_ray_temp_dir())
+
+
+def fix_version(deployment: Any, version: str) -> None:
+    """Serve gives all of an application's deployments one version, new with any change to `args`,
+    and restarts the replicas of any other."""
+    config = deployment._deployment_config
+
+    class WithVersion(type(config)):  # type: ignore[misc]
+        def to_proto_bytes(self) -> Any:
+            self.version = version
+            return super().to_proto_bytes()
+
+    config.__class__ = WithVersion
 
 
 def http_host() -> str:

@@ -45,8 +45,11 @@ _CALM_ENVIRONMENT = {
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.3",
     "RAY_raylet_report_resources_period_milliseconds": "500",
-    "REPORTER_UPDATE_INTERVAL_MS": "60000",
 }
+# For each log file. Ray's own bounds are 512 MiB and five old files, and none for a replica.
+_BOUNDED_LOGS = {"RAY_ROTATION_MAX_BYTES": str(4 << 20), "RAY_ROTATION_BACKUP_COUNT": "1"}
+# Ray runs its workers at nice 15, so beside any busy program they would get a thirtieth of a core.
+_FAIR_SHARE = {"RAY_worker_niceness": "0"}
 
 
 def prepare() -> None:
@@ -56,7 +59,8 @@ def prepare() -> None:
         )
     os.environ.update(QUIET_ENVIRONMENT)
     # Without a token in the environment Ray would write one into the user's home.
-    defaults = FAST_ENVIRONMENT | _CALM_ENVIRONMENT | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    defaults = FAST_ENVIRONMENT | _CALM_ENVIRONMENT | _BOUNDED_LOGS | _FAIR_SHARE
+    defaults["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
     os.environ.update({name: os.environ.get(name) or value for name, value in defaults.items()})
     # gRPC would send even loopback connections through a configured proxy.
     os.environ["no_grpc_proxy"] = "127.0.0.1,localhost"  # noqa: SIM112

@@ -1,10 +1,16 @@
-"""How many engine replicas are wanted. This runs in Serve's controller, which applies the bounds
+"""How many replicas are wanted. The policies run in Serve's controller, which applies the bounds
 and the delays; it must import nothing heavy."""
 
+import time
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ray.serve.config import AutoscalingContext
+
+    from serve_app.api.pipeline.service import Admission
+
+_REQUESTS_PER_INGRESS = 128
+_CORES_PER_INGRESS = 0.6
 
 
 class BacklogPolicy:
@@ -23,3 +29,25 @@ class BacklogPolicy:
         for_tokens = sum(reported.get("backlog_tokens", {}).values()) / self._target_tokens
         in_use = any(reported.get("was_used", {}).values())
         return max(for_requests, for_tokens, float(in_use)), {}
+
+
+class IngressLoad:
+    """How many replicas one's work calls for. A few scoring requests can fill a core, and many
+    streams may hardly use it."""
+
+    def __init__(self, admission: "Admission") -> None:
+        self._admission = admission
+        self._since = time.monotonic(), time.process_time()
+        self._cores = 0.0
+
+    def measure(self) -> float:
+        if (seconds := time.monotonic() - self._since[0]) >= 1:
+            self._cores = (time.process_time() - self._since[1]) / seconds
+            self._since = time.monotonic(), time.process_time()
+        return max(
+            self._cores / _CORES_PER_INGRESS, self._admission.requests / _REQUESTS_PER_INGRESS
+        )
+
+
+def ingress_policy(context: "AutoscalingContext") -> tuple[float, dict[str, Any]]:
+    return sum((context.aggregated_metrics or {}).get("load", {}).values()), {}

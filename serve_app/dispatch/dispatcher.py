@@ -52,12 +52,12 @@ class Dispatcher:
         self,
         call: Callable[[Job, Ticket | None], Batches],
         most_replicas: int,
-        slots: int,
+        placer: Placer,
         on_retry: Callable[[], None],
     ) -> None:
         self._call = call
         self._most_replicas = most_replicas
-        self._placer = Placer(slots)
+        self._placer = placer
         self._on_retry = on_retry
 
     def run(self, job: Job) -> Batches:
@@ -123,11 +123,13 @@ def _subset(job: Job, places: Sequence[int]) -> tuple[Job, list[int]]:
 async def _interleave(runs: list[Batches]) -> Batches:
     """Batches as they come. The first error, or closing this generator, cancels every run."""
     arrivals: asyncio.Queue[list[Report] | BaseException | None] = asyncio.Queue()
+    room = asyncio.Semaphore(len(runs))  # so that a slow reader holds the engines back
 
     async def pump(run: Batches) -> None:
         try:
             async with aclosing(run):
                 async for reports in run:
+                    await room.acquire()
                     arrivals.put_nowait(reports)
         except BaseException as error:  # a cancellation too, or the reader would wait for ever
             arrivals.put_nowait(error)
@@ -141,6 +143,7 @@ async def _interleave(runs: list[Batches]) -> Batches:
                 if isinstance(arrival, BaseException):
                     raise arrival
                 yield arrival
+                room.release()
     finally:
         for task in pumps:
             task.cancel()

@@ -1,12 +1,13 @@
 """Chooses the replica for a job: the one that has its prefix, unless that one is overloaded.
 
-Replicas are not asked. An ingress remembers what it sent where, as hashes of prefixes at a few
-lengths, and how much of that work is unfinished.
+Replicas are not asked. An ingress remembers what it and its peers sent where, as hashes of
+prefixes at a few lengths, and how much of its own work is unfinished.
 """
 
+import hashlib
 import threading
 from collections import OrderedDict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,16 +19,19 @@ _SHORTEST_PREFIX = 16
 # A smaller share of the prompt, such as a chat template's opening, is cheap to have everywhere.
 _WORTH_FOLLOWING = 0.25
 
+Placement = tuple[str, dict[bytes, int]]  # a replica, and the prefixes that it was sent
+
 
 @dataclass
 class _Replica:
-    prefixes: OrderedDict[int, int] = field(default_factory=OrderedDict)  # least recent first
+    prefixes: OrderedDict[bytes, int] = field(default_factory=OrderedDict)  # least recent first
     remembered: int = 0  # tokens that `prefixes` stand for
     load: int = 0  # tokens of unfinished work
 
 
 class Placer:
-    def __init__(self, slots: int) -> None:
+    def __init__(self, slots: int, announce: Callable[[Placement], None] | None = None) -> None:
+        self.announce = announce
         self.lock = threading.Lock()  # by default Serve runs its routers on another thread
         self._slots = slots
         self._replicas: dict[str, _Replica] = {}
@@ -45,7 +49,13 @@ class Placer:
         self._replicas = {name: self._replicas.get(name) or _Replica() for name in names}
         return self._replicas
 
-    def remember(self, replica: _Replica, prefixes: dict[int, int]) -> None:
+    def learn(self, placements: list[Placement]) -> None:
+        """What a peer has announced."""
+        with self.lock:
+            for name, prefixes in placements:
+                self.remember(self._replicas.setdefault(name, _Replica()), prefixes)
+
+    def remember(self, replica: _Replica, prefixes: dict[bytes, int]) -> None:
         # Longest first, so that a prefix outlives its continuations, as in the engine's tree.
         for prefix, tokens in reversed(prefixes.items()):
             replica.remembered += tokens - replica.prefixes.pop(prefix, 0)
@@ -58,7 +68,7 @@ class Ticket:
     """Travels with one call as far as the router, and holds its share of a replica's load."""
 
     def __init__(
-        self, placer: Placer, part: Part, prefixes: dict[int, int], avoid: Collection[str]
+        self, placer: Placer, part: Part, prefixes: dict[bytes, int], avoid: Collection[str]
     ) -> None:
         self.replica = ""
         self._placer = placer
@@ -109,6 +119,8 @@ class Ticket:
             replica.load += work
             self._placer.remember(replica, self._prefixes)
             self._booking = replica, work
+            if self._prefixes and self._placer.announce is not None:
+                self._placer.announce((name, self._prefixes))
 
     def _unbook(self) -> None:
         if self._booking is not None:
@@ -120,10 +132,10 @@ class Ticket:
         return sum(size for prefix, size in self._prefixes.items() if prefix in replica.prefixes)
 
 
-def _prefixes(prompt: Ids, salt: str) -> Iterator[tuple[int, int]]:
+def _prefixes(prompt: Ids, salt: str) -> Iterator[tuple[bytes, int]]:
     """(hash, tokens since the last) at lengths that grow by a quarter, so that they are few."""
-    chain, start, stop = hash(salt), 0, _SHORTEST_PREFIX
+    chain, start, stop = hashlib.sha256(salt.encode()), 0, _SHORTEST_PREFIX
     while stop <= len(prompt):
-        chain = hash((chain, prompt[start:stop].tobytes()))
-        yield chain, stop - start
+        chain.update(prompt[start:stop].tobytes())
+        yield chain.digest()[:8], stop - start
         start, stop = stop, stop + max(_SHORTEST_PREFIX, stop // 4)

@@ -14,9 +14,8 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-import serve_app
 from serve_app.cluster import quiet_ray
-from tests.support.server import ROOT
+from tests.support.server import ROOT, wait_until
 
 APPLICATION = "logprobe"
 _drivers = []
@@ -47,12 +46,20 @@ class Driver:
         )
 
     def deploy(self, settings, wait=True):
+        """As `serve deploy` does."""
         from ray import serve
+        from ray.serve.context import _get_global_client
+        from ray.serve.schema import ServeDeploySchema
 
-        target = serve.RunTarget(serve_app.build(settings), name=APPLICATION)
-        serve.run_many(
-            [target], wait_for_ingress_deployment_creation=wait, wait_for_applications_running=wait
-        )
+        application = {"name": APPLICATION, "import_path": "serve_app:build", "args": settings}
+        _get_global_client().deploy_apps(ServeDeploySchema(applications=[application]))
+
+        def is_running():
+            status = serve.status().applications[APPLICATION]
+            assert status.status != "DEPLOY_FAILED", status.message
+            return status.status == "RUNNING"
+
+        wait_until(lambda: not wait or is_running(), 600, "the deployment")
 
     def replicas(self, deployment):
         """Serve's own view: each replica's state, process and node, by id."""
@@ -119,8 +126,11 @@ class Driver:
     def _deployment(self, name):
         from ray.serve.context import _get_global_client
 
-        details = _get_global_client().get_serve_details()
-        deployment = details["applications"][APPLICATION]["deployments"][name]
+        def listed():  # none is while an update is being built
+            details = _get_global_client().get_serve_details()
+            return details["applications"][APPLICATION]["deployments"].get(name)
+
+        deployment = wait_until(listed, 120, f"{name} to be listed")
         # Unpickling Serve's enums would import Ray into the tests' own process.
         return json.loads(json.dumps(deployment, default=str))
 

@@ -1,4 +1,4 @@
-"""One cluster of four nodes. The tests leave it as they found it, except the last four."""
+"""One cluster of four nodes. The tests leave it as they found it, except the last five."""
 
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -243,6 +243,19 @@ def test_a_lost_node_loses_only_its_streams(cluster, pair, tiny_folder, fault):
         check_scores(tiny_folder, prompts, large.result())
     endings = sorted(stream.ending() for stream in streams)
     assert endings == ["length"] * len(survivors) + ["replica_lost"] * (2 - len(survivors))
+
+
+def test_an_update_restarts_only_what_it_concerns(cluster, pair, settings, tiny_folder):
+    def running():
+        return {name: set(cluster.replicas(name)) for name in ("ingress", "tokenizer-0", PAIR)}
+
+    before, [first, _] = running(), settings["models"]
+    changed = first | {"max_replicas": 3, "step_timeout": 30, "target_requests": 99}
+    with scoring_load(pair, tiny_folder):
+        cluster.deploy(settings | {"models": [changed], "max_n": 3})
+        wait_until(lambda: not running()["ingress"] & before["ingress"], what="the new ingress")
+    assert [name for name, now in running().items() if now != before[name]] == ["ingress"]
+    assert pair.refusal(ROUTE, prompt=[5], n=4)["param"] == "n"
 
 
 def test_an_update_drains_streams_and_fails_no_request(cluster, pair, settings, tiny_folder):

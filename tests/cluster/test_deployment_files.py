@@ -64,3 +64,15 @@ def test_replicas_that_could_never_be_placed_stop_the_start():
     with pytest.raises(StartupError, match=r"No GPU has a share of 0\.6 left"):
         check_gpus(Settings(models=[{"min_replicas": 3, "gpu_share": 0.6}]), 2)
     check_gpus(Settings(models=[{"min_replicas": 2}]), 0)  # `auto` takes the CPU
+
+
+def test_an_upgrade_outlasts_a_request_and_the_model_is_pinned_and_kept():
+    arguments = yaml.safe_load(CONFIGS[2])["applications"][0]["args"]
+    settings = Settings(**arguments)
+    assert RAY_SERVICE["rayClusterDeletionDelaySeconds"] > settings.request_timeout
+    assert all(re.fullmatch("[0-9a-f]{40}", model.revision) for model in settings.models)
+    cluster = RAY_SERVICE["rayClusterConfig"]
+    for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]):
+        pod = group["template"]["spec"]
+        assert pod["terminationGracePeriodSeconds"] > settings.request_timeout
+        assert {"readinessProbe", "livenessProbe", "volumeMounts"} <= set(pod["containers"][0])

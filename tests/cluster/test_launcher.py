@@ -1,10 +1,16 @@
 """`logprobe serve` starts, fails and stops cleanly."""
 
+import json
 import socket
+from pathlib import Path
 
 import pytest
 
 from serve_app.cli import create_parser, read_arguments
+from serve_app.cluster.graph import build_graph
+from serve_app.config_file import ApplicationOptions
+from serve_app.settings import Settings
+from tests.support.http import Api, free_port
 from tests.support.server import assert_all_ended, launched, write_config
 from workers.messages.errors import StartupError
 
@@ -37,9 +43,72 @@ def test_a_busy_port(tiny_folder):
             assert f"Cannot listen on 127.0.0.1:{port}" in failure_line(server)
 
 
-def test_too_little_memory(tiny_folder):
-    with launched(tiny_folder, "--cache-slots", 10**13) as server:
+def test_a_refused_start_leaves_nothing_and_a_crash_says_where_its_logs_are(tiny_folder):
+    port = free_port()
+    with launched(tiny_folder, "--cache-slots", 10**13, port=port) as server:
+        server.wait_for("Loading")
+        assert Api(server.url).http.get("/ready").status_code == 503  # leaves the port in TIME_WAIT
         assert failure_line(server).startswith("logprobe: Too little memory")
+        assert list(server.ray_folder.iterdir()) == []
+    with launched(tiny_folder, port=port) as server:
+        server.wait_for("Ready at")
+        [raylet] = [process for process in server.descendants() if process.name() == "raylet"]
+        raylet.kill()
+        assert server.process.wait(120) == 1
+        assert Path(server.output.rpartition("logs are in ")[2].strip(), "raylet.out").exists()
+
+
+@pytest.mark.parametrize(
+    ("application", "named"),
+    [
+        ({"route_prefix": "llm"}, "route_prefix"),
+        ({"deployments": [{"name": "engine-0", "user_config": 1}]}, "user_config"),
+        ({"runtime_env": "conda"}, "runtime_env"),
+    ],
+)
+def test_what_a_config_cannot_have_is_named(tmp_path, application, named):
+    (path := tmp_path / "c.yaml").write_text(json.dumps({"applications": [application]}))
+    with pytest.raises(StartupError, match=named):
+        arguments("--config", path)
+
+
+@pytest.mark.parametrize(
+    ("override", "counts"),
+    [
+        ({"num_replicas": 3}, (3, 3)),
+        ({"autoscaling_config": {"min_replicas": 0}}, (0, 1)),
+        ({"autoscaling_config": {"min_replicas": 2}}, (2, 2)),
+        ({"num_replicas": "auto", "autoscaling_config": {"max_replicas": 4}}, (1, 4)),
+    ],
+)
+def test_replica_counts_under_deployments_become_settings(override, counts):
+    options = ApplicationOptions(
+        deployments=[{"name": name} | override for name in ("engine-0", "ingress")]
+    )
+    settings = options.with_replica_counts(Settings(models=[{}], max_ingress_replicas=1))
+    [model] = settings.models
+    assert (model.min_replicas, model.most_replicas) == counts
+    assert settings.max_ingress_replicas == counts[1]
+
+
+def engine_with(**override):
+    settings = Settings(models=[{"device": "cuda", "gpu_share": 0.5}])
+    graph = build_graph(settings, overrides={"engine-0": override})
+    [(_, engine, _)] = graph._bound_deployment.init_args[1].values()
+    return engine._bound_deployment
+
+
+def test_an_engine_keeps_its_gpu_under_other_actor_options():
+    options = engine_with(ray_actor_options={"memory": 9}).ray_actor_options
+    assert options == {"num_cpus": 0, "num_gpus": 0.5, "memory": 9}
+
+
+@pytest.mark.parametrize(
+    "scaling", [{"max_replica": 2}, {"upscale_delay_s": -1, "max_replicas": 2}]
+)
+def test_a_wrong_autoscaling_config_is_named(scaling):
+    with pytest.raises(StartupError, match=f"engine-0: .*{next(iter(scaling))}"):
+        engine_with(autoscaling_config=scaling)
 
 
 def arguments(*words):

@@ -14,7 +14,10 @@ SOURCES = [
 ]
 # What must hold of Ray, by the name that depends on it.
 FACTS = {
-    "_private": "Node.start_api_server and issubclass(private_ray.default_router(), RequestRouter)",
+    "_private": "Node.start_api_server and Node.start_monitor and services.start_ray_process "
+    "and issubclass(private_ray.default_router(), RequestRouter)",
+    "_common": "private_ray.temporary_root().name == 'ray'",
+    "_deployment_config": "serve.deployment(set_by)._deployment_config.to_proto_bytes",
     "node:__internal_head__": "private_ray.HEAD_NODE_RESOURCE == HEAD_NODE_RESOURCE_NAME",
     "_get_global_client": "context._get_global_client and ServeControllerClient.http_config",
     "_by_reference": "'_by_reference' in signature(handle.DeploymentHandle.options).parameters",
@@ -36,6 +39,8 @@ from inspect import signature
 from serve_app.cluster import private_ray, quiet_ray
 assert "ray" not in sys.modules
 
+from ray import serve
+from ray._private import services
 from ray._common.constants import HEAD_NODE_RESOURCE_NAME
 from ray._private.node import Node
 from ray.experimental import internal_kv

@@ -22,6 +22,7 @@ from tests.support.server import ROOT, START_SECONDS, Server, assert_all_ended, 
 from tests.support.serving import Scrape
 
 KEY = "wren-and-robin"
+LOG_BYTES = 100_000
 
 
 @contextmanager
@@ -62,6 +63,7 @@ def embedded(tiny_folder, tmp_path_factory):
         # The launcher must be quiet by itself, whatever surrounds the tests.
         environment |= {"RAY_USAGE_STATS_ENABLED": "1", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
         environment |= {"HF_HUB_OFFLINE": "0", "RAY_AUTH_TOKEN": ""}
+        environment["RAY_ROTATION_MAX_BYTES"] = str(LOG_BYTES)
         flags = ["--device", "cpu", "--cache-slots", 1024, "--served-model-name", "it's tiny"]
         with running(tiny_folder, *flags, environment=environment) as server:
             server.home, server.heard, server.api = home, heard, Api(server.url)
@@ -91,10 +93,42 @@ def test_the_printed_request_works(embedded):
     assert len(reply["choices"][0]["logprobs"]["tokens"]) == 1
 
 
+def test_a_request_id_may_hold_any_byte(embedded):
+    response = embedded.api.http.post(
+        "/tokenize", json={"prompt": "a"}, headers={"x-request-id": b"th\xe9"}
+    )
+    assert response.status_code == 200
+    assert (b"x-request-id", b"th\xe9") in response.headers.raw
+    assert Api(embedded.url).http.get("/-/healthz").text == "success"
+
+
+def test_ready_tells_that_the_only_engine_is_gone(embedded):
+    def status(path):
+        return Api(embedded.url).http.get(path).status_code
+
+    assert status("/ready") == 200
+    [place] = Scrape(embedded.api).select("engine_info")
+    psutil.Process(int(place.labels["pid"])).kill()
+    wait_until(lambda: status("/ready") == 503)
+    assert status("/health") == 200
+    wait_until(lambda: status("/ready") == 200, what="the replacement")
+    assert Scrape(embedded.api).select("engine_info")[0].labels["pid"] != place.labels["pid"]
+
+
+def test_no_log_outgrows_its_bound(embedded):
+    for _ in range(1000):
+        embedded.api.http.get("/absent", headers={"x-request-id": "a" * 128})
+    last = embedded.api.http.get("/absent").headers["x-request-id"]
+    wait_until(lambda: last in embedded.output, what="the log line")
+    logs = list((embedded.ray_folder / "session_latest/logs").rglob("*.*"))
+    assert any(log.name.startswith("worker") and ".1" in log.name for log in logs)
+    assert max(log.stat().st_size for log in logs if log.is_file()) <= LOG_BYTES + 10_000
+
+
 def test_the_embedded_ray_stays_on_this_machine(embedded):
     exposed = []
     for command, sockets in commands_and_sockets(embedded):
-        assert "dashboard/dashboard.py" not in command
+        assert "dashboard/" not in command.partition(" --")[0]  # neither its head nor its agent
         assert all(is_loopback(socket.raddr) for socket in sockets if socket.raddr), command
         listening = [socket.laddr for socket in sockets if socket.status == psutil.CONN_LISTEN]
         exposed += [command for address in listening if not is_loopback(address)]
@@ -105,6 +139,10 @@ def test_the_embedded_ray_stays_on_this_machine(embedded):
     assert len(raylet.environ()["RAY_AUTH_TOKEN"]) == 64
 
 
+def test_replicas_are_not_nicer_than_their_launcher(embedded):
+    assert {process.nice() for process in embedded.descendants()} == {os.nice(0)}
+
+
 def test_ctrl_c_leaves_nothing_and_nothing_was_heard(embedded):
     processes = embedded.descendants()
     assert len(processes) >= 5
@@ -113,7 +151,7 @@ def test_ctrl_c_leaves_nothing_and_nothing_was_heard(embedded):
     assert_all_ended(processes)
     assert "Traceback" not in embedded.output
     assert embedded.heard == []
-    assert list(embedded.home.iterdir()) == []
+    assert list(embedded.home.iterdir()) == list(embedded.ray_folder.iterdir()) == []
 
 
 def test_serve_run_serves_config_yaml(tiny_folder, tmp_path):

@@ -3,6 +3,10 @@
 import asyncio
 import json
 import shutil
+import subprocess
+import sys
+import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -91,6 +95,26 @@ def test_calls_meant_for_another_model_are_refused(replica, options):
     assert asyncio.run(codes(same, "other files")) == {"model_changed"}
 
 
+def test_long_texts_take_turns_and_hold_up_no_short_one(options):
+    tokenizer, released, begun = TokenizerService(options), threading.Event(), []
+    tokenizer._text.encode = lambda asked: (
+        begun.append(asked) or asked.size < 9 or released.wait(60)
+    )
+
+    def encode(size):
+        return asyncio.ensure_future(tokenizer.encode(EncodeRequest(("a" * size,), "prompt", size)))
+
+    async def scenario():
+        long = [encode(size) for size in (1_800_000, 100_000) for _ in range(40)]
+        await encode(3)
+        assert not any(call.done() for call in long)
+        assert sum(asked.size > 10**6 for asked in begun) <= 1
+        released.set()
+        await asyncio.gather(*long)
+
+    asyncio.run(scenario())
+
+
 def test_a_model_s_own_code_runs_only_when_trusted(options, tmp_path, monkeypatch):
     folder, marker = shutil.copytree(options.model, tmp_path / "model"), tmp_path / "ran"
     (folder / "own.py").write_text(
@@ -109,3 +133,13 @@ def test_a_model_s_own_code_runs_only_when_trusted(options, tmp_path, monkeypatc
     assert not marker.exists()
     TokenizerService(options.model_copy(update={"trust_remote_code": True}))
     assert marker.exists()
+
+
+def test_a_tokenizer_s_process_does_without_torch(tiny_folder):
+    program = (
+        "import sys\n"
+        "from workers.deployments.tokenizer_service import ModelOptions, TokenizerService\n"
+        f"TokenizerService(ModelOptions(model={tiny_folder!r}))\n"
+        "sys.exit('torch' in sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True, cwd=Path(__file__).parents[2])

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from serve_app.dispatch.dispatcher import Dispatcher, ReplicaLostError
+from serve_app.dispatch.placement import Placer
 from tests.cluster.load import random_ids
 from tests.support.oracle import assert_close
 from workers.messages.errors import RequestError
@@ -57,7 +58,7 @@ class Replicas:
     def run(self, job, most_replicas=1):
         async def collect():
             try:
-                batches = Dispatcher(self.call, most_replicas, 8192, lambda: None).run(job)
+                batches = Dispatcher(self.call, most_replicas, Placer(8192), lambda: None).run(job)
                 return [report async for reports in batches for report in reports]
             finally:
                 await asyncio.sleep(0.01)

@@ -1,5 +1,6 @@
 """Splitting, placement and the scaling policy, without a cluster."""
 
+import asyncio
 import pickle
 from types import SimpleNamespace
 
@@ -10,7 +11,9 @@ from hypothesis import strategies as st
 
 from serve_app.cluster.scaling import BacklogPolicy
 from serve_app.dispatch.placement import Placer
+from serve_app.dispatch.sharing import Announcer
 from serve_app.dispatch.splitting import split
+from serve_app.settings import Settings
 from tests.cluster.load import random_ids
 from workers.messages.jobs import GenerationJob
 
@@ -76,6 +79,30 @@ def test_a_prefix_keeps_its_replica_until_that_is_overloaded():
     streams = [place(placer, header, finish=False, max_tokens=4000) for _ in range(40)]
     assert streams[:3] == [home] * 3
     assert abs(streams.count("a") - streams.count("b")) <= 2
+
+
+def test_two_ingresses_agree_on_where_a_prefix_goes():
+    async def homes():
+        hearing = Placer(100_000)
+
+        async def send(placements):
+            hearing.learn(pickle.loads(pickle.dumps(placements)))
+
+        telling, headers = Placer(100_000, Announcer(send)), [random_ids(s, 300) for s in range(8)]
+        told = [place(telling, header) for header in headers]
+        await asyncio.sleep(0.2)
+        return told, [place(hearing, [*header, 7]) for header in reversed(headers)][::-1]
+
+    told, heard = asyncio.run(homes())
+    assert told == heard
+    assert set(told) == set(NAMES)
+
+
+def test_the_front_scales_out_by_default_only_on_many_cores(monkeypatch):
+    for cores, most in ((2, (1, 1)), (16, (4, 2)), (192, (8, 8))):
+        monkeypatch.setattr("serve_app.settings.available_cores", lambda cores=cores: cores)
+        settings = Settings(models=[{}])
+        assert (settings.max_ingress_replicas, settings.models[0].max_tokenizer_replicas) == most
 
 
 def test_another_salt_is_another_prefix():

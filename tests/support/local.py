@@ -33,6 +33,9 @@ class LocalWorkers:
     def run(self, job):
         return self.engine.run(job)
 
+    async def can_answer(self):
+        return self.engine._thread.is_alive()
+
 
 @contextmanager
 def local_server(model, port=None, model_settings=None, **settings):
@@ -42,7 +45,8 @@ def local_server(model, port=None, model_settings=None, **settings):
     name, workers = settings.models[0].name, LocalWorkers(settings.models[0].options())
     served = ServedModel(name, workers.text.info, workers.engine.info, workers)
     port = port or free_port()
-    app = create_app(Service(settings, {name: served}), web)
+    service = Service(settings, {name: served})
+    app = create_app(service, web)
     server = uvicorn.Server(uvicorn.Config(app, host="127.0.0.1", port=port, log_level="warning"))
     thread = threading.Thread(target=server.run, daemon=True)
     thread.start()
@@ -50,7 +54,7 @@ def local_server(model, port=None, model_settings=None, **settings):
         assert thread.is_alive()
         time.sleep(0.01)
     api = Api(f"http://127.0.0.1:{port}", name)
-    api.workers = workers
+    api.workers, api.admission = workers, service.admission
     try:
         yield api
     finally:

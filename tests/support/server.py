@@ -27,13 +27,20 @@ def wait_until(condition, seconds=120, what="the condition"):
     return result
 
 
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
 def assert_all_ended(processes):
-    assert not [p for p in processes if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
+    assert not list(filter(is_alive, processes))
 
 
 class Server:
     def __init__(self, command, port, log, environment=None):
         self.url = f"http://127.0.0.1:{port}"
+        self.address = "127.0.0.1", port
         self._log = log
         with log.open("w") as output:
             self.process = subprocess.Popen(
@@ -90,8 +97,11 @@ def launched(*arguments, environment=None, port=None):
         str(port),
         *map(str, arguments),
     ]
-    with tempfile.TemporaryDirectory() as folder:
+    # Not under pytest's folder: Ray's socket paths must be short.
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
+        environment = {"RAY_TMPDIR": folder} | (environment or {})
         server = Server(command, port, Path(folder) / "output.txt", environment)
+        server.ray_folder = Path(folder) / "ray"
         try:
             yield server
         finally:

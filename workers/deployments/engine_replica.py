@@ -5,10 +5,11 @@ import os
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from workers.deployments.imports import lasting_imports
-from workers.deployments.pinning import Pins, load_pinned
+from workers.deployments.pinning import FILES, Pins, load_pinned
 from workers.deployments.tensor_parallel import load_sharded_engine
 from workers.messages.errors import ENGINE_UNAVAILABLE, RequestError, engine_stopped
 from workers.messages.identity import identity, model_changed
@@ -24,16 +25,25 @@ class EngineReplica:
     def __init__(
         self, options: ModelOptions, step_timeout: float = 300, pins: Pins | None = None
     ) -> None:
+        self._pins = pins or Pins()
         # OpenMP keeps a team of threads for each thread that has used it, and a second team
         # slows the engine's own. This one ends with its thread.
         with ThreadPoolExecutor(1) as loader:
-            loading = loader.submit(load_pinned, _load, options, pins or Pins())
-            self._engine, files = loading.result()
-        self._identity = identity(options, files)
+            loading = loader.submit(load_pinned, _load, options, self._pins)
+            self._engine, self._files = loading.result()
+        self._identity = identity(options, self._files)
         self._step_timeout = step_timeout
         self._failure: str | None = None
         self._waits: set[asyncio.Timeout] = set()
         self._was_used = False
+
+    async def reconfigure(self, update: tuple[str, float]) -> None:
+        """An update that keeps this replica goes on with its files."""
+        scope, self._step_timeout = update
+        replace(self._pins, scope=scope).setdefault(FILES, self._files)
+
+    async def can_answer(self) -> bool:
+        return not self._has_failed()
 
     async def describe(self, meant: str | None = None) -> EngineInfo | RequestError:
         return self._engine.info if meant in (None, self._identity) else model_changed()

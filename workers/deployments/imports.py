@@ -1,6 +1,8 @@
 """Importing torch and transformers in a replica."""
 
 import gc
+import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -15,3 +17,16 @@ def lasting_imports() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
+
+
+def import_transformers_without_torch() -> None:
+    """A tokenizer has no use for torch, which takes seconds and some 300 MB. transformers looks
+    for it once, when it is imported, so this suits only a process that will never load a model."""
+    if "torch" in sys.modules or "transformers" in sys.modules:
+        return
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    sys.modules["torch"] = None  # type: ignore[assignment]  # Python's mark for "not installed"
+    try:
+        import transformers  # noqa: F401
+    finally:
+        del sys.modules["torch"]

@@ -1,19 +1,27 @@
 """The tokenizer deployment."""
 
 import asyncio
+from bisect import bisect_left
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import TypeVar
 
-from workers.deployments.imports import lasting_imports
+from workers.deployments.imports import import_transformers_without_torch, lasting_imports
 from workers.deployments.pinning import FILES, TEMPLATE, Pins, load_pinned, pin_template
 from workers.messages.errors import RequestError
 from workers.messages.identity import identity, model_changed
 from workers.messages.options import ModelOptions
 from workers.text.decoding import Prompt
-from workers.text.requests import EncodeRequest, JoinedQuestion, JoinRequest, TokenizerInfo
+from workers.text.requests import (
+    LANE_SIZES,
+    EncodeRequest,
+    JoinedQuestion,
+    JoinRequest,
+    TokenizerInfo,
+)
 
-Request = TypeVar("Request")
+Request = TypeVar("Request", EncodeRequest, JoinRequest)
 Answer = TypeVar("Answer")
 
 
@@ -21,19 +29,25 @@ class TokenizerService:
     def __init__(self, options: ModelOptions, pins: Pins | None = None) -> None:
         # Imported here, so that whoever only builds the graph does not load transformers.
         with lasting_imports():
+            if not options.trust_remote_code:  # a model's own code may count on torch
+                import_transformers_without_torch()
             from workers.text.service import TextService
 
         self._pins = pins or Pins()
         self._text, self._files = load_pinned(TextService, options, self._pins)
         self._template = pin_template(self._text.info.chat_template, options, self._pins)
         self._identity = identity(options, self._files, self._template)
+        # A text of the last lane takes hundreds of MB, so those go one at a time.
+        self._lanes = [ThreadPoolExecutor(threads) for threads in (4, 2, 1)]
 
     async def reconfigure(self, scope: str) -> None:
-        """Serve can keep a replica across builds, as when a failed update is taken back. The new
-        build then goes on with this replica's files."""
+        """An update that keeps this replica goes on with its files."""
         pins = replace(self._pins, scope=scope)
         pins.setdefault(FILES, self._files)
         pins.setdefault(TEMPLATE, self._template)
+
+    async def can_answer(self) -> bool:
+        return True
 
     async def describe(self, meant: str | None = None) -> TokenizerInfo | RequestError:
         return self._text.info if meant in (None, self._identity) else model_changed()
@@ -55,6 +69,7 @@ class TokenizerService:
         if meant not in (None, self._identity):
             return model_changed()
         try:
-            return await asyncio.to_thread(work, request)
+            lane = self._lanes[bisect_left(LANE_SIZES, request.size)]
+            return await asyncio.get_running_loop().run_in_executor(lane, work, request)
         except RequestError as error:
             return error

@@ -45,8 +45,12 @@ class EngineCore:
         self._totals = EngineStats(slots=runner.capacity)
 
     @property
+    def unheld_tasks(self) -> int:
+        return len(self._seating.tasks) - len(self._seating.held)
+
+    @property
     def has_work(self) -> bool:
-        return bool(self._seating.tasks or self._launched)
+        return bool(self.unheld_tasks or self._launched)
 
     def add(self, task: Task) -> None:
         self._seating.add(task)
@@ -54,6 +58,13 @@ class EngineCore:
     def remove(self, task: Task) -> None:
         if task in self._seating.tasks:
             self._seating.remove(task)
+
+    def hold(self, task: Task) -> None:
+        """Its sequences pause, as they do when slots run out, until it is released."""
+        self._seating.hold(task)
+
+    def release(self, task: Task) -> None:
+        self._seating.held.discard(task)
 
     def stats(self) -> EngineStats:
         tasks, tree = self._seating.tasks, self._scheduler.tree

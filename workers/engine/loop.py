@@ -5,8 +5,9 @@ import logging
 import queue
 import threading
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from dataclasses import replace
+from functools import partial
 
 from workers.engine.core import EngineCore
 from workers.engine.grammar.compiler import GrammarCompiler
@@ -25,6 +26,7 @@ logger = logging.getLogger(__name__)
 # more at a time; the first and the last message never wait.
 _SECONDS_PER_STREAM = 0.012
 _LONGEST_WAIT = 0.2
+_MOST_UNREAD_VALUES = 1 << 16  # of a stream, beyond which it waits for its reader
 
 
 class _Mailbox:
@@ -36,10 +38,16 @@ class _Mailbox:
         self._lock = threading.Lock()
         self._unread = Progress()
         self._stream = stream
+        self._unread_values = 0
+        self._is_full = False
         self._last_woken = -float("inf")
 
-    def put(self, progress: Progress) -> None:
+    def put(self, progress: Progress) -> bool:
+        """Returns whether it is full. One large batch does not show that its reader is slow."""
+        values = sum(map(_values_in, progress.reports)) if self._stream else 0
         with self._lock:
+            self._is_full = is_full = self._unread_values > _MOST_UNREAD_VALUES
+            self._unread_values += values
             self._unread.reports += progress.reports
             self._unread.error, self._unread.done = progress.error, progress.done
             unread = bool(self._unread.reports)
@@ -49,13 +57,21 @@ class _Mailbox:
             self._last_woken = now
             if not self._loop.is_closed():
                 self._loop.call_soon_threadsafe(self._ready.set)
+        return is_full
 
-    async def take(self) -> Progress:
+    async def take(self) -> tuple[Progress, bool]:
+        """Also whether it was full."""
         await self._ready.wait()
         self._ready.clear()
         with self._lock:
             progress, self._unread = self._unread, Progress()
-        return progress
+            was_full, self._is_full, self._unread_values = self._is_full, False, 0
+        return progress, was_full
+
+
+def _values_in(report: Report) -> int:
+    parts = (part for part in (report.scored, report.generated) if part is not None)
+    return sum([column.size for part in parts for column in part.columns.values()])
 
 
 class Engine:
@@ -75,8 +91,8 @@ class Engine:
         self._grammars = grammars
         self._window = window
         self._namespace = namespace
-        # (task, mailbox) adds a task, (task, None) cancels it, and None stops the thread.
-        self._orders: queue.SimpleQueue[tuple[Task, _Mailbox | None] | None] = queue.SimpleQueue()
+        # What the thread is to do between two steps; None stops it.
+        self._orders: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._mailboxes: dict[Task, _Mailbox] = {}
         self._step_began: float | None = None
         self._stopped = False
@@ -91,18 +107,21 @@ class Engine:
         with self._stopping:
             if self._stopped:
                 raise engine_stopped()
-            self._orders.put((task, mailbox))
+            self._mailboxes[task] = mailbox
+            self._orders.put(partial(self._core.add, task))
         progress = Progress()
         try:
             while not progress.done:
-                progress = await mailbox.take()
+                progress, was_full = await mailbox.take()
+                if was_full:
+                    self._orders.put(partial(self._core.release, task))
                 if progress.reports:
                     yield merge_reports(progress.reports)
                 if progress.error is not None:
                     raise progress.error
         finally:
             if not progress.done:
-                self._orders.put((task, None))
+                self._orders.put(partial(self._cancel, task))
 
     def check_health(self, longest_step: float) -> None:
         if not self._thread.is_alive():
@@ -127,16 +146,19 @@ class Engine:
         try:
             while self._follow_orders():
                 self._step_began = now = time.monotonic()
-                interval = min(_SECONDS_PER_STREAM * (len(self._mailboxes) - 1), _LONGEST_WAIT)
+                interval = min(_SECONDS_PER_STREAM * (self._core.unheld_tasks - 1), _LONGEST_WAIT)
                 if flush := now - flushed >= interval:
                     flushed = now
                 updates = self._core.step(flush)
                 self._step_began = None
                 self.stats = self._core.stats()
                 for task, progress in updates.items():
-                    self._mailboxes[task].put(progress)
+                    is_full = self._mailboxes[task].put(progress)
                     if progress.done:
                         del self._mailboxes[task]
+                    elif is_full:
+                        self._core.hold(task)
+                        self.stats = self._core.stats()
         except Exception:
             logger.exception("The engine thread has died.")
         finally:
@@ -148,22 +170,16 @@ class Engine:
             order = self._orders.get()
             if order is None:
                 return False
-            task, mailbox = order
-            if mailbox is None:
-                self._core.remove(task)
-                self._mailboxes.pop(task, None)
-                self.stats = self._core.stats()
-            else:
-                self._core.add(task)
-                self._mailboxes[task] = mailbox
+            order()
         return True
+
+    def _cancel(self, task: Task) -> None:
+        self._core.remove(task)
+        self._mailboxes.pop(task, None)
+        self.stats = self._core.stats()
 
     def _fail_everyone(self) -> None:
         with self._stopping:
             self._stopped = True
-        mailboxes = list(self._mailboxes.values())
-        while not self._orders.empty():
-            if (order := self._orders.get()) is not None and order[1] is not None:
-                mailboxes.append(order[1])
-        for mailbox in mailboxes:
+        for mailbox in self._mailboxes.values():
             mailbox.put(Progress(error=engine_stopped(), done=True))

@@ -37,3 +37,7 @@ def too_long(tokens: int | str, window: int, param: str) -> RequestError:
 
 def engine_stopped() -> RequestError:
     return RequestError("The engine has stopped.", status=503, code=ENGINE_STOPPED)
+
+
+def shutting_down() -> RequestError:
+    return RequestError("The server is shutting down.", status=503, code="shutting_down")

@@ -6,6 +6,9 @@ from typing import Any
 from workers.messages.jobs import Ids, Question
 from workers.text.vocabulary import Vocabulary
 
+# Requests wait only behind those of about their own `size`: up to each of these, and beyond.
+LANE_SIZES = (16 << 10, 256 << 10)
+
 
 @dataclass(frozen=True)
 class Conversation:
@@ -25,6 +28,10 @@ class EncodeRequest:
     # A model input must fit the window, and starts from BOS when it is empty.
     model_input: bool = True
     keep_last: int | None = None
+
+    @property
+    def size(self) -> int:
+        return sum(map(_size, self.sources))
 
 
 @dataclass(frozen=True)
@@ -53,6 +60,22 @@ class JoinRequest:
     require_eos: bool = False
     most_ids: int | None = None  # the answer ends with the question that brings it to this many
     repeated_tokens: int = 0  # known beforehand to be in the contexts, which repeat one text
+
+    @property
+    def size(self) -> int:
+        size = 0
+        for question in self.questions:
+            size += _size(question.prompt) + len(question.ending) + 64 * len(question.choices)
+            if (size := size + sum(map(len, question.choices))) > LANE_SIZES[-1]:
+                break
+        return size
+
+
+def _size(source: str | Conversation | Ids) -> int:
+    """Roughly the work of tokenising it, in characters."""
+    if isinstance(source, Conversation):
+        return sum([len(message["content"]) + 64 for message in source.messages[:4096]])
+    return len(source)
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,11 @@
 """`POST /v1/chat/completions`."""
 
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 from pydantic import Field
 
-from serve_app.api.dialects.replies import envelope, generation_usage, render_each, stream_chunks
+from serve_app.api.dialects.replies import envelope, generation_usage, stream_chunks
 from serve_app.api.fields.body import check_limit
 from serve_app.api.fields.generation import GenerationFields
 from serve_app.api.fields.messages import Messages, TemplateFields
@@ -14,6 +13,7 @@ from serve_app.api.fields.prompts import resolve_prompts
 from serve_app.api.http.endpoint import Reply
 from serve_app.api.pipeline.entries import EntryWriter, Json
 from serve_app.api.pipeline.generation import Piece
+from serve_app.api.pipeline.lazy_json import LazyList
 from serve_app.api.pipeline.service import Service
 from workers.messages.errors import RequestError
 
@@ -63,12 +63,9 @@ async def chat(body: ChatRequest, service: Service) -> Reply:
 
     pieces = await generation.collect()
     reply = envelope("chatcmpl", "chat.completion", model) | prompt_ids
-    reply["choices"] = await render_each(pieces, writer.choice, generation.values_in(pieces))
+    reply["choices"] = LazyList(map(writer.choice, pieces))
     if body.prompt_logprobs is not None and (scores := pieces[0].prompt_scores) is not None:
-        write = partial(entries.prompt_logprobs, top_k=body.prompt_logprobs)
-        [reply["prompt_logprobs"]] = await render_each(
-            [scores], write, scores["top_ids"].size + len(scores)
-        )
+        reply["prompt_logprobs"] = entries.prompt_logprobs(scores, body.prompt_logprobs)
     return reply | {"usage": generation_usage(generation)}
 
 
@@ -112,5 +109,6 @@ class _ChoiceWriter:
         if not (body.return_token_ids or body.asks_for_views or all(shown)):
             scores, placed = scores.rows(np.array(shown)), [t for t in placed if t.shown]
         offsets = [token.text_offset for token in placed], [token.byte_offset for token in placed]
-        fields["logprobs"] = {"content": self.entries.entries(scores, *offsets), "refusal": None}
+        content = LazyList(self.entries.entries(scores, *offsets))
+        fields["logprobs"] = {"content": content, "refusal": None}
         return fields

@@ -4,24 +4,26 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
-from pydantic import ConfigDict, Field
+from pydantic import Field, field_validator
 
-from serve_app.api.dialects.replies import render_each, usage
+from serve_app.api.dialects.replies import usage
 from serve_app.api.fields.body import Fields, check_limit
 from serve_app.api.fields.generation import GenerationFields
 from serve_app.api.fields.messages import Messages, TemplateFields
 from serve_app.api.fields.prompts import Source, TextOrIds, check_ids
 from serve_app.api.fields.views import ViewFields
+from serve_app.api.pipeline.alternatives import MINUS_INFINITY
 from serve_app.api.pipeline.choice_scoring import (
     ScoredQuestion,
     score_questions,
     shares,
     token_counts,
 )
-from serve_app.api.pipeline.entries import MINUS_INFINITY, EntryWriter, Json
+from serve_app.api.pipeline.entries import EntryWriter, Json
+from serve_app.api.pipeline.lazy_json import LazyList
 from serve_app.api.pipeline.offload import off_loop_if_large
 from serve_app.api.pipeline.service import ServedModel, Service
 from workers.messages.errors import RequestError
@@ -42,13 +44,10 @@ class QuestionFields(Fields):
     choices: Choices | None = None
 
 
-class Item(QuestionFields):
-    # An option such as `terminator` in the wrong place must not be dropped unnoticed.
-    model_config = ConfigDict(extra="forbid")
-
-
 class ChoicesRequest(ViewFields, TemplateFields, QuestionFields):
-    items: list[Item] | None = Field(None, min_length=1, max_length=_MOST_VALIDATED, fail_fast=True)
+    items: list[QuestionFields] | None = Field(
+        None, min_length=1, max_length=_MOST_VALIDATED, fail_fast=True
+    )
     terminator: str = Field("", max_length=1024)
     require_eos: bool = False
     length_normalization: Literal["none", "token", "byte"] = "none"
@@ -64,6 +63,18 @@ class ChoicesRequest(ViewFields, TemplateFields, QuestionFields):
         "post_sampling_probs": (False,),
         "truncate_prompt_tokens": (),
     }
+
+    @field_validator("items", mode="before")
+    @classmethod
+    def _refuse_options_inside(cls, items: Any) -> Any:
+        """Ignoring one such as `terminator` in the wrong place would change the result."""
+        options = {*cls.model_fields, *cls.unsupported} - {*QuestionFields.model_fields}
+        for place, item in enumerate(items) if isinstance(items, list) else ():
+            for name in options.intersection(item) if isinstance(item, dict) else ():
+                if item[name] is not None:
+                    message = f"`{name}` belongs beside `items`, not inside."
+                    raise RequestError(message, f"items[{place}].{name}")
+        return items
 
 
 async def compare(body: ChoicesRequest, service: Service) -> Json:
@@ -100,11 +111,7 @@ async def compare(body: ChoicesRequest, service: Service) -> Json:
     scored = await score_questions(request, template, model, service)
     asked, cached = token_counts(scored)
     writer = _ResultWriter(body, model, EntryWriter(model.spelling, views))
-    data = await render_each(
-        range(len(scored)),
-        lambda index: writer.result(index, questions[index], scored[index]),
-        sum(len(ids) for q in scored for ids in q.choices) * (10 + views.values_per_token),
-    )
+    data = LazyList(map(writer.result, range(len(scored)), questions, scored))
     return {
         "object": "list",
         "model": model.name,
@@ -201,7 +208,7 @@ class _ResultWriter:
             "absolute_prob": math.exp(logprob),
             "relative_prob": share,
             "is_greedy": bool((scores["ids"] == scores["top_ids"][:, 0]).all()),
-            "tokens": self.entries.entries(scores, *offsets),
+            "tokens": LazyList(self.entries.entries(scores, *offsets)),
         }
         if bounds := scored.reports[index].bounds:
             upper = MINUS_INFINITY if bounds.upper == -math.inf else bounds.upper

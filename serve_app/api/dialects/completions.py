@@ -1,16 +1,19 @@
 """`POST /v1/completions`."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from itertools import chain
 
 from pydantic import Field
 
-from serve_app.api.dialects.replies import envelope, generation_usage, render_each, stream_chunks
+from serve_app.api.dialects.replies import envelope, generation_usage, stream_chunks
 from serve_app.api.fields.body import check_limit
 from serve_app.api.fields.generation import GenerationFields
 from serve_app.api.fields.prompts import RawPrompts, prompt_sources, resolve_prompts
 from serve_app.api.http.endpoint import Reply
 from serve_app.api.pipeline.entries import EntryWriter, Json, json_floats
 from serve_app.api.pipeline.generation import Piece
+from serve_app.api.pipeline.lazy_json import LazyList
 from serve_app.api.pipeline.service import Service
 from workers.messages.errors import RequestError
 from workers.messages.reports import Scores
@@ -56,7 +59,7 @@ async def complete(body: CompletionRequest, service: Service) -> Reply:
     pieces = await generation.collect()
     if samples > body.n:
         pieces = _best_samples(pieces, samples, body.n)
-    choices = await render_each(pieces, writer.choice, generation.values_in(pieces))
+    choices = LazyList(map(writer.choice, pieces))
     return head | {"choices": choices, "usage": generation_usage(generation)}
 
 
@@ -118,31 +121,40 @@ class _ChoiceWriter:
 
     def _logprobs(self, piece: Piece, echoes: bool) -> Json:
         prompt, keys = piece.prompt, self.entries.spelling.keys
-        arrays: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        content: list[Json] = []
+        tokens: list[str] = []
+        logprobs: list[float | None] = []
+        offsets: list[int] = []
+        alternatives: list[Iterable[object]] = []
+        content: list[Iterable[object]] = []
 
         def extend(scores: Scores, text_offsets: list[int], byte_offsets: list[int]) -> None:
-            arrays["tokens"] += map(keys.__getitem__, scores["ids"].tolist())
-            arrays["token_logprobs"] += json_floats(scores["logprobs"])
-            arrays["top_logprobs"] += self.entries.keyed_alternatives(scores)
-            arrays["text_offset"] += text_offsets
-            if self.body.asks_for_views:
-                content.extend(self.entries.entries(scores, text_offsets, byte_offsets))
+            tokens.extend(map(keys.__getitem__, scores["ids"].tolist()))
+            logprobs.extend(json_floats(scores["logprobs"]))
+            offsets.extend(text_offsets)
+            alternatives.append(self.entries.keyed_alternatives(scores))
+            content.append(self.entries.entries(scores, text_offsets, byte_offsets))
 
         if echoes:
             assert piece.prompt_scores is not None
             assert prompt.text_offsets is not None
             assert prompt.byte_offsets is not None
             first = int(prompt.ids[0])
-            for name, value in zip(arrays, (keys[first], None, None, 0), strict=True):
-                arrays[name].append(value)
-            content.append(self.entries.unscored_entry(first))
-            offsets = prompt.text_offsets[1:].tolist(), prompt.byte_offsets[1:].tolist()
-            extend(piece.prompt_scores, *offsets)
+            tokens, logprobs, offsets = [keys[first]], [None], [0]
+            alternatives, content = [[None]], [[self.entries.unscored_entry(first)]]
+            places = prompt.text_offsets[1:].tolist(), prompt.byte_offsets[1:].tolist()
+            extend(piece.prompt_scores, *places)
         text_start, byte_start = len(prompt.text), prompt.byte_length
         extend(
             piece.scores,
             [text_start + token.text_offset for token in piece.placed],
             [byte_start + token.byte_offset for token in piece.placed],
         )
-        return arrays | {"content": content} if self.body.asks_for_views else arrays
+        arrays = {
+            "tokens": tokens,
+            "token_logprobs": logprobs,
+            "top_logprobs": LazyList(chain(*alternatives)),
+            "text_offset": offsets,
+        }
+        return (
+            arrays | {"content": LazyList(chain(*content))} if self.body.asks_for_views else arrays
+        )

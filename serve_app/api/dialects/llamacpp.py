@@ -3,9 +3,9 @@
 import math
 import secrets
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterable, Iterator
 from contextlib import aclosing
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import groupby
 from typing import Annotated, Any, ClassVar
 
@@ -13,7 +13,6 @@ import numpy as np
 import orjson
 from pydantic import AliasChoices, Field, PlainValidator
 
-from serve_app.api.dialects.replies import render_each
 from serve_app.api.fields.body import check_limit
 from serve_app.api.fields.generation import StopStrings, checked_stop_strings
 from serve_app.api.fields.prompts import Source, check_ids, parse_ids, resolve_prompts
@@ -21,7 +20,7 @@ from serve_app.api.fields.views import ModelFields
 from serve_app.api.http.endpoint import EventStream, Reply
 from serve_app.api.pipeline.entries import Json, json_floats
 from serve_app.api.pipeline.generation import Generation, Piece, plan_generation
-from serve_app.api.pipeline.offload import off_loop_if_large
+from serve_app.api.pipeline.lazy_json import LazyList, score_blocks, score_runs
 from serve_app.api.pipeline.service import ServedModel, Service
 from workers.messages.errors import RequestError, too_long
 from workers.messages.jobs import GenerationJob, Grammar, Sampling, StopRules, Views
@@ -139,10 +138,7 @@ async def complete(body: CompletionRequest, service: Service) -> Reply:
     if body.stream:
         return EventStream(writer.events(), ends_with_done=False)
     pieces = await generation.collect()
-    values = generation.values_in(pieces)
-    if body.has_many_prompts:
-        return await render_each(pieces, writer.reply, values)
-    return await off_loop_if_large(values, partial(writer.reply, pieces[0]))
+    return LazyList(map(writer.reply, pieces)) if body.has_many_prompts else writer.reply(pieces[0])
 
 
 def spell_error(error: RequestError) -> Json:
@@ -258,7 +254,7 @@ class _Writer:
         self._began = time.perf_counter()
         self._first_token: float | None = None  # only a stream shows when it came
 
-    async def events(self) -> AsyncGenerator[list[Json], None]:
+    async def events(self) -> AsyncGenerator[Iterable[Json], None]:
         last: dict[int, Piece] = {}
         counts = [0] * len(self.generation.prompts)
         async with aclosing(self.generation.stream()) as stream:
@@ -267,27 +263,24 @@ class _Writer:
                 for piece in pieces:
                     last[piece.index] = piece
                     counts[piece.index] += len(piece.placed)
-                values = self.generation.values_in(pieces)
-                yield await off_loop_if_large(values, partial(self._token_events, pieces))
+                yield (event for piece in pieces for event in self._token_events(piece))
         yield [self._summary(last[index], count) for index, count in enumerate(counts)]
 
-    def _token_events(self, pieces: list[Piece]) -> list[Json]:
-        events = []
-        for piece in pieces:
-            entries = self._entries(piece.scores)
-            for row, token in enumerate(piece.scores["ids"].tolist()):
-                event = {"index": piece.index, "content": piece.placed[row].text, "tokens": [token]}
+    def _token_events(self, piece: Piece) -> Iterator[Json]:
+        for rows, scores in score_blocks(piece.scores):
+            entries, placed = self._entries(scores), piece.placed[rows]
+            for row, token in enumerate(scores["ids"].tolist()):
+                event = {"index": piece.index, "content": placed[row].text, "tokens": [token]}
                 if entries:
                     event["completion_probabilities"] = [entries[row]]
-                events.append(event | {"stop": False})
-        return events
+                yield event | {"stop": False}
 
     def reply(self, piece: Piece) -> Json:
         reply = self._summary(piece, len(piece.placed)) | {"content": piece.text}
         if self.body.return_tokens:
             reply["tokens"] = piece.scores["ids"].tolist()
         if self.body.n_probs:
-            reply["completion_probabilities"] = self._entries(piece.scores)
+            reply["completion_probabilities"] = LazyList(score_runs(piece.scores, self._entries))
         return reply
 
     def _summary(self, last: Piece, tokens: int) -> Json:
@@ -327,7 +320,7 @@ class _Writer:
         return timings
 
     def _entries(self, scores: Scores) -> list[Json]:
-        if not (self.body.n_probs and len(scores)):
+        if not self.body.n_probs:
             return []
         spelling, drawn = self.generation.model.spelling, self.body.post_sampling_probs
         key = "prob" if drawn else "logprob"

@@ -1,7 +1,10 @@
-"""`/v1/models` and `/health`."""
+"""`/v1/models`, `/health` and `/ready`."""
+
+import asyncio
 
 from serve_app.api.pipeline.entries import Json
 from serve_app.api.pipeline.service import ServedModel, Service
+from workers.messages.errors import RequestError, shutting_down
 
 
 async def list_models(_: dict[str, str], service: Service) -> Json:
@@ -17,6 +20,17 @@ async def retrieve_model(parameters: dict[str, str], service: Service) -> Json:
 async def health(_: dict[str, str], service: Service) -> Json:
     """Answer 200 once start-up has succeeded."""
     return {"status": "ok"}
+
+
+async def ready(_: dict[str, str], service: Service) -> Json:
+    """Answer 200 while every model that keeps a replica can answer, and 503 otherwise."""
+    if service.admission.is_draining:
+        raise shutting_down()
+    kept = [service.models[model.name] for model in service.settings.models if model.min_replicas]
+    if not all(await asyncio.gather(*(model.workers.can_answer() for model in kept))):
+        # It needs no key, so it names no model.
+        raise RequestError("A model has no working replica.", status=503, code="not_ready")
+    return {"status": "ready"}
 
 
 def _card(model: ServedModel, service: Service) -> Json:

@@ -4,18 +4,11 @@ import secrets
 import time
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
-from functools import partial
-from typing import TypeVar
-
-import orjson
 
 from serve_app.api.http.endpoint import EventStream
 from serve_app.api.pipeline.entries import Json
 from serve_app.api.pipeline.generation import Generation, Piece
-from serve_app.api.pipeline.offload import off_loop_if_large
 from serve_app.api.pipeline.service import ServedModel
-
-Item = TypeVar("Item")
 
 
 def envelope(id_prefix: str, kind: str, model: ServedModel) -> Json:
@@ -41,15 +34,6 @@ def generation_usage(generation: Generation) -> Json:
     return usage(generation.prompt_tokens, generation.completion_tokens, generation.cached_tokens)
 
 
-async def render_each(
-    items: Sequence[Item], render: Callable[[Item], object], values: int
-) -> list[orjson.Fragment]:
-    """Items become bytes one by one: as Python objects, a whole reply is many times larger."""
-    return await off_loop_if_large(
-        values, lambda: [orjson.Fragment(orjson.dumps(render(item))) for item in items]
-    )
-
-
 def stream_chunks(
     generation: Generation,
     head: Json,
@@ -67,8 +51,7 @@ def stream_chunks(
         unsent = [head | chunk for chunk in opening]
         async with aclosing(generation.stream()) as stream:
             async for pieces in stream:
-                values = generation.values_in(pieces)
-                yield unsent + await off_loop_if_large(values, partial(render, pieces))
+                yield unsent + render(pieces)
                 unsent = []
         if include_usage:
             yield [head | {"choices": [], "usage": generation_usage(generation)}]

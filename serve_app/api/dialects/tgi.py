@@ -3,7 +3,6 @@
 import secrets
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from functools import partial
 from typing import Any, ClassVar, Literal
 
 import orjson
@@ -16,7 +15,7 @@ from serve_app.api.fields.views import ModelFields
 from serve_app.api.http.endpoint import EventStream, Reply
 from serve_app.api.pipeline.entries import Json, json_floats
 from serve_app.api.pipeline.generation import Generation, Piece, plan_generation
-from serve_app.api.pipeline.offload import off_loop_if_large
+from serve_app.api.pipeline.lazy_json import LazyList, score_runs
 from serve_app.api.pipeline.service import Service
 from workers.messages.errors import RequestError
 from workers.messages.jobs import GenerationJob, Grammar, Sampling, StopRules, Views
@@ -94,8 +93,7 @@ async def generate(body: GenerateRequest, service: Service) -> Json:
     """Continue a text, as Text Generation Inference does."""
     generation = await _plan(body, service, stream=False)
     [piece] = await generation.collect()
-    values = generation.values_in([piece])
-    return await off_loop_if_large(values, partial(_Writer(body, generation).reply, piece))
+    return _Writer(body, generation).reply(piece)
 
 
 async def generate_stream(body: GenerateRequest, service: Service) -> EventStream:
@@ -159,7 +157,7 @@ class _Writer:
             details = self._ending(piece)
             details |= {"prefill": self._prefill(piece), "tokens": self._tokens(piece)}
             if self._parameters.top_n_tokens:
-                details["top_tokens"] = self._top_tokens(piece.scores)
+                details["top_tokens"] = LazyList(score_runs(piece.scores, self._top_tokens))
             reply["details"] = details
         return reply
 
@@ -167,8 +165,7 @@ class _Writer:
         async with aclosing(self._generation.stream()) as stream:
             async for pieces in stream:
                 for piece in pieces:
-                    values = self._generation.values_in([piece])
-                    yield await off_loop_if_large(values, partial(self._events, piece))
+                    yield self._events(piece)
 
     def _events(self, piece: Piece) -> list[Json]:
         events: list[Json] = []

@@ -1,13 +1,17 @@
-"""`/tokenize`, `/detokenize` and `/tokenizer_info`, in both vLLM's and llama.cpp's spelling."""
+"""The tokenizer's routes, in both vLLM's and llama.cpp's spelling."""
+
+from collections.abc import Callable
 
 from serve_app.api.fields.body import Body, check_limit
 from serve_app.api.fields.messages import Messages, TemplateFields
 from serve_app.api.fields.prompts import TokenIds, check_ids
 from serve_app.api.pipeline.entries import Json
 from serve_app.api.pipeline.generation import check_reply_size
+from serve_app.api.pipeline.lazy_json import LazyList, as_run, blocks
 from serve_app.api.pipeline.offload import off_loop_if_large
 from serve_app.api.pipeline.service import ServedModel, Service
 from workers.messages.errors import RequestError
+from workers.messages.jobs import Ids
 from workers.text.decoding import Prompt
 from workers.text.requests import Conversation, EncodeRequest
 
@@ -28,6 +32,13 @@ class TokenizeRequest(Body, TemplateFields):
     with_pieces: bool = False
 
     unsupported = {"parse_special": (True,), "tools": ([],), "chat_template": ()}  # noqa: RUF012
+
+
+class TemplateRequest(Body, TemplateFields):
+    model: str | None = None
+    messages: Messages
+
+    unsupported = {"tools": ([],), "chat_template": ()}  # noqa: RUF012
 
 
 class DetokenizeRequest(Body):
@@ -56,35 +67,37 @@ async def tokenize(body: TokenizeRequest, service: Service) -> Json:
     [prompt] = await model.workers.encode(request)
     if body.return_offsets or body.with_pieces:
         check_reply_size(_VALUES_PER_PIECE * len(prompt.ids), service, given[0])
-    return await off_loop_if_large(len(prompt.ids), lambda: _tokens_reply(prompt, body, model))
+    return _tokens_reply(prompt, body, model)
 
 
 def _tokens_reply(prompt: Prompt, body: TokenizeRequest, model: ServedModel) -> Json:
-    ids, names = prompt.ids.tolist(), model.spelling.names
+    ids, names, pieces = prompt.ids, model.spelling.names, model.vocabulary.pieces
+
+    def with_piece(token: int) -> Json:
+        return {"id": token, "piece": _text_or_bytes(pieces[token])}
+
+    def with_place(token: int, text_offset: int, byte_offset: int) -> Json:
+        spelled = {"id": token, "token": names[token], "bytes": model.spelling.bytes[token]}
+        return spelled | {"text_offset": text_offset, "byte_offset": byte_offset}
+
     if body.content is not None:
-        if not body.with_pieces:
-            return {"tokens": ids}
-        pieces = model.vocabulary.pieces
-        return {"tokens": [{"id": token, "piece": _text_or_bytes(pieces[token])} for token in ids]}
+        return {"tokens": _each(with_piece if body.with_pieces else int, ids)}
     reply: Json = {
         "count": len(ids),
         "max_model_len": model.window,
-        "tokens": ids,
-        "token_strs": [names[token] for token in ids] if body.return_token_strs else None,
+        "tokens": _each(int, ids),
+        "token_strs": _each(names.__getitem__, ids) if body.return_token_strs else None,
     }
     if prompt.text_offsets is not None and prompt.byte_offsets is not None:
-        places = zip(ids, prompt.text_offsets.tolist(), prompt.byte_offsets.tolist(), strict=True)
-        reply["pieces"] = [
-            {
-                "id": token,
-                "token": names[token],
-                "bytes": model.spelling.bytes[token],
-                "text_offset": text_offset,
-                "byte_offset": byte_offset,
-            }
-            for token, text_offset, byte_offset in places
-        ]
+        reply["pieces"] = _each(with_place, ids, prompt.text_offsets, prompt.byte_offsets)
     return reply
+
+
+def _each(write: Callable[..., object], *columns: Ids) -> LazyList:
+    return LazyList(
+        as_run(list(map(write, *(column[rows].tolist() for column in columns))))
+        for rows in blocks(len(columns[0]), len(columns))
+    )
 
 
 def _text_or_bytes(piece: bytes) -> str | list[int]:
@@ -109,6 +122,20 @@ async def detokenize(body: DetokenizeRequest, service: Service) -> Json:
 
     text = await off_loop_if_large(len(body.tokens), decode)
     return {"prompt": text, "content": text}
+
+
+async def apply_template(body: TemplateRequest, service: Service) -> Json:
+    """Give the prompt that the chat template makes of messages."""
+    request = EncodeRequest(
+        (body.conversation(body.messages),),
+        "messages",
+        service.settings.max_text_chars,
+        special_tokens=False,
+        offsets=True,  # they come with the text
+        model_input=False,
+    )
+    [prompt] = await service.model(body.model).workers.encode(request)
+    return {"prompt": prompt.text}
 
 
 async def tokenizer_info(parameters: dict[str, str], service: Service) -> Json:

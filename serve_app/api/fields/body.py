@@ -1,15 +1,19 @@
 """Reads and validates request bodies. Whatever is wrong with one becomes a `RequestError`."""
 
-import codecs
+import json
+from collections.abc import Iterator
+from functools import cache
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import orjson
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
+from serve_app.api.fields.long_arrays import loads_in_slices
 from workers.messages.errors import RequestError
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_PARSED_AT_ONCE = 2 << 20  # bytes
 _MOST_FIELDS = 256
 _MOST_CONTAINERS = 2_500_000  # the most questions, each with the most choices as ids, fit
 
@@ -18,6 +22,7 @@ class Fields(BaseModel):
     """A JSON object in which null means absent."""
 
     model_config = ConfigDict(allow_inf_nan=False, arbitrary_types_allowed=True)
+    without_effect: ClassVar[frozenset[str]] = frozenset()
 
     @model_validator(mode="before")
     @classmethod
@@ -26,13 +31,31 @@ class Fields(BaseModel):
             return {name: value for name, value in data.items() if value is not None}
         return data
 
+    def unknown_inside(self, data: dict[str, Any]) -> Iterator[str]:
+        """The unknown fields of the objects within this one, which was made from `data`."""
+        for name, given in data.items():
+            parsed = vars(self).get(name)
+            if isinstance(parsed, Fields) and given is not None:
+                parsed, given = [parsed], [given]
+            is_nested = isinstance(parsed, list) and parsed and isinstance(parsed[0], Fields)
+            if is_nested and isinstance(given, list):
+                for inner, own in zip(parsed or (), given, strict=True):
+                    known = _known_names(inner.__class__)
+                    yield from (f"{name}.{key}" for key in own if key not in known)
+                    yield from (f"{name}.{key}" for key in inner.unknown_inside(own))
+
+
+@cache
+def _known_names(kind: Any) -> frozenset[str]:
+    fields = (field.alias or name for name, field in kind.model_fields.items())
+    return frozenset([*fields, *kind.without_effect, *getattr(kind, "unsupported", ())])
+
 
 class Body(Fields):
     """A request body, which knows the fields that it does not act on."""
 
     # Fields that would change the result, with the values at which they would not.
     unsupported: ClassVar[dict[str, tuple[object, ...]]] = {}
-    without_effect: ClassVar[frozenset[str]] = frozenset()
 
     @classmethod
     def unknown_fields(cls, data: dict[str, Any]) -> list[str]:
@@ -55,10 +78,9 @@ Schema = TypeVar("Schema", bound=BaseModel)
 
 def parse_object(body: bytes, max_depth: int) -> dict[str, Any]:
     try:
-        if body.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            body = body.decode("utf-16").encode()
+        body = body.decode(json.detect_encoding(body)).encode()
         _check_structure(body, max_depth)
-        data = orjson.loads(body.removeprefix(codecs.BOM_UTF8))
+        data = loads_in_slices(body) if len(body) > _PARSED_AT_ONCE else orjson.loads(body)
     except ValueError as error:
         raise RequestError(f"The request body is not valid JSON: {error}.") from error
     if not isinstance(data, dict):

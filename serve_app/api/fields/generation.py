@@ -45,6 +45,8 @@ LogitBias = Annotated[
 class StreamOptions(Fields):
     include_usage: bool = False
 
+    without_effect = frozenset({"include_obfuscation"})
+
 
 class GenerationFields(ViewFields):
     n: int = Field(1, ge=1)

@@ -15,6 +15,8 @@ _ANY_OBJECT = '{"type":"object"}'
 class JsonSchema(Fields):
     definition: dict[str, Any] = Field(alias="schema")
 
+    without_effect = frozenset({"name", "description", "strict"})
+
 
 class ResponseFormat(Fields):
     type: Literal["text", "json_object", "json_schema"]

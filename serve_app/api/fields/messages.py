@@ -1,5 +1,6 @@
 """Chat messages in requests."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator
@@ -32,6 +33,12 @@ class Message(Fields):
     tool_calls: Any = None
     function_call: Any = None
     audio: Any = None
+
+    without_effect = frozenset({"refusal", "annotations"})  # of a reply that is sent back
+
+    def unknown_inside(self, data: dict[str, Any]) -> Iterator[str]:
+        for part in data["content"] if isinstance(data["content"], list) else ():
+            yield from (f"content.{key}" for key in part if key not in ("type", part["type"]))
 
     @field_validator("tool_calls", "function_call", "audio")
     @classmethod

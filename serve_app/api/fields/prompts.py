@@ -1,6 +1,7 @@
 """Prompts in requests: their forms, and their way to token ids."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Annotated, Any
 
 import numpy as np
@@ -16,14 +17,24 @@ from workers.text.requests import Conversation, EncodeRequest
 
 Source = str | Conversation | Ids
 
+_IDS_AT_ONCE = 1 << 15
+_LONG_PROMPT = 256
+
 
 def parse_ids(value: Any) -> Ids:
-    if not isinstance(value, list) or not set(map(type, value)) <= {int}:
+    if not isinstance(value, list):
         raise ValueError("must be a list of token ids")
-    try:
-        return np.array(value, np.int64)
-    except OverflowError:
-        raise ValueError("holds a number that is no token id") from None
+    ids = np.empty(len(value), np.int64)
+    # In slices, since no other thread runs while one is converted.
+    for start in range(0, len(value), _IDS_AT_ONCE):
+        some = value[start : start + _IDS_AT_ONCE]
+        if set(map(type, some)) != {int}:
+            raise ValueError("must be a list of token ids")
+        try:
+            ids[start : start + len(some)] = np.fromiter(some, np.int64, len(some))
+        except OverflowError:
+            raise ValueError("holds a number that is no token id") from None
+    return ids
 
 
 def parse_text_or_ids(value: Any) -> str | Ids:
@@ -35,10 +46,15 @@ def parse_text_or_ids(value: Any) -> str | Ids:
 
 
 def _parse_prompts(value: Any) -> Any:
-    """Many prompts stay raw until their number has been checked."""
-    if isinstance(value, list) and value and isinstance(value[0], str | list):
-        return value
-    return [parse_text_or_ids(value)]
+    """Short prompts stay raw until their number has been checked. Long ones are few, and are
+    converted here, since a large body is validated off the event loop."""
+    if not (isinstance(value, list) and value and isinstance(value[0], str | list)):
+        return [parse_text_or_ids(value)]
+    for place, prompt in enumerate(value):
+        if type(prompt) is list and len(prompt) > _LONG_PROMPT:
+            with suppress(ValueError):  # `prompt_sources` words the refusal
+                value[place] = parse_ids(prompt)
+    return value
 
 
 TokenIds = Annotated[Ids, PlainValidator(parse_ids, json_schema_input_type=list[int])]

@@ -12,8 +12,8 @@ from contextlib import aclosing, contextmanager
 
 from serve_app.api.http.metrics import Metrics
 from serve_app.api.http.request_log import current_request
-from serve_app.api.pipeline.service import ServedModel
-from workers.messages.errors import RequestError
+from serve_app.api.pipeline.service import Admission, ServedModel
+from workers.messages.errors import RequestError, shutting_down
 from workers.messages.jobs import ChoicesJob, Job
 from workers.messages.reports import Report
 from workers.text.decoding import Prompt
@@ -23,18 +23,20 @@ from workers.text.requests import EncodeRequest, JoinedQuestion, JoinRequest
 class RequestBacklog:
     """A context that holds one of a bounded number of places."""
 
-    def __init__(self, limit: int, metrics: Metrics) -> None:
+    def __init__(self, admission: Admission, limit: int, metrics: Metrics) -> None:
+        self._admission = admission
         self._limit = limit
-        self._requests = 0
-        metrics.backlog_requests.set_function(lambda: self._requests)
+        metrics.backlog_requests.set_function(lambda: admission.requests)
 
     def __enter__(self) -> None:
-        if self._requests >= self._limit:
+        if self._admission.is_draining:
+            raise shutting_down()
+        if self._admission.requests >= self._limit:
             raise _full(f"{self._limit} requests")
-        self._requests += 1
+        self._admission.requests += 1
 
     def __exit__(self, *_: object) -> None:
-        self._requests -= 1
+        self._admission.requests -= 1
 
 
 class MeteredWorkers:
@@ -71,6 +73,9 @@ class MeteredWorkers:
                     yield reports
         self._asked.inc(tokens)
         self._cached.inc(max(0, tokens - computed))
+
+    async def can_answer(self) -> bool:
+        return await self._workers.can_answer()
 
     @contextmanager
     def _holding(self, tokens: int) -> Iterator[None]:

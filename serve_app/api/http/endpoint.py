@@ -2,9 +2,10 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, aclosing, nullcontext
 from dataclasses import dataclass, field
+from itertools import chain, islice
 from typing import Any
 from urllib.parse import quote
 
@@ -16,7 +17,9 @@ from starlette.types import Receive, Scope, Send
 from serve_app.api.fields.body import Body, parse_object, validate
 from serve_app.api.http.errors import error_headers, openai_error
 from serve_app.api.http.request_log import HUNG_UP, current_request
+from serve_app.api.http.writes import as_events, gathered
 from serve_app.api.pipeline.entries import Json
+from serve_app.api.pipeline.lazy_json import LazyList, encode
 from serve_app.api.pipeline.service import Service
 from workers.messages.errors import RequestError
 
@@ -24,18 +27,19 @@ logger = logging.getLogger(__name__)
 
 _LARGE_BODY = 256 << 10
 _IGNORED_FIELDS_CHARS = 1024
+_SECONDS_FOR_LAST_WORDS = 2  # after the deadline, for a reader to take the error event
 
 
 @dataclass(frozen=True)
 class EventStream:
-    """Server-sent events, in batches that each leave as one write. The response begins with the
+    """Server-sent events, in batches that leave together. The response begins with the
     first batch, so an error before it still gets its own status."""
 
-    batches: AsyncGenerator[list[Json], None]
+    batches: AsyncGenerator[Iterable[Json], None]
     ends_with_done: bool = True
 
 
-Reply = Json | list[Any] | EventStream
+Reply = Json | list[Any] | LazyList | EventStream
 
 
 @dataclass(frozen=True)
@@ -90,17 +94,26 @@ class EndpointApp:
                 reply = await self.endpoint.handler(body, self.service)
                 first = await anext(reply.batches) if isinstance(reply, EventStream) else []
             if not isinstance(reply, EventStream):
-                response = json_response(reply, headers=headers)
+                writes = gathered(encode(reply))
+                opening = list(islice(writes, 2))
         except Exception as raised:
             error = self._as_request_error(raised)
             spelled = self.endpoint.spell_error(error)
             response = json_response(spelled, error.status, error_headers(error))
-        else:
+            await response(request.scope, request.receive, send)
+            return
+        # `send` waits for a slow reader. One that stays away counts as having hung up.
+        async with asyncio.timeout_at(deadline + _SECONDS_FOR_LAST_WORDS):
             if isinstance(reply, EventStream):
                 async with aclosing(reply.batches):
                     await self._stream(reply, first, headers, deadline, send)
-                return
-        await response(request.scope, request.receive, send)
+            elif len(opening) == 1:
+                response = Response(opening[0], 200, headers, "application/json")
+                await response(request.scope, request.receive, send)
+            else:
+                await _begin(headers | {"content-type": "application/json"}, send)
+                await _send_all(chain(opening, writes), send)
+                await send({"type": "http.response.body", "body": b""})
 
     async def _read(self, request: Request, headers: dict[str, str]) -> Any:
         schema, settings = self.endpoint.schema, self.service.settings
@@ -110,20 +123,21 @@ class EndpointApp:
 
         def parse() -> Body:
             data = parse_object(raw, settings.max_json_depth)
-            if unknown := schema.unknown_fields(data):
-                if settings.strict_openai:
-                    name = unknown[0][:64]
-                    raise RequestError(f"Unknown field `{name}`.", name, code="unknown_parameter")
-                names = ", ".join(quote(name[:64], safe="") for name in unknown)
+            if (unknown := schema.unknown_fields(data)) and settings.strict_openai:
+                name = unknown[0][:64]
+                raise RequestError(f"Unknown field `{name}`.", name, code="unknown_parameter")
+            body = validate(schema, data)
+            ignored = dict.fromkeys(chain(unknown, body.unknown_inside(data)))
+            if names := ", ".join(quote(name[:64], safe="") for name in islice(ignored, 512)):
                 headers["x-ignored-fields"] = names[:_IGNORED_FIELDS_CHARS].strip()
-            return validate(schema, data)
+            return body
 
         return await asyncio.to_thread(parse) if len(raw) > _LARGE_BODY else parse()
 
     async def _stream(
         self,
         stream: EventStream,
-        first: list[Json],
+        first: Iterable[Json],
         headers: dict[str, str],
         deadline: float,
         send: Send,
@@ -133,22 +147,18 @@ class EndpointApp:
             "cache-control": "no-cache",
             "x-accel-buffering": "no",
         }
-        encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
-        await send({"type": "http.response.start", "status": 200, "headers": encoded})
-        events: list[Json] | None = first
+        await _begin(headers, send)
+        events: Iterable[Json] | None = first
         ending = b""
         while events is not None:
-            if events:
-                await send(
-                    {"type": "http.response.body", "body": _frame(events), "more_body": True}
-                )
+            await _send_all(as_events(events), send)
             try:
                 async with asyncio.timeout_at(deadline):
                     events = await anext(stream.batches, None)
             except Exception as raised:
                 error = self._as_request_error(raised)
                 current_request().status = error.status
-                ending = _frame([self.endpoint.spell_error(error)])
+                ending = b"".join(as_events([self.endpoint.spell_error(error)]))
                 break
         ending += b"data: [DONE]\n\n" if stream.ends_with_done else b""
         await send({"type": "http.response.body", "body": ending})
@@ -176,14 +186,16 @@ def json_response(
     return Response(orjson.dumps(content), status, headers, media_type="application/json")
 
 
-def _frame(events: list[Json]) -> bytes:
-    text = b"".join(b"data: %b\n\n" % orjson.dumps(event) for event in events)
-    if text.isascii():
-        return text
-    # Clients that split lines as Python's str.splitlines does would cut an event at these.
-    for separator in "\x85\u2028\u2029":
-        text = text.replace(separator.encode(), b"\\u%04x" % ord(separator))
-    return text
+async def _begin(headers: dict[str, str], send: Send) -> None:
+    encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
+    await send({"type": "http.response.start", "status": 200, "headers": encoded})
+
+
+async def _send_all(writes: Iterator[bytes], send: Send) -> None:
+    for place, data in enumerate(writes):
+        await send({"type": "http.response.body", "body": data, "more_body": True})
+        if place:
+            await asyncio.sleep(0)  # `send` lets others run only if the reader is slow
 
 
 async def _read_body(request: Request, limit: int) -> bytes:

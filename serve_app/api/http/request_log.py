@@ -14,7 +14,7 @@ from serve_app.api.http.metrics import Metrics
 logger = logging.getLogger(__name__)
 
 HUNG_UP = 499
-_PROBES = ("/health", "/metrics")
+_PROBES = ("/health", "/ready", "/metrics")
 
 
 @dataclass

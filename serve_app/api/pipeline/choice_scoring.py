@@ -8,7 +8,7 @@ from itertools import islice
 import numpy as np
 from numpy.typing import NDArray
 
-from serve_app.api.pipeline.entries import MINUS_INFINITY
+from serve_app.api.pipeline.alternatives import MINUS_INFINITY
 from serve_app.api.pipeline.generation import check_reply_size
 from serve_app.api.pipeline.service import ServedModel, Service
 from workers.messages.errors import RequestError

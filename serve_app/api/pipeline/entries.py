@@ -1,69 +1,65 @@
 """Score columns as OpenAI's logprob entries, with the keys that each view adds."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from serve_app.api.pipeline.spelling import Spelling, id_name
+from serve_app.api.pipeline.alternatives import finite, keyed, listed
+from serve_app.api.pipeline.lazy_json import LazyList, as_run, score_blocks, score_runs
+from serve_app.api.pipeline.spelling import Spelling
 from workers.messages.jobs import Views
 from workers.messages.reports import Column, Scores
 
 Json = dict[str, Any]
 
-MINUS_INFINITY = -9999.0
-
 
 def json_floats(column: Column) -> Any:
     """Nested lists of floats that strict JSON can hold."""
-    return np.where(column == -np.inf, MINUS_INFINITY, column).tolist()
+    return finite(column).tolist()
 
 
 class EntryWriter:
+    """What it gives as bytes are runs of items for a `LazyList`."""
+
     def __init__(self, spelling: Spelling, views: Views) -> None:
         self.spelling = spelling
         self.views = views
 
-    def alternatives(self, scores: Scores) -> tuple[list[list[int]], list[list[float]]]:
-        """Each position's alternatives: the best tokens, or those that the request named."""
-        if self.views.named and len(scores):
-            return [list(self.views.named)] * len(scores), json_floats(scores["named_logprobs"])
-        best = slice(self.views.top_k)
-        return scores["top_ids"][:, best].tolist(), json_floats(scores["top_logprobs"][:, best])
-
-    def keyed_alternatives(self, scores: Scores) -> list[dict[str, float]]:
+    def keyed_alternatives(self, scores: Scores) -> Iterator[bytes]:
         """Completions' `top_logprobs`: the token itself, then its alternatives, by spelling."""
-        keys, objects = self.spelling.keys, []
-        own = zip(scores["ids"].tolist(), json_floats(scores["logprobs"]), strict=True)
-        for (token, logprob), ids, values in zip(own, *self.alternatives(scores), strict=True):
-            keyed = {keys[token]: logprob}
-            for other, value in zip(ids, values, strict=True):
-                if other != token:
-                    key = keys[other]
-                    keyed[id_name(other) if key in keyed else key] = value
-            objects.append(keyed)
-        return objects
+        for _, block in score_blocks(scores):
+            ids, logprobs = self._alternatives(block)
+            ids = np.concatenate([block["ids"][:, None], ids], axis=1)
+            logprobs = np.concatenate([block["logprobs"][:, None], logprobs], axis=1)
+            yield keyed(ids, logprobs, self.spelling)
 
     def entries(
         self, scores: Scores, text_offsets: Sequence[int], byte_offsets: Sequence[int]
+    ) -> Iterator[bytes]:
+        for rows, block in score_blocks(scores):
+            yield as_run(self._entries(block, text_offsets[rows], byte_offsets[rows]))
+
+    def _alternatives(self, scores: Scores) -> tuple[Column, Column]:
+        """Each position's alternatives: the best tokens, or those that the request named."""
+        if self.views.named:
+            return np.tile(self.views.named, (len(scores), 1)), scores["named_logprobs"]
+        best = slice(self.views.top_k)
+        return scores["top_ids"][:, best], scores["top_logprobs"][:, best]
+
+    def _entries(
+        self, scores: Scores, text_offsets: Sequence[int], byte_offsets: Sequence[int]
     ) -> list[Json]:
         names, data = self.spelling.names, self.spelling.bytes
-        own = zip(scores["ids"].tolist(), json_floats(scores["logprobs"]), strict=True)
+        own = scores["ids"].tolist(), json_floats(scores["logprobs"])
+        others = listed(*self._alternatives(scores), self.spelling)
         entries = [
-            {
-                "token": names[token],
-                "logprob": logprob,
-                "bytes": data[token],
-                "top_logprobs": [
-                    {"token": names[other], "logprob": value, "bytes": data[other]}
-                    for other, value in zip(ids, values, strict=True)
-                ],
-            }
-            for (token, logprob), ids, values in zip(own, *self.alternatives(scores), strict=True)
+            {"token": names[token], "logprob": logprob, "bytes": data[token], "top_logprobs": best}
+            for token, logprob, best in zip(*own, others, strict=True)
         ]
-        if not entries:
-            return entries
         if self.views.entropy:
             _add(entries, id=scores["ids"].tolist(), rank=scores["ranks"].tolist())
             _add(entries, entropy=scores["entropies"].tolist())
@@ -100,11 +96,12 @@ class EntryWriter:
             entry["watched"] = None
         return entry
 
-    def prompt_logprobs(self, scores: Scores, top_k: int) -> list[Json | None]:
+    def prompt_logprobs(self, scores: Scores, top_k: int) -> LazyList:
         """vLLM's shape: null for the first token, then id -> logprob, rank and spelling."""
-        positions: list[Json | None] = [None]
-        if not len(scores):
-            return positions
+        return LazyList(chain([None], score_runs(scores, partial(self._by_id, top_k))))
+
+    def _by_id(self, top_k: int, scores: Scores) -> list[Json]:
+        positions = []
         own = zip(
             scores["ids"].tolist(),
             json_floats(scores["logprobs"]),

@@ -38,14 +38,7 @@ class _Sample:
 
 
 class Generation:
-    def __init__(
-        self,
-        job: GenerationJob,
-        prompts: list[Prompt],
-        model: ServedModel,
-        values_per_prompt_token: int,
-    ) -> None:
-        self._values_per_prompt_token = values_per_prompt_token
+    def __init__(self, job: GenerationJob, prompts: list[Prompt], model: ServedModel) -> None:
         self.job = job
         self.prompts = prompts
         self.model = model
@@ -58,12 +51,6 @@ class Generation:
     def cached_tokens(self) -> int:
         pairs = zip(self.job.prompts, self._computed, strict=True)
         return sum(max(0, len(prompt) - computed) for prompt, computed in pairs)
-
-    def values_in(self, pieces: list[Piece]) -> int:
-        scored = sum(len(piece.prompt.ids) for piece in pieces if piece.is_first)
-        generated = sum(len(piece.placed) for piece in pieces)
-        per_token = self.job.views.values_per_token
-        return scored * self._values_per_prompt_token + generated * per_token
 
     async def stream(self) -> AsyncGenerator[list[Piece], None]:
         async with aclosing(self.model.workers.run(self.job)) as batches:
@@ -134,7 +121,7 @@ def plan_generation(
     budgets = tuple(min(max_tokens, model.window - length) for length in lengths)
     check_reply_size(scored + per_token * sum(budgets), service, param)
     job = replace(template, prompts=tuple(prompt.ids for prompt in prompts), max_tokens=budgets)
-    return Generation(job, prompts, model, per_prompt_token)
+    return Generation(job, prompts, model)
 
 
 def check_reply_size(values: int, service: Service, param: str) -> None:

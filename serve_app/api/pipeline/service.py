@@ -28,6 +28,8 @@ class Workers(Protocol):
 
     def run(self, job: Job) -> AsyncGenerator[list[Report], None]: ...
 
+    async def can_answer(self) -> bool: ...
+
 
 @dataclass(frozen=True)
 class ServedModel:
@@ -61,10 +63,17 @@ class ServedModel:
         return "fp_" + hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
 
 
+@dataclass
+class Admission:
+    requests: int = 0  # admitted and unfinished
+    is_draining: bool = False
+
+
 @dataclass(frozen=True)
 class Service:
     settings: Settings
     models: dict[str, ServedModel]
+    admission: Admission = field(default_factory=Admission)
 
     def model(self, name: str | None) -> ServedModel:
         if name is None and len(self.models) == 1:

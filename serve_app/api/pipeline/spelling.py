@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
+import numpy as np
 import orjson
 
+from workers.messages.reports import Column
 from workers.text.vocabulary import Vocabulary
 
 Value = TypeVar("Value")
@@ -19,8 +21,28 @@ class _Table(dict[int, Value], Generic[Value]):
         return value
 
 
+class _Fragments:
+    """Pieces of JSON, looked up by whole arrays of ids."""
+
+    def __init__(self, size: int, write: Callable[[int], bytes]) -> None:
+        self._write = write
+        self._fragments, self._known = np.empty(size, object), np.zeros(size, bool)
+
+    def __getitem__(self, ids: Column) -> Column:
+        if not (known := self._known[ids]).all():
+            for token in set(ids[~known].tolist()):
+                self._fragments[token] = self._write(token)
+                self._known[token] = True
+        found: Column = self._fragments[ids]
+        return found
+
+
 def id_name(token: int) -> str:
     return f"token_id:{token}"
+
+
+def key_fragment(key: str) -> bytes:
+    return b",%b:" % orjson.dumps(key)
 
 
 class Spelling:
@@ -38,3 +60,18 @@ class Spelling:
         self.names = _Table(lambda token: spell(token, ""))  # in entries
         self.keys = _Table(lambda token: spell(token, "bytes:"))  # in completions' four arrays
         self.bytes = _Table(lambda token: orjson.Fragment(orjson.dumps(list(pieces[token]))))
+
+        size, dumps = len(pieces), orjson.dumps
+        # Before and after an alternative's logprob: in a list of entries, and in an object.
+        self.heads = _Fragments(size, lambda t: b'{"token":%b,"logprob":' % dumps(self.names[t]))
+        self.tails = _Fragments(size, lambda t: b',"bytes":%b},' % dumps(self.bytes[t]))
+        self.first_keys = _Fragments(size, lambda token: b"},{%b:" % dumps(self.keys[token]))
+        self.later_keys = _Fragments(size, self._later_key)
+        # Among the ids that `later_keys` has met, the first with each one's spelling.
+        self.eldest_twin, self.twins = np.arange(size), 0
+        self._by_key: dict[str, int] = {}
+
+    def _later_key(self, token: int) -> bytes:
+        self.eldest_twin[token] = eldest = self._by_key.setdefault(self.keys[token], token)
+        self.twins += eldest != token
+        return key_fragment(self.keys[token])

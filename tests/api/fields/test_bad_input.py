@@ -121,7 +121,7 @@ def test_millions_of_empty_arrays_are_refused_unparsed(local):
     assert "more arrays and objects" in response.json()["error"]["message"]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
 def test_a_body_is_json_whatever_its_type(local, encoding):
     body = codecs.encode('{"prompt": "é", "echo": true, "max_tokens": 0}', encoding)
     response = local.http.post(
@@ -153,6 +153,35 @@ def test_neutral_and_unknown_fields(local):
         response = local.send("/v1/chat/completions", messages=HELLO, n=1, stream=stream, **fields)
         assert response.status_code == 200
         assert response.headers["x-ignored-fields"] == "wat, a%0D%0Ab%3A%20%C3%A9"
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "named"),
+    [
+        ("/v1/chat/completions", {"messages": [HELLO[0] | {"hue": 1}] * 2}, "messages.hue"),
+        ("/v1/chat/completions", {"messages": [HELLO[0] | {"refusal": None}]}, None),
+        (
+            "/v1/chat/completions",
+            {"messages": [{"role": "user", "content": [{"type": "text", "text": "a", "hue": 1}]}]},
+            "messages.content.hue",
+        ),
+        ("/v1/completions", {"prompt": "a", "stream_options": {"hue": 1}}, "stream_options.hue"),
+        (
+            "/v1/choices",
+            {"choices": ["a"], "items": [{"messages": [HELLO[0] | {"hue": 1}], "id": 7}]},
+            "items.id, items.messages.hue",
+        ),
+    ],
+)
+def test_unknown_fields_are_named_at_any_depth(local, path, fields, named):
+    response = local.send(path, **fields)
+    assert (response.status_code, response.headers.get("x-ignored-fields")) == (200, named)
+
+
+def test_an_option_inside_an_item_is_refused(local):
+    items = [{"prompt": "a"}, {"prompt": "b", "terminator": "."}]
+    error = local.refusal("/v1/choices", 400, choices=["a"], items=items)
+    assert error["param"] == "items[1].terminator"
 
 
 def test_unknown_models_and_routes(local):

@@ -12,6 +12,7 @@ ORIGIN = "https://notebook.example"
 BEARER = {"authorization": f"Bearer {KEY}"}
 SETTINGS = {"api_key": KEY, "allowed_origins": [ORIGIN], "enable_tokenizer_info_endpoint": True}
 TABLE = endpoints(Settings(**SETTINGS))
+PUBLIC = ("/health", "/v1/health", "/ready")
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +22,7 @@ def guarded(tiny_folder):
 
 
 @pytest.mark.parametrize(
-    ("endpoint", "path"), [(e, path) for e in TABLE for path in e.paths if path != "/health"]
+    ("endpoint", "path"), [(e, path) for e in TABLE for path in e.paths if path not in PUBLIC]
 )
 def test_every_route_refuses_in_its_own_shape(guarded, endpoint, path):
     response = guarded.http.request(endpoint.method, path.replace("{model:path}", "x"), json={})
@@ -39,7 +40,7 @@ def test_the_key_opens_what_is_closed_without_it(guarded, path):
 
 
 def test_only_health_and_the_page_are_public(guarded):
-    assert guarded.http.get("/health").status_code == 200
+    assert [guarded.http.get(path).status_code for path in PUBLIC] == [200] * 3
     assert guarded.http.get("/").status_code == 200
     assert guarded.http.post("/", json={"inputs": "The"}).status_code == 401
     assert guarded.http.get("/static/absent.js").status_code == 401

@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from serve_app.api.dialects import chat, completions
+from serve_app.api.pipeline.lazy_json import encode
 from serve_app.api.pipeline.service import ServedModel, Service
 from serve_app.settings import Settings
 from tests.support.bench import job
@@ -83,7 +84,7 @@ def test_the_joined_stream_equals_the_plain_reply(local, route, pieces, stop, cu
         body = schema(stop=stop, stream=stream, **fields, **flags)
         reply = await handler(body, Service(Settings(), {"m": model}))
         reply = [chunk async for batch in reply.batches for chunk in batch] if stream else reply
-        return orjson.loads(orjson.dumps(reply))
+        return orjson.loads(b"".join(encode(reply)))
 
     plain = asyncio.run(ask((), stream=False))["choices"]
     assert join_chunks(asyncio.run(ask(cuts, stream=True))) == plain

@@ -24,6 +24,7 @@ class Seating:
         self._paths = paths
         self.tasks: dict[Task, int] = {}  # oldest first, with the order of their arrival
         self.owners: dict[Sequence, Task] = {}  # of the sequences that have begun and not ended
+        self.held: set[Task] = set()  # their readers are behind, so they have no seat
         self.pauses = 0
         self._arrivals = 0
         self._hungry: dict[Task, None] = {}  # all that may have prompts left, or waiting sequences
@@ -47,6 +48,14 @@ class Seating:
             self.owners.pop(sequence, None)
         del self.tasks[task]
         self._hungry.pop(task, None)
+        self.held.discard(task)
+
+    def hold(self, task: Task) -> None:
+        self.held.add(task)
+        task.idle_since, pauses = None, self.pauses
+        for sequence in reversed([*task.active]):
+            self._pause(task, sequence)
+        self.pauses = pauses  # they count the want of room
 
     def retire(self, sequence: Sequence) -> None:
         self._unseat(self.owners.pop(sequence), sequence)
@@ -59,7 +68,7 @@ class Seating:
     def hungry(self) -> list[Task]:
         tasks = [task for task in self._hungry if task.prompting or task.next_waiting() is not None]
         self._hungry = dict.fromkeys(tasks)
-        return tasks
+        return [task for task in tasks if task not in self.held]
 
     def begin_step(self, step: int, seats: int, only: Task | None) -> list[Task]:
         """Returns the tasks that have prompts to run, in the order in which to serve them."""

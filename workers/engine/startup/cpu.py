@@ -4,17 +4,15 @@ import ctypes
 import os
 import platform
 import sys
-from pathlib import Path
 
-import psutil
 import torch
 
-_CGROUP = Path("/sys/fs/cgroup")
+from workers.machine import available_cores
 
 
 def configure_cpu(threads: int | None) -> None:
     # Ray limits its workers to one thread unless they reserve cores.
-    torch.set_num_threads(threads or _available_cores())
+    torch.set_num_threads(threads or available_cores())
     # Huge pages for large tensors: decoding walks all weights for every token. torch reads this
     # at its first allocation.
     if sys.platform == "linux":
@@ -27,20 +25,3 @@ def configure_cpu(threads: int | None) -> None:
         mallopt(mmap_threshold, 32 << 20)
         mallopt(trim_threshold, 128 << 20)
         mallopt(arena_max, 1)
-
-
-def _available_cores() -> int:
-    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
-    if hasattr(os, "sched_getaffinity"):
-        cores = min(cores, len(os.sched_getaffinity(0)))
-    match cgroup_numbers("cpu.max"):
-        case [quota, period]:
-            return max(1, min(cores, quota // period))
-    return cores
-
-
-def cgroup_numbers(name: str) -> list[int]:
-    try:
-        return [int(word) for word in (_CGROUP / name).read_text().split()]
-    except (OSError, ValueError):  # no such controller, or "max"
-        return []

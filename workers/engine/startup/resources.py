@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from workers.engine.scheduling import score_cache
+from workers.machine import cgroup_numbers
 from workers.messages.errors import StartupError
 
 if TYPE_CHECKING:  # the device benchmark runs without pydantic
@@ -34,8 +35,6 @@ def _free_on_device(options: "ModelOptions") -> int:
 
 def _free_on_host(options: "ModelOptions") -> int:
     import psutil  # which the device benchmark does without, on a GPU
-
-    from workers.engine.startup.cpu import cgroup_numbers
 
     free: int = psutil.virtual_memory().available
     if limit := cgroup_numbers("memory.max"):

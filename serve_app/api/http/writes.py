@@ -1,0 +1,29 @@
+"""A reply's bytes, in writes that each take a few milliseconds to make."""
+
+from collections.abc import Iterable, Iterator
+from itertools import chain
+
+from serve_app.api.pipeline.lazy_json import encode
+
+_WRITE_BYTES = 256 << 10
+
+
+def gathered(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    held, size = [], 0
+    for piece in pieces:
+        held.append(piece)
+        size += len(piece)
+        if size >= _WRITE_BYTES:
+            yield b"".join(held)
+            held, size = [], 0
+    if size:
+        yield b"".join(held)
+
+
+def as_events(events: Iterable[object]) -> Iterator[bytes]:
+    framed = (chain([b"data: "], encode(event), [b"\n\n"]) for event in events)
+    for text in gathered(chain.from_iterable(framed)):
+        # Clients that split lines as Python's str.splitlines does would cut an event at these.
+        for separator in "" if text.isascii() else "\x85\u2028\u2029":
+            text = text.replace(separator.encode(), b"\\u%04x" % ord(separator))
+        yield text

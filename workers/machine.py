@@ -1,0 +1,25 @@
+"""What this process may use of its machine: a container often sees more than it is given."""
+
+import os
+from pathlib import Path
+
+import psutil
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def available_cores() -> int:
+    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        cores = min(cores, len(os.sched_getaffinity(0)))
+    match cgroup_numbers("cpu.max"):
+        case [quota, period]:
+            return max(1, min(cores, quota // period))
+    return cores
+
+
+def cgroup_numbers(name: str) -> list[int]:
+    try:
+        return [int(word) for word in (_CGROUP / name).read_text().split()]
+    except (OSError, ValueError):  # no such controller, or "max"
+        return []
