@@ -18,7 +18,7 @@ from starlette.routing import Route
 
 from loadtest import benchmark, workloads
 from loadtest.processes import free_port
-from serve_app.cluster import launcher, private_ray, quiet_ray
+from serve_app.cluster import embedded_ray, private_ray, quiet_ray
 
 _TURNS = 10  # a machine's speed drifts, and should do so for both servers alike
 
@@ -79,13 +79,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
     quiet_ray.prepare()
     # The launcher's own steps, so that the two cannot come to differ.
     try:
-        launcher._start_ray("127.0.0.1", port)
+        embedded_ray.start()
+        embedded_ray.start_serve(proxy_port=port)
         _deploy()
         results = asyncio.run(_measure(port, options.requests, options.beside))
         for name, figures in results.items():
             print(benchmark.describe(name, figures), flush=True)
     finally:
-        launcher._stop_ray()
+        embedded_ray.stop()
+        embedded_ray.remove_folder()
 
 
 if __name__ == "__main__":

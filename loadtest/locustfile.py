@@ -23,11 +23,14 @@ from loadtest import text, wire
 _CHAT_TOKENS, _ALTERNATIVES = 32, 5
 _HEADER_TOKENS, _QUESTION_TOKENS, _ANSWER_TOKENS = 160, 24, 3
 _HEADERS = 4
+_SLOW_TOKENS, _LONGEST_STALL = 2000, 30
+_MOST_KEPT = {"scoring": 500, "slow": 20}
 _TIMEOUT = 660  # above the server's default deadline
 
 _counts: dict[str, Counter[str]] = {
     name: Counter() for name in ("sent", "answered", "statuses", "failures")
 }
+_answers: dict[str, list[tuple[list[int], list[float]]]] = {}
 
 
 @events.init_command_line_parser.add_listener  # type: ignore[untyped-decorator]
@@ -37,7 +40,16 @@ def _add_options(parser: ArgumentParser) -> None:
         "--rates", default="", help="requests a second per user: CHAT,SCORING,CHOICES"
     )
     parser.add_argument("--requests", type=int, default=0, help="end after this many of each kind")
+    parser.add_argument("--slow-readers", type=int, default=0, help="among the users")
     parser.add_argument("--counts-file", default="", help="where to write the counts, as JSON")
+
+
+@events.init.add_listener  # type: ignore[untyped-decorator]
+def _count_slow_readers(environment: Environment, **_: object) -> None:
+    assert environment.parsed_options is not None
+    SlowReader.fixed_count = environment.parsed_options.slow_readers
+    if not SlowReader.fixed_count:
+        environment.user_classes.remove(SlowReader)
 
 
 @events.quitting.add_listener  # type: ignore[untyped-decorator]
@@ -46,7 +58,18 @@ def _write_counts(environment: Environment, **_: object) -> None:
     if path := environment.parsed_options.counts_file:
         total = environment.stats.total
         seconds = (total.last_request_timestamp or time.time()) - total.start_time
-        Path(path).write_bytes(orjson.dumps({"counts": _counts, "seconds": seconds}))
+        Path(path).write_bytes(
+            orjson.dumps({"counts": _counts, "seconds": seconds, "answers": _answers})
+        )
+
+
+def _keep_some(kind: str, ids: list[int], logprobs: list[float]) -> None:
+    """An even sample of the whole run."""
+    kept = _answers.setdefault(kind, [])
+    if len(kept) < _MOST_KEPT[kind]:
+        kept.append((ids, logprobs))
+    elif (place := Random().randrange(_counts["answered"][kind] + 1)) < len(kept):
+        kept[place] = ids, logprobs
 
 
 class _Client(User):
@@ -56,10 +79,10 @@ class _Client(User):
 
     def on_start(self) -> None:
         options = self.environment.parsed_options
+        self._paced = bool(options.rates) and self.kind in wire.KINDS
         self._rate = float(
-            options.rates.split(",")[wire.KINDS.index(self.kind)] if options.rates else 0
+            options.rates.split(",")[wire.KINDS.index(self.kind)] if self._paced else 0
         )
-        self._paced = bool(options.rates)
         self._due = time.monotonic()
         self._in_flight = gevent.pool.Group()
         self.random = Random()
@@ -74,10 +97,12 @@ class _Client(User):
 
     @task
     def act(self) -> None:
-        if not self._paced:
-            self.ask()
-        elif self._rate:
+        """Locust ends a waiting user with a kill that may arrive only after its next task has
+        begun, so a request runs apart from its user."""
+        if self._rate or not self._paced:
             self._in_flight.spawn(self.ask)
+        if not self._paced:
+            self._in_flight.join()
 
     def wait_time(self) -> float:
         """Arrivals are random but keep to a schedule, so that a slow client lowers no rate."""
@@ -185,7 +210,9 @@ class ScoringUser(_Client):
         self.send(
             "/v1/completions",
             wire.scoring_request(self.model, prompts),
-            lambda response, _: wire.check_scores(response.content, prompts),
+            lambda response, _: _keep_some(
+                self.kind, prompts[-1], wire.check_scores(response.content, prompts)
+            ),
         )
 
 
@@ -199,3 +226,34 @@ class ChoicesUser(_Client):
             {"model": self.model, "prompt": prompt, "choices": choices},
             lambda response, _: wire.check_choices(response.content, choices),
         )
+
+
+class SlowReader(_Client):
+    """Asks for a large stream, and reads nothing of it for a while."""
+
+    kind = "slow"
+
+    def ask(self) -> None:
+        prompt = self.random.choices(range(3, 256), k=8)
+        body = {"model": self.model, "prompt": prompt, "max_tokens": _SLOW_TOKENS, "logprobs": 250}
+        body |= {"n": 2, "ignore_eos": True, "return_token_ids": True, "stream": True}
+        self.send("/v1/completions", body, lambda response, _: self._follow(response, prompt))
+
+    def _follow(self, response: requests.Response, prompt: list[int]) -> None:
+        time.sleep(
+            self.random.uniform(
+                0, min(_LONGEST_STALL, self.environment.parsed_options.run_time / 4)
+            )
+        )
+        ids, logprobs, endings = prompt.copy(), [], 0
+        for line in response.iter_lines(chunk_size=1 << 20):
+            if line.startswith(b"data: {"):
+                wire.raise_if_error(chunk := orjson.loads(line.removeprefix(b"data: ")))
+                [choice] = chunk["choices"]
+                endings += choice["finish_reason"] is not None
+                if choice["index"] == 0:
+                    ids += choice["token_ids"]
+                    logprobs += choice["logprobs"]["token_logprobs"]
+        if endings != 2:
+            raise wire.CutStreamError("a sample has no finish reason")
+        _keep_some(self.kind, ids, logprobs)

@@ -3,7 +3,8 @@
     python -m loadtest.run --users 12 --duration 60
     python -m loadtest.run --users 48 --overload 2 --duration 600 -- --max-backlog-requests 64
 
-The exit status is 1 if a request failed or a cache slot is unaccounted for. A 429 is no failure.
+The exit status is 1 if a request failed or a cache slot is unaccounted for. A 429 is no failure,
+nor is a stream that ends with `replica_lost` when an engine is to be killed or frozen.
 """
 
 import argparse
@@ -23,7 +24,7 @@ from urllib.parse import urlsplit
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from loadtest import wire
+from loadtest import faults, wire
 from loadtest.processes import ROOT, memory_samples, own_server
 
 _LEVELS = ("slots", "free_slots", "cached_slots", "pinned_slots", "requests")
@@ -41,20 +42,33 @@ def main(arguments: Sequence[str] | None = None) -> int:
             options.model = None  # the flags may have given it another name
         rates = options.rates
         if options.overload:
-            counts, seconds = _locust(options, options.calibration, None)
+            # Waiting for slow readers at the end would count as time, and understate the rates.
+            plain = argparse.Namespace(**vars(options) | {"slow_readers": None})
+            counts, seconds, _ = _locust(plain, options.calibration, None)
             if not _report_requests("Calibration", counts, seconds):
                 return 1
             rates = [options.overload * counts["answered"][kind] / seconds for kind in wire.KINDS]
         with ExitStack() as watch:
             samples = watch.enter_context(memory_samples(options.pid, 1)) if options.pid else []
-            counts, seconds = _locust(options, options.duration, rates)
+            asked = {name: at for name in faults.SIGNALS if (at := getattr(options, name))}
+            recovered = watch.enter_context(faults.injected(options.url, options.pid, asked))
+            counts, seconds, answers = _locust(options, options.duration, rates)
+        lost = counts["failures"].pop(wire.LostReplicaError.__name__, 0) if asked else 0
         passed = _report_requests("Load test", counts, seconds)
+        if asked:
+            print(f"  streams lost with their replica: {lost}")
+            print(f"  faults recovered from: {len(recovered)} of {len(asked)}")
+            passed &= len(recovered) == len(asked)
         duration = min(options.duration, seconds) if options.requests else options.duration
         if rates:
             offered = counts["sent"].total() / duration
             print(f"  offered: {offered:.2f} a second, aiming at {sum(rates):.2f}")
         _report_memory(samples, duration)
         passed &= _report_slots(options.url)
+    if options.check:
+        error = faults.largest_error(options.check, answers) if answers else float("nan")
+        print(f"  largest error in {len(answers)} answers: {error:.1e}")
+        passed &= error <= faults.TOLERANCE
     print(f"  report: {options.report}")
     return 0 if passed else 1
 
@@ -67,7 +81,7 @@ def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("--url", type=_loopback_url, help="use this running server instead of starting one")
+    add("--url", type=loopback_url, help="use this running server instead of starting one")
     add("--pid", type=_positive, help="with --url: the server's process id, to follow its memory")
     add("--model", help="model to serve or, with --url, to ask; it needs a chat template")
     add("--users", type=_positive, default=12, help="users who wait for each reply (12)")
@@ -79,11 +93,17 @@ def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
     pace("--rates", type=float, nargs=3, metavar=names, help="offer these requests a second")
     pace("--overload", type=float, help="find the rates that --users sustain; offer this multiple")
     add("--calibration", type=_positive, default=60, help="seconds for finding those rates (60)")
+    add("--slow-readers", type=_positive, help="further users, who leave large streams unread")
+    add("--kill", type=_positive, metavar="SECONDS", help="kill an engine replica at this time")
+    add("--freeze", type=_positive, metavar="SECONDS", help="freeze one at this time")
+    add("--check", metavar="MODEL", help="compare a sample of the answers with this, in float32")
     add("--report", type=Path, default=ROOT / "loadtest" / "report.html", help="HTML report")
     add("serve", nargs="*", help=argparse.SUPPRESS)
     options = parser.parse_args(arguments)
     if options.url and options.serve:
         parser.error("flags for `logprobe serve` have no effect with --url")
+    if options.url and (options.kill or options.freeze) and not options.pid:
+        parser.error("--kill and --freeze need --pid beside --url")
     if min(options.rates or [0]) < 0 or (options.overload or 0) < 0:
         parser.error("a rate cannot be negative")
     return options
@@ -95,7 +115,7 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def _loopback_url(url: str) -> str:
+def loopback_url(url: str) -> str:
     parts = urlsplit(url)
     try:
         is_local = (
@@ -110,9 +130,9 @@ def _loopback_url(url: str) -> str:
 
 def _locust(
     options: argparse.Namespace, duration: int, rates: Sequence[float] | None
-) -> tuple[Counts, float]:
+) -> tuple[Counts, float, list[faults.Answer]]:
     """In a process of its own: importing locust patches the standard library for gevent."""
-    users = len(wire.KINDS) if rates else options.users
+    users = (len(wire.KINDS) if rates else options.users) + (options.slow_readers or 0)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "counts.json"
         flags = {
@@ -124,6 +144,7 @@ def _locust(
             "--rates": ",".join(map(str, rates or ())),
             "--run-time": duration,
             "--requests": options.requests or 0,
+            "--slow-readers": options.slow_readers or 0,
             "--stop-timeout": options.drain,
             "--html": options.report.resolve(),
             "--counts-file": path,
@@ -136,7 +157,8 @@ def _locust(
         if not path.exists():
             sys.exit("Locust did not finish.")
         written = json.loads(path.read_text())
-    return {name: Counter(counts) for name, counts in written["counts"].items()}, written["seconds"]
+    counts = {name: Counter(own) for name, own in written["counts"].items()}
+    return counts, written["seconds"], [pair for own in written["answers"].values() for pair in own]
 
 
 def _report_requests(title: str, counts: Counts, seconds: float) -> bool:

@@ -25,6 +25,16 @@ class StreamedError(Exception):
     """The server ended a stream with an error event."""
 
 
+class LostReplicaError(StreamedError):
+    pass
+
+
+def raise_if_error(chunk: Json) -> None:
+    if error := chunk.get("error"):
+        kind = LostReplicaError if error.get("code") == "replica_lost" else StreamedError
+        raise kind(error["message"])
+
+
 def headers(key_variable: str = KEY_VARIABLE) -> dict[str, str]:
     key = os.environ.get(key_variable)
     authorization = {"authorization": f"Bearer {key}"} if key else {}
@@ -48,13 +58,15 @@ def chat_request(model: str, content: str, tokens: int, alternatives: int) -> Js
     } | ({"logprobs": True, "top_logprobs": alternatives} if alternatives else {})
 
 
-def check_scores(body: bytes, prompts: list[list[int]]) -> None:
+def check_scores(body: bytes, prompts: list[list[int]]) -> list[float]:
+    """Returns the logprobs of the last prompt."""
     with _reading():
         choices = sorted(orjson.loads(body)["choices"], key=lambda choice: choice["index"])
         for choice, prompt in zip(choices, prompts, strict=True):
             values = choice["logprobs"]["token_logprobs"]
             _require(len(values) == len(prompt) + 1, "a token has no entry")
             _require(all(value <= 0 for value in values[1:]), "a logprob is above 0")
+    return list(values[1:-1])
 
 
 def check_choices(body: bytes, choices: list[str]) -> None:
@@ -86,8 +98,7 @@ class ChatStream:
         entries: list[Json] = []
         with _reading():
             chunk = orjson.loads(line.removeprefix(b"data: "))
-            if "error" in chunk:
-                raise StreamedError(chunk["error"]["message"])
+            raise_if_error(chunk)
             if chunk.get("usage"):
                 self._tokens = chunk["usage"]["completion_tokens"]
             for choice in chunk["choices"]:

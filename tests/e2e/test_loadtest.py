@@ -9,7 +9,8 @@ from tests.support.server import ROOT, START_SECONDS
 def test_a_few_seconds_of_overload(tiny_folder, tmp_path, capfd):
     report = tmp_path / "report.html"
     load = ["--users=6", "--calibration=3", "--duration=4", "--overload=2", f"--report={report}"]
-    serve = ["--max-backlog-requests=2", "--cache-slots=4096"]
+    load += ["--slow-readers=1", f"--check={tiny_folder}"]
+    serve = ["--max-backlog-requests=3", "--cache-slots=4096"]
     status = run.main([f"--model={tiny_folder}", *load, "--", *serve])
     output = capfd.readouterr().out
     assert status == 0, output
@@ -19,9 +20,9 @@ def test_a_few_seconds_of_overload(tiny_folder, tmp_path, capfd):
     assert "slots: all accounted for" in output
 
 
-def test_the_report_has_a_row_for_each_kind_of_request(server, tmp_path):
+def test_the_report_has_a_row_for_each_kind_of_request(server, tiny_folder, tmp_path):
     report = tmp_path / "report.html"
-    load = ["--users=3", "--requests=2", f"--report={report}"]
+    load = ["--users=3", "--requests=2", f"--report={report}", f"--check={tiny_folder}"]
     assert run.main([f"--url={server.url}", "--model=tiny", *load]) == 0
     for row in ("chat: time to first token", "chat: time between tokens", "scoring", "choices"):
         assert f'"{row}"' in report.read_text()

@@ -9,7 +9,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from loadtest import run, wire
+from loadtest import faults, run, wire
+from tests.support.oracle import token_logprobs
 
 ENTRY = {"logprob": -1.0, "top_logprobs": [{}] * 5}
 TOKEN, FINISH, USAGE, ERROR = (
@@ -87,9 +88,9 @@ def test_the_runner_takes_only_loopback(url, capsys):
 
 
 @contextmanager
-def scripted_server(faults):
-    """Answers chat with each of `faults` once, then properly; it refuses all else with 429."""
-    script = itertools.chain(faults, itertools.repeat((WHOLE, True)))
+def scripted_server(mishaps):
+    """Answers chat with each of `mishaps` once, then properly; it refuses all else with 429."""
+    script = itertools.chain(mishaps, itertools.repeat((WHOLE, True)))
 
     class Handler(BaseHTTPRequestHandler):
         protocol_version = "HTTP/1.1"
@@ -119,21 +120,29 @@ def scripted_server(faults):
         def log_message(self, *_):
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    class Server(ThreadingHTTPServer):
+        request_queue_size = 256  # at the default of 5, users who arrive together are reset
+
+    with Server(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield f"http://127.0.0.1:{server.server_port}"
         server.shutdown()
 
 
-def load(faults, report, capfd, *flags):
-    with scripted_server(faults) as url:
+def load(mishaps, report, capfd, *flags):
+    with scripted_server(mishaps) as url:
         usual = ["--url", url, "--model", "m", "--users", "3", "--report", str(report)]
         return run.main([*usual, "--requests", "5", *flags]), capfd.readouterr()
 
 
 def test_locust_counts_cut_and_malformed_streams_as_failures(tmp_path, capfd):
-    faults = [([TOKEN], True), ([TOKEN], False), ([b"data: {"], True), ([TOKEN, ERROR, DONE], True)]
-    status, output = load(faults, tmp_path / "report.html", capfd)
+    mishaps = [
+        ([TOKEN], True),
+        ([TOKEN], False),
+        ([b"data: {"], True),
+        ([TOKEN, ERROR, DONE], True),
+    ]
+    status, output = load(mishaps, tmp_path / "report.html", capfd)
     assert status == 1
     assert "failures: CutStreamError: 2, MalformedReplyError: 1, StreamedError: 1\n" in output.out
     assert "cut streams: 2\n" in output.out
@@ -146,3 +155,17 @@ def test_a_429_is_counted_apart_and_is_no_failure(tmp_path, capfd):
     assert re.search(r"statuses: 200: \d+, 429: \d+\n", output.out)
     assert "failures: none" in output.out
     assert "scoring: refused with 429" in (tmp_path / "report.html").read_text()
+
+
+def test_no_request_is_cut_off_by_the_end_of_the_run(tmp_path, capfd):
+    """Users who never rest are the likeliest to be stopped just as they wake."""
+    status, output = load([], tmp_path / "report.html", capfd, "--users", "60", "--requests", "60")
+    assert "unfinished: 0\n" in output.out
+    assert status == 0, output.out
+
+
+def test_the_check_tells_a_wrong_answer(tiny_folder):
+    ids = [5, 6, 7, 8]
+    right = list(map(float, token_logprobs(tiny_folder, ids)))
+    assert faults.largest_error(tiny_folder, [(ids, right), (ids, right[-1:])]) < faults.TOLERANCE
+    assert faults.largest_error(tiny_folder, [(ids, right), (ids, right[:1])]) > 0.01

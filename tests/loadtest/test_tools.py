@@ -4,7 +4,7 @@ import asyncio
 import json
 import os
 
-from loadtest import benchmark, limits
+from loadtest import benchmark, front, instant_model, limits
 from serve_app.settings import Settings
 from tests.support.local import local_server
 
@@ -39,3 +39,11 @@ def test_trials_fall_on_both_sides_of_each_limit(tiny_folder, capsys):
         [samples] = [case for case in limits.cases(settings) if case.limit == "max_n"]
         assert not asyncio.run(limits.try_case(api.url, os.getpid(), samples, Settings(max_n=5)))
     assert "| `max_n` | samples | 5 | 400 (expected 200) |" in capsys.readouterr().out
+
+
+def test_the_front_s_loads_run_on_the_instant_model(tmp_path, capsys):
+    instant_model.main([str(tmp_path)])
+    names = [name for name in front.LOADS if name != "chat-256"]
+    with local_server(str(tmp_path)) as api:
+        front.main([f"--url={api.url}", f"--pid={os.getpid()}", "--scale=0.01", "--only", *names])
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == names

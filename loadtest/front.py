@@ -1,0 +1,193 @@
+"""What a token costs each of the server's processes, and what one client can cost the others.
+
+It serves `loadtest.instant_model` itself, unless --url and --pid name a server of that model.
+"""
+
+import argparse
+import asyncio
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack, ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from random import Random
+
+import aiohttp
+import orjson
+import psutil
+
+from loadtest import instant_model, text, wire
+from loadtest.processes import family, memory_samples, own_server
+from loadtest.run import loopback_url
+
+_ROLES = ("proxy", "ingress", "tokenizer", "engine")
+_COMPLETIONS = "/v1/completions"
+_ECHO = {"echo": True, "max_tokens": 1, "logprobs": 1, "temperature": 0}
+_STALL_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Load:
+    path: str
+    bodies: list[wire.Json] | list[bytes]
+    in_flight: int
+    tokens: int = 0  # without any, it is measured for its harm to others
+    unread_seconds: float = 0  # its clients read nothing for this long, and then hang up
+
+
+class Loads:
+    def __init__(self, random: Random, scale: float) -> None:
+        self._random, self._scale = random, scale
+
+    def fewshot(self) -> Load:
+        header = self._ids(900)
+        questions = [header + self._ids(60) for _ in range(self._scaled(512))]
+        return self._echo([own + self._ids(12) for own in questions for _ in range(4)], 16, 1)
+
+    def perplexity(self) -> Load:
+        return self._echo([self._ids(1000) for _ in range(self._scaled(512))], 8, 1)
+
+    def teacher(self) -> Load:
+        return self._echo([self._ids(1000) for _ in range(self._scaled(128))], 8, 20)
+
+    def chat(self, streams: int) -> Load:
+        length, asked = self._scaled(512), range(max(streams, 4))
+        bodies = [wire.chat_request("", text.sentences(self._random, 2), length, 20) for _ in asked]
+        bodies = [body | {"model": None, "temperature": 0.7, "top_p": 0.9} for body in bodies]
+        return Load("/v1/chat/completions", bodies, streams, length * len(bodies))
+
+    def stalled_streams(self) -> Load:
+        body = {"logprobs": 250, "n": 4, "max_tokens": 4000, "ignore_eos": True, "stream": True}
+        bodies = [body | {"prompt": self._ids(8)} for _ in range(12)]
+        return Load(_COMPLETIONS, bodies, 12, unread_seconds=_STALL_SECONDS * self._scale)
+
+    def large_echo(self) -> Load:
+        prompts = [self._ids(self._scaled(1000)) for _ in range(16)]
+        body = _ECHO | {"prompt": prompts, "logprobs": 140, "token_details": True}
+        return Load(_COMPLETIONS, [body], 1)
+
+    def long_texts(self) -> Load:
+        prose = (text.sentences(self._random, 1000) * 30)[: self._scaled(1_800_000)]
+        return Load("/tokenize", [{"prompt": prose}] * 6, 6)
+
+    def body_of_ids(self) -> Load:
+        """The most ids that fit. Only the last one is used, so all the work is the body's."""
+        ids = b"300," * self._scaled((32 << 20) // 4 - 32)
+        return Load(_COMPLETIONS, [b'{"truncate_prompt_tokens":1,"prompt":[%b300]}' % ids], 1)
+
+    def _echo(self, prompts: list[list[int]], batch: int, alternatives: int) -> Load:
+        batches = (prompts[start : start + batch] for start in range(0, len(prompts), batch))
+        bodies = [_ECHO | {"prompt": own, "logprobs": alternatives} for own in batches]
+        return Load(_COMPLETIONS, bodies, batch, sum(map(len, prompts)))
+
+    def _ids(self, count: int) -> list[int]:
+        return self._random.choices(range(2, instant_model.VOCABULARY), k=count)
+
+    def _scaled(self, count: int) -> int:
+        return max(1, round(count * self._scale))
+
+
+LOADS: dict[str, Callable[[Loads], Load]] = {
+    "fewshot": Loads.fewshot,
+    "perplexity": Loads.perplexity,
+    "teacher": Loads.teacher,
+    "chat-256": lambda loads: loads.chat(256),
+    "chat-1": lambda loads: loads.chat(1),
+    "stalled-streams": Loads.stalled_streams,
+    "large-echo": Loads.large_echo,
+    "long-texts": Loads.long_texts,
+    "body-of-ids": Loads.body_of_ids,
+}
+
+
+async def _send(http: aiohttp.ClientSession, load: Load, bodies: list[bytes]) -> None:
+    places = asyncio.Semaphore(load.in_flight)
+
+    async def send(body: bytes) -> None:
+        async with places, AsyncExitStack() as cleanup:
+            response = await cleanup.enter_async_context(http.post(load.path, data=body))
+            if response.status != 200:
+                raise SystemExit(f"{load.path} answered {response.status}: {await response.text()}")
+            if load.unread_seconds:
+                await asyncio.sleep(load.unread_seconds)
+                return
+            ending = b""
+            async for data in response.content.iter_any():
+                ending = (ending + data[-512:])[-512:]
+            if b'data: {"error"' in ending:
+                raise wire.StreamedError(ending.decode(errors="replace"))
+
+    await asyncio.gather(*map(send, bodies))
+
+
+def _cpu_seconds(pid: int) -> Counter[str]:
+    used: Counter[str] = Counter()
+    for process in family(pid):
+        with suppress(psutil.NoSuchProcess):
+            title, times = " ".join(process.cmdline()).lower(), process.cpu_times()
+            if title.startswith("ray::"):
+                used.update({role: times.user + times.system for role in _ROLES if role in title})
+    return used
+
+
+async def _slowest_bystander(http: aiohttp.ClientSession, sending: asyncio.Task[None]) -> float:
+    slowest, short = 0.0, Load(_COMPLETIONS, [], 1)
+    while True:
+        began = time.perf_counter()
+        await _send(http, short, [b'{"prompt": "The baker", "max_tokens": 1}'])
+        slowest = max(slowest, time.perf_counter() - began)
+        if (await asyncio.wait([sending], timeout=0.05))[0]:
+            return slowest
+
+
+async def _measure(http: aiohttp.ClientSession, pid: int, load: Load) -> str:
+    bodies = [body if isinstance(body, bytes) else orjson.dumps(body) for body in load.bodies]
+    before, began = _cpu_seconds(pid), time.perf_counter()
+    sending = asyncio.create_task(_send(http, load, bodies))
+    if not load.tokens:
+        with memory_samples(pid, 0.05) as samples:
+            wait = await _slowest_bystander(http, sending)
+        await sending
+        rise = max(size for _, size in samples) - samples[0][1]
+        return f"{rise:+.0f} MiB, a short request took up to {wait:.2f} s"
+    await sending
+    rate, used = load.tokens / (time.perf_counter() - began), _cpu_seconds(pid) - before
+    costs = ", ".join(f"{role} {1e6 * used[role] / load.tokens:.2f}" for role in _ROLES)
+    return f"{rate:.0f} tokens/s; microseconds of CPU a token: {costs}"
+
+
+async def _run(url: str, pid: int, names: Sequence[str], scale: float) -> None:
+    async with aiohttp.ClientSession(
+        url,
+        connector=aiohttp.TCPConnector(limit=0),
+        headers=wire.headers(),
+        timeout=aiohttp.ClientTimeout(total=900),
+    ) as http:
+        for name in names:
+            await _measure(http, pid, LOADS[name](Loads(Random(), scale / 32)))  # a warm-up
+            figures = await _measure(http, pid, LOADS[name](Loads(Random(), scale)))
+            print(f"{name:17}{figures}", flush=True)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m loadtest.front", description=__doc__)
+    parser.add_argument("--url", type=loopback_url)
+    parser.add_argument("--pid", type=int, help="of the `logprobe serve` behind --url")
+    parser.add_argument("--only", nargs="+", choices=list(LOADS), default=list(LOADS))
+    parser.add_argument("--scale", type=float, default=1, help="multiplies every load's size (1)")
+    options = parser.parse_args(arguments)
+    if (options.url is None) != (options.pid is None):
+        parser.error("--url and --pid go together")
+    with ExitStack() as cleanup:
+        if options.url is None:
+            folder = cleanup.enter_context(tempfile.TemporaryDirectory())
+            instant_model.save(Path(folder))
+            server = own_server([folder, *instant_model.FLAGS])
+            options.url, options.pid = cleanup.enter_context(server)
+        asyncio.run(_run(options.url, options.pid, options.only, options.scale))
+
+
+if __name__ == "__main__":
+    main()

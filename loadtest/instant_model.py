@@ -1,0 +1,62 @@
+"""Save a chat model with almost no arithmetic. Served, it stands in for a fast GPU: what remains is
+the cost of scheduling, messages and JSON."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+from random import Random
+from typing import Any
+
+from loadtest import text
+
+FLAGS = ("--threads=1", "--cache-slots=400000", "--step-tokens=8192")
+VOCABULARY = 512
+_TEMPLATE = (
+    "{% for message in messages %}{{ message.role }}: {{ message.content }}<end>{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
+
+
+def save(folder: Path, width: int = 16, layers: int = 1) -> None:
+    import tokenizers
+    import torch
+    import transformers
+
+    library: Any = transformers
+    trained = tokenizers.ByteLevelBPETokenizer()
+    corpus = [text.solved_examples(Random(0), 200)]
+    trained.train_from_iterator(corpus, VOCABULARY, special_tokens=["<end>"], show_progress=False)
+    library.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer.from_str(trained.to_str()),
+        eos_token="<end>",
+        chat_template=_TEMPLATE,
+    ).save_pretrained(folder)
+    heads = max(1, width // 64)
+    config = library.MistralConfig(
+        vocab_size=VOCABULARY,
+        hidden_size=width,
+        intermediate_size=width,
+        num_hidden_layers=layers,
+        num_attention_heads=heads,
+        num_key_value_heads=heads,
+        sliding_window=32,  # or attention would grow with the context
+        max_position_embeddings=8192,
+        initializer_range=width**-0.5,
+        bos_token_id=0,
+        eos_token_id=0,
+    )
+    torch.manual_seed(0)
+    library.MistralForCausalLM(config).save_pretrained(folder)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m loadtest.instant_model", description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--width", type=int, default=16, help="a multiple of 16 (16)")
+    parser.add_argument("--layers", type=int, default=1)
+    options = parser.parse_args(arguments)
+    save(options.folder, options.width, options.layers)
+
+
+if __name__ == "__main__":
+    main()
