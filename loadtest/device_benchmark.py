@@ -23,8 +23,8 @@ import transformers
 from numpy.typing import NDArray
 
 from loadtest.plain_loop import SIZES, WINDOW, build_model, generate_in_one_batch, score_in_batches
-from workers.engine.batch import table_rows
 from workers.engine.core import EngineCore
+from workers.engine.pools import Pools, table_rows
 from workers.engine.startup.hardware import Hardware, cpu, gpu
 from workers.engine.startup.overlap_check import run_to_the_end
 from workers.engine.startup.selection import build_runner
@@ -201,7 +201,7 @@ class Benchmark:
         self.runner = build_runner(served, WINDOW, hardware)
         decoded = load.streams * (_DECODING_PROMPT_TOKENS + load.new_tokens + 1)
         slots = max(decoded, 4 * load.step_tokens, 2 * WINDOW)
-        allocate(self.runner, slots, table_rows(load.streams, WINDOW))
+        allocate(self.runner, Pools(slots, table_rows(load.streams, WINDOW), WINDOW))
 
     def _engine_seconds(self, workload: Workload) -> float:
         unused = iter([self._core() for _ in range(self._repeats + 1)])  # each with an empty cache

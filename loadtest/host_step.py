@@ -16,9 +16,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workers.engine.batch import Feed, table_rows
+from workers.engine.batch import Feed
 from workers.engine.core import EngineCore
 from workers.engine.kernels.slot_table import SlotTable
+from workers.engine.pools import Pools, Traits, table_rows
 from workers.engine.scheduling.tasks import GenerationTask
 from workers.engine.startup.cpu import configure_cpu
 from workers.engine.startup.hardware import cpu
@@ -34,13 +35,14 @@ _GREEDY, _TOP_P = Sampling(temperature=0), Sampling(temperature=0.7, top_p=0.9)
 
 class IdleRunner:
     vocab_size = 512
-    whole_prompts = False
-    shares_prefixes = True
+    traits = Traits()
+    repeated_tokens = 0
 
     def __init__(self, capacity: int) -> None:
         hardware = cpu()
-        self.backend, self.capacity = with_parts(hardware.backend, hardware.parts), capacity
-        self.table = SlotTable(capacity, table_rows(_SEATS, _WINDOW), _WINDOW, self.backend.device)
+        self.backend = with_parts(hardware.backend, hardware.parts)
+        self.pools = Pools(capacity, table_rows(_SEATS, _WINDOW), _WINDOW)
+        self.table = SlotTable(capacity, self.pools.rows, _WINDOW, self.backend.device)
         generator = torch.Generator().manual_seed(0)
         self._logits = 3 * torch.randn(2 * _STEP_TOKENS, self.vocab_size, generator=generator)
         self._finite = torch.tensor(True)

@@ -17,7 +17,7 @@ _TEMPLATE = (
 )
 
 
-def save(folder: Path, width: int = 16, layers: int = 1) -> None:
+def save(folder: Path, width: int = 16, layers: int = 1, hybrid: bool = False) -> None:
     import tokenizers
     import torch
     import transformers
@@ -32,21 +32,26 @@ def save(folder: Path, width: int = 16, layers: int = 1) -> None:
         chat_template=_TEMPLATE,
     ).save_pretrained(folder)
     heads = max(1, width // 64)
-    config = library.MistralConfig(
-        vocab_size=VOCABULARY,
-        hidden_size=width,
-        intermediate_size=width,
-        num_hidden_layers=layers,
-        num_attention_heads=heads,
-        num_key_value_heads=heads,
-        sliding_window=32,  # or attention would grow with the context
-        max_position_embeddings=8192,
-        initializer_range=width**-0.5,
-        bos_token_id=0,
-        eos_token_id=0,
-    )
+    sizes = {
+        "vocab_size": VOCABULARY,
+        "hidden_size": width,
+        "intermediate_size": width,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": heads,
+        "max_position_embeddings": 8192,
+        "initializer_range": width**-0.5,
+        "bos_token_id": 0,
+        "eos_token_id": 0,
+    }
+    if hybrid:
+        for part in ("key", "value"):
+            sizes |= {f"linear_num_{part}_heads": heads, f"linear_{part}_head_dim": width // heads}
+        config = library.Qwen3_5TextConfig(**sizes, head_dim=width // heads)
+    else:  # without a window, attention would grow with the context
+        config = library.MistralConfig(**sizes, sliding_window=32)
     torch.manual_seed(0)
-    library.MistralForCausalLM(config).save_pretrained(folder)
+    library.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -54,8 +59,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--width", type=int, default=16, help="a multiple of 16 (16)")
     parser.add_argument("--layers", type=int, default=1)
+    parser.add_argument("--hybrid", action="store_true", help="as Qwen3.5: 3 of 4 layers recurrent")
     options = parser.parse_args(arguments)
-    save(options.folder, options.width, options.layers)
+    save(options.folder, options.width, options.layers, options.hybrid)
 
 
 if __name__ == "__main__":

@@ -15,8 +15,8 @@ import numpy as np
 
 from loadtest.device_benchmark import run_engine
 from workers.checkpoint import open_checkpoint
-from workers.engine.batch import table_rows
 from workers.engine.core import EngineCore
+from workers.engine.pools import Pools, table_rows
 from workers.engine.startup.hardware import find_hardware
 from workers.engine.startup.loading import load_runner
 from workers.engine.startup.tuning import allocate
@@ -33,7 +33,8 @@ def score(options: ModelOptions, text: str, passages: int) -> list[Scores]:
     ids = np.array(tokenizer.encode(text, verbose=False)[: passages * _PASSAGE_TOKENS])
     prompts = np.split(ids, range(_PASSAGE_TOKENS, len(ids), _PASSAGE_TOKENS))
     runner = load_runner(checkpoint, options, find_hardware(options))
-    allocate(runner, 4 * _PASSAGE_TOKENS, table_rows(2, checkpoint.window))
+    window, states = min(checkpoint.window, 4 * _PASSAGE_TOKENS), 16 * bool(runner.costs.state)
+    allocate(runner, Pools(4 * _PASSAGE_TOKENS, table_rows(2, window), window, states=states))
     reports = run_engine(EngineCore(runner, 2 * _PASSAGE_TOKENS, 2), prompts)
     return [report.scored for report in reports if report.scored]
 

@@ -52,6 +52,14 @@ class Bench:
         """One header of ten examples before every question."""
         return await self._score(self._questions(made_up=48, shots=10, one_header=True))
 
+    async def long_header(self) -> Figures:
+        """64 questions of four answers behind one header of 1,000 tokens."""
+        length = min(self._scaled(1000), self.window // 2)
+        header = self._ids(text.solved_examples(self.random, length // 8 + 1))[-length:]
+        asked = [text.question(self.random) for _ in range(self._scaled(64))]
+        endings = [context + answer for context, answers in asked for answer in answers]
+        return await self._score([header + self._ids(ending) for ending in endings])
+
     async def choices(self) -> Figures:
         """Five examples of its own before each question: only its answers share them."""
         return await self._score(self._questions(made_up=24, shots=5, one_header=False))
@@ -181,6 +189,7 @@ WORKLOADS: dict[str, Callable[[Bench], Awaitable[Figures]]] = {
     "growth-cache": Bench.growth_cache,
     "growth-prompts": Bench.growth_prompts,
     "fewshot": Bench.fewshot,
+    "long-header": Bench.long_header,
     "choices": Bench.choices,
     "perplexity": Bench.perplexity,
     "chat": partial(Bench.chat, streams=16, alternatives=20),

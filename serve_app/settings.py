@@ -88,6 +88,9 @@ class Settings(BaseModel):
         False, description="refuse unknown request fields, and add none to OpenAI's replies"
     )
     enable_tokenizer_info_endpoint: bool = Field(False, description="serve GET /tokenizer_info")
+    special_tokens_as_text: bool = Field(
+        False, description="by default, a control token that a message spells is plain text"
+    )
     api_key: SecretStr | None = Field(
         default_factory=key_from_environment,
         min_length=1,

@@ -10,6 +10,7 @@ from huggingface_hub.errors import GatedRepoError, RevisionNotFoundError
 
 from workers.messages.errors import StartupError
 from workers.messages.options import ModelOptions
+from workers.quantization import served_quantization
 
 WINDOW_WITHOUT_POSITION_LIMIT = 2048
 _WINDOW_NAMES = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
@@ -23,6 +24,7 @@ class Checkpoint:
     config: Any  # a transformers configuration
     window: int
     vocab_size: int
+    quantization: str | None = None
 
     @property
     def version(self) -> str:
@@ -91,25 +93,35 @@ def open_checkpoint(options: ModelOptions, *, weights: bool) -> Checkpoint:
     if (kind := _other_kind(config)) is not None:
         raise StartupError(f"{options.model!r} is {kind}; only causal language models are served.")
     vocab_size = getattr(text_config, "unpadded_vocab_size", None) or text_config.vocab_size
-    return Checkpoint(folder, commit_of(folder), config, _window(text_config, options), vocab_size)
+    window = _window(text_config, options)
+    quantization = served_quantization(config, folder, options.model)
+    return Checkpoint(folder, commit_of(folder), config, window, vocab_size, quantization)
+
+
+def has_causal_class(config: Any) -> bool:
+    known = config.model_type in _auto_names().MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    return known or "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+
+
+def _auto_names() -> Any:
+    # By its full name: as an attribute of its package it would insist on torch.
+    return importlib.import_module("transformers.models.auto.modeling_auto")
 
 
 def _other_kind(config: Any) -> str | None:
     """What the model is, if no causal language model. transformers loads many of these as one."""
-    # By its full name: as an attribute of its package it would insist on torch.
-    modeling_auto = importlib.import_module("transformers.models.auto.modeling_auto")
-
     if config.is_encoder_decoder:
         return "an encoder-decoder model"
-    fills_masks = config.model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    fills_masks = config.model_type in _auto_names().MODEL_FOR_MASKED_LM_MAPPING_NAMES
     if fills_masks and not any(getattr(config, name, False) for name in ("is_decoder", "causal")):
         return "an encoder"
     # With tied embeddings, a classifier would load whole and give plausible numbers.
     for name in config.architectures or ():
         if name.endswith(("Classification", "QuestionAnswering")):
             return f"a {name}"
-    known = config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-    if not known and "AutoModelForCausalLM" not in getattr(config, "auto_map", {}):
+    # A model that also sees pictures is served for its text.
+    sees = config.model_type in _auto_names().MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    if not (has_causal_class(config) or (sees and config.get_text_config() is not config)):
         return f"a {config.model_type} model, for which transformers has no causal class"
     return None
 

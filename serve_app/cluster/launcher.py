@@ -153,7 +153,7 @@ def _deploy(settings: Settings, options: ApplicationOptions, port: Port) -> list
     ingress.shutdown()
     return [
         f"{name}: {info.dtype} on {info.device}, {info.slots:,} cache slots, "
-        f"{info.runner} runner ({info.runner_reason})"
+        f"a window of {info.window:,}, {info.runner} runner ({info.runner_reason})"
         for name, info in engines.items()
     ]
 

@@ -1,6 +1,7 @@
 """The manual's requests and programs run as written, against the default model."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -32,6 +33,7 @@ def examples(page):
 def run(tmp_path_factory):
     if not shutil.which("curl"):
         pytest.skip("curl is not installed")
+    environment = os.environ | {"HF_HUB_OFFLINE": "0"}  # or its client refuses loopback too
     with local_server(DEFAULT_MODEL) as server:
 
         def run(language, code):
@@ -42,7 +44,12 @@ def run(tmp_path_factory):
             command = ["sh", "-ec"] if language == "sh" else [sys.executable, "-c"]
             folder = tmp_path_factory.mktemp("example")
             result = subprocess.run(
-                [*command, code], cwd=folder, capture_output=True, text=True, timeout=300
+                [*command, code],
+                cwd=folder,
+                env=environment,
+                capture_output=True,
+                text=True,
+                timeout=300,
             )
             assert result.returncode == 0, code + result.stderr
             return result.stdout

@@ -1,6 +1,7 @@
 """Ray's private names: each still exists, and one module alone uses them."""
 
 import ast
+import re
 import subprocess
 import sys
 
@@ -98,8 +99,11 @@ def test_no_other_module_uses_one():
     trees = {path: ast.parse(path.read_text()) for path in SOURCES if path != HOME}
     ours = {name for tree in trees.values() for name in defined_in(tree)} - set(FACTS)
     # import-linter keeps Ray out of the other folders.
-    near_ray = [
-        path for path in trees if path.parent.name in ("cluster", "deployments", "loadtest")
+    near_ray = [path for path in trees if path.parent.name in ("cluster", "deployments")]
+    near_ray += [
+        path
+        for path in trees
+        if path.parent.name == "loadtest" and re.search(r"\b(import|from) ray\b", path.read_text())
     ]
     found = {path.name: foreign_names(trees[path], ours) for path in near_ray}
     assert len(found) > 10

@@ -132,3 +132,13 @@ def test_replicas_keep_to_the_first_commit_when_the_branch_moves(
         start(options, pins)
     assert set(fetched) == {first}
     assert asyncio.run(TokenizerService(options, Pins()).describe()).commit == second
+
+
+def test_all_replicas_serve_the_first_one_s_window(options, pins):
+    def window(slots):
+        replica = start_engine(options.model_copy(update={"cache_slots": slots}), pins)
+        return asyncio.run(replica.describe()).window
+
+    assert [window(100), window(200)] == [100, 100]
+    with pytest.raises(StartupError, match="set max_model_len to 50"):
+        window(50)

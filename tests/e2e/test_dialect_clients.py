@@ -174,3 +174,13 @@ def test_one_prompt_gives_the_same_numbers_in_every_dialect(smol):
         values(result["choices"][0]["tokens"]),
     ):
         assert_close(scored, token_logprobs(SMOL, ids))
+
+
+def test_litellm_knows_a_prompt_that_is_too_long(litellm, server):
+    with pytest.raises(litellm.ContextWindowExceededError):
+        litellm.completion(
+            model=f"openai/{SMOL}",
+            api_base=f"{server.url}/v1",
+            api_key="unused",
+            messages=[{"role": "user", "content": "owl " * 9000}],
+        )

@@ -16,7 +16,7 @@ def segment(new, *parts):
     return Segment(slots, len(slots) - new)
 
 
-def attention_error(backend, segments, shape, rule, dtype=torch.float32):
+def attention_error(backend, segments, shape, rule, dtype=torch.float32, has_sinks=False):
     """`shape` is heads, key-value heads, dim and value dim."""
     heads, kv_heads, dim, value_dim = shape
     generator = torch.Generator().manual_seed(0)
@@ -24,18 +24,20 @@ def attention_error(backend, segments, shape, rule, dtype=torch.float32):
     query = torch.randn(heads, len(new), dim, generator=generator).to(dtype).transpose(0, 1)
     keys = torch.randn(POOL, kv_heads, dim, generator=generator).to(dtype)
     values = torch.randn(POOL, kv_heads, value_dim, generator=generator).to(dtype)
-    expected = _by_loop(segments, query.double(), keys.double(), values.double(), rule)
+    sinks = 3 * torch.randn(heads, generator=generator) if has_sinks else None
+    expected = _by_loop(segments, query.double(), keys.double(), values.double(), rule, sinks)
     inputs = [tensor.to(backend.device) for tensor in (query, keys[new], values[new])]
     # Reading a slot outside the contexts, or one before it is written, shows even if masked.
     unset = np.union1d(new, np.setdiff1d(SLOTS, np.concatenate([own.slots for own in segments])))
     keys[unset] = values[unset] = torch.nan
-    layer = Layer(keys.to(backend.device), values.to(backend.device), heads, rule)
+    sinks = sinks.to(backend.device) if has_sinks else None
+    layer = Layer(keys.to(backend.device), values.to(backend.device), heads, rule, sinks)
     actual = attend(backend, backend.attention, layer, segments, *inputs)
     assert (actual.dtype, actual.shape) == (dtype, expected.shape)
     return float((actual.cpu() - expected).abs().max())
 
 
-def _by_loop(segments, query, keys, values, rule):
+def _by_loop(segments, query, keys, values, rule, sinks):
     group = query.shape[1] // keys.shape[1]
     contexts = [
         own.slots[: end + 1][-(rule.window or POOL) :]
@@ -48,5 +50,7 @@ def _by_loop(segments, query, keys, values, rule):
         scores = torch.einsum("hd,khd->hk", own, key) * rule.scale
         if rule.softcap is not None:
             scores = (scores / rule.softcap).tanh() * rule.softcap
-        outputs.append(torch.einsum("hk,khd->hd", scores.softmax(-1), value))
+        weights = scores.exp()
+        totals = weights.sum(-1) + (0 if sinks is None else sinks.double().exp())
+        outputs.append(torch.einsum("hk,khd->hd", weights / totals[:, None], value))
     return torch.stack(outputs)

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from tests.support.oracle import assert_scores_match, distributions
-from workers.engine.batch import table_rows
 from workers.engine.core import EngineCore
+from workers.engine.pools import Pools, table_rows
 from workers.engine.scheduling.choices import ChoicesTask
 from workers.engine.scheduling.tasks import GenerationTask
 from workers.engine.startup.hardware import cpu
@@ -34,8 +34,12 @@ def job(*prompts, max_tokens=0, top_k=None, sampling=GREEDY, **fields):
 
 
 class Bench:
-    def __init__(self, runner, slots=512, step_tokens=512, max_sequences=256, vocabulary=None):
-        runner.allocate(slots, table_rows(max_sequences, runner.table.window))
+    def __init__(
+        self, runner, slots=512, step_tokens=512, max_sequences=256, vocabulary=None, **pools
+    ):
+        window = runner.pools.window
+        pools = {"states": 64 * bool(runner.costs.state)} | pools
+        runner.allocate(Pools(slots, table_rows(max_sequences, window), window, **pools))
         self.core = EngineCore(runner, step_tokens, max_sequences)
         self.window = slots
         self.vocabulary = vocabulary or NO_VOCABULARY

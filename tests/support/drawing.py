@@ -34,4 +34,4 @@ class NeverTwice:
     def is_error(self):
         return False
 
-    is_stopped = is_error
+    is_stopped = is_accepting = is_error

@@ -8,6 +8,9 @@ HEADS = GROUPED | {"head_dim": 16}
 ONE_SLIDING = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 GEMMA = HEADS | ONE_SLIDING | {"query_pre_attn_scalar": 5, "final_logit_softcapping": 3.0}
+LATENT = {"kv_lora_rank": 12, "qk_nope_head_dim": 8, "qk_rope_head_dim": 4, "v_head_dim": 10}
+LATENT |= {"num_key_value_heads": 4, "n_routed_experts": 4, "first_k_dense_replace": 1}
+LATENT |= {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
 
 
 def long_rope(switch):
@@ -47,6 +50,27 @@ PACKED = {
         | {"use_sliding_window": True, "sliding_window": 30, "shared_expert_intermediate_size": 16},
     ),
     "dynamic RoPE": ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0}}),
+    "gpt_oss": ("gpt_oss", HEADS | ONE_SLIDING | {"num_local_experts": 4}),
+    "deepseek_v2": ("deepseek_v2", LATENT | {"q_lora_rank": None}),
+    "deepseek_v3": ("deepseek_v3", LATENT | {"q_lora_rank": 16, "n_group": 1, "topk_group": 1}),
+}
+
+DELTA = HEADS | {"layer_types": ["linear_attention", "full_attention"]}
+DELTA |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
+DELTA |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+MAMBA2 = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 4, "mamba_chunk_size": 8}
+RECURRENT = {
+    "qwen3_5": ("qwen3_5_text", DELTA),
+    "qwen3_next": ("qwen3_next", DELTA | EXPERTS | {"shared_expert_intermediate_size": 16}),
+    "lfm2": ("lfm2", GROUPED | {"layer_types": ["conv", "full_attention"]}),
+    "mamba": ("mamba", {"state_size": 4, "time_step_min": 0.1, "time_step_max": 0.5}),
+    "granite4": (
+        "granitemoehybrid",
+        GROUPED
+        | MAMBA2
+        | {"layer_types": ["mamba", "attention"], "num_local_experts": 2}
+        | {"shared_intermediate_size": 16},
+    ),
 }
 
 LLAMA4 = HEADS | {"intermediate_size_mlp": 64, "num_local_experts": 2, "no_rope_layers": [1, 0]}
@@ -54,9 +78,6 @@ LLAMA4 = HEADS | {"intermediate_size_mlp": 64, "num_local_experts": 2, "no_rope_
 PLAIN = {
     "bloom": ("bloom", {}, "attention interface"),
     "falcon": ("falcon", {"alibi": True}, "ALiBi"),
-    "mamba": ("mamba", {"state_size": 4}, "layers"),
-    "lfm2": ("lfm2", GROUPED | {"layer_types": ["conv", "full_attention"]}, "conv layers"),
-    "gpt_oss": ("gpt_oss", HEADS | ONE_SLIDING | {"num_local_experts": 4}, "takes s_aux"),
     "chunked attention": (
         "llama4_text",
         LLAMA4 | {"attention_chunk_size": 32, "attn_temperature_tuning": False},
@@ -68,5 +89,5 @@ PLAIN = {
 
 
 def family_model(name):
-    kind, settings, *_ = (PACKED | PLAIN)[name]
+    kind, settings, *_ = (PACKED | RECURRENT | PLAIN)[name]
     return tiny_model(kind, **settings)

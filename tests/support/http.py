@@ -75,6 +75,10 @@ def join_chunks(chunks):
                 whole.setdefault("message", empty)["content"] += part["delta"].get("content") or ""
             else:
                 whole["text"] = whole.get("text", "") + part["text"]
+                if "stop_reason" in part:  # not with --strict-openai
+                    whole["prompt_logprobs"] = whole.get("prompt_logprobs") or part.get(
+                        "prompt_logprobs"
+                    )
             for name, values in (part["logprobs"] or {}).items():
                 logprobs = whole["logprobs"] = whole["logprobs"] or {}
                 logprobs[name] = None if values is None else logprobs.get(name, []) + values

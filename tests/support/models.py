@@ -73,7 +73,13 @@ def tiny_model(kind="llama", seed=0, **overrides):
         sizes["num_key_value_heads"] = 2
     torch.manual_seed(seed)
     config = AutoConfig.for_model(kind, **sizes | overrides)
-    return AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    for name, weight in model.named_parameters():
+        if name.endswith("A_log"):  # as it is drawn, a recurrent state would fade within a token
+            weight.data.fill_(-3)
+        elif name.endswith("sinks"):
+            weight.data.normal_(1, 2)
+    return model
 
 
 def save_tiny_model(folder, kind="llama", **overrides):

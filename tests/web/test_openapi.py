@@ -52,7 +52,7 @@ def test_schemas_are_valid_and_complete(document):
         ("/v1/completions", {"prompt": "a", "top_p": 2}, False),
         ("/v1/completions", {}, False),
         ("/v1/chat/completions", {"messages": [{"role": "user", "content": "a"}]}, True),
-        ("/v1/chat/completions", {"messages": [{"role": "owl", "content": "a"}]}, False),
+        ("/v1/chat/completions", {"messages": [{"role": "", "content": "a"}]}, False),
         ("/v1/choices", {"prompt": "a", "choices": [" b", [5]]}, True),
         ("/v1/choices", {"prompt": "a", "choices": []}, False),
     ],

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from workers.deployments.imports import lasting_imports
-from workers.deployments.pinning import FILES, Pins, load_pinned
+from workers.deployments.pinning import FILES, WINDOW, Pins, load_pinned, pin_window
 from workers.deployments.tensor_parallel import load_sharded_engine
 from workers.messages.errors import ENGINE_UNAVAILABLE, RequestError, engine_stopped
 from workers.messages.identity import identity, model_changed
@@ -31,6 +31,8 @@ class EngineReplica:
         with ThreadPoolExecutor(1) as loader:
             loading = loader.submit(load_pinned, _load, options, self._pins)
             self._engine, self._files = loading.result()
+        window = pin_window(self._engine.info.window, options, self._pins)
+        self._info = replace(self._engine.info, window=window)
         self._identity = identity(options, self._files)
         self._step_timeout = step_timeout
         self._failure: str | None = None
@@ -40,13 +42,15 @@ class EngineReplica:
     async def reconfigure(self, update: tuple[str, float]) -> None:
         """An update that keeps this replica goes on with its files."""
         scope, self._step_timeout = update
-        replace(self._pins, scope=scope).setdefault(FILES, self._files)
+        pins = replace(self._pins, scope=scope)
+        pins.setdefault(FILES, self._files)
+        pins.setdefault(WINDOW, str(self._info.window))
 
     async def can_answer(self) -> bool:
         return not self._has_failed()
 
     async def describe(self, meant: str | None = None) -> EngineInfo | RequestError:
-        return self._engine.info if meant in (None, self._identity) else model_changed()
+        return self._info if meant in (None, self._identity) else model_changed()
 
     async def stats(self) -> EngineStats:
         return self._engine.stats

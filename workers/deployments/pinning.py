@@ -18,7 +18,7 @@ from workers.messages.options import ModelOptions
 
 Loaded = TypeVar("Loaded")
 
-FILES, TEMPLATE = "files", "chat template"
+FILES, TEMPLATE, WINDOW = "files", "chat template", "window"
 # Only what loading reads: results, notes and optimiser states may come and go beside it.
 _WEIGHTS = ("*.safetensors", "*model*.bin")
 _DESCRIPTIONS = (
@@ -80,6 +80,17 @@ def pin_template(source: str | None, options: ModelOptions, pins: Pins) -> str:
     if pins.setdefault(TEMPLATE, found) != found:
         raise _changed(options, TEMPLATE)
     return found
+
+
+def pin_window(fitting: int, options: ModelOptions, pins: Pins) -> int:
+    """Requests are checked against the first replica's window, which depends on its memory."""
+    pinned = int(pins.setdefault(WINDOW, str(fitting)))
+    if fitting < pinned:
+        raise StartupError(
+            f"This replica of {options.model!r} has memory for a window of {fitting} tokens, and "
+            f"the others serve {pinned}; set max_model_len to {fitting}."
+        )
+    return pinned
 
 
 def _hub_commit(folder: Path) -> str:

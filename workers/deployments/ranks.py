@@ -6,6 +6,7 @@ import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,13 +18,13 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from torch import Tensor
 
 from workers.checkpoint import Checkpoint, open_checkpoint
-from workers.engine.batch import Feed, table_rows
+from workers.engine.batch import Feed
 from workers.engine.loop import Engine
+from workers.engine.pools import Pools
 from workers.engine.runners.runner import ModelRunner
 from workers.engine.startup.cpu import configure_cpu
 from workers.engine.startup.hardware import Hardware, find_hardware
-from workers.engine.startup.loading import describe_runner, start_engine
-from workers.engine.startup.resources import slot_count
+from workers.engine.startup.loading import describe_runner, pools_for, start_engine
 from workers.engine.startup.shard import check_shardable, join_group, load_shard, share_draws
 from workers.messages.errors import StartupError, engine_stopped
 from workers.messages.options import ModelOptions
@@ -40,18 +41,15 @@ class Follower:
     def load(self, rank: int, meeting_place: Path, folder: Path, options: ModelOptions) -> None:
         with _exit_on_failure():
             local = options.model_copy(update={"model": str(folder)})  # the same files as rank 0
-            self._checkpoint, self._options = open_checkpoint(local, weights=True), options
-            self._hardware = find_hardware(options)
-            self._runner = _load(rank, meeting_place, self._checkpoint, options, self._hardware)
+            checkpoint = open_checkpoint(local, weights=True)
+            self._options, self._hardware = options, find_hardware(options)
+            self._runner = _load(rank, meeting_place, checkpoint, options, self._hardware)
 
-    def slot_count(self) -> int | StartupError:
-        try:
-            return _slot_count(self._runner, self._checkpoint, self._options, self._hardware)
-        except StartupError as error:
-            return error
+    def free_bytes(self) -> int:
+        return self._hardware.memory.free(self._options)
 
-    def allocate(self, capacity: int, rows: int) -> None:
-        self._runner.allocate(capacity, rows)
+    def allocate(self, pools: Pools) -> None:
+        self._runner.allocate(pools)
 
     def forward(self, feed: Feed) -> None:
         with _exit_on_failure(), torch.inference_mode():
@@ -73,21 +71,15 @@ class ShardedRunner:
             follower.load.remote(rank, meeting_place, checkpoint.folder, options)
         self._own = own = _load(0, meeting_place, checkpoint, options, hardware)
         self._failure: str | None = None
-        counts = [
-            _slot_count(own, checkpoint, options, hardware),
-            *ray.get(self._tell("slot_count")),
-        ]
-        for count in counts:
-            if isinstance(count, StartupError):
-                raise count
-        pool = min(counts), table_rows(options.max_sequences, checkpoint.window)
-        ray.get(self._tell("allocate", *pool))
-        own.allocate(*pool)
+        free = min(hardware.memory.free(options), *ray.get(self._tell("free_bytes")))
+        poorest = replace(hardware, memory=replace(hardware.memory, free=lambda _: free))
+        pools = pools_for(own, checkpoint, options, poorest)
+        ray.get(self._tell("allocate", pools))
+        own.allocate(pools)
         own.reason += f"; split over {size} ranks"
-        self.info = describe_runner(own)
-        self.backend, self.table = own.backend, own.table
-        self.vocab_size, self.capacity = own.vocab_size, own.capacity
-        self.whole_prompts, self.shares_prefixes = own.whole_prompts, own.shares_prefixes
+        self.info = describe_runner(own, checkpoint)
+        self.backend, self.table, self.vocab_size = own.backend, own.table, own.vocab_size
+        self.pools, self.traits, self.repeated_tokens = pools, own.traits, own.repeated_tokens
 
     def forward(self, feed: Feed) -> Tensor | None:
         if self._failure is None:
@@ -96,6 +88,7 @@ class ShardedRunner:
                 share_draws(self._own, feed)
                 finite = self._own.forward(feed)
                 ray.get(passes)
+                self.repeated_tokens = self._own.repeated_tokens
                 return finite
             except Exception as error:
                 # The ranks may now wait at different collectives, so no step can be tried again.
@@ -156,12 +149,6 @@ def _load(
     torch.set_num_threads(max(1, torch.get_num_threads() // options.tensor_parallel_size))
     join_group(rank, meeting_place, options, hardware)
     return load_shard(checkpoint, options, hardware)
-
-
-def _slot_count(
-    runner: ModelRunner, checkpoint: Checkpoint, options: ModelOptions, hardware: Hardware
-) -> int:
-    return slot_count(options, hardware.memory, runner.bytes_per_slot, checkpoint.window)
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from workers.messages.reports import Scores
 
 LAST_DRAWN = -1  # as a token: the one that its row drew last, which the host has not seen yet
 NO_TOKEN = -1  # as a draw: the settings allow no token at all
+NO_STATE = -1
 # The start-up comparison begins with this token, so a sound engine can always run it.
 PROBE_TOKEN = 0
 
@@ -32,11 +33,6 @@ SETTINGS = np.dtype(
     ]
 )
 Settings = NDArray[np.void]  # [draws], of SETTINGS
-
-
-def table_rows(max_sequences: int, window: int) -> int:
-    """Sequences that only score take no seat, but they need rows: as many as 64 MiB hold."""
-    return max_sequences + min(1024, max(64, (1 << 24) // window))
 
 
 def spread(starts: Ids, counts: Ids) -> Ids:
@@ -59,6 +55,14 @@ class Segment:
 
 
 @dataclass(frozen=True)
+class StateMoves:
+    """For recurrent layers. A segment may begin with a state that an earlier one saves."""
+
+    sources: Ids  # [segments], the state before each, or none at a sequence's beginning
+    saves: Ids  # [tokens], where to keep the state after each, if anywhere
+
+
+@dataclass(frozen=True)
 class Feed:
     """The backbone's work. A segment's context may be new in another segment of the same feed."""
 
@@ -68,6 +72,9 @@ class Feed:
     starts: Ids  # [segments], the first new position
     counts: Ids  # [segments]
     known: Ids  # [3, cells]: row, position and slot of cached tokens that the table lacks
+    states: StateMoves | None = None
+    near: "Feed | None" = None  # the same in the sliding layers' own slots, if they have any
+    is_long: NDArray[np.bool_] | None = None  # [segments], beyond the model's RoPE switch
 
     @classmethod
     def of(cls, segments: Sequence[Segment], tokens: Ids) -> "Feed":
@@ -107,6 +114,7 @@ class Picks:
     rows: Ids | None = None  # ...or the rows of the sequences that draw
     settings: Settings | None = None
     edits: tuple[Edit | None, ...] = ()  # one for each place, or none at all
+    listed: Ids | None = None  # [places, ids], for views that list some; -1 pads
 
 
 @dataclass(frozen=True)

@@ -32,17 +32,15 @@ class EngineBrokenError(Exception):
 class EngineCore:
     def __init__(self, runner: Runner, step_tokens: int, max_sequences: int) -> None:
         self._worker = Worker(runner)
-        self._scheduler = Scheduler(
-            *(runner.capacity, runner.table.rows, runner.table.window, runner.vocab_size),
-            whole_prompts=runner.whole_prompts,
-            shares_prefixes=runner.shares_prefixes,
-        )
+        self._runner = runner
+        self._scheduler = Scheduler(runner.pools, runner.traits, runner.vocab_size)
         self._seating = self._scheduler.seating
         self._overlaps = runner.backend.overlaps
-        self._full_limits = self._limits = Limits(step_tokens, max_sequences)
+        self._full_limits = self._limits = Limits(step_tokens, runner.pools.seats(max_sequences))
         self._launched: deque[tuple[Batch, Pending]] = deque()
         self._suspects: list[Task] = []
-        self._totals = EngineStats(slots=runner.capacity)
+        self._totals = EngineStats(slots=runner.pools.slots)
+        self._repeated_before = runner.repeated_tokens
 
     @property
     def unheld_tasks(self) -> int:
@@ -68,8 +66,10 @@ class EngineCore:
 
     def stats(self) -> EngineStats:
         tasks, tree = self._seating.tasks, self._scheduler.tree
+        repeated = self._runner.repeated_tokens - self._repeated_before
         return replace(
             self._totals,
+            computed_tokens=self._totals.computed_tokens + repeated,
             generated_tokens=self._scheduler.delivery.generated_tokens,
             pauses=self._seating.pauses,
             requests=len(tasks),

@@ -27,9 +27,11 @@ class StartupError(Exception):
         super().__init__(" ".join(message.split()))
 
 
-def too_long(tokens: int | str, window: int, param: str) -> RequestError:
+def too_long(tokens: int | str, window: int, param: str, more: str = "") -> RequestError:
+    """Clients tell this error by the wording of Anthropic's and of OpenAI's."""
     return RequestError(
-        f"`{param}` has {tokens} tokens, but the model's context window is {window}.",
+        f"The prompt is too long: `{param}` has {tokens} tokens{more}. This model's maximum "
+        f"context length is {window} tokens.",
         param,
         code="context_length_exceeded",
     )

@@ -21,6 +21,7 @@ class Views:
     nucleus_limit: int = 0
     watched: tuple[int, ...] = ()  # reported with their ranks
     named: tuple[int, ...] = ()  # reported without
+    listed: int = 0  # the most ids that `GenerationJob.listed` has for a position
 
     @property
     def width(self) -> int:
@@ -30,7 +31,8 @@ class Views:
     @property
     def values_per_token(self) -> int:
         drawn = max(self.top_k, 1) if self.post_sampling else 0
-        return 1 + self.top_k + self.nucleus_limit + len(self.watched) + len(self.named) + drawn
+        named = len(self.watched) + len(self.named) + self.listed
+        return 1 + self.top_k + self.nucleus_limit + named + drawn
 
 
 @dataclass(frozen=True)
@@ -71,10 +73,15 @@ class StopRules:
     min_tokens: int = 0
     include_in_output: bool = False
     skip_special_tokens: bool = True
+    # Those of `strings` that spell a token which the text hides, each with the part that shows.
+    partly_hidden: tuple[tuple[str, str], ...] = ()
+    drops_first_space: bool = False  # it belongs to the chat template
 
     @cached_property
     def sorted_bytes(self) -> list[bytes]:
-        return sorted(string.encode() for string in self.strings)
+        """Text that begins one of these must be held back."""
+        shown = (part.encode() + b"\xff" for _, part in self.partly_hidden if part)
+        return sorted([*(string.encode() for string in self.strings), *shown])
 
     @cached_property
     def token_array(self) -> Ids:
@@ -86,6 +93,7 @@ class Grammar:
     kind: str  # "json" (a schema), "regex", or "choice" (a JSON list of strings)
     source: str
     param: str  # the request field to blame if it does not compile
+    after_space: bool = False  # a first space belongs to the chat template, not to the text
 
 
 @dataclass(frozen=True)
@@ -102,6 +110,7 @@ class GenerationJob:
     grammar: Grammar | None = None
     stream: bool = False
     salt: str = ""
+    listed: Ids | None = None  # [prompt length, ids]: to report at each position; -1 pads
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ class Namespace:
     weights: str = ""  # the checkpoint's version
     adapter: str | None = None
     salt: str = ""
+    is_long: bool = False  # beyond the length at which the model changes its RoPE
 
     @property
     def model_facts(self) -> tuple[str, ...]:

@@ -29,7 +29,9 @@ class ModelOptions(BaseModel):
     )
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto prefers a GPU")
     max_model_len: int | None = Field(
-        None, ge=2, description="context window in tokens (default: the model's own)"
+        None,
+        ge=2,
+        description="context window in tokens (default: the model's own, or the longest that fits)",
     )
     chat_template: str | None = Field(None, description="Jinja chat template, or a file with one")
     trust_remote_code: bool = Field(False, description="run code that comes with the model")

@@ -20,6 +20,7 @@ class Scores:
     nucleus_p       nucleus_sizes, nucleus_masses [n]
     watched         watched_logprobs, watched_ranks [n, watched]
     named           named_logprobs [n, named]
+    listed          listed_ids, listed_logprobs [n, listed]; with ranks, listed_ranks
     post_sampling   probs [n]; drawn_ids, drawn_probs [n, max(top_k, 1)]; watched_probs
                     (generated tokens only)
     """
@@ -105,6 +106,8 @@ class EngineInfo:
     runner: str
     runner_reason: str
     slots: int
+    window: int  # shorter than the model's own where that does not fit
+    quantization: str | None = None  # of the checkpoint
 
 
 @dataclass

@@ -1,12 +1,15 @@
-"""Renders conversations with the model's chat template."""
+"""A model's chat template, applied as it is."""
 
+import json
 import os
-import uuid
+from contextlib import suppress
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from workers.messages.errors import RequestError, StartupError
-from workers.text.requests import Conversation
+
+Turn = dict[str, Any]
 
 # Arguments of transformers' own function: a caller may set template variables, not these.
 _RESERVED = frozenset(
@@ -14,57 +17,46 @@ _RESERVED = frozenset(
         *("conversation", "conversations", "messages", "chat_template", "tools", "documents"),
         *("add_generation_prompt", "continue_final_message", "tokenize", "tokenizer_kwargs"),
         *("padding", "truncation", "max_length", "return_tensors", "return_dict", "self"),
-        "return_assistant_tokens_mask",
+        *("return_assistant_tokens_mask", "sanitize_control_tokens"),
     }
 )
+# transformers hands a template only plain data, so the clock is replaced in Jinja itself.
+_PINNED_CLOCK = """{% macro strftime_now(pattern) %}{% if not pinned_date %}
+{{ raise_exception('`date_string` must be a date, like "2025-01-31" or "31 Jan 2025".') }}
+{% endif %}{% set date = namespace(text=pattern) %}{% for directive, value in pinned_date %}
+{% set date.text = date.text.replace(directive, value) %}
+{% endfor %}{{ date.text }}{% endmacro %}
+"""
+_DIRECTIVES = [*(f"%{letter}" for letter in "aAbBcdDeFHIjmMpSTxXyYzZ"), "%-d", "%-m"]
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, override: str | None) -> None:
+    def __init__(self, tokenizer: Any, folder: Path, override: str | None) -> None:
         self._tokenizer = tokenizer
-        own = tokenizer.chat_template
-        own = own.get("default") if isinstance(own, dict) else own
-        self.source: str | None = own if override is None else _read_override(override)
+        self.source = _own_source(tokenizer, folder) if override is None else _read(override)
 
-    def render(self, conversation: Conversation) -> str:
+    def apply(self, turns: list[Turn], add_generation_prompt: bool, variables: Turn) -> str:
         if self.source is None:
             raise RequestError(
                 "This model has no chat template. Use /v1/completions, or start the server with "
                 "--chat-template.",
                 "messages",
             )
-        if reserved := _RESERVED & conversation.template_arguments.keys():
+        if reserved := _RESERVED & variables.keys():
             raise RequestError(
                 f"`chat_template_kwargs` may not set `{min(reserved)}`.", "chat_template_kwargs"
             )
-        if conversation.continue_final_message:
-            return self.around_final_message(conversation)[0]
-        return self._apply(conversation, list(conversation.messages))
-
-    def around_final_message(self, conversation: Conversation) -> tuple[str, str]:
-        """The rendering up to the end of the last message's content, and what follows it."""
-        # A mark after the content also shields trailing whitespace from templates that trim.
-        mark = uuid.uuid4().hex
-        *earlier, final = conversation.messages
-        text = self._apply(conversation, [*earlier, final | {"content": final["content"] + mark}])
-        before, found, after = text.partition(mark)
-        if not found:
-            raise RequestError(
-                "The chat template leaves out the final message, so it cannot be continued.",
-                "continue_final_message",
-            )
-        return before, after
-
-    def _apply(self, conversation: Conversation, messages: list[dict[str, str]]) -> str:
-        if "developer" not in (self.source or ""):
-            messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
+        source = self.source
+        if "date_string" in variables:  # Llama's templates read that; others ask the clock
+            source = _PINNED_CLOCK + source
+            variables = variables | {"pinned_date": _directives(str(variables["date_string"]))}
         try:
             text: str = self._tokenizer.apply_chat_template(
-                messages,
-                chat_template=self.source,
+                turns,
+                chat_template=source,
                 tokenize=False,
-                add_generation_prompt=conversation.add_generation_prompt,
-                **conversation.template_arguments,
+                add_generation_prompt=add_generation_prompt,
+                **variables,
             )
         except Exception as error:  # templates raise what they like
             raise RequestError(
@@ -73,7 +65,27 @@ class ChatTemplate:
         return text
 
 
-def _read_override(override: str) -> str:
+def _directives(date: str) -> list[tuple[str, str]]:
+    for parse in (datetime.fromisoformat, lambda text: datetime.strptime(text, "%d %b %Y")):
+        with suppress(ValueError):
+            moment = parse(date)
+            return [(directive, moment.strftime(directive)) for directive in _DIRECTIVES]
+    return []
+
+
+def _own_source(tokenizer: Any, folder: Path) -> str | None:
+    own = tokenizer.chat_template
+    # Multimodal checkpoints keep it for their processor, and the tokenizer does not look there.
+    if own is None and (path := folder / "chat_template.json").is_file():
+        try:
+            own = json.loads(path.read_bytes())["chat_template"]
+        except (ValueError, KeyError, TypeError) as error:
+            raise StartupError(f"{path} holds no chat template.") from error
+    source: str | None = own.get("default") if isinstance(own, dict) else own
+    return source
+
+
+def _read(override: str) -> str:
     if os.path.isfile(override):  # unlike Path.is_file, this accepts a name of any length
         return Path(override).read_text(encoding="utf-8-sig")
     if "{" not in override:

@@ -1,13 +1,22 @@
 """Text to ids, with offsets into the text as it was sent."""
 
+import json
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from tokenizers import Tokenizer, models
 
 from workers.messages.jobs import Ids
-from workers.text.decoding import Prompt, character_offsets, character_starts, piece_starts
+from workers.text.decoding import (
+    Prompt,
+    character_offsets,
+    character_starts,
+    decode_prompt,
+    piece_starts,
+)
+from workers.text.requests import Truncation
 from workers.text.vocabulary import Vocabulary
 
 # Unicode composition folds at most this many code points into one.
@@ -16,11 +25,21 @@ _BATCH_CHARS = 256 * 1024
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, vocabulary: Vocabulary) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        vocabulary: Vocabulary,
+        stand_ins: dict[str, str] | None = None,
+        *,
+        spells_special_tokens: bool = False,
+    ) -> None:
+        """With an `Escaper`'s `stand_ins`, it takes escaped text."""
         self.vocabulary = vocabulary
+        self._stand_ins = stand_ins or {}
         # The post-processor trims spaces off offsets, so a copy runs without it and the special
         # tokens that it would add are added here.
-        self._bare = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+        self._bare = Tokenizer.from_str(self._restoring(tokenizer.backend_tokenizer.to_str()))
+        self._bare.encode_special_tokens = spells_special_tokens
         self._bare.post_processor = None
         self._bare.no_truncation()
         self._bare.no_padding()
@@ -31,6 +50,34 @@ class Encoder:
         self._closing: list[int] = framed[at + len(plain) :]
         starts = (tokenizer.bos_token_id, tokenizer.eos_token_id, *sorted(vocabulary.eos_ids))
         self.start_id: int | None = next((token for token in starts if token is not None), None)
+
+    def restore(self, text: str) -> str:
+        for character, stand_in in self._stand_ins.items():
+            text = text.replace(stand_in, character)
+        return text
+
+    def truncate(self, ids: Ids, truncation: Truncation) -> Prompt:
+        """The special tokens at a text's two ends stay, unless nothing else would."""
+        opening = self._opening if ids[: len(self._opening)].tolist() == self._opening else []
+        closing = (
+            self._closing if ids[len(ids) - len(self._closing) :].tolist() == self._closing else []
+        )
+        if (room := truncation.tokens - len(opening) - len(closing)) <= 0:
+            return decode_prompt(truncation.of(ids), self.vocabulary)
+        inner = replace(truncation, tokens=room).of(ids[len(opening) : len(ids) - len(closing)])
+        kept = decode_prompt(inner, self.vocabulary)
+
+        def framed(column: Ids | None, before: object, after: object) -> Ids:
+            assert column is not None
+            ends = np.full(len(opening), before, np.int64), np.full(len(closing), after, np.int64)
+            return np.concatenate([ends[0], column, ends[1]])
+
+        return replace(
+            kept,
+            ids=framed(inner, opening, closing),
+            text_offsets=framed(kept.text_offsets, 0, len(kept.text)),
+            byte_offsets=framed(kept.byte_offsets, 0, kept.byte_length),
+        )
 
     def fewest_tokens(self, text: str) -> int:
         """A lower bound on the token count that costs no tokenising."""
@@ -54,7 +101,7 @@ class Encoder:
             if not offsets:
                 yield Prompt(all_ids)
                 continue
-            data = text.encode()
+            data = self.restore(text).encode()
             byte_offsets = np.concatenate(
                 [
                     np.zeros(len(opening), np.int64),
@@ -78,11 +125,26 @@ class Encoder:
     def encode_continuation(self, text: str) -> list[int]:
         """Ids for text that follows other tokens, so without SentencePiece's leading space."""
         plain: list[int] = self._bare.encode(text).ids
-        if not self.vocabulary.adds_leading_space or self._spelling(plain) == text.encode():
+        data = self.restore(text).encode()
+        if not self.vocabulary.adds_leading_space or self._spelling(plain) == data:
             return plain
         anchored: list[int] = self._bare.encode("\n" + text).ids
         tails = (anchored[skipped:] for skipped in (1, 2))
-        return next((ids for ids in tails if self._spelling(ids) == text.encode()), plain)
+        return next((ids for ids in tails if self._spelling(ids) == data), plain)
+
+    def _restoring(self, description: str) -> str:
+        if not self._stand_ins:
+            return description
+        parts = json.loads(description)
+        steps = [
+            {"type": "Replace", "pattern": {"String": stand_in}, "content": character}
+            for character, stand_in in self._stand_ins.items()
+        ]
+        steps += filter(None, [parts["normalizer"]])
+        parts["normalizer"] = {"type": "Sequence", "normalizers": steps}
+        for token in parts["added_tokens"]:  # a normalised one would be looked for afterwards
+            token["normalized"] &= token["content"][0] not in self._stand_ins
+        return json.dumps(parts)
 
     def _pieces(self, ids: list[int]) -> list[bytes]:
         pieces = self.vocabulary.pieces

@@ -38,7 +38,7 @@ def join_choices(
 def _join(
     encoder: Encoder, text: str, choices: list[str], special_tokens: bool, window: int
 ) -> tuple[Ids, list[Ids], str]:
-    first, join, rests = None, len(text.encode()), []
+    first, join, rests = None, len(encoder.restore(text).encode()), []
     texts = (text + choice for choice in choices)
     for whole in encoder.encode(texts, special_tokens=special_tokens, offsets=True, closed=False):
         if len(whole.ids) > window:

@@ -8,14 +8,28 @@ from workers.text.vocabulary import Vocabulary
 
 # Requests wait only behind those of about their own `size`: up to each of these, and beyond.
 LANE_SIZES = (16 << 10, 256 << 10)
+THINKING_SWITCHES = ("enable_thinking", "thinking")  # template variables
 
 
 @dataclass(frozen=True)
 class Conversation:
-    messages: tuple[dict[str, str], ...]
+    messages: tuple[dict[str, str], ...]  # role, content, and perhaps name and reasoning
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     template_arguments: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def awaits_reply(self) -> bool:
+        return self.add_generation_prompt and not self.continue_final_message
+
+
+@dataclass(frozen=True)
+class Truncation:
+    tokens: int
+    keeps_end: bool = True
+
+    def of(self, ids: Ids) -> Ids:
+        return ids[-self.tokens :] if self.keeps_end else ids[: self.tokens]
 
 
 @dataclass(frozen=True)
@@ -27,7 +41,9 @@ class EncodeRequest:
     offsets: bool = False
     # A model input must fit the window, and starts from BOS when it is empty.
     model_input: bool = True
-    keep_last: int | None = None
+    truncation: Truncation | None = None
+    as_text: bool = False  # whether control tokens that the user's text spells are plain text
+    window: int | None = None  # the engine's, which may be shorter than the model's own
 
     @property
     def size(self) -> int:
@@ -60,6 +76,9 @@ class JoinRequest:
     require_eos: bool = False
     most_ids: int | None = None  # the answer ends with the question that brings it to this many
     repeated_tokens: int = 0  # known beforehand to be in the contexts, which repeat one text
+    as_text: bool = False  # these two as in `EncodeRequest`
+    window: int | None = None
+    messages_as_text: bool = False  # `as_text`, for conversations alone
 
     @property
     def size(self) -> int:
@@ -99,3 +118,5 @@ class TokenizerInfo:
     eos_token: str | None
     pad_token: str | None
     chat_template: str | None
+    turn_end_id: int | None = None  # the special token with which the template closes a reply
+    spaces_replies: bool = False  # whether a reply's first space belongs to the template

@@ -20,6 +20,17 @@ class PlacedToken:
     shown: bool  # whether any of its bytes are part of the final text
 
 
+def with_hidden_stops(rules: StopRules, vocabulary: Vocabulary) -> StopRules:
+    """A special token that the text leaves out must still match a stop string that spells it."""
+    pairs = []
+    for string in rules.strings if rules.skip_special_tokens else ():
+        part = string
+        for spelling in vocabulary.special_spellings:
+            part = part.replace(spelling, "")
+        pairs += [(string, part)] * (part != string)
+    return replace(rules, partly_hidden=tuple(pairs)) if pairs else rules
+
+
 class TextStream:
     """Holds a token back while its text could still turn out to begin a stop string."""
 
@@ -28,6 +39,8 @@ class TextStream:
         self._rules = rules
         self._decoder = Decoder()
         self._count = 0
+        self._drops_space = rules.drops_first_space
+        self._spelled = ""  # the text's end, with its hidden tokens
         self._byte_length = 0
         self._held: list[tuple[PlacedToken, int]] = []  # with the offset past its last character
         self.stopped_by: str | int | None = None
@@ -39,12 +52,15 @@ class TextStream:
             self.stopped_by = token
         last = last or self.stopped_by is not None
         piece = self._visible_piece(token)
+        shown = bool(piece)
+        if self._drops_space and shown:
+            piece, self._drops_space = piece.removeprefix(b" "), False
         offset, text = self._decoder.push(piece)
         new_length = len(text)
         if last:
             text += self._decoder.finish()
             offset = offset if piece else self._decoder.length
-        placed = PlacedToken(text, offset, self._byte_length, shown=bool(piece))
+        placed = PlacedToken(text, offset, self._byte_length, shown)
         self._byte_length += len(piece)
         if not self._rules.strings:
             return [placed]
@@ -52,8 +68,14 @@ class TextStream:
         earlier = "".join(held.text for held, _ in self._held)
         self._held.append((placed, self._decoder.length + bool(self._decoder.unfinished)))
         start = self._decoder.length - len(earlier) - len(text)
+        if self._rules.partly_hidden:
+            new = text if shown else self._vocabulary.pieces[token].decode(errors="replace")
+            longest = max(len(string) for string, _ in self._rules.partly_hidden)
+            self._spelled = self._spelled[-longest:] + new
         if self.stopped_by is None and self._count >= self._rules.min_tokens:
             cut = self._find_stop(earlier + text[:new_length], len(earlier))
+            if cut is None and self._rules.partly_hidden:
+                cut = self._find_hidden_stop(len(earlier + text), len(new))
             if cut is not None:
                 return self._cut(start, (earlier + text)[:cut])
         opening = None if last else self._possible_opening(earlier + text)
@@ -79,6 +101,16 @@ class TextStream:
             return None
         found, length, self.stopped_by = min(matches)
         return found + length if self._rules.include_in_output else found
+
+    def _find_hidden_stop(self, held_length: int, new_length: int) -> int | None:
+        """The same for a stop string that spells a hidden token."""
+        old_length = len(self._spelled) - new_length
+        for string, part in self._rules.partly_hidden:
+            if (found := self._spelled.find(string, max(0, old_length - len(string) + 1))) >= 0:
+                self.stopped_by = string
+                end = held_length - (len(self._spelled) - found - len(string))
+                return max(0, end if self._rules.include_in_output else end - len(part))
+        return None
 
     def _possible_opening(self, text: str) -> int | None:
         """The first offset in `text` from which a stop string may still be completed."""

@@ -40,6 +40,12 @@ class Vocabulary:
         return table
 
     @cached_property
+    def special_spellings(self) -> tuple[str, ...]:
+        """Longest first."""
+        pieces = (self.pieces[token] for token in self.special_ids if token < len(self))
+        return tuple(sorted((p.decode(errors="replace") for p in pieces if p), key=len)[::-1])
+
+    @cached_property
     def longest_piece(self) -> int:
         return max(map(len, self.pieces))
 

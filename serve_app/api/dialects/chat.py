@@ -1,6 +1,6 @@
 """`POST /v1/chat/completions`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from pydantic import Field
@@ -14,8 +14,10 @@ from serve_app.api.http.endpoint import Reply
 from serve_app.api.pipeline.entries import EntryWriter, Json
 from serve_app.api.pipeline.generation import Piece
 from serve_app.api.pipeline.lazy_json import LazyList
-from serve_app.api.pipeline.service import Service
+from serve_app.api.pipeline.service import ServedModel, Service
 from workers.messages.errors import RequestError
+from workers.messages.jobs import GenerationJob
+from workers.text.requests import Conversation
 
 
 class ChatRequest(GenerationFields, TemplateFields):
@@ -40,13 +42,16 @@ async def chat(body: ChatRequest, service: Service) -> Reply:
     newer = body.max_completion_tokens
     max_tokens = body.max_tokens if newer is None else newer
     template = await body.job_template(body.top_logprobs, body.n, False, model, service)
+    conversation = body.conversation(body.messages)
+    template = _as_a_turn(template, conversation, body, model)
     prompts = await resolve_prompts(
-        [body.conversation(body.messages)],
+        [conversation],
         model,
         service,
         "messages",
         special_tokens=body.add_special_tokens,
-        keep_last=body.keep_last(model, max_tokens),
+        truncation=body.truncation(model, max_tokens),
+        as_text=body.takes_as_text(service),
     )
     generation, entries = body.plan(template, prompts, max_tokens, model, service, "messages")
     writer = _ChoiceWriter(body, entries, service.settings.strict_openai)
@@ -58,15 +63,29 @@ async def chat(body: ChatRequest, service: Service) -> Reply:
             for index in range(body.n)
         ]
         opening[0] |= prompt_ids
-        include_usage = body.stream_options.include_usage
-        return stream_chunks(generation, head, writer.chunk_choices, include_usage, opening)
+        return stream_chunks(generation, head, writer.chunk_choices, body.stream_options, opening)
 
     pieces = await generation.collect()
     reply = envelope("chatcmpl", "chat.completion", model) | prompt_ids
     reply["choices"] = LazyList(map(writer.choice, pieces))
+    if not service.settings.strict_openai:
+        reply["prompt_logprobs"] = None
     if body.prompt_logprobs is not None and (scores := pieces[0].prompt_scores) is not None:
         reply["prompt_logprobs"] = entries.prompt_logprobs(scores, body.prompt_logprobs)
     return reply | {"usage": generation_usage(generation)}
+
+
+def _as_a_turn(
+    job: GenerationJob, conversation: Conversation, body: ChatRequest, model: ServedModel
+) -> GenerationJob:
+    """A reply begins and ends where the template has it do."""
+    stops, grammar, end = job.stops, job.grammar, model.tokenizer.turn_end_id
+    if end is not None and not body.ignore_eos:
+        stops = replace(stops, token_ids=stops.token_ids | {end})
+    if model.tokenizer.spaces_replies and conversation.awaits_reply:
+        stops = replace(stops, drops_first_space=True)
+        grammar = grammar and replace(grammar, after_space=True)
+    return replace(job, stops=stops, grammar=grammar)
 
 
 def _chunk_choice(index: int, delta: Json) -> Json:

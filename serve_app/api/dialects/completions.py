@@ -26,6 +26,7 @@ class CompletionRequest(GenerationFields):
     logprobs: int | None = Field(None, ge=0)
     best_of: int | None = Field(None, ge=1)
     add_special_tokens: bool = True
+    special_tokens_as_text: bool = False
 
     @property
     def wants_logprobs(self) -> bool:
@@ -45,7 +46,8 @@ async def complete(body: CompletionRequest, service: Service) -> Reply:
         "prompt",
         special_tokens=body.add_special_tokens,
         offsets=body.echo or body.wants_logprobs,
-        keep_last=body.keep_last(model, body.max_tokens),
+        truncation=body.truncation(model, body.max_tokens),
+        as_text=body.special_tokens_as_text,
     )
     repeats_prompt = body.echo or body.return_token_ids
     generation, entries = body.plan(
@@ -54,8 +56,7 @@ async def complete(body: CompletionRequest, service: Service) -> Reply:
     writer = _ChoiceWriter(body, entries, service.settings.strict_openai)
     head = envelope("cmpl", "text_completion", model)
     if body.stream:
-        include_usage = body.stream_options.include_usage
-        return stream_chunks(generation, head, writer.chunk_choices, include_usage)
+        return stream_chunks(generation, head, writer.chunk_choices, body.stream_options)
     pieces = await generation.collect()
     if samples > body.n:
         pieces = _best_samples(pieces, samples, body.n)
@@ -101,6 +102,7 @@ class _ChoiceWriter:
         }
         if not self.strict:
             choice["stop_reason"] = body.stop_reason(piece.stopped_by)
+            choice |= {} if body.stream else {"prompt_logprobs": None}
         if body.prompt_logprobs is not None and piece.prompt_scores is not None:
             scores = piece.prompt_scores
             choice["prompt_logprobs"] = self.entries.prompt_logprobs(scores, body.prompt_logprobs)

@@ -132,7 +132,9 @@ async def decide(body: DecisionRequest, service: Service) -> Json:
     opening = _opening(body.input, is_chat)
     # Every question repeats the input, so an overlong one is refused before it is copied.
     alone = QuestionText(opening, (), _ending("", is_chat)).whole_prompt()
-    [given] = await resolve_prompts([alone], model, service, "input", special_tokens=False)
+    [given] = await resolve_prompts(
+        [alone], model, service, "input", special_tokens=False, as_text=True
+    )
     questions = tuple(_question(opening, question, is_chat, service) for question in body.questions)
     # An option is scored with its ending, so that one which begins another gains nothing by it.
     request = JoinRequest(
@@ -141,6 +143,7 @@ async def decide(body: DecisionRequest, service: Service) -> Json:
         terminator="" if is_chat else "\n",
         require_eos=is_chat,
         repeated_tokens=len(given.ids) * len(questions),
+        as_text=True,
     )
     scored = await score_questions(request, ChoicesJob((), Views(), salt=body.salt), model, service)
     asked, cached = token_counts(scored)

@@ -41,6 +41,7 @@ def _card(model: ServedModel, service: Service) -> Json:
         "max_model_len": model.window,
         "commit": model.tokenizer.commit,
         "dtype": model.engine.dtype,
+        "quantization": model.engine.quantization,
         "runner": model.engine.runner,
         "runner_reason": model.engine.runner_reason,
     }

@@ -5,6 +5,7 @@ import time
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 
+from serve_app.api.fields.generation import StreamOptions
 from serve_app.api.http.endpoint import EventStream
 from serve_app.api.pipeline.entries import Json
 from serve_app.api.pipeline.generation import Generation, Piece
@@ -38,22 +39,32 @@ def stream_chunks(
     generation: Generation,
     head: Json,
     choices_of: Callable[[Piece], list[Json]],
-    include_usage: bool,
+    options: StreamOptions,
     opening: Sequence[Json] = (),
 ) -> EventStream:
     """One choice per chunk. The `opening` chunks wait for the engine's first answer."""
-    head = head | {"usage": None} if include_usage else head
-
-    def render(pieces: list[Piece]) -> list[Json]:
-        return [head | {"choices": [choice]} for piece in pieces for choice in choices_of(piece)]
+    head = head | {"usage": None} if options.include_usage else head
 
     async def batches() -> AsyncGenerator[list[Json], None]:
-        unsent = [head | chunk for chunk in opening]
+        unsent, tokens = list(opening), 0
         async with aclosing(generation.stream()) as stream:
             async for pieces in stream:
-                yield unsent + render(pieces)
+                chunks = [head | chunk | counted(0) for chunk in unsent]
+                for piece in pieces:
+                    tokens += len(piece.scores)
+                    own = head | counted(tokens)
+                    chunks += [own | {"choices": [choice]} for choice in choices_of(piece)]
+                yield chunks
                 unsent = []
-        if include_usage:
+        if options.include_usage:
             yield [head | {"choices": [], "usage": generation_usage(generation)}]
+
+    def counted(tokens: int) -> Json:
+        """What was cached is known only at the end."""
+        if not options.continuous_usage_stats:
+            return {}
+        so_far = usage(generation.prompt_tokens, tokens, 0)
+        del so_far["prompt_tokens_details"]
+        return {"usage": so_far}
 
     return EventStream(batches())

@@ -1,7 +1,7 @@
 """Text Generation Inference's `POST /generate`, `/generate_stream` and `/`."""
 
 import secrets
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from typing import Any, ClassVar, Literal
 
@@ -10,6 +10,7 @@ from pydantic import Field
 
 from serve_app.api.fields.body import Body, Fields, check_limit
 from serve_app.api.fields.generation import StopStrings, checked_stop_strings
+from serve_app.api.fields.grammar import unenforced
 from serve_app.api.fields.prompts import resolve_prompts
 from serve_app.api.fields.views import ModelFields
 from serve_app.api.http.endpoint import EventStream, Reply
@@ -20,6 +21,7 @@ from serve_app.api.pipeline.service import Service
 from workers.messages.errors import RequestError
 from workers.messages.jobs import GenerationJob, Grammar, Sampling, StopRules, Views
 from workers.messages.reports import Scores
+from workers.text.requests import Truncation
 
 _ERROR_TYPES = {401: "unauthorized", 429: "overloaded"}
 
@@ -28,10 +30,17 @@ class GrammarField(Fields):
     type: Literal["json", "json_schema", "regex"]
     value: dict[str, Any] | str
 
+    @property
+    def _source(self) -> Any:
+        if self.type == "json_schema" and isinstance(self.value, dict):
+            return self.value.get("schema", self.value)  # beside its name, as at OpenAI
+        return self.value
+
+    def unknown_inside(self, data: dict[str, Any]) -> Iterator[str]:
+        return unenforced("value", None if self.type == "regex" else self._source)
+
     def grammar(self, max_bytes: int) -> Grammar:
-        value = self.value
-        if self.type == "json_schema" and isinstance(value, dict):
-            value = value.get("schema", value)  # beside its name, as in OpenAI's response format
+        value = self._source
         source = value if isinstance(value, str) else orjson.dumps(value).decode()
         check_limit(len(source.encode()), max_bytes, "grammar", "bytes")
         return Grammar("regex" if self.type == "regex" else "json", source, "grammar")
@@ -137,7 +146,7 @@ async def _plan(body: GenerateRequest, service: Service, stream: bool) -> Genera
         service,
         "inputs",
         special_tokens=body.add_special_tokens,
-        keep_last=parameters.truncate,
+        truncation=None if parameters.truncate is None else Truncation(parameters.truncate),
     )
     return plan_generation(template, prompts, parameters.max_new_tokens, model, service, "inputs")
 

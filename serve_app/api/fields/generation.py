@@ -1,12 +1,14 @@
 """The request fields that completions and chat share, and the job that they describe."""
 
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
+import numpy as np
 from pydantic import BeforeValidator, Field, PlainValidator
 
 from serve_app.api.fields.body import Fields, check_limit
 from serve_app.api.fields.grammar import ResponseFormat, StructuredOutputs, read_grammar
+from serve_app.api.fields.named_ids import NamedIds, listed_ids, listing_views
 from serve_app.api.fields.prompts import TokenIds, check_ids
 from serve_app.api.fields.views import ViewFields
 from serve_app.api.pipeline.entries import EntryWriter
@@ -15,6 +17,7 @@ from serve_app.api.pipeline.service import ServedModel, Service
 from workers.messages.errors import RequestError
 from workers.messages.jobs import GenerationJob, Sampling, StopRules, Views
 from workers.text.decoding import Prompt
+from workers.text.requests import Truncation
 
 StopStrings = Annotated[
     list[str],
@@ -44,6 +47,7 @@ LogitBias = Annotated[
 
 class StreamOptions(Fields):
     include_usage: bool = False
+    continuous_usage_stats: bool = False
 
     without_effect = frozenset({"include_obfuscation"})
 
@@ -72,8 +76,9 @@ class GenerationFields(ViewFields):
     structured_outputs: StructuredOutputs | None = None
     post_sampling_probs: bool = False
     truncate_prompt_tokens: int | None = Field(None, ge=-1)
+    truncation_side: Literal["left", "right"] = "left"
     prompt_logprobs: int | None = Field(None, ge=0)
-    logprob_token_ids: TokenIds | None = None
+    logprob_token_ids: NamedIds | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
 
@@ -102,17 +107,17 @@ class GenerationFields(ViewFields):
     def names_tokens(self) -> bool:
         return self.logprob_token_ids is not None and len(self.logprob_token_ids) > 0
 
-    def keep_last(self, model: ServedModel, max_tokens: int | None) -> int | None:
-        """How many of a prompt's last tokens to keep; -1 asks for as many as leave room."""
-        if self.truncate_prompt_tokens == 0:
+    def truncation(self, model: ServedModel, max_tokens: int | None) -> Truncation | None:
+        """-1 asks for as many tokens as leave room."""
+        if (tokens := self.truncate_prompt_tokens) == 0:
             raise RequestError(
                 "`truncate_prompt_tokens` must be -1 or at least 1.", "truncate_prompt_tokens"
             )
-        if self.truncate_prompt_tokens == -1:
+        if tokens == -1:
             # A `max_tokens` as large as the window means "to its end", not "drop the prompt".
             is_open_ended = max_tokens is None or max_tokens >= model.window
-            return model.window - (1 if is_open_ended else max_tokens or 0)
-        return self.truncate_prompt_tokens
+            tokens = model.window - (1 if is_open_ended else max_tokens or 0)
+        return None if tokens is None else Truncation(tokens, self.truncation_side == "left")
 
     async def job_template(
         self, top_k: int, samples: int, echo: bool, model: ServedModel, service: Service
@@ -121,8 +126,7 @@ class GenerationFields(ViewFields):
         settings = service.settings
         check_limit(self.n, settings.max_n, "n")
         views = await self.raw_views(top_k, self.top_p, model, service)
-        if self.logprob_token_ids is not None and len(self.logprob_token_ids):
-            named = self.logprob_token_ids
+        if isinstance(named := self.logprob_token_ids, np.ndarray) and len(named):
             check_limit(len(named), settings.max_watch_tokens, "logprob_token_ids", "ids")
             check_ids(named, model, "logprob_token_ids")
             views = replace(views, named=tuple(dict.fromkeys(named.tolist())))
@@ -133,6 +137,8 @@ class GenerationFields(ViewFields):
                 raise RequestError("`prompt_logprobs` cannot be streamed.", "prompt_logprobs")
             base = prompt_views or Views()
             prompt_views = replace(base, top_k=max(base.top_k, self.prompt_logprobs), ranks=True)
+        if isinstance(named, list):
+            prompt_views = listing_views(named, prompt_views, model, service)
         return GenerationJob(
             prompts=(),
             max_tokens=(),
@@ -167,6 +173,9 @@ class GenerationFields(ViewFields):
         generation = plan_generation(
             template, prompts, max_tokens, model, service, param, repeats_prompt
         )
+        if isinstance(self.logprob_token_ids, list):  # the reply's size has been checked by now
+            listed = listed_ids(self.logprob_token_ids, prompts)
+            generation.job = replace(generation.job, listed=listed)
         return generation, EntryWriter(spelling, template.views)
 
     def _sampling(self, model: ServedModel) -> Sampling:

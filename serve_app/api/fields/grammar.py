@@ -1,5 +1,7 @@
 """The request fields that constrain output."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, Literal
 
 import orjson
@@ -8,6 +10,7 @@ from pydantic import ConfigDict, Field
 from serve_app.api.fields.body import Fields, check_limit
 from workers.messages.errors import RequestError
 from workers.messages.jobs import Grammar
+from workers.text.schema_gaps import unenforced_keywords
 
 _ANY_OBJECT = '{"type":"object"}'
 
@@ -17,10 +20,21 @@ class JsonSchema(Fields):
 
     without_effect = frozenset({"name", "description", "strict"})
 
+    def unknown_inside(self, data: dict[str, Any]) -> Iterator[str]:
+        return unenforced("schema", self.definition)
+
 
 class ResponseFormat(Fields):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
+    definition: dict[str, Any] | str | None = Field(
+        None, alias="schema"
+    )  # llama.cpp's place for it
+
+    def unknown_inside(self, data: dict[str, Any]) -> Iterator[str]:
+        yield from super().unknown_inside(data)
+        if self.definition is not None:
+            yield from ["schema"] if self.type == "text" else unenforced("schema", self.definition)
 
 
 class StructuredOutputs(Fields):
@@ -32,18 +46,30 @@ class StructuredOutputs(Fields):
     schema_: dict[str, Any] | str | None = Field(None, alias="json")
     json_object: bool = False
 
+    def unknown_inside(self, data: dict[str, Any]) -> Iterator[str]:
+        return unenforced("json", self.schema_)
+
+
+def unenforced(field: str, schema: Any) -> Iterator[str]:
+    """For `x-ignored-fields`. A schema that is no JSON is refused later."""
+    with suppress(ValueError):
+        parsed = orjson.loads(schema) if isinstance(schema, str) else schema
+        yield from (f"{field}.{keyword}" for keyword in unenforced_keywords(parsed))
+
 
 def read_grammar(
     response_format: ResponseFormat | None, structured: StructuredOutputs | None, max_bytes: int
 ) -> Grammar | None:
     grammars = []
-    if response_format is not None and response_format.type == "json_object":
-        grammars.append(Grammar("json", _ANY_OBJECT, "response_format"))
-    if response_format is not None and response_format.type == "json_schema":
-        if response_format.json_schema is None:
+    if response_format is not None and response_format.type != "text":
+        named = response_format.json_schema if response_format.type == "json_schema" else None
+        schema = (named or response_format).definition
+        if schema is None and response_format.type == "json_schema":
             raise RequestError("`response_format.json_schema` is required.", "response_format")
-        schema = _as_json(response_format.json_schema.definition)
-        grammars.append(Grammar("json", schema, "response_format"))
+        is_any = response_format.type == "json_object" and not schema
+        grammars.append(
+            Grammar("json", _ANY_OBJECT if is_any else _as_json(schema), "response_format")
+        )
     if structured is not None:
         sources = [
             ("choice", structured.choice),

@@ -1,13 +1,14 @@
 """Chat messages in requests."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from serve_app.api.fields.body import Fields
+from serve_app.api.pipeline.service import Service
 from workers.messages.errors import RequestError
-from workers.text.requests import Conversation
+from workers.text.requests import THINKING_SWITCHES, Conversation
 
 _MOST_MESSAGES = 65_536
 
@@ -25,10 +26,12 @@ def _join_parts(content: Any) -> Any:
 
 
 class Message(Fields):
-    role: Literal["system", "developer", "user", "assistant"]
+    role: str = Field(min_length=1, max_length=64, examples=["system", "user", "assistant"])
     content: Annotated[
         str, BeforeValidator(_join_parts, json_schema_input_type=str | list[dict[str, Any]])
     ]
+    reasoning_content: Any = None
+    reasoning: Any = None
     name: str | None = None
     tool_calls: Any = None
     function_call: Any = None
@@ -37,8 +40,39 @@ class Message(Fields):
     without_effect = frozenset({"refusal", "annotations"})  # of a reply that is sent back
 
     def unknown_inside(self, data: dict[str, Any]) -> Iterator[str]:
-        for part in data["content"] if isinstance(data["content"], list) else ():
+        for name in ("reasoning_content", "reasoning"):
+            if data.get(name) and data[name] != self._thought:
+                yield name
+        for part in data["content"] if isinstance(data.get("content"), list) else ():
             yield from (f"content.{key}" for key in part if key not in ("type", part["type"]))
+
+    @property
+    def _thought(self) -> str | None:
+        given = (self.reasoning_content, self.reasoning) if self.role == "assistant" else ()
+        return next((text for text in given if text and isinstance(text, str)), None)
+
+    def turn(self) -> dict[str, str]:
+        turn = {"role": self.role, "content": self.content}
+        others = {"name": self.name, "reasoning": self._thought}
+        return turn | {key: value for key, value in others.items() if value is not None}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_reply_may_be_empty(cls, data: Any) -> Any:
+        if (
+            isinstance(data, dict)
+            and data.get("role") == "assistant"
+            and data.get("content") is None
+        ):
+            return data | {"content": ""}
+        return data
+
+    @field_validator("role")
+    @classmethod
+    def _no_results(cls, role: str) -> str:
+        if role in ("tool", "function"):
+            raise ValueError("the results of calls are not supported")
+        return role
 
     @field_validator("tool_calls", "function_call", "audio")
     @classmethod
@@ -54,6 +88,22 @@ class TemplateFields(Fields):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    reasoning_effort: str | None = None
+    special_tokens_as_text: bool | None = None
+
+    @field_validator("reasoning_effort")
+    @classmethod
+    def _only_none(cls, effort: str) -> str:
+        """The routes that give no probabilities only name another value as ignored."""
+        name = "reasoning_effort"
+        if effort != "none" and name in getattr(cls, "unsupported", ()):
+            raise RequestError(f"`{name}` is not supported.", name, code="unsupported_parameter")
+        return effort
+
+    def unknown_inside(self, data: dict[str, Any]) -> Iterator[str]:
+        yield from super().unknown_inside(data)
+        if self.reasoning_effort not in (None, "none"):
+            yield "reasoning_effort"
 
     def conversation(self, messages: list[Message]) -> Conversation:
         if self.add_generation_prompt and self.continue_final_message:
@@ -61,12 +111,18 @@ class TemplateFields(Fields):
                 "`continue_final_message` and `add_generation_prompt` cannot both be true.",
                 "continue_final_message",
             )
+        variables = self.chat_template_kwargs
+        if self.reasoning_effort == "none" and not variables.keys() & THINKING_SWITCHES:
+            variables = variables | dict.fromkeys(THINKING_SWITCHES, False)
         return Conversation(
-            tuple(
-                m.model_dump(include={"role", "content", "name"}, exclude_none=True)
-                for m in messages
-            ),
+            tuple(message.turn() for message in messages),
             self.add_generation_prompt is not False and not self.continue_final_message,
             self.continue_final_message,
-            self.chat_template_kwargs,
+            variables,
         )
+
+    def takes_as_text(self, service: Service, has_messages: bool = True) -> bool:
+        """The server's default concerns only messages: a prompt may be a rendered conversation."""
+        if self.special_tokens_as_text is None:
+            return has_messages and service.settings.special_tokens_as_text
+        return self.special_tokens_as_text

@@ -13,7 +13,7 @@ from serve_app.api.pipeline.service import ServedModel, Service
 from workers.messages.errors import RequestError, too_long
 from workers.messages.jobs import Ids
 from workers.text.decoding import Prompt, decode_prompt
-from workers.text.requests import Conversation, EncodeRequest
+from workers.text.requests import Conversation, EncodeRequest, Truncation
 
 Source = str | Conversation | Ids
 
@@ -94,7 +94,8 @@ async def resolve_prompts(
     *,
     special_tokens: bool = True,
     offsets: bool = False,
-    keep_last: int | None = None,
+    truncation: Truncation | None = None,
+    as_text: bool = False,
 ) -> list[Prompt]:
     """Model inputs that fit the window. Ids are used as given and need no tokenizer call."""
     prompts: dict[int, Prompt] = {}
@@ -103,7 +104,7 @@ async def resolve_prompts(
         if not isinstance(source, np.ndarray):
             texts[place] = source
             continue
-        ids = source if keep_last is None else source[-keep_last:]
+        ids = source if truncation is None else truncation.of(source)
         if len(ids) > model.window:
             raise too_long(len(ids), model.window, param)
         check_ids(ids, model, param)
@@ -121,7 +122,9 @@ async def resolve_prompts(
             service.settings.max_text_chars,
             special_tokens=special_tokens,
             offsets=offsets,
-            keep_last=keep_last,
+            truncation=truncation,
+            as_text=as_text,
+            window=model.window,
         )
         prompts |= zip(texts, await model.workers.encode(request), strict=True)
     return [prompts[place] for place in range(len(sources))]

@@ -74,7 +74,7 @@ async def _rounds(
     may. What questions inherit can make a small body into any number of ids."""
     per_token, most_ids = template.views.values_per_token, service.settings.max_body_bytes // 8
     check_reply_size(per_token * sum(len(q.choices) for q in request.questions), service, "choices")
-    waiting, values = request.questions, 0
+    request, waiting, values = replace(request, window=model.window), request.questions, 0
     while waiting:
         joined: list[JoinedQuestion] = []
         room = max(1, most_ids)

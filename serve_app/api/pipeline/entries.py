@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -45,6 +45,9 @@ class EntryWriter:
 
     def _alternatives(self, scores: Scores) -> tuple[Column, Column]:
         """Each position's alternatives: the best tokens, or those that the request named."""
+        if "listed_ids" in scores:  # the token itself stands in for padding
+            ids = scores["listed_ids"]
+            return np.where(ids < 0, scores["ids"][:, None], ids), scores["listed_logprobs"]
         if self.views.named:
             return np.tile(self.views.named, (len(scores), 1)), scores["named_logprobs"]
         best = slice(self.views.top_k)
@@ -55,7 +58,14 @@ class EntryWriter:
     ) -> list[Json]:
         names, data = self.spelling.names, self.spelling.bytes
         own = scores["ids"].tolist(), json_floats(scores["logprobs"])
-        others = listed(*self._alternatives(scores), self.spelling)
+        ids, logprobs = self._alternatives(scores)
+        if "listed_ids" in scores:
+            cells = [
+                np.s_[row : row + 1, :count] for row, count in enumerate(_listed_counts(scores))
+            ]
+            others = [listed(ids[own], logprobs[own], self.spelling)[0] for own in cells]
+        else:
+            others = listed(ids, logprobs, self.spelling)
         entries = [
             {"token": names[token], "logprob": logprob, "bytes": data[token], "top_logprobs": best}
             for token, logprob, best in zip(*own, others, strict=True)
@@ -108,10 +118,20 @@ class EntryWriter:
             scores["ranks"].tolist(),
             strict=True,
         )
-        best = scores["top_ids"][:, :top_k].tolist(), json_floats(scores["top_logprobs"][:, :top_k])
+        if "listed_ids" in scores:
+            columns = (
+                scores["listed_ids"],
+                finite(scores["listed_logprobs"]),
+                scores["listed_ranks"],
+            )
+            counts = _listed_counts(scores)
+        else:
+            ids, counts = scores["top_ids"][:, :top_k], [top_k] * len(scores)
+            ranks = np.broadcast_to(np.arange(1, ids.shape[1] + 1), ids.shape)
+            columns = ids, finite(scores["top_logprobs"][:, :top_k]), ranks
         names = self.spelling.names
-        for first, ids, values in zip(own, *best, strict=True):
-            ranked = [first, *zip(ids, values, range(1, len(ids) + 1), strict=True)]
+        for first, count, *others in zip(own, counts, *(c.tolist() for c in columns), strict=True):
+            ranked = [first, *islice(zip(*others, strict=True), count)]
             positions.append(
                 {
                     str(token): {"logprob": value, "rank": rank, "decoded_token": names[token]}
@@ -165,6 +185,11 @@ class EntryWriter:
                 _add(watched, prob=scores["watched_probs"][row].tolist())
             elif self.views.post_sampling:
                 _add(watched, prob=[None] * len(watched))
+
+
+def _listed_counts(scores: Scores) -> list[int]:
+    counts: list[int] = (scores["listed_ids"] >= 0).sum(axis=1).tolist()
+    return counts
 
 
 def _add(objects: list[Json], **columns: Sequence[object]) -> None:

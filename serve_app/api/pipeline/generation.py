@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, replace
 
 from serve_app.api.pipeline.offload import off_loop_if_large
 from serve_app.api.pipeline.service import ServedModel, Service
-from workers.messages.errors import RequestError
+from workers.messages.errors import RequestError, too_long
 from workers.messages.jobs import GenerationJob
 from workers.messages.reports import Report, Scores, merge_reports
 from workers.text.decoding import Prompt
-from workers.text.stopping import PlacedToken, TextStream
+from workers.text.stopping import PlacedToken, TextStream, with_hidden_stops
 
 
 @dataclass(frozen=True)
@@ -105,12 +105,7 @@ def plan_generation(
     allow. A reply that `repeats_prompt` grows with it, scored or not."""
     lengths = [len(prompt.ids) for prompt in prompts]
     if max_tokens != 0 and max(lengths) >= model.window:
-        raise RequestError(
-            f"`{param}` has {max(lengths)} tokens, which leaves no room to generate in the "
-            f"model's context window of {model.window}.",
-            param,
-            code="context_length_exceeded",
-        )
+        raise too_long(max(lengths), model.window, param, ", which leaves no room to generate")
     limit = service.settings.max_reported_values
     views = template.prompt_views
     per_prompt_token = int(repeats_prompt) if views is None else views.values_per_token
@@ -120,7 +115,8 @@ def plan_generation(
         max_tokens = max(1, (limit - scored) // (per_token * len(prompts)))
     budgets = tuple(min(max_tokens, model.window - length) for length in lengths)
     check_reply_size(scored + per_token * sum(budgets), service, param)
-    job = replace(template, prompts=tuple(prompt.ids for prompt in prompts), max_tokens=budgets)
+    ids, stops = tuple(p.ids for p in prompts), with_hidden_stops(template.stops, model.vocabulary)
+    job = replace(template, prompts=ids, max_tokens=budgets, stops=stops)
     return Generation(job, prompts, model)
 
 

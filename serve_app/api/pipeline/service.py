@@ -45,7 +45,7 @@ class ServedModel:
 
     @property
     def window(self) -> int:
-        return self.tokenizer.window
+        return self.engine.window
 
     @cached_property
     def spelling(self) -> Spelling:

@@ -107,7 +107,8 @@ def test_the_root_answers_a_list(local):
 
 def test_truncate_keeps_the_end(local, tokenizer):
     details = generate(local, PROMPT * 100, truncate=4, decoder_input_details=True)["details"]
-    assert ids_of(details["prefill"]) == tokenizer(PROMPT * 100).input_ids[-4:]
+    start, *ids = tokenizer(PROMPT * 100).input_ids
+    assert ids_of(details["prefill"]) == [start, *ids[-3:]]
 
 
 @pytest.mark.parametrize(

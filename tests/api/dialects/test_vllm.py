@@ -2,6 +2,7 @@ import pytest
 
 from tests.api.dialects.support import PROMPT, best_ids, rows_for
 from tests.support.http import assert_same, join_chunks
+from tests.support.local import local_server
 from tests.support.oracle import assert_close, distributions, token_logprobs
 
 MESSAGES = [{"role": "user", "content": "Is the kettle on?"}]
@@ -110,9 +111,10 @@ def test_truncation_keeps_the_end(local, tiny_folder, tokenizer, as_ids, keep, k
     ids = tokenizer(text).input_ids
     fields = {"max_tokens": 6, "echo": True, "logprobs": 0, "return_token_ids": True}
     choice = local.complete(ids if as_ids else text, truncate_prompt_tokens=keep, **fields)
-    assert choice["prompt_token_ids"] == ids[-kept:]
+    ids = ids[-kept:] if as_ids else ids[:1] + ids[1 - kept :]
+    assert choice["prompt_token_ids"] == ids
     values = choice["logprobs"]["token_logprobs"]
-    assert_close(values[1:kept], token_logprobs(tiny_folder, ids[-kept:]))
+    assert_close(values[1:kept], token_logprobs(tiny_folder, ids))
 
 
 @pytest.mark.parametrize(
@@ -131,3 +133,54 @@ def test_truncation_keeps_the_end(local, tiny_folder, tokenizer, as_ids, keep, k
 )
 def test_refusals_name_the_field(local, fields):
     assert local.refusal("/v1/completions", prompt=PROMPT, **fields)["param"] == next(iter(fields))
+
+
+@pytest.mark.parametrize(
+    ("side", "kept"), [("right", [11, 12]), ("left", [14, 15]), (None, [14, 15])]
+)
+def test_truncation_side(local, side, kept):
+    fields = {"truncate_prompt_tokens": 2, "truncation_side": side, "return_token_ids": True}
+    assert local.complete([11, 12, 13, 14, 15], max_tokens=1, **fields)["prompt_token_ids"] == kept
+
+
+def test_truncated_text_keeps_its_start_token(local, tokenizer):
+    fields = {"truncate_prompt_tokens": 3, "return_token_ids": True, "echo": True, "logprobs": 0}
+    choice = local.complete("Snow is white", max_tokens=0, **fields)
+    assert tokenizer.convert_ids_to_tokens(choice["prompt_token_ids"]) == ["<s>", "▁is", "▁white"]
+
+
+def test_absent_prompt_logprobs_are_null_unless_strict(local, tiny_folder):
+    def replies(api):
+        chat = api.post("/v1/chat/completions", messages=MESSAGES, max_tokens=1)
+        return [chat, api.complete("yes", max_tokens=1)]
+
+    assert [reply["prompt_logprobs"] for reply in replies(local)] == [None, None]
+    with local_server(tiny_folder, strict_openai=True) as strict:
+        assert not any("prompt_logprobs" in reply for reply in replies(strict))
+
+
+@pytest.mark.parametrize(
+    ("path", "asked"),
+    [("/v1/completions", {"prompt": "yes"}), ("/v1/chat/completions", {"messages": MESSAGES})],
+)
+def test_continuous_usage(local, path, asked):
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    chunks = local.chunks(path, max_tokens=9, ignore_eos=True, stream_options=options, **asked)
+    counts = [chunk["usage"]["completion_tokens"] for chunk in chunks]
+    assert (counts, counts[-2:]) == (sorted(counts), [9, 9])
+    assert len({chunk["usage"]["prompt_tokens"] for chunk in chunks}) == 1
+
+
+def test_a_list_of_named_ids_for_each_position(local, tiny_folder):
+    ids, lists = [1, 300, 301], [[], [5, 12], [13]]
+    rows, fields = distributions(tiny_folder, ids), {"logprob_token_ids": lists, "max_tokens": 0}
+    positions = local.complete(ids, prompt_logprobs=0, **fields)["prompt_logprobs"]
+    fields |= {"echo": True, "logprobs": 0, "return_tokens_as_token_ids": True}
+    echoed = local.complete(ids, **fields)["logprobs"]["top_logprobs"]
+    for at in (1, 2):
+        expected = [ids[at], *lists[at]]
+        assert list(positions[at]) == list(map(str, expected))
+        assert list(echoed[at]) == [f"token_id:{token}" for token in expected]
+        assert_close([own["logprob"] for own in positions[at].values()], rows[at - 1, expected])
+        assert_close(list(echoed[at].values()), rows[at - 1, expected])
+    assert "3 lists" in local.refusal("/v1/completions", prompt=ids[:2], **fields)["message"]

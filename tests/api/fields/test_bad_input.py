@@ -37,7 +37,7 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
                 *[("prompt", bad, "prompt") for bad in ([], [[]], [1, "a"], [True], [1.5], {}, 7)],
                 *[("prompt", [bad], "511") for bad in (-1, 512)],
                 ("prompt", [2**63], "token id"),
-                ("prompt", [5] * 257, "257 tokens, but the model's context window is 256"),
+                ("prompt", [5] * 257, "257 tokens. This model's maximum context length is 256"),
                 ("prompt", [5] * 256, "no room"),
                 ("prompt", ["a"] * 2049, "2048"),
                 ("max_tokens", -1, "0"),

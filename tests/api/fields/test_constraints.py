@@ -3,8 +3,11 @@
 import json
 import re
 import threading
+from pathlib import Path
+from typing import Literal
 
 import pytest
+from pydantic import UUID4, BaseModel, Field
 
 from tests.support.oracle import assert_close, token_logprobs
 from workers.engine.grammar.schema import close_objects
@@ -146,3 +149,42 @@ def test_other_requests_run_while_a_grammar_compiles(local, monkeypatch):
     may_finish.set()
     waiting.join()
     assert texts == ["7"]
+
+
+def test_a_schema_beside_json_object_holds(local):
+    legs = {"type": "integer", "minimum": 0, "maximum": 8}
+    schema = {"type": "object", "properties": {"legs": legs}, "required": ["legs"]}
+    choice = local.chat("yes", seed=0, response_format={"type": "json_object", "schema": schema})
+    assert json.loads(choice["message"]["content"])["legs"] in range(9)
+
+
+def test_a_stop_token_waits_until_the_grammar_may_end(local):
+    [seven] = local.workers.text.info.vocabulary.ids_by_piece[b"7"]
+    fields = {"stop_token_ids": [seven], "logit_bias": {seven: 100}, "seed": 0}
+    choice = local.complete("yes", structured_outputs={"regex": "[0-9]{3}[0-9]?"}, **fields)
+    assert re.fullmatch("[0-689]{3}", choice["text"])
+    assert choice["stop_reason"] == seven
+
+
+def test_a_grammar_may_end_with_a_stop_token_and_allows_no_other(local):
+    ids = local.workers.text.info.vocabulary.ids_by_piece
+    fields = {"stop_token_ids": list(ids[b"7"]), "logit_bias": {ids[b"7"][0]: 100}, "seed": 0}
+    choice = local.complete("yes", structured_outputs={"regex": "[0-6]{2}7"}, **fields)
+    assert (len(choice["text"]), choice["stop_reason"]) == (2, ids[b"7"][0])
+    choice = local.complete("yes", structured_outputs={"regex": "[0-6]+"}, **fields)
+    assert choice["stop_reason"] is None
+
+
+def test_pydantic_s_schemas_are_served_and_what_is_not_enforced_is_named(local):
+    class Ring(BaseModel):
+        id: UUID4
+        colours: set[Literal["red", "blue"]] = Field(max_length=2)
+        photo: Path = Field(json_schema_extra={"maxLength": 3})
+
+    schema = {"type": "json_schema", "json_schema": {"schema": Ring.model_json_schema()}}
+    response = local.send(
+        "/v1/completions", prompt="", seed=0, max_tokens=250, response_format=schema
+    )
+    assert Ring.model_validate_json(response.json()["choices"][0]["text"]).id.version == 4
+    ignored = response.headers["x-ignored-fields"].split(", ")
+    assert [name.rpartition(".")[2] for name in ignored] == ["format", "uniqueItems"]

@@ -61,7 +61,10 @@ def spying(owner, name):
 def test_the_input_is_sent_and_tokenised_once_for_all_questions(wide):
     def cost(text):
         service = wide.workers.text
-        with spying(service, "join") as joins, spying(service._encoder, "_byte_offsets") as texts:
+        with (
+            spying(service, "join") as joins,
+            spying(service._escaped_encoder, "_byte_offsets") as texts,
+        ):
             wide.post(DECISIONS, input=text, questions=predicates(30))
         return sum(len(pickle.dumps(sent)) for sent, _ in joins), sum(len(t) for t, _ in texts)
 
@@ -72,14 +75,14 @@ def test_the_input_is_sent_and_tokenised_once_for_all_questions(wide):
 
 @pytest.mark.parametrize("template", [TRIMMING_TEMPLATE, REPEATING_TEMPLATE, None])
 @pytest.mark.parametrize("role", ["user", "system"])
-def test_each_context_is_that_of_its_whole_prompt(wide, wide_folder, monkeypatch, template, role):
-    service, tokenizer = wide.workers.text, hf_tokenizer(wide_folder)
-    monkeypatch.setattr(service._template, "source", template)
-    monkeypatch.setitem(vars(service.info), "chat_template", template)
+def test_each_context_is_that_of_its_whole_prompt(tmp_path, template, role):
+    tokenizer = hf_tokenizer(save_tiny_model(tmp_path, max_position_embeddings=4096))
+    path = tmp_path / "chat_template.jinja"
+    path.write_text(template) if template else path.unlink()
     text, instructions = f" {INPUT[:900]} \n", ["Is it?", "  Is it so? ", ""]
     questions = [{"type": "predicate", "instructions": asked} for asked in instructions]
-    with spying(wide.workers, "run") as jobs:
-        wide.post(DECISIONS, input=[{"role": role, "content": text}], questions=questions)
+    with local_server(str(tmp_path)) as api, spying(api.workers, "run") as jobs:
+        api.post(DECISIONS, input=[{"role": role, "content": text}], questions=questions)
     [(job, _)] = jobs
     for asked, question in zip(instructions, job.questions, strict=True):
         wording = f"{asked}\n{OPTIONS}"
@@ -92,7 +95,8 @@ def test_each_context_is_that_of_its_whole_prompt(wide, wide_folder, monkeypatch
             prompt = tokenizer.apply_chat_template(
                 messages, chat_template=template, add_generation_prompt=True, tokenize=False
             )
-            expected = tokenizer.encode(f"{prompt}Yes</s>", add_special_tokens=False)
+            answer = " Yes" if template == TRIMMING_TEMPLATE else "Yes"  # as each writes its turns
+            expected = tokenizer.encode(f"{prompt}{answer}</s>", add_special_tokens=False)
         assert [*question.context, *question.choices[0]] == expected
 
 

@@ -93,7 +93,7 @@ def test_choices_classify_each_row(score, write, tiny_folder):
     outcome = score(write("rows.csv", rows), "--template", template, "--choices", " Yes", " No")
     first, too_long, last = outcome.results
     assert (outcome.status, too_long["line"]) == (1, 3)
-    assert "context window is 256" in too_long["error"]
+    assert "context length is 256" in too_long["error"]
     for result, prompt in ((first, "1. Is the kettle on?"), (last, "3. Snow is white")):
         context = len(ids_of(tiny_folder, f"{prompt}\nAnswer:"))
         wholes = [ids_of(tiny_folder, f"{prompt}\nAnswer: {word}") for word in ("Yes", "No")]

@@ -12,11 +12,13 @@ from tests.support.attention import attention_error, segment
 from tests.support.bench import Bench, assert_reports_match, job
 from tests.support.drawing import settings_of
 from tests.support.fake_gpu import fake_capture, fake_gpu, only
-from tests.support.families import WINDOW, family_model
+from tests.support.families import PACKED, WINDOW
+from tests.support.models import tiny_model
 from workers.engine.kernels.cuda import attention
 from workers.engine.kernels.interface import AttentionRule
 from workers.engine.kernels.reference.draw import probabilities
 from workers.engine.kernels.reference.transfer import SharedMemory
+from workers.engine.pools import Pools
 from workers.engine.runners import graphs
 from workers.engine.startup.hardware import find_hardware
 from workers.engine.startup.parts import with_parts
@@ -75,6 +77,10 @@ def test_a_window_that_hides_whole_key_tiles_from_a_row():
     assert_matches([segment(200, (0, 200))], (1, 1, 64, 64), AttentionRule(0.1, 4), torch.float16)
 
 
+def test_a_latent_s_width(segments):
+    assert_matches(segments[1:4], (16, 1, 576, 576), AttentionRule(0.04), torch.float16)
+
+
 def test_values_narrower_than_keys(segments):
     assert_matches(segments, (2, 2, 96, 64), AttentionRule(0.1))
 
@@ -84,6 +90,13 @@ def test_values_narrower_than_keys(segments):
 def test_split_keys(new, window, dtype):
     segments = [segment(new, (0, 197)), *DECODING[1:]]
     assert_matches(segments, (2, 1, 48, 24), AttentionRule(0.2, window, 9.0), dtype, TUNED)
+
+
+@pytest.mark.parametrize("backend", [UNSPLIT, TUNED], ids=["whole", "split"])
+@pytest.mark.parametrize("window", [None, 4])
+def test_sinks(segments, window, backend):
+    rule = AttentionRule(0.2, window)
+    assert attention_error(backend, segments[1:], (4, 2, 16, 16), rule, has_sinks=True) <= 2e-5
 
 
 @pytest.mark.parametrize("size", [5, 515, 9000, *[128_256, 262_144] * ON_GPU])
@@ -148,6 +161,19 @@ def few_buckets(monkeypatch):
         monkeypatch.setattr(attention.SplitKeyAttention, "splits", ((4, 2),))
 
 
+def family_model(name):
+    """The interpreter's time goes with the layers and the key-value heads."""
+    kind, settings = PACKED[name]
+    layers = 1 if name == "llama" else 2
+    return tiny_model(kind, **settings | {"num_key_value_heads": 1, "num_hidden_layers": layers})
+
+
+def with_graphs(capture):
+    """Without attention's own check, which the model on all parts has passed."""
+    hardware = only(fake_gpu(DEVICE, capture), "attention", "graphs")
+    return replace(hardware, parts=tuple(replace(part, check=None) for part in hardware.parts))
+
+
 def assert_serves(runner, name):
     """Steps that are replayed, padded and too large for a graph; scoring beside decoding."""
     prompt, bench = list(range(300, 340)), Bench(runner, step_tokens=30)
@@ -178,7 +204,7 @@ def test_a_step_is_replayed_whenever_it_fits_a_bucket(few_buckets):
         replay = fake_capture(work)
         return lambda: replays.append(1) or replay()
 
-    hardware = only(fake_gpu(DEVICE, counting), "attention", "graphs")
+    hardware = with_graphs(counting)
     bench = Bench(build_runner(family_model("llama").to(DEVICE), WINDOW, hardware), step_tokens=20)
     replays.clear()
     mixed = job(list(range(30)), [7, 8], [9] * 9, max_tokens=3, top_k=1)
@@ -191,7 +217,7 @@ def test_a_graph_that_ignores_its_inputs_is_left_out(few_buckets):
         result = work()
         return lambda: result
 
-    hardware = only(fake_gpu(DEVICE, frozen), "attention", "graphs")
+    hardware = with_graphs(frozen)
     runner = build_runner(family_model("llama").to(DEVICE), WINDOW, hardware)
     assert "(attention); graphs failed: the graph for" in runner.reason
     assert_serves(runner, "llama")
@@ -205,8 +231,8 @@ def test_graphs_that_do_not_fit_beside_the_real_pool_are_left_out(few_buckets):
             raise torch.OutOfMemoryError("full")
         return fake_capture(work)
 
-    hardware = only(fake_gpu(DEVICE, capture), "attention", "graphs")
+    hardware = with_graphs(capture)
     runner, is_full = build_runner(family_model("llama").to(DEVICE), WINDOW, hardware), True
-    allocate(runner, 512, 64)
+    allocate(runner, Pools(512, 64, WINDOW))
     assert runner.reason.endswith("(attention); graphs failed: OutOfMemoryError: full")
     assert_serves(runner, "llama")

@@ -18,6 +18,8 @@ from tests.support.drawing import NeverTwice, settings_of
 from tests.support.fake_gpu import fake_gpu, staged
 from tests.support.families import PACKED, WINDOW, family_model
 from workers.engine.kernels.interface import AttentionRule, Layer
+from workers.engine.pools import Pools
+from workers.engine.runners.latent import latent_of
 from workers.engine.runners.packed import PackedRunner
 from workers.engine.scheduling.scheduler import Limits
 from workers.engine.startup.kernel_checks import attend
@@ -94,6 +96,7 @@ def compiled(kernel, arguments, capability):
         (torch.bfloat16, 128, AttentionRule(1)),
         (torch.float16, 256, AttentionRule(1, 4096, 50.0)),
         (torch.bfloat16, 512, AttentionRule(1, 512)),
+        (torch.bfloat16, 576, AttentionRule(1)),  # DeepSeek's latent
         (torch.float32, 80, AttentionRule(1, 512)),
         (torch.float32, 256, AttentionRule(1, 512)),
     ],
@@ -103,7 +106,8 @@ def test_every_tile_compiles_ahead_of_time(launches, on_meta, capability, dtype,
     pool = torch.empty(400, 8, dim, dtype=dtype, device="meta")
     for new in (1, 100):  # small tiles with split keys, and large tiles
         query, key = pool.new_empty(new, 32, dim), pool[:new]
-        layer = Layer(pool, pool, 32, rule)
+        sinks = torch.empty(32, device="meta") if dim == 64 else None  # as in gpt-oss
+        layer = Layer(pool, pool, 32, rule, sinks)
         attend(on_meta, on_meta.attention, layer, [segment(new, (0, 200))], query, key, key)
     names = [kernel.__name__ for kernel, _ in launches]
     assert names == ["write", "attend", "merge", "write", "attend"]
@@ -152,11 +156,16 @@ def launch_on_meta(name, backend):
     model = family_model(name).bfloat16()
     runner = PackedRunner(model, WINDOW, fake_gpu().backend)
     model.to("meta")
+    for latent in filter(None, map(latent_of, model.modules())):
+        latent._to_latent, latent._to_value = (
+            latent._to_latent.to("meta"),
+            latent._to_value.to("meta"),
+        )
     runner.layers = [
         replace(x, keys=x.keys.to("meta"), values=x.values.to("meta")) for x in runner.layers
     ]
     runner._hidden, runner.backend = runner._hidden.to("meta"), backend
-    runner.allocate(8, 8)
+    runner.allocate(Pools(8, 8, WINDOW))
     runner.use(replace(backend, transfer=Unfetched(backend.transfer)))
     bench = Bench(runner)
     everything = Views(30, True, True, True, 0.9, 40, tuple(range(40)), (3, 4))

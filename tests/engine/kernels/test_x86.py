@@ -91,7 +91,8 @@ def test_exp_is_as_good_as_float32():
     ("heads", "kv_heads", "dim", "value_dim"),
     [(2, 2, 64, 64), (9, 3, 80, 80), (35, 1, 6, 4), (2, 1, 256, 128), (2, 2, 6, 6)],
 )
-def test_attention_matches_float64(heads, kv_heads, dim, value_dim, window):
+@pytest.mark.parametrize("has_sinks", [False, True])
+def test_attention_matches_float64(heads, kv_heads, dim, value_dim, window, has_sinks):
     segments = [
         segment(150, (0, 200)),
         segment(3, (0, 127), (200, 203)),
@@ -100,7 +101,8 @@ def test_attention_matches_float64(heads, kv_heads, dim, value_dim, window):
         segment(1, (240, 241)),
     ]
     rule = AttentionRule(2 * dim**-0.5, window)
-    assert attention_error(NATIVE, segments, (heads, kv_heads, dim, value_dim), rule) <= 2e-5
+    shape = heads, kv_heads, dim, value_dim
+    assert attention_error(NATIVE, segments, shape, rule, has_sinks=has_sinks) <= 2e-5
 
 
 @pytest.mark.parametrize("size", [5, 640, 50_257])

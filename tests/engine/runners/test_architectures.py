@@ -8,9 +8,20 @@ import torch
 from transformers import AutoModelForCausalLM, Gemma3Config
 
 from tests.support.bench import Bench, assert_reports_match, cpu_runner, distinct_prefixes, job
-from tests.support.families import GEMMA, PACKED, PLAIN, WINDOW, family_model, long_rope
+from tests.support.families import (
+    GEMMA,
+    PACKED,
+    PLAIN,
+    RECURRENT,
+    WINDOW,
+    family_model,
+    long_rope,
+)
 from tests.support.models import tiny_model
 from tests.support.oracle import assert_scores_match, distributions
+from workers.engine.pools import Pools
+from workers.engine.runners.plain import PlainRunner
+from workers.engine.startup.hardware import cpu
 from workers.messages.jobs import ChoicesJob, Question, Sampling
 
 TRUNK, OTHER = np.random.default_rng(1).integers(3, 500, (2, 45)).tolist()
@@ -23,7 +34,8 @@ def assert_matches_eager(model):
     bench = Bench(runner, step_tokens=7)
     echo = job(*PROMPTS, top_k=3)
     assert_reports_match(bench.run(echo), echo, model)
-    assert bench.stats.computed_tokens == distinct_prefixes(PROMPTS)
+    if runner.kind == "packed":
+        assert bench.stats.computed_tokens == distinct_prefixes(PROMPTS)
     sampled = job(
         TRUNK[:28],
         TRUNK[:40] + OTHER[:2],
@@ -45,7 +57,7 @@ def count_tokens(model):
     return lengths
 
 
-@pytest.mark.parametrize("name", PACKED)
+@pytest.mark.parametrize("name", PACKED | RECURRENT)
 def test_packed_families(name):
     runner = assert_matches_eager(family_model(name))
     assert runner.kind == "packed", runner.reason
@@ -88,13 +100,37 @@ def test_a_missing_transform_would_show(name, change):
     assert np.abs(without - distributions(family_model(name), TRUNK)).max() > 0.05
 
 
-@pytest.mark.parametrize("name", ["bloom", "falcon", "mamba", "lfm2"])
+@pytest.mark.parametrize("name", ["bloom", "falcon"])
 def test_plain_generation_computes_each_token_once(name):
     model = family_model(name)
     bench = Bench(cpu_runner(model, WINDOW))
     lengths = count_tokens(model)
     bench.run(job(TRUNK[:10], OTHER[:7], max_tokens=20))
     assert sorted(lengths) == [1] * 38 + [7, 10]
+
+
+def test_the_plain_runner_counts_what_it_computes_again():
+    model = family_model("bloom")
+    bench = Bench(cpu_runner(model, WINDOW))
+    lengths = count_tokens(model)
+    bench.run(job(TRUNK, top_k=1))
+    assert [report.computed for report in bench.run(job(TRUNK, top_k=1))] == [0]
+    assert [report.computed for report in bench.run(job(TRUNK + OTHER[:5]))] == [50]
+    assert [report.computed for report in bench.run(job(TRUNK[:20], max_tokens=3))] == [20]
+    assert bench.stats.computed_tokens == sum(lengths)
+
+
+def test_latent_attention_is_cached_once_for_all_heads():
+    runner = cpu_runner(family_model("deepseek_v2"), WINDOW)
+    assert runner.costs.slot == 4 * (32 + 2 * (12 + 4))  # the hidden state, and two layers
+
+
+def test_sinks_would_show():
+    model = family_model("gpt_oss")
+    expected = distributions(model, TRUNK)
+    for layer in model.model.layers:
+        layer.self_attn.sinks.data.fill_(-1e4)
+    assert np.abs(distributions(model, TRUNK) - expected).max() > 0.05
 
 
 def test_plain_caches_keep_to_the_pool_and_survive_eviction():
@@ -121,19 +157,24 @@ class TestLongRope:
         assert runner.kind == "packed"
         assert_reports_match(Bench(runner).run(echo), echo, model)
 
-    def test_prompts_on_both_sides_share_nothing(self, model):
+    def test_prompts_share_on_each_side(self, model):
         runner = cpu_runner(copy.deepcopy(model), WINDOW)
-        assert (runner.kind, runner.reason) == (
-            "plain",
-            "its RoPE changes for sequences of more than 30 tokens",
-        )
+        assert runner.kind == "packed", runner.reason
         short, long = distributions(model, TRUNK[:30]), distributions(model, TRUNK)
         assert np.abs(short - long[:30]).max() > 0.05
-        bench, echo = Bench(runner, step_tokens=7), job(TRUNK, TRUNK[:30], TRUNK[:31], top_k=2)
+        echo = job(TRUNK, TRUNK[:30], TRUNK[:31], TRUNK[:9], TRUNK + OTHER[:5], top_k=2)
+        bench = Bench(runner, step_tokens=7)
         for _ in range(2):
             assert_reports_match(bench.run(echo), echo, model)
+        assert bench.stats.computed_tokens == 30 + 50
 
-    @pytest.mark.parametrize("slots", [512, 64], ids=["roomy", "pausing"])
+    def test_the_plain_runner_shares_nothing(self, model):
+        runner = PlainRunner(copy.deepcopy(model), WINDOW, cpu(native=False).backend)
+        runner.allocate(Pools(8, 8, WINDOW))
+        echo = job(TRUNK, TRUNK[:30], TRUNK[:31], top_k=2)
+        assert_reports_match(Bench(runner).run(echo), echo, model)
+
+    @pytest.mark.parametrize("slots", [512, 56], ids=["roomy", "pausing"])
     def test_generation_across_the_switch(self, model, slots):
         bench = Bench(cpu_runner(copy.deepcopy(model), WINDOW), slots=slots)
         prompts = [TRUNK[:26], OTHER[:28]]
@@ -143,7 +184,7 @@ class TestLongRope:
             rows = [distributions(model, ids[:end])[-1] for end in range(len(prompt), len(ids))]
             assert_scores_match(report.generated, np.array(rows))
             assert_scores_match(report.scored, distributions(model, prompt)[:-1])
-        assert (bench.stats.pauses > 0) == (slots == 64)
+        assert (bench.stats.pauses > 0) == (slots == 56)
 
     def test_a_choice_is_scored_in_one_pass_with_its_context(self, model):
         choices = [OTHER[:2], OTHER[:3]]
@@ -153,10 +194,10 @@ class TestLongRope:
             assert_scores_match(report.scored, distributions(model, TRUNK[:28] + choice)[27:-1])
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma2", "bloom", "mamba"])
+@pytest.mark.parametrize("name", ["llama", "gemma2", "bloom", "mamba", "qwen3_5", "gpt_oss"])
 def test_half_precision_logits_are_not_rounded_to_it(name):
     runner = cpu_runner(family_model(name).bfloat16(), WINDOW)
-    assert runner.kind == ("packed" if name in PACKED else "plain")
+    assert runner.kind == ("plain" if name in PLAIN else "packed")
     with torch.inference_mode():
         logits = runner.logits(torch.arange(8))  # the start-up comparison filled these slots
     assert (logits != logits.bfloat16().float()).float().mean() > 0.9

@@ -22,7 +22,8 @@ def test_each_layer_is_one_graph_for_any_number_of_tokens(name):
     hardware = only(fake_gpu(compiler=compiler), "joined-projections", "compiled-layers")
     runner = build_runner(family_model(name), WINDOW, hardware)
     assert runner.reason.endswith("(joined-projections, compiled-layers)")
-    assert 1 <= len(compilations) <= len({layer.rule for layer in runner.layers})
+    dense_and_sparse = 2 if name.startswith("deepseek") else 1
+    assert 1 <= len(compilations) <= dense_and_sparse * len({x.rule for x in runner.layers})
     compilations.clear()
     bench, echo = Bench(runner, step_tokens=32), job(range(3, 60), [4, 5, 6], max_tokens=3, top_k=2)
     calls.clear()

@@ -12,7 +12,7 @@ from tests.support.local import local_server
 from tests.support.models import save_tiny_model, sentencepiece_tokenizer, tiny_model
 from tests.support.oracle import assert_close, token_logprobs
 from workers.engine.runners.runner import UnsupportedModelError
-from workers.engine.startup import hardware, resources
+from workers.engine.startup import hardware
 from workers.engine.startup.loading import load_engine
 from workers.messages.errors import StartupError
 from workers.messages.options import ModelOptions
@@ -127,11 +127,3 @@ def assert_serves(api, model, runner):
     [choice] = api.http.post("/v1/completions", json=body).json()["choices"]
     assert_close(choice["logprobs"]["token_logprobs"][1:], token_logprobs(model, PROMPT))
     return card
-
-
-@pytest.mark.parametrize(("share", "unused", "slots"), [(1, 70, 70), (0.5, 70, 30), (0.5, 20, 20)])
-def test_a_gpu_pool_keeps_to_its_share_and_to_what_is_unused(monkeypatch, share, unused, slots):
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (unused << 30, 80 << 30))
-    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 10 << 30)
-    options = ModelOptions(gpu_share=share, memory_fraction=0.5)
-    assert resources.slot_count(options, resources.DEVICE_MEMORY, 1 << 19, 64) == slots * 1024

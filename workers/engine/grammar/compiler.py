@@ -8,11 +8,11 @@ from collections import OrderedDict
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-import llguidance.hf
-from llguidance import LLMatcher, LLParserLimits
+from llguidance import LLMatcher, LLParserLimits, regex_to_lark
 
 from workers.engine.grammar import trial as grammar_trial
-from workers.engine.grammar.schema import check_literals, close_objects
+from workers.engine.grammar.schema import check_literals, close_objects, enforceable
+from workers.engine.grammar.tokens import grammar_tokenizer
 from workers.messages.errors import RequestError
 from workers.messages.jobs import Grammar
 from workers.text.vocabulary import Vocabulary
@@ -58,9 +58,7 @@ class GrammarCompiler:
         self._unusable = "it has no end-of-text token"
         if vocabulary.eos_ids:
             try:
-                self._tokenizer = llguidance.hf.from_tokenizer(
-                    tokenizer, max(len(vocabulary), len(tokenizer)), sorted(vocabulary.eos_ids)
-                )
+                self._tokenizer = grammar_tokenizer(tokenizer, vocabulary)
             except ValueError as error:  # such a model can still serve everything else
                 self._unusable = str(error)
 
@@ -114,13 +112,24 @@ class GrammarCompiler:
 def _to_llguidance(grammar: Grammar) -> str:
     if grammar.kind == "json":
         check_literals(grammar.source)
-        return LLMatcher.grammar_from_json_schema(
-            close_objects(grammar.source), defaults={"whitespace_pattern": _JSON_WHITESPACE}
+        schema = LLMatcher.grammar_from_json_schema(
+            close_objects(enforceable(grammar.source)),
+            defaults={"whitespace_pattern": _JSON_WHITESPACE},
         )
+        if not grammar.after_space:
+            return schema
+        [body] = json.loads(schema)["grammars"]
+        spaced = [{"lark_grammar": 'start: " "? @body'}, body | {"name": "body"}]
+        return json.dumps({"grammars": spaced})
     if grammar.kind == "regex":
-        return LLMatcher.grammar_from_regex(grammar.source)
-    literals = (json.dumps(choice, ensure_ascii=False) for choice in json.loads(grammar.source))
-    return LLMatcher.grammar_from_lark("start: CHOICE\nCHOICE: " + " | ".join(literals))
+        if not grammar.after_space:
+            return LLMatcher.grammar_from_regex(grammar.source)
+        text = f"/{regex_to_lark(grammar.source, '')}/"
+    else:
+        text = " | ".join(json.dumps(own, ensure_ascii=False) for own in json.loads(grammar.source))
+    # The reply loses its first space, so a text that begins with one needs the template's too.
+    start = '" " TEXT | (TEXT & ~/ (?s:.*)/)' if grammar.after_space else "TEXT"
+    return LLMatcher.grammar_from_lark(f"start: REPLY\nREPLY: {start}\nTEXT: {text}")
 
 
 def _invalid(grammar: Grammar, reason: str) -> RequestError:

@@ -11,6 +11,8 @@ from typing import Any
 
 import orjson
 
+from workers.text.schema_gaps import make_enforceable
+
 # With one of these anywhere, closing an object could make a schema unsatisfiable, or looser.
 _ENTANGLING = frozenset(
     {"allOf", "oneOf", "not", "if", "dependentSchemas", "dependentRequired", "patternProperties"}
@@ -45,6 +47,15 @@ def close_objects(source: str) -> str:
             schema["additionalProperties"] = False
     try:
         return json.dumps(root, ensure_ascii=False, separators=(",", ":"))
+    except RecursionError:
+        return source
+
+
+def enforceable(source: str) -> str:
+    """Without the keywords that llguidance would refuse. The ingress has named them."""
+    root = _parse(source)
+    try:
+        return json.dumps(root, ensure_ascii=False) if make_enforceable(root) else source
     except RecursionError:
         return source
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from workers.engine.batch import Batch, Picks
 from workers.engine.head import sampler
-from workers.engine.head.views import Columns, raw_views, sampled_views
+from workers.engine.head.views import Columns, listed_views, raw_views, sampled_views
 from workers.engine.kernels.distributions import Distributions
 from workers.engine.runners.runner import Runner
 
@@ -78,7 +78,10 @@ class Head:
         if picks.rows is not None and self._backend.overlaps:
             self._runner.table.last_drawn.index_copy_(0, own, tokens)
         if picks.views is not None:
-            return raw_views(distributions.rows(places), tokens, picks.views, self._upload) | extra
+            rows = distributions.rows(places)
+            if picks.listed is not None:
+                extra |= listed_views(rows, self._upload([picks.listed[part]])[0], picks.views)
+            return raw_views(rows, tokens, picks.views, self._upload) | extra
         logprobs = distributions.normalise(distributions.logits[places, tokens][:, None], places)
         return {"ids": tokens, "logprobs": logprobs[:, 0]} | extra
 

@@ -42,6 +42,12 @@ def raw_views(rows: Distributions, tokens: Tensor, views: Views, upload: Upload)
     return columns
 
 
+def listed_views(rows: Distributions, ids: Tensor, views: Views) -> Columns:
+    """`ids` are [rows, listed], where -1 pads."""
+    columns = {"listed_ids": ids, "listed_logprobs": rows.logprobs(ids.clamp(min=0))}
+    return columns | {"listed_ranks": rows.ranks(ids.clamp(min=0))} if views.ranks else columns
+
+
 def sampled_views(probs: Tensor, tokens: Tensor, views: Views, upload: Upload) -> Columns:
     """Views of the distribution [rows, vocabulary] that the tokens were drawn from."""
     drawn_probs, drawn_ids = best_tokens(probs, max(views.top_k, 1))

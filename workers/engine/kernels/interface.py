@@ -40,9 +40,10 @@ class Layer:
     """One call of attention. Some models make two in a decoder layer."""
 
     keys: Tensor  # [slots, kv heads, dim]
-    values: Tensor  # [slots, kv heads, value dim]
+    values: Tensor  # [slots, kv heads, value dim]; in latent attention, `keys` itself
     heads: int
     rule: AttentionRule
+    sinks: Tensor | None = None  # float32 [heads]: one more logit in each softmax, with no value
 
     @property
     def group(self) -> int:

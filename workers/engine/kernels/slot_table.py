@@ -11,8 +11,12 @@ from workers.messages.jobs import Ids
 
 
 class SlotTable:
-    def __init__(self, capacity: int, rows: int, window: int, device: torch.device) -> None:
-        self.rows, self.window = rows, window
+    def __init__(
+        self, capacity: int, rows: int, window: int, device: torch.device, span: int | None = None
+    ) -> None:
+        """With a `span`, only that many positions up to a new token's own hold valid slots."""
+        self.capacity, self.rows, self.window = capacity, rows, window
+        self._span = span or window
         # Padding writes to one more row, and one more slot.
         self.slots = torch.zeros((rows + 1, window), dtype=torch.int32, device=device)
         self.tokens = torch.zeros(capacity + 1, dtype=torch.int64, device=device)  # by slot
@@ -38,8 +42,9 @@ class SlotTable:
         return tokens
 
     def segments(self, feed: Feed) -> list[Segment]:
-        spans = zip(feed.rows.tolist(), feed.starts.tolist(), feed.counts.tolist(), strict=True)
+        firsts = np.maximum(feed.starts + 1 - self._span, 0)
+        columns = np.array([feed.rows, firsts, feed.starts, feed.counts]).T.tolist()
         return [
-            Segment(self.on_host[row, : start + count].astype(np.int64), start)
-            for row, start, count in spans
+            Segment(self.on_host[row, first : start + count].astype(np.int64), start - first)
+            for row, first, start, count in columns
         ]

@@ -6,27 +6,33 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from workers.engine.runners.recurrence import mixers_of
 from workers.engine.runners.runner import UnsupportedModelError
 
 MaskRule = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # batch, head, query, key -> visible
 
 _ATTENTION_LAYERS = {"attention", "full_attention", "sliding_attention", "chunked_attention"}
+# The last two stand between recurrent layers in some families.
+_RECURRENT_LAYERS = {"linear_attention", "conv", "mamba", "hybrid", "mlp", "moe"}
 
 
 def packing_obstacle(model: Any, window: int) -> str | None:
     """Why unrelated sequences cannot share one row of this model's input, if they cannot."""
     config = model.config.get_text_config()
-    if (switch := rope_switch(config, window)) is not None:
-        return f"its RoPE changes for sequences of more than {switch} tokens"
     if getattr(config, "alibi", False):
         return "it uses ALiBi"
-    if others := sorted(set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS):
+    mixers = mixers_of(decoder := model.get_decoder())
+    known = _ATTENTION_LAYERS | (_RECURRENT_LAYERS if mixers else set())
+    kinds = set(getattr(config, "layer_types", None) or ())
+    if others := sorted(kinds - known):
         return f"it has {' and '.join(others)} layers"
-    if any(isinstance(module, nn.Conv1d) for module in model.get_decoder().modules()):
+    mixed = {module for mixer in mixers for module in mixer.modules()}
+    if any(isinstance(m, nn.Conv1d) and m not in mixed for m in decoder.modules()):
         return "it has convolutional layers"
     if (start := _query_scaling_start(config)) is not None:  # a packed row outgrows any window
         return f"it scales queries by their place in the input from {start} tokens on"
-    if not model._can_set_attn_implementation():
+    has_attention = not mixers or hasattr(config, "num_attention_heads")
+    if has_attention and not model._can_set_attn_implementation():
         return "it does not use transformers' attention interface"
     return None
 

@@ -37,7 +37,9 @@ def join_projections(model: nn.Module) -> None:
     for module in list(model.modules()):
         for names in _TOGETHER:
             found = (getattr(module, name, None) for name in names)
-            parts = [part for part in found if type(part) is nn.Linear]
+            parts = [
+                part for part in found if type(part) is nn.Linear and "forward" not in vars(part)
+            ]
             kinds = {(part.in_features, part.bias is None, part.weight.dtype) for part in parts}
             if len(parts) == len(names) and len(kinds) == 1:
                 product = _Product(parts)

@@ -3,9 +3,9 @@
 `forward` only launches: nothing in it reads a value from the device.
 """
 
+from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,40 +13,59 @@ import torch
 from torch import Tensor
 
 from workers.engine.batch import Feed
-from workers.engine.kernels.interface import Array, Attention, Backend, Graphs
+from workers.engine.kernels.interface import Array, Backend, Graphs, Layer
 from workers.engine.kernels.slot_table import SlotTable
-from workers.engine.runners import compiling, joining
-from workers.engine.runners.architecture import freeze_rope
+from workers.engine.pools import Costs, Pools, Traits
+from workers.engine.runners import compiling, joining, long_rope, recurrence
+from workers.engine.runners.architecture import freeze_rope, rope_switch
 from workers.engine.runners.graphs import bucket_for, buckets_within, sample_feed
 from workers.engine.runners.output_head import OutputHead, backbone_of
-from workers.engine.runners.packed_attention import adopt, attending
+from workers.engine.runners.packed_attention import Call, adopt, attending
 from workers.engine.runners.runner import GraphError, UnsupportedModelError
 
 _COMPILED_FOR = 96  # tokens; the code serves any number above 1
 
 
+@dataclass(frozen=True)
+class _Pass:
+    arrays: list[Array]
+    run: Callable[[list[Tensor]], Tensor]  # on those arrays, or for a graph on others like them
+
+
 class PackedRunner:
     kind = "packed"
     reason = "it matches eager transformers at start-up"
-    whole_prompts = False
-    shares_prefixes = True
+    repeated_tokens = 0
 
     @torch.inference_mode()
     def __init__(self, model: Any, window: int, backend: Backend) -> None:
         self.backend = backend
         self.dtype: torch.dtype = model.dtype
-        self._model, self._window = model, window
+        self._model = model
         self._backbone = backbone_of(model)
         self._head = OutputHead(model)
         self._graphs: Graphs | None = None
-        freeze_rope(model)
+        self._near_table: SlotTable | None = None
+        if (switch := rope_switch(model.config.get_text_config(), window)) is None:
+            freeze_rope(model)
+        else:
+            long_rope.tabulate(model, switch, window)
         self.layers, self._hidden = adopt(model, window)  # [slots, hidden]
+        self._recurrence = None
+        if recurrence.mixers_of(self._backbone):
+            self._recurrence = recurrence.Recurrence(self._backbone, self._hidden.to(self.dtype))
+        elif not self.layers:
+            raise UnsupportedModelError("it does not use transformers' attention interface")
+        # A sequence resumes by one kind of history only.
+        spans = [layer.rule.window or 0 for layer in self.layers if self._recurrence is None]
+        self.traits = Traits(rope_switch=switch, span=max(spans, default=0))
         self.vocab_size: int = self._head(self._hidden).shape[1]
 
     @property
-    def bytes_per_slot(self) -> int:
-        pools = [pool for layer in self.layers for pool in (layer.keys, layer.values)]
-        return sum(pool[0].nbytes for pool in [*pools, self._hidden])
+    def costs(self) -> Costs:
+        near = sum(_slot_bytes(layer) for layer in self.layers if self._slides(layer))
+        whole = self._hidden[0].nbytes + sum(map(_slot_bytes, self.layers))
+        return Costs(whole - near, near, self._recurrence.state_bytes if self._recurrence else 0)
 
     @torch.inference_mode()
     def use(self, backend: Backend) -> None:
@@ -58,66 +77,117 @@ class PackedRunner:
             joining.join_projections(self._backbone)
         if backend.compiler is not None:
             compiling.compile_layers(self._backbone, backend.compiler)
-            tokens = min(self.capacity, _COMPILED_FOR)
-            feed = sample_feed(tokens, self._window, self.table.rows, self.vocab_size, seed=0)
+            feed = self._sample(_COMPILED_FOR, self.pools.window, seed=0)
             with compiling.compiling_now():
-                self._run_directly(*self._prepare(feed, None))
+                self._run_directly(self._prepare(feed, None))
         self._record_graphs()
 
     @torch.inference_mode()
-    def allocate(self, capacity: int, rows: int) -> None:
-        def resized(pool: Tensor) -> Tensor:
+    def allocate(self, pools: Pools) -> None:
+        def resized(pool: Tensor, slots: int) -> Tensor:
             # Writing it now makes the kernel hand the pages over, which would otherwise slow steps.
-            return pool.new_zeros((capacity + 1, *pool.shape[1:]))  # the last slot takes padding
+            return pool.new_zeros((slots + 1, *pool.shape[1:]))  # the last slot takes padding
 
-        self._graphs, self.capacity = None, capacity
-        self.layers = [
-            replace(layer, keys=resized(layer.keys), values=resized(layer.values))
-            for layer in self.layers
-        ]
-        self._hidden = resized(self._hidden)
-        self.table = SlotTable(capacity, rows, self._window, self.backend.device)
+        def with_pools(layer: Layer) -> Layer:
+            slots = pools.near_slots if pools.near_slots and self._slides(layer) else pools.slots
+            keys = resized(layer.keys, slots)
+            values = keys if layer.values is layer.keys else resized(layer.values, slots)
+            return replace(layer, keys=keys, values=values)
+
+        self._graphs, self._near_table, self.pools = None, None, pools
+        self.layers = list(map(with_pools, self.layers))
+        self._hidden = resized(self._hidden, pools.slots)
+        shape = pools.rows, pools.window, self.backend.device
+        self.table = SlotTable(pools.slots, *shape)
+        if pools.near_slots:
+            self._near_table = SlotTable(pools.near_slots, *shape, self.traits.span)
+        if self._recurrence is not None:
+            self._recurrence.allocate(pools.states)
         try:
             self._record_graphs()  # they hold the pools' addresses
         except Exception as error:
             raise GraphError from error
 
     def forward(self, feed: Feed) -> Tensor | None:
-        self.table.catch_up(feed, self.backend.transfer.upload)
+        for table, own, _ in self._groups(feed):
+            table.catch_up(own, self.backend.transfer.upload)
         if not len(feed.tokens):
             return None
         padded = None if self._graphs is None else bucket_for(len(feed.tokens))
-        attention, arrays = self._prepare(feed, padded)
-        if self._graphs is not None and padded is not None and arrays in self._graphs:
-            return self._graphs.replay(arrays)
+        prepared = self._prepare(feed, padded)
+        if self._graphs is not None and padded is not None and prepared.arrays in self._graphs:
+            return self._graphs.replay(prepared.arrays)
         with self._as_compiled():
-            return self._run_directly(attention, arrays)
+            return self._run_directly(prepared)
 
     def logits(self, slots: Tensor) -> Tensor:
         return self._head(self._hidden.index_select(0, slots))
 
-    def _prepare(self, feed: Feed, padded: int | None) -> tuple[Attention, list[Array]]:
-        self.table.note(feed)
-        columns = [feed.tokens, feed.token_rows, feed.positions, feed.slots]
-        if padded is not None:
-            whole = np.array([0, self.table.rows, 0, self.capacity])[:, None].repeat(padded, axis=1)
-            whole[:, : len(feed.tokens)] = columns
-            columns = list(whole)
-        attention = self.backend.attention(feed, self.table, self.layers, padded)
-        return attention, [*columns, *attention.arrays]
+    def _slides(self, layer: Layer) -> bool:
+        return self.traits.span > 0 and layer.rule.window is not None
 
-    def _run_directly(self, attention: Attention, arrays: list[Array]) -> Tensor:
-        return self._run(attention, self.backend.transfer.upload(arrays))
+    def _groups(self, feed: Feed) -> list[tuple[SlotTable, Feed, list[Layer]]]:
+        """Layers that share a table of slots."""
+        if self._near_table is None:
+            return [(self.table, feed, self.layers)]
+        return [
+            (self.table, feed, [layer for layer in self.layers if not self._slides(layer)]),
+            (self._near_table, feed.near or feed, list(filter(self._slides, self.layers))),
+        ]
 
-    def _run(self, attention: Attention, inputs: list[Tensor]) -> Tensor:
-        tokens, rows, positions, slots = inputs[:4]
-        ids = self.table.append(tokens, rows, positions, slots)[None]
-        with attending(attention, self.layers, inputs[3:]):
-            output = self._backbone(input_ids=ids, position_ids=positions[None], use_cache=False)
-        hidden: Tensor = output.last_hidden_state[0]
+    def _prepare(self, feed: Feed, padded: int | None) -> _Pass:
+        """The arrays are the tokens, their rows and positions; for each group, their slots and
+        what its attention needs; the positions as the model is told them; the mixers' pieces."""
+
+        def column(values: Array, padding: int = 0) -> Array:
+            if padded is None:
+                return values
+            return np.concatenate([values, np.full(padded - len(values), padding)])
+
+        rows = column(feed.token_rows, self.table.rows)
+        arrays = [column(feed.tokens), rows, column(feed.positions)]
+        attended: dict[Layer, Any] = {}
+        tables = []
+        for table, own, layers in self._groups(feed):
+            table.note(own)
+            tables.append((table, first := len(arrays)))
+            arrays.append(column(own.slots, table.capacity))
+            if layers:
+                attention = self.backend.attention(own, table, layers, padded)
+                arrays += attention.arrays
+                attended |= dict.fromkeys(layers, (attention, slice(first, len(arrays))))
+        told = 2
+        if (switch := self.traits.rope_switch) is not None:
+            is_long = 0 if feed.is_long is None else feed.is_long.repeat(feed.counts)
+            told = len(arrays)
+            arrays.append(column(feed.positions + switch * is_long))
+        pieces = slice(len(arrays), None)
+        if self._recurrence is not None:
+            arrays += self._recurrence.arrays(feed)
+
+        def run(inputs: list[Tensor]) -> Tensor:
+            tokens, rows, positions = inputs[:3]
+            [ids, *_] = [table.append(tokens, rows, positions, inputs[at]) for table, at in tables]
+            calls = [(attended[x][0], x, inputs[attended[x][1]]) for x in self.layers]
+            with recurrence.running(inputs[pieces]):
+                return self._run(ids, inputs[told], inputs[3], calls)
+
+        return _Pass(arrays, run)
+
+    def _run_directly(self, prepared: _Pass) -> Tensor:
+        return prepared.run(self.backend.transfer.upload(prepared.arrays))
+
+    def _run(self, ids: Tensor, positions: Tensor, slots: Tensor, calls: list[Call]) -> Tensor:
+        inputs = {"input_ids": ids[None], "position_ids": positions[None]}
+        with attending(calls):
+            hidden: Tensor = self._backbone(**inputs, use_cache=False).last_hidden_state[0]
         self._hidden.index_copy_(0, slots, hidden)
         # A row's largest magnitude is NaN if any is. Padding holds garbage.
-        return ((hidden.abs().amax(-1) < torch.inf) | (slots == self.capacity)).all()
+        return ((hidden.abs().amax(-1) < torch.inf) | (slots == self.pools.slots)).all()
+
+    def _sample(self, tokens: int, longest: int, seed: int) -> Feed:
+        tokens = min(tokens, self.pools.near_slots or self.pools.slots)
+        return sample_feed(tokens, longest, self.pools.rows, self.vocab_size, seed)
 
     def _as_compiled(self) -> Any:
         return nullcontext() if self.backend.compiler is None else compiling.never_compiling()
@@ -128,22 +198,25 @@ class PackedRunner:
             return
         graphs = self.backend.graphs()
         with self._as_compiled():
-            for bucket in buckets_within(self.capacity):
-                for longest in (min(bucket, self._window), 1):  # prompts, then decoding
-                    shape = min(bucket, self.capacity), longest, self.table.rows, self.vocab_size
-                    attention, arrays = self._prepare(sample_feed(*shape, seed=0), bucket)
-                    if arrays not in graphs:
-                        graphs.record(arrays, partial(self._run, attention))
-                        self._check_replay(graphs, sample_feed(*shape, seed=1), bucket)
+            for bucket in buckets_within(self.pools.slots):
+                for longest in (min(bucket, self.pools.window), 1):  # prompts, then decoding
+                    prepared = self._prepare(self._sample(bucket, longest, seed=0), bucket)
+                    if prepared.arrays not in graphs:
+                        graphs.record(prepared.arrays, prepared.run)
+                        self._check_replay(graphs, self._sample(bucket, longest, seed=1), bucket)
         self._graphs = graphs
 
     def _check_replay(self, graphs: Graphs, feed: Feed, bucket: int) -> None:
-        attention, arrays = self._prepare(feed, bucket)
-        graphs.replay(arrays)
+        prepared = self._prepare(feed, bucket)
+        graphs.replay(prepared.arrays)
         replayed = self._hidden[: len(feed.tokens)].to(torch.float32, copy=True)
-        self._run_directly(attention, arrays)
+        self._run_directly(prepared)
         expected = self._hidden[: len(feed.tokens)].float()
         # The same kernels ran, but some add their terms in any order.
         noise = 4 * torch.finfo(self.dtype).eps * expected.abs().mean()
         if not (replayed - expected).abs().mean() <= noise:
             raise UnsupportedModelError(f"the graph for {bucket} tokens computes something else")
+
+
+def _slot_bytes(layer: Layer) -> int:
+    return layer.keys[0].nbytes + (0 if layer.values is layer.keys else layer.values[0].nbytes)

@@ -15,46 +15,49 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from workers.engine.kernels.interface import Attention, AttentionRule, Layer
 from workers.engine.runners.architecture import MaskRule, sliding_window
+from workers.engine.runners.latent import keep_latent, latent_of
 from workers.engine.runners.output_head import backbone_of
 from workers.engine.runners.runner import UnsupportedModelError
 
 _IMPLEMENTATION = "logprobe_packed"
 _FIRST_PASS = "logprobe_first_pass"
+IMPLEMENTATIONS = (_IMPLEMENTATION, _FIRST_PASS)
 # Arguments that models hand to attention and that have no bearing on its result here.
 _HARMLESS = frozenset(
     {
         *("dropout", "position_ids", "use_cache", "cache_position", "return_dict"),
         *("output_attentions", "output_hidden_states", "output_router_logits"),
         *("logits_to_keep", "is_causal", "sliding_window"),  # the mask decides on the last two
-        *("scaling", "softcap"),  # the first pass has noted these
+        *("scaling", "softcap", "s_aux"),  # the first pass has noted these
     }
 )
 
-_pass: ContextVar[tuple[Attention, Iterator[Layer], list[Tensor]]] = ContextVar("pass")
+Call = tuple[Attention, Layer, list[Tensor]]  # with the inputs that it takes
+
+_pass: ContextVar[Iterator[Call]] = ContextVar("pass")
 _survey: ContextVar[tuple[list[Layer], int]] = ContextVar("survey")
 
 
 def adopt(model: Any, window: int) -> tuple[list[Layer], Tensor]:
     """Make the model call our attention. Returns its layers, with pools of one slot, and a final
-    hidden state [1, hidden]."""
+    hidden state [1, hidden]. A model without attention, such as Mamba, has no layers here."""
     layers: list[Layer] = []
     AttentionInterface.register(_FIRST_PASS, _note_layer)
     AttentionMaskInterface.register(_FIRST_PASS, _describe_mask)
+    keep_latent(model, IMPLEMENTATIONS)
     model.set_attn_implementation(_FIRST_PASS)
     first = torch.zeros((1, 1), dtype=torch.int64, device=model.device)
     with _holding(_survey, (layers, window)):
         output = backbone_of(model)(input_ids=first, position_ids=first, use_cache=False)
-    if not layers:
-        raise UnsupportedModelError("it does not use transformers' attention interface")
     # For a name without a mask function, transformers does no work on masks.
     AttentionInterface.register(_IMPLEMENTATION, _packed_attention)
     model.set_attn_implementation(_IMPLEMENTATION)
     return layers, output.last_hidden_state[0]
 
 
-def attending(attention: Attention, layers: list[Layer], inputs: list[Tensor]) -> Any:
+def attending(calls: list[Call]) -> Any:
     """The context of one forward pass."""
-    return _holding(_pass, (attention, iter(layers), inputs))
+    return _holding(_pass, iter(calls))
 
 
 @contextmanager
@@ -81,6 +84,7 @@ def _note_layer(
     attention_mask: Tensor | None,
     scaling: float | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     _refuse_unknown(others)
@@ -89,9 +93,14 @@ def _note_layer(
     layers, window = _survey.get()
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     rule = AttentionRule(scale, sliding_window(mask_rule, window), softcap)
-    pools = (part.new_empty((1, part.shape[1], part.shape[3])) for part in (key, value))
-    layers.append(Layer(next(pools), next(pools), query.shape[1], rule))
-    return _like_output(query, key, value).zero_(), None
+    keys, values = (part.new_empty((1, part.shape[1], part.shape[3])) for part in (key, value))
+    sinks = None if s_aux is None else s_aux.detach().to(torch.float32, copy=True)
+    if sinks is not None and (type(sinks) is not Tensor or sinks.shape != query.shape[1:2]):
+        raise UnsupportedModelError("its attention sinks are not one to a head")
+    latent = latent_of(module)
+    layers.append(Layer(keys, values if latent is None else keys, query.shape[1], rule, sinks))
+    output = _like_output(query, key, value).zero_()
+    return output if latent is None else latent.output(output), None
 
 
 def _packed_attention(
@@ -107,6 +116,8 @@ def _packed_attention(
     if attention_mask is not None:
         raise UnsupportedModelError("it makes its own attention mask")
     attend: Callable[..., Tensor] = _opaque_attend if torch.compiler.is_compiling() else _attend
+    if (latent := latent_of(module)) is not None:
+        return latent.output(attend(latent.query(query), key, value)), None
     return attend(query, key, value), None
 
 
@@ -119,9 +130,9 @@ def _refuse_unknown(arguments: dict[str, Any]) -> None:
 
 def _attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """[1, heads, tokens, dim] -> [1, tokens, heads, value dim]"""
-    attention, layers, inputs = _pass.get()
+    attention, layer, inputs = next(_pass.get())
     by_token = query[0].transpose(0, 1), key[0].transpose(0, 1), value[0].transpose(0, 1)
-    return attention(next(layers), *by_token, inputs).contiguous()[None]
+    return attention(layer, *by_token, inputs).contiguous()[None]
 
 
 def _like_output(query: Tensor, key: Tensor, value: Tensor) -> Tensor:

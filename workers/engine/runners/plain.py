@@ -15,6 +15,7 @@ from torch import Tensor
 from workers.engine.batch import Feed, Segment
 from workers.engine.kernels.interface import Backend
 from workers.engine.kernels.slot_table import SlotTable
+from workers.engine.pools import Costs, Pools, Traits
 from workers.engine.runners.architecture import rope_switch
 from workers.engine.runners.output_head import OutputHead, backbone_of
 from workers.messages.jobs import Ids
@@ -34,18 +35,19 @@ class _Pass:
 class PlainRunner:
     kind = "plain"
     reason = ""
-    whole_prompts = True  # not every cache can take several tokens at once
+    repeated_tokens = 0
 
     @torch.inference_mode()
     def __init__(
         self, model: Any, window: int, backend: Backend, *, keeps_caches: bool = True
     ) -> None:
-        self.backend, self._window = backend, window
+        self.backend = backend
         self.dtype: torch.dtype = model.dtype
         self._backbone = backbone_of(model)
         self._head = OutputHead(model)
         self._rope_switch = rope_switch(model.config.get_text_config(), window)
-        self.shares_prefixes = self._rope_switch is None
+        # Not every cache can take several tokens at once.
+        self.traits = Traits(whole_prompts=True, shares_prefixes=self._rope_switch is None)
         parameters = inspect.signature(model.forward).parameters
         names = [name for name in _CACHE_NAMES if name in parameters]
         self._cache_name = names[0] if keeps_caches and names else None
@@ -54,18 +56,18 @@ class PlainRunner:
         self._least_cost = min(_MEASURED_TOKENS, window)
         self._hidden, cache = self._run(np.zeros(self._least_cost, np.int64), None, keep=True)
         cache_bytes = _tensor_bytes(cache, set()) // self._least_cost
-        self.bytes_per_slot = self._hidden[0].nbytes + cache_bytes
+        self.costs = Costs(self._hidden[0].nbytes + cache_bytes)
         self.vocab_size: int = self._head(self._hidden[:1]).shape[1]
 
     def use(self, backend: Backend) -> None:
         self.backend = backend
 
     @torch.inference_mode()
-    def allocate(self, capacity: int, rows: int) -> None:
-        self._hidden = self._hidden.new_empty((capacity, *self._hidden.shape[1:]))
-        self.table = SlotTable(capacity, rows, self._window, self.backend.device)
+    def allocate(self, pools: Pools) -> None:
+        self._hidden = self._hidden.new_empty((pools.slots, *self._hidden.shape[1:]))
+        self.table = SlotTable(pools.slots, pools.rows, pools.window, self.backend.device)
         self._caches = {}
-        self.capacity = capacity
+        self.pools = pools
 
     def forward(self, feed: Feed) -> Tensor | None:
         upload = self.backend.transfer.upload
@@ -78,7 +80,7 @@ class PlainRunner:
         self._caches = {}
         # The caches together may hold as many tokens as the pool. Running generations come first.
         passes.sort(key=lambda own: own.cache is None)
-        room, finite = self.capacity, []
+        room, finite = self.pools.slots, []
         for own in passes:
             segment, cost = own.segment, max(len(own.tokens), self._least_cost)
             hidden, cache = self._run(own.tokens, own.cache, keep=cost <= room)
@@ -86,6 +88,7 @@ class PlainRunner:
             if cost <= room and cache is not None:
                 self._caches[_key(segment, own.tokens)] = cache
                 room -= cost
+            self.repeated_tokens += len(hidden) - segment.new_count
             hidden = hidden[-segment.new_count :]
             self._hidden.index_copy_(0, upload([segment.slots[segment.start :]])[0], hidden)
             finite.append(hidden.isfinite().all())

@@ -8,15 +8,16 @@ from torch import Tensor
 from workers.engine.batch import Feed
 from workers.engine.kernels.interface import Backend
 from workers.engine.kernels.slot_table import SlotTable
+from workers.engine.pools import Costs, Pools, Traits
 
 
 class Runner(Protocol):
     backend: Backend
     table: SlotTable
     vocab_size: int
-    capacity: int  # slots
-    whole_prompts: bool  # a prompt may not be cut into chunks
-    shares_prefixes: bool  # a position's value depends on nothing but the tokens up to it
+    traits: Traits
+    pools: Pools
+    repeated_tokens: int  # a running total: those of a feed's contexts that it computed again
 
     def forward(self, feed: Feed) -> Tensor | None:
         """Compute the new positions into their slots. Returns whether all of it is finite, as a
@@ -34,12 +35,12 @@ class ModelRunner(Runner, Protocol):
     reason: str  # why this runner serves the model
 
     @property
-    def bytes_per_slot(self) -> int: ...
+    def costs(self) -> Costs: ...
 
     def use(self, backend: Backend) -> None: ...
 
-    def allocate(self, capacity: int, rows: int) -> None:
-        """Replace the pool and the table with empty ones."""
+    def allocate(self, pools: Pools) -> None:
+        """Replace the pools and the table with empty ones."""
 
 
 class UnsupportedModelError(Exception):

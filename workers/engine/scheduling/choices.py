@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
+from workers.engine.scheduling.forks import Forks
 from workers.engine.scheduling.lattice import Lattice, Probe
 from workers.engine.scheduling.sequence import Sequence
 from workers.engine.scheduling.tasks import Task, tree_order
@@ -68,12 +70,18 @@ class ChoicesTask(Task):
         return replace(search.report, bounds=search.lattice.bounds())
 
     def _sequences(self) -> Iterator[Sequence]:
+        forks = Forks(lambda: (np.append(q.context, ids[:-1]) for _, q, ids in self._in_order()))
+        for turn, (index, question, choice) in enumerate(self._in_order()):
+            sequence = self._sequence(index, question, choice, len(choice), self._job.views)
+            sequence.forks = partial(forks.of, turn)
+            yield sequence
+
+    def _in_order(self) -> Iterator[tuple[int, Question, Ids]]:
         questions = self._job.questions
         for place in tree_order([question.context for question in questions]):
             question = questions[place]
-            for offset, choice in enumerate(question.choices):
-                index = int(self._first_index[place]) + offset
-                yield self._sequence(index, question, choice, len(choice), self._job.views)
+            for offset in tree_order(list(question.choices)):
+                yield int(self._first_index[place]) + offset, question, question.choices[offset]
 
     def _sequence(
         self, index: int, question: Question, path: Ids, scored: int, views: Views

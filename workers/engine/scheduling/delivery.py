@@ -51,7 +51,7 @@ class Delivery:
         given = dict(zip(plan.given, outcome.picks[:count], strict=True))
         self._store(plan, batch, outcome.best, given)
         for sequence, tokens in plan.computed:
-            sequence.computed += tokens
+            sequence.computed = min(sequence.given, sequence.computed + tokens)
         for reading in plan.readings:
             if (row := reading.sequence.row) >= 0 and table.epoch[row] == reading.epoch:
                 self._read(plan, reading, given)
@@ -146,7 +146,8 @@ class Delivery:
             if sequence.finish_reason is not None:
                 self._seating.retire(sequence)
             elif task.streams and not sequence.reported:
-                self._table.collect(sequence)
+                if sequence.row >= 0:
+                    self._table.collect(sequence)
             else:
                 return
             reports, report = self._progress[task].reports, task.report(sequence)
@@ -172,6 +173,9 @@ class Delivery:
             return "stop"
         if table.length[row] == table.last[row]:
             return "length"
-        self._paths.link(row)
-        table.sleep(sequence)
+        if table.length[row] > table.last_on_its_side[row]:
+            self._seating.restart(sequence)
+        else:
+            self._paths.link(row)
+            table.sleep(sequence)
         return None

@@ -4,6 +4,9 @@ A private generation takes loose slots, many rows at a time, and needs no token 
 attached as one run when it ends, or when another sequence arrives at the point where they begin.
 """
 
+from dataclasses import replace
+
+from workers.engine.scheduling.history import History
 from workers.engine.scheduling.score_cache import ScoreCache
 from workers.engine.scheduling.sequence import Sequence
 from workers.engine.scheduling.table import SequenceTable
@@ -13,8 +16,14 @@ from workers.messages.jobs import Ids
 
 class Paths:
     def __init__(
-        self, tree: PrefixTree, cache: ScoreCache, table: SequenceTable, shares_prefixes: bool
+        self,
+        tree: PrefixTree,
+        cache: ScoreCache,
+        table: SequenceTable,
+        shares_prefixes: bool,
+        history: History | None = None,
     ) -> None:
+        self.history = history
         self._tree = tree
         self._cache = cache
         self._table = table
@@ -25,13 +34,18 @@ class Paths:
         """Give the sequence a row, and as much of its path as the tree holds."""
         sequence.feed_last |= not self._shares_prefixes
         row = self._table.enter(sequence)
-        self._tips[row] = self._tree.root(sequence.namespace if self._shares_prefixes else None)
+        namespace = sequence.namespace
+        if self._table.rope_switch is not None:
+            namespace = replace(namespace, is_long=bool(self._table.is_long(row)))
+        self._tips[row] = self._tree.root(namespace if self._shares_prefixes else None)
         self.follow(row)
         return row
 
     def close(self, sequence: Sequence) -> None:
         row, table = sequence.row, self._table
-        self._publish(row)
+        self.publish(row)
+        if self.history is not None:
+            self.history.leave(row)
         tip = self._tips.pop(row)
         if table.fed[row] > tip.end:
             self._tree.give_back(table.slots[row, tip.end : table.fed[row]])
@@ -50,7 +64,7 @@ class Paths:
             table.append_cached(row, slots)
             if tip.writer is None:
                 return
-            self._publish(tip.writer)
+            self.publish(tip.writer)
 
     def extend(self, row: int, count: int) -> None:
         """Give new slots to tokens that `follow` did not find. They enter the tree at once, so a
@@ -79,14 +93,16 @@ class Paths:
         if table.private[row] or table.fed[row] == tip.end:
             return
         if table.tokens[row, tip.end : tip.end + 1].tobytes() not in tip.children:
-            self._publish(row)
+            self.publish(row)
             self.try_private(row)
             return
+        if self.history is not None:
+            self.history.leave(row)
         self._tree.give_back(table.slots[row, tip.end : table.fed[row]])
         table.fed[row], table.wanted[row], table.decoding[row] = tip.end, table.length[row], True
         table.epoch[row] += 1
 
-    def _publish(self, row: int) -> None:
+    def publish(self, row: int) -> None:
         """Attach those of the row's loose slots whose tokens are known."""
         table, tip = self._table, self._tips[row]
         if tip.writer == row:
@@ -99,4 +115,6 @@ class Paths:
     def _reserve(self, count: int) -> Ids:
         slots = self._tree.reserve(count)
         self._cache.forget(slots)
+        if self.history is not None:
+            self.history.forget(slots)
         return slots

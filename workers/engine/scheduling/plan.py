@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from workers.engine.batch import Batch, Edit, Feed, Picks
+from workers.engine.scheduling.history import History
 from workers.engine.scheduling.sequence import Sequence
 from workers.engine.scheduling.table import SequenceTable
 from workers.messages.jobs import Ids, Views
@@ -18,6 +19,7 @@ class Given:
 
     views: Views | None
     parts: list[tuple[Ids, Ids, Ids]] = field(default_factory=list)  # parents, own slots, tokens
+    listed: list[Ids] = field(default_factory=list)  # for each part, if the views list ids
     count: int = 0
     # Once the batch is built:
     slots: Ids = field(init=False)  # in the order of the batch's picks
@@ -62,12 +64,12 @@ class Plan:
     advanced: list[Sequence] = field(default_factory=list)  # besides those of `decoded`
     epochs: Ids = field(init=False)  # of all rows
 
-    def build(self, table: SequenceTable) -> Batch:
+    def build(self, table: SequenceTable, history: History | None) -> Batch:
         """The picks are those of `given`, in its order, and then the draws."""
         self.epochs = table.epoch.copy()
         rows = self.decoded[0]
         drawing = np.concatenate([rows, self.drawing]) if self.drawing else rows
-        feed = self._feed(table)
+        feed = self._feed(table, history)
         if self.recalling:
             table.await_draws(np.array(self.recalling))
         lengths = table.await_draws(drawing)
@@ -84,7 +86,7 @@ class Plan:
             picks += self._draw_picks(table, drawing[order], lengths[order], places)
         return Batch(self.number, feed, head_slots, self.width, tuple(picks))
 
-    def _feed(self, table: SequenceTable) -> Feed | None:
+    def _feed(self, table: SequenceTable, history: History | None) -> Feed | None:
         rows, starts, slots = self.decoded
         tokens, ends = table.tokens[rows, starts], starts + 1
         if self.segments:
@@ -97,7 +99,10 @@ class Plan:
         known = table.send(rows, starts, ends)
         counts = ends - starts
         has_new = slice(None) if counts.all() else counts > 0
-        return Feed(tokens, slots, rows[has_new], starts[has_new], counts[has_new], known)
+        rows, starts, counts = rows[has_new], starts[has_new], counts[has_new]
+        is_long = None if table.rope_switch is None else table.is_long(rows)
+        feed = Feed(tokens, slots, rows, starts, counts, known, is_long=is_long)
+        return feed if history is None else history.describe(feed)
 
     def _draw_picks(
         self, table: SequenceTable, rows: Ids, lengths: Ids, places: Ids
@@ -128,7 +133,8 @@ def _given_picks(given: Given, columns: Ids, head_slots: Ids) -> Picks:
     parents, given.slots, tokens = columns.take(order, axis=1)
     given.picked_at = np.empty_like(order)
     given.picked_at[order] = np.arange(len(order))
-    return Picks(head_slots.searchsorted(parents), given.views, tokens)
+    listed = np.concatenate(given.listed)[order] if given.listed else None
+    return Picks(head_slots.searchsorted(parents), given.views, tokens, listed=listed)
 
 
 def _edits(table: SequenceTable, rows: Ids, lengths: Ids) -> tuple[Edit | None, ...]:

@@ -27,14 +27,20 @@ class Planner:
     ) -> None:
         self._table = table
         self._paths = paths
+        self._history = paths.history
         self._cache = cache
         self._whole_prompts = whole_prompts
         self._claimed_in = np.zeros(cache.no_slot, np.int64)  # the step that projects a slot
 
-    def decode(self, plan: Plan) -> None:
-        """One token for every generation that can take it."""
-        table = self._table
+    def decode(self, plan: Plan, spare: int) -> None:
+        """One token for every generation that can take it. Those whose history has gone share
+        `spare` tokens to catch up."""
+        table, history = self._table, self._history
         rows = np.flatnonzero(table.decoding)
+        if history is not None:
+            private = rows[table.private[rows]]
+            for row in private[~history.can_decode(private)].tolist():
+                self._paths.publish(row)
         if not (is_private := table.private[rows]).all():
             rows, shared = rows[is_private], rows[~is_private]
             # Their tokens may be in the tree already, or be each other's.
@@ -43,22 +49,23 @@ class Planner:
             shared = rows[:0]
         if len(rows):
             plan.decoded = (rows, *self._paths.extend_private(rows))
+            if history is not None:
+                history.decode(*plan.decoded)
+            if self._whole_prompts:  # a prompt that was cached whole is computed now
+                sequences = map(table.sequences.__getitem__, rows.tolist())
+                plan.computed += [(sequence, sequence.given) for sequence in sequences]
         for row in shared.tolist():
-            self.advance(plan, table.sequences[row], Allowance(tokens=1, rows=1))
+            self.advance(plan, table.sequences[row], allowance := Allowance(1 + spare, rows=1))
+            spare = min(spare, max(0, allowance.tokens))
 
     def advance(self, plan: Plan, sequence: Sequence, allowance: Allowance) -> bool:
         """Plan what the allowance covers; return whether that is all this step could do."""
         table, row = self._table, sequence.row
         plan.advanced.append(sequence)
         self._paths.follow(row)
-        start, wanted = int(table.fed[row]), int(table.wanted[row])
-        end = start
-        if start < wanted and allowance.tokens > 0:
-            end = wanted if self._whole_prompts else min(wanted, start + allowance.tokens)
-            self._paths.extend(row, end - start)
-            allowance.tokens -= end - start
-            plan.segments.append((row, start, end))
-            plan.computed.append((sequence, max(0, min(end, sequence.given) - start)))
+        if table.fed[row] < table.wanted[row] and allowance.tokens > 0:
+            self._feed(plan, sequence, allowance)
+        end, wanted = int(table.fed[row]), int(table.wanted[row])
         if sequence.next_to_score < sequence.given:
             # A token that will get a slot is scored once it has one, so that its score is kept.
             self._score(plan, sequence, sequence.given if end == wanted else end, allowance)
@@ -68,6 +75,23 @@ class Planner:
             plan.scored.append(sequence)
             return True
         return self._draw(plan, row, allowance)
+
+    def _feed(self, plan: Plan, sequence: Sequence, allowance: Allowance) -> None:
+        history, row = self._history, sequence.row
+        fed, end = int(self._table.fed[row]), int(self._table.wanted[row])
+        start = fed if history is None else history.resume(row)
+        if not self._whole_prompts:
+            end = min(end, start + allowance.tokens)
+        if history is not None and (end := history.fit(sequence, start, end)) == start:
+            return
+        if end > fed:
+            self._paths.extend(row, end - fed)
+        if history is not None:
+            history.record(sequence, start, end)
+        allowance.tokens -= end - start
+        plan.segments.append((row, start, end))
+        first = 0 if self._whole_prompts else start
+        plan.computed.append((sequence, max(0, min(end, sequence.given) - first)))
 
     def _score(self, plan: Plan, sequence: Sequence, end: int, allowance: Allowance) -> None:
         table, row, start = self._table, sequence.row, sequence.next_to_score
@@ -101,6 +125,8 @@ class Planner:
                 self._cache.expect_best(parents, top_k)
                 plan.width = max(plan.width, top_k)
             asked = plan.given.setdefault(key, Given(key)).add(parents, own, tokens[missing])
+            if sequence.listed is not None:
+                plan.given[key].listed.append(sequence.listed[start + missing])
         asks_last = len(missing) > 0 and missing[-1] == count - 1
         epoch, cached = int(table.epoch[row]), None if asks_last else slotless
         plan.readings.append(

@@ -10,12 +10,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from workers.engine.batch import PROBE_TOKEN, Batch, Feed, Outcome, Picks, Segment
+from workers.engine.pools import Pools, Traits
 from workers.engine.scheduling.delivery import Delivery, Progress
+from workers.engine.scheduling.history import History
+from workers.engine.scheduling.near_slots import NearSlots
 from workers.engine.scheduling.paths import Paths
 from workers.engine.scheduling.plan import Plan
 from workers.engine.scheduling.planner import Allowance, Planner
 from workers.engine.scheduling.score_cache import CACHED_ALTERNATIVES, ScoreCache
 from workers.engine.scheduling.seating import Seating
+from workers.engine.scheduling.snapshots import Snapshots
 from workers.engine.scheduling.table import SequenceTable
 from workers.engine.scheduling.tasks import Task
 from workers.engine.scheduling.tree import PrefixTree
@@ -39,24 +43,20 @@ class Failed:
 
 
 class Scheduler:
-    def __init__(
-        self,
-        capacity: int,
-        rows: int,
-        window: int,
-        vocab_size: int,
-        *,
-        whole_prompts: bool = False,
-        shares_prefixes: bool = True,
-    ) -> None:
+    def __init__(self, pools: Pools, traits: Traits, vocab_size: int) -> None:
         alternatives = min(CACHED_ALTERNATIVES, vocab_size)
-        self.tree = PrefixTree(capacity)
-        self._cache = ScoreCache(capacity, alternatives)
-        self._table = SequenceTable(rows, window, alternatives)
-        paths = Paths(self.tree, self._cache, self._table, shares_prefixes)
+        self.tree = PrefixTree(pools.slots)
+        self._cache = ScoreCache(pools.slots, alternatives)
+        self._table = SequenceTable(pools.rows, pools.window, alternatives, traits.rope_switch)
+        self._history: History | None = None
+        if pools.states:
+            self._history = Snapshots(pools.states, self.tree, self._table)
+        elif pools.near_slots:
+            self._history = NearSlots(pools.near_slots, traits.span, self.tree, self._table)
+        paths = Paths(self.tree, self._cache, self._table, traits.shares_prefixes, self._history)
         self.seating = Seating(self.tree, self._table, paths)
         self.delivery = Delivery(self.tree, self._cache, self._table, paths, self.seating)
-        self._planner = Planner(self._table, paths, self._cache, whole_prompts)
+        self._planner = Planner(self._table, paths, self._cache, traits.whole_prompts)
         self._plans: deque[tuple[Plan, Batch]] = deque()
 
     @property
@@ -68,7 +68,7 @@ class Scheduler:
             rows
         ]
         has_work = len(rows) > 0 or bool(self.seating.hungry())
-        return has_work and not waits.any() and table.unfed <= self.tree.available
+        return has_work and not waits.any() and not self.seating.lacks_room()
 
     def plan(self, limits: Limits, only: Task | None = None) -> Batch:
         """Plan a step for all tasks, or for `only` one while the others are paused."""
@@ -76,10 +76,10 @@ class Scheduler:
         plan = Plan(self.tree.step, is_ahead=bool(self._plans))
         # All pausing happens before anything is planned, so a plan never has to be taken apart.
         hungry = self.seating.begin_step(plan.number, limits.sequences, only)
-        self._planner.decode(plan)
+        self._planner.decode(plan, limits.tokens)
         if hungry:
             self._share(plan, deque(hungry), limits.tokens)
-        batch = plan.build(self._table)
+        batch = plan.build(self._table, self._history)
         self._plans.append((plan, batch))
         self.seating.end_step(plan.advanced)
         return batch
@@ -102,6 +102,8 @@ class Scheduler:
         drawing = len(decoded) + len(plan.drawing)
         self.seating.pause_all()
         self.tree.discard(plan.number)
+        if self._history is not None:
+            self._history.discard(plan.number)
         table.forget_sent()
         for planned, batch in self._plans:
             own_slots = [given.slots for given in planned.given.values()]
@@ -115,6 +117,9 @@ class Scheduler:
         slots = self.tree.reserve(1)
         self.tree.give_back(slots)
         feed = Feed.of([Segment(slots, 0)], np.array([PROBE_TOKEN]))
+        if self._history is not None:
+            self._history.forget(slots)
+            feed = self._history.describe_probe(feed)
         return Batch(self.tree.step, feed, slots, 1, (Picks(feed.rows, rows=feed.rows),))
 
     def _share(self, plan: Plan, hungry: deque[Task], budget: int) -> None:

@@ -26,6 +26,7 @@ def is_cacheable(views: Views) -> bool:
         or views.nucleus_p is not None
         or views.watched
         or views.named
+        or views.listed
     )
 
 

@@ -52,10 +52,15 @@ class Seating:
 
     def hold(self, task: Task) -> None:
         self.held.add(task)
-        task.idle_since, pauses = None, self.pauses
+        task.idle_since = None
         for sequence in reversed([*task.active]):
-            self._pause(task, sequence)
-        self.pauses = pauses  # they count the want of room
+            self.restart(sequence)
+
+    def restart(self, sequence: Sequence) -> None:
+        """It finds its way through the tree again. Unlike a pause, this is no want of room."""
+        self._unseat(task := self.owners[sequence], sequence)
+        task.waiting.appendleft(sequence)
+        self.expect_more(task)
 
     def retire(self, sequence: Sequence) -> None:
         self._unseat(self.owners.pop(sequence), sequence)
@@ -63,7 +68,7 @@ class Seating:
     def pause_all(self) -> None:
         for task in self.tasks:
             for sequence in reversed([*task.closing, *task.active]):
-                self._pause(task, sequence)
+                self._pause(sequence)
 
     def hungry(self) -> list[Task]:
         tasks = [task for task in self._hungry if task.prompting or task.next_waiting() is not None]
@@ -73,7 +78,7 @@ class Seating:
     def begin_step(self, step: int, seats: int, only: Task | None) -> list[Task]:
         """Returns the tasks that have prompts to run, in the order in which to serve them."""
         self._seats, self._seats_taken = seats, self._active
-        while self._table.unfed > self._tree.available:
+        while self.lacks_room():
             self._pause_last(self._greediest())
         if not self._hungry:
             return []
@@ -134,7 +139,7 @@ class Seating:
             return False
         self._paths.open(sequence)
         # One spare slot per seat keeps a newcomer from being paused again at once.
-        if table.unfed + self._seats_taken > self._tree.available:
+        if self.lacks_room(self._seats_taken):
             self._paths.close(sequence)
             return False
         task.active[task.waiting.popleft()] = None
@@ -148,14 +153,17 @@ class Seating:
         return max(reversed(self.tasks), key=lambda task: len(task.active))
 
     def _pause_last(self, task: Task) -> None:
-        self._pause(task, next(reversed(task.active)))
+        self._pause(next(reversed(task.active)))
         self._seats_taken -= 1
 
-    def _pause(self, task: Task, sequence: Sequence) -> None:
-        self._unseat(task, sequence)
-        task.waiting.appendleft(sequence)
-        self.expect_more(task)
+    def _pause(self, sequence: Sequence) -> None:
+        self.restart(sequence)
         self.pauses += 1
+
+    def lacks_room(self, spare_slots: int = 0) -> bool:
+        if self._table.unfed + spare_slots > self._tree.available:
+            return True
+        return self._paths.history is not None and self._paths.history.is_crowded
 
     def _unseat(self, task: Task, sequence: Sequence) -> None:
         if sequence in task.closing:

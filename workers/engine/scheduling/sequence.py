@@ -1,6 +1,7 @@
 """One path through the prefix tree: given tokens to score, then perhaps tokens to generate."""
 
 import secrets
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,6 +25,7 @@ class Continuation:
     max_tokens: int
     text: TextStream | None  # only where there are stop strings to look for
     matcher: Any | None  # an llguidance matcher
+    special_stops: tuple[int, ...] = ()  # the stop ids that are no text
     seed: int = field(init=False)
     _failure: Exception | None = None
 
@@ -72,7 +74,22 @@ class Continuation:
         except Exception as error:
             self._failure = error
             return np.zeros(1, np.uint8)
-        return np.zeros_like(bits) if matcher.is_error() else bits
+        if matcher.is_error():
+            return np.zeros_like(bits)
+        stops = self.job.stops.token_array
+        if matcher.is_accepting():  # as at the end of the text, so at the end of a turn
+            ends = np.array(self.special_stops, np.int64)
+            if not self.job.stops.include_in_output:
+                np.bitwise_or.at(bits, ends >> 3, (1 << (ends & 7)).astype(np.uint8))
+            return bits
+        # A stop id would cut the text short, so it waits, unless the grammar must end with it.
+        others = bits.copy()
+        np.bitwise_and.at(others, stops >> 3, ~(1 << (stops & 7)).astype(np.uint8))
+        if not others.any():
+            for token in stops[(bits[stops >> 3] >> (stops & 7)) & 1 == 1].tolist():
+                if (after := matcher.deep_copy()).consume_token(token) and after.is_accepting():
+                    others[token >> 3] |= 1 << (token & 7)
+        return others
 
     def stops_at(self, token: int) -> bool:
         """Take a generated token. With stop strings or a grammar, every one must come here."""
@@ -117,14 +134,19 @@ class Sequence:
         views: Views,
         continuation: Continuation | None = None,
         feed_last: bool = True,
+        forks: Callable[[], list[int]] = list,
+        listed: Ids | None = None,
     ) -> None:
         """Positions from `score_from` are scored. `feed_last=False` spares the last token's
-        forward pass, which only a successor would need."""
+        forward pass, which only a successor would need. `forks` gives the lengths at which the
+        task's later sequences part from this one."""
         self.index = index
         self.namespace = namespace
         self.views = views
         self.continuation = continuation
         self.feed_last = feed_last
+        self.forks = forks
+        self.listed = listed
         self.given = len(given)
         self.tokens = given  # with those generated until it last left its row
         self.row = -1

@@ -17,13 +17,16 @@ _STOP_IDS = 8  # with this many, or more, Python looks at every token
 
 
 class SequenceTable:
-    def __init__(self, rows: int, window: int, alternatives: int) -> None:
+    def __init__(
+        self, rows: int, window: int, alternatives: int, rope_switch: int | None = None
+    ) -> None:
         def numbers() -> Ids:
             return np.zeros(rows, np.int64)
 
         def flags() -> Column:
             return np.zeros(rows, np.bool_)
 
+        self.rope_switch = rope_switch
         self.free = list(range(rows))[::-1]
         self.sequences: dict[int, Sequence] = {}
         self.tokens = np.zeros((rows, window + 1), np.int64)
@@ -33,6 +36,7 @@ class SequenceTable:
         self.fed = numbers()  # tokens that have one
         self.last = numbers()  # the length at which it ends
         self.epoch = numbers()  # changes when what was planned for the row no longer counts
+        self.last_on_its_side = numbers()  # the length after which its RoPE changes
         self.decoding = flags()  # its prompt is done, and it has tokens left to plan
         self.private = flags()  # no other sequence, and nothing cached, shares its next token
         self.runs_ahead = flags()  # its next step can be planned before its token is known
@@ -62,6 +66,8 @@ class SequenceTable:
         self.length[row] = self._collected[row] = length = len(sequence.tokens)
         self.tokens[row, :length] = sequence.tokens
         self.wanted[row] = length - (not sequence.feed_last)
+        switch = self.rope_switch or NEVER
+        self.last_on_its_side[row] = switch if length <= switch else NEVER
         if sequence.continuation is not None:
             self._enter_generation(row, sequence.given, sequence.continuation)
         return row
@@ -77,6 +83,10 @@ class SequenceTable:
         self.epoch[row] += 1
         del self.sequences[row]
         self.free.append(row)
+
+    def is_long(self, rows: Ids | int) -> Column:
+        """Whether they entered beyond the model's RoPE switch."""
+        return np.asarray(self.last_on_its_side[rows] == NEVER)
 
     def append_cached(self, row: int, slots: Ids) -> None:
         """The row's last sequence often had the same prefix, which then need not be sent again."""
@@ -151,7 +161,8 @@ class SequenceTable:
             or self.rich[row]
         )
         full = self._collected[row] + _HELD_TOKENS
-        self.wake_at[row] = 0 if is_watched else min(self.last[row], full)
+        crossed = self.last_on_its_side[row] + 1
+        self.wake_at[row] = 0 if is_watched else min(self.last[row], full, crossed)
 
     def _enter_generation(self, row: int, given: int, own: Continuation) -> None:
         sampling, stops, views = own.job.sampling, own.job.stops, own.job.views

@@ -3,10 +3,12 @@
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from workers.engine.scheduling.forks import Forks
 from workers.engine.scheduling.sequence import Continuation, Sequence
 from workers.messages.jobs import GenerationJob, Ids, Views
 from workers.messages.namespace import Namespace
@@ -58,14 +60,17 @@ class GenerationTask(Task):
 
     def _sequences(self, vocabulary: Vocabulary, matcher: Any | None) -> Iterator[Sequence]:
         job = self._job
-        for place in tree_order(list(job.prompts)):
+        ends = tuple(job.stops.token_ids & vocabulary.special_ids)
+        order = tree_order(list(job.prompts))
+        forks = Forks(lambda: (job.prompts[place] for place in order))
+        for turn, place in enumerate(order):
             prompt, max_tokens = job.prompts[place], job.max_tokens[place]
             for sample in range(job.samples):
                 continuation = None
                 if max_tokens:
                     text = TextStream(vocabulary, job.stops) if job.stops.strings else None
                     own_matcher = None if matcher is None else matcher.deep_copy()
-                    continuation = Continuation(job, sample, max_tokens, text, own_matcher)
+                    continuation = Continuation(job, sample, max_tokens, text, own_matcher, ends)
                 yield Sequence(
                     place * job.samples + sample,
                     np.asarray(prompt, np.int64),
@@ -73,6 +78,8 @@ class GenerationTask(Task):
                     score_from=len(prompt) if job.prompt_views is None else 1,
                     views=job.prompt_views or Views(),
                     continuation=continuation,
+                    forks=partial(forks.of, turn),
+                    listed=job.listed,
                 )
 
     def report(self, sequence: Sequence) -> Report | None:

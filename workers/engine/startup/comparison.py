@@ -5,6 +5,7 @@ so much further from it than eager transformers is.
 """
 
 import logging
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,15 +14,15 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
-from workers.engine.batch import PROBE_TOKEN, Feed, Segment
-from workers.engine.runners.runner import Runner
+from workers.engine.batch import NO_STATE, PROBE_TOKEN, Feed, Segment, StateMoves
+from workers.engine.pools import Pools
+from workers.engine.runners.architecture import rope_switch
+from workers.engine.runners.runner import ModelRunner, Runner
 
 logger = logging.getLogger(__name__)
 
 _LENGTH = 24
 _DECODED = 2
-SLOTS_NEEDED = 4 * _LENGTH
-ROWS_NEEDED = 8
 # Root-mean-square error of the logprobs, as a share of their spread.
 _TOLERANCE_FLOAT32 = 2e-3
 _TOLERANCE_HALF = 0.1
@@ -47,11 +48,12 @@ class _Float32Arithmetic(TorchDispatchMode):
 
 class Comparison:
     """Three sequences: one cut into chunks, one that branches from it, and a stranger. Their last
-    tokens come one at a time, as in generation."""
+    tokens come one at a time, as in generation. The stranger lies beyond a RoPE switch."""
 
     @torch.inference_mode()
     def __init__(self, model: Any, window: int) -> None:
-        length = min(_LENGTH, window)
+        length, self._window = min(_LENGTH, window), window
+        self._switch = rope_switch(model.config.get_text_config(), window)
         size = min(model.config.get_text_config().vocab_size, 2000)
         self._tokens = np.random.default_rng(0).integers(size, size=(3, length))
         self._tokens[0, 0] = PROBE_TOKEN
@@ -79,30 +81,38 @@ class Comparison:
         first, second = self._expected[:2, : self._branch]
         return self._excess_error(first, second) is None
 
+    def pools(self, runner: ModelRunner) -> Pools:
+        """Enough for `mismatch`."""
+        return Pools(4 * _LENGTH, 8, self._window, states=12 if runner.costs.state else 0)
+
     @torch.inference_mode()
     def mismatch(self, runner: Runner) -> str | None:
         """How the runner's logprobs differ, if by more than float noise."""
-        length = self._tokens.shape[1]
+        length, expected, exact = self._tokens.shape[1], self._expected, self._exact
         half, prompt = max(1, length // 2), max(length - _DECODED, length // 2 + 1)
         steps = [
             [(0, 0, half)],
             [(2, 0, prompt), (0, half, prompt), (1, self._branch, prompt)],
             *([(row, end, end + 1) for row in range(3)] for end in range(prompt, length)),
         ]
+        states: dict[int, int] = {}
         for step in steps:
-            segments = [Segment(self._slots[row, :end], start) for row, start, end in step]
-            tokens = np.concatenate([self._tokens[row, start:end] for row, start, end in step])
-            runner.forward(Feed.of(segments, tokens))
+            runner.forward(self._feed(step, states))
         [slots] = runner.backend.transfer.upload([self._slots.ravel()])
-        actual = runner.logits(slots).reshape_as(self._expected)
+        actual = runner.logits(slots).reshape_as(expected)
+        if self._switch is not None and runner.traits.rope_switch is None:
+            actual = (
+                actual.clone()
+            )  # it goes by a sequence's true length, so it has no such stranger
+            actual[2] = expected[2]
         # The few decoded positions are also judged apart, or the others would hide their error.
         decoded = min(prompt, length - 1)
         for start in (0, decoded):
-            error = self._excess_error(actual[:, start:], self._expected[:, start:])
+            error = self._excess_error(actual[:, start:], expected[:, start:])
             if error is not None:
                 return f"its logprobs differ from eager transformers' by {error:.2g} at start-up"
-        if self._exact is not None:
-            ours, eager = _errors(actual, self._exact), _errors(self._expected, self._exact)
+        if exact is not None:
+            ours, eager = _errors(actual, exact), _errors(expected, exact)
             # Medians, since rounding now and then sends a token to another expert.
             for part in (np.s_[0], np.s_[1, self._branch :], np.s_[2], np.s_[:, decoded:]):
                 ratio = ours[part].median() / max(eager[part].median(), eager.median())
@@ -110,9 +120,29 @@ class Comparison:
                     return f"its error against float32 is {ratio:.2g} times eager transformers'"
         return None
 
+    def _feed(self, step: list[tuple[int, int, int]], states: dict[int, int]) -> Feed:
+        """`states` are those saved so far, by slot: at the branch, and after each segment."""
+        segments = [Segment(self._slots[row, :end], start) for row, start, end in step]
+        tokens = np.concatenate([self._tokens[row, start:end] for row, start, end in step])
+        feed = Feed.of(segments, tokens)
+        for slot in (self._slots[0, self._branch - 1], *(own.slots[-1] for own in segments)):
+            states.setdefault(slot, len(states))
+        sources = [states[own.slots[own.start - 1]] if own.start else NO_STATE for own in segments]
+        saves = [states.get(slot, NO_STATE) for slot in feed.slots]
+        all_are_long = self._switch is not None and self._switch < self._tokens.shape[1]
+        is_long = np.array([row == 2 or all_are_long for row, _, _ in step])
+        return replace(feed, states=StateMoves(np.array(sources), np.array(saves)), is_long=is_long)
+
     def _eager(self, model: Any) -> Tensor:
         rows = [torch.as_tensor(row[None], device=model.device) for row in self._tokens]
-        return torch.stack([model(row, use_cache=False).logits[0] for row in rows]).float()
+        logits = [model(row, use_cache=False).logits[0] for row in rows]
+        if self._switch is not None:  # one more token, far out, makes it a long sequence
+            ids = torch.cat([rows[2], rows[2][:, :1]], dim=1)
+            places = torch.arange(ids.shape[1], device=model.device)[None]
+            places[0, -1] = max(self._switch, ids.shape[1] - 1)
+            output = model(ids, torch.ones_like(ids), position_ids=places, use_cache=False)
+            logits[2] = output.logits[0, :-1]
+        return torch.stack(logits).float()
 
     def _excess_error(self, actual: Tensor, expected: Tensor) -> float | None:
         error = _errors(actual, expected).square().mean().sqrt().item()

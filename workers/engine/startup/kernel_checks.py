@@ -27,7 +27,13 @@ _SAMPLERS = ((1, 1, 0, 0, 0), (0.7, 0.8, 0, 0, 0), (2, 0.9, 0.2, 5, 1), (0, 1, 0
 def check_attention(backend: Backend, runner: PackedRunner) -> None:
     """Run prompts and decoding for each kind of layer, which also compiles their variants."""
     kinds = {
-        (x.heads, x.keys.shape[1:], x.values.shape[1:], x.rule.window, x.rule.softcap): x
+        (
+            x.heads,
+            x.keys.shape[1:],
+            x.values.shape[1:],
+            replace(x.rule, scale=1),
+            x.sinks is None,
+        ): x
         for x in runner.layers
     }
     slots = np.random.default_rng(0).permutation(_POOL)

@@ -4,21 +4,19 @@ import gc
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
-
-from transformers import AutoModelForCausalLM
 
 from workers.checkpoint import Checkpoint, open_checkpoint
-from workers.engine.batch import table_rows
 from workers.engine.core import EngineCore
 from workers.engine.grammar.compiler import GrammarCompiler
 from workers.engine.loop import Engine
+from workers.engine.pools import Pools
 from workers.engine.runners.runner import ModelRunner, Runner, UnsupportedModelError
 from workers.engine.startup.cpu import configure_cpu
 from workers.engine.startup.hardware import Hardware, find_hardware
-from workers.engine.startup.resources import slot_count
+from workers.engine.startup.resources import plan_pools
 from workers.engine.startup.selection import build_runner
 from workers.engine.startup.tuning import RewriteError, allocate
+from workers.engine.startup.weights import load_model
 from workers.messages.errors import StartupError
 from workers.messages.namespace import Namespace
 from workers.messages.options import ModelOptions
@@ -33,14 +31,28 @@ def load_engine(options: ModelOptions, hardware: Hardware | None = None) -> Engi
     configure_cpu(options.threads)
     hardware = hardware or find_hardware(options)
     runner = load_runner(checkpoint, options, hardware)
-    slots = slot_count(options, hardware.memory, runner.bytes_per_slot, checkpoint.window)
-    allocate(runner, slots, table_rows(options.max_sequences, checkpoint.window))
-    return start_engine(runner, describe_runner(runner), checkpoint, options)
+    allocate(runner, pools_for(runner, checkpoint, options, hardware))
+    return start_engine(runner, describe_runner(runner, checkpoint), checkpoint, options)
 
 
-def describe_runner(runner: ModelRunner) -> EngineInfo:
+def pools_for(
+    runner: ModelRunner, checkpoint: Checkpoint, options: ModelOptions, hardware: Hardware
+) -> Pools:
+    return plan_pools(options, hardware.memory, runner.costs, runner.traits.span, checkpoint.window)
+
+
+def describe_runner(runner: ModelRunner, checkpoint: Checkpoint) -> EngineInfo:
     dtype, device = str(runner.dtype).removeprefix("torch."), runner.backend.device.type
-    return EngineInfo(dtype, device, runner.kind, runner.reason, runner.capacity)
+    slots, window = runner.pools.slots, runner.pools.window
+    if window < checkpoint.window:
+        logger.warning(
+            "The context window is %d tokens, the longest that fits; the model's own is %d.",
+            window,
+            checkpoint.window,
+        )
+    return EngineInfo(
+        dtype, device, runner.kind, runner.reason, slots, window, checkpoint.quantization
+    )
 
 
 def start_engine(
@@ -60,9 +72,7 @@ def start_engine(
     core = EngineCore(runner, step_tokens, options.max_sequences)
     logger.info("%s: %s runner (%s)", options.model, info.runner, info.runner_reason)
     grammars = GrammarCompiler(tokenizer, vocabulary)
-    return create(
-        core, vocabulary, grammars, checkpoint.window, Namespace(checkpoint.version), info
-    )
+    return create(core, vocabulary, grammars, info.window, Namespace(checkpoint.version), info)
 
 
 def load_runner(checkpoint: Checkpoint, options: ModelOptions, hardware: Hardware) -> ModelRunner:
@@ -86,44 +96,3 @@ def refusing(options: ModelOptions) -> Iterator[None]:
         yield
     except UnsupportedModelError as error:
         raise StartupError(f"Cannot serve {options.model!r} exactly: {error}.") from error
-
-
-def load_model(
-    checkpoint: Checkpoint, options: ModelOptions, hardware: Hardware, sharding: Any = None
-) -> Any:
-    """`sharding` is transformers' `DistributedConfig`, with which it picks the device itself."""
-    dtype = hardware.auto_dtype if options.dtype == "auto" else options.dtype
-    on_disk = sum(path.stat().st_size for path in checkpoint.folder.glob("*.safetensors"))
-    free = hardware.memory.free(options) * options.tensor_parallel_size
-    if on_disk / 2 > free:  # loading at most halves the precision
-        raise StartupError(
-            f"Too little memory: the weights of {options.model!r} take {on_disk / 2**30:.1f} GiB "
-            f"and {free / 2**30:.1f} GiB are free."
-        )
-    placement: dict[str, Any] = {}
-    if sharding is not None:
-        placement = {"distributed_config": sharding}
-    elif hardware.is_gpu:  # straight to the GPU, with no whole copy on the host
-        placement = {"device_map": hardware.backend.device}
-    try:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            checkpoint.folder,
-            dtype=dtype,
-            attn_implementation="eager",
-            trust_remote_code=options.trust_remote_code,
-            use_kernels=False,  # it would fetch them from the Hub
-            output_loading_info=True,
-            **placement,
-        )
-    except Exception as error:
-        first_line = str(error).partition("\n")[0]
-        raise StartupError(f"Cannot load {options.model!r}: {first_line}") from error
-    model, report = loaded
-    if missing := sorted(report["missing_keys"]):  # transformers fills these with random numbers
-        raise StartupError(f"The checkpoint of {options.model!r} lacks {missing[0]}.")
-    if not hardware.is_gpu:
-        # transformers leaves unconverted weights mapped from their file, which may be overwritten.
-        for tensor in (*model.parameters(), *model.buffers()):
-            local = getattr(tensor, "_local_tensor", tensor)  # of a sharded one
-            local.data = local.data.clone()
-    return model.eval()

@@ -1,11 +1,13 @@
-"""Sizes the slot pool from the memory that is free."""
+"""Sizes the pools, and with them the context window, from the memory that is free."""
 
+from bisect import bisect_right
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import torch
 
+from workers.engine.pools import Costs, Pools, table_rows
 from workers.engine.scheduling import score_cache
 from workers.machine import cgroup_numbers
 from workers.messages.errors import StartupError
@@ -14,6 +16,12 @@ if TYPE_CHECKING:  # the device benchmark runs without pydantic
     from workers.messages.options import ModelOptions
 
 _MOST_SLOTS = 2_000_000
+_MOST_FOR_A_WINDOW = 0.85  # of the free memory, unless the options name a fraction
+# The window is in the fingerprint, which a little more memory should not change.
+_WINDOW_STEP = 1024
+_SLOTS_PER_NEAR_SLOT = 4
+_SPANS_KEPT = 16  # in the near slots at least, where memory allows
+_FEWEST_STATES = 6
 _HOST_BYTES_PER_SLOT = 48 + score_cache.BYTES_PER_SLOT  # the tree's, and the tables'
 
 
@@ -47,23 +55,68 @@ DEVICE_MEMORY = Memory(_free_on_device, 0.85)
 HOST_MEMORY = Memory(_free_on_host, 0.25, 2 << 30, _HOST_BYTES_PER_SLOT)
 
 
-def slot_count(options: "ModelOptions", memory: Memory, bytes_per_slot: int, window: int) -> int:
-    """How many slots to allocate. One whole window must fit, or a legal request could not run."""
-    free, slot_bytes = memory.free(options), bytes_per_slot + memory.extra_per_slot
-    if options.cache_slots is not None and options.cache_slots < window:
+def plan_pools(
+    options: "ModelOptions", memory: Memory, costs: Costs, span: int, window: int
+) -> Pools:
+    """One whole window must fit, or a legal request could not run. Unless the options name the
+    `window`, it is shortened until it does."""
+    free = memory.free(options)
+    budget = int((options.memory_fraction or memory.fraction) * free)
+    most = budget if options.memory_fraction else int(_MOST_FOR_A_WINDOW * free)
+    most = free if options.cache_slots else most
+    costs = replace(costs, slot=costs.slot + memory.extra_per_slot)
+    if memory.usual_bytes is not None and options.memory_fraction is None:
+        four_windows = 4 * window * (costs.slot + costs.near_slot)
+        budget = min(budget, max(memory.usual_bytes, four_windows))
+    states = _state_count(options.max_sequences, costs.state, budget)
+    budget, most = (size - (states + 2) * costs.state for size in (budget, most))
+    fewest_near = max(2 * span, min(_SPANS_KEPT * span, most // 2 // max(1, costs.near_slot)))
+
+    def near_slots(slots: int) -> int:
+        return min(slots, max(slots // _SLOTS_PER_NEAR_SLOT, fewest_near))
+
+    def least_bytes(slots: int) -> int:
+        return slots * costs.slot + min(slots, fewest_near) * costs.near_slot
+
+    longest = _most_within(most, least_bytes)
+    if (options.cache_slots or 2) > longest:
         raise StartupError(
-            f"cache_slots ({options.cache_slots}) must be at least the context window ({window}); "
+            f"Too little memory: {free / 2**30:.1f} GiB are free, which hold a cache of "
+            f"{longest} tokens" + ("; lower cache_slots." if options.cache_slots else ".")
+        )
+    window = _fitting_window(options, window, options.cache_slots or longest, free)
+    usual = _most_within(budget, lambda n: n * costs.slot + near_slots(n) * costs.near_slot)
+    slots = options.cache_slots or max(window, usual)
+    left = (most if options.cache_slots else budget) - slots * costs.slot
+    near = min(near_slots(slots), max(fewest_near, left // max(1, costs.near_slot)))
+    rows = table_rows(options.max_sequences, window)
+    return Pools(slots, rows, window, near if span and near < slots else 0, states)
+
+
+def _state_count(max_sequences: int, state_bytes: int, budget: int) -> int:
+    """Two for each seat and some for snapshots, within a third of the budget."""
+    if not state_bytes:
+        return 0
+    return max(_FEWEST_STATES, min(2 * max_sequences + 64, budget // 3 // state_bytes))
+
+
+def _most_within(size: int, bytes_for: Callable[[int], int]) -> int:
+    return max(0, bisect_right(range(_MOST_SLOTS + 1), size, key=bytes_for) - 1)
+
+
+def _fitting_window(options: "ModelOptions", window: int, longest: int, free: int) -> int:
+    if window <= longest:
+        return window
+    if options.cache_slots is None and longest > _WINDOW_STEP:
+        longest -= longest % _WINDOW_STEP
+    if options.max_model_len is None:
+        return longest
+    if options.cache_slots is not None:
+        raise StartupError(
+            f"cache_slots ({longest}) must be at least the context window ({window}); "
             "raise it or lower max_model_len."
         )
-    fraction = options.memory_fraction or memory.fraction
-    wanted = min(int(fraction * free) // slot_bytes, _MOST_SLOTS)
-    if memory.usual_bytes is not None and options.memory_fraction is None:
-        wanted = min(wanted, max(memory.usual_bytes // slot_bytes, 4 * window))
-    slots = options.cache_slots or max(window, wanted)
-    if slots * slot_bytes > free:
-        raise StartupError(
-            f"Too little memory: a cache of {slots} tokens needs {slots * slot_bytes / 2**30:.1f} "
-            f"GiB and {free / 2**30:.1f} GiB are free; lower "
-            f"{'cache_slots' if options.cache_slots else 'max_model_len'}."
-        )
-    return slots
+    raise StartupError(
+        f"Too little memory for a max_model_len of {window}: with {free / 2**30:.1f} GiB free, "
+        f"the longest that fits is {longest}."
+    )

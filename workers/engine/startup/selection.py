@@ -10,7 +10,7 @@ from workers.engine.runners.architecture import packing_obstacle
 from workers.engine.runners.packed import PackedRunner
 from workers.engine.runners.plain import PlainRunner
 from workers.engine.runners.runner import ModelRunner, UnsupportedModelError
-from workers.engine.startup.comparison import ROWS_NEEDED, SLOTS_NEEDED, Comparison
+from workers.engine.startup.comparison import Comparison
 from workers.engine.startup.hardware import Hardware
 from workers.engine.startup.tuning import describe, tune
 
@@ -32,7 +32,9 @@ def build_runner(model: Any, window: int, hardware: Hardware) -> ModelRunner:
         try:
             with _as_unsupported():
                 runner = PackedRunner(model, window, hardware.backend)
-            return _tuned(runner, model, hardware, comparison)
+            # How a step's pieces are batched differs each time, so no recording would fit again.
+            unfit = ("compiled-layers", "graphs") if runner.costs.state else ()
+            return _tuned(runner, model, hardware.without(*unfit), comparison)
         except UnsupportedModelError as error:
             obstacle = str(error)
     return _plain(model, window, hardware, comparison, obstacle)
@@ -69,7 +71,7 @@ def _tuned(
         if mismatch is not None:
             raise UnsupportedModelError(mismatch)
 
-    runner.allocate(SLOTS_NEEDED, ROWS_NEEDED)
+    runner.allocate(comparison.pools(runner))
     tune(runner, model, hardware, compare)
     return runner
 

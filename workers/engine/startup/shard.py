@@ -16,8 +16,9 @@ from workers.checkpoint import Checkpoint
 from workers.engine.batch import LAST_DRAWN, Feed
 from workers.engine.runners.runner import ModelRunner
 from workers.engine.startup.hardware import Hardware
-from workers.engine.startup.loading import load_model, refusing
+from workers.engine.startup.loading import refusing
 from workers.engine.startup.selection import build_runner
+from workers.engine.startup.weights import load_model
 from workers.messages.errors import StartupError
 from workers.messages.options import ModelOptions
 

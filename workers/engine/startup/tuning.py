@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from workers.engine.pools import Pools
 from workers.engine.runners.runner import GraphError, ModelRunner, UnsupportedModelError
 from workers.engine.startup.hardware import Hardware
 from workers.engine.startup.parts import Part, with_parts
@@ -75,10 +76,10 @@ def tune(runner: ModelRunner, model: Any, hardware: Hardware, compare: Callable[
     runner.reason += "".join(f"; {name} failed: {why}" for name, why in failures.items())
 
 
-def allocate(runner: ModelRunner, capacity: int, rows: int) -> None:
+def allocate(runner: ModelRunner, pools: Pools) -> None:
     """Graphs are recorded again for the real pool, beside which they may not fit."""
     try:
-        runner.allocate(capacity, rows)
+        runner.allocate(pools)
     except GraphError as error:
         failure = describe(error.__cause__ or error)
         logger.warning("The engine runs without graphs: %s.", failure)

@@ -31,6 +31,7 @@ class Tile(NamedTuple):
 # By the bytes of one head, from 128 on. All fit the 99 KiB of shared memory of the smaller GPUs.
 _SMALL_TILES = [Tile(16, 64, 4, 3), Tile(16, 64, 4, 3), Tile(16, 32, 4, 2), Tile(16, 16, 4, 2)]
 _LARGE_TILES = [Tile(128, 64, 4, 3), Tile(128, 64, 8, 2), Tile(64, 32, 4, 2), Tile(32, 16, 4, 2)]
+_LATENT_TILE = Tile(16, 16, 8, 1)  # DeepSeek's 576 are padded to 1,024
 
 
 class TritonAttention:
@@ -80,10 +81,12 @@ class TritonAttention:
             if len(table):
                 kernels.attend[len(table), key.shape[1], splits](
                     *(query, layer.keys, layer.values, parts, log_totals, table, self._table),
+                    query if layer.sinks is None else layer.sinks,  # without any, it is not read
                     *(*query.stride()[:2], self._table.stride(0), rule.window or _NO_WINDOW),
                     *(float(rule.scale), float(rule.softcap or 0)),
                     GROUP=layer.group,
                     CAPPED=rule.softcap is not None,
+                    SINKS=layer.sinks is not None,
                     WINDOWED=rule.window is not None,
                     TILE_PAIRS=tile.pairs,
                     TILE_KEYS=tile.keys,
@@ -118,7 +121,9 @@ def layer_sizes(layer: Layer) -> dict[str, int]:
 
 
 def tiles_for(layer: Layer) -> tuple[Tile, Tile]:
-    head_bytes = max(layer.keys.shape[2], layer.values.shape[2]) * layer.keys.element_size()
+    if (dim := max(layer.keys.shape[2], layer.values.shape[2])) > 512:
+        return _LATENT_TILE, _LATENT_TILE
+    head_bytes = dim * layer.keys.element_size()
     size = min(((head_bytes - 1) // 128).bit_length(), len(_SMALL_TILES) - 1)
     small, large = _SMALL_TILES[size], _LARGE_TILES[size]
     if layer.keys.dtype == torch.float32:  # its exact product runs in registers

@@ -119,6 +119,7 @@ def attend(
     log_totals,  # [tokens, KV_HEADS * GROUP, SPLITS], for `merge`
     tile_table,  # [tiles, TILE_COLUMNS]; a tile without tokens is unused
     slot_table,
+    sinks,  # [KV_HEADS * GROUP]
     token_stride,
     head_stride,
     table_stride,
@@ -132,6 +133,7 @@ def attend(
     PADDED_DIM: tl.constexpr,
     PADDED_VALUE_DIM: tl.constexpr,
     CAPPED: tl.constexpr,
+    SINKS: tl.constexpr,
     WINDOWED: tl.constexpr,
     TILE_PAIRS: tl.constexpr,
     TILE_KEYS: tl.constexpr,
@@ -163,6 +165,9 @@ def attend(
             end = tl.minimum(end, begin + share)
         peak = tl.full([TILE_PAIRS], -1e30, tl.float32)  # finite, as a tile may hide a whole row
         total = tl.zeros([TILE_PAIRS], tl.float32)
+        if SINKS:  # they belong to the first split alone
+            peak = tl.where(split == 0, tl.load(sinks + heads) * LOG2_E, peak)
+            total = tl.where(split == 0, total + 1, total)
         output = tl.zeros([TILE_PAIRS, PADDED_VALUE_DIM], tl.float32)
         if not WINDOWED and TILE_PAIRS > 16:  # keys that every row sees need no mask
             clear = tl.maximum(tl.minimum(earliest + 1, end) - begin, 0) // TILE_KEYS * TILE_KEYS

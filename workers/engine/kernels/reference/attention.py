@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from workers.engine.batch import Feed
-from workers.engine.kernels.interface import Array, AttentionRule, Layer
+from workers.engine.kernels.interface import Array, Layer
 from workers.engine.kernels.reference.attention_plan import plan_attention
 from workers.engine.kernels.slot_table import SlotTable
 
@@ -40,7 +40,7 @@ class ReferenceAttention:
         for rows, slots, mask in zip(calls[::3], calls[1::3], self._masks[window], strict=True):
             queries = query if is_single else query.index_select(0, rows)
             keys, values = layer.keys.index_select(0, slots), layer.values.index_select(0, slots)
-            outputs.append(_attend(queries, keys, values, mask, layer.rule))
+            outputs.append(_attend(queries, keys, values, mask, layer))
         output = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
         return output if self._in_order else output.index_select(0, places)
 
@@ -51,20 +51,26 @@ def _mask(distances: Tensor, window: int | None, like: Tensor) -> Tensor:
     return like.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)[:, None]
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, rule: AttentionRule) -> Tensor:
+def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, layer: Layer) -> Tensor:
     """query [groups * queries, heads, dim]; key and value [groups * keys, kv heads, dim]."""
     groups, _, queries, keys = mask.shape
-    heads, kv_heads = query.shape[1], key.shape[1]
+    heads, kv_heads, rule = query.shape[1], key.shape[1], layer.rule
     key = key.view(groups, keys, kv_heads, -1).transpose(1, 2)
     value = value.view(groups, keys, kv_heads, -1).transpose(1, 2)
     query = query.reshape(groups, queries, heads, -1).transpose(1, 2)
-    if rule.softcap is None:
+    if rule.softcap is None and layer.sinks is None:
         output = scaled_dot_product_attention(
             query, key, value, mask, scale=rule.scale, enable_gqa=True
         )
     else:
         grouped = query.unflatten(1, (kv_heads, -1))  # [groups, kv heads, share, queries, dim]
         scores = (grouped @ key[:, :, None].transpose(-1, -2)).float() * rule.scale
-        scores = (scores / rule.softcap).tanh_() * rule.softcap + mask[:, None]
-        output = (scores.softmax(-1).to(value.dtype) @ value[:, :, None]).flatten(1, 2)
+        if rule.softcap is not None:
+            scores = (scores / rule.softcap).tanh_() * rule.softcap
+        scores = scores + mask[:, None]
+        if layer.sinks is not None:
+            sinks = layer.sinks.view(kv_heads, -1, 1, 1).expand(groups, -1, -1, queries, 1)
+            scores = torch.cat([scores, sinks], dim=-1)
+        weights = scores.softmax(-1)[..., :keys].to(value.dtype)
+        output = (weights @ value[:, :, None]).flatten(1, 2)
     return output.transpose(1, 2).flatten(0, 1)

@@ -39,6 +39,7 @@ _BLOCK_KEYS = 64
 _FLOATS_PER_LINE = 16
 _NO_WINDOW = 1 << 24  # positions are compared as float32
 _LOWEST = float(np.finfo(np.float32).min)  # not -inf: two of those differ by NaN
+_NO_SINKS = np.empty(0, np.float32)
 
 
 class NativeAttention:
@@ -63,8 +64,9 @@ class NativeAttention:
         keys[self._slots], values[self._slots] = key.numpy(), value.numpy()
         outputs = np.empty((len(self._slots), layer.heads, values.shape[2]), np.float32)
         arrays = np.ascontiguousarray(query.numpy()), keys, values, outputs
+        sinks = _NO_SINKS if layer.sinks is None else layer.sinks.numpy()
         _attend(
-            (*arrays, self._tiles[layer.heads // keys.shape[1]], self._table),
+            (*arrays, self._tiles[layer.heads // keys.shape[1]], self._table, sinks),
             (float(rule.scale), min(rule.window or _NO_WINDOW, _NO_WINDOW)),
             self._scratch,
         )
@@ -77,17 +79,17 @@ def _suits(layer: Layer) -> bool:
 
 @parallel
 def _attend(arrays: Any, rule: Any, scratch: Any) -> None:
-    queries, keys, values, outputs, tiles, slots = arrays
+    queries, keys, values, outputs, tiles, slots, sinks = arrays
     scale, window = rule
     counter = np.zeros(1, np.int64)
     for thread in prange(len(scratch)):
-        own = queries, keys, values, outputs, tiles, slots
+        own = queries, keys, values, outputs, tiles, slots, sinks
         _take_tiles(own, scale, window, scratch[thread], counter)
 
 
 @serial
 def _take_tiles(arrays: Any, scale: float, window: int, scratch: Any, counter: Any) -> None:
-    queries, keys, values, outputs, tiles, slots = arrays
+    queries, keys, values, outputs, tiles, slots, sinks = arrays
     (_, kv_heads, dim), value_dim = keys.shape, values.shape[2]
     group = queries.shape[1] // kv_heads
     positions, across = scratch[0], scratch[1 : 1 + dim]  # across: the queries, [dim, pairs]
@@ -112,8 +114,13 @@ def _take_tiles(arrays: Any, scale: float, window: int, scratch: Any, counter: A
         earliest, end = int(positions[0]), int(positions[pairs - 1]) + 1
         first_seen = max(0, earliest + 1 - window)
         peak, mass = splat(_LOWEST), splat(0)
-        for begin in range(first_seen - first_seen % _BLOCK_KEYS, end, _BLOCK_KEYS):
-            block, size = ahead(address(slots[row]), begin), min(_BLOCK_KEYS, end - begin)
+        if len(sinks):
+            for pair in range(LANES):
+                scratch[-1, pair] = sinks[kv_head * group + (first_pair + pair) % group]
+            peak, mass = load(address(scratch[-1])), splat(1)
+        for edge in range(first_seen - first_seen % _BLOCK_KEYS, end, _BLOCK_KEYS):
+            begin = max(edge, first_seen)  # slots out of sight may hold anything
+            block, size = ahead(address(slots[row]), begin), min(edge + _BLOCK_KEYS, end) - begin
             if count == 1:  # no other tile has brought these into the cache
                 _fetch(own_keys, block, size)
                 _fetch(own_values, block, size)

@@ -17,6 +17,8 @@ def install_native_layers(model: Any) -> None:
     # Only parents are listed, so that each layer is freed as it is replaced.
     for parent in [module for module in model.modules() if module._modules]:
         for name, layer in list(parent.named_children()):
+            if name == "dt_proj" or "forward" in vars(layer):
+                continue  # Mamba reads that weight itself; a quantised layer also rounds its input
             if type(layer) is nn.Linear:
                 setattr(parent, name, NativeLinear(layer.weight, layer.bias, layer is head))
             elif type(layer) is Conv1D:  # GPT-2 keeps its weights transposed

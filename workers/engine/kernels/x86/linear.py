@@ -39,6 +39,7 @@ class NativeLinear(nn.Module):
         """With `leaves_gaps`, padding may stay between the output's rows, which spares a copy."""
         super().__init__()
         self._leaves_gaps = leaves_gaps
+        self.weight = weight.new_empty(0)  # some models ask it for their type
         self._width, self._depth = weight.shape
         self._panels, self._bias = lay_out(weight, bias)
 

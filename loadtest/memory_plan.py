@@ -1,0 +1,134 @@
+"""What the engine would allocate for a model on a GPU of some size, from its config alone.
+
+The model is built on the meta device, so no weights are read and no GPU is needed.
+"""
+
+import argparse
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import AutoConfig
+
+from workers.checkpoint import open_checkpoint
+from workers.engine.pools import Costs, Pools
+from workers.engine.runners.packed import PackedRunner
+from workers.engine.startup.hardware import cpu
+from workers.engine.startup.resources import DEVICE_MEMORY, plan_pools
+from workers.engine.startup.weights import empty_model
+from workers.messages.errors import StartupError
+from workers.messages.options import ModelOptions
+
+GIB = 1 << 30
+_CUDA_CONTEXT = GIB  # an allowance
+
+_LLAMA = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
+_LLAMA |= {"num_key_value_heads": 8, "vocab_size": 128256, "max_position_embeddings": 131072}
+_GEMMA = {"hidden_size": 5376, "intermediate_size": 21504, "num_hidden_layers": 62}
+_GEMMA |= {"num_attention_heads": 32, "num_key_value_heads": 16, "head_dim": 128}
+_GEMMA |= {"sliding_window": 1024, "max_position_embeddings": 131072}
+_SIGLIP = {"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27}
+_SIGLIP |= {"num_attention_heads": 16, "image_size": 896, "patch_size": 14}
+_SIGLIP |= {"vision_use_head": False}
+_DEEPSEEK = {"hidden_size": 2048, "intermediate_size": 10944, "num_hidden_layers": 27}
+_DEEPSEEK |= {"num_attention_heads": 16, "num_key_value_heads": 16, "vocab_size": 102400}
+_DEEPSEEK |= {"moe_intermediate_size": 1408, "num_experts_per_tok": 6, "first_k_dense_replace": 1}
+_DEEPSEEK |= {"max_position_embeddings": 163840}
+# Each one's type, and the sizes in which it differs from transformers' defaults for that type.
+PUBLISHED: dict[str, tuple[str, dict[str, Any]]] = {
+    "Llama 3.1 8B": ("llama", _LLAMA),
+    "Gemma 3 27B": ("gemma3", {"text_config": _GEMMA, "vision_config": _SIGLIP}),
+    "Qwen3-Next 80B": ("qwen3_next", {"max_position_embeddings": 262144}),
+    "gpt-oss-20b": ("gpt_oss", {"num_hidden_layers": 24, "num_local_experts": 32}),
+    "DeepSeek-V2-Lite": ("deepseek_v2", {**_DEEPSEEK, "q_lora_rank": None}),
+}
+
+
+@dataclass(frozen=True)
+class Needs:
+    weights: int  # bytes, in bfloat16
+    costs: Costs
+    span: int
+    window: int  # the model's own
+
+    def pools(self, gpu_bytes: int, options: ModelOptions | None = None) -> Pools:
+        free = max(0, gpu_bytes - _CUDA_CONTEXT - self.weights)
+        memory = replace(DEVICE_MEMORY, free=lambda _: free)
+        options = options or ModelOptions()
+        return plan_pools(
+            options, memory, self.costs, self.span, options.max_model_len or self.window
+        )
+
+
+class _Agreeing(TorchDispatchMode):
+    """Before its first layer a model asks whether its input is one sequence. A meta tensor has no
+    values to tell by."""
+
+    def __torch_dispatch__(
+        self, operation: Any, types: Any, arguments: Any = (), keywords: Any = None
+    ) -> Any:
+        asks = operation in (
+            torch.ops.aten.is_nonzero.default,
+            torch.ops.aten._local_scalar_dense.default,
+        )
+        return True if asks and arguments[0].is_meta else operation(*arguments, **keywords or {})
+
+
+def published(name: str) -> Needs:
+    kind, sizes = PUBLISHED[name]
+    config = AutoConfig.for_model(kind, **sizes)
+    return needs(config, config.get_text_config().max_position_embeddings)
+
+
+def needs(config: Any, window: int) -> Needs:
+    model = empty_model(config, torch.bfloat16)
+    if model._can_set_experts_implementation():
+        model.set_experts_implementation("batched_mm")  # the others read which experts were chosen
+    backend = replace(cpu(native=False).backend, device=model.device)
+    with _Agreeing():  # type: ignore[no-untyped-call]
+        runner = PackedRunner(model, window, backend)
+    weights = sum(weight.nbytes for weight in model.parameters())
+    return Needs(weights, runner.costs, runner.traits.span, window)
+
+
+def row(name: str, own: Needs, sizes: Sequence[int]) -> str:
+    costs = [f"{own.costs.slot / 1024:.0f} KiB a token"]
+    if own.costs.near_slot:
+        costs.append(f"{own.costs.near_slot / 1024:.0f} KiB a near one")
+    if own.costs.state:
+        costs.append(f"{own.costs.state / 2**20:.0f} MiB a state")
+    cells = [name, f"{own.weights / GIB:.1f} GiB", ", ".join(costs), f"{own.window:,}"]
+    for size in sizes:
+        try:
+            pools = own.pools(size * GIB)
+        except StartupError:
+            cells.append("does not fit")
+        else:
+            cells.append(f"{pools.window:,} / {pools.slots:,}")
+    return f"| {' | '.join(cells)} |"
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m loadtest.memory_plan", description=__doc__)
+    parser.add_argument("models", nargs="*", help="ids or folders (default: five published sizes)")
+    parser.add_argument("--gib", nargs="+", type=int, default=[24, 80], help="GPU sizes (24 80)")
+    options = parser.parse_args(arguments)
+    heads = ["model", "weights", "cache", "own window"]
+    heads += [f"window / slots on {size} GiB" for size in options.gib]
+    print(f"| {' | '.join(heads)} |\n{'|---' * len(heads)}|")
+    for name in options.models or PUBLISHED:
+        if options.models:
+            try:
+                checkpoint = open_checkpoint(ModelOptions(model=name), weights=False)
+            except StartupError as error:
+                raise SystemExit(str(error)) from error
+            own = needs(checkpoint.config, checkpoint.window)
+        else:
+            own = published(name)
+        print(row(name, own, options.gib), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,128 @@
+"""Reads a checkpoint's weights, and refuses one that was not read whole. The start-up comparison
+cannot see that: it compares with the model as it was loaded."""
+
+import copy
+import logging
+import re
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
+from workers.checkpoint import Checkpoint, has_causal_class
+from workers.engine.startup import widening
+from workers.engine.startup.hardware import Hardware
+from workers.messages.errors import StartupError
+from workers.messages.options import ModelOptions
+
+logger = logging.getLogger(__name__)
+
+_WITHOUT_EFFECT = re.compile(
+    r"(attn|attention)\.(bias|masked_bias|causal_mask|embed_positions|norm_factor)$"
+    r"|rotary_emb|inv_freq|_extra_state$"  # these the model computes for itself
+    r"|(^|\.)(mtp|visual|vision_\w+|audio_\w+|multi_modal_projector|pooler)\."
+)
+# They only say how an engine with 8-bit arithmetic rounds what it computes.
+_ROUNDS_ACTIVATIONS = re.compile(
+    r"\.((input|output)(_global)?|activation|q|k|v|kv)_(scale|zero_point)$"
+)
+
+
+def load_model(
+    checkpoint: Checkpoint, options: ModelOptions, hardware: Hardware, sharding: Any = None
+) -> Any:
+    """`sharding` is transformers' `DistributedConfig`, with which it picks the device itself."""
+    dtype = hardware.auto_dtype if options.dtype == "auto" else options.dtype
+    _check_size(checkpoint, options, hardware)
+    placing: dict[str, Any] = {}
+    if sharding is not None:
+        placing["distributed_config"] = sharding
+    elif hardware.is_gpu:  # straight to the GPU, with no whole copy on the host
+        placing["device_map"] = hardware.backend.device
+    how = {
+        "dtype": dtype,
+        "attn_implementation": "eager",
+        "trust_remote_code": options.trust_remote_code,
+        "use_kernels": False,  # it would fetch them from the Hub
+        "output_loading_info": True,
+    }
+    kind, method = _auto_class(checkpoint.config), checkpoint.quantization
+    try:
+        if method is None:
+            model, report = kind.from_pretrained(checkpoint.folder, **placing, **how)
+        elif (obstacle := next(widening.obstacles(checkpoint), None)) is None:
+            model, report = widening.load_widened(kind, checkpoint, placing, **how)
+        else:
+            raise ValueError(f"{obstacle}.")
+    except Exception as error:
+        form = f", which is quantised with {method}" if method else ""
+        first_line = str(error).partition("\n")[0]
+        raise StartupError(f"Cannot load {options.model!r}{form}: {first_line}") from error
+    if missing := sorted(report["missing_keys"]):  # transformers fills these with random numbers
+        raise StartupError(f"The checkpoint of {options.model!r} lacks {missing[0]}.")
+    _check_unused(sorted(report["unexpected_keys"]), model, checkpoint, options)
+    if not hardware.is_gpu:
+        # transformers leaves unconverted weights mapped from their file, which may be overwritten.
+        for tensor in (*model.parameters(), *model.buffers()):
+            local = getattr(tensor, "_local_tensor", tensor)  # of a sharded one
+            local.data = local.data.clone()
+    return model.eval()
+
+
+def empty_model(config: Any, dtype: torch.dtype, trust_remote_code: bool = False) -> Any:
+    """On the meta device: it has every shape, and takes no memory."""
+    with torch.device("meta"):
+        return _auto_class(config).from_config(
+            copy.deepcopy(config),
+            dtype=dtype,
+            attn_implementation="eager",
+            trust_remote_code=trust_remote_code,
+        )
+
+
+def _auto_class(config: Any) -> Any:
+    return AutoModelForCausalLM if has_causal_class(config) else AutoModelForImageTextToText
+
+
+def _check_size(checkpoint: Checkpoint, options: ModelOptions, hardware: Hardware) -> None:
+    size = sum(path.stat().st_size for path in checkpoint.folder.glob("*.safetensors"))
+    least, form = size / 2, ""  # loading at most halves the precision
+    if checkpoint.quantization is not None:
+        model = empty_model(checkpoint.config, torch.bfloat16, options.trust_remote_code)
+        size = least = sum(weight.nbytes for weight in model.parameters())
+        form = " once they are widened to 16 bits"
+    free = hardware.memory.free(options) * options.tensor_parallel_size
+    if least > free:
+        raise StartupError(
+            f"Too little memory: the weights of {options.model!r} take {size / 2**30:.1f} GiB"
+            f"{form} and {free / 2**30:.1f} GiB are free."
+        )
+
+
+def _check_unused(
+    names: list[str], model: Any, checkpoint: Checkpoint, options: ModelOptions
+) -> None:
+    if any(checkpoint.folder.glob("adapter_model.*")) and not model._hf_peft_config_loaded:
+        raise StartupError(
+            f"{options.model!r} holds an adapter that would go unused; merge it or move it away."
+        )
+    config = model.config.get_text_config()
+    first = getattr(config, "num_hidden_layers", 0)
+    drafts = range(first, first + (getattr(config, "num_nextn_predict_layers", None) or 0))
+    own = {name for part in (model, model.base_model) for name, _ in part.named_children()}
+    unused = []
+    for name in names:
+        if _WITHOUT_EFFECT.search(name) or any(f".layers.{at}." in name for at in drafts):
+            continue
+        rounds = checkpoint.quantization is not None and _ROUNDS_ACTIVATIONS.search(name)
+        if name.partition(".")[0] in own and not rounds:
+            cause = "it may be quantised in a format that its config does not name"
+            raise StartupError(
+                f"Cannot serve {options.model!r} exactly: its checkpoint holds {name}, which the "
+                f"model would not use{f'; {cause}' if 'scale' in name else ''}."
+            )
+        unused.append(name)
+    if unused:  # or other heads, such as a value head
+        logger.warning(
+            "%s: %d tensors are unused, such as %s.", options.model, len(unused), unused[0]
+        )

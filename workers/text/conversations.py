@@ -1,0 +1,132 @@
+"""Renders conversations so that the model sees every message, or says which one it would not."""
+
+import os
+import re
+import secrets
+from collections.abc import Sequence
+
+from workers.messages.errors import RequestError
+from workers.text.chat_template import ChatTemplate, Turn
+from workers.text.requests import Conversation
+from workers.text.template_probes import Probes
+
+Message = dict[str, str]
+
+# Rerankers' roles are among them. Any other must be one that the template knows.
+_USUAL_ROLES = frozenset({"system", "developer", "user", "assistant", "query", "document"})
+_MOST_ROLES = 16
+_THOUGHT_MARK = "0000002"
+_TAG = re.compile(r"</?[\w:]+>")
+_WORD = re.compile(r"\w+")
+
+
+class Renderer:
+    def __init__(self, template: ChatTemplate) -> None:
+        self._template = template
+        self.probes = Probes(template)
+
+    def render(self, conversation: Conversation) -> str:
+        self._check_roles(conversation.messages)
+        if conversation.continue_final_message:
+            text = self._continued(conversation)
+        else:
+            text = self._apply(conversation, conversation.messages)
+        self._check_shown(conversation)
+        return text
+
+    def _check_roles(self, messages: Sequence[Message]) -> None:
+        unusual = dict.fromkeys(m["role"] for m in messages if m["role"] not in _USUAL_ROLES)
+        for count, role in enumerate(unusual):
+            if count >= _MOST_ROLES or not self.probes.knows(role):
+                place = next(at for at, message in enumerate(messages) if message["role"] == role)
+                param = f"messages[{place}].role"
+                raise RequestError(f"`{param}`: the chat template has no role {role!r}.", param)
+
+    def _check_shown(self, conversation: Conversation) -> None:
+        """Marks at both ends of each text must come through. Between them a template may tidy,
+        and of the assistant's turns it may leave out the thoughts, with which they begin."""
+        mark = _mark()
+        marked = [
+            message | {"content": f"{mark}{place:06}0{message['content']}{mark}{place:06}1"}
+            if message["content"].strip()
+            else message
+            for place, message in enumerate(conversation.messages)
+        ]
+        goes_on_from_thought = conversation.continue_final_message and "reasoning" in marked[-1]
+        if goes_on_from_thought:
+            marked[-1] = marked[-1] | {"reasoning": f"{mark}{_THOUGHT_MARK}"}
+        found = set(re.findall(mark + r"(\d{7})", self._apply(conversation, marked)))
+        if goes_on_from_thought and _THOUGHT_MARK not in found:
+            param = f"messages[{len(marked) - 1}].reasoning_content"
+            raise RequestError(
+                f"The model's chat template would drop `{param}`; put the thought in `content`.",
+                param,
+            )
+        for place, message in enumerate(conversation.messages):
+            has_start = f"{place:06}0" in found or (
+                message["role"] == "assistant" and "<" in message["content"]
+            )
+            if message["content"].strip() and not (has_start and f"{place:06}1" in found):
+                raise RequestError(
+                    f"The model's chat template would drop all or part of `messages[{place}]` "
+                    f"(role {message['role']!r}), so the model would not see it.",
+                    f"messages[{place}]",
+                )
+
+    def _continued(self, conversation: Conversation) -> str:
+        content = conversation.messages[-1]["content"]
+        text, opening = (self._up_to(conversation, own) for own in (content, ""))
+        # A template may write a thought in its own way, but must lose neither its words nor its
+        # tags. Those it may write even for an empty turn.
+        words = _WORD.findall(_TAG.sub(" ", content))
+        is_whole = _has_in_order(_beyond(opening, text), words)
+        if is_whole and (tags := _TAG.findall(content)):
+            is_whole = _has_in_order(_beyond(self._earlier(conversation), text), tags)
+        return text if is_whole else opening + content
+
+    def _earlier(self, conversation: Conversation) -> str:
+        try:
+            return self._apply(conversation, conversation.messages[:-1])
+        except RequestError:
+            return ""
+
+    def _up_to(self, conversation: Conversation, content: str) -> str:
+        """The rendering up to the end of this content of the last message. The mark after it also
+        shields trailing white space from templates that trim."""
+        (*earlier, final), mark = conversation.messages, _mark()
+        text = self._apply(conversation, [*earlier, final | {"content": content + mark}])
+        before, found, _ = text.partition(mark)
+        if not found:
+            raise RequestError(
+                "The chat template leaves out the final message, so it cannot be continued.",
+                "continue_final_message",
+            )
+        return before
+
+    def _apply(self, conversation: Conversation, messages: Sequence[Message]) -> str:
+        turns = list(map(self._turn, messages))
+        variables = conversation.template_arguments
+        return self._template.apply(turns, conversation.add_generation_prompt, variables)
+
+    def _turn(self, message: Message) -> Turn:
+        turn: Turn = message | self.probes.form(message["role"]).turn(message["content"])
+        if "reasoning" in message:
+            turn[self.probes.reasoning_key] = turn.pop("reasoning")
+        return turn
+
+
+def _beyond(start: str, text: str) -> str:
+    return text[len(os.path.commonprefix([start, text])) :]  # noqa: RUF071  # they are no paths
+
+
+def _has_in_order(text: str, parts: list[str]) -> bool:
+    at = 0
+    for part in parts:
+        if (at := text.find(part, at)) < 0:
+            return False
+        at += len(part)
+    return True
+
+
+def _mark() -> str:
+    return str(10**23 + secrets.randbelow(10**23))

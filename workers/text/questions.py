@@ -1,0 +1,96 @@
+"""Turns one request's prompts and choices into ids, each choice where a reply would stand."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from workers.messages.errors import RequestError, too_long
+from workers.messages.jobs import Ids, Question
+from workers.text.decoding import Prompt
+from workers.text.joining import join_choices
+from workers.text.reading import Reader
+from workers.text.requests import (
+    THINKING_SWITCHES,
+    Conversation,
+    JoinedQuestion,
+    JoinRequest,
+    QuestionText,
+)
+from workers.text.series import PromptSeries
+from workers.text.template_probes import ReplyPlace
+
+
+class QuestionJoiner:
+    def __init__(
+        self, request: JoinRequest, reader: Reader, end_ids: tuple[int | None, ...]
+    ) -> None:
+        """`end_ids` are the tokens that end a text, and a chat's reply."""
+        self._request, self._reader, self._end_ids = request, reader, end_ids
+        self._prompts = PromptSeries(reader.encoder)
+        self._place: ReplyPlace | None = None
+
+    def join(self, question: QuestionText) -> JoinedQuestion:
+        request, reader, window = self._request, self._reader, self._reader.window
+        source, is_chat = question.whole_prompt(), isinstance(question.prompt, Conversation)
+        param = "messages" if is_chat else "prompt"
+        special = not is_chat if request.special_tokens is None else request.special_tokens
+        given = [reader.text(own) if isinstance(own, str) else own for own in question.choices]
+        texts = [choice + request.terminator for choice in given if isinstance(choice, str)]
+        for text in texts:
+            reader.check_size(text, "choices")
+        space = ""
+        if isinstance(source, np.ndarray):
+            prompt = Prompt(source)
+        else:
+            text, space = self._before_choices(source)
+            reader.check_size(text, param)
+            prompt = self._prompts.encode(text, special)
+        if len(prompt.ids) > window:
+            raise too_long(len(prompt.ids), window, param)
+
+        if isinstance(source, np.ndarray) or len(texts) < len(given):
+            context, tail = prompt.ids, ""
+            choices = [self._choice_ids(choice, space) for choice in given]
+        else:
+            spaced = [_after(space, text) for text in texts]
+            context, choices, tail = join_choices(reader.encoder, prompt, spaced, special, window)
+        if not all(map(len, choices)):
+            raise RequestError("A choice has no tokens once it is normalised.", "choices")
+        if request.require_eos:
+            if (end := self._end_ids[is_chat]) is None:
+                raise RequestError("This model has no end-of-text token.", "require_eos")
+            choices = [np.append(choice, end) for choice in choices]
+        context = context if len(context) else reader.start(param)
+        reader.check_known(context, param)
+        reader.check_known(np.concatenate(choices), "choices")
+        if (longest := len(context) + max(map(len, choices))) > window:
+            raise too_long(f"(with its prompt) {longest}", window, "choices")
+        joined = Question(context, tuple(choices), request.require_eos)
+        return JoinedQuestion(joined, reader.encoder.restore(tail))
+
+    def _before_choices(self, source: str | Conversation) -> tuple[str, str]:
+        """The text up to where a choice stands, and a last space, which is scored with the choice.
+        In a chat that is the place of a reply, after no thought unless the caller wants one."""
+        if isinstance(source, str) or not source.awaits_reply:
+            return self._reader.text(source), ""
+        variables = source.template_arguments
+        if not variables.keys() & THINKING_SWITCHES:
+            variables = variables | dict.fromkeys(THINKING_SWITCHES, False)
+        text = self._reader.text(replace(source, template_arguments=variables))
+        place = self._place = self._place or self._reader.renderer.probes.reply_place(variables)
+        text = place.after(text)
+        return (text[:-1], " ") if place.added.endswith(" ") and text[-1:] == " " else (text, "")
+
+    def _choice_ids(self, choice: str | Ids, space: str) -> Ids:
+        given, text = (
+            ([], _after(space, choice)) if isinstance(choice, str) else (choice.tolist(), "")
+        )
+        text += self._request.terminator
+        self._reader.check_size(text, "terminator")
+        encoded = self._reader.encoder.encode_continuation(text) if text else []
+        return np.array(given + encoded, np.int64)
+
+
+def _after(space: str, choice: str) -> str:
+    """A caller who has begun a choice with white space has seen to it."""
+    return choice if choice[:1].isspace() else space + choice

@@ -1,0 +1,136 @@
+"""What a chat template does, learnt by rendering small conversations and never from its source."""
+
+import os
+import re
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+from workers.messages.errors import RequestError
+from workers.text.chat_template import ChatTemplate, Turn
+from workers.text.requests import THINKING_SWITCHES
+
+# Digits survive a template that changes the case, or escapes.
+_ASKED, _SAID = "7301948265", "5928471036"
+_NO_ROLE = "zyxxy"
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+THOUGHT_TAG = re.compile(r"<[^<>\s]*(think|thought|reason|channel)[^<>\s]*>", re.IGNORECASE)
+_OPEN_THOUGHT = re.compile(r"<[\w:]*(think|thought|reason)\w*>\s*$", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Form:
+    """How a role's messages must be given for the template to show them."""
+
+    role: str
+    in_parts: bool = False
+
+    def turn(self, content: str) -> Turn:
+        parts = [{"type": "text", "text": content}]
+        return {"role": self.role, "content": parts if self.in_parts else content}
+
+
+@dataclass(frozen=True)
+class ReplyPlace:
+    """How the generation prompt must end for a reply to stand where the template puts one."""
+
+    cut: str = ""
+    added: str = ""
+
+    def after(self, prompt: str) -> str:
+        return prompt.removesuffix(self.cut) + self.added if prompt.endswith(self.cut) else prompt
+
+
+class Probes:
+    def __init__(self, template: ChatTemplate) -> None:
+        self._template = template
+        self.form = lru_cache(64)(self._form)
+        self.knows = lru_cache(64)(self._knows)
+
+    @cached_property
+    def reasoning_key(self) -> str:
+        reply = self.form("assistant").turn("!")
+        for key in _REASONING_KEYS:
+            if _SAID in self._render([self._question, reply | {key: _SAID}]):
+                return key
+        return _REASONING_KEYS[0]
+
+    @cached_property
+    def generation_prompt(self) -> str:
+        return self._render([self._question], True)
+
+    @cached_property
+    def closing(self) -> str:
+        """What follows the text of a reply."""
+        return self._with_reply({}).partition(_SAID)[2]
+
+    @cached_property
+    def own_text(self) -> str:
+        """A sample of all that the template writes around messages."""
+        turns = [self._question, self.form("assistant").turn(_SAID), self._question]
+        instructed = [self.form("system").turn(_SAID), self._question]
+        return self._render(turns, True) + self._render(instructed, True)
+
+    def reply_place(self, variables: Turn) -> ReplyPlace:
+        prompt = self._render([self._question], True, variables)
+        before, found, _ = self._with_reply(variables).partition(_SAID)
+        if _OPEN_THOUGHT.search(before):  # the template takes a last reply for one to be continued
+            turns = [self._question, self.form("assistant").turn(_SAID), self._question]
+            before, found, _ = self._render(turns, False, variables).partition(_SAID)
+        if not (found and prompt):
+            return ReplyPlace()
+        shared = len(os.path.commonprefix([prompt, before]))  # noqa: RUF071  # they are no paths
+        place = ReplyPlace(prompt[shared:], before[shared:])
+        switches = {name: variables[name] for name in THINKING_SWITCHES if name in variables}
+        if any(switches.values()):
+            return place if place == ReplyPlace(added=" ") else ReplyPlace()
+        if not place.cut:
+            return place
+        if not self._render([self._question], True, switches).endswith(place.cut):
+            return ReplyPlace()  # the caller's other variables have asked for it
+        # The prompt has more than an earlier turn would. That is an open thought, unless a switch
+        # has closed it, or the turns before are written otherwise too.
+        thinking = variables | dict.fromkeys(THINKING_SWITCHES, True)
+        has_switch = self._render([self._question], True, thinking) != prompt
+        is_thought = place.cut.strip() and _ASKED not in place.cut + place.added and not has_switch
+        return place if is_thought else ReplyPlace()
+
+    @property
+    def _question(self) -> Turn:
+        return self.form("user").turn(_ASKED)
+
+    def _with_reply(self, variables: Turn) -> str:
+        return self._render([self._question, self.form("assistant").turn(_SAID)], False, variables)
+
+    def _form(self, role: str) -> Form:
+        names = [role]
+        if role in ("system", "developer"):
+            names = sorted(["system", "developer"], key=role.__ne__)
+            names = names if self.knows("developer") else ["system"]
+        forms = [Form(name, in_parts) for name in names for in_parts in (False, True)]
+        return next((form for form in forms if _SAID in self._in_any_place(form)), forms[0])
+
+    def _knows(self, role: str) -> bool:
+        """Whether the template treats it otherwise than a role that is made up."""
+        for in_parts in (False, True):
+            own, other = (self._in_any_place(Form(name, in_parts)) for name in (role, _NO_ROLE))
+            if _SAID in own:
+                return own.lower() != other.lower().replace(_NO_ROLE, role.lower())
+        return False
+
+    def _in_any_place(self, form: Form) -> str:
+        turn = form.turn(_SAID)
+        places = [[turn]]
+        if form.role != "user":
+            places += [turn, self._question], [self._question, turn]
+        text = "".join(map(self._render, places))
+        return "" if "'type': 'text'" in text else text  # it has printed the list of parts
+
+    def _render(
+        self, turns: list[Turn], prompts: bool = False, variables: Turn | None = None
+    ) -> str:
+        """Empty if the template refuses."""
+        try:
+            dated = {"date_string": "2000-01-01"} | (variables or {})
+            return self._template.apply(turns, prompts, dated)
+        except RequestError:
+            return ""
