@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from workers.messages.jobs import ChoicesJob, Ids, Job
+from workers.messages.jobs import ChoicesJob, Ids, Job, shared_length
 
 SMALLEST_PART = 1024  # tokens of work; below this a call costs more than it spreads
 _USUAL_REPLY = 256  # chat clients set no `max_tokens`, and seldom fill the window
@@ -47,7 +47,7 @@ def split(job: Job, most_parts: int) -> list[Part]:
     if len(prompts) == 1:
         return [Part([0], len(prompts[0]), own[0])]
     order = sorted(range(len(prompts)), key=lambda place: prompts[place].tobytes())
-    shared = np.array([0, *(_common(prompts[a], prompts[b]) for a, b in pairwise(order))])
+    shared = np.array([0, *(shared_length(prompts[a], prompts[b]) for a, b in pairwise(order))])
     fresh = np.array([len(prompts[place]) for place in order]) - shared
     before = np.cumsum([0, *(fresh + [own[place] for place in order])])  # work before each cut
     count = max(1, min(most_parts, len(prompts), before[-1] // SMALLEST_PART))
@@ -71,9 +71,3 @@ def _own_tokens(job: Job) -> list[int]:
     if isinstance(job, ChoicesJob):
         return [sum(map(len, question.choices)) for question in job.questions]
     return [job.samples * min(tokens, _USUAL_REPLY) for tokens in job.max_tokens]
-
-
-def _common(left: Ids, right: Ids) -> int:
-    length = min(len(left), len(right))
-    differs = left[:length] != right[:length]
-    return int(differs.argmax()) if differs.any() else length

@@ -139,3 +139,9 @@ class ChoicesJob:
 
 
 Job = GenerationJob | ChoicesJob
+
+
+def shared_length(left: Ids, right: Ids) -> int:
+    """Of the prefix that they have in common."""
+    differs = left[: len(right)] != right[: len(left)]
+    return int(differs.argmax()) if differs.any() else len(differs)

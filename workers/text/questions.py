@@ -10,11 +10,11 @@ from workers.text.decoding import Prompt
 from workers.text.joining import join_choices
 from workers.text.reading import Reader
 from workers.text.requests import (
-    THINKING_SWITCHES,
     Conversation,
     JoinedQuestion,
     JoinRequest,
     QuestionText,
+    without_thinking,
 )
 from workers.text.series import PromptSeries
 from workers.text.template_probes import ReplyPlace
@@ -73,9 +73,7 @@ class QuestionJoiner:
         In a chat that is the place of a reply, after no thought unless the caller wants one."""
         if isinstance(source, str) or not source.awaits_reply:
             return self._reader.text(source), ""
-        variables = source.template_arguments
-        if not variables.keys() & THINKING_SWITCHES:
-            variables = variables | dict.fromkeys(THINKING_SWITCHES, False)
+        variables = without_thinking(source.template_arguments)
         text = self._reader.text(replace(source, template_arguments=variables))
         place = self._place = self._place or self._reader.renderer.probes.reply_place(variables)
         text = place.after(text)

@@ -11,6 +11,13 @@ LANE_SIZES = (16 << 10, 256 << 10)
 THINKING_SWITCHES = ("enable_thinking", "thinking")  # template variables
 
 
+def without_thinking(variables: dict[str, Any]) -> dict[str, Any]:
+    """A caller's own switch wins."""
+    if variables.keys() & THINKING_SWITCHES:
+        return variables
+    return variables | dict.fromkeys(THINKING_SWITCHES, False)
+
+
 @dataclass(frozen=True)
 class Conversation:
     messages: tuple[dict[str, str], ...]  # role, content, and perhaps name and reasoning

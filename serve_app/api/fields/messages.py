@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 from serve_app.api.fields.body import Fields
 from serve_app.api.pipeline.service import Service
 from workers.messages.errors import RequestError
-from workers.text.requests import THINKING_SWITCHES, Conversation
+from workers.text.requests import Conversation, without_thinking
 
 _MOST_MESSAGES = 65_536
 
@@ -112,8 +112,8 @@ class TemplateFields(Fields):
                 "continue_final_message",
             )
         variables = self.chat_template_kwargs
-        if self.reasoning_effort == "none" and not variables.keys() & THINKING_SWITCHES:
-            variables = variables | dict.fromkeys(THINKING_SWITCHES, False)
+        if self.reasoning_effort == "none":
+            variables = without_thinking(variables)
         return Conversation(
             tuple(message.turn() for message in messages),
             self.add_generation_prompt is not False and not self.continue_final_message,

@@ -16,7 +16,7 @@ _ATTENTION_LAYERS = {"attention", "full_attention", "sliding_attention", "chunke
 _RECURRENT_LAYERS = {"linear_attention", "conv", "mamba", "hybrid", "mlp", "moe"}
 
 
-def packing_obstacle(model: Any, window: int) -> str | None:
+def packing_obstacle(model: Any) -> str | None:
     """Why unrelated sequences cannot share one row of this model's input, if they cannot."""
     config = model.config.get_text_config()
     if getattr(config, "alibi", False):

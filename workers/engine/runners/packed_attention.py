@@ -5,7 +5,6 @@ variable, since a compiled layer must not see the pools: it would guard on them,
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -17,7 +16,7 @@ from workers.engine.kernels.interface import Attention, AttentionRule, Layer
 from workers.engine.runners.architecture import MaskRule, sliding_window
 from workers.engine.runners.latent import keep_latent, latent_of
 from workers.engine.runners.output_head import backbone_of
-from workers.engine.runners.runner import UnsupportedModelError
+from workers.engine.runners.runner import UnsupportedModelError, holding
 
 _IMPLEMENTATION = "logprobe_packed"
 _FIRST_PASS = "logprobe_first_pass"
@@ -47,7 +46,7 @@ def adopt(model: Any, window: int) -> tuple[list[Layer], Tensor]:
     keep_latent(model, IMPLEMENTATIONS)
     model.set_attn_implementation(_FIRST_PASS)
     first = torch.zeros((1, 1), dtype=torch.int64, device=model.device)
-    with _holding(_survey, (layers, window)):
+    with holding(_survey, (layers, window)):
         output = backbone_of(model)(input_ids=first, position_ids=first, use_cache=False)
     # For a name without a mask function, transformers does no work on masks.
     AttentionInterface.register(_IMPLEMENTATION, _packed_attention)
@@ -57,16 +56,7 @@ def adopt(model: Any, window: int) -> tuple[list[Layer], Tensor]:
 
 def attending(calls: list[Call]) -> Any:
     """The context of one forward pass."""
-    return _holding(_pass, iter(calls))
-
-
-@contextmanager
-def _holding(variable: ContextVar[Any], value: Any) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
+    return holding(_pass, iter(calls))
 
 
 def _describe_mask(*, mask_function: MaskRule, device: torch.device, **_: Any) -> Tensor:

@@ -6,7 +6,6 @@ saved. Pieces of one length that do not wait for each other go as one batch, as 
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,6 +16,7 @@ from torch import Tensor, nn
 
 from workers.engine.batch import NO_STATE, Feed
 from workers.engine.kernels.interface import Array
+from workers.engine.runners.runner import holding
 
 _Key = tuple[str, int]  # the kind of a state, and its number in the mixer
 _TRIED_TOKENS = 8
@@ -149,14 +149,9 @@ class Recurrence:
         return arrays
 
 
-@contextmanager
-def running(inputs: list[Tensor]) -> Iterator[None]:
+def running(inputs: list[Tensor]) -> Any:
     """The context of one forward pass, with its `Recurrence.arrays` on the device."""
-    token = _inputs.set(inputs)
-    try:
-        yield
-    finally:
-        _inputs.reset(token)
+    return holding(_inputs, inputs)
 
 
 def mixers_of(backbone: nn.Module) -> list[nn.Module]:

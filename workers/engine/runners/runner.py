@@ -1,6 +1,9 @@
 """What the engine needs from a model."""
 
-from typing import Protocol
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -49,3 +52,12 @@ class UnsupportedModelError(Exception):
 
 class GraphError(Exception):
     """The pool is allocated, but its graphs could not be recorded. The cause says why."""
+
+
+@contextmanager
+def holding(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)

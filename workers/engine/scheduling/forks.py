@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from functools import cached_property
 from itertools import pairwise
 
-from workers.messages.jobs import Ids
+from workers.messages.jobs import Ids, shared_length
 
 
 class Forks:
@@ -18,7 +18,7 @@ class Forks:
 
     @cached_property
     def _all(self) -> list[list[int]]:
-        shared = [0, *(_shared_length(*pair) for pair in pairwise(self._paths()))]
+        shared = [0, *(shared_length(*pair) for pair in pairwise(self._paths()))]
         forks: list[list[int]] = []
         ahead: list[int] = []  # rising: what the later paths share with the present one
         for length in reversed(shared):
@@ -28,8 +28,3 @@ class Forks:
             forks.append([fork for fork in reversed(own) if fork > length])
             ahead.append(length)
         return forks[::-1]
-
-
-def _shared_length(left: Ids, right: Ids) -> int:
-    differs = left[: len(right)] != right[: len(left)]
-    return int(differs.argmax()) if differs.any() else len(differs)

@@ -28,7 +28,7 @@ def build_runner(model: Any, window: int, hardware: Hardware) -> ModelRunner:
     head = model.get_output_embeddings()
     if isinstance(head, torch.nn.Linear) and head.weight.dtype != torch.float32:
         model.set_output_embeddings(hardware.backend.float32_head(head))
-    if (obstacle := packing_obstacle(model, window)) is None:
+    if (obstacle := packing_obstacle(model)) is None:
         try:
             with _as_unsupported():
                 runner = PackedRunner(model, window, hardware.backend)
