@@ -2,14 +2,17 @@
 
 import ipaddress
 import os
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, SecretStr, model_validator
+from pydantic import BaseModel, ConfigDict, Field, SecretStr, field_validator, model_validator
 
 from workers.machine import available_cores
 from workers.messages.options import ModelOptions
 
 KEY_VARIABLE = "LOGPROBE_API_KEY"
+LONGEST_ADAPTER_NAME = 256
+
+AdapterName = Annotated[str, Field(min_length=1, max_length=LONGEST_ADAPTER_NAME)]
 
 
 def key_from_environment() -> SecretStr | None:
@@ -44,6 +47,15 @@ class ModelSettings(ModelOptions):
     step_timeout: float = Field(
         300, gt=0, description="seconds in one engine step until the replica is replaced"
     )
+    lora_modules: list[str] = Field([], description="LoRA adapters to serve, each as NAME=FOLDER")
+
+    @field_validator("lora_modules")
+    @classmethod
+    def _each_has_a_name_and_a_folder(cls, modules: list[str]) -> list[str]:
+        for name, _, folder in (module.partition("=") for module in modules):
+            if not (0 < len(name) <= LONGEST_ADAPTER_NAME and folder):
+                raise ValueError("each adapter must be NAME=FOLDER")
+        return modules
 
     @model_validator(mode="after")
     def _bounds_are_in_order(self) -> Self:
@@ -54,6 +66,10 @@ class ModelSettings(ModelOptions):
     @property
     def name(self) -> str:
         return self.served_model_name or self.model
+
+    @property
+    def adapter_folders(self) -> dict[str, str]:
+        return dict(module.partition("=")[::2] for module in self.lora_modules)
 
     @property
     def most_replicas(self) -> int:
@@ -74,10 +90,12 @@ class ModelSettings(ModelOptions):
     # Each kind of replica gets only what concerns it, so that no other change restarts it.
     def tokenizer_options(self) -> ModelOptions:
         names = {"model", "revision", "max_model_len", "chat_template", "trust_remote_code"}
+        names |= {"rerank_template", "rerank_tokens"}
         return ModelOptions.model_validate(self.model_dump(include=names))
 
     def engine_options(self, on_gpu: bool) -> ModelOptions:
-        return self.options(chat_template=None, device=self.device if on_gpu else "cpu")
+        textual = dict.fromkeys(("chat_template", "rerank_template", "rerank_tokens"))
+        return self.options(**textual, device=self.device if on_gpu else "cpu")
 
 
 class Settings(BaseModel):
@@ -90,6 +108,16 @@ class Settings(BaseModel):
     enable_tokenizer_info_endpoint: bool = Field(False, description="serve GET /tokenizer_info")
     special_tokens_as_text: bool = Field(
         False, description="by default, a control token that a message spells is plain text"
+    )
+    temper_prompt_logprobs: bool = Field(
+        False,
+        description="a request's temperature also tempers its prompt_logprobs, as TRL assumes",
+    )
+    wait_when_full: bool = Field(
+        False, description="a request that would get 429 waits for room, until its deadline"
+    )
+    lora_root: str | None = Field(
+        None, min_length=1, description="folder from which requests may load LoRA adapters"
     )
     api_key: SecretStr | None = Field(
         default_factory=key_from_environment,
@@ -123,18 +151,27 @@ class Settings(BaseModel):
     max_stop_strings: int = Field(64, ge=0, description="stop strings in a request")
     max_stop_chars: int = Field(1024, ge=1, description="characters of one stop string")
     max_top_logprobs: int = Field(256, ge=1, description="alternatives per position")
+    max_top_k: int = Field(1024, ge=1, description="the same on /v1/logprobs and SGLang's route")
     max_choices: int = Field(1024, ge=1, description="choices per question")
     max_search_nodes: int = Field(8192, ge=1, description="`max_nodes` of a tokenization search")
     max_watch_tokens: int = Field(1024, ge=0, description="watched tokens in a request")
     max_grammar_bytes: int = Field(128 << 10, ge=1, description="size of a schema or regex")
-    max_reported_values: int = Field(5_000_000, ge=1, description="logprobs in one reply")
+    max_reported_values: int = Field(16_000_000, ge=1, description="logprobs in one reply")
+    max_binary_bytes: int = Field(256 << 20, ge=1, description="binary values in one reply")
 
     @model_validator(mode="after")
     def _names_differ(self) -> Self:
         names = [model.name for model in self.models]
         if len(set(names)) < len(names):
             raise ValueError("two models have the same name; set served_model_name")
+        names += [own.partition("=")[0] for model in self.models for own in model.lora_modules]
+        if len(set(names)) < len(names):
+            raise ValueError("lora_modules: an adapter has the name of a model or another adapter")
         return self
+
+    @property
+    def has_adapters(self) -> bool:
+        return self.lora_root is not None or any(model.lora_modules for model in self.models)
 
 
 def exposure_warning(host: str, settings: Settings) -> str | None:

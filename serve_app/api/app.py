@@ -34,12 +34,13 @@ class Pages(Protocol):
 
 def create_app(service: Service, pages: Pages, metrics: Metrics | None = None) -> Starlette:
     settings, metrics = service.settings, metrics or Metrics()
+    waits, most_tokens = settings.wait_when_full, settings.max_backlog_tokens
     models = {
-        name: replace(model, workers=MeteredWorkers(model, settings.max_backlog_tokens, metrics))
+        name: replace(model, workers=MeteredWorkers(model, most_tokens, metrics, waits))
         for name, model in service.models.items()
     }
     service = replace(service, models=models)
-    backlog = RequestBacklog(service.admission, settings.max_backlog_requests, metrics)
+    backlog = RequestBacklog(service.admission, settings.max_backlog_requests, metrics, waits)
 
     async def scrape(_: Request) -> Response:
         current_request().route = "/metrics"
@@ -82,7 +83,7 @@ def _middleware(
 
 
 def _is_public(pages: Pages, path: str) -> bool:
-    return path in ("/health", "/v1/health", "/ready") or pages.is_public(path)
+    return path in ("/health", "/v1/health", "/health_generate", "/ready") or pages.is_public(path)
 
 
 async def _no_such_route(request: Request, raised: Exception) -> Response:

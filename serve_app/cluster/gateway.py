@@ -19,6 +19,7 @@ from serve_app.dispatch.dispatcher import Attempts, Batches, Dispatcher, Replica
 from serve_app.dispatch.placement import Placement, Placer, Ticket
 from serve_app.settings import ModelSettings
 from workers.deployments.pinning import FILES, TEMPLATE, Pins
+from workers.messages.adapters import Adapter
 from workers.messages.errors import ENGINE_STOPPED, ENGINE_UNAVAILABLE, RequestError
 from workers.messages.identity import MODEL_CHANGED, identity
 from workers.messages.jobs import Job
@@ -66,7 +67,7 @@ class Gateway:
             await self._call(self._tokenizer.describe, None)  # raises if none will ever start
             await asyncio.sleep(_UPDATE_POLL_SECONDS)
         self._tokenizer_identity = identity(self._model.tokenizer_options(), files, template)
-        self._engine_identity = identity(self._model.engine_options(on_gpu=True), files)
+        self.engine_identity = identity(self._model.engine_options(on_gpu=True), files)
         tokenizer, engine = await asyncio.gather(
             self._describe(self._tokenizer, self._tokenizer_identity), self._describe_engine()
         )
@@ -88,6 +89,16 @@ class Gateway:
     def run(self, job: Job) -> Batches:
         return self._dispatcher.run(job)
 
+    async def prepare(self, adapter: Adapter) -> None:
+        """One replica must answer, so it is waited for. One that misses this loads the adapter with
+        its first job."""
+        arguments = adapter, self.engine_identity
+        await self._call(self._engine.prepare, *arguments)
+        if self._model.most_replicas > 1:
+            for error in await survey(self._engine, "prepare", *arguments):
+                if error.code != MODEL_CHANGED:
+                    raise error
+
     async def states(self) -> list[ReplicaState]:
         return await survey(self._engine, "state")
 
@@ -100,7 +111,7 @@ class Gateway:
     async def _describe_engine(self) -> EngineInfo:
         """Asked once, or each new ingress replica would wake a model that is scaled to zero."""
         if (known := self._pins.get(_ENGINE_INFO)) is None:
-            info = await self._describe(self._engine, self._engine_identity)
+            info = await self._describe(self._engine, self.engine_identity)
             known = self._pins.setdefault(_ENGINE_INFO, json.dumps(asdict(info)))
         return EngineInfo(**json.loads(known))
 
@@ -129,7 +140,7 @@ class Gateway:
 
     async def _send(self, job: Job, ticket: Ticket | None) -> Batches:
         routing = {} if ticket is None else {"ticket": ticket}
-        response = _apart(self._run.remote, job, self._engine_identity, **routing)
+        response = _apart(self._run.remote, job, self.engine_identity, **routing)
         try:
             async for reports in response:
                 if isinstance(reports, RequestError):

@@ -111,7 +111,10 @@ def _ingress(settings: Settings, deployments: _Deployments) -> serve.Deployment:
     options["health_check_period_s"] = 2
     own = settings.model_dump(exclude={"models", "drain_timeout", "max_ingress_replicas"})
     own["api_key"] = settings.api_key and settings.api_key.get_secret_value()
-    models = [(m.name, m.options(), m.min_replicas > 0, m.most_replicas) for m in settings.models]
+    models = [
+        (m.name, m.options(), m.min_replicas > 0, m.most_replicas, m.lora_modules)
+        for m in settings.models
+    ]
     concerns = own, models, settings.max_ingress_replicas > 1
     return deployments.make(
         serve.ingress()(Ingress), "ingress", options | _NEW_BEFORE_OLD, concerns

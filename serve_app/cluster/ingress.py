@@ -10,19 +10,24 @@ from starlette.types import ASGIApp
 
 from serve_app import web
 from serve_app.api.app import create_app
+from serve_app.api.dialects.lora import load_configured
 from serve_app.api.http.metrics import Metrics, engine_series
 from serve_app.api.pipeline.service import ServedModel, Service
+from serve_app.api.pipeline.shelf import Shelf
 from serve_app.cluster import private_ray
 from serve_app.cluster.gateway import Gateway, Handle, survey
 from serve_app.cluster.listener import Listener, Loan
 from serve_app.cluster.scaling import IngressLoad
 from serve_app.dispatch.placement import Placement
 from serve_app.dispatch.sharing import Announcer
-from serve_app.settings import Settings, exposure_warning
+from serve_app.settings import ModelSettings, Settings, exposure_warning
 from workers.deployments.pinning import Pins
 from workers.messages.reports import EngineInfo
+from workers.text.requests import TokenizerInfo
 
 logger = logging.getLogger(__name__)
+
+_ADAPTERS = "adapters"
 
 
 class Ingress:
@@ -52,8 +57,8 @@ class Ingress:
             *(gateway.connect(self._announcer(name)) for name, gateway in self._gateways.items())
         )
         models = {
-            name: ServedModel(name, *pair, gateway)
-            for (name, gateway), pair in zip(self._gateways.items(), facts, strict=True)
+            own.name: await self._served(own, *pair, workers[own.name][2], context.app_name)
+            for own, pair in zip(settings.models, facts, strict=True)
         }
         self._service = Service(settings, models)
         self._app = create_app(self._service, web, self._metrics)
@@ -83,6 +88,24 @@ class Ingress:
 
     async def own_metrics(self) -> list[Metric]:
         return self._metrics.own()
+
+    async def adapters_in_use(self, model: str) -> list[str]:
+        return self._service.models[model].shelf.in_use
+
+    async def _served(
+        self, own: ModelSettings, text: TokenizerInfo, engine: EngineInfo, pins: Pins, app: str
+    ) -> ServedModel:
+        gateway, peers = self._gateways[own.name], self._peers
+        # Adapters stay through an update, unless it changes their base or those that it names.
+        scope = repr((app, own.name, gateway.engine_identity, own.lora_modules))
+        elsewhere = None if peers is None else partial(survey, peers, "adapters_in_use", own.name)
+        shelf = Shelf(private_ray.ClusterStore(), scope, elsewhere)
+        model = ServedModel(own.name, text, engine, gateway, shelf=shelf)
+        # Once: a later ingress must not read changed files, or bring an unloaded adapter back.
+        if own.lora_modules and pins.get(_ADAPTERS) is None:
+            await load_configured(model, own.adapter_folders)
+            pins.setdefault(_ADAPTERS, "loaded")
+        return model
 
     def _announcer(self, model: str) -> Announcer | None:
         if self._peers is None:

@@ -118,18 +118,35 @@ async def close_channel(replica: Any) -> None:
 
 
 class ClusterStore:
-    """Strings in Ray's control store, which outlives every replica. Each is written once."""
+    """Ray's control store, which outlives every replica: for pins, and for adapters."""
 
     _NAMESPACE = "logprobe"
 
     def get(self, key: str) -> str | None:
-        from ray.experimental.internal_kv import _internal_kv_get
-
-        value = _internal_kv_get(key, namespace=self._NAMESPACE)
+        value = self.read(key)
         return None if value is None else str(value, "utf-8")
 
     def setdefault(self, key: str, value: str) -> str:
+        self.write(key, value.encode(), overwrite=False)
+        return self.get(key) or value
+
+    def read(self, key: str) -> bytes | None:
+        from ray.experimental.internal_kv import _internal_kv_get
+
+        value: bytes | None = _internal_kv_get(key, namespace=self._NAMESPACE)
+        return value
+
+    def write(self, key: str, value: bytes, overwrite: bool = True) -> bool:
         from ray.experimental.internal_kv import _internal_kv_put
 
-        _internal_kv_put(key, value, overwrite=False, namespace=self._NAMESPACE)
-        return self.get(key) or value
+        return not _internal_kv_put(key, value, overwrite=overwrite, namespace=self._NAMESPACE)
+
+    def delete(self, key: str) -> bool:
+        from ray.experimental.internal_kv import _internal_kv_del
+
+        return bool(_internal_kv_del(key, namespace=self._NAMESPACE))
+
+    def keys(self, prefix: str) -> list[str]:
+        from ray.experimental.internal_kv import _internal_kv_list
+
+        return [key.decode() for key in _internal_kv_list(prefix, namespace=self._NAMESPACE)]

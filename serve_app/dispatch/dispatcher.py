@@ -76,11 +76,12 @@ class Dispatcher:
         # None stands for the whole job, whose indices need no translation.
         places = None if part is None or len(part.places) == len(prompts) else part.places
         attempts = Attempts(self._on_retry)
+        tree = job.salt if job.adapter is None else job.adapter.digest + job.salt
         finished: set[int] = set()
         begun: set[int] = set()  # only in a stream does a sequence have more than its last report
         failed: set[str] = set()
         while True:
-            ticket = None if part is None else self._placer.ticket(part, prompts, job.salt, failed)
+            ticket = None if part is None else self._placer.ticket(part, prompts, tree, failed)
             sent, indices = (job, None) if places is None else _subset(job, places)
             try:
                 async with aclosing(self._call(sent, ticket)) as batches:

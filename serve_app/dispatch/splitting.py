@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -33,10 +34,16 @@ def first_indices(job: Job) -> list[int]:
 def select(job: Job, places: Sequence[int]) -> Job:
     if isinstance(job, ChoicesJob):
         return replace(job, questions=tuple(job.questions[place] for place in places))
+
+    def chosen(column: tuple[Any, ...]) -> tuple[Any, ...]:
+        return column and tuple(column[place] for place in places)
+
     return replace(
         job,
-        prompts=tuple(job.prompts[place] for place in places),
-        max_tokens=tuple(job.max_tokens[place] for place in places),
+        prompts=chosen(job.prompts),
+        max_tokens=chosen(job.max_tokens),
+        starts=chosen(job.starts),
+        lists=chosen(job.lists),
     )
 
 

@@ -8,6 +8,7 @@ from pydantic.json_schema import models_json_schema
 from starlette.routing import compile_path
 
 from serve_app import __version__
+from serve_app.api.fields.body import Body
 from serve_app.api.http.endpoint import Endpoint
 from serve_app.api.pipeline.entries import Json
 
@@ -18,13 +19,14 @@ _DESCRIPTION = (
 
 
 def describe(endpoints: list[Endpoint]) -> Json:
-    bodies = dict.fromkeys(endpoint.schema for endpoint in endpoints if endpoint.schema)
+    bodies = dict.fromkeys(body for endpoint in endpoints for body in _bodies(endpoint))
     references, definitions = models_json_schema(
         [(body, "validation") for body in bodies], ref_template="#/components/schemas/{model}"
     )
     paths: dict[str, Json] = defaultdict(dict)
     for endpoint in endpoints:
-        body = references[endpoint.schema, "validation"] if endpoint.schema else None
+        own = [references[body, "validation"] for body in _bodies(endpoint)]
+        body = {"anyOf": own} if len(own) > 1 else next(iter(own), None)
         for path in endpoint.paths:
             _, template, parameters = compile_path(path)
             operation = _operation(endpoint, template, list(parameters), body)
@@ -39,6 +41,11 @@ def describe(endpoints: list[Endpoint]) -> Json:
         },
         "security": [{}, {"apiKey": []}],  # a key is needed only if the server was given one
     }
+
+
+def _bodies(endpoint: Endpoint) -> list[type[Body]]:
+    own = [endpoint.schema] if endpoint.schema else []
+    return own + (_bodies(endpoint.twin[1]) if endpoint.twin else [])
 
 
 def _operation(endpoint: Endpoint, path: str, parameters: list[str], body: Json | None) -> Json:

@@ -50,8 +50,8 @@ class Bench:
     def stats(self):
         return self.core.stats()
 
-    def add(self, job, matcher=None):
-        namespace = Namespace(salt=job.salt)
+    def add(self, job, matcher=None, adapter=0):
+        namespace = Namespace("", str(adapter) if adapter else None, job.salt, False, adapter)
         if isinstance(job, ChoicesJob):
             task = ChoicesTask(job, namespace, self.vocabulary, self.window)
         else:

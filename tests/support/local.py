@@ -9,6 +9,7 @@ import uvicorn
 
 from serve_app import web
 from serve_app.api.app import create_app
+from serve_app.api.dialects.lora import load_configured
 from serve_app.api.pipeline.service import ServedModel, Service
 from serve_app.settings import Settings
 from tests.support.http import Api, free_port
@@ -33,6 +34,9 @@ class LocalWorkers:
     def run(self, job):
         return self.engine.run(job)
 
+    async def prepare(self, adapter):
+        await self.engine.prepare(adapter)
+
     async def can_answer(self):
         return self.engine._thread.is_alive()
 
@@ -44,6 +48,7 @@ def local_server(model, port=None, model_settings=None, **settings):
     settings = Settings(models=[entry], **settings)
     name, workers = settings.models[0].name, LocalWorkers(settings.models[0].options())
     served = ServedModel(name, workers.text.info, workers.engine.info, workers)
+    asyncio.run(load_configured(served, settings.models[0].adapter_folders))
     port = port or free_port()
     service = Service(settings, {name: served})
     app = create_app(service, web)
@@ -54,7 +59,7 @@ def local_server(model, port=None, model_settings=None, **settings):
         assert thread.is_alive()
         time.sleep(0.01)
     api = Api(f"http://127.0.0.1:{port}", name)
-    api.workers, api.admission = workers, service.admission
+    api.workers, api.admission, api.shelf = workers, service.admission, served.shelf
     try:
         yield api
     finally:

@@ -17,16 +17,23 @@ def eager_model(name):
 
 
 @cache
+def float64_model(name):
+    return AutoModelForCausalLM.from_pretrained(
+        name, dtype=torch.float64, attn_implementation="eager"
+    ).eval()
+
+
+@cache
 def hf_tokenizer(name):
     return AutoTokenizer.from_pretrained(name)
 
 
 @torch.inference_mode()
-def distributions(model, ids):
+def distributions(model, ids, temperature=1):
     """Row i is the log-distribution after ids[: i + 1]. `model` is a name or a model."""
     model = eager_model(model) if isinstance(model, str) else model
     logits = model(torch.tensor([[int(token) for token in ids]]), use_cache=False).logits[0]
-    return logits.double().log_softmax(-1).numpy()
+    return (logits.double() / temperature).log_softmax(-1).numpy()
 
 
 def token_logprobs(model, ids):

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from workers.deployments.imports import lasting_imports
 from workers.deployments.pinning import FILES, WINDOW, Pins, load_pinned, pin_window
 from workers.deployments.tensor_parallel import load_sharded_engine
+from workers.messages.adapters import Adapter
 from workers.messages.errors import ENGINE_UNAVAILABLE, RequestError, engine_stopped
 from workers.messages.identity import identity, model_changed
 from workers.messages.jobs import Job
@@ -67,6 +68,15 @@ class EngineReplica:
             os.getpid(),
             self._engine.stats,
         )
+
+    async def prepare(self, adapter: Adapter, meant: str | None = None) -> RequestError | None:
+        if meant not in (None, self._identity):
+            return model_changed()
+        try:
+            await self._engine.prepare(adapter)
+        except RequestError as error:
+            return error
+        return None
 
     async def run(
         self, job: Job, meant: str | None = None, ticket: None = None

@@ -14,6 +14,7 @@ from typing import Any
 import psutil
 import ray
 import torch
+from ray.exceptions import RayActorError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from torch import Tensor
 
@@ -26,6 +27,7 @@ from workers.engine.startup.cpu import configure_cpu
 from workers.engine.startup.hardware import Hardware, find_hardware
 from workers.engine.startup.loading import describe_runner, pools_for, start_engine
 from workers.engine.startup.shard import check_shardable, join_group, load_shard, share_draws
+from workers.messages.adapters import Adapter
 from workers.messages.errors import StartupError, engine_stopped
 from workers.messages.options import ModelOptions
 
@@ -50,6 +52,12 @@ class Follower:
 
     def allocate(self, pools: Pools) -> None:
         self._runner.allocate(pools)
+
+    def load_adapter(self, number: int, adapter: Adapter) -> None:
+        self._runner.adapters.load(number, adapter)
+
+    def drop_adapter(self, number: int) -> None:
+        self._runner.adapters.drop(number)
 
     def forward(self, feed: Feed) -> None:
         with _exit_on_failure(), torch.inference_mode():
@@ -99,6 +107,20 @@ class ShardedRunner:
     def logits(self, slots: Tensor) -> Tensor:
         return self._own.logits(slots)
 
+    def load(self, number: int, adapter: Adapter) -> None:
+        """Rank 0 goes first, so that an unusable adapter costs the others no step."""
+        self._own.adapters.load(number, adapter)
+        try:
+            ray.get(self._tell("load_adapter", number, adapter))
+        except RayTaskError as error:
+            raise error.cause from error
+        except RayActorError as error:
+            raise engine_stopped() from error
+
+    def drop(self, number: int) -> None:
+        self._own.adapters.drop(number)
+        self._tell("drop_adapter", number)
+
     def check_health(self) -> None:
         for rank, process in enumerate(self._processes, 1):
             if not _is_alive(process):
@@ -125,7 +147,8 @@ def load_engine(options: ModelOptions) -> Engine:
     hardware = find_hardware(options)
     check_shardable(checkpoint, options, hardware)
     runner = ShardedRunner(checkpoint, options, hardware)
-    return start_engine(runner, runner.info, checkpoint, options, partial(ShardedEngine, runner))
+    create = partial(ShardedEngine, runner)
+    return start_engine(runner, runner, runner.info, checkpoint, options, create)
 
 
 def _start_follower(rank: int, on_gpu: bool) -> Any:

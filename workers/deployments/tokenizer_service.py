@@ -35,7 +35,7 @@ class TokenizerService:
 
         self._pins = pins or Pins()
         self._text, self._files = load_pinned(TextService, options, self._pins)
-        self._template = pin_template(self._text.info.chat_template, options, self._pins)
+        self._template = pin_template(self._text.templates, options, self._pins)
         self._identity = identity(options, self._files, self._template)
         # A text of the last lane takes hundreds of MB, so those go one at a time.
         self._lanes = [ThreadPoolExecutor(threads) for threads in (4, 2, 1)]

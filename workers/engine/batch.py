@@ -75,6 +75,7 @@ class Feed:
     states: StateMoves | None = None
     near: "Feed | None" = None  # the same in the sliding layers' own slots, if they have any
     is_long: NDArray[np.bool_] | None = None  # [segments], beyond the model's RoPE switch
+    adapters: Ids | None = None  # [segments], their numbers; 0 is the base model
 
     @classmethod
     def of(cls, segments: Sequence[Segment], tokens: Ids) -> "Feed":

@@ -6,14 +6,18 @@ import queue
 import threading
 import time
 from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
 
 from workers.engine.core import EngineCore
 from workers.engine.grammar.compiler import GrammarCompiler
+from workers.engine.residents import Residents
+from workers.engine.runners.runner import AdapterHolder
 from workers.engine.scheduling.choices import ChoicesTask
 from workers.engine.scheduling.delivery import Progress
 from workers.engine.scheduling.tasks import GenerationTask, Task
+from workers.messages.adapters import Adapter
 from workers.messages.errors import engine_stopped
 from workers.messages.jobs import ChoicesJob, Job
 from workers.messages.namespace import Namespace
@@ -83,6 +87,8 @@ class Engine:
         window: int,
         namespace: Namespace,
         info: EngineInfo,
+        adapters: AdapterHolder,
+        idle_adapters: int,
     ) -> None:
         self.info = info
         self.stats = core.stats()
@@ -93,6 +99,7 @@ class Engine:
         self._namespace = namespace
         # What the thread is to do between two steps; None stops it.
         self._orders: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._residents = Residents(adapters, idle_adapters, self._orders.put)
         self._mailboxes: dict[Task, _Mailbox] = {}
         self._step_began: float | None = None
         self._stopped = False
@@ -100,9 +107,29 @@ class Engine:
         self._thread = threading.Thread(target=self._serve, name="engine", daemon=True)
         self._thread.start()
 
-    async def run(self, job: Job) -> AsyncGenerator[list[Report], None]:
+    def run(self, job: Job) -> AsyncGenerator[list[Report], None]:
         """Yield the job's reports as they are ready. Closing the generator cancels the job."""
-        task = await self._task(job)
+        namespace = replace(self._namespace, salt=job.salt)
+        if job.adapter is None:
+            return self._run(job, namespace)
+        return self._run_adapted(job, job.adapter, namespace)
+
+    async def prepare(self, adapter: Adapter) -> None:
+        """Load it ahead of its first job, which also shows whether it suits the model."""
+        async with self._residents.holding(adapter):
+            pass
+
+    async def _run_adapted(
+        self, job: Job, adapter: Adapter, namespace: Namespace
+    ) -> AsyncGenerator[list[Report], None]:
+        async with self._residents.holding(adapter) as number:
+            namespace = replace(namespace, adapter=adapter.digest, adapter_number=number)
+            async with aclosing(self._run(job, namespace)) as batches:
+                async for reports in batches:
+                    yield reports
+
+    async def _run(self, job: Job, namespace: Namespace) -> AsyncGenerator[list[Report], None]:
+        task = await self._task(job, namespace)
         mailbox = _Mailbox(stream=not isinstance(job, ChoicesJob) and job.stream)
         with self._stopping:
             if self._stopped:
@@ -134,8 +161,7 @@ class Engine:
         self._orders.put(None)
         self._thread.join()
 
-    async def _task(self, job: Job) -> Task:
-        namespace = replace(self._namespace, salt=job.salt)
+    async def _task(self, job: Job, namespace: Namespace) -> Task:
         if isinstance(job, ChoicesJob):
             return ChoicesTask(job, namespace, self._vocabulary, self._window)
         matcher = None if job.grammar is None else await self._grammars.matcher(job.grammar)

@@ -19,6 +19,11 @@ class RequestError(Exception):
     def __str__(self) -> str:
         return self.message
 
+    def within(self, item: str) -> "RequestError":
+        """The same, said of one item in a list."""
+        param = item if self.param is None else f"{item}.{self.param}"
+        return RequestError(f"`{item}`: {self.message}", param, self.status, self.code)
+
 
 class StartupError(Exception):
     """The server cannot start; the message is one line that says why."""

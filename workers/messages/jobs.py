@@ -6,6 +6,8 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from workers.messages.adapters import Adapter
+
 Ids = NDArray[np.int64]
 
 
@@ -21,7 +23,10 @@ class Views:
     nucleus_limit: int = 0
     watched: tuple[int, ...] = ()  # reported with their ranks
     named: tuple[int, ...] = ()  # reported without
-    listed: int = 0  # the most ids that `GenerationJob.listed` has for a position
+    listed: int = 0  # the most ids that the job lists for a position
+    temperature: float = 1.0  # all raw values are of softmax(logits / temperature)
+    variance: bool = False
+    groups: tuple[bytes, ...] = ()  # distinct ids as int32, since bytes remember their hash
 
     @property
     def width(self) -> int:
@@ -31,7 +36,7 @@ class Views:
     @property
     def values_per_token(self) -> int:
         drawn = max(self.top_k, 1) if self.post_sampling else 0
-        named = len(self.watched) + len(self.named) + self.listed
+        named = len(self.watched) + len(self.named) + self.listed + len(self.groups)
         return 1 + self.top_k + self.nucleus_limit + named + drawn
 
 
@@ -97,6 +102,22 @@ class Grammar:
 
 
 @dataclass(frozen=True)
+class IdLists:
+    """A list of ids for each position of a prompt, end to end."""
+
+    offsets: Ids  # [prompt length + 1]
+    ids: Ids
+
+    def __getitem__(self, positions: Ids) -> Ids:
+        """[positions, the longest of their lists], where -1 pads."""
+        starts, ends = self.offsets[positions, None], self.offsets[positions + 1, None]
+        places = starts + np.arange((ends - starts).max(initial=1))
+        table, inside = np.full(places.shape, -1), places < ends
+        table[inside] = self.ids[places[inside]]
+        return table
+
+
+@dataclass(frozen=True)
 class GenerationJob:
     """Score and continue prompts. Report `index` is prompt index * `samples` + sample index."""
 
@@ -111,6 +132,9 @@ class GenerationJob:
     stream: bool = False
     salt: str = ""
     listed: Ids | None = None  # [prompt length, ids]: to report at each position; -1 pads
+    starts: tuple[int, ...] = ()  # per prompt, the first position to score; by default 1
+    lists: tuple[IdLists | None, ...] = ()  # per prompt, in place of `listed`
+    adapter: Adapter | None = None
 
 
 @dataclass(frozen=True)
@@ -136,6 +160,7 @@ class ChoicesJob:
     views: Views = Views(top_k=1)
     search: Search | None = None
     salt: str = ""
+    adapter: Adapter | None = None
 
 
 Job = GenerationJob | ChoicesJob

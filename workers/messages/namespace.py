@@ -1,6 +1,6 @@
 """What a number depends on, besides the tokens before it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -8,9 +8,10 @@ class Namespace:
     """The root of one prefix tree: sequences share work only within it."""
 
     weights: str = ""  # the checkpoint's version
-    adapter: str | None = None
+    adapter: str | None = None  # its digest
     salt: str = ""
     is_long: bool = False  # beyond the length at which the model changes its RoPE
+    adapter_number: int = field(default=0, compare=False)  # by which the runner knows it for now
 
     @property
     def model_facts(self) -> tuple[str, ...]:

@@ -62,3 +62,12 @@ class ModelOptions(BaseModel):
     gpu_share: float = Field(
         1, gt=0, le=1, description="share of a GPU's memory that one replica may use"
     )
+    max_idle_loras: int = Field(
+        4, ge=0, description="adapters that a replica keeps in memory while no request uses them"
+    )
+    rerank_template: str | None = Field(
+        None, description="Jinja template for a query and a document, or a file with one"
+    )
+    rerank_tokens: list[str] | None = Field(
+        None, min_length=2, max_length=2, description="a reranker's two answers (default: no yes)"
+    )

@@ -17,6 +17,9 @@ class Scores:
     always          ids, logprobs [n]; top_ids, top_logprobs [n, width], best first
     ranks           ranks [n], also present with a nucleus
     entropy         entropies [n]
+    variance        variances [n]
+    groups          group_logprobs [n, groups]
+    temperature     raw_logprobs [n], at temperature 1
     nucleus_p       nucleus_sizes, nucleus_masses [n]
     watched         watched_logprobs, watched_ranks [n, watched]
     named           named_logprobs [n, named]
@@ -75,11 +78,12 @@ class Report:
     """Progress of one sequence since its last report."""
 
     index: int
-    scored: Scores | None = None  # the given tokens (a prompt's second onwards), whole and first
+    scored: Scores | None = None  # the given tokens (a prompt's from its start), whole and first
     generated: Scores | None = None
     finish_reason: str | None = None  # "stop" or "length", on the last report only
     computed: int = 0  # given tokens that ran through the backbone, on the last report only
     bounds: Bounds | None = None
+    listed: Column | None = None  # with `scored`: the logprobs of its `IdLists`, end to end
 
 
 def merge_reports(reports: Iterable[Report]) -> list[Report]:
@@ -93,7 +97,10 @@ def merge_reports(reports: Iterable[Report]) -> list[Report]:
             merged.append(parts[0])
             continue
         generated = Scores.join([part.generated for part in parts if part.generated is not None])
-        merged.append(replace(parts[-1], scored=parts[0].scored, generated=generated))
+        first = parts[0]
+        merged.append(
+            replace(parts[-1], scored=first.scored, listed=first.listed, generated=generated)
+        )
     return merged
 
 

@@ -31,9 +31,13 @@ _DIRECTIVES = [*(f"%{letter}" for letter in "aAbBcdDeFHIjmMpSTxXyYzZ"), "%-d", "
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, folder: Path, override: str | None) -> None:
+    def __init__(
+        self, tokenizer: Any, folder: Path, override: str | None, setting: str = "chat_template"
+    ) -> None:
         self._tokenizer = tokenizer
-        self.source = _own_source(tokenizer, folder) if override is None else _read(override)
+        self.source = (
+            _own_source(tokenizer, folder) if override is None else _read(override, setting)
+        )
 
     def apply(self, turns: list[Turn], add_generation_prompt: bool, variables: Turn) -> str:
         if self.source is None:
@@ -85,9 +89,9 @@ def _own_source(tokenizer: Any, folder: Path) -> str | None:
     return source
 
 
-def _read(override: str) -> str:
+def _read(override: str, setting: str) -> str:
     if os.path.isfile(override):  # unlike Path.is_file, this accepts a name of any length
         return Path(override).read_text(encoding="utf-8-sig")
     if "{" not in override:
-        raise StartupError(f"chat_template {override!r} is neither a file nor a Jinja template.")
+        raise StartupError(f"{setting} {override!r} is neither a file nor a Jinja template.")
     return override

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from workers.messages.errors import RequestError, too_long
-from workers.messages.jobs import Ids, Question
+from workers.messages.jobs import Ids, Question, shared_length
 from workers.text.decoding import Prompt
 from workers.text.joining import join_choices
 from workers.text.reading import Reader
@@ -34,10 +34,12 @@ class QuestionJoiner:
         source, is_chat = question.whole_prompt(), isinstance(question.prompt, Conversation)
         param = "messages" if is_chat else "prompt"
         special = not is_chat if request.special_tokens is None else request.special_tokens
+        if not question.choices:
+            return JoinedQuestion(self._itself(source, special, param), "")
         given = [reader.text(own) if isinstance(own, str) else own for own in question.choices]
         texts = [choice + request.terminator for choice in given if isinstance(choice, str)]
         for text in texts:
-            reader.check_size(text, "choices")
+            reader.check_size(text, request.choices_param)
         space = ""
         if isinstance(source, np.ndarray):
             prompt = Prompt(source)
@@ -53,20 +55,56 @@ class QuestionJoiner:
             choices = [self._choice_ids(choice, space) for choice in given]
         else:
             spaced = [_after(space, text) for text in texts]
-            context, choices, tail = join_choices(reader.encoder, prompt, spaced, special, window)
+            context, choices, tail = join_choices(
+                reader.encoder, prompt, spaced, special, window, request.choices_param
+            )
         if not all(map(len, choices)):
-            raise RequestError("A choice has no tokens once it is normalised.", "choices")
+            raise RequestError(
+                "A choice has no tokens once it is normalised.", request.choices_param
+            )
         if request.require_eos:
             if (end := self._end_ids[is_chat]) is None:
                 raise RequestError("This model has no end-of-text token.", "require_eos")
             choices = [np.append(choice, end) for choice in choices]
         context = context if len(context) else reader.start(param)
         reader.check_known(context, param)
-        reader.check_known(np.concatenate(choices), "choices")
+        reader.check_known(np.concatenate(choices), request.choices_param)
         if (longest := len(context) + max(map(len, choices))) > window:
-            raise too_long(f"(with its prompt) {longest}", window, "choices")
+            raise too_long(f"(with its prompt) {longest}", window, request.choices_param)
         joined = Question(context, tuple(choices), request.require_eos)
         return JoinedQuestion(joined, reader.encoder.restore(tail))
+
+    def _itself(self, source: str | Conversation | Ids, special: bool, param: str) -> Question:
+        reader, start = self._reader, 1
+        if isinstance(source, Conversation):
+            whole = replace(source, add_generation_prompt=False)
+            ids = self._through_last_turn(self._encode(whole, special, param, closed=False))
+            before = replace(source, messages=source.messages[:-1], add_generation_prompt=True)
+            start = max(1, shared_length(ids, self._encode(before, special, param, closed=False)))
+        else:
+            ids = source if isinstance(source, np.ndarray) else self._encode(source, special, param)
+        ids = ids if len(ids) else reader.start(param)
+        if len(ids) > reader.window:
+            raise too_long(len(ids), reader.window, param)
+        reader.check_known(ids, param)
+        return Question(ids[:start], (ids[start:],))
+
+    def _encode(
+        self, source: str | Conversation, special: bool, param: str, closed: bool = True
+    ) -> Ids:
+        self._reader.check_size(text := self._reader.text(source), param)
+        encoder = self._reader.encoder
+        return next(
+            encoder.encode([text], special_tokens=special, offsets=False, closed=closed)
+        ).ids
+
+    def _through_last_turn(self, ids: Ids) -> Ids:
+        """Counted from the end: a reply may spell an end token, and a template add another."""
+        reader = self._reader
+        ends = [*reader.encoder.vocabulary.eos_ids, *(t for t in self._end_ids if t is not None)]
+        closing = reader.encoder.encode_continuation(reader.renderer.probes.closing)
+        count, places = int(np.isin(closing, ends).sum()), np.flatnonzero(np.isin(ids, ends))
+        return ids[: places[-count] + 1] if 0 < count <= len(places) else ids
 
     def _before_choices(self, source: str | Conversation) -> tuple[str, str]:
         """The text up to where a choice stands, and a last space, which is scored with the choice.

@@ -58,13 +58,30 @@ class EncodeRequest:
 
 
 @dataclass(frozen=True)
+class Pair:
+    """What a reranker judges, and the most tokens that each part may keep."""
+
+    query: str
+    document: str
+    instruction: str | None = None
+    query_tokens: int | None = None
+    document_tokens: int | None = None
+    prompt_tokens: int | None = None  # only the document gives way
+
+
+@dataclass(frozen=True)
 class QuestionText:
-    prompt: str | Conversation | Ids
+    """Without choices, a text is itself the one choice after its first token; a conversation's is
+    its last turn; and a pair's are the reranker's no and yes."""
+
+    prompt: str | Conversation | Ids | Pair
     choices: tuple[str | Ids, ...]
     # Goes on from the text or the last message, so that many questions can hold one `prompt`.
     ending: str = ""
+    name: str = ""  # of its place in the request, for errors
 
     def whole_prompt(self) -> str | Conversation | Ids:
+        assert not isinstance(self.prompt, Pair)
         if isinstance(self.prompt, str):
             return self.prompt + self.ending
         if isinstance(self.prompt, Conversation) and self.ending:
@@ -86,6 +103,7 @@ class JoinRequest:
     as_text: bool = False  # these two as in `EncodeRequest`
     window: int | None = None
     messages_as_text: bool = False  # `as_text`, for conversations alone
+    choices_param: str = "choices"  # the request field to blame for them
 
     @property
     def size(self) -> int:
@@ -97,10 +115,12 @@ class JoinRequest:
         return size
 
 
-def _size(source: str | Conversation | Ids) -> int:
+def _size(source: str | Conversation | Ids | Pair) -> int:
     """Roughly the work of tokenising it, in characters."""
     if isinstance(source, Conversation):
         return sum([len(message["content"]) + 64 for message in source.messages[:4096]])
+    if isinstance(source, Pair):
+        return len(source.query) + len(source.document) + len(source.instruction or "")
     return len(source)
 
 

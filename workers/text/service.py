@@ -6,7 +6,7 @@ from functools import cache, cached_property
 import numpy as np
 
 from workers.checkpoint import open_checkpoint
-from workers.messages.errors import too_long
+from workers.messages.errors import RequestError, too_long
 from workers.messages.options import ModelOptions
 from workers.text.chat_template import ChatTemplate
 from workers.text.conversations import Renderer
@@ -14,6 +14,7 @@ from workers.text.decoding import Prompt
 from workers.text.encoding import Encoder
 from workers.text.escaping import Escaper
 from workers.text.loading import load_tokenizer
+from workers.text.pairs import Reranker
 from workers.text.questions import QuestionJoiner
 from workers.text.reading import Reader
 from workers.text.requests import (
@@ -21,6 +22,8 @@ from workers.text.requests import (
     EncodeRequest,
     JoinedQuestion,
     JoinRequest,
+    Pair,
+    QuestionText,
     TokenizerInfo,
 )
 from workers.text.template_probes import THOUGHT_TAG, ReplyPlace
@@ -34,6 +37,14 @@ class TextService:
         self._encoder = Encoder(tokenizer, vocabulary)
         template = ChatTemplate(tokenizer, checkpoint.folder, options.chat_template)
         self._renderer = Renderer(template)
+        own = None
+        if options.rerank_template is not None:
+            own = ChatTemplate(
+                tokenizer, checkpoint.folder, options.rerank_template, "rerank_template"
+            )
+        self._reranker = Reranker(template, own, options.rerank_tokens, vocabulary)
+        # All that a request's text may pass through, from files that could change.
+        self.templates = template.source if own is None else repr((template.source, own.source))
         self.info = TokenizerInfo(
             vocabulary=vocabulary,
             window=checkpoint.window,
@@ -67,11 +78,20 @@ class TextService:
         def joiner(as_text: bool) -> QuestionJoiner:
             return QuestionJoiner(request, self._reader(request, as_text), self._end_ids)
 
+        asker = cache(lambda: self._reranker.asker(self._reader(request, as_text=True)))
+
+        def join_one(question: QuestionText) -> JoinedQuestion:
+            if isinstance(question.prompt, Pair):
+                return JoinedQuestion(asker()(question.prompt), "")
+            is_chat = isinstance(question.prompt, Conversation)
+            return joiner(request.as_text or (is_chat and request.messages_as_text)).join(question)
+
         answer, ids = [], 0
         for question in request.questions:
-            is_chat = isinstance(question.prompt, Conversation)
-            as_text = request.as_text or (is_chat and request.messages_as_text)
-            answer.append(joined := joiner(as_text).join(question))
+            try:
+                answer.append(joined := join_one(question))
+            except RequestError as error:
+                raise error.within(question.name) if question.name else error from None
             ids += joined.tokens
             if request.most_ids is not None and ids >= request.most_ids:
                 break

@@ -7,7 +7,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from workers.messages.errors import StartupError
+from workers.messages.jobs import Ids
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -44,6 +47,13 @@ class Vocabulary:
         """Longest first."""
         pieces = (self.pieces[token] for token in self.special_ids if token < len(self))
         return tuple(sorted((p.decode(errors="replace") for p in pieces if p), key=len)[::-1])
+
+    @cached_property
+    def word_starts(self) -> Ids:
+        """The tokens that begin with white space, and those that end a text."""
+        firsts = (piece[:4].decode(errors="replace")[:1] for piece in self.pieces)
+        spaced = [token for token, first in enumerate(firsts) if first.isspace()]
+        return np.array(sorted({*spaced, *self.eos_ids}), np.int64)
 
     @cached_property
     def longest_piece(self) -> int:

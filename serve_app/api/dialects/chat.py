@@ -35,7 +35,7 @@ class ChatRequest(GenerationFields, TemplateFields):
 
 async def chat(body: ChatRequest, service: Service) -> Reply:
     """Continue a conversation."""
-    model = service.model(body.model)
+    model = await service.resolve(body.model)
     check_limit(body.top_logprobs, service.settings.max_top_logprobs, "top_logprobs")
     if body.top_logprobs and not body.wants_logprobs:
         raise RequestError("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")

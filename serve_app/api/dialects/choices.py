@@ -62,6 +62,7 @@ class ChoicesRequest(ViewFields, TemplateFields, QuestionFields):
         "stream": (False,),
         "post_sampling_probs": (False,),
         "truncate_prompt_tokens": (),
+        "logprobs_temperature": (1,),
     }
 
     @field_validator("items", mode="before")
@@ -79,7 +80,7 @@ class ChoicesRequest(ViewFields, TemplateFields, QuestionFields):
 
 async def compare(body: ChoicesRequest, service: Service) -> Json:
     """Give each choice's probability after a prompt."""
-    model, settings = service.model(body.model), service.settings
+    model, settings = await service.resolve(body.model), service.settings
     check_limit(body.top_logprobs, settings.max_top_logprobs, "top_logprobs")
     check_limit(body.max_nodes or 0, settings.max_search_nodes, "max_nodes")
     if body.items is not None and (body.prompt is not None or body.messages is not None):

@@ -1,6 +1,6 @@
 """`POST /v1/completions`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 
@@ -12,7 +12,7 @@ from serve_app.api.fields.generation import GenerationFields
 from serve_app.api.fields.prompts import RawPrompts, prompt_sources, resolve_prompts
 from serve_app.api.http.endpoint import Reply
 from serve_app.api.pipeline.entries import EntryWriter, Json, json_floats
-from serve_app.api.pipeline.generation import Piece
+from serve_app.api.pipeline.generation import Generation, Piece
 from serve_app.api.pipeline.lazy_json import LazyList
 from serve_app.api.pipeline.service import Service
 from workers.messages.errors import RequestError
@@ -35,7 +35,7 @@ class CompletionRequest(GenerationFields):
 
 async def complete(body: CompletionRequest, service: Service) -> Reply:
     """Score and continue prompts."""
-    model = service.model(body.model)
+    model = await service.resolve(body.model)
     check_limit(body.logprobs or 0, service.settings.max_top_logprobs, "logprobs")
     samples, echo_scores = _sample_count(body, service), body.echo and body.wants_logprobs
     template = await body.job_template(body.logprobs or 0, samples, echo_scores, model, service)
@@ -58,10 +58,24 @@ async def complete(body: CompletionRequest, service: Service) -> Reply:
     if body.stream:
         return stream_chunks(generation, head, writer.chunk_choices, body.stream_options)
     pieces = await generation.collect()
+    writer = replace(writer, tempered=await _tempered_apart(generation, body, service))
     if samples > body.n:
         pieces = _best_samples(pieces, samples, body.n)
     choices = LazyList(map(writer.choice, pieces))
     return head | {"choices": choices, "usage": generation_usage(generation)}
+
+
+async def _tempered_apart(
+    generation: Generation, body: CompletionRequest, service: Service
+) -> list[Piece]:
+    """`prompt_logprobs` may be tempered where the echo is not. Only the head then runs again."""
+    job, temperature = generation.job, body.prompt_temperature(service)
+    views = job.prompt_views
+    if body.prompt_logprobs is None or views is None or views.temperature == temperature:
+        return []
+    views, nothing = replace(views, temperature=temperature), (0,) * len(job.prompts)
+    again = replace(job, prompt_views=views, max_tokens=nothing, samples=1, grammar=None)
+    return await Generation(again, generation.prompts, generation.model).collect()
 
 
 def _sample_count(body: CompletionRequest, service: Service) -> int:
@@ -77,7 +91,8 @@ def _sample_count(body: CompletionRequest, service: Service) -> int:
 
 def _best_samples(pieces: list[Piece], samples: int, keep: int) -> list[Piece]:
     def logprob_per_token(piece: Piece) -> float:
-        return float(piece.scores["logprobs"].mean(dtype=float)) if len(piece.scores) else 0.0
+        raw = piece.scores["raw_logprobs" if "raw_logprobs" in piece.scores else "logprobs"]
+        return float(raw.mean(dtype=float)) if len(raw) else 0.0
 
     best: list[Piece] = []
     for start in range(0, len(pieces), samples):
@@ -90,6 +105,7 @@ class _ChoiceWriter:
     body: CompletionRequest
     entries: EntryWriter
     strict: bool
+    tempered: Sequence[Piece] = ()  # for each prompt, where `prompt_logprobs` differ from the echo
 
     def choice(self, piece: Piece) -> Json:
         body = self.body
@@ -103,8 +119,8 @@ class _ChoiceWriter:
         if not self.strict:
             choice["stop_reason"] = body.stop_reason(piece.stopped_by)
             choice |= {} if body.stream else {"prompt_logprobs": None}
-        if body.prompt_logprobs is not None and piece.prompt_scores is not None:
-            scores = piece.prompt_scores
+        scores = (self.tempered[piece.index // body.n] if self.tempered else piece).prompt_scores
+        if body.prompt_logprobs is not None and scores is not None:
             choice["prompt_logprobs"] = self.entries.prompt_logprobs(scores, body.prompt_logprobs)
         if body.return_token_ids:
             choice["prompt_token_ids"] = piece.prompt.ids.tolist() if piece.is_first else None

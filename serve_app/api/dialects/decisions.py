@@ -126,7 +126,7 @@ class DecisionRequest(ModelFields):
 
 async def decide(body: DecisionRequest, service: Service) -> Json:
     """Answer questions about a text, with probabilities."""
-    model, settings = service.model(body.model), service.settings
+    model, settings = await service.resolve(body.model), service.settings
     check_limit(len(body.questions), settings.max_prompts, "questions", "questions")
     is_chat = model.tokenizer.chat_template is not None
     opening = _opening(body.input, is_chat)

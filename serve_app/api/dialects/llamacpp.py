@@ -14,9 +14,9 @@ import orjson
 from pydantic import AliasChoices, Field, PlainValidator
 
 from serve_app.api.fields.body import check_limit
-from serve_app.api.fields.generation import StopStrings, checked_stop_strings
 from serve_app.api.fields.grammar import unenforced
 from serve_app.api.fields.prompts import Source, check_ids, parse_ids, resolve_prompts
+from serve_app.api.fields.sampling import StopStrings, checked_stop_strings
 from serve_app.api.fields.views import ModelFields
 from serve_app.api.http.endpoint import EventStream, Reply
 from serve_app.api.pipeline.entries import Json, json_floats
@@ -115,7 +115,7 @@ class CompletionRequest(ModelFields):
 
 async def complete(body: CompletionRequest, service: Service) -> Reply:
     """Continue prompts, as llama.cpp's server does."""
-    model, settings = service.model(body.model), service.settings
+    model, settings = await service.resolve(body.model), service.settings
     check_limit(body.n_probs, settings.max_top_logprobs, "n_probs")
     stops = checked_stop_strings(body.stop, service)
     grammar = None

@@ -9,12 +9,13 @@ from workers.messages.errors import RequestError, shutting_down
 
 async def list_models(_: dict[str, str], service: Service) -> Json:
     """List the served models."""
-    return {"object": "list", "data": [_card(model, service) for model in service.models.values()]}
+    models = [*service.models.values(), *await service.adapters()]
+    return {"object": "list", "data": [_card(model, service) for model in models]}
 
 
 async def retrieve_model(parameters: dict[str, str], service: Service) -> Json:
     """Describe one served model."""
-    return _card(service.model(parameters["model"]), service)
+    return _card(await service.resolve(parameters["model"]), service)
 
 
 async def health(_: dict[str, str], service: Service) -> Json:
@@ -37,6 +38,8 @@ def _card(model: ServedModel, service: Service) -> Json:
     card = {"id": model.name, "object": "model", "created": model.created, "owned_by": "logprobe"}
     if service.settings.strict_openai:
         return card
+    if model.base is not None:
+        card["parent"] = model.base.name
     return card | {
         "max_model_len": model.window,
         "commit": model.tokenizer.commit,

@@ -8,8 +8,8 @@ from serve_app.api.pipeline.service import Service
 
 async def llamacpp_props(parameters: dict[str, str], service: Service) -> Json:
     """Give the context window, the chat template and the defaults of `/completion`."""
-    model = service.model(parameters.get("model"))
-    [settings] = [own for own in service.settings.models if own.name == model.name]
+    model = await service.resolve(parameters.get("model"))
+    [settings] = [own for own in service.settings.models if own.name == (model.base or model).name]
     request = CompletionRequest.model_validate({"prompt": ""})
     defaults = request.model_dump(exclude={"model", "prompt"}, exclude_none=True)
     return {
@@ -27,7 +27,7 @@ async def llamacpp_props(parameters: dict[str, str], service: Service) -> Json:
 
 async def tgi_info(parameters: dict[str, str], service: Service) -> Json:
     """Give the model and the limits on a request."""
-    model, settings = service.model(parameters.get("model")), service.settings
+    model, settings = await service.resolve(parameters.get("model")), service.settings
     return {
         "model_id": model.name,
         "model_sha": model.tokenizer.commit,

@@ -9,9 +9,9 @@ import orjson
 from pydantic import Field
 
 from serve_app.api.fields.body import Body, Fields, check_limit
-from serve_app.api.fields.generation import StopStrings, checked_stop_strings
 from serve_app.api.fields.grammar import unenforced
 from serve_app.api.fields.prompts import resolve_prompts
+from serve_app.api.fields.sampling import StopStrings, checked_stop_strings
 from serve_app.api.fields.views import ModelFields
 from serve_app.api.http.endpoint import EventStream, Reply
 from serve_app.api.pipeline.entries import Json, json_floats
@@ -126,7 +126,11 @@ def spell_error(error: RequestError) -> Json:
 
 
 async def _plan(body: GenerateRequest, service: Service, stream: bool) -> Generation:
-    model, settings, parameters = service.model(body.model), service.settings, body.parameters
+    model, settings, parameters = (
+        await service.resolve(body.model),
+        service.settings,
+        body.parameters,
+    )
     check_limit(parameters.top_n_tokens, settings.max_top_logprobs, "top_n_tokens")
     stops, grammar = checked_stop_strings(parameters.stop, service), parameters.grammar
     template = GenerationJob(

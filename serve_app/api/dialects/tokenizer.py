@@ -48,7 +48,7 @@ class DetokenizeRequest(Body):
 
 async def tokenize(body: TokenizeRequest, service: Service) -> Json:
     """Turn text or messages into token ids."""
-    model = service.model(body.model)
+    model = await service.resolve(body.model)
     given = [name for name in ("prompt", "messages", "content") if getattr(body, name) is not None]
     if len(given) != 1:
         raise RequestError("Give exactly one of `prompt`, `messages` and `content`.", "prompt")
@@ -110,7 +110,7 @@ def _text_or_bytes(piece: bytes) -> str | list[int]:
 
 async def detokenize(body: DetokenizeRequest, service: Service) -> Json:
     """Turn token ids into text."""
-    model = service.model(body.model)
+    model = await service.resolve(body.model)
     check_limit(len(body.tokens), service.settings.max_text_chars, "tokens", "ids")
     check_ids(body.tokens, model, "tokens")
 
@@ -135,12 +135,13 @@ async def apply_template(body: TemplateRequest, service: Service) -> Json:
         offsets=True,  # they come with the text
         model_input=False,
     )
-    [prompt] = await service.model(body.model).workers.encode(request)
+    model = await service.resolve(body.model)
+    [prompt] = await model.workers.encode(request)
     return {"prompt": prompt.text}
 
 
 async def tokenizer_info(parameters: dict[str, str], service: Service) -> Json:
     """Give the tokenizer's special tokens and chat template."""
-    info = service.model(parameters.get("model")).tokenizer
+    info = (await service.resolve(parameters.get("model"))).tokenizer
     names = ("eos_token", "bos_token", "pad_token", "chat_template")
     return {name: getattr(info, name) for name in names}

@@ -62,15 +62,25 @@ class Body(Fields):
         """Also refuses unsupported fields that are set."""
         unknown = []
         for name, value in data.items():
-            if name in cls.model_fields or name in cls.without_effect:
-                continue
-            if name not in cls.unsupported:
+            if name not in _known_names(cls):
                 unknown.append(name)
-            elif value is not None and value not in cls.unsupported[name]:
+            elif name in cls.model_fields or name in cls.without_effect:
+                continue
+            elif value is not None and value not in cls.unsupported.get(name, [value]):
                 raise RequestError(
                     f"`{name}` is not supported.", name, code="unsupported_parameter"
                 )
         return unknown
+
+    @classmethod
+    def unknown_within(cls, outer: dict[str, Any], name: str) -> list[str]:
+        """The same for an object of this kind in a field of another."""
+        inner = outer.get(name)
+        try:
+            unknown = cls.unknown_fields(inner) if isinstance(inner, dict) else []
+        except RequestError as error:
+            raise error.within(name) from None
+        return [f"{name}.{own}" for own in unknown[:_MOST_FIELDS]]
 
 
 Schema = TypeVar("Schema", bound=BaseModel)

@@ -1,48 +1,24 @@
 """The request fields that completions and chat share, and the job that they describe."""
 
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 import numpy as np
-from pydantic import BeforeValidator, Field, PlainValidator
+from pydantic import Field
 
 from serve_app.api.fields.body import Fields, check_limit
 from serve_app.api.fields.grammar import ResponseFormat, StructuredOutputs, read_grammar
 from serve_app.api.fields.named_ids import NamedIds, listed_ids, listing_views
-from serve_app.api.fields.prompts import TokenIds, check_ids
-from serve_app.api.fields.views import ViewFields
+from serve_app.api.fields.prompts import check_ids
+from serve_app.api.fields.sampling import SamplerFields
+from serve_app.api.fields.views import LogprobsTemperature, ViewFields, prompt_temperature
 from serve_app.api.pipeline.entries import EntryWriter
 from serve_app.api.pipeline.generation import Generation, plan_generation
 from serve_app.api.pipeline.service import ServedModel, Service
 from workers.messages.errors import RequestError
-from workers.messages.jobs import GenerationJob, Sampling, StopRules, Views
+from workers.messages.jobs import GenerationJob, Views
 from workers.text.decoding import Prompt
 from workers.text.requests import Truncation
-
-StopStrings = Annotated[
-    list[str],
-    Field(fail_fast=True),
-    BeforeValidator(
-        lambda value: [value] if isinstance(value, str) else value,
-        json_schema_input_type=str | list[str],
-    ),
-]
-
-
-def _parse_bias(value: Any) -> dict[int, float]:
-    if not isinstance(value, dict):
-        raise ValueError("must be an object from token ids to numbers")
-    for key, bias in value.items():
-        if not (key.isascii() and key.isdecimal() and len(key) < 12):
-            raise ValueError(f"{key[:40]!r} is not a token id")
-        if type(bias) not in (int, float) or abs(bias) > 100:
-            raise ValueError("each bias must be a number from -100 to 100")
-    return {int(key): float(bias) for key, bias in value.items()}
-
-
-LogitBias = Annotated[
-    dict[int, float], PlainValidator(_parse_bias, json_schema_input_type=dict[str, float])
-]
 
 
 class StreamOptions(Fields):
@@ -52,32 +28,17 @@ class StreamOptions(Fields):
     without_effect = frozenset({"include_obfuscation"})
 
 
-class GenerationFields(ViewFields):
+class GenerationFields(ViewFields, SamplerFields):
     n: int = Field(1, ge=1)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    temperature: float = Field(1, ge=0, le=100)
-    top_p: float = Field(1, ge=0, le=1)
-    top_k: int = Field(0, ge=-1)
-    min_p: float = Field(0, ge=0, le=1)
-    presence_penalty: float = Field(0, ge=-2, le=2)
-    frequency_penalty: float = Field(0, ge=-2, le=2)
-    repetition_penalty: float = Field(1, ge=0.01, le=100)
-    logit_bias: LogitBias = Field(default_factory=dict)
-    allowed_token_ids: TokenIds | None = None
-    seed: int | None = None
-    stop: StopStrings = Field(default_factory=list)
-    stop_token_ids: TokenIds | None = None
-    ignore_eos: bool = False
-    min_tokens: int = Field(0, ge=0)
-    skip_special_tokens: bool = True
-    include_stop_str_in_output: bool = False
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     post_sampling_probs: bool = False
     truncate_prompt_tokens: int | None = Field(None, ge=-1)
     truncation_side: Literal["left", "right"] = "left"
     prompt_logprobs: int | None = Field(None, ge=0)
+    logprobs_temperature: LogprobsTemperature | None = None
     logprob_token_ids: NamedIds | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
@@ -107,6 +68,10 @@ class GenerationFields(ViewFields):
     def names_tokens(self) -> bool:
         return self.logprob_token_ids is not None and len(self.logprob_token_ids) > 0
 
+    def prompt_temperature(self, service: Service) -> float:
+        """Of `prompt_logprobs`."""
+        return prompt_temperature(self.logprobs_temperature, self.temperature, service)
+
     def truncation(self, model: ServedModel, max_tokens: int | None) -> Truncation | None:
         """-1 asks for as many tokens as leave room."""
         if (tokens := self.truncate_prompt_tokens) == 0:
@@ -126,6 +91,7 @@ class GenerationFields(ViewFields):
         settings = service.settings
         check_limit(self.n, settings.max_n, "n")
         views = await self.raw_views(top_k, self.top_p, model, service)
+        views = replace(views, temperature=self.logprobs_temperature or 1)
         if isinstance(named := self.logprob_token_ids, np.ndarray) and len(named):
             check_limit(len(named), settings.max_watch_tokens, "logprob_token_ids", "ids")
             check_ids(named, model, "logprob_token_ids")
@@ -135,7 +101,7 @@ class GenerationFields(ViewFields):
             check_limit(self.prompt_logprobs, settings.max_top_logprobs, "prompt_logprobs")
             if self.stream:
                 raise RequestError("`prompt_logprobs` cannot be streamed.", "prompt_logprobs")
-            base = prompt_views or Views()
+            base = prompt_views or Views(temperature=self.prompt_temperature(service))
             prompt_views = replace(base, top_k=max(base.top_k, self.prompt_logprobs), ranks=True)
         if isinstance(named, list):
             prompt_views = listing_views(named, prompt_views, model, service)
@@ -145,8 +111,8 @@ class GenerationFields(ViewFields):
             samples=samples,
             prompt_views=prompt_views,
             views=replace(views, post_sampling=self.post_sampling_probs),
-            sampling=self._sampling(model),
-            stops=self._stop_rules(model, service),
+            sampling=self.sampling(model),
+            stops=self.stop_rules(model, service),
             grammar=read_grammar(
                 self.response_format, self.structured_outputs, settings.max_grammar_bytes
             ),
@@ -178,50 +144,9 @@ class GenerationFields(ViewFields):
             generation.job = replace(generation.job, listed=listed)
         return generation, EntryWriter(spelling, template.views)
 
-    def _sampling(self, model: ServedModel) -> Sampling:
-        check_ids(list(self.logit_bias), model, "logit_bias")
-        allowed = None
-        if self.allowed_token_ids is not None:
-            if not len(self.allowed_token_ids):
-                raise RequestError("`allowed_token_ids` must not be empty.", "allowed_token_ids")
-            check_ids(self.allowed_token_ids, model, "allowed_token_ids")
-            allowed = tuple(set(self.allowed_token_ids.tolist()))
-        return Sampling(
-            temperature=self.temperature,
-            top_k=max(self.top_k, 0),
-            top_p=self.top_p,
-            min_p=self.min_p,
-            presence_penalty=self.presence_penalty,
-            frequency_penalty=self.frequency_penalty,
-            repetition_penalty=self.repetition_penalty,
-            logit_bias=tuple(self.logit_bias.items()),
-            allowed_ids=allowed,
-            seed=self.seed,
-        )
-
-    def _stop_rules(self, model: ServedModel, service: Service) -> StopRules:
-        token_ids = frozenset() if self.ignore_eos else model.vocabulary.eos_ids
-        if self.stop_token_ids is not None:
-            check_ids(self.stop_token_ids, model, "stop_token_ids")
-            token_ids |= set(self.stop_token_ids.tolist())
-        return StopRules(
-            checked_stop_strings(self.stop, service),
-            token_ids,
-            self.min_tokens,
-            self.include_stop_str_in_output,
-            self.skip_special_tokens,
-        )
-
     def stop_reason(self, stopped_by: str | int | None) -> str | int | None:
         """The model's own end-of-text token is no reason to give, unless the request named it."""
         if isinstance(stopped_by, int):
             named = self.stop_token_ids is not None and stopped_by in self.stop_token_ids
             return stopped_by if named else None
         return stopped_by
-
-
-def checked_stop_strings(strings: list[str], service: Service) -> tuple[str, ...]:
-    check_limit(len(strings), service.settings.max_stop_strings, "stop", "strings")
-    longest = max(map(len, strings), default=0)
-    check_limit(longest, service.settings.max_stop_chars, "stop", "characters in one string")
-    return tuple(string for string in strings if string)

@@ -12,6 +12,12 @@ from workers.messages.jobs import Views
 from workers.text.requests import EncodeRequest
 
 Int64 = Annotated[StrictInt, Field(ge=-(2**63), lt=2**63)]
+LogprobsTemperature = Annotated[float, Field(gt=0, le=100)]
+
+
+def prompt_temperature(asked: float | None, sampling: float, service: Service) -> float:
+    """For the prompt's values in the forms that trainers read."""
+    return asked or (service.settings.temper_prompt_logprobs and sampling) or 1
 
 
 class ModelFields(Body):

@@ -1,4 +1,4 @@
-"""The bounds on unfinished work, beyond which a request gets 429.
+"""The bounds on unfinished work, beyond which a request gets 429, or waits for room.
 
 Requests are counted before their body is read. Tokens are known only once a job exists, so they
 are counted on its way to the engine, where its cost is also measured. Tokens that a request is
@@ -6,13 +6,15 @@ known to repeat count already while it is tokenised, so that others are refused 
 such copies too.
 """
 
+import asyncio
 import time
-from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing, contextmanager
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, asynccontextmanager
 
 from serve_app.api.http.metrics import Metrics
 from serve_app.api.http.request_log import current_request
 from serve_app.api.pipeline.service import Admission, ServedModel
+from workers.messages.adapters import Adapter
 from workers.messages.errors import RequestError, shutting_down
 from workers.messages.jobs import ChoicesJob, Job
 from workers.messages.reports import Report
@@ -23,28 +25,34 @@ from workers.text.requests import EncodeRequest, JoinedQuestion, JoinRequest
 class RequestBacklog:
     """A context that holds one of a bounded number of places."""
 
-    def __init__(self, admission: Admission, limit: int, metrics: Metrics) -> None:
-        self._admission = admission
-        self._limit = limit
+    def __init__(self, admission: Admission, limit: int, metrics: Metrics, waits: bool) -> None:
+        self._admission, self._limit, self._waits = admission, limit, waits
+        self._places = asyncio.Semaphore(limit)
         metrics.backlog_requests.set_function(lambda: admission.requests)
 
-    def __enter__(self) -> None:
+    async def __aenter__(self) -> None:
         if self._admission.is_draining:
             raise shutting_down()
-        if self._admission.requests >= self._limit:
+        if self._places.locked() and not self._waits:
             raise _full(f"{self._limit} requests")
+        await self._places.acquire()
+        if self._admission.is_draining:
+            self._places.release()
+            raise shutting_down()
         self._admission.requests += 1
 
-    def __exit__(self, *_: object) -> None:
+    async def __aexit__(self, *_: object) -> None:
         self._admission.requests -= 1
+        self._places.release()
 
 
 class MeteredWorkers:
     """A model's workers, behind its bound on tokens."""
 
-    def __init__(self, model: ServedModel, limit: int, metrics: Metrics) -> None:
+    def __init__(self, model: ServedModel, limit: int, metrics: Metrics, waits: bool) -> None:
         self._workers = model.workers
-        self._limit = limit
+        self._limit, self._waits = limit, waits
+        self._has_room = asyncio.Event()
         self._tokens = 0
         self._asked = metrics.asked.labels(model.name)
         self._cached = metrics.cached.labels(model.name)
@@ -53,44 +61,51 @@ class MeteredWorkers:
 
     async def encode(self, request: EncodeRequest) -> list[Prompt]:
         if request.model_input:
-            self._check_room()
+            await self._find_room()
         return await self._workers.encode(request)
 
     async def join(self, request: JoinRequest) -> list[JoinedQuestion]:
-        with self._holding(request.repeated_tokens):
+        async with self._holding(request.repeated_tokens):
             return await self._workers.join(request)
 
     async def run(self, job: Job) -> AsyncGenerator[list[Report], None]:
         tokens, computed = _given_tokens(job), 0
         awaits_first_token = not isinstance(job, ChoicesJob) and job.stream
-        with self._holding(tokens):
-            async with aclosing(self._workers.run(job)) as batches:
-                async for reports in batches:
-                    if awaits_first_token:
-                        self._first_token.observe(time.monotonic() - current_request().began)
-                        awaits_first_token = False
-                    computed += sum([report.computed for report in reports])
-                    yield reports
+        async with self._holding(tokens), aclosing(self._workers.run(job)) as batches:
+            async for reports in batches:
+                if awaits_first_token:
+                    self._first_token.observe(time.monotonic() - current_request().began)
+                    awaits_first_token = False
+                computed += sum([report.computed for report in reports])
+                yield reports
         self._asked.inc(tokens)
         self._cached.inc(max(0, tokens - computed))
+
+    async def prepare(self, adapter: Adapter) -> None:
+        await self._workers.prepare(adapter)
 
     async def can_answer(self) -> bool:
         return await self._workers.can_answer()
 
-    @contextmanager
-    def _holding(self, tokens: int) -> Iterator[None]:
-        self._check_room()
+    @asynccontextmanager
+    async def _holding(self, tokens: int) -> AsyncIterator[None]:
+        await self._find_room()
         current_request().is_admitted |= tokens > 0
         self._tokens += tokens
         try:
             yield
         finally:
             self._tokens -= tokens
+            if self._tokens < self._limit:
+                self._has_room.set()
 
-    def _check_room(self) -> None:
+    async def _find_room(self) -> None:
         # The newcomer's own size does not count, or a large job could be refused for ever.
-        if self._tokens >= self._limit and not current_request().is_admitted:
-            raise _full(f"{self._limit} tokens")
+        while self._tokens >= self._limit and not current_request().is_admitted:
+            if not self._waits:
+                raise _full(f"{self._limit} tokens")
+            self._has_room.clear()
+            await self._has_room.wait()
 
 
 def _given_tokens(job: Job) -> int:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, aclosing, nullcontext
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, nullcontext
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Any
@@ -17,7 +17,7 @@ from starlette.types import Receive, Scope, Send
 from serve_app.api.fields.body import Body, parse_object, validate
 from serve_app.api.http.errors import error_headers, openai_error
 from serve_app.api.http.request_log import HUNG_UP, current_request
-from serve_app.api.http.writes import as_events, gathered
+from serve_app.api.http.writes import as_events, gathered, sliced
 from serve_app.api.pipeline.entries import Json
 from serve_app.api.pipeline.lazy_json import LazyList, encode
 from serve_app.api.pipeline.service import Service
@@ -39,7 +39,15 @@ class EventStream:
     ends_with_done: bool = True
 
 
-Reply = Json | list[Any] | LazyList | EventStream
+@dataclass(frozen=True)
+class Document:
+    """A reply that is not JSON."""
+
+    data: bytes
+    media_type: str
+
+
+Reply = Json | list[Any] | LazyList | EventStream | Document
 
 
 @dataclass(frozen=True)
@@ -51,6 +59,11 @@ class Endpoint:
     handler: Callable[[Any, Service], Awaitable[Reply]]
     schema: type[Body] | None = None
     spell_error: Callable[[RequestError], Json] = openai_error
+    # Another dialect's route at the same path, and which bodies are its.
+    twin: "tuple[Callable[[Json], bool], Endpoint] | None" = None
+
+    def for_body(self, data: Json) -> "Endpoint":
+        return self.twin[1] if self.twin is not None and self.twin[0](data) else self
 
     @property
     def method(self) -> str:
@@ -61,14 +74,14 @@ class Endpoint:
 class EndpointApp:
     endpoint: Endpoint
     service: Service
-    backlog: AbstractContextManager[None] = field(default_factory=nullcontext)
+    backlog: AbstractAsyncContextManager[None] = field(default_factory=nullcontext)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         record = current_request()
         record.route = self.endpoint.paths[0]
         try:
             async with asyncio.timeout(None) as hang_up:
-                with ExitStack() as cleanup:
+                async with AsyncExitStack() as cleanup:
                     await self._answer(Request(scope, receive), send, hang_up, cleanup)
         except TimeoutError:
             record.status = HUNG_UP
@@ -77,28 +90,38 @@ class EndpointApp:
             raise
 
     async def _answer(
-        self, request: Request, send: Send, hang_up: asyncio.Timeout, cleanup: ExitStack
+        self, request: Request, send: Send, hang_up: asyncio.Timeout, cleanup: AsyncExitStack
     ) -> None:
         deadline = asyncio.get_running_loop().time() + self.service.settings.request_timeout
         headers: dict[str, str] = {}
-        takes_body = self.endpoint.schema is not None
+        endpoint = self.endpoint
         try:
-            if takes_body:
-                cleanup.enter_context(self.backlog)
             async with asyncio.timeout_at(deadline):
-                body = await self._read(request, headers)
-                if takes_body:
+                body: Any = {**request.query_params, **request.path_params}
+                if endpoint.schema is not None:
+                    await cleanup.enter_async_context(self.backlog)
+                    data, size = await self._read(request)
+                    endpoint = endpoint.for_body(data)
+                    body = await _off_loop_for(size, self._validate, endpoint, data, headers)
+                    del data  # a large body's objects must not outlive its validation
                     # Serve would cancel the request itself, but a header turns that off.
                     watcher = asyncio.create_task(_expire_on_disconnect(request.receive, hang_up))
                     cleanup.callback(watcher.cancel)
-                reply = await self.endpoint.handler(body, self.service)
+                reply = await endpoint.handler(body, self.service)
                 first = await anext(reply.batches) if isinstance(reply, EventStream) else []
-            if not isinstance(reply, EventStream):
+            if isinstance(reply, Document):
+                writes = sliced(reply.data)
+                headers |= {
+                    "content-type": reply.media_type,
+                    "content-length": str(len(reply.data)),
+                }
+            elif not isinstance(reply, EventStream):
                 writes = gathered(encode(reply))
-                opening = list(islice(writes, 2))
+                headers["content-type"] = "application/json"
+            opening = [] if isinstance(reply, EventStream) else list(islice(writes, 2))
         except Exception as raised:
             error = self._as_request_error(raised)
-            spelled = self.endpoint.spell_error(error)
+            spelled = endpoint.spell_error(error)
             response = json_response(spelled, error.status, error_headers(error))
             await response(request.scope, request.receive, send)
             return
@@ -108,31 +131,29 @@ class EndpointApp:
                 async with aclosing(reply.batches):
                     await self._stream(reply, first, headers, deadline, send)
             elif len(opening) == 1:
-                response = Response(opening[0], 200, headers, "application/json")
+                response = Response(opening[0], 200, headers)
                 await response(request.scope, request.receive, send)
             else:
-                await _begin(headers | {"content-type": "application/json"}, send)
+                await _begin(headers, send)
                 await _send_all(chain(opening, writes), send)
                 await send({"type": "http.response.body", "body": b""})
 
-    async def _read(self, request: Request, headers: dict[str, str]) -> Any:
-        schema, settings = self.endpoint.schema, self.service.settings
-        if schema is None:
-            return {**request.query_params, **request.path_params}
+    async def _read(self, request: Request) -> tuple[Json, int]:
+        settings = self.service.settings
         raw = await _read_body(request, settings.max_body_bytes)
+        return await _off_loop_for(len(raw), parse_object, raw, settings.max_json_depth), len(raw)
 
-        def parse() -> Body:
-            data = parse_object(raw, settings.max_json_depth)
-            if (unknown := schema.unknown_fields(data)) and settings.strict_openai:
-                name = unknown[0][:64]
-                raise RequestError(f"Unknown field `{name}`.", name, code="unknown_parameter")
-            body = validate(schema, data)
-            ignored = dict.fromkeys(chain(unknown, body.unknown_inside(data)))
-            if names := ", ".join(quote(name[:64], safe="") for name in islice(ignored, 512)):
-                headers["x-ignored-fields"] = names[:_IGNORED_FIELDS_CHARS].strip()
-            return body
-
-        return await asyncio.to_thread(parse) if len(raw) > _LARGE_BODY else parse()
+    def _validate(self, endpoint: Endpoint, data: Json, headers: dict[str, str]) -> Body:
+        assert endpoint.schema is not None
+        unknown = endpoint.schema.unknown_fields(data)
+        if unknown and self.service.settings.strict_openai:
+            name = unknown[0][:64]
+            raise RequestError(f"Unknown field `{name}`.", name, code="unknown_parameter")
+        body = validate(endpoint.schema, data)
+        ignored = dict.fromkeys(chain(unknown, body.unknown_inside(data)))
+        if names := ", ".join(quote(name[:64], safe="") for name in islice(ignored, 512)):
+            headers["x-ignored-fields"] = names[:_IGNORED_FIELDS_CHARS].strip()
+        return body
 
     async def _stream(
         self,
@@ -172,6 +193,10 @@ class EndpointApp:
             return RequestError(message, status=503, code="deadline_exceeded")
         logger.error("Request %s failed unexpectedly.", current_request().id, exc_info=error)
         return RequestError(f"Internal error ({type(error).__name__}).", status=500)
+
+
+async def _off_loop_for(size: int, work: Callable[..., Any], *arguments: object) -> Any:
+    return await asyncio.to_thread(work, *arguments) if size > _LARGE_BODY else work(*arguments)
 
 
 async def _expire_on_disconnect(receive: Receive, hang_up: asyncio.Timeout) -> None:

@@ -20,6 +20,10 @@ def gathered(pieces: Iterable[bytes]) -> Iterator[bytes]:
         yield b"".join(held)
 
 
+def sliced(data: bytes) -> Iterator[bytes]:
+    return (data[start : start + _WRITE_BYTES] for start in range(0, len(data), _WRITE_BYTES))
+
+
 def as_events(events: Iterable[object]) -> Iterator[bytes]:
     framed = (chain([b"data: "], encode(event), [b"\n\n"]) for event in events)
     for text in gathered(chain.from_iterable(framed)):

@@ -42,6 +42,23 @@ def keyed(ids: Column, logprobs: Column, spelling: Spelling) -> bytes:
     return b"".join(_woven(keys[kept].tolist(), _numbers(logprobs[kept])))[2:] + b"}"
 
 
+def by_id(ids: Column, logprobs: Column, ranks: Column, spelling: Spelling) -> bytes:
+    """As `keyed`, but from ids to `{logprob, rank, decoded_token}`."""
+    kept = ids != ids[:, :1]
+    kept[:, 0] = True
+    keys = spelling.later_id_keys[ids]
+    keys[:, 0] = spelling.first_id_keys[ids[:, 0]]
+    places = orjson.dumps(ranks[kept], option=orjson.OPT_SERIALIZE_NUMPY)[1:-1].split(b",")
+    parts = _woven(
+        keys[kept].tolist(),
+        _numbers(logprobs[kept]),
+        [b',"rank":'] * len(places),
+        places,
+        spelling.decoded_tails[ids[kept]].tolist(),
+    )
+    return b"".join(parts)[2:] + b"}"
+
+
 def _tell_twins_apart(keys: Column, ids: Column, kept: Column, spelling: Spelling) -> None:
     """Of ids with one spelling, the first in a row keeps it."""
     spellings = np.where(kept, spelling.eldest_twin[ids], -1)

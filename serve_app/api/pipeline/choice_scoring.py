@@ -99,7 +99,7 @@ async def _run(
     joined: list[JoinedQuestion], template: ChoicesJob, model: ServedModel
 ) -> list[ScoredQuestion]:
     job = replace(template, questions=tuple(question.question for question in joined))
-    async with aclosing(model.workers.run(job)) as batches:
+    async with aclosing(model.run(job)) as batches:
         reports = [report async for batch in batches for report in batch]
     in_order = iter(sorted(reports, key=lambda report: report.index))
     return [

@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import partial
-from itertools import chain, islice
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from serve_app.api.pipeline.alternatives import finite, keyed, listed
-from serve_app.api.pipeline.lazy_json import LazyList, as_run, score_blocks, score_runs
+from serve_app.api.pipeline.alternatives import by_id, finite, keyed, listed
+from serve_app.api.pipeline.lazy_json import LazyList, as_run, score_blocks
 from serve_app.api.pipeline.spelling import Spelling
 from workers.messages.jobs import Views
 from workers.messages.reports import Column, Scores
@@ -108,37 +107,19 @@ class EntryWriter:
 
     def prompt_logprobs(self, scores: Scores, top_k: int) -> LazyList:
         """vLLM's shape: null for the first token, then id -> logprob, rank and spelling."""
-        return LazyList(chain([None], score_runs(scores, partial(self._by_id, top_k))))
+        runs = (self._by_id(block, top_k) for _, block in score_blocks(scores))
+        return LazyList(chain([None], runs))
 
-    def _by_id(self, top_k: int, scores: Scores) -> list[Json]:
-        positions = []
-        own = zip(
-            scores["ids"].tolist(),
-            json_floats(scores["logprobs"]),
-            scores["ranks"].tolist(),
-            strict=True,
-        )
+    def _by_id(self, scores: Scores, top_k: int) -> bytes:
         if "listed_ids" in scores:
-            columns = (
-                scores["listed_ids"],
-                finite(scores["listed_logprobs"]),
-                scores["listed_ranks"],
-            )
-            counts = _listed_counts(scores)
+            ids, logprobs = self._alternatives(scores)
+            ranks = scores["listed_ranks"]
         else:
-            ids, counts = scores["top_ids"][:, :top_k], [top_k] * len(scores)
+            ids, logprobs = scores["top_ids"][:, :top_k], scores["top_logprobs"][:, :top_k]
             ranks = np.broadcast_to(np.arange(1, ids.shape[1] + 1), ids.shape)
-            columns = ids, finite(scores["top_logprobs"][:, :top_k]), ranks
-        names = self.spelling.names
-        for first, count, *others in zip(own, counts, *(c.tolist() for c in columns), strict=True):
-            ranked = [first, *islice(zip(*others, strict=True), count)]
-            positions.append(
-                {
-                    str(token): {"logprob": value, "rank": rank, "decoded_token": names[token]}
-                    for token, value, rank in ranked
-                }
-            )
-        return positions
+        own = scores["ids"], scores["logprobs"], scores["ranks"]
+        ids, logprobs, ranks = map(np.column_stack, zip(own, (ids, logprobs, ranks), strict=True))
+        return by_id(ids, logprobs, ranks, self.spelling)
 
     def _token(self, token: int) -> Json:
         return {

@@ -8,7 +8,7 @@ from serve_app.api.pipeline.offload import off_loop_if_large
 from serve_app.api.pipeline.service import ServedModel, Service
 from workers.messages.errors import RequestError, too_long
 from workers.messages.jobs import GenerationJob
-from workers.messages.reports import Report, Scores, merge_reports
+from workers.messages.reports import Column, Report, Scores, merge_reports
 from workers.text.decoding import Prompt
 from workers.text.stopping import PlacedToken, TextStream, with_hidden_stops
 
@@ -25,6 +25,7 @@ class Piece:
     placed: list[PlacedToken]  # ...and their places in the generated text
     finish_reason: str | None
     stopped_by: str | int | None  # a stop string, or a stop or end-of-text id
+    listed: Column | None = None  # with `prompt_scores`: the logprobs of the job's `lists`
 
     @property
     def text(self) -> str:
@@ -49,17 +50,19 @@ class Generation:
 
     @property
     def cached_tokens(self) -> int:
-        pairs = zip(self.job.prompts, self._computed, strict=True)
-        return sum(max(0, len(prompt) - computed) for prompt, computed in pairs)
+        return sum(map(self.cached_tokens_of, range(len(self.prompts))))
+
+    def cached_tokens_of(self, place: int) -> int:
+        return max(0, len(self.job.prompts[place]) - self._computed[place])
 
     async def stream(self) -> AsyncGenerator[list[Piece], None]:
-        async with aclosing(self.model.workers.run(self.job)) as batches:
+        async with aclosing(self.model.run(self.job)) as batches:
             async for reports in batches:
                 yield [self._piece(report) for report in reports]
 
     async def collect(self) -> list[Piece]:
         """One whole piece per sample, in index order."""
-        async with aclosing(self.model.workers.run(self.job)) as batches:
+        async with aclosing(self.model.run(self.job)) as batches:
             reports = merge_reports([report async for batch in batches for report in batch])
         reports.sort(key=lambda report: report.index)
         tokens = sum(len(report.generated or ()) for report in reports)
@@ -89,6 +92,7 @@ class Generation:
             placed,
             report.finish_reason,
             sample.text.stopped_by,
+            report.listed,
         )
 
 
@@ -100,16 +104,19 @@ def plan_generation(
     service: Service,
     param: str,
     repeats_prompt: bool = False,
+    scored: int | None = None,
 ) -> Generation:
     """Fit a job to the window and the reply limit. Without `max_tokens` it runs as far as both
-    allow. A reply that `repeats_prompt` grows with it, scored or not."""
+    allow. A reply that `repeats_prompt` grows with it, scored or not. `scored` counts the
+    prompts' values, where a route does not report all of them."""
     lengths = [len(prompt.ids) for prompt in prompts]
     if max_tokens != 0 and max(lengths) >= model.window:
         raise too_long(max(lengths), model.window, param, ", which leaves no room to generate")
     limit = service.settings.max_reported_values
     views = template.prompt_views
     per_prompt_token = int(repeats_prompt) if views is None else views.values_per_token
-    scored = sum(lengths) * template.samples * per_prompt_token
+    if scored is None:
+        scored = sum(lengths) * template.samples * per_prompt_token
     per_token = template.samples * template.views.values_per_token
     if max_tokens is None:
         max_tokens = max(1, (limit - scored) // (per_token * len(prompts)))

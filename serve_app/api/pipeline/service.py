@@ -3,13 +3,15 @@
 import hashlib
 import time
 from collections.abc import AsyncGenerator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Protocol
 
 from serve_app import __version__
+from serve_app.api.pipeline.shelf import Shelf, Shelved
 from serve_app.api.pipeline.spelling import Spelling
-from serve_app.settings import Settings
+from serve_app.settings import LONGEST_ADAPTER_NAME, Settings
+from workers.messages.adapters import Adapter
 from workers.messages.errors import RequestError
 from workers.messages.jobs import Job
 from workers.messages.namespace import Namespace
@@ -28,6 +30,9 @@ class Workers(Protocol):
 
     def run(self, job: Job) -> AsyncGenerator[list[Report], None]: ...
 
+    async def prepare(self, adapter: Adapter) -> None:
+        """Have the engine's replicas load it."""
+
     async def can_answer(self) -> bool: ...
 
 
@@ -38,6 +43,17 @@ class ServedModel:
     engine: EngineInfo
     workers: Workers
     created: int = field(default_factory=lambda: int(time.time()))
+    shelf: Shelf = field(default_factory=Shelf)
+    # If it is an adapter of another:
+    adapter: Adapter | None = None
+    base: "ServedModel | None" = None
+
+    def adapted(self, shelved: Shelved) -> "ServedModel":
+        own = shelved.adapter
+        return replace(self, name=shelved.name, created=shelved.created, adapter=own, base=self)
+
+    def run(self, job: Job) -> AsyncGenerator[list[Report], None]:
+        return self.workers.run(job if self.adapter is None else replace(job, adapter=self.adapter))
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -49,15 +65,15 @@ class ServedModel:
 
     @cached_property
     def spelling(self) -> Spelling:
-        return Spelling(self.vocabulary)
+        return self.base.spelling if self.base else Spelling(self.vocabulary)
 
     @cached_property
     def id_spelling(self) -> Spelling:
-        return Spelling(self.vocabulary, as_ids=True)
+        return self.base.id_spelling if self.base else Spelling(self.vocabulary, as_ids=True)
 
     @cached_property
     def fingerprint(self) -> str:
-        namespace = Namespace(self.tokenizer.version)
+        namespace = Namespace(self.tokenizer.version, self.adapter.digest if self.adapter else None)
         model = (self.name, *namespace.model_facts, self.tokenizer.chat_template)
         facts = (*model, self.engine.dtype, self.window, __version__)
         return "fp_" + hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
@@ -75,7 +91,25 @@ class Service:
     models: dict[str, ServedModel]
     admission: Admission = field(default_factory=Admission)
 
+    async def resolve(self, name: str | None) -> ServedModel:
+        """A base model, or an adapter with the weights that its name has now."""
+        if name is None or name in self.models:
+            return self.model(name)
+        return await self.find_adapter(name) or self.model(name)
+
+    async def find_adapter(self, name: str) -> ServedModel | None:
+        if self.settings.has_adapters and len(name) <= LONGEST_ADAPTER_NAME:
+            for base in self.models.values():
+                if (shelved := await base.shelf.find(name)) is not None:
+                    return base.adapted(shelved)
+        return None
+
+    async def adapters(self) -> list[ServedModel]:
+        bases = self.models.values() if self.settings.has_adapters else ()
+        return [base.adapted(own) for base in bases for own in await base.shelf.all()]
+
     def model(self, name: str | None) -> ServedModel:
+        """A base model."""
         if name is None and len(self.models) == 1:
             return next(iter(self.models.values()))
         if name is not None and name in self.models:

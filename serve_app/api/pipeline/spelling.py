@@ -67,6 +67,11 @@ class Spelling:
         self.tails = _Fragments(size, lambda t: b',"bytes":%b},' % dumps(self.bytes[t]))
         self.first_keys = _Fragments(size, lambda token: b"},{%b:" % dumps(self.keys[token]))
         self.later_keys = _Fragments(size, self._later_key)
+        self.first_id_keys = _Fragments(size, lambda token: b'},{"%d":{"logprob":' % token)
+        self.later_id_keys = _Fragments(size, lambda token: b',"%d":{"logprob":' % token)
+        self.decoded_tails = _Fragments(
+            size, lambda t: b',"decoded_token":%b}' % dumps(self.names[t])
+        )
         # Among the ids that `later_keys` has met, the first with each one's spelling.
         self.eldest_twin, self.twins = np.arange(size), 0
         self._by_key: dict[str, int] = {}

@@ -79,6 +79,9 @@ class Head:
             self._runner.table.last_drawn.index_copy_(0, own, tokens)
         if picks.views is not None:
             rows = distributions.rows(places)
+            if picks.views.temperature != 1:
+                extra["raw_logprobs"] = rows.logprobs(tokens[:, None])[:, 0]
+                rows = rows.at(picks.views.temperature)
             if picks.listed is not None:
                 extra |= listed_views(rows, self._upload([picks.listed[part]])[0], picks.views)
             return raw_views(rows, tokens, picks.views, self._upload) | extra

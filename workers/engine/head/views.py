@@ -4,12 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workers.engine.kernels.distributions import (
-    Distributions,
-    best_tokens,
-    nucleus,
-    sort_descending,
-)
+from workers.engine.kernels.distributions import Distributions, best_tokens, nucleus
 from workers.engine.kernels.interface import Upload
 from workers.messages.jobs import Views
 
@@ -22,16 +17,21 @@ def raw_views(rows: Distributions, tokens: Tensor, views: Views, upload: Upload)
     columns = {
         "ids": tokens,
         "logprobs": rows.logprobs(tokens[:, None])[:, 0],
-        "top_ids": top_ids,
+        "top_ids": top_ids.int(),
         "top_logprobs": rows.normalise(logits),
     }
     if views.ranks or views.nucleus_p is not None:
         columns["ranks"] = rows.ranks(tokens[:, None])[:, 0]
     if views.entropy:
         columns["entropies"] = rows.entropies()
+    if views.variance:
+        columns["variances"] = rows.variances()
+    if views.groups:
+        groups = upload([np.frombuffer(ids, np.int32).copy() for ids in views.groups])
+        columns["group_logprobs"] = torch.stack([rows.log_mass(ids) for ids in groups], dim=1)
     if views.nucleus_p is not None:
         mass = torch.full_like(rows.peaks, views.nucleus_p, dtype=torch.float64)
-        sizes, masses = nucleus(sort_descending(rows.logits), mass)
+        sizes, masses = nucleus(rows.sorted(), mass)
         columns |= {"nucleus_sizes": sizes[:, 0], "nucleus_masses": masses[:, 0].float()}
     if views.watched:
         watched = _for_each_row(views.watched, tokens, upload)

@@ -1,12 +1,13 @@
 """Exact reductions of rows of logits. Ties always go to the lower id."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 _BLOCK = 64
+_UNDERFLOW = -200.0  # a logprob whose probability is 0 in float32
 _CPU_CACHE_BYTES = 2 << 20
 
 
@@ -14,25 +15,32 @@ _CPU_CACHE_BYTES = 2 << 20
 class Distributions:
     logits: Tensor  # [rows, vocabulary], float32
     peaks: Tensor  # [rows, 1], the largest logit
-    log_sums: Tensor  # [rows, 1], log of the sum of exp(logit - peak)
+    log_sums: Tensor  # [rows, 1], log of the sum of exp((logit - peak) / temperature)
+    temperature: float = 1.0
 
     @classmethod
-    def of(cls, logits: Tensor, peaks: Tensor) -> "Distributions":
+    def of(cls, logits: Tensor, peaks: Tensor, temperature: float = 1.0) -> "Distributions":
         # torch's float32 log_softmax is biased by about 1.5e-5 a token; this sum is not.
         # On CPU a few rows at a time stay in cache between the three passes.
         rows = max(1, _CPU_CACHE_BYTES // logits[0].nbytes) if logits.is_cpu else len(logits)
         sums = [
-            (part - peak).exp_().sum(-1, keepdim=True)
+            _tempered(part - peak, temperature).exp_().sum(-1, keepdim=True)
             for part, peak in zip(logits.split(rows), peaks.split(rows), strict=True)
         ]
-        return cls(logits, peaks, torch.cat(sums).log_())
+        return cls(logits, peaks, torch.cat(sums).log_(), temperature)
+
+    def at(self, temperature: float) -> "Distributions":
+        """The logits stay as they are, so ranks and ties are the same at every temperature."""
+        is_same = temperature == self.temperature
+        return self if is_same else Distributions.of(self.logits, self.peaks, temperature)
 
     def rows(self, rows: Tensor) -> "Distributions":
-        return Distributions(self.logits[rows], self.peaks[rows], self.log_sums[rows])
+        peaks, log_sums = self.peaks[rows], self.log_sums[rows]
+        return replace(self, logits=self.logits[rows], peaks=peaks, log_sums=log_sums)
 
     def normalise(self, logits: Tensor, rows: Tensor | slice = slice(None)) -> Tensor:
         """Logprobs for logits [rows, n]. All values take this one route, so twins are equal."""
-        return (logits - self.peaks[rows]) - self.log_sums[rows]
+        return _tempered(logits - self.peaks[rows], self.temperature) - self.log_sums[rows]
 
     def logprobs(self, ids: Tensor) -> Tensor:
         return self.normalise(self.logits.gather(1, ids))
@@ -40,6 +48,24 @@ class Distributions:
     def entropies(self) -> Tensor:
         entropies: Tensor = torch.special.entr(self.normalise(self.logits).exp_()).sum(-1)
         return entropies
+
+    def variances(self) -> Tensor:
+        """Of the logprob of a token that is drawn."""
+        logprobs = self.normalise(self.logits).clamp_(min=_UNDERFLOW)
+        probs = logprobs.exp()
+        logprobs -= (probs * logprobs).sum(-1, keepdim=True)
+        return logprobs.square_().mul_(probs).sum(-1)
+
+    def log_mass(self, ids: Tensor) -> Tensor:
+        """Of the same ids in each row, also where their probabilities underflow."""
+        return self.normalise(self.logits.index_select(1, ids)).logsumexp(-1).clamp_(max=0)
+
+    def sorted(self) -> Tensor:
+        """Descending scores whose softmax is each row's distribution."""
+        ordered = sort_descending(self.logits)
+        return (
+            ordered if self.temperature == 1 else _tempered(ordered - self.peaks, self.temperature)
+        )
 
     def ranks(self, ids: Tensor) -> Tensor:
         """The ranks of ids [rows, n], from 1."""
@@ -54,6 +80,12 @@ class Distributions:
             ahead = (self.logits > own) | ((self.logits == own) & (positions < column))
             ranks.append(ahead.sum(-1, dtype=torch.int32) + 1)
         return torch.stack(ranks, dim=1)
+
+
+def _tempered(gaps: Tensor, temperature: float) -> Tensor:
+    if temperature < 1e-30:  # float32 would round it, or its reciprocal, away
+        return (gaps.double() / max(temperature, 1e-100)).float()
+    return gaps if temperature == 1 else gaps.div_(temperature)
 
 
 def best_tokens(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:

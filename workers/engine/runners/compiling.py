@@ -48,5 +48,10 @@ def never_compiling() -> AbstractContextManager[Any]:
     return stance
 
 
+def uncompiled() -> AbstractContextManager[Any]:
+    stance: AbstractContextManager[Any] = torch.compiler.set_stance("force_eager")
+    return stance
+
+
 def _layers(model: nn.Module) -> list[nn.Module]:
     return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]

@@ -6,6 +6,7 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from workers.engine.kernels.interface import Array, Backend, Graphs, Layer
 from workers.engine.kernels.slot_table import SlotTable
 from workers.engine.pools import Costs, Pools, Traits
 from workers.engine.runners import compiling, joining, long_rope, recurrence
+from workers.engine.runners.adapters import Adapters
 from workers.engine.runners.architecture import freeze_rope, rope_switch
 from workers.engine.runners.graphs import bucket_for, buckets_within, sample_feed
 from workers.engine.runners.output_head import OutputHead, backbone_of
@@ -42,6 +44,7 @@ class PackedRunner:
         self.backend = backend
         self.dtype: torch.dtype = model.dtype
         self._model = model
+        self.adapters = Adapters(model)
         self._backbone = backbone_of(model)
         self._head = OutputHead(model)
         self._graphs: Graphs | None = None
@@ -113,6 +116,11 @@ class PackedRunner:
             table.catch_up(own, self.backend.transfer.upload)
         if not len(feed.tokens):
             return None
+        if feed.adapters is not None and feed.adapters.any():
+            # Neither a graph nor compiled code would run the adapters' hooks.
+            [owners] = self.backend.transfer.upload([feed.adapters.repeat(feed.counts)])
+            with self.adapters.applied(feed.adapters.tolist(), owners):
+                return self._run_as_written(feed)
         padded = None if self._graphs is None else bucket_for(len(feed.tokens))
         prepared = self._prepare(feed, padded)
         if self._graphs is not None and padded is not None and prepared.arrays in self._graphs:
@@ -122,6 +130,17 @@ class PackedRunner:
 
     def logits(self, slots: Tensor) -> Tensor:
         return self._head(self._hidden.index_select(0, slots))
+
+    def survey(self, feeds: list[Feed]) -> None:
+        def run(feed: Feed) -> None:
+            self.table.catch_up(feed, self.backend.transfer.upload)
+            self._run_as_written(feed)
+
+        self.adapters.survey((len(feed.tokens), partial(run, feed)) for feed in feeds)
+
+    def _run_as_written(self, feed: Feed) -> Tensor:
+        with nullcontext() if self.backend.compiler is None else compiling.uncompiled():
+            return self._run_directly(self._prepare(feed, None))
 
     def _slides(self, layer: Layer) -> bool:
         return self.traits.span > 0 and layer.rule.window is not None

@@ -5,7 +5,9 @@ which is all that a running generation needs; any other segment is computed from
 """
 
 import inspect
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,7 @@ from workers.engine.batch import Feed, Segment
 from workers.engine.kernels.interface import Backend
 from workers.engine.kernels.slot_table import SlotTable
 from workers.engine.pools import Costs, Pools, Traits
+from workers.engine.runners.adapters import Adapters
 from workers.engine.runners.architecture import rope_switch
 from workers.engine.runners.output_head import OutputHead, backbone_of
 from workers.messages.jobs import Ids
@@ -30,6 +33,7 @@ class _Pass:
     segment: Segment
     tokens: Ids  # its context's too
     cache: Any
+    adapter: int
 
 
 class PlainRunner:
@@ -43,6 +47,7 @@ class PlainRunner:
     ) -> None:
         self.backend = backend
         self.dtype: torch.dtype = model.dtype
+        self.adapters = Adapters(model)
         self._backbone = backbone_of(model)
         self._head = OutputHead(model)
         self._rope_switch = rope_switch(model.config.get_text_config(), window)
@@ -52,7 +57,7 @@ class PlainRunner:
         names = [name for name in _CACHE_NAMES if name in parameters]
         self._cache_name = names[0] if keeps_caches and names else None
         self._takes_positions = "position_ids" in parameters
-        self._caches: dict[tuple[int, bytes], Any] = {}
+        self._caches: dict[tuple[int, bytes, int], Any] = {}
         self._least_cost = min(_MEASURED_TOKENS, window)
         self._hidden, cache = self._run(np.zeros(self._least_cost, np.int64), None, keep=True)
         cache_bytes = _tensor_bytes(cache, set()) // self._least_cost
@@ -76,17 +81,19 @@ class PlainRunner:
             return None
         self.table.note(feed)
         self.table.append(*upload([feed.tokens, feed.token_rows, feed.positions, feed.slots]))
-        passes = [self._pass(segment) for segment in self.table.segments(feed)]
+        adapters = [0] * len(feed.rows) if feed.adapters is None else feed.adapters.tolist()
+        passes = list(map(self._pass, self.table.segments(feed), adapters))
         self._caches = {}
         # The caches together may hold as many tokens as the pool. Running generations come first.
         passes.sort(key=lambda own: own.cache is None)
         room, finite = self.pools.slots, []
         for own in passes:
             segment, cost = own.segment, max(len(own.tokens), self._least_cost)
-            hidden, cache = self._run(own.tokens, own.cache, keep=cost <= room)
+            with self._adapted(own.adapter):
+                hidden, cache = self._run(own.tokens, own.cache, keep=cost <= room)
             own.cache = None
             if cost <= room and cache is not None:
-                self._caches[_key(segment, own.tokens)] = cache
+                self._caches[_key(segment, own.tokens, own.adapter)] = cache
                 room -= cost
             self.repeated_tokens += len(hidden) - segment.new_count
             hidden = hidden[-segment.new_count :]
@@ -97,12 +104,21 @@ class PlainRunner:
     def logits(self, slots: Tensor) -> Tensor:
         return self._head(self._hidden.index_select(0, slots))
 
-    def _pass(self, segment: Segment) -> _Pass:
+    def survey(self, feeds: list[Feed]) -> None:
+        self.adapters.survey((1, partial(self.forward, feed)) for feed in feeds)
+
+    def _adapted(self, number: int) -> Any:
+        if not number:
+            return nullcontext()
+        return self.adapters.applied([number], torch.full((1,), number, device=self.backend.device))
+
+    def _pass(self, segment: Segment, adapter: int) -> _Pass:
         tokens = self.table.tokens[torch.from_numpy(segment.slots)].cpu().numpy()
         # At the switch, all that the cache holds was rotated by the other frequencies.
         if segment.new_count > 1 or segment.start in (0, self._rope_switch):
-            return _Pass(segment, tokens, None)
-        return _Pass(segment, tokens, self._caches.pop(_key(segment, tokens[:-1]), None))
+            return _Pass(segment, tokens, None, adapter)
+        cache = self._caches.pop(_key(segment, tokens[:-1], adapter), None)
+        return _Pass(segment, tokens, cache, adapter)
 
     def _run(self, tokens: Ids, cache: Any, keep: bool) -> tuple[Tensor, Any]:
         """Hidden states for all tokens, or with a cache for the last; and the cache after them."""
@@ -117,9 +133,9 @@ class PlainRunner:
         return output[0][0], None if name is None else getattr(output, name, None)
 
 
-def _key(segment: Segment, tokens: Ids) -> tuple[int, bytes]:
+def _key(segment: Segment, tokens: Ids, adapter: int) -> tuple[int, bytes, int]:
     # A slot may have been evicted and given to another token since.
-    return int(segment.slots[len(tokens) - 1]), tokens.tobytes()
+    return int(segment.slots[len(tokens) - 1]), tokens.tobytes(), adapter
 
 
 def _tensor_bytes(value: Any, seen: set[int]) -> int:

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from workers.engine.batch import NO_STATE, Feed
 from workers.engine.kernels.interface import Array
+from workers.engine.runners.adapters import in_pieces
 from workers.engine.runners.runner import holding
 
 _Key = tuple[str, int]  # the kind of a state, and its number in the mixer
@@ -97,7 +98,8 @@ class _Mixer:
         for places, sources, targets in zip(inputs[::3], inputs[1::3], inputs[2::3], strict=True):
             states = {key: pool.index_select(0, sources) for key, pool in self.pools.items()}
             cache = _Cache(states, places.shape[1] * self._steps)
-            mixed = self._forward(hidden_states[0][places], cache=cache)  # [pieces, tokens, hidden]
+            with in_pieces(places):  # [pieces, tokens, hidden]
+                mixed = self._forward(hidden_states[0][places], cache=cache)
             outputs.index_copy_(0, places.flatten(), mixed.flatten(0, 1).to(outputs.dtype))
             for key, pool in self.pools.items():
                 pool.index_copy_(0, targets, cache.states[key].to(pool.dtype))

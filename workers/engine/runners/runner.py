@@ -12,6 +12,7 @@ from workers.engine.batch import Feed
 from workers.engine.kernels.interface import Backend
 from workers.engine.kernels.slot_table import SlotTable
 from workers.engine.pools import Costs, Pools, Traits
+from workers.messages.adapters import Adapter
 
 
 class Runner(Protocol):
@@ -30,6 +31,13 @@ class Runner(Protocol):
         """The model's own logits after the slots' tokens: float32 [slots, vocabulary]."""
 
 
+class AdapterHolder(Protocol):
+    def load(self, number: int, adapter: Adapter) -> None:
+        """From any thread. Feeds may then use the number."""
+
+    def drop(self, number: int) -> None: ...
+
+
 class ModelRunner(Runner, Protocol):
     """What loading needs besides."""
 
@@ -40,7 +48,13 @@ class ModelRunner(Runner, Protocol):
     @property
     def costs(self) -> Costs: ...
 
+    @property
+    def adapters(self) -> AdapterHolder: ...
+
     def use(self, backend: Backend) -> None: ...
+
+    def survey(self, feeds: list[Feed]) -> None:
+        """Learn from these passes which layers an adapter may change. It comes after `use`."""
 
     def allocate(self, pools: Pools) -> None:
         """Replace the pools and the table with empty ones."""

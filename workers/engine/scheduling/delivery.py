@@ -97,13 +97,14 @@ class Delivery:
             self._cache.store_best(batch.head_slots[ours], top_ids, top_logprobs)
         for views, scores in given.items():
             ours = still_ours(slots := plan.given[views].slots)
-            self._cache.store_logprobs(slots[ours], scores["logprobs"][ours])
+            raw = scores["raw_logprobs" if "raw_logprobs" in scores else "logprobs"]
+            self._cache.store_logprobs(slots[ours], raw[ours])
 
     def _read(self, plan: Plan, reading: Reading, given: dict[Views | None, Scores]) -> None:
         sequence, slots, views = reading.sequence, reading.slots, reading.views
         sequence.scored_to = reading.start + len(slots) - 1
         if views is not None:
-            sequence.scored.append(given[views].rows(plan.given[views].picked_at[reading.asked]))
+            sequence.take_scored(given[views].rows(plan.given[views].picked_at[reading.asked]))
             return
         slotless = reading.slotless
         if slotless is None:

@@ -101,7 +101,8 @@ class Plan:
         has_new = slice(None) if counts.all() else counts > 0
         rows, starts, counts = rows[has_new], starts[has_new], counts[has_new]
         is_long = None if table.rope_switch is None else table.is_long(rows)
-        feed = Feed(tokens, slots, rows, starts, counts, known, is_long=is_long)
+        adapters = table.adapters[rows] if table.adapted else None
+        feed = Feed(tokens, slots, rows, starts, counts, known, is_long=is_long, adapters=adapters)
         return feed if history is None else history.describe(feed)
 
     def _draw_picks(
@@ -133,8 +134,15 @@ def _given_picks(given: Given, columns: Ids, head_slots: Ids) -> Picks:
     parents, given.slots, tokens = columns.take(order, axis=1)
     given.picked_at = np.empty_like(order)
     given.picked_at[order] = np.arange(len(order))
-    listed = np.concatenate(given.listed)[order] if given.listed else None
+    listed = _stacked(given.listed)[order] if given.listed else None
     return Picks(head_slots.searchsorted(parents), given.views, tokens, listed=listed)
+
+
+def _stacked(tables: list[Ids]) -> Ids:
+    width = max(table.shape[1] for table in tables)
+    return np.concatenate(
+        [np.pad(own, ((0, 0), (0, width - own.shape[1])), constant_values=-1) for own in tables]
+    )
 
 
 def _edits(table: SequenceTable, rows: Ids, lengths: Ids) -> tuple[Edit | None, ...]:

@@ -27,6 +27,9 @@ def is_cacheable(views: Views) -> bool:
         or views.watched
         or views.named
         or views.listed
+        or views.temperature != 1
+        or views.variance
+        or views.groups
     )
 
 

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from workers.engine.batch import Edit
 from workers.messages.errors import RequestError
-from workers.messages.jobs import GenerationJob, Ids, Views
+from workers.messages.jobs import GenerationJob, IdLists, Ids, Views
 from workers.messages.namespace import Namespace
-from workers.messages.reports import Scores
+from workers.messages.reports import Column, Scores
 from workers.text.stopping import TextStream
 
 
@@ -135,7 +135,7 @@ class Sequence:
         continuation: Continuation | None = None,
         feed_last: bool = True,
         forks: Callable[[], list[int]] = list,
-        listed: Ids | None = None,
+        listed: Ids | IdLists | None = None,
     ) -> None:
         """Positions from `score_from` are scored. `feed_last=False` spares the last token's
         forward pass, which only a successor would need. `forks` gives the lengths at which the
@@ -153,6 +153,7 @@ class Sequence:
         self.scored_to = self.next_to_score = score_from  # as committed, and as planned
         self.computed = 0
         self.scored: list[Scores] = []
+        self.listed_logprobs: list[Column] = []  # of `IdLists`, without padding
         self.generated: list[Scores] = []
         self.reported = False
         self.finish_reason: str | None = None
@@ -160,3 +161,14 @@ class Sequence:
     @property
     def max_tokens(self) -> int:
         return 0 if self.continuation is None else self.continuation.max_tokens
+
+    def take_scored(self, scores: Scores) -> None:
+        """A step pads all lists to its longest, and the sequence keeps only its own share."""
+        columns = dict(scores.columns)
+        names = [name for name in columns if name.startswith("listed_")]
+        if isinstance(self.listed, np.ndarray):
+            columns |= {name: columns[name][:, : self.listed.shape[1]] for name in names}
+        elif names:
+            self.listed_logprobs.append(columns["listed_logprobs"][columns["listed_ids"] >= 0])
+            columns = {name: column for name, column in columns.items() if name not in names}
+        self.scored.append(Scores(columns))

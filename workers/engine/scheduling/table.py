@@ -35,6 +35,8 @@ class SequenceTable:
         self.wanted = numbers()  # tokens that need a slot, one that is being drawn included
         self.fed = numbers()  # tokens that have one
         self.last = numbers()  # the length at which it ends
+        self.adapters = numbers()
+        self.adapted = 0  # rows that have one
         self.epoch = numbers()  # changes when what was planned for the row no longer counts
         self.last_on_its_side = numbers()  # the length after which its RoPE changes
         self.decoding = flags()  # its prompt is done, and it has tokens left to plan
@@ -66,6 +68,8 @@ class SequenceTable:
         self.length[row] = self._collected[row] = length = len(sequence.tokens)
         self.tokens[row, :length] = sequence.tokens
         self.wanted[row] = length - (not sequence.feed_last)
+        self.adapters[row] = sequence.namespace.adapter_number
+        self.adapted += sequence.namespace.adapter_number > 0
         switch = self.rope_switch or NEVER
         self.last_on_its_side[row] = switch if length <= switch else NEVER
         if sequence.continuation is not None:
@@ -80,6 +84,7 @@ class SequenceTable:
         sequence.row, sequence.next_to_score = -1, sequence.scored_to
         self.wanted[row] = self.fed[row] = 0
         self.decoding[row] = self.private[row] = False
+        self.adapted -= sequence.namespace.adapter_number > 0
         self.epoch[row] += 1
         del self.sequences[row]
         self.free.append(row)

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -65,6 +66,10 @@ class GenerationTask(Task):
         forks = Forks(lambda: (job.prompts[place] for place in order))
         for turn, place in enumerate(order):
             prompt, max_tokens = job.prompts[place], job.max_tokens[place]
+            views, start = job.prompt_views, job.starts[place] if job.starts else 1
+            listed = job.lists[place] if job.lists else job.listed
+            if views is not None and views.listed and listed is None:
+                views = replace(views, listed=0)
             for sample in range(job.samples):
                 continuation = None
                 if max_tokens:
@@ -75,11 +80,11 @@ class GenerationTask(Task):
                     place * job.samples + sample,
                     np.asarray(prompt, np.int64),
                     self._namespace,
-                    score_from=len(prompt) if job.prompt_views is None else 1,
-                    views=job.prompt_views or Views(),
+                    score_from=len(prompt) if views is None else start,
+                    views=views or Views(),
                     continuation=continuation,
                     forks=partial(forks.of, turn),
-                    listed=job.listed,
+                    listed=listed,
                 )
 
     def report(self, sequence: Sequence) -> Report | None:
@@ -95,6 +100,8 @@ class GenerationTask(Task):
             generated=Scores.join(sequence.generated),
             finish_reason=sequence.finish_reason,
             computed=sequence.computed if finished else 0,
+            listed=np.concatenate(sequence.listed_logprobs) if sequence.listed_logprobs else None,
         )
+        sequence.listed_logprobs = []
         sequence.scored, sequence.generated, sequence.reported = [], [], True
         return report

@@ -58,7 +58,7 @@ class Comparison:
         self._tokens = np.random.default_rng(0).integers(size, size=(3, length))
         self._tokens[0, 0] = PROBE_TOKEN
         self._slots = np.arange(3 * length)[::-1].reshape(3, length).copy()
-        self._branch = max(1, length // 3)
+        self._branch, self._prompt = max(1, length // 3), max(length - _DECODED, length // 2 + 1)
         self._tokens[1, : self._branch] = self._tokens[0, : self._branch]
         self._slots[1, : self._branch] = self._slots[0, : self._branch]
         self._tolerance = _TOLERANCE_FLOAT32 if model.dtype == torch.float32 else _TOLERANCE_HALF
@@ -85,19 +85,24 @@ class Comparison:
         """Enough for `mismatch`."""
         return Pools(4 * _LENGTH, 8, self._window, states=12 if runner.costs.state else 0)
 
-    @torch.inference_mode()
-    def mismatch(self, runner: Runner) -> str | None:
-        """How the runner's logprobs differ, if by more than float noise."""
-        length, expected, exact = self._tokens.shape[1], self._expected, self._exact
-        half, prompt = max(1, length // 2), max(length - _DECODED, length // 2 + 1)
+    def feeds(self) -> list[Feed]:
+        """Two steps of prompts, and then those that decode."""
+        length = self._tokens.shape[1]
+        half, prompt = max(1, length // 2), self._prompt
         steps = [
             [(0, 0, half)],
             [(2, 0, prompt), (0, half, prompt), (1, self._branch, prompt)],
             *([(row, end, end + 1) for row in range(3)] for end in range(prompt, length)),
         ]
         states: dict[int, int] = {}
-        for step in steps:
-            runner.forward(self._feed(step, states))
+        return [self._feed(step, states) for step in steps]
+
+    @torch.inference_mode()
+    def mismatch(self, runner: Runner) -> str | None:
+        """How the runner's logprobs differ, if by more than float noise."""
+        length, expected, exact = self._tokens.shape[1], self._expected, self._exact
+        for feed in self.feeds():
+            runner.forward(feed)
         [slots] = runner.backend.transfer.upload([self._slots.ravel()])
         actual = runner.logits(slots).reshape_as(expected)
         if self._switch is not None and runner.traits.rope_switch is None:
@@ -106,7 +111,7 @@ class Comparison:
             )  # it goes by a sequence's true length, so it has no such stranger
             actual[2] = expected[2]
         # The few decoded positions are also judged apart, or the others would hide their error.
-        decoded = min(prompt, length - 1)
+        decoded = min(self._prompt, length - 1)
         for start in (0, decoded):
             error = self._excess_error(actual[:, start:], expected[:, start:])
             if error is not None:

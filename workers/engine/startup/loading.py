@@ -10,7 +10,7 @@ from workers.engine.core import EngineCore
 from workers.engine.grammar.compiler import GrammarCompiler
 from workers.engine.loop import Engine
 from workers.engine.pools import Pools
-from workers.engine.runners.runner import ModelRunner, Runner, UnsupportedModelError
+from workers.engine.runners.runner import AdapterHolder, ModelRunner, Runner, UnsupportedModelError
 from workers.engine.startup.cpu import configure_cpu
 from workers.engine.startup.hardware import Hardware, find_hardware
 from workers.engine.startup.resources import plan_pools
@@ -32,7 +32,8 @@ def load_engine(options: ModelOptions, hardware: Hardware | None = None) -> Engi
     hardware = hardware or find_hardware(options)
     runner = load_runner(checkpoint, options, hardware)
     allocate(runner, pools_for(runner, checkpoint, options, hardware))
-    return start_engine(runner, describe_runner(runner, checkpoint), checkpoint, options)
+    info = describe_runner(runner, checkpoint)
+    return start_engine(runner, runner.adapters, info, checkpoint, options)
 
 
 def pools_for(
@@ -57,6 +58,7 @@ def describe_runner(runner: ModelRunner, checkpoint: Checkpoint) -> EngineInfo:
 
 def start_engine(
     runner: Runner,
+    adapters: AdapterHolder,
     info: EngineInfo,
     checkpoint: Checkpoint,
     options: ModelOptions,
@@ -72,7 +74,8 @@ def start_engine(
     core = EngineCore(runner, step_tokens, options.max_sequences)
     logger.info("%s: %s runner (%s)", options.model, info.runner, info.runner_reason)
     grammars = GrammarCompiler(tokenizer, vocabulary)
-    return create(core, vocabulary, grammars, info.window, Namespace(checkpoint.version), info)
+    namespace, idle = Namespace(checkpoint.version), options.max_idle_loras
+    return create(core, vocabulary, grammars, info.window, namespace, info, adapters, idle)
 
 
 def load_runner(checkpoint: Checkpoint, options: ModelOptions, hardware: Hardware) -> ModelRunner:

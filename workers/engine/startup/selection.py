@@ -73,6 +73,8 @@ def _tuned(
 
     runner.allocate(comparison.pools(runner))
     tune(runner, model, hardware, compare)
+    with torch.inference_mode():
+        runner.survey(comparison.feeds()[:3])
     return runner
 
 

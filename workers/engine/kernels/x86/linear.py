@@ -54,6 +54,19 @@ class NativeLinear(nn.Module):
         return torch.from_numpy(outputs.reshape(*inputs.shape[:-1], self._width))
 
 
+class NativeColumns(NativeLinear):
+    """Some outputs of a product that is laid out already, whose memory it shares."""
+
+    def __init__(self, panels: Any, biases: Any, first: int, width: int) -> None:
+        nn.Module.__init__(self)
+        begin, end, self._skipped = first // LANES, -(-(first + width) // LANES), first % LANES
+        self._panels, self._bias = panels[begin:end], biases[:, begin * LANES : end * LANES].copy()
+        self._width, self._depth, self._leaves_gaps = self._skipped + width, panels.shape[1], True
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return super().forward(inputs)[..., self._skipped :].contiguous()
+
+
 def lay_out(weight: Tensor, bias: Tensor | None) -> tuple[Any, Any]:
     """Panels [width / LANES, depth, LANES] and biases [1, width], padded to whole panels."""
     width, depth = weight.shape

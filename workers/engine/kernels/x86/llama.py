@@ -14,7 +14,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from workers.engine.kernels.x86.compiling import inlined, parallel, spread
 from workers.engine.kernels.x86.functions import exp, total
-from workers.engine.kernels.x86.linear import lay_out, multiply
+from workers.engine.kernels.x86.linear import NativeColumns, lay_out, multiply
 from workers.engine.kernels.x86.simd import LANES, address, ahead, fma, if_less, load, splat, store
 
 _FAMILIES = [
@@ -30,13 +30,30 @@ class FusedLlamaLayer(nn.Module):
         self._dim = attention.head_dim
         inward = attention.q_proj, attention.k_proj, attention.v_proj
         self._heads = [projection.out_features // self._dim for projection in inward]
-        self._before = *_norm(layer.input_layernorm), *_joined(*inward)
-        self._after = (
-            _joined(attention.o_proj)[0],
-            *_norm(layer.post_attention_layernorm),
-            *_joined(mlp.gate_proj, mlp.up_proj),
-            _joined(mlp.down_proj)[0],
+        self._projections: list[nn.Module] = []
+        self._before = (
+            *_norm(layer.input_layernorm),
+            *self._join(attention, "q_proj", "k_proj", "v_proj"),
         )
+        self._after = (
+            self._join(attention, "o_proj")[0],
+            *_norm(layer.post_attention_layernorm),
+            *self._join(mlp, "gate_proj", "up_proj"),
+            self._join(mlp, "down_proj")[0],
+        )
+        # The layer's own code stays, on the same weights, for passes that hook a projection.
+        self._modules.update(layer._modules)
+        self._unfused = layer.forward
+
+    def _join(self, parent: nn.Module, *names: str) -> tuple[Any, Any]:
+        layers, first = [getattr(parent, name) for name in names], 0
+        bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
+        panels, biases = lay_out(torch.cat([layer.weight for layer in layers]), bias)
+        for name, layer in zip(names, layers, strict=True):
+            self._projections.append(NativeColumns(panels, biases, first, layer.out_features))
+            setattr(parent, name, self._projections[-1])
+            first += layer.out_features
+        return panels, biases
 
     def forward(
         self,
@@ -45,6 +62,11 @@ class FusedLlamaLayer(nn.Module):
         position_embeddings: tuple[Tensor, Tensor],
         **others: Any,
     ) -> Tensor:
+        if any(projection._forward_hooks for projection in self._projections):
+            unfused: Tensor = self._unfused(
+                hidden, attention_mask, position_embeddings=position_embeddings, **others
+            )
+            return unfused
         threads, rows = torch.get_num_threads(), np.ascontiguousarray(hidden.numpy()[0])
         cos, sin = (np.ascontiguousarray(angles.numpy()[0]) for angles in position_embeddings)
         queried, turned = self._heads[0], self._heads[0] + self._heads[1]
@@ -75,11 +97,6 @@ def _suits(attention: Any, mlp: Any) -> bool:
 
 def _norm(norm: Any) -> tuple[Any, float]:
     return norm.weight.detach().numpy().copy(), float(norm.variance_epsilon)
-
-
-def _joined(*layers: Any) -> tuple[Any, Any]:
-    bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
-    return lay_out(torch.cat([layer.weight for layer in layers]), bias)
 
 
 @parallel

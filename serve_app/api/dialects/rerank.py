@@ -1,0 +1,150 @@
+"""`POST /v1/rerank` and `/v1/score`: how relevant a causal reranker finds each document."""
+
+import secrets
+from typing import Annotated, Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BeforeValidator, Field, PlainValidator
+
+from serve_app.api.fields.body import check_limit
+from serve_app.api.fields.views import ModelFields
+from serve_app.api.pipeline.choice_scoring import score_questions
+from serve_app.api.pipeline.entries import Json
+from serve_app.api.pipeline.service import ServedModel, Service
+from workers.messages.errors import RequestError
+from workers.messages.jobs import ChoicesJob
+from workers.text.requests import JoinRequest, Pair, QuestionText
+
+_SCORE_PAIRS = (
+    *(("queries", "documents"), ("queries", "items")),
+    *(("text_1", "text_2"), ("data_1", "data_2")),
+)
+
+
+def _parse_text(value: Any) -> str:
+    text = value.get("text") if isinstance(value, dict) else value
+    if not isinstance(text, str):
+        raise ValueError("must be text, or an object with `text`")
+    return text
+
+
+Text = Annotated[str, PlainValidator(_parse_text, json_schema_input_type=str | dict[str, Any])]
+Texts = Annotated[
+    list[Text],
+    Field(min_length=1, max_length=1 << 17, fail_fast=True),
+    BeforeValidator(
+        lambda value: value if isinstance(value, list) else [value],
+        json_schema_input_type=Text | list[Text],
+    ),
+]
+
+
+class PairFields(ModelFields):
+    instruction: str | None = None
+    use_activation: bool = True
+    max_tokens_per_doc: int = Field(0, ge=0)
+    max_tokens_per_query: int = Field(0, ge=0)
+    truncate_prompt_tokens: int | None = Field(None, ge=-1)
+
+    without_effect = ModelFields.without_effect | {"priority", "request_id"}
+    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {
+        "rank_fields": ([], ["text"]),
+        "max_chunks_per_doc": (1,),
+        "relevant_spans": (False,),
+        "truncation_side": ("right",),
+        "chat_template_kwargs": ({},),
+        "logprobs_temperature": (1,),
+    }
+
+
+class RerankRequest(PairFields):
+    query: Text
+    documents: Texts
+    top_n: int = Field(0, ge=0)
+    return_documents: bool = True
+
+
+class ScoreRequest(PairFields):
+    queries: Texts | None = None
+    documents: Texts | None = None
+    items: Texts | None = None
+    text_1: Texts | None = None
+    text_2: Texts | None = None
+    data_1: Texts | None = None
+    data_2: Texts | None = None
+
+
+async def rerank(body: RerankRequest, service: Service) -> Json:
+    """Sort documents by their relevance to a query."""
+    model = await service.resolve(body.model)
+    odds, usage = await _log_odds([body.query], body.documents, "documents", body, model, service)
+    scores, order = _scores(odds, body), np.argsort(-odds, kind="stable")[: body.top_n or None]
+    results: list[Json] = [{"index": at, "relevance_score": scores[at]} for at in order.tolist()]
+    for result in results if body.return_documents else ():
+        result["document"] = {"text": body.documents[result["index"]]}
+    head = {"id": f"rerank-{secrets.token_hex(12)}", "model": model.name}
+    return head | {"usage": usage, "results": results}
+
+
+async def score(body: ScoreRequest, service: Service) -> Json:
+    """Give the relevance of each document to its query."""
+    model = await service.resolve(body.model)
+    given = {name for pair in _SCORE_PAIRS for name in pair if getattr(body, name) is not None}
+    if (names := next((pair for pair in _SCORE_PAIRS if {*pair} == given), None)) is None:
+        raise RequestError(
+            "Give `queries` with `documents` or `items`, `text_1` with `text_2`, or `data_1` with "
+            "`data_2`.",
+            min(given, default="queries"),
+        )
+    queries, documents = (getattr(body, name) for name in names)
+    if len(queries) not in (1, len(documents)):
+        raise RequestError(
+            f"`{names[0]}` has {len(queries)} texts; it needs one, or one for each of the "
+            f"{len(documents)} in `{names[1]}`.",
+            names[0],
+        )
+    odds, usage = await _log_odds(queries, documents, names[1], body, model, service)
+    data = [
+        {"index": index, "object": "score", "score": value}
+        for index, value in enumerate(_scores(odds, body))
+    ]
+    head = {"id": f"score-{secrets.token_hex(12)}", "object": "list", "model": model.name}
+    return head | {"usage": usage, "data": data}
+
+
+async def _log_odds(
+    queries: list[str],
+    documents: list[str],
+    param: str,
+    body: PairFields,
+    model: ServedModel,
+    service: Service,
+) -> tuple[NDArray[np.float64], Json]:
+    check_limit(len(documents), service.settings.max_prompts, param, "documents")
+    if (most := body.truncate_prompt_tokens) == 0:
+        raise RequestError(
+            "`truncate_prompt_tokens` must be -1 or at least 1.", "truncate_prompt_tokens"
+        )
+    limits = body.max_tokens_per_query or None, body.max_tokens_per_doc or None
+    most = model.window if most == -1 else most
+    questions = tuple(
+        QuestionText(
+            Pair(queries[at % len(queries)], document, body.instruction, *limits, most),
+            (),
+            name=f"{param}[{at}]",
+        )
+        for at, document in enumerate(documents)
+    )
+    request = JoinRequest(questions, service.settings.max_text_chars, as_text=True)
+    scored = await score_questions(request, ChoicesJob((), salt=body.salt), model, service)
+    no, yes = np.array([question.logprobs for question in scored]).T
+    tokens = sum(question.tokens - len(question.choices) for question in scored)
+    return yes - no, {"prompt_tokens": tokens, "total_tokens": tokens}
+
+
+def _scores(odds: NDArray[np.float64], body: PairFields) -> list[float]:
+    scores: list[float] = (
+        np.exp(-np.logaddexp(0, -odds)) if body.use_activation else odds
+    ).tolist()
+    return scores

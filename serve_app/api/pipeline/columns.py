@@ -1,0 +1,36 @@
+"""Whole columns of numbers in replies: as JSON, or as bytes."""
+
+import base64
+
+import numpy as np
+import orjson
+
+from serve_app.api.pipeline.alternatives import finite
+from serve_app.api.pipeline.lazy_json import LazyList, blocks
+from serve_app.api.pipeline.service import Service
+from workers.messages.errors import RequestError
+from workers.messages.reports import Column
+
+
+def as_json(column: Column) -> LazyList:
+    """Floats get float64's digits, so that they parse to the numbers of a binary reply."""
+
+    def run(rows: slice) -> bytes:
+        part = column[rows]
+        part = finite(part).astype(np.float64) if part.dtype.kind == "f" else part
+        return orjson.dumps(np.ascontiguousarray(part), option=orjson.OPT_SERIALIZE_NUMPY)[1:-1]
+
+    return LazyList(map(run, blocks(len(column), max(1, column[:1].size))))
+
+
+def as_base64(data: bytes) -> orjson.Fragment:
+    return orjson.Fragment(b'"%b"' % base64.b64encode(data))
+
+
+def check_binary_size(size: int, service: Service, param: str) -> None:
+    if size > (limit := service.settings.max_binary_bytes):
+        raise RequestError(
+            f"The reply would hold {size} bytes of values; the limit is {limit}. Send less in "
+            f"`{param}`, or ask for fewer alternatives.",
+            param,
+        )

@@ -1,0 +1,63 @@
+import asyncio
+import threading
+
+import pytest
+
+from workers.engine.residents import Residents
+from workers.messages.adapters import Adapter, MemoryStore, unusable
+from workers.messages.errors import RequestError
+
+
+class Holder:
+    def __init__(self):
+        self.held, self.loads, self.may_load = {}, 0, threading.Event()
+        self.may_load.set()
+
+    def load(self, number, adapter):
+        self.loads += 1
+        self.may_load.wait(60)
+        if adapter.digest == "bad":
+            raise unusable("it is bad")
+        self.held[number] = adapter.digest
+
+    def drop(self, number):
+        self.held.pop(number, None)
+
+
+async def use(residents, digest):
+    async with residents.holding(named(digest)):
+        pass
+
+
+def named(digest):
+    return Adapter(digest, 1, 1, 0, "", MemoryStore())
+
+
+def test_those_in_use_stay_and_so_do_the_latest_idle_ones():
+    async def scenario():
+        residents = Residents(holder := Holder(), 2, lambda order: order())
+        async with residents.holding(named("busy")):
+            for digest in ("a", "b", "a", "c"):
+                await use(residents, digest)
+            for _ in range(2):
+                with pytest.raises(RequestError):
+                    await use(residents, "bad")
+            assert set(holder.held.values()) == {"busy", "a", "c"}
+        assert holder.loads == 6
+
+    asyncio.run(scenario())
+
+
+def test_a_load_serves_all_who_wait_for_it_even_if_the_first_leaves():
+    async def scenario():
+        residents = Residents(holder := Holder(), 0, lambda order: order())
+        holder.may_load.clear()
+        first, second = (asyncio.create_task(use(residents, "a")) for _ in range(2))
+        await asyncio.sleep(0)
+        first.cancel()
+        await asyncio.wait([first])
+        holder.may_load.set()
+        await second
+        assert (holder.loads, holder.held) == (1, {})
+
+    asyncio.run(scenario())

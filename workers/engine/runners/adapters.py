@@ -1,0 +1,158 @@
+"""LoRA adapters beside the model's own weights, any number of them in one pass.
+
+For a pass that has adapters, their layers get a hook. It multiplies by the factors of all of them
+at once, and between the two products each token keeps only its own adapter's columns. So a pass
+launches as many operations for ten adapters as for two, and reads nothing from the device.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from workers.engine.runners.adapter_weights import Factors, Target, linear_layers, read_factors
+from workers.engine.runners.runner import holding
+from workers.messages.adapters import Adapter
+
+
+@dataclass(frozen=True)
+class _Loaded:
+    factors: dict[Target, Factors]
+    columns: Tensor  # [rank], each the adapter's number
+
+
+@dataclass(frozen=True)
+class _Owners:
+    numbers: Tensor  # of the adapter for each equal share of a layer's rows; 0 is the base model
+    foreign: dict[tuple[int, ...], Tensor] = field(default_factory=dict)  # [shares, 1, ranks]
+    are_pieces: bool = False
+
+
+_owners: ContextVar[_Owners | None] = ContextVar("owners", default=None)
+
+
+class Adapters:
+    def __init__(self, model: Any) -> None:
+        """Before any of the model's layers is replaced."""
+        self._model, self._dtype, self._device = model, model.dtype, model.device
+        self._linear_layers = linear_layers(model)
+        self._layers: dict[Target, nn.Module] = {}  # those that can be adapted
+        self._loaded: dict[int, _Loaded] = {}
+
+    def load(self, number: int, adapter: Adapter) -> None:
+        """From any thread."""
+        factors = read_factors(adapter, list(self._layers), self._dtype)
+        placed = {target: self._placed(target, own) for target, own in factors.items()}
+        columns = torch.full((adapter.rank,), number, device=self._device)
+        self._loaded[number] = _Loaded(placed, columns)
+
+    def drop(self, number: int) -> None:
+        self._loaded.pop(number, None)
+
+    @contextmanager
+    def applied(self, numbers: Iterable[int], owners: Tensor) -> Iterator[None]:
+        """For one pass. `owners` has each token's adapter, or one for all."""
+        present: dict[Target, list[int]] = {}
+        for number in sorted(set(numbers) - {0}):
+            for target in self._loaded[number].factors:
+                present.setdefault(target, []).append(number)
+        hooks = {
+            self._layers[target]: partial(self._add, target, tuple(own))
+            for target, own in present.items()
+        }
+        with _hooked(hooks), holding(_owners, _Owners(owners)):
+            yield
+
+    def survey(self, passes: Iterable[tuple[int, Callable[[], object]]]) -> None:
+        """Find the layers that can be adapted: those that every pass calls, with its rows in their
+        order. A model may instead read a layer's weight itself, or send it only some tokens.
+        Each pass comes with the number of its owners."""
+        candidates = {self._model.get_submodule(own.path): own for own in self._linear_layers}
+        for shares, run in passes:
+            seen: dict[nn.Module, Target | None] = {}
+            hooks = {layer: partial(_note, seen, target) for layer, target in candidates.items()}
+            with (
+                _hooked(hooks),
+                holding(_owners, _Owners(torch.empty(shares, device=self._device))),
+            ):
+                run()
+            candidates = {layer: target for layer, target in seen.items() if target is not None}
+        self._layers = {target: layer for layer, target in candidates.items()}
+
+    def _placed(self, target: Target, factors: Factors) -> Factors:
+        down, up = factors.down.to(self._device), factors.up.to(self._device)
+        if target.splits_inputs:
+            down = _part_like(self._layers[target].weight, down)
+        if target.splits_outputs:
+            up = _part_like(self._layers[target].weight, up)
+        return Factors(down, up)
+
+    def _add(
+        self, target: Target, numbers: tuple[int, ...], _: Any, inputs: Any, output: Tensor
+    ) -> Tensor:
+        owners = _owners.get()
+        assert owners is not None
+        loaded = [self._loaded[number] for number in numbers]
+        if (foreign := owners.foreign.get(numbers)) is None:
+            columns = torch.cat([own.columns for own in loaded])
+            foreign = owners.foreign[numbers] = owners.numbers[:, None, None] != columns
+        down = _joined([own.factors[target].down for own in loaded], 0)
+        up = _joined([own.factors[target].up for own in loaded], 1)
+        narrow = inputs[0].reshape(-1, down.shape[1]).to(down.dtype) @ down.T  # [rows, ranks]
+        if target.splits_inputs:
+            torch.distributed.all_reduce(narrow)
+        # Not a product: another adapter's overflow must not become this token's NaN.
+        narrow.view(len(foreign), -1, len(down)).masked_fill_(foreign, 0)
+        return output.reshape(-1, len(up)).addmm_(narrow, up.T).view(output.shape)
+
+
+@contextmanager
+def in_pieces(places: Tensor) -> Iterator[None]:
+    """For layers that take the pass's tokens as a batch of [pieces, tokens]."""
+    owners = _owners.get()
+    with holding(_owners, owners and _Owners(owners.numbers[places[:, 0]], are_pieces=True)):
+        yield
+
+
+def _note(
+    seen: dict[nn.Module, Target | None], target: Target, layer: Any, inputs: Any, output: Any
+) -> None:
+    owners = _owners.get()
+    assert owners is not None
+    shares, fits = len(owners.numbers), seen.get(layer, target) is not None
+    seen[layer] = None
+    if not (fits and inputs and type(inputs[0]) is type(output) is Tensor):
+        return
+    *leading, width = inputs[0].shape
+    if owners.are_pieces:
+        is_in_order = leading[:1] == [shares]
+    else:
+        is_in_order = shares == 1 or leading in ([shares], [1, shares])
+    splits = width != target.inputs, output.shape[-1] != target.outputs
+    is_sharded = hasattr(getattr(layer, "weight", None), "placements")
+    if is_in_order and ".experts." not in target.path and (is_sharded or not any(splits)):
+        seen[layer] = replace(target, splits_inputs=splits[0], splits_outputs=splits[1])
+
+
+@contextmanager
+def _hooked(hooks: dict[nn.Module, Any]) -> Iterator[None]:
+    with ExitStack() as cleanup:
+        for layer, hook in hooks.items():
+            cleanup.enter_context(layer.register_forward_hook(hook))
+        yield
+
+
+def _joined(tensors: list[Tensor], dim: int) -> Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.cat(tensors, dim)
+
+
+def _part_like(weight: Any, factor: Tensor) -> Tensor:
+    from torch.distributed.tensor import distribute_tensor  # slow to import
+
+    split = distribute_tensor(factor, weight.device_mesh, weight.placements, src_data_rank=None)
+    return split.to_local()

@@ -1,0 +1,69 @@
+"""A LoRA adapter as jobs name it. Its weights lie in a store that every replica can read."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from workers.messages.errors import RequestError
+
+_PART_BYTES = 16 << 20
+
+
+class ByteStore(Protocol):
+    """A server's store outlives its replicas. Any call may block."""
+
+    def read(self, key: str) -> bytes | None: ...
+
+    def write(self, key: str, value: bytes, overwrite: bool = True) -> bool:
+        """Returns whether the key is new."""
+
+    def delete(self, key: str) -> bool:
+        """Returns whether it was there."""
+
+    def keys(self, prefix: str) -> list[str]: ...
+
+
+class MemoryStore:
+    """For a server in one process."""
+
+    def __init__(self) -> None:
+        self._values: dict[str, bytes] = {}
+
+    def read(self, key: str) -> bytes | None:
+        return self._values.get(key)
+
+    def write(self, key: str, value: bytes, overwrite: bool = True) -> bool:
+        is_new = key not in self._values
+        if is_new or overwrite:
+            self._values[key] = value
+        return is_new
+
+    def delete(self, key: str) -> bool:
+        return self._values.pop(key, None) is not None
+
+    def keys(self, prefix: str) -> list[str]:
+        return [key for key in list(self._values) if key.startswith(prefix)]
+
+
+@dataclass(frozen=True)
+class Adapter:
+    digest: str  # of the weights and their scale
+    rank: int
+    scale: float
+    size: int  # of the weights' file
+    key: str  # under which the file's parts are stored
+    store: ByteStore
+
+    def write_weights(self, weights: bytes) -> None:
+        for start in range(0, self.size, _PART_BYTES):
+            self.store.write(f"{self.key}/{start}", weights[start : start + _PART_BYTES])
+
+    def read_weights(self) -> bytes:
+        starts = range(0, self.size, _PART_BYTES)
+        weights = b"".join(self.store.read(f"{self.key}/{start}") or b"" for start in starts)
+        if len(weights) != self.size:
+            raise RequestError("The adapter has been unloaded; try again.", "model", 503)
+        return weights
+
+
+def unusable(reason: str) -> RequestError:
+    return RequestError(f"The adapter cannot be used: {reason}.", "lora_path")

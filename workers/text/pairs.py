@@ -1,0 +1,142 @@
+"""The prompt with which a causal reranker is asked about a query and a document."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache, cached_property, partial
+
+import numpy as np
+
+from workers.messages.errors import RequestError, StartupError
+from workers.messages.jobs import Ids, Question
+from workers.text.chat_template import ChatTemplate
+from workers.text.reading import Reader
+from workers.text.requests import Conversation, Pair, without_thinking
+from workers.text.template_probes import Probes
+from workers.text.vocabulary import Vocabulary
+
+# What Qwen3-Reranker was trained on, for a chat template that knows nothing of queries.
+_SYSTEM = (
+    "Judge whether the Document meets the requirements based on the Query and the Instruct "
+    'provided. Note that the answer can only be "yes" or "no".'
+)
+_USER = "<Instruct>: {}\n<Query>: {}\n<Document>: {}"
+_INSTRUCTION = "Given a web search query, retrieve relevant passages that answer the query"
+_MARKED = Pair("7301948265", "5928471036", "4086215937")
+
+
+class Reranker:
+    def __init__(
+        self,
+        chat: ChatTemplate,
+        own: ChatTemplate | None,
+        answers: list[str] | None,
+        vocabulary: Vocabulary,
+    ) -> None:
+        """What the operator has set is checked now, and the defaults when they are first used."""
+        self._template, self._is_own = own or chat, own is not None
+        self._probes = Probes(self._template)
+        self._answers, self._vocabulary = answers or ["no", "yes"], vocabulary
+        try:
+            if answers is not None:
+                self._answer_ids()
+            if own is not None:
+                self._check_shown(with_instruction=False)
+        except RequestError as error:
+            raise StartupError(error.message) from error
+
+    def asker(self, reader: Reader) -> Callable[[Pair], Question]:
+        """For one request, whose pairs may share a long query. The choices are no and yes."""
+        return partial(self._question, reader, cache(partial(_beginning, reader)))
+
+    def _question(
+        self, reader: Reader, beginning: Callable[[str, int | None], str], pair: Pair
+    ) -> Question:
+        if self._template.source is None:
+            raise RequestError("This model has no chat template; set --rerank-template.")
+        if self._takes_roles:
+            self._check_shown(pair.instruction is not None)
+        for name in ("query", "document", "instruction"):
+            reader.check_size(getattr(pair, name) or "", name, must_fit=False)
+        limit = min(pair.prompt_tokens or reader.window, reader.window)
+        query = beginning(pair.query, pair.query_tokens)
+        # More than `limit` tokens of the document can never stay.
+        most = min(filter(None, (pair.document_tokens, pair.prompt_tokens and limit)), default=None)
+        cut = replace(pair, query=query, document=beginning(pair.document, most))
+        while len(ids := self._ids(cut, reader)) > limit:
+            if not (pair.prompt_tokens and cut.document):
+                raise _too_long(len(ids), limit, may_cut=not pair.prompt_tokens)
+            starts = _token_starts(cut.document, reader)
+            end = starts[len(starts) - (len(ids) - limit)] if len(ids) - limit < len(starts) else 0
+            cut = replace(cut, document=cut.document[: min(end, len(cut.document) - 1)])
+        reader.check_known(ids, "document")
+        return Question(ids, self._answer_ids())
+
+    @cached_property
+    def _takes_roles(self) -> bool:
+        return self._is_own or self._probes.knows("query")
+
+    @cached_property
+    def _marked_renderings(self) -> list[str]:
+        pairs = replace(_MARKED, instruction=None), _MARKED
+        return [self._with_roles(pair, str) for pair in pairs[: 1 + self._takes_system]]
+
+    @cached_property
+    def _takes_system(self) -> bool:
+        try:
+            return bool(self._with_roles(_MARKED, str))
+        except RequestError:
+            return False
+
+    def _check_shown(self, with_instruction: bool) -> None:
+        text = self._marked_renderings[-1 if with_instruction else 0]
+        for name in ("query", "document", "instruction")[: 2 + with_instruction]:
+            if getattr(_MARKED, name) not in text:
+                raise RequestError(f"The rerank template would drop the {name}.")
+
+    def _ids(self, pair: Pair, reader: Reader) -> Ids:
+        if self._takes_roles:
+            text = self._with_roles(pair, reader.text)
+        else:
+            asked = _USER.format(pair.instruction or _INSTRUCTION, pair.query, pair.document)
+            turns = {"role": "system", "content": _SYSTEM}, {"role": "user", "content": asked}
+            text = reader.text(Conversation(turns, template_arguments=without_thinking({})))
+        [prompt] = reader.encoder.encode([text], special_tokens=False, offsets=False)
+        return prompt.ids
+
+    def _with_roles(self, pair: Pair, escaped: Callable[[str], str]) -> str:
+        texts = {"system": pair.instruction, "query": pair.query, "document": pair.document}
+        given = {role: escaped(text) for role, text in texts.items() if text is not None}
+        turns = [self._probes.form(role).turn(text) for role, text in given.items()]
+        variables = {"instruction": given["system"]} if "system" in given else {}
+        return self._template.apply(turns, True, without_thinking(variables))
+
+    def _answer_ids(self) -> tuple[Ids, ...]:
+        found = [self._vocabulary.ids_by_piece.get(text.encode()) for text in self._answers]
+        ids = [twins[-1] for twins in found if twins]  # byte-fallback twins come first
+        if len(set(ids)) < 2:
+            no, yes = self._answers
+            raise RequestError(
+                f"{no!r} and {yes!r} are not two tokens of this model; set --rerank-tokens."
+            )
+        return tuple(np.array([token]) for token in ids)
+
+
+def _beginning(reader: Reader, text: str, tokens: int | None) -> str:
+    if tokens is None:
+        return text
+    starts = _token_starts(text, reader)
+    return text[: starts[tokens]] if tokens < len(starts) else text
+
+
+def _token_starts(text: str, reader: Reader) -> Ids:
+    [prompt] = reader.encoder.encode([reader.text(text)], special_tokens=False, offsets=True)
+    assert prompt.text_offsets is not None
+    return prompt.text_offsets
+
+
+def _too_long(tokens: int, limit: int, may_cut: bool) -> RequestError:
+    advice = "set `truncate_prompt_tokens` to cut the document"
+    if not may_cut:
+        advice = "`truncate_prompt_tokens` cuts only the document, of which nothing is left"
+    message = f"The prompt is too long: it has {tokens} tokens, and the limit is {limit}; {advice}."
+    return RequestError(message, code="context_length_exceeded")
