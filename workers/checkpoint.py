@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import GatedRepoError, RevisionNotFoundError
+from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub.errors import GatedRepoError, RemoteEntryNotFoundError, RevisionNotFoundError
 
 from workers.messages.errors import StartupError
 from workers.messages.options import ModelOptions
@@ -45,8 +45,12 @@ def fetch(options: ModelOptions, *, weights: bool) -> Path:
         if weights and not any(folder.glob("*.safetensors")):
             _download(options, ["pytorch_model*.bin"])
     if not (folder / "config.json").is_file():
-        raise StartupError(f"{options.model!r} has no config.json: it is no transformers model.")
+        raise _no_config(options)
     return folder
+
+
+def _no_config(options: ModelOptions) -> StartupError:
+    return StartupError(f"{options.model!r} has no config.json: it is no transformers model.")
 
 
 def commit_of(folder: Path) -> str | None:
@@ -55,15 +59,20 @@ def commit_of(folder: Path) -> str | None:
 
 def _download(options: ModelOptions, patterns: list[str]) -> Path:
     try:
+        # The commit is the config's, as in transformers: a mirror's listing may name a newer one
+        # than it holds.
+        config = Path(hf_hub_download(options.model, "config.json", revision=options.revision))
         return Path(
             snapshot_download(
                 options.model,
-                revision=options.revision,
+                revision=config.parent.name,
                 allow_patterns=patterns,
                 # Subfolders and consolidated files repeat the weights in other formats.
                 ignore_patterns=["*/*", "consolidated*"],
             )
         )
+    except RemoteEntryNotFoundError as error:
+        raise _no_config(options) from error
     except GatedRepoError as error:
         raise StartupError(
             f"Model {options.model!r} is gated: accept its terms and set HF_TOKEN."

@@ -121,11 +121,15 @@ def test_replicas_keep_to_the_first_commit_when_the_branch_moves(
     for commit in (first, second):
         shutil.copytree(tiny_folder, tmp_path / "snapshots" / commit)
 
-    def download(model, revision, **patterns):
-        fetched.append(revision or branch[0])
-        branch[0] = second  # already within the first replica's start
-        return tmp_path / "snapshots" / fetched[-1]
+    def download_config(model, name, revision):
+        commit, branch[0] = revision or branch[0], second  # already within the first start
+        return tmp_path / "snapshots" / commit / name
 
+    def download(model, revision, **patterns):
+        fetched.append(revision)
+        return tmp_path / "snapshots" / revision
+
+    monkeypatch.setattr("workers.checkpoint.hf_hub_download", download_config)
     monkeypatch.setattr("workers.checkpoint.snapshot_download", download)
     options = options.model_copy(update={"model": "someone/tiny"})
     for start in (TokenizerService, start_engine, TokenizerService):

@@ -83,7 +83,7 @@ def test_near_zero_the_order_stays_and_nothing_is_nan(local, temperature):
     assert not any(np.isnan(column).any() for column in cold.values())
     gaps = usual["group_logprobs"][:, 0].astype(float) - usual["top_logprobs"][:, 0]
     if temperature == 1e-3:  # far below what a probability can hold
-        assert_close(cold["group_logprobs"][:, 0] * temperature, gaps)
+        assert_close((cold["group_logprobs"] - cold["top_logprobs"])[:, 0] * temperature, gaps)
     else:
         assert (cold["top_logprobs"][:, 0] == 0).all()
 

@@ -139,6 +139,7 @@ def test_a_running_request_keeps_its_weights_and_they_go_afterwards(api, merged)
         choice = running.result()
     expected = token_logprobs(merged["a"], IDS + choice["token_ids"])[-6:]
     assert_close(choice["logprobs"]["token_logprobs"], expected)
+    scores(api, None)  # an engine in this process still refers to its latest job
     assert stored() == before
 
 
@@ -209,7 +210,7 @@ def test_without_a_root_nothing_can_be_loaded(local):
 
 def test_a_bad_module_fails_the_start(tiny_folder):
     with (
-        pytest.raises(StartupError, match="x=nowhere.*adapter_config"),
+        pytest.raises(StartupError, match=r"x=nowhere.*adapter_config"),
         local_server(tiny_folder, model_settings={"lora_modules": ["x=nowhere"]}),
     ):
         pass
