@@ -15,8 +15,8 @@ import json
 import secrets
 import statistics
 import sys
-from collections.abc import Sequence
-from contextlib import AsyncExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import AsyncExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from random import Random
@@ -27,7 +27,7 @@ import httpx
 from loadtest import corpora, wire
 from loadtest.workloads import WORKLOADS, Bench, Figures
 
-_PEER_KEY_VARIABLE = "PEER_API_KEY"
+PEER_KEY_VARIABLE = "PEER_API_KEY"
 
 
 @dataclass(frozen=True)
@@ -74,12 +74,12 @@ def _speed(figures: Figures) -> float:
     return 1 / figures["median_ms"] if "median_ms" in figures else figures["tokens_per_second"]
 
 
-def _report(name: str, own: list[Figures], peer: list[Figures] | None = None) -> dict[str, Any]:
+def report(name: str, own: list[Figures], peer: list[Figures] | None = None) -> dict[str, Any]:
     """Prints a workload's medians, and returns its entry for --json."""
     print(describe(name, medians(own)), flush=True)
     entry: dict[str, Any] = medians(own) | ({"runs": own} if len(own) > 1 else {})
     if peer is not None:
-        entry["peer"] = _report("  peer", peer)
+        entry["peer"] = report("  peer", peer)
         if ratio := speed_ratio(own, peer):
             entry["speed_over_peer"] = ratio
             line = "{median:.2f}x ({lowest:.2f} to {highest:.2f})".format_map(ratio)
@@ -96,7 +96,7 @@ async def _measure(options: argparse.Namespace) -> dict[str, dict[str, Any]]:
     async with AsyncExitStack() as cleanup:
         servers = [await find_model(await connect(cleanup, options.url), options.model)]
         if options.peer:
-            peer = await connect(cleanup, options.peer, _PEER_KEY_VARIABLE)
+            peer = await connect(cleanup, options.peer, PEER_KEY_VARIABLE)
             servers.append(await find_model(peer, options.peer_model or options.model))
         model, window = servers[0].model, min(server.window for server in servers)
         tokenizer = AutoTokenizer.from_pretrained(options.tokenizer or model)
@@ -118,8 +118,21 @@ async def _measure(options: argparse.Namespace) -> dict[str, dict[str, Any]]:
                 for server, own in turns:
                     own.append(await WORKLOADS[name](bench(server, seed, name)))
                 turns.reverse()  # a machine's speed drifts, so neither is always first
-            results[name] = _report(name, *runs)
+            results[name] = report(name, *runs)
     return results
+
+
+@contextmanager
+def failures_as_messages() -> Iterator[None]:
+    try:
+        yield
+    except corpora.CorpusError as error:
+        sys.exit(str(error))
+    except httpx.HTTPStatusError as error:
+        response = error.response
+        sys.exit(f"{response.url} answered {response.status_code}: {response.text[:300]}")
+    except httpx.TransportError as error:
+        sys.exit(f"No answer from {error.request.url}: {error!r}")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -135,7 +148,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     add("--tokenizer", help="Hugging Face id or folder (default: the model's name)")
     add("--only", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
     add("--seed", type=int, nargs="+", default=[secrets.randbelow(10**6)], help="a run for each")
-    add("--peer", metavar="URL", help=f"a server to take turns with; key in ${_PEER_KEY_VARIABLE}")
+    add("--peer", metavar="URL", help=f"a server to take turns with; key in ${PEER_KEY_VARIABLE}")
     add("--peer-model", help="default: --model, or else the peer's first")
     add("--arc", type=Path, metavar="FILE", help="ARC-Easy as JSON lines, in llm-foundry's format")
     add("--wikitext", type=Path, metavar="FILE", help="WikiText-2's test text")
@@ -144,15 +157,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     options = parser.parse_args(arguments)
     if len(set(options.seed)) < len(options.seed):
         parser.error("a repeated --seed would be answered from the cache")
-    try:
+    with failures_as_messages():
         results = asyncio.run(_measure(options))
-    except corpora.CorpusError as error:
-        sys.exit(str(error))
-    except httpx.HTTPStatusError as error:
-        response = error.response
-        sys.exit(f"{response.url} answered {response.status_code}: {response.text[:300]}")
-    except httpx.TransportError as error:
-        sys.exit(f"No answer from {error.request.url}: {error!r}")
     if options.json:
         options.json.write_text(json.dumps(results, indent=2) + "\n")
 

@@ -52,6 +52,12 @@ class Loads:
     def teacher(self) -> Load:
         return self._echo([self._ids(1000) for _ in range(self._scaled(128))], 8, 20)
 
+    def teacher_binary(self) -> Load:
+        asked = range(self._scaled(32))
+        batches = [[self._ids(1000) for _ in range(8)] for _ in asked]
+        bodies = [wire.columns_request(None, batch, 1, 64) for batch in batches]
+        return Load("/v1/logprobs", bodies, 8, 8000 * len(bodies))
+
     def chat(self, streams: int) -> Load:
         length, asked = self._scaled(512), range(max(streams, 4))
         bodies = [wire.chat_request("", text.sentences(self._random, 2), length, 20) for _ in asked]
@@ -67,6 +73,10 @@ class Loads:
         prompts = [self._ids(self._scaled(1000)) for _ in range(16)]
         body = _ECHO | {"prompt": prompts, "logprobs": 140, "token_details": True}
         return Load(_COMPLETIONS, [body], 1)
+
+    def trl_batch(self) -> Load:
+        prompts = [self._ids(self._scaled(800)) for _ in range(64)]
+        return Load(_COMPLETIONS, [wire.prompt_logprobs_request(None, prompts, 100)], 1)
 
     def long_texts(self) -> Load:
         prose = (text.sentences(self._random, 1000) * 30)[: self._scaled(1_800_000)]
@@ -93,10 +103,12 @@ LOADS: dict[str, Callable[[Loads], Load]] = {
     "fewshot": Loads.fewshot,
     "perplexity": Loads.perplexity,
     "teacher": Loads.teacher,
+    "teacher-binary": Loads.teacher_binary,
     "chat-256": lambda loads: loads.chat(256),
     "chat-1": lambda loads: loads.chat(1),
     "stalled-streams": Loads.stalled_streams,
     "large-echo": Loads.large_echo,
+    "trl-batch": Loads.trl_batch,
     "long-texts": Loads.long_texts,
     "body-of-ids": Loads.body_of_ids,
 }

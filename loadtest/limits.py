@@ -104,6 +104,14 @@ def cases(settings: Settings) -> list[Case]:
         prompt = list(range(300, 300 + _PROMPT_TOKENS))
         return Trial(_small(prompt=[prompt] * copies, echo=True, logprobs=best, max_tokens=0))
 
+    def columns(top_k: int, copies: int = 1) -> Trial:
+        sequences = [{"ids": list(range(300, 301 + _PROMPT_TOKENS))}] * copies
+        body = {"sequences": sequences, "top_k": top_k, "format": "safetensors"}
+        return Trial(body, "/v1/logprobs")
+
+    def binary(size: int) -> Trial:
+        return columns(settings.max_top_k, size // (_PROMPT_TOKENS * 8 * (1 + settings.max_top_k)))
+
     def held(count: int) -> Trial:
         return Trial(_small(), copies=count, pause=settings.request_timeout / 3)
 
@@ -124,6 +132,7 @@ def cases(settings: Settings) -> list[Case]:
         Case("max_stop_strings", "strings", field("stop", lambda n: list(map(str, range(n))))),
         Case("max_stop_chars", "one string", field("stop", _prose)),
         Case("max_top_logprobs", "alternatives", field("logprobs", int)),
+        Case("max_top_k", "alternatives of 100 ids", columns),
         Case("max_watch_tokens", "ids", field("watch_tokens", lambda n: [300] * n)),
         Case("max_choices", "numbers", choices),
         Case("max_search_nodes", "a choice of 60 characters", search),
@@ -141,6 +150,7 @@ def cases(settings: Settings) -> list[Case]:
         Case("max_body_bytes", "ids", ids_body, 400, 413),
         Case("max_body_bytes", "empty lists", lists_body, 400, 413),
         Case("max_reported_values", "echoed prompts of 100 ids", values),
+        Case("max_binary_bytes", "sequences of 100 ids", binary),
         Case("max_backlog_requests", "slow uploads at once", held, beyond=429),
         Case("max_backlog_tokens", "requests of 100 ids at once", queued, beyond=429),
         Case("request_timeout", "an upload that takes 0.7 of this", late, beyond=503),

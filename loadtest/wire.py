@@ -47,6 +47,16 @@ def scoring_request(model: str, prompts: list[list[int]]) -> Json:
     return {"model": model, "prompt": prompts} | scoring
 
 
+def columns_request(model: str | None, sequences: list[list[int]], start: int, top_k: int) -> Json:
+    scored = [{"ids": ids, "start": start} for ids in sequences]
+    return {"model": model, "sequences": scored, "top_k": top_k, "format": "safetensors"}
+
+
+def prompt_logprobs_request(model: str | None, sequences: list[list[int]], top_k: int) -> Json:
+    """What TRL sends to a teacher."""
+    return {"model": model, "prompt": sequences, "max_tokens": 1, "prompt_logprobs": top_k}
+
+
 def chat_request(model: str, content: str, tokens: int, alternatives: int) -> Json:
     return {
         "model": model,

@@ -4,7 +4,7 @@ import asyncio
 import json
 import os
 
-from loadtest import benchmark, front, instant_model, limits
+from loadtest import benchmark, front, instant_model, limits, teacher
 from serve_app.settings import Settings
 from tests.support.local import local_server
 
@@ -20,6 +20,17 @@ def test_benchmark_runs_every_workload(local, tmp_path):
     assert (tokens["fewshot"], tokens["perplexity"]) == (2 * 4 * 255, 255)  # the window is 256
 
 
+def test_the_teacher_benchmark_compares_the_two_routes(local, monkeypatch, capsys):
+    flags = [f"--url={local.url}", f"--peer={local.url}", "--scale=0.1", "--seed=1"]
+    assert teacher.main(flags) == 0
+    assert capsys.readouterr().out.count("rows 160,") == 2
+    request = teacher.wire.columns_request
+    monkeypatch.setattr(
+        teacher.wire, "columns_request", lambda *own: request(*own) | {"logprobs_temperature": 2}
+    )
+    assert teacher.main(flags) == 1
+
+
 def test_every_limit_has_a_trial():
     bounds = {name for name in Settings.model_fields if name.startswith("max_")}
     tried = {case.limit for case in limits.cases(Settings())}
@@ -30,6 +41,7 @@ def test_trials_fall_on_both_sides_of_each_limit(tiny_folder, capsys):
     low = {"max_body_bytes": 200_000, "max_text_chars": 5000, "max_prompts": 50, "max_n": 4}
     low |= {"max_choices": 8, "max_search_nodes": 16, "max_grammar_bytes": 400}
     low |= {"max_watch_tokens": 8, "max_top_logprobs": 9, "max_reported_values": 2000}
+    low |= {"max_top_k": 9, "max_binary_bytes": 20_000}
     settings = Settings(**low)
     with local_server(tiny_folder, **low) as api:
         for case in limits.cases(settings):
