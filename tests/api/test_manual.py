@@ -14,7 +14,8 @@ from tests.support.local import local_server
 from tests.support.server import ROOT
 from workers.messages.options import DEFAULT_MODEL
 
-PAGES = ["README.md", *(f"docs/{name}.md" for name in ("api", "choices", "compatibility", "score"))]
+NAMES = ["api", "choices", "compatibility", "score", "teaching"]
+PAGES = ["README.md", *(f"docs/{name}.md" for name in NAMES)]
 
 
 def blocks(page):

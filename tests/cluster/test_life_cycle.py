@@ -1,6 +1,7 @@
 """One `logprobe serve --config` with two engines, from its start to the next on the same port."""
 
 import itertools
+import shutil
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,10 @@ import pytest
 import yaml
 
 from tests.cluster.load import SCORING, check_scores, random_ids
+from tests.support.adapters import save_adapter
 from tests.support.http import Api, free_port
+from tests.support.models import tiny_model
+from tests.support.oracle import assert_close, token_logprobs
 from tests.support.server import assert_all_ended, is_alive, launched, wait_until
 from tests.support.serving import Scrape, open_request
 
@@ -22,6 +26,7 @@ LARGE = {"prompt": [5, 6], "max_tokens": 250, "logprobs": 250, "ignore_eos": Tru
 
 @pytest.fixture(scope="module")
 def config(tiny_folder, tmp_path_factory):
+    path = tmp_path_factory.mktemp("life") / "config.yaml"
     model = {"model": tiny_folder, "device": "cpu", "cache_slots": 40_000, "threads": 1}
     model |= {"min_replicas": 2, "max_tokenizer_replicas": 2, "upscale_delay": 0}
     application = {
@@ -32,7 +37,7 @@ def config(tiny_folder, tmp_path_factory):
             {"name": "tokenizer-0", "autoscaling_config": {"target_ongoing_requests": 2}}
         ],
     }
-    path = tmp_path_factory.mktemp("life") / "config.yaml"
+    application["args"]["lora_root"] = str(path.parent)
     path.write_text(yaml.safe_dump({"applications": [application], "grpc_options": {"port": 1}}))
     return path
 
@@ -73,6 +78,27 @@ def test_the_config_is_honoured_or_named(server, api):
     assert bare.get("/-/routes").json() == {PREFIX: "logprobe"}
     assert server.printed_request()[1] == f"{server.url}{PREFIX}{ROUTE}"
     assert "ignores the config's grpc_options.\n" in server.output
+
+
+@pytest.fixture(scope="module")
+def check_adapter(server, config):
+    """It is loaded while serving, and its files are gone before any later process starts."""
+    merged, seeds = save_adapter(tiny_model(), config.parent / "tuned"), itertools.count(1000)
+    loading = {"lora_name": "tuned", "lora_path": "tuned"}
+    Api(server.url + PREFIX).send("/v1/load_lora_adapter", **loading).raise_for_status()
+    shutil.rmtree(config.parent / "tuned")
+
+    def check():
+        prompts = [random_ids(next(seeds), 200) for _ in range(12)]  # enough for both engines
+        sequences = [{"ids": prompt} for prompt in prompts]
+        reply = Api(server.url + PREFIX, "tuned").post("/v1/logprobs", sequences=sequences)
+        assert_close(reply["logprobs"], [x for own in prompts for x in token_logprobs(merged, own)])
+
+    return check
+
+
+def test_an_adapter_is_loaded_while_serving(check_adapter):
+    check_adapter()
 
 
 def test_a_stream_that_is_not_read_stops_its_engine(api):
@@ -144,6 +170,19 @@ def test_a_frozen_engine_is_replaced_and_its_work_moves(server, api, tiny_folder
     check_scores(tiny_folder, prompts, api.post(ROUTE, prompt=prompts, **SCORING))
     wait_until(lambda: Scrape(api).total("replicas") == 2, what="the replacement")
     assert_all_ended([frozen])
+
+
+def test_the_adapter_reaches_later_replicas_and_outlives_the_first(server, api, check_adapter):
+    def computed():
+        return Scrape(Api(api.url)).by_replica("engine_computed_tokens_total")
+
+    before = computed()
+    first = min(replicas(server, "ingress"), key=psutil.Process.create_time)
+    first.kill()
+    wait_until(lambda: not is_alive(first))
+    check_adapter()
+    after = computed()
+    assert [after[name] > before[name] for name in before] == [True, True]
 
 
 def test_sigterm_lets_running_work_finish_and_takes_no_more(server, api):

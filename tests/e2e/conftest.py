@@ -6,22 +6,32 @@ import socket
 import huggingface_hub
 import pytest
 
+from tests.support.adapters import save_adapter
 from tests.support.http import Api
-from tests.support.models import GPT2, SMOL
+from tests.support.models import GPT2, SMOL, tiny_model
 from tests.support.server import running, write_config
 
 
 @pytest.fixture(scope="package")
-def server(tiny_folder, tmp_path_factory):
+def adapter(tmp_path_factory):
+    """Its folder, and the tiny model with it merged."""
+    folder = tmp_path_factory.mktemp("adapter")
+    return folder, save_adapter(tiny_model(), folder)
+
+
+@pytest.fixture(scope="package")
+def server(tiny_folder, adapter, tmp_path_factory):
     common = {"device": "cpu", "cache_slots": 4096}
     two_ranks = {"tensor_parallel_size": 2, "step_tokens": 16}
+    two_ranks["lora_modules"] = [f"split-tuned={adapter[0]}"]
     models = [
         common | {"model": GPT2},
         common | {"model": SMOL, "max_model_len": 2048},
         common | {"model": tiny_folder, "served_model_name": "tiny"},
         common | {"model": tiny_folder, "served_model_name": "split"} | two_ranks,
     ]
-    config = write_config(tmp_path_factory.mktemp("server") / "config.yaml", models=models)
+    path = tmp_path_factory.mktemp("server") / "config.yaml"
+    config = write_config(path, models=models, temper_prompt_logprobs=True)
     with running("--config", config) as server:
         yield server
 

@@ -46,6 +46,10 @@ def test_two_ranks_equal_one(split, tiny, tiny_folder):
     assert_same(split.chat("Snow is", **fields), tiny.chat("Snow is", **fields))
 
 
+def test_an_adapter_is_split_too(server, adapter):
+    assert_scores_exactly(Api(server.url, "split-tuned"), PROMPT, adapter[1])
+
+
 def test_the_ranks_talk_over_loopback(server):
     sockets = [[c for c in rank.net_connections() if c.raddr] for rank in ranks(server)]
     assert {c.laddr for c in sockets[0]} & {c.raddr for c in sockets[1]}
@@ -60,11 +64,12 @@ def is_loopback(address):
     return ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback
 
 
-def test_a_dead_rank_replaces_the_whole_replica(server, split, tiny_folder):
+def test_a_dead_rank_replaces_the_whole_replica(server, split, tiny_folder, adapter):
     leader, follower = ranks(server)
     follower.kill()
     wait_until(lambda: leader not in ranks(server), what="rank 0 to end")
     wait_until(lambda: split.send("/v1/completions", prompt=PROMPT, max_tokens=1).is_success, 300)
     assert_scores_exactly(split, PROMPT[::-1], tiny_folder)
+    assert_scores_exactly(Api(server.url, "split-tuned"), PROMPT, adapter[1])
     assert len(ranks(server)) == 2
     assert not {leader, follower} & set(ranks(server))

@@ -1,6 +1,6 @@
 """`POST /v1/decisions`: OpenAI's predicate, choice and score questions, answered as choices."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import orjson
 from pydantic import BeforeValidator, Field, StrictBool, StrictStr
@@ -122,6 +122,8 @@ class DecisionRequest(ModelFields):
         ),
     ]
     questions: list[Question] = Field(min_length=1, max_length=65_536, fail_fast=True)
+
+    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {"logprobs_temperature": (1,)}
 
 
 async def decide(body: DecisionRequest, service: Service) -> Json:

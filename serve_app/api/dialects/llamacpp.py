@@ -87,7 +87,7 @@ class CompletionRequest(ModelFields):
 
     unsupported: ClassVar[dict[str, tuple[object, ...]]] = {
         **dict.fromkeys(("mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range"), (0,)),
-        **dict.fromkeys(("typical_p", "tfs_z", "n_cmpl", "n"), (1,)),
+        **dict.fromkeys(("typical_p", "tfs_z", "n_cmpl", "n", "logprobs_temperature"), (1,)),
         **dict.fromkeys(("top_n_sigma", "t_max_predict_ms", "adaptive_target"), (-1, 0)),
         **dict.fromkeys(("lora", "image_data", "response_fields", "grammar_triggers"), ([],)),
         "min_keep": (0, 1),

@@ -91,6 +91,8 @@ class GenerateRequest(ModelFields):
     add_special_tokens: bool = True
     stream: bool = False  # read by `POST /` only
 
+    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {"logprobs_temperature": (1,)}
+
     @classmethod
     def unknown_fields(cls, data: dict[str, Any]) -> list[str]:
         parameters = data.get("parameters")

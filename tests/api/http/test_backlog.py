@@ -57,6 +57,21 @@ def test_a_job_over_the_token_bound_runs_alone_and_others_are_not_tokenised(narr
     wait_for_backlog(narrow, "tokens", 0)
 
 
+@pytest.mark.parametrize("bound", [{"max_backlog_requests": 1}, {"max_backlog_tokens": 3}])
+def test_with_wait_when_full_requests_wait_for_room_or_their_deadline(tiny_folder, bound):
+    with local_server(tiny_folder, wait_when_full=True, request_timeout=3, **bound) as api:
+        with ThreadPoolExecutor(9) as pool:
+            with held_steps(api.workers.engine):
+                late = [pool.submit(api.send, ROUTE, prompt=[5, 6, 7]) for _ in range(3)]
+                wait_for_backlog(api, "tokens", 3)
+                assert [reply.result().status_code for reply in late] == [503] * 3
+                asked = [pool.submit(api.send, ROUTE, prompt=[5, 6, n]) for n in range(9)]
+                wait_for_backlog(api, "tokens", 3)
+            assert [reply.result().status_code for reply in asked] == [200] * 9
+        wait_for_backlog(api, "requests", 0)
+        wait_for_backlog(api, "tokens", 0)
+
+
 def test_bad_requests_give_their_places_back(narrow):
     for _ in range(3):
         narrow.refusal(ROUTE, prompt=[])

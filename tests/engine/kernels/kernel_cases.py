@@ -8,6 +8,7 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
+from tests.support.adapters import assert_adapters_share_steps
 from tests.support.attention import attention_error, segment
 from tests.support.bench import Bench, assert_reports_match, job
 from tests.support.drawing import settings_of
@@ -188,13 +189,14 @@ def assert_serves(runner, name):
         assert_reports_match(bench.reports(task), each, family_model(name))
 
 
-def test_a_model_on_all_parts(few_buckets):
+def test_a_model_on_all_parts(few_buckets, tmp_path):
     runner = build_runner(family_model("gemma2").to(DEVICE), WINDOW, HARDWARE)
     names = (
         "attention, split-keys, joined-projections, compiled-layers, graphs, head, sampler, overlap"
     )
     assert runner.reason.endswith(f", with the tuned CUDA step ({names})")
     assert_serves(runner, "gemma2")
+    assert_adapters_share_steps(runner, family_model("gemma2"), tmp_path)
 
 
 def test_a_step_is_replayed_whenever_it_fits_a_bucket(few_buckets):

@@ -12,6 +12,7 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
+from tests.support.adapters import save_adapter, stored_adapter
 from tests.support.attention import segment
 from tests.support.bench import Bench, job
 from tests.support.drawing import NeverTwice, settings_of
@@ -152,7 +153,7 @@ class Unfetched:
         self.downloads += 1
 
 
-def launch_on_meta(name, backend):
+def launch_on_meta(name, backend, adapter=None):
     model = family_model(name).bfloat16()
     runner = PackedRunner(model, WINDOW, fake_gpu().backend)
     model.to("meta")
@@ -183,6 +184,12 @@ def launch_on_meta(name, backend):
             prompt_views=replace(everything, post_sampling=False),
         )
     )
+    taught = Views(64, temperature=2, variance=True, groups=(np.int32([3, 4]).tobytes(),))
+    bench.add(job([8, 9, 10], prompt_views=taught, starts=(2,)))
+    for number in (1, 2) if adapter else ():
+        runner.adapters._device = backend.device
+        runner.adapters.load(number, adapter)
+        bench.add(job([1, 2, 3], max_tokens=3, top_k=2), adapter=number)
     for _ in range(2):  # the second feeds tokens that have not arrived
         batch = bench.core._scheduler.plan(Limits(512, 8))
         with NoBlockingCopies():
@@ -190,12 +197,18 @@ def launch_on_meta(name, backend):
                 raise error
     assert (batch.feed.tokens == -1).all()
     assert runner.backend.transfer.downloads == 2
+    return batch.feed
 
 
 @pytest.mark.parametrize("name", PACKED)
 def test_a_launch_never_waits_for_the_device(launches, on_meta, name):
     launch_on_meta(name, on_meta)
     assert {"attend", "pick_best", "draw"} <= {kernel.__name__ for kernel, _ in launches}
+
+
+def test_nor_does_a_launch_with_adapters(launches, on_meta, tmp_path):
+    save_adapter(family_model("llama"), tmp_path)
+    assert {*launch_on_meta("llama", on_meta, stored_adapter(tmp_path)).adapters} == {0, 1, 2}
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.support.adapters import assert_adapters_share_steps
 from tests.support.bench import Bench, assert_reports_match, job
 from tests.support.families import PACKED, family_model
 from tests.support.models import save_tiny_model
@@ -40,6 +41,7 @@ def run_rank(rank, folder):
                 assert 2 * weight.to_local().numel() == weight.numel(), key
         echo = job(PROMPT, PROMPT[:30] + PROMPT[:5], max_tokens=3, top_k=3)
         assert_reports_match(Bench(runner, step_tokens=16).run(echo), echo, family_model(name))
+        assert_adapters_share_steps(runner, family_model(name), folder / f"{name}-{rank}")
 
     options = options.model_copy(update={"model": str(folder / "llama"), "dtype": "bfloat16"})
     runner = load_shard(open_checkpoint(options, weights=True), options, CPU)

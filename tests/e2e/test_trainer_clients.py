@@ -1,0 +1,61 @@
+"""TRL's and Cohere's own clients against the real server."""
+
+import numpy as np
+import pytest
+from scipy.special import expit
+
+from tests.support.models import SMOL
+from tests.support.oracle import assert_close, distributions, hf_tokenizer
+
+pytestmark = pytest.mark.usefixtures("loopback_only")
+
+DOCUMENTS = ["It will rain.", "Owls hunt mice at night.", "Tea is served."]
+
+
+def test_trl_gets_tempered_values(server, monkeypatch):
+    from trl.generation import vllm_client
+
+    # It insists on vLLM's package, which only its weight updates use.
+    monkeypatch.setattr(vllm_client, "is_vllm_available", lambda: True)
+    client = vllm_client.VLLMClient(server.url)
+    client.model = SMOL  # it takes the server's first
+    texts = ["The capital of France is Paris", "The capital of France is a large and old city"]
+    sequences = hf_tokenizer(SMOL)(texts).input_ids
+    taught = client.get_sequence_logprobs(sequences, [5, 5], temperature=2, chunk_size=1)
+    assert_close(taught["actual_logprobs"][0], [[-3.1765]])
+    for place, ids in enumerate(sequences):
+        rows = distributions(SMOL, ids, temperature=2)[4:-1]
+        assert_close(taught["logprobs"][place], -np.sort(-rows)[:, :100])
+        named = np.array(taught["logprob_token_ids"][place])
+        assert_close(taught["logprobs"][place], np.take_along_axis(rows, named, 1))
+        assert_close(taught["actual_logprobs"][place], rows[range(len(rows)), ids[5:]][:, None])
+
+
+def relevance(query, document):
+    system = (
+        "Judge whether the Document meets the requirements based on the Query and the Instruct "
+        'provided. Note that the answer can only be "yes" or "no".'
+    )
+    user = (
+        "<Instruct>: Given a web search query, retrieve relevant passages that answer the query\n"
+        f"<Query>: {query}\n<Document>: {document}"
+    )
+    tokenizer = hf_tokenizer(SMOL)
+    messages = [{"role": "system", "content": system}, {"role": "user", "content": user}]
+    ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    no, yes = distributions(SMOL, ids)[-1][tokenizer.convert_tokens_to_ids(["no", "yes"])]
+    return expit(yes - no)
+
+
+@pytest.mark.parametrize("version", ["Client", "ClientV2"])
+def test_cohere_reranks(server, version):
+    import cohere
+
+    client = getattr(cohere, version)("unused", base_url=server.url)
+    reply = client.rerank(model=SMOL, query="owls", documents=DOCUMENTS, top_n=2)
+    expected = np.array([relevance("owls", document) for document in DOCUMENTS])
+    best = np.argsort(-expected)[:2]
+    assert [result.index for result in reply.results] == best.tolist()
+    assert_close([result.relevance_score for result in reply.results], expected[best])
+    with pytest.raises(cohere.BadRequestError, match="documents"):
+        client.rerank(model=SMOL, query="owls", documents=["tea " * 3000])
