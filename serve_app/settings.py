@@ -11,6 +11,7 @@ from workers.messages.options import ModelOptions
 
 KEY_VARIABLE = "LOGPROBE_API_KEY"
 LONGEST_ADAPTER_NAME = 256
+_TEXTUAL = ("chat_template", "response_template", "rerank_template", "rerank_tokens")
 
 AdapterName = Annotated[str, Field(min_length=1, max_length=LONGEST_ADAPTER_NAME)]
 
@@ -89,13 +90,11 @@ class ModelSettings(ModelOptions):
 
     # Each kind of replica gets only what concerns it, so that no other change restarts it.
     def tokenizer_options(self) -> ModelOptions:
-        names = {"model", "revision", "max_model_len", "chat_template", "trust_remote_code"}
-        names |= {"rerank_template", "rerank_tokens"}
+        names = {"model", "revision", "max_model_len", "trust_remote_code", *_TEXTUAL}
         return ModelOptions.model_validate(self.model_dump(include=names))
 
     def engine_options(self, on_gpu: bool) -> ModelOptions:
-        textual = dict.fromkeys(("chat_template", "rerank_template", "rerank_tokens"))
-        return self.options(**textual, device=self.device if on_gpu else "cpu")
+        return self.options(**dict.fromkeys(_TEXTUAL), device=self.device if on_gpu else "cpu")
 
 
 class Settings(BaseModel):

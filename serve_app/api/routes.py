@@ -10,6 +10,7 @@ from serve_app.api.dialects import (
     lora,
     models,
     rerank,
+    responses,
     server_facts,
     sglang,
     tgi,
@@ -25,6 +26,12 @@ def endpoints(settings: Settings) -> list[Endpoint]:
     table = [
         Endpoint(_openai("/completions"), completions.complete, completions.CompletionRequest),
         Endpoint(_openai("/chat/completions"), chat.chat, chat.ChatRequest),
+        Endpoint(
+            _openai("/responses"),
+            responses.respond,
+            responses.ResponsesRequest,
+            responses.spell_error,
+        ),
         Endpoint(_openai("/choices"), choices.compare, choices.ChoicesRequest),
         Endpoint(_openai("/decisions"), decisions.decide, decisions.DecisionRequest),
         Endpoint(("/v1/logprobs",), logprobs.logprobs, logprobs.LogprobsRequest),

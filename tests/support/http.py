@@ -63,6 +63,15 @@ class Api:
         return join_chunks(self.chunks("/v1/completions", prompt=prompt, **fields))[0]
 
 
+def _add_delta(message, delta):
+    for name in ("content", "reasoning", "reasoning_content"):
+        if delta.get(name) is not None:
+            message[name] = (message.get(name) or "") + delta[name]
+    for call in delta.get("tool_calls", ()):
+        assert call["index"] == len(message.setdefault("tool_calls", []))
+        message["tool_calls"].append({key: call[key] for key in call if key != "index"})
+
+
 def join_chunks(chunks):
     """Streamed choices of either route, joined into the plain reply's shape."""
     joined = {}
@@ -71,8 +80,8 @@ def join_chunks(chunks):
             whole = joined.setdefault(part["index"], {"index": part["index"], "logprobs": None})
             assert whole.get("finish_reason") is None, "a chunk came after the last"
             if "delta" in part:
-                empty = {"role": "assistant", "content": "", "refusal": None}
-                whole.setdefault("message", empty)["content"] += part["delta"].get("content") or ""
+                empty = {"role": "assistant", "content": None, "refusal": None}
+                _add_delta(whole.setdefault("message", empty), part["delta"])
             else:
                 whole["text"] = whole.get("text", "") + part["text"]
                 if "stop_reason" in part:  # not with --strict-openai

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workers.messages.adapters import Adapter
+from workers.messages.replies import Frame, Splitting
 
 Ids = NDArray[np.int64]
 
@@ -81,6 +82,7 @@ class StopRules:
     # Those of `strings` that spell a token which the text hides, each with the part that shows.
     partly_hidden: tuple[tuple[str, str], ...] = ()
     drops_first_space: bool = False  # it belongs to the chat template
+    splitting: Splitting | None = None  # only if the first call ends the reply
 
     @cached_property
     def sorted_bytes(self) -> list[bytes]:
@@ -99,6 +101,7 @@ class Grammar:
     source: str
     param: str  # the request field to blame if it does not compile
     after_space: bool = False  # a first space belongs to the chat template, not to the text
+    frame: Frame | None = None  # with one, `source` is the schema of the content alone
 
 
 @dataclass(frozen=True)

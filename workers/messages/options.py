@@ -34,6 +34,11 @@ class ModelOptions(BaseModel):
         description="context window in tokens (default: the model's own, or the longest that fits)",
     )
     chat_template: str | None = Field(None, description="Jinja chat template, or a file with one")
+    response_template: str | None = Field(
+        None,
+        description="split every chat reply into reasoning, content and calls by this template of "
+        "transformers: JSON, a file, or auto",
+    )
     trust_remote_code: bool = Field(False, description="run code that comes with the model")
     cache_slots: int | None = Field(
         None, ge=2, description="tokens the cache holds (default: sized from free memory)"

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
@@ -35,12 +36,19 @@ class ChatTemplate:
         self, tokenizer: Any, folder: Path, override: str | None, setting: str = "chat_template"
     ) -> None:
         self._tokenizer = tokenizer
-        self.source = (
-            _own_source(tokenizer, folder) if override is None else _read(override, setting)
-        )
+        own = _own_sources(tokenizer, folder) if override is None else _read(override, setting)
+        named = own if isinstance(own, dict) else {"default": own}
+        self.source: str | None = named.get("default")
+        self.source_for_tools: str | None = named.get("tool_use", self.source)
 
-    def apply(self, turns: list[Turn], add_generation_prompt: bool, variables: Turn) -> str:
-        if self.source is None:
+    def apply(
+        self,
+        turns: list[Turn],
+        add_generation_prompt: bool,
+        variables: Turn,
+        tools: Sequence[Turn] = (),
+    ) -> str:
+        if (source := self.source_for_tools if tools else self.source) is None:
             raise RequestError(
                 "This model has no chat template. Use /v1/completions, or start the server with "
                 "--chat-template.",
@@ -50,13 +58,13 @@ class ChatTemplate:
             raise RequestError(
                 f"`chat_template_kwargs` may not set `{min(reserved)}`.", "chat_template_kwargs"
             )
-        source = self.source
         if "date_string" in variables:  # Llama's templates read that; others ask the clock
             source = _PINNED_CLOCK + source
             variables = variables | {"pinned_date": _directives(str(variables["date_string"]))}
         try:
             text: str = self._tokenizer.apply_chat_template(
                 turns,
+                tools=list(tools) or None,
                 chat_template=source,
                 tokenize=False,
                 add_generation_prompt=add_generation_prompt,
@@ -77,7 +85,7 @@ def _directives(date: str) -> list[tuple[str, str]]:
     return []
 
 
-def _own_source(tokenizer: Any, folder: Path) -> str | None:
+def _own_sources(tokenizer: Any, folder: Path) -> Any:
     own = tokenizer.chat_template
     # Multimodal checkpoints keep it for their processor, and the tokenizer does not look there.
     if own is None and (path := folder / "chat_template.json").is_file():
@@ -85,8 +93,7 @@ def _own_source(tokenizer: Any, folder: Path) -> str | None:
             own = json.loads(path.read_bytes())["chat_template"]
         except (ValueError, KeyError, TypeError) as error:
             raise StartupError(f"{path} holds no chat template.") from error
-    source: str | None = own.get("default") if isinstance(own, dict) else own
-    return source
+    return own
 
 
 def _read(override: str, setting: str) -> str:

@@ -4,16 +4,18 @@ import os
 import re
 import secrets
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 from workers.messages.errors import RequestError
 from workers.text.chat_template import ChatTemplate, Turn
 from workers.text.requests import Conversation
 from workers.text.template_probes import Probes
 
-Message = dict[str, str]
+Message = dict[str, Any]
 
 # Rerankers' roles are among them. Any other must be one that the template knows.
-_USUAL_ROLES = frozenset({"system", "developer", "user", "assistant", "query", "document"})
+_USUAL_ROLES = frozenset({"system", "developer", "user", "assistant", "tool", "query", "document"})
 _MOST_ROLES = 16
 _THOUGHT_MARK = "0000002"
 _TAG = re.compile(r"</?[\w:]+>")
@@ -27,12 +29,28 @@ class Renderer:
 
     def render(self, conversation: Conversation) -> str:
         self._check_roles(conversation.messages)
-        if conversation.continue_final_message:
-            text = self._continued(conversation)
-        else:
-            text = self._apply(conversation, conversation.messages)
+        text = self._text(conversation)
         self._check_shown(conversation)
+        if conversation.uses_tools and self.probes.written_call:
+            self._check_calls_shown(conversation)
         return text
+
+    def begun(self, conversation: Conversation) -> str:
+        """What follows the last message that is no prefill, and so holds nothing from others."""
+        messages, mark = list(conversation.messages), _mark()
+        goes_on = conversation.continue_final_message and messages[-1]["role"] == "assistant"
+        if (place := len(messages) - 1 - goes_on) < 0:
+            return self._text(conversation)
+        messages[place] = messages[place] | {"content": messages[place]["content"] + mark}
+        _, found, text = self._text(replace(conversation, messages=tuple(messages))).rpartition(
+            mark
+        )
+        return text if found else ""
+
+    def _text(self, conversation: Conversation) -> str:
+        if conversation.continue_final_message:
+            return self._continued(conversation)
+        return self._apply(conversation, conversation.messages)
 
     def _check_roles(self, messages: Sequence[Message]) -> None:
         unusual = dict.fromkeys(m["role"] for m in messages if m["role"] not in _USUAL_ROLES)
@@ -44,7 +62,8 @@ class Renderer:
 
     def _check_shown(self, conversation: Conversation) -> None:
         """Marks at both ends of each text must come through. Between them a template may tidy,
-        and of the assistant's turns it may leave out the thoughts, with which they begin."""
+        and of the assistant's turns it may leave out the thoughts, with which they begin. Some
+        take all the text beside a call for a thought."""
         mark = _mark()
         marked = [
             message | {"content": f"{mark}{place:06}0{message['content']}{mark}{place:06}1"}
@@ -66,12 +85,33 @@ class Renderer:
             has_start = f"{place:06}0" in found or (
                 message["role"] == "assistant" and "<" in message["content"]
             )
-            if message["content"].strip() and not (has_start and f"{place:06}1" in found):
+            is_owed = message["content"].strip() and not (
+                "tool_calls" in message and self.probes.written_call
+            )
+            if is_owed and not (has_start and f"{place:06}1" in found):
                 raise RequestError(
                     f"The model's chat template would drop all or part of `messages[{place}]` "
                     f"(role {message['role']!r}), so the model would not see it.",
                     f"messages[{place}]",
                 )
+
+    def _check_calls_shown(self, conversation: Conversation) -> None:
+        """Some templates write only the first call of a turn."""
+        mark, marked = _mark(), list(conversation.messages)
+        params: dict[str, str] = {}  # by the name that stands in
+        for place, message in enumerate(marked):
+            calls = []
+            for number, call in enumerate(message.get("tool_calls", ())):
+                name = f"f{mark}{len(params):07}"
+                params[name] = f"messages[{place}].tool_calls[{number}]"
+                calls.append(call | {"function": call["function"] | {"name": name}})
+            marked[place] = message | {"tool_calls": calls} if calls else message
+        shown = set(
+            re.findall(rf"f{mark}\d{{7}}", self._apply(conversation, marked) if params else "")
+        )
+        for name, param in params.items():
+            if name not in shown:
+                raise RequestError(f"The model's chat template would drop `{param}`.", param)
 
     def _continued(self, conversation: Conversation) -> str:
         content = conversation.messages[-1]["content"]
@@ -106,12 +146,16 @@ class Renderer:
     def _apply(self, conversation: Conversation, messages: Sequence[Message]) -> str:
         turns = list(map(self._turn, messages))
         variables = conversation.template_arguments
-        return self._template.apply(turns, conversation.add_generation_prompt, variables)
+        return self._template.apply(
+            turns, conversation.add_generation_prompt, variables, conversation.tools
+        )
 
     def _turn(self, message: Message) -> Turn:
         turn: Turn = message | self.probes.form(message["role"]).turn(message["content"])
         if "reasoning" in message:
-            turn[self.probes.reasoning_key] = turn.pop("reasoning")
+            turn |= dict.fromkeys(
+                ("reasoning_content", self.probes.reasoning_key), turn["reasoning"]
+            )
         return turn
 
 

@@ -18,6 +18,9 @@ class Prompt:
     text_offsets: Ids | None = None  # in code points; pieces of one character share its offset
     byte_offsets: Ids | None = None
     byte_length: int = 0  # for ids, of their own bytes: U+FFFD in `text` may be longer
+    begun: str = (
+        ""  # if its reply will be split: the text after the last message that is no prefill
+    )
 
 
 class Decoder:

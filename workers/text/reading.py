@@ -19,14 +19,20 @@ class Reader:
     escaper: Escaper | None  # if control tokens that the user spells are plain text
     window: int
     max_chars: int
+    only_tools: bool = False  # whether that holds for nothing but tools, calls and results
 
     def text(self, source: str | Conversation) -> str:
         if isinstance(source, Conversation):
-            return self.renderer.render(
-                self.escaper.conversation(source) if self.escaper else source
-            )
-        fits = len(source) <= self.max_chars  # or it is about to be refused
-        return self.escaper.text(source) if self.escaper and fits else source
+            return self.renderer.render(self._escaped(source))
+        if self.escaper is None or len(source) > self.max_chars:  # it is about to be refused
+            return source
+        return self.escaper.unchanged(source) if self.only_tools else self.escaper.text(source)
+
+    def begun(self, conversation: Conversation) -> str:
+        return self.renderer.begun(self._escaped(conversation))
+
+    def _escaped(self, source: Conversation) -> Conversation:
+        return self.escaper.conversation(source, self.only_tools) if self.escaper else source
 
     def check_size(self, text: str, param: str, must_fit: bool = True) -> None:
         if must_fit and (fewest := self.encoder.fewest_tokens(text)) > self.window:

@@ -3,7 +3,10 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import orjson
+
 from workers.messages.jobs import Ids, Question
+from workers.messages.replies import ReplyFormat
 from workers.text.vocabulary import Vocabulary
 
 # Requests wait only behind those of about their own `size`: up to each of these, and beyond.
@@ -12,18 +15,29 @@ THINKING_SWITCHES = ("enable_thinking", "thinking")  # template variables
 
 
 def without_thinking(variables: dict[str, Any]) -> dict[str, Any]:
+    return with_thinking(variables, False)
+
+
+def with_thinking(variables: dict[str, Any], is_on: bool) -> dict[str, Any]:
     """A caller's own switch wins."""
     if variables.keys() & THINKING_SWITCHES:
         return variables
-    return variables | dict.fromkeys(THINKING_SWITCHES, False)
+    return variables | dict.fromkeys(THINKING_SWITCHES, is_on)
 
 
 @dataclass(frozen=True)
 class Conversation:
-    messages: tuple[dict[str, str], ...]  # role, content, and perhaps name and reasoning
+    # Each has role and content, and perhaps name, reasoning, tool_calls and tool_call_id.
+    messages: tuple[dict[str, Any], ...]
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     template_arguments: dict[str, Any] = field(default_factory=dict)
+    tools: tuple[dict[str, Any], ...] = ()
+    is_split: bool = False  # whether its reply will be
+
+    @property
+    def uses_tools(self) -> bool:
+        return bool(self.tools) or any("tool_calls" in message for message in self.messages)
 
     @property
     def awaits_reply(self) -> bool:
@@ -118,7 +132,10 @@ class JoinRequest:
 def _size(source: str | Conversation | Ids | Pair) -> int:
     """Roughly the work of tokenising it, in characters."""
     if isinstance(source, Conversation):
-        return sum([len(message["content"]) + 64 for message in source.messages[:4096]])
+        messages = source.messages[:4096]
+        calls = [message["tool_calls"] for message in messages if "tool_calls" in message]
+        size = sum([len(message["content"]) + 64 for message in messages])
+        return size + len(orjson.dumps([source.tools, calls]))
     if isinstance(source, Pair):
         return len(source.query) + len(source.document) + len(source.instruction or "")
     return len(source)
@@ -147,3 +164,6 @@ class TokenizerInfo:
     chat_template: str | None
     turn_end_id: int | None = None  # the special token with which the template closes a reply
     spaces_replies: bool = False  # whether a reply's first space belongs to the template
+    shows_tools: bool = False
+    shows_calls: bool = False  # those of earlier turns
+    reply_format: ReplyFormat = field(default_factory=ReplyFormat)

@@ -1,4 +1,4 @@
-"""The keywords of a JSON schema that a grammar cannot enforce."""
+"""What is wrong with a JSON schema, and which of its keywords a grammar cannot enforce."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -18,6 +18,32 @@ _UUIDS = {  # pydantic's names
     f"uuid{n}": f"^{_HEX}{{8}}-{_HEX}{{4}}-{n}{_HEX}{{3}}-[89ab]{_HEX}{{3}}-{_HEX}{{12}}$"
     for n in range(1, 9)
 }
+
+
+_TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
+_SHAPES: dict[str, tuple[type, type | tuple[type, ...], str]] = {
+    **dict.fromkeys(("properties", "$defs"), (dict, (dict, bool), "an object of schemas")),
+    **dict.fromkeys(("anyOf", "allOf", "oneOf"), (list, (dict, bool), "a list of schemas")),
+    "required": (list, str, "a list of names"),
+    "enum": (list, object, "a list"),
+}
+
+
+def schema_fault(schema: Any) -> str | None:
+    """Only what is wrong in every draft since the fourth, for clients write in all of them."""
+    for inner in _schemas(schema):
+        types = inner.get("type", [])
+        for name in types if isinstance(types, list) else [types]:
+            if name not in _TYPES:
+                return f"{str(name)[:40]!r} is no type"
+        if not isinstance(inner.get("items", {}), dict | bool | list):
+            return "`items` must be a schema"
+        for keyword in inner.keys() & _SHAPES:
+            (outer, each, wording), value = _SHAPES[keyword], inner[keyword]
+            items = value.values() if isinstance(value, dict) else value
+            if not (isinstance(value, outer) and all(isinstance(item, each) for item in items)):
+                return f"`{keyword}` must be {wording}"
+    return None
 
 
 def unenforced_keywords(schema: Any) -> list[str]:

@@ -17,6 +17,7 @@ from workers.text.loading import load_tokenizer
 from workers.text.pairs import Reranker
 from workers.text.questions import QuestionJoiner
 from workers.text.reading import Reader
+from workers.text.reply_formats import find_format
 from workers.text.requests import (
     Conversation,
     EncodeRequest,
@@ -43,8 +44,18 @@ class TextService:
                 tokenizer, checkpoint.folder, options.rerank_template, "rerank_template"
             )
         self._reranker = Reranker(template, own, options.rerank_tokens, vocabulary)
+        probes = self._renderer.probes
+        reply_format = find_format(
+            options.response_template,
+            tokenizer,
+            template.source_for_tools or "",
+            probes,
+            vocabulary,
+        )
         # All that a request's text may pass through, from files that could change.
         self.templates = template.source if own is None else repr((template.source, own.source))
+        if options.response_template is not None:
+            self.templates = repr((self.templates, reply_format.template))
         self.info = TokenizerInfo(
             vocabulary=vocabulary,
             window=checkpoint.window,
@@ -57,26 +68,36 @@ class TextService:
             chat_template=template.source,
             turn_end_id=self._turn_end_id(),
             spaces_replies=self._spaces_replies(),
+            shows_tools=probes.shows_tools,
+            shows_calls=bool(probes.written_call),
+            reply_format=reply_format,
         )
 
     def encode(self, request: EncodeRequest) -> list[Prompt]:
-        reader = self._reader(request, request.as_text)
+        reader = self._reader(request, request.as_text, any(map(_uses_tools, request.sources)))
         texts = list(map(reader.text, request.sources))
         for text in texts:
             reader.check_size(text, request.param, request.model_input and not request.truncation)
         prompts = []
-        for prompt in reader.encoder.encode(
+        encoded = reader.encoder.encode(
             texts, special_tokens=request.special_tokens, offsets=request.offsets
-        ):
-            reader.check_known(prompt.ids, request.param)
-            prompt = replace(prompt, text=reader.encoder.restore(prompt.text))
-            prompts.append(_fit(prompt, request, reader) if request.model_input else prompt)
+        )
+        for source, whole in zip(request.sources, encoded, strict=True):
+            reader.check_known(whole.ids, request.param)
+            prompt = replace(whole, text=reader.encoder.restore(whole.text))
+            prompt = _fit(prompt, request, reader) if request.model_input else prompt
+            cut = request.truncation if len(prompt.ids) < len(whole.ids) else None
+            if isinstance(source, Conversation) and source.is_split and (not cut or cut.keeps_end):
+                prompt = replace(prompt, begun=reader.begun(source))
+            prompts.append(prompt)
         return prompts
 
     def join(self, request: JoinRequest) -> list[JoinedQuestion]:
         @cache
-        def joiner(as_text: bool) -> QuestionJoiner:
-            return QuestionJoiner(request, self._reader(request, as_text), self._end_ids)
+        def joiner(as_text: bool, uses_tools: bool) -> QuestionJoiner:
+            return QuestionJoiner(
+                request, self._reader(request, as_text, uses_tools), self._end_ids
+            )
 
         asker = cache(lambda: self._reranker.asker(self._reader(request, as_text=True)))
 
@@ -84,7 +105,8 @@ class TextService:
             if isinstance(question.prompt, Pair):
                 return JoinedQuestion(asker()(question.prompt), "")
             is_chat = isinstance(question.prompt, Conversation)
-            return joiner(request.as_text or (is_chat and request.messages_as_text)).join(question)
+            as_text = request.as_text or (is_chat and request.messages_as_text)
+            return joiner(as_text, _uses_tools(question.prompt)).join(question)
 
         answer, ids = [], 0
         for question in request.questions:
@@ -97,13 +119,13 @@ class TextService:
                 break
         return answer
 
-    def _reader(self, request: EncodeRequest | JoinRequest, as_text: bool) -> Reader:
-        window = request.window or self.info.window
-        if not as_text:
-            return Reader(self._renderer, self._encoder, None, window, request.max_chars)
-        return Reader(
-            self._renderer, self._escaped_encoder, self._escaper, window, request.max_chars
-        )
+    def _reader(
+        self, request: EncodeRequest | JoinRequest, as_text: bool, uses_tools: bool = False
+    ) -> Reader:
+        limits = request.window or self.info.window, request.max_chars
+        if not (as_text or uses_tools):
+            return Reader(self._renderer, self._encoder, None, *limits)
+        return Reader(self._renderer, self._escaped_encoder, self._escaper, *limits, not as_text)
 
     @cached_property
     def _escaper(self) -> Escaper:
@@ -113,7 +135,9 @@ class TextService:
         plain = [token.content for token in added if token.content.strip() and not token.special]
         tags = {name for name in plain if THOUGHT_TAG.fullmatch(name)}
         written = {name for name in plain if name in own_text}
-        return Escaper({token.content for token in added if token.special} | written - tags, tags)
+        around_tools = {name for name in plain if name in self._renderer.probes.text_around_tools}
+        special = {token.content for token in added if token.special}
+        return Escaper(special | written - tags, tags, around_tools)
 
     @cached_property
     def _escaped_encoder(self) -> Encoder:
@@ -148,6 +172,10 @@ class TextService:
         )
         pieces = self._encoder.vocabulary.pieces
         return b"".join(pieces[t] for t in whole.ids[-2:] if t < len(pieces)).endswith(b" a")
+
+
+def _uses_tools(source: object) -> bool:
+    return isinstance(source, Conversation) and source.uses_tools
 
 
 def _fit(prompt: Prompt, request: EncodeRequest, reader: Reader) -> Prompt:

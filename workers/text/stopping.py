@@ -18,6 +18,7 @@ class PlacedToken:
     text_offset: int
     byte_offset: int
     shown: bool  # whether any of its bytes are part of the final text
+    data: bytes  # those bytes
 
 
 def with_hidden_stops(rules: StopRules, vocabulary: Vocabulary) -> StopRules:
@@ -45,6 +46,10 @@ class TextStream:
         self._held: list[tuple[PlacedToken, int]] = []  # with the offset past its last character
         self.stopped_by: str | int | None = None
 
+    @property
+    def is_stopped(self) -> bool:
+        return self.stopped_by is not None
+
     def push(self, token: int, last: bool = False) -> list[PlacedToken]:
         """Take the next token; return those whose place in the text is now certain."""
         self._count += 1
@@ -60,7 +65,7 @@ class TextStream:
         if last:
             text += self._decoder.finish()
             offset = offset if piece else self._decoder.length
-        placed = PlacedToken(text, offset, self._byte_length, shown)
+        placed = PlacedToken(text, offset, self._byte_length, shown, piece)
         self._byte_length += len(piece)
         if not self._rules.strings:
             return [placed]
@@ -77,7 +82,7 @@ class TextStream:
             if cut is None and self._rules.partly_hidden:
                 cut = self._find_hidden_stop(len(earlier + text), len(new))
             if cut is not None:
-                return self._cut(start, (earlier + text)[:cut])
+                return self._cut(start, earlier + text, cut)
         opening = None if last else self._possible_opening(earlier + text)
         count = sum(opening is None or end <= start + opening for _, end in self._held)
         released, self._held = self._held[:count], self._held[count:]
@@ -123,11 +128,15 @@ class TextStream:
                 return len(tail[:at].decode())
         return None
 
-    def _cut(self, start: int, kept: str) -> list[PlacedToken]:
-        """Release all held tokens, of whose text (from offset `start`) only `kept` remains."""
-        end = start + len(kept)
-        first = self._held[0][0]
-        kept_bytes = len(kept[max(0, first.text_offset - start) :].encode())
+    def _cut(self, start: int, text: str, length: int) -> list[PlacedToken]:
+        """Release all held tokens, of whose `text` (from offset `start`) only a beginning stays."""
+        end, kept, first = start + length, text[:length], self._held[0][0]
+        data = b"".join(held.data for held, _ in self._held).removesuffix(self._decoder.unfinished)
+        # Found by decoding, since U+FFFD stands for any number of invalid bytes.
+        cuts = range(len(data), 0, -1)
+        kept_bytes = next(
+            (n for n in cuts if data[n:].decode(errors="replace") == text[length:]), 0
+        )
         released = []
         for held, _ in self._held:
             text, kept = kept[: len(held.text)], kept[len(held.text) :]
@@ -139,6 +148,7 @@ class TextStream:
                     text_offset=min(held.text_offset, end),
                     byte_offset=min(held.byte_offset, first.byte_offset + kept_bytes),
                     shown=held.shown and inside,
+                    data=held.data[: max(0, first.byte_offset + kept_bytes - held.byte_offset)],
                 )
             )
         self._held = []

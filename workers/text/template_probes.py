@@ -11,6 +11,11 @@ from workers.text.requests import THINKING_SWITCHES
 
 # Digits survive a template that changes the case, or escapes.
 _ASKED, _SAID = "7301948265", "5928471036"
+PROBE_CALL = {"name": "f4086215937", "arguments": {"a": "b"}}
+_PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "A."}}}
+_TOOL = {"name": PROBE_CALL["name"], "description": "Does.", "parameters": _PARAMETERS}
+_TOOLS = ({"type": "function", "function": _TOOL},)
+_CALL_ID = "c12345678"  # Mistral's templates insist on nine characters
 _NO_ROLE = "zyxxy"
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 THOUGHT_TAG = re.compile(r"<[^<>\s]*(think|thought|reason|channel)[^<>\s]*>", re.IGNORECASE)
@@ -70,6 +75,21 @@ class Probes:
         instructed = [self.form("system").turn(_SAID), self._question]
         return self._render(turns, True) + self._render(instructed, True)
 
+    @cached_property
+    def shows_tools(self) -> bool:
+        return str(PROBE_CALL["name"]) in self._render([self._question], True, tools=_TOOLS)
+
+    @cached_property
+    def written_call(self) -> str:
+        """The turn in which the assistant has made `PROBE_CALL`; empty if it would not show."""
+        turn = self._render([self._question, self._call], tools=_TOOLS).rpartition(_ASKED)[2]
+        return turn if str(PROBE_CALL["name"]) in turn else ""
+
+    @cached_property
+    def text_around_tools(self) -> str:
+        result = self.form("tool").turn(_SAID) | {"tool_call_id": _CALL_ID}
+        return self._render([self._question, self._call, result], True, tools=_TOOLS)
+
     def reply_place(self, variables: Turn) -> ReplyPlace:
         prompt = self._render([self._question], True, variables)
         before, found, _ = self._with_reply(variables).partition(_SAID)
@@ -98,6 +118,11 @@ class Probes:
     def _question(self) -> Turn:
         return self.form("user").turn(_ASKED)
 
+    @property
+    def _call(self) -> Turn:
+        call = {"id": _CALL_ID, "type": "function", "function": PROBE_CALL}
+        return self.form("assistant").turn("") | {"tool_calls": [call]}
+
     def _with_reply(self, variables: Turn) -> str:
         return self._render([self._question, self.form("assistant").turn(_SAID)], False, variables)
 
@@ -122,15 +147,21 @@ class Probes:
         places = [[turn]]
         if form.role != "user":
             places += [turn, self._question], [self._question, turn]
+        if form.role == "tool":
+            places = [[self._question, self._call, turn | {"tool_call_id": _CALL_ID}]]
         text = "".join(map(self._render, places))
         return "" if "'type': 'text'" in text else text  # it has printed the list of parts
 
     def _render(
-        self, turns: list[Turn], prompts: bool = False, variables: Turn | None = None
+        self,
+        turns: list[Turn],
+        prompts: bool = False,
+        variables: Turn | None = None,
+        tools: tuple[Turn, ...] = (),
     ) -> str:
         """Empty if the template refuses."""
         try:
             dated = {"date_string": "2000-01-01"} | (variables or {})
-            return self._template.apply(turns, prompts, dated)
+            return self._template.apply(turns, prompts, dated, tools)
         except RequestError:
             return ""

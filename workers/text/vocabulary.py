@@ -49,6 +49,10 @@ class Vocabulary:
         return tuple(sorted((p.decode(errors="replace") for p in pieces if p), key=len)[::-1])
 
     @cached_property
+    def special_endings(self) -> frozenset[str]:
+        return frozenset(spelling[-1] for spelling in self.special_spellings)
+
+    @cached_property
     def word_starts(self) -> Ids:
         """The tokens that begin with white space, and those that end a text."""
         firsts = (piece[:4].decode(errors="replace")[:1] for piece in self.pieces)

@@ -1,61 +1,33 @@
 """`POST /v1/chat/completions`."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 
-import numpy as np
-from pydantic import Field
-
-from serve_app.api.dialects.replies import envelope, generation_usage, stream_chunks
-from serve_app.api.fields.body import check_limit
-from serve_app.api.fields.generation import GenerationFields
-from serve_app.api.fields.messages import Messages, TemplateFields
-from serve_app.api.fields.prompts import resolve_prompts
+from serve_app.api.dialects.replies import envelope, generation_usage, new_id, stream_chunks
+from serve_app.api.fields.turns import TurnFields
 from serve_app.api.http.endpoint import Reply
+from serve_app.api.http.request_log import current_request
 from serve_app.api.pipeline.entries import EntryWriter, Json
 from serve_app.api.pipeline.generation import Piece
 from serve_app.api.pipeline.lazy_json import LazyList
-from serve_app.api.pipeline.service import ServedModel, Service
-from workers.messages.errors import RequestError
-from workers.messages.jobs import GenerationJob
-from workers.text.requests import Conversation
+from serve_app.api.pipeline.segments import Tokens, segments
+from serve_app.api.pipeline.service import Service
+from workers.text.delimiters import Call, Region
+from workers.text.splitting import Share
 
 
-class ChatRequest(GenerationFields, TemplateFields):
-    messages: Messages
-    max_completion_tokens: int | None = Field(None, ge=0)
-    max_tokens: int | None = Field(None, ge=0)
-    logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0)
-    add_special_tokens: bool = False
-
-    @property
-    def wants_logprobs(self) -> bool:
-        return self.logprobs or self.asks_for_views or self.names_tokens
+class ChatRequest(TurnFields):
+    pass
 
 
 async def chat(body: ChatRequest, service: Service) -> Reply:
     """Continue a conversation."""
     model = await service.resolve(body.model)
-    check_limit(body.top_logprobs, service.settings.max_top_logprobs, "top_logprobs")
-    if body.top_logprobs and not body.wants_logprobs:
-        raise RequestError("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
-    newer = body.max_completion_tokens
-    max_tokens = body.max_tokens if newer is None else newer
-    template = await body.job_template(body.top_logprobs, body.n, False, model, service)
-    conversation = body.conversation(body.messages)
-    template = _as_a_turn(template, conversation, body, model)
-    prompts = await resolve_prompts(
-        [conversation],
-        model,
-        service,
-        "messages",
-        special_tokens=body.add_special_tokens,
-        truncation=body.truncation(model, max_tokens),
-        as_text=body.takes_as_text(service),
-    )
-    generation, entries = body.plan(template, prompts, max_tokens, model, service, "messages")
-    writer = _ChoiceWriter(body, entries, service.settings.strict_openai)
-    prompt_ids = {"prompt_token_ids": prompts[0].ids.tolist()} if body.return_token_ids else {}
+    generation, entries = await body.plan_turn(model, service)
+    current_request().ignored += body.left_out(body.messages, model)
+    kind = _ChoiceWriter if generation.splitting is None else _SplitChoiceWriter
+    writer = kind(body, entries, service.settings.strict_openai)
+    ids = generation.prompts[0].ids
+    prompt_ids = {"prompt_token_ids": ids.tolist()} if body.return_token_ids else {}
     if body.stream:
         head = envelope("chatcmpl", "chat.completion.chunk", model)
         opening = [
@@ -75,41 +47,36 @@ async def chat(body: ChatRequest, service: Service) -> Reply:
     return reply | {"usage": generation_usage(generation)}
 
 
-def _as_a_turn(
-    job: GenerationJob, conversation: Conversation, body: ChatRequest, model: ServedModel
-) -> GenerationJob:
-    """A reply begins and ends where the template has it do."""
-    stops, grammar, end = job.stops, job.grammar, model.tokenizer.turn_end_id
-    if end is not None and not body.ignore_eos:
-        stops = replace(stops, token_ids=stops.token_ids | {end})
-    if model.tokenizer.spaces_replies and conversation.awaits_reply:
-        stops = replace(stops, drops_first_space=True)
-        grammar = grammar and replace(grammar, after_space=True)
-    return replace(job, stops=stops, grammar=grammar)
-
-
 def _chunk_choice(index: int, delta: Json) -> Json:
     return {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
 
 
-@dataclass(frozen=True)
+@dataclass
 class _ChoiceWriter:
     body: ChatRequest
     entries: EntryWriter
     strict: bool
 
     def choice(self, piece: Piece) -> Json:
-        message = {"role": "assistant", "content": piece.text, "refusal": None}
-        return {"index": piece.index, "message": message} | self._tokens(piece) | self._end(piece)
+        choice = {"index": piece.index, "message": self._message(piece)}
+        return choice | self._tokens(Tokens(piece.scores, piece.placed)) | self._end(piece)
 
     def chunk_choices(self, piece: Piece) -> list[Json]:
-        choices = []
-        if piece.placed or piece.finish_reason:
-            content = _chunk_choice(piece.index, {"content": piece.text})
-            choices.append(content | self._tokens(piece))
+        choices = [
+            _chunk_choice(piece.index, delta) | self._tokens(tokens)
+            for delta, tokens in (
+                self._deltas(piece) if piece.placed or piece.finish_reason else ()
+            )
+        ]
         if piece.finish_reason:
             choices.append(_chunk_choice(piece.index, {}) | self._end(piece))
         return choices
+
+    def _message(self, piece: Piece) -> Json:
+        return {"role": "assistant", "content": piece.text, "refusal": None}
+
+    def _deltas(self, piece: Piece) -> list[tuple[Json, Tokens]]:
+        return [({"content": piece.text}, Tokens(piece.scores, piece.placed))]
 
     def _end(self, piece: Piece) -> Json:
         end: Json = {"finish_reason": piece.finish_reason}
@@ -117,17 +84,59 @@ class _ChoiceWriter:
             end if self.strict else end | {"stop_reason": self.body.stop_reason(piece.stopped_by)}
         )
 
-    def _tokens(self, piece: Piece) -> Json:
-        body, scores, placed = self.body, piece.scores, piece.placed
+    def _tokens(self, tokens: Tokens) -> Json:
+        body = self.body
         fields: Json = {"logprobs": None}
         if body.return_token_ids:
-            fields["token_ids"] = scores["ids"].tolist()
-        if not body.wants_logprobs:
-            return fields
-        shown = [token.shown for token in placed]
-        if not (body.return_token_ids or body.asks_for_views or all(shown)):
-            scores, placed = scores.rows(np.array(shown)), [t for t in placed if t.shown]
-        offsets = [token.text_offset for token in placed], [token.byte_offset for token in placed]
-        content = LazyList(self.entries.entries(scores, *offsets))
-        fields["logprobs"] = {"content": content, "refusal": None}
+            fields["token_ids"] = tokens.scores["ids"].tolist()
+        if body.wants_logprobs:
+            listed = tokens if body.return_token_ids or body.asks_for_views else tokens.shown()
+            fields["logprobs"] = {"content": listed.entries(self.entries), "refusal": None}
         return fields
+
+
+@dataclass
+class _SplitChoiceWriter(_ChoiceWriter):
+    _seen: set[tuple[int, Region]] = field(default_factory=set)  # of each sample
+
+    def _message(self, piece: Piece) -> Json:
+        shares = [own.share for own in segments(Tokens(piece.scores, piece.placed))]
+        self._seen |= {(piece.index, share.region) for share in shares}
+        message = super()._message(piece)
+        if not (piece.text or self._is_empty(piece)):
+            message["content"] = None
+        thought = "".join(share.text for share in shares if share.region == "reasoning")
+        calls = [_call(share.call) for share in shares if share.call]
+        return message | self._thought(thought) | ({"tool_calls": calls} if calls else {})
+
+    def _deltas(self, piece: Piece) -> list[tuple[Json, Tokens]]:
+        own = segments(Tokens(piece.scores, piece.placed))
+        self._seen.update((piece.index, share.region) for share, _ in own)
+        deltas = [(self._delta(share), tokens) for share, tokens in own]
+        if piece.finish_reason and self._is_empty(piece):
+            deltas[-1][0]["content"] = ""
+        lists_all = self.body.return_token_ids or self.body.asks_for_views
+        return [pair for pair in deltas if pair[0] or lists_all or piece.finish_reason]
+
+    def _delta(self, share: Share) -> Json:
+        if share.call is not None:
+            return {"tool_calls": [{"index": share.call_index} | _call(share.call)]}
+        return {"content": share.text} if share.region == "content" else self._thought(share.text)
+
+    def _thought(self, text: str) -> Json:
+        return {"reasoning": text, "reasoning_content": text} if text and not self.strict else {}
+
+    def _is_empty(self, piece: Piece) -> bool:
+        regions = ("content", "reasoning", "tool_call")
+        return self._seen.isdisjoint((piece.index, region) for region in regions)
+
+    def _end(self, piece: Piece) -> Json:
+        end = super()._end(piece)
+        has_called = (piece.index, "tool_call") in self._seen and not self.body.names_a_tool
+        if has_called and piece.finish_reason != "length":
+            end["finish_reason"] = "tool_calls"
+        return end
+
+
+def _call(call: Call) -> Json:
+    return {"id": new_id("call_"), "type": "function", "function": call._asdict()}

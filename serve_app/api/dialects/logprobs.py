@@ -12,10 +12,11 @@ from pydantic import Field, PlainValidator, StrictInt, field_validator
 from serve_app.api.dialects.replies import usage
 from serve_app.api.fields.body import Fields, check_limit
 from serve_app.api.fields.id_lists import IdRows, Rows
-from serve_app.api.fields.messages import Messages, TemplateFields
+from serve_app.api.fields.messages import Messages, ToolFields
 from serve_app.api.fields.prompts import TextOrIds, TokenIds, check_ids, parse_ids
 from serve_app.api.fields.views import LogprobsTemperature, ModelFields
 from serve_app.api.http.endpoint import Document, Reply
+from serve_app.api.http.request_log import current_request
 from serve_app.api.pipeline.columns import as_json, check_binary_size
 from serve_app.api.pipeline.generation import check_reply_size
 from serve_app.api.pipeline.offload import off_loop_if_large
@@ -49,7 +50,7 @@ class SequenceFields(Fields):
     watch_ids: IdRows | None = None
 
 
-class LogprobsRequest(ModelFields, TemplateFields):
+class LogprobsRequest(ModelFields, ToolFields):
     sequences: list[SequenceFields] = Field(min_length=1, max_length=1 << 17, fail_fast=True)
     top_k: int = Field(0, ge=0)
     entropy: bool = False
@@ -63,9 +64,7 @@ class LogprobsRequest(ModelFields, TemplateFields):
     unsupported: ClassVar[dict[str, tuple[object, ...]]] = {
         "stream": (False,),
         "truncate_prompt_tokens": (),
-        "tools": ([],),
         **dict.fromkeys(("start", "watch_ids"), ()),  # they belong to a sequence
-        "reasoning_effort": ("none",),
     }
 
     @field_validator("temperature")
@@ -118,6 +117,8 @@ async def logprobs(body: LogprobsRequest, service: Service) -> Reply:
     size = sum(len(group) for group in body.groups if group is not None)
     groups = await off_loop_if_large(size, lambda: _groups(body.groups, model))
     encoded = await _encode(body, model, service)
+    messages = [message for own in body.sequences for message in own.messages or ()]
+    current_request().ignored += body.left_out(messages, model)
     sequences = [
         _checked(own, given, f"sequences[{place}]", model, service)
         for place, (own, given) in enumerate(zip(encoded, body.sequences, strict=True))

@@ -12,9 +12,13 @@ from serve_app.api.pipeline.generation import Generation, Piece
 from serve_app.api.pipeline.service import ServedModel
 
 
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
+
+
 def envelope(id_prefix: str, kind: str, model: ServedModel) -> Json:
     return {
-        "id": f"{id_prefix}-{secrets.token_hex(12)}",
+        "id": new_id(f"{id_prefix}-"),
         "object": kind,
         "created": int(time.time()),
         "model": model.name,
@@ -32,7 +36,10 @@ def usage(prompt_tokens: int, completion_tokens: int, cached_tokens: int) -> Jso
 
 
 def generation_usage(generation: Generation) -> Json:
-    return usage(generation.prompt_tokens, generation.completion_tokens, generation.cached_tokens)
+    own = usage(generation.prompt_tokens, generation.completion_tokens, generation.cached_tokens)
+    if generation.splitting is not None:
+        own["completion_tokens_details"] = {"reasoning_tokens": generation.reasoning_tokens}
+    return own
 
 
 def stream_chunks(

@@ -3,8 +3,9 @@
 from collections.abc import Callable
 
 from serve_app.api.fields.body import Body, check_limit
-from serve_app.api.fields.messages import Messages, TemplateFields
+from serve_app.api.fields.messages import Messages, ToolFields
 from serve_app.api.fields.prompts import TokenIds, check_ids
+from serve_app.api.http.request_log import current_request
 from serve_app.api.pipeline.entries import Json
 from serve_app.api.pipeline.generation import check_reply_size
 from serve_app.api.pipeline.lazy_json import LazyList, as_run, blocks
@@ -19,7 +20,7 @@ _VALUES_PER_PIECE = 5
 _BYTES_PER_CHARACTER = 4  # at most, in UTF-8
 
 
-class TokenizeRequest(Body, TemplateFields):
+class TokenizeRequest(Body, ToolFields):
     model: str | None = None
     prompt: str | None = None
     messages: Messages | None = None
@@ -31,14 +32,14 @@ class TokenizeRequest(Body, TemplateFields):
     add_special: bool = False
     with_pieces: bool = False
 
-    unsupported = {"parse_special": (True,), "tools": ([],), "chat_template": ()}  # noqa: RUF012
+    unsupported = {"parse_special": (True,), "chat_template": ()}  # noqa: RUF012
 
 
-class TemplateRequest(Body, TemplateFields):
+class TemplateRequest(Body, ToolFields):
     model: str | None = None
     messages: Messages
 
-    unsupported = {"tools": ([],), "chat_template": ()}  # noqa: RUF012
+    unsupported = {"chat_template": ()}  # noqa: RUF012
 
 
 class DetokenizeRequest(Body):
@@ -56,6 +57,9 @@ async def tokenize(body: TokenizeRequest, service: Service) -> Json:
     special = body.prompt is not None or body.add_special
     if body.messages is not None:
         source = body.conversation(body.messages)
+        current_request().ignored += body.left_out(body.messages, model)
+    elif body.tools:
+        raise RequestError("`tools` needs `messages`.", "tools")
     request = EncodeRequest(
         (source,),
         given[0],
@@ -136,6 +140,7 @@ async def apply_template(body: TemplateRequest, service: Service) -> Json:
         model_input=False,
     )
     model = await service.resolve(body.model)
+    current_request().ignored += body.left_out(body.messages, model)
     [prompt] = await model.workers.encode(request)
     return {"prompt": prompt.text}
 

@@ -1,16 +1,18 @@
 """Chat messages in requests."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from serve_app.api.fields.body import Fields
-from serve_app.api.pipeline.service import Service
+from serve_app.api.fields.tools import ToolCall, Tools
+from serve_app.api.pipeline.service import ServedModel, Service
 from workers.messages.errors import RequestError
-from workers.text.requests import Conversation, without_thinking
+from workers.text.requests import Conversation, with_thinking
 
-_MOST_MESSAGES = 65_536
+MOST_MESSAGES = 65_536
 
 
 def _join_parts(content: Any) -> Any:
@@ -33,13 +35,17 @@ class Message(Fields):
     reasoning_content: Any = None
     reasoning: Any = None
     name: str | None = None
-    tool_calls: Any = None
+    tool_calls: list[ToolCall] = Field(default_factory=list, max_length=4096, fail_fast=True)
+    tool_call_id: str | None = None
     function_call: Any = None
     audio: Any = None
 
-    without_effect = frozenset({"refusal", "annotations"})  # of a reply that is sent back
+    without_effect = frozenset({"refusal", "annotations", "parsed"})  # of a reply that is sent back
 
     def unknown_inside(self, data: dict[str, Any]) -> Iterator[str]:
+        yield from super().unknown_inside(data)
+        if self.tool_call_id is not None and self.role != "tool":
+            yield "tool_call_id"
         for name in ("reasoning_content", "reasoning"):
             if data.get(name) and data[name] != self._thought:
                 yield name
@@ -51,9 +57,11 @@ class Message(Fields):
         given = (self.reasoning_content, self.reasoning) if self.role == "assistant" else ()
         return next((text for text in given if text and isinstance(text, str)), None)
 
-    def turn(self) -> dict[str, str]:
+    def turn(self) -> dict[str, Any]:
         turn = {"role": self.role, "content": self.content}
-        others = {"name": self.name, "reasoning": self._thought}
+        others: dict[str, Any] = {"name": self.name, "reasoning": self._thought}
+        others["tool_calls"] = [call.turn() for call in self.tool_calls] or None
+        others["tool_call_id"] = self.tool_call_id if self.role == "tool" else None
         return turn | {key: value for key, value in others.items() if value is not None}
 
     @model_validator(mode="before")
@@ -61,7 +69,7 @@ class Message(Fields):
     def _a_reply_may_be_empty(cls, data: Any) -> Any:
         if (
             isinstance(data, dict)
-            and data.get("role") == "assistant"
+            and data.get("role") in ("assistant", "tool")
             and data.get("content") is None
         ):
             return data | {"content": ""}
@@ -69,19 +77,35 @@ class Message(Fields):
 
     @field_validator("role")
     @classmethod
-    def _no_results(cls, role: str) -> str:
-        if role in ("tool", "function"):
-            raise ValueError("the results of calls are not supported")
+    def _no_functions(cls, role: str) -> str:
+        if role == "function":
+            raise ValueError("is not supported; the result of a call has the role `tool`")
         return role
 
-    @field_validator("tool_calls", "function_call", "audio")
+    @field_validator("tool_calls", mode="before")
+    @classmethod
+    def _only_the_assistant_calls(cls, calls: Any, info: ValidationInfo) -> Any:
+        if calls and info.data.get("role") != "assistant":
+            raise ValueError("only the assistant's turns can have calls")
+        return calls or []
+
+    @field_validator("function_call", "audio")
     @classmethod
     def _unsupported(cls, value: Any) -> None:
         if value:
             raise ValueError("is not supported")
 
 
-Messages = Annotated[list[Message], Field(min_length=1, max_length=_MOST_MESSAGES, fail_fast=True)]
+Messages = Annotated[list[Message], Field(min_length=1, max_length=MOST_MESSAGES, fail_fast=True)]
+
+
+def _check_results(messages: list[Message]) -> None:
+    called: set[str | None] = set()
+    for place, message in enumerate(messages):
+        called.update([call.id for call in message.tool_calls])
+        if message.role == "tool" and message.tool_call_id not in called:
+            param = f"messages[{place}].tool_call_id"
+            raise RequestError(f"`{param}` must name the id of an earlier call.", param)
 
 
 class TemplateFields(Fields):
@@ -94,16 +118,10 @@ class TemplateFields(Fields):
     @field_validator("reasoning_effort")
     @classmethod
     def _only_none(cls, effort: str) -> str:
-        """The routes that give no probabilities only name another value as ignored."""
         name = "reasoning_effort"
         if effort != "none" and name in getattr(cls, "unsupported", ()):
             raise RequestError(f"`{name}` is not supported.", name, code="unsupported_parameter")
         return effort
-
-    def unknown_inside(self, data: dict[str, Any]) -> Iterator[str]:
-        yield from super().unknown_inside(data)
-        if self.reasoning_effort not in (None, "none"):
-            yield "reasoning_effort"
 
     def conversation(self, messages: list[Message]) -> Conversation:
         if self.add_generation_prompt and self.continue_final_message:
@@ -112,8 +130,9 @@ class TemplateFields(Fields):
                 "continue_final_message",
             )
         variables = self.chat_template_kwargs
-        if self.reasoning_effort == "none":
-            variables = without_thinking(variables)
+        if (effort := self.reasoning_effort) is not None:
+            variables = {"reasoning_effort": effort} | with_thinking(variables, effort != "none")
+        _check_results(messages)
         return Conversation(
             tuple(message.turn() for message in messages),
             self.add_generation_prompt is not False and not self.continue_final_message,
@@ -126,3 +145,19 @@ class TemplateFields(Fields):
         if self.special_tokens_as_text is None:
             return has_messages and service.settings.special_tokens_as_text
         return self.special_tokens_as_text
+
+
+class ToolFields(TemplateFields):
+    tools: Tools = Field(default_factory=list)
+
+    def conversation(self, messages: list[Message]) -> Conversation:
+        return replace(super().conversation(messages), tools=tuple(self.tools))
+
+    def left_out(self, messages: list[Message], model: ServedModel) -> list[str]:
+        """The fields of which this model's chat template knows nothing."""
+        has_calls = any(message.tool_calls for message in messages)
+        unseen = {
+            "tools": self.tools and not model.tokenizer.shows_tools,
+            "messages.tool_calls": has_calls and not model.tokenizer.shows_calls,
+        }
+        return [name for name, is_unseen in unseen.items() if is_unseen]

@@ -37,6 +37,8 @@ class EventStream:
 
     batches: AsyncGenerator[Iterable[Json], None]
     ends_with_done: bool = True
+    spell_failure: Callable[[RequestError], Json] | None = None  # by default as the route does
+    names_events: bool = False  # each gets an `event:` line with its `type`
 
 
 @dataclass(frozen=True)
@@ -102,13 +104,15 @@ class EndpointApp:
                     await cleanup.enter_async_context(self.backlog)
                     data, size = await self._read(request)
                     endpoint = endpoint.for_body(data)
-                    body = await _off_loop_for(size, self._validate, endpoint, data, headers)
+                    body = await _off_loop_for(size, self._validate, endpoint, data)
                     del data  # a large body's objects must not outlive its validation
                     # Serve would cancel the request itself, but a header turns that off.
                     watcher = asyncio.create_task(_expire_on_disconnect(request.receive, hang_up))
                     cleanup.callback(watcher.cancel)
                 reply = await endpoint.handler(body, self.service)
                 first = await anext(reply.batches) if isinstance(reply, EventStream) else []
+            if names := ", ".join(quote(name[:64], safe="") for name in current_request().ignored):
+                headers["x-ignored-fields"] = names[:_IGNORED_FIELDS_CHARS].strip()
             if isinstance(reply, Document):
                 writes = sliced(reply.data)
                 headers |= {
@@ -143,7 +147,7 @@ class EndpointApp:
         raw = await _read_body(request, settings.max_body_bytes)
         return await _off_loop_for(len(raw), parse_object, raw, settings.max_json_depth), len(raw)
 
-    def _validate(self, endpoint: Endpoint, data: Json, headers: dict[str, str]) -> Body:
+    def _validate(self, endpoint: Endpoint, data: Json) -> Body:
         assert endpoint.schema is not None
         unknown = endpoint.schema.unknown_fields(data)
         if unknown and self.service.settings.strict_openai:
@@ -151,8 +155,7 @@ class EndpointApp:
             raise RequestError(f"Unknown field `{name}`.", name, code="unknown_parameter")
         body = validate(endpoint.schema, data)
         ignored = dict.fromkeys(chain(unknown, body.unknown_inside(data)))
-        if names := ", ".join(quote(name[:64], safe="") for name in islice(ignored, 512)):
-            headers["x-ignored-fields"] = names[:_IGNORED_FIELDS_CHARS].strip()
+        current_request().ignored += islice(ignored, 512)
         return body
 
     async def _stream(
@@ -172,14 +175,15 @@ class EndpointApp:
         events: Iterable[Json] | None = first
         ending = b""
         while events is not None:
-            await _send_all(as_events(events), send)
+            await _send_all(as_events(events, stream.names_events), send)
             try:
                 async with asyncio.timeout_at(deadline):
                     events = await anext(stream.batches, None)
             except Exception as raised:
                 error = self._as_request_error(raised)
                 current_request().status = error.status
-                ending = b"".join(as_events([self.endpoint.spell_error(error)]))
+                event = (stream.spell_failure or self.endpoint.spell_error)(error)
+                ending = b"".join(as_events([event], stream.names_events))
                 break
         ending += b"data: [DONE]\n\n" if stream.ends_with_done else b""
         await send({"type": "http.response.body", "body": ending})

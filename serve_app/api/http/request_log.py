@@ -24,6 +24,7 @@ class RequestRecord:
     status: int = HUNG_UP  # a stream that ends in an error event takes that error's status
     began: float = field(default_factory=time.monotonic)
     is_admitted: bool = False  # its tokens have been counted in the backlog
+    ignored: list[str] = field(default_factory=list)  # fields, for `x-ignored-fields`
 
 
 _current: ContextVar[RequestRecord] = ContextVar("request")

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from itertools import chain
 
+from serve_app.api.pipeline.entries import Json
 from serve_app.api.pipeline.lazy_json import encode
 
 _WRITE_BYTES = 256 << 10
@@ -24,8 +25,11 @@ def sliced(data: bytes) -> Iterator[bytes]:
     return (data[start : start + _WRITE_BYTES] for start in range(0, len(data), _WRITE_BYTES))
 
 
-def as_events(events: Iterable[object]) -> Iterator[bytes]:
-    framed = (chain([b"data: "], encode(event), [b"\n\n"]) for event in events)
+def as_events(events: Iterable[Json], are_named: bool = False) -> Iterator[bytes]:
+    def opening(event: Json) -> bytes:
+        return b"event: %b\ndata: " % event["type"].encode() if are_named else b"data: "
+
+    framed = (chain([opening(event)], encode(event), [b"\n\n"]) for event in events)
     for text in gathered(chain.from_iterable(framed)):
         # Clients that split lines as Python's str.splitlines does would cut an event at these.
         for separator in "" if text.isascii() else "\x85\u2028\u2029":

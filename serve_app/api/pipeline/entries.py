@@ -37,10 +37,17 @@ class EntryWriter:
             yield keyed(ids, logprobs, self.spelling)
 
     def entries(
-        self, scores: Scores, text_offsets: Sequence[int], byte_offsets: Sequence[int]
+        self,
+        scores: Scores,
+        text_offsets: Sequence[int],
+        byte_offsets: Sequence[int],
+        labels: Sequence[Json] = (),
     ) -> Iterator[bytes]:
         for rows, block in score_blocks(scores):
-            yield as_run(self._entries(block, text_offsets[rows], byte_offsets[rows]))
+            entries = self._entries(block, text_offsets[rows], byte_offsets[rows])
+            for entry, label in zip(entries, labels[rows], strict=False):
+                entry |= label
+            yield as_run(entries)
 
     def _alternatives(self, scores: Scores) -> tuple[Column, Column]:
         """Each position's alternatives: the best tokens, or those that the request named."""

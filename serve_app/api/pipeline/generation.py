@@ -8,8 +8,10 @@ from serve_app.api.pipeline.offload import off_loop_if_large
 from serve_app.api.pipeline.service import ServedModel, Service
 from workers.messages.errors import RequestError, too_long
 from workers.messages.jobs import GenerationJob
+from workers.messages.replies import Splitting
 from workers.messages.reports import Column, Report, Scores, merge_reports
 from workers.text.decoding import Prompt
+from workers.text.splitting import SplitStream, SplitToken
 from workers.text.stopping import PlacedToken, TextStream, with_hidden_stops
 
 
@@ -34,8 +36,19 @@ class Piece:
 
 @dataclass
 class _Sample:
-    text: TextStream
-    held: Scores = field(default_factory=Scores.empty)
+    text: TextStream | SplitStream
+    held: list[Scores] = field(default_factory=list)
+
+    def release(self, count: int) -> Scores:
+        """A call is held until it closes, so its scores are joined only then."""
+        if not count:
+            return self.held[-1].rows(slice(0))
+        scores = Scores.join(self.held)
+        if count == len(scores):
+            self.held = []
+            return scores
+        self.held = [scores.rows(slice(count, None))]
+        return scores.rows(slice(count))
 
 
 class Generation:
@@ -44,7 +57,8 @@ class Generation:
         self.prompts = prompts
         self.model = model
         self.prompt_tokens = sum(map(len, job.prompts))
-        self.completion_tokens = 0
+        self.completion_tokens = self.reasoning_tokens = 0
+        self.splitting: Splitting | None = None  # with one, every placed token is a `SplitToken`
         self._computed = [0] * len(prompts)
         self._samples: dict[int, _Sample] = {}
 
@@ -68,17 +82,25 @@ class Generation:
         tokens = sum(len(report.generated or ()) for report in reports)
         return await off_loop_if_large(10 * tokens, lambda: list(map(self._piece, reports)))
 
+    def _text_stream(self, place: int) -> TextStream | SplitStream:
+        vocabulary, job = self.model.vocabulary, self.job
+        if self.splitting is None:
+            return TextStream(vocabulary, job.stops)
+        return SplitStream(vocabulary, job.stops, self.splitting, job.max_tokens[place])
+
     def _piece(self, report: Report) -> Piece:
         place, is_first = report.index // self.job.samples, report.index not in self._samples
         if is_first:
-            self._samples[report.index] = _Sample(TextStream(self.model.vocabulary, self.job.stops))
+            self._samples[report.index] = _Sample(self._text_stream(place))
         sample, generated = self._samples[report.index], report.generated or Scores.empty()
         finished = report.finish_reason is not None
-        placed = []
+        placed: list[PlacedToken] = []
         for count, token in enumerate(generated["ids"].tolist(), 1):
             placed += sample.text.push(token, last=finished and count == len(generated))
-        scores = Scores.join([sample.held, generated])
-        sample.held = scores.rows(slice(len(placed), None))
+        sample.held.append(generated)
+        if self.splitting is not None:
+            regions = [token.region for token in placed if isinstance(token, SplitToken)]
+            self.reasoning_tokens += regions.count("reasoning")
         self.completion_tokens += len(generated)
         self._computed[place] += report.computed
         if finished:
@@ -88,7 +110,7 @@ class Generation:
             self.prompts[place],
             is_first,
             report.scored,
-            scores.rows(slice(len(placed))),
+            sample.release(len(placed)),
             placed,
             report.finish_reason,
             sample.text.stopped_by,

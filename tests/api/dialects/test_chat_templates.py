@@ -226,9 +226,9 @@ def test_a_thought_is_shown_refused_or_named(served):
     assert api.refusal(CHAT, **begun)["param"] == "messages[1].reasoning_content"
     for turn in (QUESTION | {"reasoning": "a"}, said("assistant", "a", reasoning={"id": 1})):
         response = api.send("/tokenize", messages=[QUESTION, turn], reasoning_effort="low")
-        assert response.headers["x-ignored-fields"] == "messages.reasoning, reasoning_effort"
+        assert response.headers["x-ignored-fields"] == "messages.reasoning"
     assert (
-        api.refusal(CHAT, messages=[QUESTION], reasoning_effort="low")["param"]
+        api.refusal(CHAT, messages=[QUESTION], reasoning_effort="lots")["param"]
         == "reasoning_effort"
     )
 

@@ -23,8 +23,10 @@ from workers.engine.pools import Pools
 from workers.engine.runners.latent import latent_of
 from workers.engine.runners.packed import PackedRunner
 from workers.engine.scheduling.scheduler import Limits
+from workers.engine.startup.hardware import cpu
 from workers.engine.startup.kernel_checks import attend
 from workers.engine.startup.parts import with_parts
+from workers.engine.startup.selection import build_runner
 from workers.messages.jobs import Sampling, StopRules, Views
 
 triton = pytest.importorskip("triton")
@@ -155,7 +157,10 @@ class Unfetched:
 
 def launch_on_meta(name, backend, adapter=None):
     model = family_model(name).bfloat16()
-    runner = PackedRunner(model, WINDOW, fake_gpu().backend)
+    if adapter:  # start-up finds the layers that it can change
+        runner = build_runner(model, WINDOW, cpu(native=False))
+    else:
+        runner = PackedRunner(model, WINDOW, fake_gpu().backend)
     model.to("meta")
     for latent in filter(None, map(latent_of, model.modules())):
         latent._to_latent, latent._to_value = (

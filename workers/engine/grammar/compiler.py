@@ -5,12 +5,14 @@ import json
 import subprocess
 import sys
 from collections import OrderedDict
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, regex_to_lark
 
 from workers.engine.grammar import trial as grammar_trial
+from workers.engine.grammar.frames import frame_rules
 from workers.engine.grammar.schema import check_literals, close_objects, enforceable
 from workers.engine.grammar.tokens import grammar_tokenizer
 from workers.messages.errors import RequestError
@@ -90,12 +92,12 @@ class GrammarCompiler:
                 grammar.param,
             )
         try:
-            source = _to_llguidance(grammar)
+            source = _to_llguidance(grammar, lambda token: f"<[{'*' if token < 0 else token}]>")
+            # The trial's vocabulary is the bytes.
+            tried = source if grammar.frame is None else _to_llguidance(grammar, lambda _: '"?"')
         except ValueError as error:
             raise _invalid(grammar, str(error)) from error
-        trial = subprocess.run(
-            [sys.executable, "-P", grammar_trial.__file__], input=source.encode()
-        )
+        trial = subprocess.run([sys.executable, "-P", grammar_trial.__file__], input=tried.encode())
         if trial.returncode < 0:
             limit = grammar_trial.CPU_SECONDS
             raise _invalid(grammar, f"it is nested too deeply, or takes over {limit} s to compile.")
@@ -109,18 +111,32 @@ class GrammarCompiler:
         return matcher
 
 
-def _to_llguidance(grammar: Grammar) -> str:
+def _from_schema(source: str) -> str:
+    check_literals(source)
+    return LLMatcher.grammar_from_json_schema(
+        close_objects(enforceable(source)), defaults={"whitespace_pattern": _JSON_WHITESPACE}
+    )
+
+
+def _around(rules: str, schemas: dict[str, str]) -> str:
+    """Lark rules that refer to schemas by name."""
+    named = [
+        json.loads(_from_schema(own))["grammars"][0] | {"name": name}
+        for name, own in schemas.items()
+    ]
+    return json.dumps({"grammars": [{"lark_grammar": rules}, *named]})
+
+
+def _to_llguidance(grammar: Grammar, token: Callable[[int], str]) -> str:
+    if (frame := grammar.frame) is not None:
+        schemas = {} if frame.content_opening is None else {"content": grammar.source}
+        if frame.call_closing:
+            schemas |= {f"tool{place}": schema for place, (_, schema) in enumerate(frame.tools)}
+        return _around(frame_rules(frame, grammar.after_space, token), schemas)
     if grammar.kind == "json":
-        check_literals(grammar.source)
-        schema = LLMatcher.grammar_from_json_schema(
-            close_objects(enforceable(grammar.source)),
-            defaults={"whitespace_pattern": _JSON_WHITESPACE},
-        )
         if not grammar.after_space:
-            return schema
-        [body] = json.loads(schema)["grammars"]
-        spaced = [{"lark_grammar": 'start: " "? @body'}, body | {"name": "body"}]
-        return json.dumps({"grammars": spaced})
+            return _from_schema(grammar.source)
+        return _around('start: " "? @body', {"body": grammar.source})
     if grammar.kind == "regex":
         if not grammar.after_space:
             return LLMatcher.grammar_from_regex(grammar.source)

@@ -13,6 +13,7 @@ from workers.messages.errors import RequestError
 from workers.messages.jobs import GenerationJob, IdLists, Ids, Views
 from workers.messages.namespace import Namespace
 from workers.messages.reports import Column, Scores
+from workers.text.splitting import SplitStream
 from workers.text.stopping import TextStream
 
 
@@ -23,7 +24,7 @@ class Continuation:
     job: GenerationJob
     sample: int
     max_tokens: int
-    text: TextStream | None  # only where there are stop strings to look for
+    text: TextStream | SplitStream | None  # only where a stop string or a call would end it
     matcher: Any | None  # an llguidance matcher
     special_stops: tuple[int, ...] = ()  # the stop ids that are no text
     seed: int = field(init=False)
@@ -96,7 +97,7 @@ class Continuation:
         stopped = token in self.job.stops.token_ids
         if self.text is not None:
             self.text.push(token)
-            stopped |= self.text.stopped_by is not None
+            stopped |= self.text.is_stopped
         if self.matcher is not None and not stopped:
             if not self.matcher.consume_token(token):
                 raise self._grammar_failure()

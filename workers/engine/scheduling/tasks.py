@@ -11,9 +11,10 @@ import numpy as np
 
 from workers.engine.scheduling.forks import Forks
 from workers.engine.scheduling.sequence import Continuation, Sequence
-from workers.messages.jobs import GenerationJob, Ids, Views
+from workers.messages.jobs import GenerationJob, Ids, StopRules, Views
 from workers.messages.namespace import Namespace
 from workers.messages.reports import Report, Scores
+from workers.text.splitting import SplitStream
 from workers.text.stopping import TextStream
 from workers.text.vocabulary import Vocabulary
 
@@ -50,6 +51,14 @@ def tree_order(prompts: list[Ids]) -> list[int]:
     return sorted(range(len(prompts)), key=lambda index: prompts[index].tobytes())
 
 
+def _text_to_watch(
+    stops: StopRules, vocabulary: Vocabulary, max_tokens: int
+) -> TextStream | SplitStream | None:
+    if stops.splitting is not None:
+        return SplitStream(vocabulary, stops, stops.splitting, max_tokens)
+    return TextStream(vocabulary, stops) if stops.strings else None
+
+
 class GenerationTask(Task):
     def __init__(
         self, job: GenerationJob, namespace: Namespace, vocabulary: Vocabulary, matcher: Any | None
@@ -73,7 +82,7 @@ class GenerationTask(Task):
             for sample in range(job.samples):
                 continuation = None
                 if max_tokens:
-                    text = TextStream(vocabulary, job.stops) if job.stops.strings else None
+                    text = _text_to_watch(job.stops, vocabulary, max_tokens)
                     own_matcher = None if matcher is None else matcher.deep_copy()
                     continuation = Continuation(job, sample, max_tokens, text, own_matcher, ends)
                 yield Sequence(

@@ -1,0 +1,125 @@
+"""The request fields that offer tools, and the calls in earlier turns."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, PlainValidator
+
+from serve_app.api.fields.body import Fields, parse_object
+from workers.messages.errors import RequestError
+from workers.text.schema_gaps import schema_fault
+
+Tool = dict[str, Any]
+
+_MOST_TOOLS, _LONGEST_NAME, _DEEPEST_ARGUMENTS = 1024, 256, 64
+_NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
+
+Name = Annotated[str, Field(min_length=1, max_length=_LONGEST_NAME)]
+
+
+def check_tools(tools: Any) -> list[Tool]:
+    """They stay as they were sent, since the template prints them."""
+    if not isinstance(tools, list) or len(tools) > _MOST_TOOLS:
+        raise ValueError(f"must be a list of at most {_MOST_TOOLS} tools")
+    names: set[str] = set()
+    for place, tool in enumerate(tools):
+        if (fault := _fault(tool, names)) is not None:
+            param = f"tools[{place}]{fault[0]}"
+            raise RequestError(f"`{param}` {fault[1]}.", param)
+        names.add(name_of(tool))
+    return tools
+
+
+def _fault(tool: Any, taken: set[str]) -> tuple[str, str] | None:
+    if not isinstance(tool, dict):
+        return "", "must be an object"
+    if tool.get("type") != "function":
+        return ".type", 'must be "function"; no other kind of tool is supported'
+    if not isinstance(function := tool.get("function"), dict):
+        return ".function", "must be an object with a `name`"
+    if not isinstance(name := function.get("name"), str) or not 0 < len(name) <= _LONGEST_NAME:
+        return ".function.name", f"must be a text of 1 to {_LONGEST_NAME} characters"
+    if name in taken:
+        return ".function.name", f"is {name!r}, as in an earlier tool"
+    if not isinstance(function.get("description"), str | None):
+        return ".function.description", "must be text"
+    if (schema := function.get("parameters")) is None:
+        return None
+    if not isinstance(schema, dict) or schema.get("type", "object") != "object":
+        return ".function.parameters", "must be the JSON Schema of an object"
+    fault = schema_fault(schema)
+    return None if fault is None else (".function.parameters", f"is no JSON Schema: {fault}")
+
+
+Tools = Annotated[list[Tool], PlainValidator(check_tools, json_schema_input_type=list[Tool])]
+
+
+def name_of(tool: Tool) -> str:
+    return str(tool["function"]["name"])
+
+
+def parameters_of(tool: Tool) -> dict[str, Any]:
+    schema = tool["function"].get("parameters")
+    return _NO_PARAMETERS if schema is None else {"type": "object"} | schema
+
+
+class NamedFunction(Fields):
+    name: Name
+
+
+class NamedTool(Fields):
+    type: Literal["function"]
+    function: NamedFunction
+
+
+def parse_tool_choice(value: Any) -> str | NamedTool:
+    if isinstance(value, str) and value in ("auto", "none", "required"):
+        return value
+    try:
+        return NamedTool.model_validate(value)
+    except ValueError:
+        raise ValueError('must be "auto", "none", "required", or name one function') from None
+
+
+ToolChoice = Annotated[
+    str | NamedTool,
+    PlainValidator(
+        parse_tool_choice, json_schema_input_type=Literal["auto", "none", "required"] | NamedTool
+    ),
+]
+
+
+def _parse_arguments(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    try:
+        return parse_object(value.strip().encode() or b"{}", _DEEPEST_ARGUMENTS)
+    except RequestError:
+        raise ValueError("must be a JSON object") from None
+
+
+Arguments = Annotated[
+    dict[str, Any], BeforeValidator(_parse_arguments, json_schema_input_type=str | dict[str, Any])
+]
+
+
+class CalledFunction(NamedFunction):
+    arguments: Arguments = Field(default_factory=dict)
+
+    without_effect = frozenset({"parsed_arguments"})  # the openai client's, in a reply sent back
+
+
+class ToolCall(Fields):
+    id: str = Field(min_length=1, max_length=1024)
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+    without_effect = frozenset({"index"})
+
+    def turn(self) -> dict[str, Any]:
+        function = {"name": self.function.name, "arguments": self.function.arguments}
+        return {"id": self.id, "type": self.type, "function": function}
+
+
+def chosen_tools(tools: list[Tool], choice: str | NamedTool) -> Iterator[Tool]:
+    return (t for t in tools if isinstance(choice, str) or name_of(t) == choice.function.name)

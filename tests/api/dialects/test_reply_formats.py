@@ -1,0 +1,136 @@
+"""gpt-oss's channels, and response templates from the tokenizer and the setting."""
+
+import json
+import re
+
+import pytest
+
+from tests.api.dialects.test_tools import CALLED, OFFER, RESULT, answer, calls, eager_for
+from tests.support.local import local_server
+from tests.support.server import ROOT
+from tests.support.talkers import ASKED, CHANNELS, CHAT, TAGGED, save_talker, spell, tool
+from workers.messages.errors import StartupError
+from workers.messages.options import ModelOptions
+from workers.text.service import TextService
+
+THOUGHT = "<|channel|>analysis<|message|> Owl<|end|><|start|>assistant"
+FINAL = "<|channel|>final<|message|>"
+XML = TAGGED.replace("{{ c.function | tojson }}", "<function={{ c.function.name }}></function>")
+
+
+@pytest.fixture(scope="module")
+def channels(tmp_path_factory):
+    with local_server(save_talker(tmp_path_factory.mktemp("channels"), CHANNELS)) as api:
+        yield api
+
+
+@pytest.mark.parametrize(
+    ("reply", "content", "thought"),
+    [
+        (f"{THOUGHT}{FINAL}Yes<|return|>", "Yes", "Owl"),
+        ("<|channel|>final <|constrain|>json<|message|>{}<|return|>", "{}", None),
+        (f"{THOUGHT}<|channel|>fin", None, "Owl"),
+        ("Yes to=me<|return|>", "Yes to=me", None),
+        (
+            "<|channel|>commentary to=functions.f<|message|>{<|call|>",
+            "<|channel|>commentary to=functions.f<|message|>{",
+            None,
+        ),
+    ],
+)
+def test_channels_are_always_split(channels, reply, content, thought):
+    message = answer(channels, reply, tools=[])["choices"][0]["message"]
+    assert (message["content"], message.get("reasoning")) == (content, thought)
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        "<|channel|>commentary to=functions.tide <|constrain|>json",
+        " to=functions.tide<|channel|>commentary json",
+    ],
+)
+def test_a_call_in_a_channel_ends_the_turn_and_its_name_is_in_its_region(channels, header):
+    reply = f'{THOUGHT}{header}<|message|>{{"port":"Hull"}}<|call|>'
+    [choice] = answer(channels, reply, token_details=True)["choices"]
+    assert (calls(choice), choice["message"]["content"]) == ([("tide", '{"port":"Hull"}')], None)
+    assert (choice["finish_reason"], choice["stop_reason"]) == ("tool_calls", None)
+    own = [entry for entry in choice["logprobs"]["content"] if entry["region"] == "tool_call"]
+    assert "".join(entry["token"] for entry in own) == 'tide{"port":"Hull"}'
+
+
+def test_a_channel_s_token_that_is_spelled_out_is_text(channels):
+    ids = spell(channels, FINAL) + spell(channels, "a<|end|>b", min) + spell(channels, "<|return|>")
+    assert answer(channels, ids)["choices"][0]["message"]["content"] == "a<|end|>b"
+
+
+def test_a_grammar_writes_the_channels(channels):
+    fields = {"response_format": {"type": "json_object", "schema": {"const": {"a": 1}}}}
+    fields |= {"n": 24, "seed": 0, "max_tokens": 99, "temperature": 3}
+    bias = eager_for(channels, "<|end|>", "<|call|>")
+    choices = channels.post(CHAT, messages=ASKED, logit_bias=bias, **fields)["choices"]
+    messages = [choice["message"] for choice in choices if choice["finish_reason"] == "stop"]
+    assert {json.dumps(json.loads(message["content"])) for message in messages} == {'{"a": 1}'}
+    assert {"reasoning" in message for message in messages} == {True, False}
+    choices = channels.post(CHAT, logit_bias=bias, **OFFER, **fields)["choices"]
+    assert any("to=" in (choice["message"]["content"] or "") for choice in choices)
+    assert channels.refusal(CHAT, **OFFER, tool_choice="required")["param"] == "tool_choice"
+
+
+def test_a_call_that_the_template_would_drop_is_refused(channels):
+    twice = CALLED | {"tool_calls": CALLED["tool_calls"] * 2}
+    assert channels.post("/tokenize", messages=[*ASKED, CALLED | {"content": "So"}, RESULT])
+    error = channels.refusal("/tokenize", messages=[*ASKED, twice, RESULT])
+    assert error["param"] == "messages[1].tool_calls[1]"
+
+
+def documented():
+    [text] = re.findall(r"```json\n(.*?)```", (ROOT / "docs/tools.md").read_text(), re.DOTALL)
+    return text
+
+
+def test_an_unknown_format_points_to_the_setting(tmp_path):
+    with local_server(save_talker(tmp_path, XML)) as api:
+        assert "--response-template" in api.refusal(CHAT, **OFFER)["message"]
+        assert api.post(CHAT, **OFFER, tool_choice="none", max_tokens=1)
+
+
+@pytest.mark.parametrize("source", ["tokenizer", "file"])
+def test_the_manual_s_template_reads_calls_in_xml(tmp_path, source):
+    own = {"response_template": json.loads(documented())} if source == "tokenizer" else {}
+    (path := tmp_path / "format").write_text(documented().replace("\n", "\r\n"), "utf-8-sig")
+    settings = {} if own else {"response_template": str(path)}
+    reply = "<think>a</think><tool_call>\n<function=f>\n<parameter=n>\n3\n</parameter>\n"
+    reply += "</function>\n</tool_call></s>"
+    with local_server(save_talker(tmp_path, XML, **own), None, settings, strict_openai=True) as api:
+        [choice] = answer(api, reply, tools=[tool("f", n={"type": "integer"})])["choices"]
+        assert calls(choice) == [("f", '{"n": 3}')]
+        assert "reasoning" not in choice["message"]
+        content = answer(api, "<think>a</think>b</s>", tools=[])["choices"][0]["message"]["content"]
+        assert content == ("<think>a</think>b" if own else "b")
+
+
+@pytest.mark.parametrize(
+    ("setting", "words"),
+    [
+        ("nowhere.json", "neither a file"),
+        ("{", "not usable"),
+        ('{"fields": {"content": {}}}', "start_anchor"),
+        ('{"start_anchor": "a", "fields": {"notes": {"open": "b"}}}', "'notes' is none of"),
+        ('{"start_anchor": "a", "fields": {"thinking": {}}}', "no `open`"),
+        ('{"start_anchor": "a", "fields": {"thinking": {"open_pattern": "("}}}', "regex"),
+        ('{"start_anchor": "a", "fields": {"thinking": 3}}', "not usable"),
+    ],
+)
+def test_a_bad_setting_fails_the_start(tiny_folder, setting, words):
+    with pytest.raises(StartupError, match=words):
+        TextService(ModelOptions(model=tiny_folder, response_template=setting))
+
+
+def test_a_tokenizer_s_bad_template_is_passed_over_and_its_one_for_tools_is_used(tmp_path):
+    named = {"default": "{{ messages }}", "tool_use": TAGGED}
+    folder = save_talker(tmp_path, named, response_template={"fields": 3})
+    info = TextService(ModelOptions(model=folder, response_template="auto")).info
+    assert info.shows_tools
+    assert info.reply_format.is_always_used
+    assert info.reply_format.call_closing == ("</tool_call>",)

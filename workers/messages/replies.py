@@ -1,0 +1,46 @@
+"""How a model marks the reasoning and the calls in its replies."""
+
+from dataclasses import dataclass
+
+Mark = tuple[str | int, ...]  # a delimiter for a grammar: text, and the ids of special tokens
+
+NO_DELIMITERS = '{"start_anchor_pattern": "^", "fields": {"content": {}}}'
+
+
+@dataclass(frozen=True)
+class ReplyFormat:
+    template: str = NO_DELIMITERS  # a response template of transformers, as JSON
+    is_always_used: bool = False
+    has_calls: bool = False
+    end_ids: frozenset[int] = frozenset()  # tokens of its own that end a turn
+    # Its delimiters as far as they are fixed, which is what a grammar can write.
+    thought: tuple[Mark, Mark] | None = None
+    content_opening: Mark = ()
+    call_opening: Mark = ()
+    call_closing: Mark = ()  # only where a call is JSON between the two
+
+
+@dataclass(frozen=True)
+class Splitting:
+    """How one request's replies are split."""
+
+    template: str
+    begun: str = ""  # what the prompt holds of the reply's turn
+    tools: str = "[]"  # JSON
+    takes_calls: bool = True
+    ends_with_a_call: bool = False
+    # A grammar of the user's own can write a special token only as text.
+    spelled_tokens_count: bool = False
+    content_is_last: bool = False  # once it has begun, nothing in it is a delimiter
+
+
+@dataclass(frozen=True)
+class Frame:
+    """A grammar's reply: perhaps a thought, and then content or calls."""
+
+    thought: tuple[Mark, Mark] | None  # with an empty opening, the prompt has opened it
+    content_opening: Mark | None  # None if the reply must be calls
+    call_opening: Mark = ()  # empty if it cannot be
+    call_closing: Mark = ()  # without one, all after the opening is free
+    tools: tuple[tuple[str, str], ...] = ()  # each one's name, and the schema of its arguments
+    has_one_call: bool = False
