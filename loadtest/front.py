@@ -58,10 +58,12 @@ class Loads:
         bodies = [wire.columns_request(None, batch, 1, 64) for batch in batches]
         return Load("/v1/logprobs", bodies, 8, 8000 * len(bodies))
 
-    def chat(self, streams: int) -> Load:
+    def chat(self, streams: int, **fields: object) -> Load:
         length, asked = self._scaled(512), range(max(streams, 4))
         bodies = [wire.chat_request("", text.sentences(self._random, 2), length, 20) for _ in asked]
-        bodies = [body | {"model": None, "temperature": 0.7, "top_p": 0.9} for body in bodies]
+        bodies = [
+            body | {"model": None, "temperature": 0.7, "top_p": 0.9} | fields for body in bodies
+        ]
         return Load("/v1/chat/completions", bodies, streams, length * len(bodies))
 
     def stalled_streams(self) -> Load:
@@ -105,6 +107,7 @@ LOADS: dict[str, Callable[[Loads], Load]] = {
     "teacher": Loads.teacher,
     "teacher-binary": Loads.teacher_binary,
     "chat-256": lambda loads: loads.chat(256),
+    "chat-256-split": lambda loads: loads.chat(256, reasoning_effort="low"),
     "chat-1": lambda loads: loads.chat(1),
     "stalled-streams": Loads.stalled_streams,
     "large-echo": Loads.large_echo,

@@ -12,6 +12,7 @@ from loadtest import text
 FLAGS = ("--threads=1", "--cache-slots=400000", "--step-tokens=8192")
 VOCABULARY = 512
 _TEMPLATE = (
+    "{# Its replies are searched for <think> and <tool_call>. #}"
     "{% for message in messages %}{{ message.role }}: {{ message.content }}<end>{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"
 )

@@ -12,6 +12,7 @@ import pytest
 from tests.support.http import assert_same
 from tests.support.local import local_server
 from tests.support.server import ROOT
+from tests.support.talkers import save_talker
 from workers.messages.options import DEFAULT_MODEL
 
 NAMES = ["api", "choices", "compatibility", "score", "teaching"]
@@ -30,41 +31,42 @@ def examples(page):
     ]
 
 
+def run_against(server, folder, language, code):
+    code = re.sub(r"(http://)?(127\.0\.0\.1|localhost):8000", server.url, code)
+    code = code.replace("logprobe score", f"{sys.executable} -m serve_app score --url {server.url}")
+    command = ["sh", "-ec"] if language == "sh" else [sys.executable, "-c"]
+    environment = os.environ | {"HF_HUB_OFFLINE": "0"}  # or its client refuses loopback too
+    result = subprocess.run(
+        [*command, code], cwd=folder, env=environment, capture_output=True, text=True, timeout=300
+    )
+    assert result.returncode == 0, code + result.stderr
+    assert result.stdout, code
+    assert not re.search('"error":(?!null)', result.stdout), result.stdout
+    return result.stdout
+
+
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     if not shutil.which("curl"):
         pytest.skip("curl is not installed")
-    environment = os.environ | {"HF_HUB_OFFLINE": "0"}  # or its client refuses loopback too
     with local_server(DEFAULT_MODEL) as server:
-
-        def run(language, code):
-            code = re.sub(r"(http://)?(127\.0\.0\.1|localhost):8000", server.url, code)
-            code = code.replace(
-                "logprobe score", f"{sys.executable} -m serve_app score --url {server.url}"
-            )
-            command = ["sh", "-ec"] if language == "sh" else [sys.executable, "-c"]
-            folder = tmp_path_factory.mktemp("example")
-            result = subprocess.run(
-                [*command, code],
-                cwd=folder,
-                env=environment,
-                capture_output=True,
-                text=True,
-                timeout=300,
-            )
-            assert result.returncode == 0, code + result.stderr
-            return result.stdout
-
-        yield run
+        yield lambda *example: run_against(server, tmp_path_factory.mktemp("example"), *example)
 
 
 @pytest.mark.parametrize("page", PAGES)
 def test_the_examples_run(run, page):
     assert examples(page)
     for language, code in examples(page):
-        output = run(language, code)
-        assert output, code
-        assert '"error"' not in output, output
+        run(language, code)
+
+
+def test_the_examples_of_tools_run_on_a_model_that_knows_them(tmp_path):
+    with local_server(save_talker(tmp_path)) as server:
+        call, response = (run_against(server, tmp_path, *own) for own in examples("docs/tools.md"))
+    keys, _, probabilities = zip(*map(str.split, call.splitlines()), strict=True)
+    assert keys == ("name", "port", "day")
+    assert all(0 < float(own) < 1 for own in probabilities)
+    assert json.loads(response)["output"][0]["content"][0]["logprobs"]
 
 
 def test_the_readmes_reply_is_real(run):

@@ -10,6 +10,7 @@ from tests.support.adapters import save_adapter
 from tests.support.http import Api
 from tests.support.models import GPT2, SMOL, tiny_model
 from tests.support.server import running, write_config
+from tests.support.talkers import save_talker
 
 
 @pytest.fixture(scope="package")
@@ -24,11 +25,13 @@ def server(tiny_folder, adapter, tmp_path_factory):
     common = {"device": "cpu", "cache_slots": 4096}
     two_ranks = {"tensor_parallel_size": 2, "step_tokens": 16}
     two_ranks["lora_modules"] = [f"split-tuned={adapter[0]}"]
+    talker = save_talker(tmp_path_factory.mktemp("talker"))
     models = [
         common | {"model": GPT2},
         common | {"model": SMOL, "max_model_len": 2048},
         common | {"model": tiny_folder, "served_model_name": "tiny"},
         common | {"model": tiny_folder, "served_model_name": "split"} | two_ranks,
+        common | {"model": talker, "served_model_name": "talker"},
     ]
     path = tmp_path_factory.mktemp("server") / "config.yaml"
     config = write_config(path, models=models, temper_prompt_logprobs=True)

@@ -55,7 +55,7 @@ def test_trials_fall_on_both_sides_of_each_limit(tiny_folder, capsys):
 
 def test_the_front_s_loads_run_on_the_instant_model(tmp_path, capsys):
     instant_model.main([str(tmp_path)])
-    names = [name for name in front.LOADS if name != "chat-256"]
+    names = [name for name in front.LOADS if not name.startswith("chat-256")]
     with local_server(str(tmp_path)) as api:
         front.main([f"--url={api.url}", f"--pid={os.getpid()}", "--scale=0.01", "--only", *names])
     assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == names
