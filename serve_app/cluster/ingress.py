@@ -27,8 +27,6 @@ from workers.text.requests import TokenizerInfo
 
 logger = logging.getLogger(__name__)
 
-_ADAPTERS = "adapters"
-
 
 class Ingress:
     async def __init__(  # type: ignore[misc]  # Serve awaits constructors
@@ -57,7 +55,7 @@ class Ingress:
             *(gateway.connect(self._announcer(name)) for name, gateway in self._gateways.items())
         )
         models = {
-            own.name: await self._served(own, *pair, workers[own.name][2], context.app_name)
+            own.name: await self._served(own, *pair, context.app_name)
             for own, pair in zip(settings.models, facts, strict=True)
         }
         self._service = Service(settings, models)
@@ -93,7 +91,7 @@ class Ingress:
         return self._service.models[model].shelf.in_use
 
     async def _served(
-        self, own: ModelSettings, text: TokenizerInfo, engine: EngineInfo, pins: Pins, app: str
+        self, own: ModelSettings, text: TokenizerInfo, engine: EngineInfo, app: str
     ) -> ServedModel:
         gateway, peers = self._gateways[own.name], self._peers
         # Adapters stay through an update, unless it changes their base or those that it names.
@@ -101,10 +99,7 @@ class Ingress:
         elsewhere = None if peers is None else partial(survey, peers, "adapters_in_use", own.name)
         shelf = Shelf(private_ray.ClusterStore(), scope, elsewhere)
         model = ServedModel(own.name, text, engine, gateway, shelf=shelf)
-        # Once: a later ingress must not read changed files, or bring an unloaded adapter back.
-        if own.lora_modules and pins.get(_ADAPTERS) is None:
-            await load_configured(model, own.adapter_folders)
-            pins.setdefault(_ADAPTERS, "loaded")
+        await load_configured(model, own.adapter_folders)
         return model
 
     def _announcer(self, model: str) -> Announcer | None:

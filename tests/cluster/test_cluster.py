@@ -11,8 +11,10 @@ import pytest
 
 from tests.cluster.driver import driven_cluster
 from tests.cluster.load import SCORING, Stream, check_scores, random_ids, scoring_load
+from tests.support.adapters import save_adapter
 from tests.support.http import Api, free_port
 from tests.support.local import local_server
+from tests.support.models import tiny_model
 from tests.support.server import wait_until
 from tests.support.serving import Scrape, open_request
 
@@ -32,7 +34,11 @@ def settings(folder):
     elastic = {"served_model_name": "elastic", "min_replicas": 0, "max_replicas": 2}
     elastic |= {"gpu_share": 0.5, "max_model_len": 255, "target_backlog_tokens": 4000}
     elastic |= {"upscale_delay": 0, "downscale_delay": 4}
-    return {"models": [common | pair, common | elastic], "log_requests": "errors"}
+    for seed, name in enumerate("ab"):
+        save_adapter(tiny_model(), folder.parent / name, seed)
+    pair["lora_modules"] = [f"tuned={folder.parent / 'a'}"]
+    own = {"log_requests": "errors", "lora_root": str(folder.parent)}
+    return {"models": [common | pair, common | elastic]} | own
 
 
 @pytest.fixture(scope="module")
@@ -249,6 +255,12 @@ def test_an_update_restarts_only_what_it_concerns(cluster, pair, settings, tiny_
     def running():
         return {name: set(cluster.replicas(name)) for name in ("ingress", "tokenizer-0", PAIR)}
 
+    def tuned():
+        return pair.post("/v1/logprobs", model="tuned", sequences=[{"ids": [1, 300]}])["logprobs"]
+
+    configured, replacing = tuned(), {"lora_name": "tuned", "lora_path": "b", "load_inplace": True}
+    pair.send("/v1/load_lora_adapter", **replacing).raise_for_status()
+    replaced = tuned()
     before, [first, _] = running(), settings["models"]
     changed = first | {"max_replicas": 3, "step_timeout": 30, "target_requests": 99}
     with scoring_load(pair, tiny_folder):
@@ -256,6 +268,9 @@ def test_an_update_restarts_only_what_it_concerns(cluster, pair, settings, tiny_
         wait_until(lambda: not running()["ingress"] & before["ingress"], what="the new ingress")
     assert [name for name, now in running().items() if now != before[name]] == ["ingress"]
     assert pair.refusal(ROUTE, prompt=[5], n=4)["param"] == "n"
+    assert tuned() == pytest.approx(replaced, abs=2e-4)
+    assert tuned() != pytest.approx(configured, abs=0.01)
+    pair.send("/v1/unload_lora_adapter", lora_name="tuned").raise_for_status()
 
 
 def test_an_update_drains_streams_and_fails_no_request(cluster, pair, settings, tiny_folder):

@@ -1,5 +1,8 @@
 """The two failures that users are meant to read."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 ENGINE_STOPPED = "engine_stopped"  # while it had the job, which may be why
 ENGINE_UNAVAILABLE = "engine_unavailable"  # before the job came
 
@@ -30,6 +33,18 @@ class StartupError(Exception):
 
     def __init__(self, message: str) -> None:
         super().__init__(" ".join(message.split()))
+
+
+@contextmanager
+def naming_item(param: str, place: int | None) -> Iterator[None]:
+    """A refusal then says which of several prompts it is about. A lone one has no place."""
+    try:
+        yield
+    except RequestError as error:
+        if place is None:
+            raise
+        message = f"{error.message} This is about `{param}[{place}]`."
+        raise RequestError(message, error.param, error.status, error.code) from None
 
 
 def too_long(tokens: int | str, window: int, param: str, more: str = "") -> RequestError:

@@ -25,6 +25,7 @@ class Views:
     watched: tuple[int, ...] = ()  # reported with their ranks
     named: tuple[int, ...] = ()  # reported without
     listed: int = 0  # the most ids that the job lists for a position
+    ranks_listed: bool = True  # whether `ranks` concerns those too
     temperature: float = 1.0  # all raw values are of softmax(logits / temperature)
     variance: bool = False
     groups: tuple[bytes, ...] = ()  # distinct ids as int32, since bytes remember their hash

@@ -65,6 +65,7 @@ class EncodeRequest:
     truncation: Truncation | None = None
     as_text: bool = False  # whether control tokens that the user's text spells are plain text
     window: int | None = None  # the engine's, which may be shorter than the model's own
+    places: tuple[int, ...] = ()  # of the sources in the request, if it has several
 
     @property
     def size(self) -> int:

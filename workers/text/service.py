@@ -1,12 +1,13 @@
 """Everything that needs the tokenizer itself, as one call per request."""
 
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cache, cached_property
 
 import numpy as np
 
 from workers.checkpoint import open_checkpoint
-from workers.messages.errors import RequestError, too_long
+from workers.messages.errors import RequestError, naming_item, too_long
 from workers.messages.options import ModelOptions
 from workers.text.chat_template import ChatTemplate
 from workers.text.conversations import Renderer
@@ -76,16 +77,19 @@ class TextService:
     def encode(self, request: EncodeRequest) -> list[Prompt]:
         reader = self._reader(request, request.as_text, any(map(_uses_tools, request.sources)))
         texts = list(map(reader.text, request.sources))
-        for text in texts:
-            reader.check_size(text, request.param, request.model_input and not request.truncation)
+        must_fit = request.model_input and not request.truncation
+        for at, text in enumerate(texts):
+            with _naming(request, at):
+                reader.check_size(text, request.param, must_fit)
         prompts = []
         encoded = reader.encoder.encode(
             texts, special_tokens=request.special_tokens, offsets=request.offsets
         )
-        for source, whole in zip(request.sources, encoded, strict=True):
-            reader.check_known(whole.ids, request.param)
-            prompt = replace(whole, text=reader.encoder.restore(whole.text))
-            prompt = _fit(prompt, request, reader) if request.model_input else prompt
+        for at, (source, whole) in enumerate(zip(request.sources, encoded, strict=True)):
+            with _naming(request, at):
+                reader.check_known(whole.ids, request.param)
+                prompt = replace(whole, text=reader.encoder.restore(whole.text))
+                prompt = _fit(prompt, request, reader) if request.model_input else prompt
             cut = request.truncation if len(prompt.ids) < len(whole.ids) else None
             if isinstance(source, Conversation) and source.is_split and (not cut or cut.keeps_end):
                 prompt = replace(prompt, begun=reader.begun(source))
@@ -172,6 +176,10 @@ class TextService:
         )
         pieces = self._encoder.vocabulary.pieces
         return b"".join(pieces[t] for t in whole.ids[-2:] if t < len(pieces)).endswith(b" a")
+
+
+def _naming(request: EncodeRequest, at: int) -> AbstractContextManager[None]:
+    return naming_item(request.param, request.places[at] if request.places else None)
 
 
 def _uses_tools(source: object) -> bool:

@@ -6,8 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 import orjson
-import safetensors.numpy
-from pydantic import Field, PlainValidator, StrictInt, field_validator
+from pydantic import BeforeValidator, Field, PlainValidator, StrictInt, field_validator
 
 from serve_app.api.dialects.replies import usage
 from serve_app.api.fields.body import Fields, check_limit
@@ -17,7 +16,7 @@ from serve_app.api.fields.prompts import TextOrIds, TokenIds, check_ids, parse_i
 from serve_app.api.fields.views import LogprobsTemperature, ModelFields
 from serve_app.api.http.endpoint import Document, Reply
 from serve_app.api.http.request_log import current_request
-from serve_app.api.pipeline.columns import as_json, check_binary_size
+from serve_app.api.pipeline.columns import as_json, as_safetensors, check_binary_size
 from serve_app.api.pipeline.generation import check_reply_size
 from serve_app.api.pipeline.offload import off_loop_if_large
 from serve_app.api.pipeline.service import ServedModel, Service
@@ -41,13 +40,21 @@ Group = Annotated[
 ]
 
 
+def _none_as_text(ids: Any) -> Any:
+    return "" if ids == [] else ids
+
+
 class SequenceFields(Fields):
     ids: TokenIds | None = None
     prompt: TextOrIds | None = None
-    continuation: TextOrIds | None = None
+    continuation: Annotated[TextOrIds, BeforeValidator(_none_as_text)] | None = None
     messages: Messages | None = None
     start: StrictInt | None = None
     watch_ids: IdRows | None = None
+
+    @property
+    def is_an_empty_rollout(self) -> bool:
+        return self.continuation is not None and not len(self.continuation)
 
 
 class LogprobsRequest(ModelFields, ToolFields):
@@ -140,11 +147,9 @@ async def logprobs(body: LogprobsRequest, service: Service) -> Reply:
     if body.format == "json":
         head = {"model": model.name, "system_fingerprint": model.fingerprint, "usage": counted}
         return head | {name: as_json(column) for name, column in columns.items()}
-    reports.clear()  # or the values would be held three times
     facts = {"model": model.name, "system_fingerprint": model.fingerprint}
     facts["usage"] = orjson.dumps(counted).decode()
-    data = await off_loop_if_large(values // 10, lambda: safetensors.numpy.save(columns, facts))
-    return Document(data, "application/octet-stream")
+    return Document(as_safetensors(columns, facts), "application/octet-stream")
 
 
 def _groups(groups: list[Ids | None], model: ServedModel) -> tuple[bytes, ...]:
@@ -193,7 +198,9 @@ def _form(
         return _Sequence(given.ids, 1)
     if given.messages is None:
         assert given.prompt is not None
-        ending = () if given.continuation is None else (given.continuation,)
+        ending = (
+            () if given.continuation is None or given.is_an_empty_rollout else (given.continuation,)
+        )
         return QuestionText(given.prompt, ending, name=name)
     if len(given.messages) < 2 or given.messages[-1].role != "assistant":
         param = f"{name}.messages"
@@ -212,6 +219,8 @@ def _checked(
                 f"{name}.start",
             )
         sequence = replace(sequence, start=given.start)
+    elif given.is_an_empty_rollout:
+        sequence = replace(sequence, start=len(sequence.ids))
     if given.watch_ids is not None:
         given.watch_ids.check(sequence.rows, f"{name}.watch_ids", model, service)
     return replace(sequence, watched=given.watch_ids)

@@ -50,14 +50,18 @@ async def unload(body: UnloadRequest, service: Service) -> Document:
 
 
 async def load_configured(base: ServedModel, paths: dict[str, str]) -> None:
-    """Those of `lora_modules`, before the server answers."""
+    """Those of `lora_modules`, before the server answers. Only once for a shelf: a later ingress
+    must not read changed files, or undo a load or an unload."""
+    if not paths or await base.shelf.is_stocked():
+        return
     for name, path in paths.items():
         try:
             files = await asyncio.to_thread(read_adapter, path)
             await base.shelf.put(name, files, True, base.workers.prepare)
         except RequestError as error:
             raise StartupError(f"lora_modules: {name}={path}: {error}") from error
+    await base.shelf.mark_stocked()
 
 
 def _line(text: str) -> Document:
-    return Document(f"{text}\n".encode(), "text/plain; charset=utf-8")
+    return Document([memoryview(f"{text}\n".encode())], "text/plain; charset=utf-8")

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from pydantic import BeforeValidator, Field, PlainValidator
 
 from serve_app.api.fields.body import check_limit
+from serve_app.api.fields.prompts import KeptTokens
 from serve_app.api.fields.views import ModelFields
 from serve_app.api.pipeline.choice_scoring import score_questions
 from serve_app.api.pipeline.entries import Json
@@ -45,7 +46,7 @@ class PairFields(ModelFields):
     use_activation: bool = True
     max_tokens_per_doc: int = Field(0, ge=0)
     max_tokens_per_query: int = Field(0, ge=0)
-    truncate_prompt_tokens: int | None = Field(None, ge=-1)
+    truncate_prompt_tokens: KeptTokens | None = None
 
     without_effect = ModelFields.without_effect | {"priority", "request_id"}
     unsupported: ClassVar[dict[str, tuple[object, ...]]] = {
@@ -122,12 +123,8 @@ async def _log_odds(
     service: Service,
 ) -> tuple[NDArray[np.float64], Json]:
     check_limit(len(documents), service.settings.max_prompts, param, "documents")
-    if (most := body.truncate_prompt_tokens) == 0:
-        raise RequestError(
-            "`truncate_prompt_tokens` must be -1 or at least 1.", "truncate_prompt_tokens"
-        )
     limits = body.max_tokens_per_query or None, body.max_tokens_per_doc or None
-    most = model.window if most == -1 else most
+    most = model.window if body.truncate_prompt_tokens == -1 else body.truncate_prompt_tokens
     questions = tuple(
         QuestionText(
             Pair(queries[at % len(queries)], document, body.instruction, *limits, most),
@@ -137,7 +134,11 @@ async def _log_odds(
         for at, document in enumerate(documents)
     )
     request = JoinRequest(questions, service.settings.max_text_chars, as_text=True)
-    scored = await score_questions(request, ChoicesJob((), salt=body.salt), model, service)
+    try:
+        scored = await score_questions(request, ChoicesJob((), salt=body.salt), model, service)
+    except RequestError as error:  # a document has no fields
+        item = error.param and error.param.partition(".")[0]
+        raise RequestError(error.message, item, error.status, error.code) from None
     no, yes = np.array([question.logprobs for question in scored]).T
     tokens = sum(question.tokens - len(question.choices) for question in scored)
     return yes - no, {"prompt_tokens": tokens, "total_tokens": tokens}

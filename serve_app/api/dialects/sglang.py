@@ -26,7 +26,7 @@ from serve_app.api.pipeline.entries import Json, json_floats
 from serve_app.api.pipeline.generation import Generation, Piece, plan_generation
 from serve_app.api.pipeline.lazy_json import LazyList, as_run, blocks
 from serve_app.api.pipeline.service import ServedModel, Service
-from workers.messages.errors import RequestError
+from workers.messages.errors import RequestError, naming_item
 from workers.messages.jobs import GenerationJob, Ids, Views
 from workers.messages.reports import Column, Scores
 from workers.text.decoding import Prompt
@@ -118,7 +118,7 @@ def is_sglangs(data: Json) -> bool:
 
 async def generate(body: SglangRequest, service: Service) -> Reply:
     """Score and continue prompts, as SGLang does."""
-    model = await service.resolve(body.lora_path or body.model)
+    model = await _model(body, service)
     if body.input_ids is not None and body.text is not None:
         raise RequestError("Give `input_ids` or `text`, but not both.", "text")
     template = _template(body, model, service)
@@ -128,6 +128,17 @@ async def generate(body: SglangRequest, service: Service) -> Reply:
     writer = _Writer(body, generation)
     replies = map(writer.reply, await generation.collect())
     return LazyList(replies) if body._is_batch else next(replies)
+
+
+async def _model(body: SglangRequest, service: Service) -> ServedModel:
+    if not body.lora_path:
+        return await service.resolve(body.model)
+    if (adapted := await service.find_adapter(body.lora_path)) is None:
+        message = f"No adapter is named {body.lora_path[:200]!r}."
+        raise RequestError(message, "lora_path", 404, "model_not_found")
+    if body.model not in (None, adapted.name) and service.model(body.model) is not adapted.base:
+        raise RequestError(f"{adapted.name!r} is an adapter of another model.", "lora_path")
+    return adapted
 
 
 async def model_info(parameters: dict[str, str], service: Service) -> Json:
@@ -181,7 +192,9 @@ def _plan(
             _ROWS,
         )
     if (views := job.prompt_views) is not None:
-        check_limit(body.logprob_start_len, min(lengths), "logprob_start_len")
+        for place, length in enumerate(lengths):
+            with naming_item(body.param, place if body._is_batch else None):
+                check_limit(body.logprob_start_len, length, "logprob_start_len")
         job = replace(job, starts=tuple(min(start, length) for length in lengths))
         rows = sum(lengths) - sum(job.starts)
         in_binary = views.top_k * body.return_flat_raw_top_logprobs_b64

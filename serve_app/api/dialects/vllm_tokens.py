@@ -104,7 +104,10 @@ async def generate(body: TokensRequest, service: Service) -> Json:
 
 async def _template(fields: TokenSampling, model: ServedModel, service: Service) -> GenerationJob:
     check_limit(fields.logprobs or 0, service.settings.max_top_logprobs, "sampling_params.logprobs")
-    job = await fields.job_template(fields.logprobs or 0, fields.n, False, model, service)
+    try:
+        job = await fields.job_template(fields.logprobs or 0, fields.n, False, model, service)
+    except RequestError as error:
+        raise error.within("sampling_params") from None
     ranks = fields.logprobs is not None or bool(job.views.named)
     return replace(job, views=replace(job.views, ranks=ranks, named=(), watched=job.views.named))
 
@@ -125,7 +128,7 @@ def _list_ids(generation: Generation, rows: Rows, fields: TokenSampling, service
     views = job.prompt_views or Views(temperature=fields.prompt_temperature(service))
     generation.job = replace(
         job,
-        prompt_views=replace(views, listed=max(1, real.widest)),
+        prompt_views=replace(views, listed=max(1, real.widest), ranks_listed=False),
         starts=(start if job.prompt_views is None else 1,),
         lists=(real.from_position(start),),
     )

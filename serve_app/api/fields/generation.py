@@ -9,7 +9,7 @@ from pydantic import Field
 from serve_app.api.fields.body import Fields, check_limit
 from serve_app.api.fields.grammar import ResponseFormat, StructuredOutputs, read_grammar
 from serve_app.api.fields.named_ids import NamedIds, listed_ids, listing_views
-from serve_app.api.fields.prompts import check_ids
+from serve_app.api.fields.prompts import KeptTokens, check_ids
 from serve_app.api.fields.sampling import SamplerFields
 from serve_app.api.fields.views import LogprobsTemperature, ViewFields, prompt_temperature
 from serve_app.api.pipeline.entries import EntryWriter
@@ -35,7 +35,7 @@ class GenerationFields(ViewFields, SamplerFields):
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     post_sampling_probs: bool = False
-    truncate_prompt_tokens: int | None = Field(None, ge=-1)
+    truncate_prompt_tokens: KeptTokens | None = None
     truncation_side: Literal["left", "right"] = "left"
     prompt_logprobs: int | None = Field(None, ge=0)
     logprobs_temperature: LogprobsTemperature | None = None
@@ -74,10 +74,7 @@ class GenerationFields(ViewFields, SamplerFields):
 
     def truncation(self, model: ServedModel, max_tokens: int | None) -> Truncation | None:
         """-1 asks for as many tokens as leave room."""
-        if (tokens := self.truncate_prompt_tokens) == 0:
-            raise RequestError(
-                "`truncate_prompt_tokens` must be -1 or at least 1.", "truncate_prompt_tokens"
-            )
+        tokens = self.truncate_prompt_tokens
         if tokens == -1:
             # A `max_tokens` as large as the window means "to its end", not "drop the prompt".
             is_open_ended = max_tokens is None or max_tokens >= model.window

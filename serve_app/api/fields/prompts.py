@@ -5,12 +5,12 @@ from contextlib import suppress
 from typing import Annotated, Any
 
 import numpy as np
-from pydantic import PlainValidator
+from pydantic import AfterValidator, PlainValidator
 
 from serve_app.api.fields.body import check_limit
 from serve_app.api.pipeline.offload import off_loop_if_large
 from serve_app.api.pipeline.service import ServedModel, Service
-from workers.messages.errors import RequestError, too_long
+from workers.messages.errors import RequestError, naming_item, too_long
 from workers.messages.jobs import Ids
 from workers.text.decoding import Prompt, decode_prompt
 from workers.text.requests import Conversation, EncodeRequest, Truncation
@@ -57,6 +57,13 @@ def _parse_prompts(value: Any) -> Any:
     return value
 
 
+def _check_kept(tokens: int) -> int:
+    if tokens < 1 and tokens != -1:
+        raise ValueError("must be -1 or at least 1")
+    return tokens
+
+
+KeptTokens = Annotated[int, AfterValidator(_check_kept)]
 TokenIds = Annotated[Ids, PlainValidator(parse_ids, json_schema_input_type=list[int])]
 TextOrIds = Annotated[
     str | Ids, PlainValidator(parse_text_or_ids, json_schema_input_type=str | list[int])
@@ -105,9 +112,10 @@ async def resolve_prompts(
             texts[place] = source
             continue
         ids = source if truncation is None else truncation.of(source)
-        if len(ids) > model.window:
-            raise too_long(len(ids), model.window, param)
-        check_ids(ids, model, param)
+        with naming_item(param, place if len(sources) > 1 else None):
+            if len(ids) > model.window:
+                raise too_long(len(ids), model.window, param)
+            check_ids(ids, model, param)
         prompts[place] = Prompt(ids)
     if offsets and prompts:
         total = sum(len(prompt.ids) for prompt in prompts.values())
@@ -125,6 +133,7 @@ async def resolve_prompts(
             truncation=truncation,
             as_text=as_text,
             window=model.window,
+            places=tuple(texts) if len(sources) > 1 else (),
         )
         prompts |= zip(texts, await model.workers.encode(request), strict=True)
     return [prompts[place] for place in range(len(sources))]

@@ -45,7 +45,7 @@ class EventStream:
 class Document:
     """A reply that is not JSON."""
 
-    data: bytes
+    parts: list[memoryview]
     media_type: str
 
 
@@ -114,10 +114,10 @@ class EndpointApp:
             if names := ", ".join(quote(name[:64], safe="") for name in current_request().ignored):
                 headers["x-ignored-fields"] = names[:_IGNORED_FIELDS_CHARS].strip()
             if isinstance(reply, Document):
-                writes = sliced(reply.data)
+                writes = gathered(sliced(reply.parts))
                 headers |= {
                     "content-type": reply.media_type,
-                    "content-length": str(len(reply.data)),
+                    "content-length": str(sum(map(len, reply.parts))),
                 }
             elif not isinstance(reply, EventStream):
                 writes = gathered(encode(reply))

@@ -9,7 +9,7 @@ from serve_app.api.pipeline.lazy_json import encode
 _WRITE_BYTES = 256 << 10
 
 
-def gathered(pieces: Iterable[bytes]) -> Iterator[bytes]:
+def gathered(pieces: Iterable[bytes | memoryview]) -> Iterator[bytes]:
     held, size = [], 0
     for piece in pieces:
         held.append(piece)
@@ -21,8 +21,9 @@ def gathered(pieces: Iterable[bytes]) -> Iterator[bytes]:
         yield b"".join(held)
 
 
-def sliced(data: bytes) -> Iterator[bytes]:
-    return (data[start : start + _WRITE_BYTES] for start in range(0, len(data), _WRITE_BYTES))
+def sliced(parts: list[memoryview]) -> Iterator[memoryview]:
+    for part in parts:
+        yield from (part[at : at + _WRITE_BYTES] for at in range(0, len(part), _WRITE_BYTES))
 
 
 def as_events(events: Iterable[Json], are_named: bool = False) -> Iterator[bytes]:

@@ -23,6 +23,20 @@ def as_json(column: Column) -> LazyList:
     return LazyList(map(run, blocks(len(column), max(1, column[:1].size))))
 
 
+def as_safetensors(columns: dict[str, Column], metadata: dict[str, str]) -> list[memoryview]:
+    """The file's parts, which are the columns themselves: the library would copy them twice."""
+    header: dict[str, object] = {"__metadata__": metadata}
+    parts, size = [], 0
+    for name, column in sorted(columns.items(), key=lambda own: -own[1].itemsize):  # to be aligned
+        kind, end = f"{column.dtype.kind.upper()}{8 * column.itemsize}", size + column.nbytes
+        header[name] = {"dtype": kind, "shape": column.shape, "data_offsets": (size, end)}
+        parts.append(column.ravel().view(np.uint8).data)
+        size = end
+    text = orjson.dumps(header)
+    text += b" " * (-len(text) % 8)
+    return [memoryview(len(text).to_bytes(8, "little") + text), *parts]
+
+
 def as_base64(data: bytes) -> orjson.Fragment:
     return orjson.Fragment(b'"%b"' % base64.b64encode(data))
 

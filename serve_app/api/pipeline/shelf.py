@@ -35,8 +35,8 @@ class Shelf:
         used_by_peers: Callable[[], Awaitable[list[list[str]]]] | None = None,
     ) -> None:
         self._store, self._used_by_peers = store or MemoryStore(), used_by_peers
-        self._names, self._weights, self._retired = (
-            f"{scope}/{kind}/" for kind in ("names", "weights", "retired")
+        self._names, self._weights, self._retired, self._stocked = (
+            f"{scope}/{kind}/" for kind in ("names", "weights", "retired", "stocked")
         )
         self._lent: WeakValueDictionary[str, Adapter] = WeakValueDictionary()
 
@@ -44,6 +44,12 @@ class Shelf:
     def in_use(self) -> list[str]:
         """The keys of the adapters that this process's requests still hold."""
         return list(self._lent)
+
+    async def is_stocked(self) -> bool:
+        return await asyncio.to_thread(self._store.read, self._stocked) is not None
+
+    async def mark_stocked(self) -> None:
+        await asyncio.to_thread(self._store.write, self._stocked, b"stocked")
 
     async def find(self, name: str) -> Shelved | None:
         record = await asyncio.to_thread(self._store.read, self._names + name)

@@ -211,3 +211,11 @@ def test_binary_values_have_their_own_limit(tiny_folder):
         assert "values" in api.refusal(PATH, **fields)["message"]
         assert binary(api, **fields)[0]["top_ids"].shape == (29, 10)
         assert "bytes" in api.refusal(PATH, format="safetensors", entropy=True, **fields)["message"]
+
+
+@pytest.mark.parametrize("prompt", ["The owl", [1, 300, 301], ""])
+@pytest.mark.parametrize("nothing", ["", []])
+def test_an_empty_rollout_has_no_rows(local, prompt, nothing):
+    sequences = [{"prompt": prompt, "continuation": nothing}, {"ids": [1, 5]}]
+    assert binary(local, sequences=sequences, top_k=2)[0]["offsets"].tolist() == [0, 0, 1]
+    assert binary(local, sequences=sequences[:1], top_k=2)[0]["top_ids"].shape == (0, 2)

@@ -214,3 +214,9 @@ def test_a_bad_module_fails_the_start(tiny_folder):
         local_server(tiny_folder, model_settings={"lora_modules": ["x=nowhere"]}),
     ):
         pass
+
+
+def test_sglang_s_adapter_and_its_base_must_both_exist(api):
+    fields = ROUTES["/generate"]
+    assert api.refusal("/generate", 404, lora_path="x", **fields)["param"] == "lora_path"
+    assert api.refusal("/generate", 404, model="x", lora_path="fixed", **fields)["param"] == "model"

@@ -287,3 +287,31 @@ def test_every_raw_view_is_tempered_and_sampling_is_not(local, tiny_folder):
 )
 def test_a_route_that_would_not_temper_says_so(local, path, fields):
     assert local.refusal(path, logprobs_temperature=2, **fields)["param"] == "logprobs_temperature"
+
+
+def test_lists_are_scored_once_for_all_samples(local, rows, monkeypatch):
+    listed, run = [], local.workers.run
+
+    async def noting(job):
+        async for reports in run(job):
+            listed.extend(report.listed for report in reports if report.listed is not None)
+            yield reports
+
+    monkeypatch.setattr(local.workers, "run", noting)
+    sampling = {"n": 3, "max_tokens": 1, "prompt_logprob_token_ids": [[7]] * 8}
+    reply = local.post(VLLM, token_ids=IDS, sampling_params=sampling | {"prompt_logprobs": 0})
+    assert_close(npy(reply["prompt_token_id_logprobs"]), rows[:-1, [7]])
+    assert len(listed) == 1
+
+
+@pytest.mark.parametrize(
+    ("fields", "item"),
+    [
+        ({"input_ids": [IDS, [1, 9999]]}, "input_ids[1]"),
+        ({"input_ids": [IDS, IDS, [5] * 300]}, "input_ids[2]"),
+        ({"input_ids": [IDS, [5]], "logprob_start_len": 3}, "input_ids[1]"),
+        ({"text": ["a", "a b " * 300]}, "text[1]"),
+    ],
+)
+def test_a_refused_batch_names_its_sequence(local, fields, item):
+    assert f"`{item}`" in local.refusal(SGLANG, **SCORING, **fields)["message"]

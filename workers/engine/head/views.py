@@ -45,7 +45,9 @@ def raw_views(rows: Distributions, tokens: Tensor, views: Views, upload: Upload)
 def listed_views(rows: Distributions, ids: Tensor, views: Views) -> Columns:
     """`ids` are [rows, listed], where -1 pads."""
     columns = {"listed_ids": ids, "listed_logprobs": rows.logprobs(ids.clamp(min=0))}
-    return columns | {"listed_ranks": rows.ranks(ids.clamp(min=0))} if views.ranks else columns
+    if views.ranks and views.ranks_listed:
+        columns["listed_ranks"] = rows.ranks(ids.clamp(min=0))
+    return columns
 
 
 def sampled_views(probs: Tensor, tokens: Tensor, views: Views, upload: Upload) -> Columns:

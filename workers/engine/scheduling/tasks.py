@@ -76,10 +76,11 @@ class GenerationTask(Task):
         for turn, place in enumerate(order):
             prompt, max_tokens = job.prompts[place], job.max_tokens[place]
             views, start = job.prompt_views, job.starts[place] if job.starts else 1
-            listed = job.lists[place] if job.lists else job.listed
-            if views is not None and views.listed and listed is None:
-                views = replace(views, listed=0)
             for sample in range(job.samples):
+                # The values of `lists` are reported once for a prompt.
+                listed = job.lists[place] if job.lists and not sample else job.listed
+                if views is not None and views.listed and listed is None:
+                    views = replace(views, listed=0)
                 continuation = None
                 if max_tokens:
                     text = _text_to_watch(job.stops, vocabulary, max_tokens)
