@@ -3,15 +3,18 @@
 import json
 import math
 import re
+import shlex
 import shutil
 import subprocess
 
+import numpy as np
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.support.local import local_server
-from tests.support.models import GPT2, SMOL
+from tests.support.models import CORPUS, GPT2, SMOL
 from tests.support.oracle import distributions, hf_tokenizer, token_logprobs
+from tests.support.talkers import TIDE, written
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser"))), None)
 QUIET = [
@@ -19,10 +22,12 @@ QUIET = [
     *("--disable-background-networking", "--disable-component-update"),
 ]
 HTML = """<img src=x onerror="document.title='run'"><script>alert(1)</script></div><b>&amp; '$(x)"""
+PHONE = {"viewport": {"width": 360, "height": 700}, "color_scheme": "dark"}
 PATIENCE_MS = 120_000  # a bound against hanging
 
 pytestmark = pytest.mark.skipif(
-    CHROMIUM is None, reason="the browser tests need Chromium on PATH (Debian: chromium)"
+    not (CHROMIUM and shutil.which("curl")),
+    reason="the browser tests need Chromium (Debian: chromium) and curl on PATH",
 )
 
 
@@ -47,7 +52,7 @@ def visit(browser, server):
         page.on("console", lambda m: "Failed to load" in m.text or problems.append(m.text))
         page.on("request", lambda r: r.url.startswith(server.url) or problems.append(r.url))
         page.goto(server.url)
-        page.get_by_label("Model").select_option(model)
+        page.locator("#model").select_option(model)
         page.get_by_role("link", name=view).click()
         return page.get_by_role("region", name=view)
 
@@ -76,6 +81,40 @@ def figure(view, name):
 def surprises(view):
     read = "nodes => nodes.map(node => Number(node.style.getPropertyValue('--surprise')))"
     return view.locator(".token").evaluate_all(read)
+
+
+def problem(view, field):
+    expect(view.locator(f"[name={field}]")).to_be_focused()
+    return view.locator(f"[name={field}][aria-invalid] + .problem").text_content()
+
+
+def said(view):
+    return view.locator(".tokens").all_text_contents()
+
+
+def copied(card):
+    card.get_by_role("button", name=re.compile("Cop")).click()
+    return card.locator(".command").text_content()
+
+
+def copied_body(card):
+    return json.loads(shlex.split(copied(card))[-1])
+
+
+def run_copied(card):
+    """Each command's reply; of a stream, the list of its events."""
+    replies = []
+    for command in re.split(r"\n(?=curl )", copied(card)):
+        text = subprocess.check_output(["sh", "-c", f"{command} -s --noproxy '*'"], timeout=120)
+        events = re.findall(rb"^data: ({.*)", text, re.MULTILINE)
+        replies.append(list(map(json.loads, events)) or json.loads(text))
+    return replies
+
+
+def tints_in(chunks):
+    logprobs = (chunk["choices"][0]["logprobs"] or {} for chunk in chunks)
+    entries = [entry for own in logprobs for entry in own.get("content", ())]
+    return pytest.approx([tint_of(entry["logprob"]) for entry in entries], abs=1e-4)
 
 
 def tint_of(logprob):
@@ -108,15 +147,89 @@ def test_inspect_shows_the_models_numbers(visit):
 def test_the_keyboard_reaches_a_character_made_of_pieces(visit):
     view = visit("Inspect", GPT2)
     keyboard = view.page.keyboard
-    view.get_by_label("Text").fill("a🦜é")
+    view.locator("[name=text]").fill("a🦜é")
     keyboard.press("Control+Enter")
     finished(view)
     assert view.locator(".token").all_text_contents() == ["a", "🦜", "é"]
-    view.get_by_role("button", name="Copy as curl").focus()
+    view.get_by_role("button", name="Next most surprising").focus()
     keyboard.press("Tab")
     keyboard.press("ArrowRight")
     expect(view.locator(".pieces")).to_contain_text("🦜 is 3 tokens")
     assert view.locator("h2 code").all_text_contents() == [r"\xf0\x9f", r"\xa6", r"\x9c"]
+
+
+def test_the_start_token_shows_and_can_be_turned_off(visit, gpt2):
+    text, view = "The capital of France is Paris", visit("Inspect", GPT2)
+    press(view, "Score", text=text)
+    assert view.locator(".start").text_content() == "<|endoftext|>"
+    view.get_by_label("Begin with the start token").uncheck()
+    press(view, "Score")
+    _, *echoed = gpt2.complete(text, echo=True, max_tokens=0, logprobs=0)["logprobs"][
+        "token_logprobs"
+    ]
+    assert figure(view, "Perplexity") == pytest.approx(math.exp(-np.mean(echoed)), abs=0.006)
+    assert figure(view, "Bits per byte") == pytest.approx(-sum(echoed) / math.log(2) / 27, abs=6e-4)
+    assert (view.locator(".start").count(), view.locator(".unscored").text_content()) == (0, "The")
+    view.locator(".unscored").click()
+    expect(view.locator("aside")).to_contain_text("no probability")
+    press(view, "Score", text="The")
+    assert "too short" in problem(view, "text")
+
+
+@pytest.mark.parametrize("start", [[1], []])
+def test_a_long_text_is_scored_in_the_command_s_windows(visit, tiny_folder, start):
+    text, view = " ".join(CORPUS * 11), visit("Inspect", "tiny")
+    ids, expected = hf_tokenizer(tiny_folder).encode(text, add_special_tokens=False), []
+    room = 256 - len(start)
+    for end in dict.fromkeys([*range(room, len(ids), 128), len(ids)]):
+        count = end - (not start) - len(expected)
+        expected += list(token_logprobs(tiny_folder, start + ids[end - room : end])[-count:])
+    view.get_by_label("Begin with the start token").set_checked(bool(start))
+    press(view, "Score", text=text)
+    assert len(ids) > 2 * 256
+    assert figure(view, "Tokens") == len(expected)
+    assert figure(view, "Log-likelihood") == pytest.approx(sum(expected), abs=0.02)
+    assert sum(r["data"][0]["choices"][0]["logprob"] for r in run_copied(view)) == pytest.approx(
+        sum(expected), abs=0.02
+    )
+
+
+def test_a_button_and_a_key_lead_to_the_most_surprising_tokens(visit):
+    text, view = "The capital of France is cheese and Paris", visit("Inspect", GPT2)
+    ids = hf_tokenizer(GPT2)(text).input_ids
+    order = token_logprobs(GPT2, [50256, *ids]).argsort()
+    press(view, "Score", text=text)
+    view.locator("[name=text]").press("n")
+    assert view.locator(".shown").count() == 0
+    press(view, "Next most surprising")
+    for place in order[:3]:
+        expect(view.locator(".token").nth(int(place))).to_be_focused()
+        view.page.keyboard.press("n")
+
+
+def test_two_models_are_tinted_by_their_difference(visit, tiny_folder, adapter):
+    view = visit("Inspect", "split")
+    view.get_by_label("Compare with").select_option("split-tuned")
+    press(view, "Score", text=(text := "The wren sings at dawn"))
+    ids = hf_tokenizer(tiny_folder).encode(text)
+    leads = token_logprobs(tiny_folder, ids) - token_logprobs(adapter[1], ids)
+    for side, own in zip(view.locator(".side").all(), (leads, -leads), strict=True):
+        assert surprises(side) == pytest.approx(np.minimum(1, abs(own) / math.log(100)), abs=1e-3)
+        assert side.locator(".ahead").count() == (own > 0).sum()
+
+    view.page.locator("#model").select_option(GPT2)
+    view.get_by_label("Compare with").select_option(SMOL)
+    press(view, "Score", text="In 1889")  # one token for the year, and five
+    whole, digits = (
+        token_logprobs(
+            name, [hf_tokenizer(name).bos_token_id, *hf_tokenizer(name).encode("In 1889")]
+        )
+        for name in (GPT2, SMOL)
+    )
+    assert (len(whole), len(digits)) == (2, 6)
+    view.locator(".token").last.click()
+    lead = float(view.locator(".lead").text_content().split()[-1])
+    assert lead == pytest.approx(digits[1:].sum() - whole[1], abs=2e-3)
 
 
 def test_chat_continues_from_an_alternative(visit):
@@ -140,6 +253,9 @@ def test_chat_continues_from_an_alternative(visit):
     assert surprises(view) == pytest.approx(list(map(tint_of, expected)), abs=1e-4)
     view.get_by_label("After sampling").check()
     assert surprises(view) == [0, 1, 0, 0, 0], "at temperature 0 the runner-up had no chance"
+    expect(view.locator(".stage")).to_contain_text("After sampling")
+    view.get_by_label("Before sampling").check()
+    expect(view.locator(".stage")).to_contain_text("Before sampling")
 
     with view.page.expect_request("**/chat/completions") as sent:
         press(view, "Send", message="Again.", max_tokens=1)
@@ -161,25 +277,200 @@ def test_choosing_the_end_of_the_turn_ends_the_reply(visit):
     assert sent.value.post_data_json["messages"][1]["content"] == "".join(said)
 
 
-def test_a_reply_shows_as_it_arrives_and_can_be_stopped(visit):
+def test_a_branch_keeps_the_later_turns_and_copies_its_own_request(visit):
     view = visit("Chat", SMOL)
+    view.page.evaluate("() => { let count = 0; Math.random = () => ++count / 100 }")
+    for message in ("Name a bird.", "And another."):
+        press(view, "Send", message=message, max_tokens=5, temperature=1, top_p=1)
+    before = said(view)
+    view.locator("[name=temperature]").fill("0.1")
+    for turn in view.locator(".turn").all():
+        [chunks] = run_copied(turn)
+        assert surprises(turn) == tints_in(chunks)
+        assert f"seed {copied_body(turn)['seed']}" in turn.locator(".note").text_content()
+
+    view.locator(".token").nth(1).click()
+    view.locator("button.alternative:not(.own)").first.click()
+    finished(view)
+    branch = said(view)
+    assert len(branch) == 1
+    assert branch[0] != before[0]
+    assert surprises(view)[2:] == tints_in(*run_copied(view))
+    press(view, "Previous branch")
+    assert said(view) == before
+    press(view, "Next branch")
+    assert said(view) == branch
+
+
+@pytest.mark.parametrize("way", ["reload", "back"])
+def test_inputs_results_and_controls_return_together(visit, way):
+    def everything():
+        values = page.locator("input, select, textarea").evaluate_all(
+            "nodes => nodes.map(node => [node.value, node.checked])"
+        )
+        return values, page.locator(".result").all_text_contents(), surprises(page)
+
+    page = (view := visit("Choices", "tiny")).page
+    page.get_by_label("API key").fill("wren-key")
+    press(view, "Compare", prompt="Snow is", labels="white\nblack")
+    page.get_by_role("link", name="Inspect").click()
+    page.get_by_label("Begin with the start token").uncheck()
+    press(page.get_by_role("region", name="Inspect"), "Score", text="The owl", nucleus_p=0.5)
+    page.get_by_role("link", name="Chat").click()
+    press(chat := page.get_by_role("region", name="Chat"), "Send", message="Hi", max_tokens=4)
+    chat.get_by_label("After sampling").check()
+    chat.get_by_label("Message").fill("Unsent")
+    before = everything()
+    if way == "reload":
+        page.reload()
+    else:
+        page.goto(page.url.partition("#")[0] + "health")
+        page.go_back()
+    expect(page.locator("#against")).not_to_have_attribute("hidden", "")
+    assert everything() == before
+    assert "wren-key" not in page.url + "".join(
+        page.locator("a").evaluate_all("a => a.map(a => a.href)")
+    )
+    press(chat, "Send", max_tokens=1)
+    assert chat.locator(".turn").count() == 2
+
+
+def test_a_result_that_the_tab_cannot_keep_is_named(visit):
+    page = (view := visit("Inspect", "tiny")).page
+    press(view, "Score", text=" ".join(CORPUS * 2))
+    page.evaluate("() => sessionStorage.setItem('filler', 'x'.repeat(5 * 2 ** 20 - 9000))")
+    page.reload()
+    expect(view.get_by_role("alert")).to_contain_text("too large")
+    expect(view.locator("[name=text]")).to_have_value(" ".join(CORPUS * 2))
+
+
+def test_thoughts_and_calls_are_marked_and_a_call_gets_its_result(visit):
+    reply = f"<think>Look.</think>So.{written('tide', port='Hull')}"
+
+    def scripted(route):
+        fields = {"structured_outputs": {"choice": [reply]}}
+        route.continue_(post_data=json.dumps(route.request.post_data_json | fields))
+
+    view = visit("Chat", "talker")
+    view.page.route("**/chat/completions", scripted)
+    view.get_by_text("Reasoning and tools").click()
+    press(view, "Send", tools="{")
+    assert "not JSON" in problem(view, "tools")
+    press(view, "Send", tools=json.dumps(TIDE))
+    assert view.locator(".region").all_text_contents() == ["reasoning", "answer", "tool call"]
+    assert "".join(view.locator("[data-region=reasoning]").all_text_contents()) == "Look."
+    view.get_by_label("Result of the call").fill("High.")
+    with view.page.expect_request("**/chat/completions") as sent:
+        press(view, "Send")
+    _, called, result = sent.value.post_data_json["messages"]
+    assert (called["content"], called["reasoning"]) == ("So.", "Look.")
+    assert result == {
+        "role": "tool",
+        "tool_call_id": called["tool_calls"][0]["id"],
+        "content": "High.",
+    }
+    assert view.locator(".turn").count() == 2
+
+
+def begin_a_long_reply(view):
     view.get_by_label("Message").fill("Write a very long story about a wren.")
     view.get_by_label("Temperature").fill("0")
     view.get_by_label("Max tokens").fill("1500")
     view.get_by_role("button", name="Send").click()
     view.locator(".token").nth(1).wait_for()
+
+
+def test_stop_stays_in_place_while_a_reply_grows(visit):
+    begin_a_long_reply(view := visit("Chat", SMOL, **PHONE))
+    stop = view.get_by_role("button", name="Stop")
+    place = stop.bounding_box()
+    view.locator(".token").nth(30).wait_for()
+    assert stop.bounding_box() == place
     press(view, "Stop")
     assert view.locator(".error").text_content() == ""
-    assert view.locator(".token").count() >= 2
+    expect(view.locator(".turn .note")).to_contain_text("not finished")
     press(view, "New chat")
     assert view.locator(".token").count() == 0
+
+
+def test_a_server_that_restarts_in_mid_reply_loses_nothing_that_it_has_said(visit, server):
+    begin_a_long_reply(view := visit("Chat", SMOL))
+    [ingress] = [own for own in server.descendants() if ":ingress" in " ".join(own.cmdline())]
+    ingress.kill()
+    expect(view.get_by_role("alert")).to_contain_text("closed before the reply was complete")
+    expect(view.locator(".turn .note")).to_contain_text("not finished")
+    [partly] = said(view)
+    with view.page.expect_request("**/chat/completions") as sent:
+        press(view, "Send", message="Go on.", max_tokens=2)
+    assert sent.value.post_data_json["messages"][1]["content"] == partly
+    assert len(said(view)) == 2
+
+
+@pytest.mark.parametrize(
+    ("prompt", "sent", "label"),
+    [
+        ("Snow is ", "Snow is", " white"),
+        ("Snow is  ", "Snow is", " white"),
+        ("A:\n", "A:\n", "white"),
+    ],
+)
+def test_a_label_follows_one_space_and_the_page_shows_what_is_scored(visit, prompt, sent, label):
+    view = visit("Choices", "tiny")
+    press(view, "Compare", prompt=prompt, labels=" white ")
+    view.locator("[name=prompt]").fill("Changed")
+    assert copied_body(view) == {"model": "tiny", "prompt": sent, "choices": [label]}
+    shown = view.locator(".context code, tbody th").all_text_contents()
+    assert shown == [own.replace(" ", "·").replace("\n", "↵") for own in (sent, label)]
+
+
+@pytest.mark.parametrize(
+    ("name", "button", "cases"),
+    [
+        ("Inspect", "Score", [("text", "", "Type a text"), ("nucleus_p", 2, "from 0 to 1")]),
+        ("Chat", "Send", [("message", "", "Type a message"), ("message", "a " * 300, "too long")]),
+        ("Chat", "Send", [("temperature", 101, "0 to 100"), ("top_k", 1.5, "a whole number")]),
+        (
+            "Choices",
+            "Compare",
+            [("labels", " \n", "at least one"), ("labels", "a\na ", "the same")],
+        ),
+        ("Choices", "Compare", [("prompt", "a " * 300, "too long")]),
+    ],
+)
+def test_a_bad_field_is_named_in_the_page_s_own_words(visit, name, button, cases):
+    view = visit(name, "tiny")
+    for field, value, words in cases:
+        usual = view.locator(f"[name={field}]").input_value()
+        press(view, button, **{field: value})
+        assert words in problem(view, field)
+        assert view.get_by_role("alert").count() == 1
+        view.locator(f"[name={field}]").fill(usual)
+        assert view.get_by_role("alert").count() == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "button", "fields"),
+    [
+        ("Inspect", "Score", {"text": "W" * 60 + " " * 60 + "owl"}),
+        ("Chat", "Send", {"message": "W" * 60, "max_tokens": 2}),
+        ("Choices", "Compare", {"prompt": "W" * 60, "labels": "W" * 60}),
+    ],
+)
+def test_nothing_reaches_past_a_phone_s_width(visit, name, button, fields):
+    view = visit(name, SMOL, viewport={"width": 320, "height": 640})
+    if name == "Inspect":
+        view.get_by_label("Compare with").select_option(GPT2)
+    press(view, button, **fields)
+    press(view, "Copy as curl")
+    edges = "nodes => nodes.map(node => node.getBoundingClientRect().right)"
+    assert max(view.page.locator("body *").evaluate_all(edges)) <= 320
+    assert view.page.evaluate("() => document.documentElement.scrollWidth") == 320
 
 
 def test_choices_on_a_phone(visit):
     ids = [hf_tokenizer(GPT2)(f"Snow is {colour}")["input_ids"] for colour in ("white", "black")]
     absolute = [math.exp(token_logprobs(GPT2, whole)[-1]) for whole in ids]
-    phone = {"viewport": {"width": 360, "height": 700}, "color_scheme": "dark"}
-    view = visit("Choices", GPT2, **phone)
+    view = visit("Choices", GPT2, **PHONE)
     press(view, "Compare", prompt="Snow is", labels="white\n\nblack\n")
     read = "nodes => nodes.map(node => Number(node.style.getPropertyValue('--share')))"
     expected = [share for value in absolute for share in (value / sum(absolute), value)]
@@ -191,7 +482,7 @@ def test_choices_on_a_phone(visit):
 @pytest.mark.parametrize(
     ("name", "button", "fields", "shown"),
     [
-        ("Inspect", "Score", {"text": HTML}, ".tokens"),
+        ("Inspect", "Score", {"text": HTML}, ".side .tokens"),
         ("Chat", "Send", {"message": HTML, "max_tokens": 4}, ".message"),
         ("Choices", "Compare", {"prompt": HTML, "labels": HTML}, "tbody th"),
     ],
@@ -199,7 +490,7 @@ def test_choices_on_a_phone(visit):
 def test_html_stays_text(visit, name, button, fields, shown):
     view = visit(name, "tiny")
     press(view, button, **fields)
-    assert view.locator(shown).text_content().replace("·", " ").strip() == HTML
+    assert view.locator(shown).text_content().replace("·", " ").endswith(HTML)
     assert view.locator("img, script, b").count() == 0
     assert view.page.title() == "logprobe"
 
@@ -218,25 +509,26 @@ def test_the_page_of_a_guarded_server_asks_for_the_key(browser, tiny_folder):
         expect(page.get_by_role("alert")).to_contain_text("The API key is missing or wrong")
         page.get_by_label("API key").fill("wren-key")
         page.keyboard.press("Enter")
-        expect(page.get_by_label("Model")).to_have_value(tiny_folder)
+        expect(page.locator("#model")).to_have_value(tiny_folder)
         view = page.get_by_role("region", name="Inspect")
         press(view, "Score", text="yes")
-        assert view.locator(".tokens").text_content().strip() == "yes"
+        assert view.locator(".token").all_text_contents() == [" yes"]
+        page.reload()
+        press(view, "Score", text="No")
+        assert view.locator(".token").all_text_contents() == [" No"]
         assert page.get_by_role("alert").count() == 0
 
 
-@pytest.mark.skipif(not shutil.which("curl"), reason="curl is not installed")
 def test_the_copied_command_runs_and_holds_no_key(visit):
-    view = visit("Inspect", "tiny", permissions=["clipboard-read", "clipboard-write"])
+    view = visit("Choices", "tiny", permissions=["clipboard-read", "clipboard-write"])
     view.page.get_by_label("API key").fill("wren-key")
     with view.page.expect_request("**/v1/choices") as sent:
-        press(view, "Score", text=HTML)
+        press(view, "Compare", labels=HTML)
     assert sent.value.headers["authorization"] == "Bearer wren-key"
-    view.get_by_role("button", name="Copy as curl").click()
+    [reply] = run_copied(view)
     view.get_by_role("button", name="Copied").wait_for()
-    command = view.page.evaluate("() => navigator.clipboard.readText()")
-    assert "wren-key" not in command
-    reply = subprocess.check_output(["sh", "-c", f"{command} --silent --noproxy '*'"], timeout=120)
-    [choice] = json.loads(reply)["data"][0]["choices"]
-    assert choice["text"] == HTML
-    assert choice["logprob"] == pytest.approx(figure(view, "Log-likelihood"), abs=0.006)
+    assert view.page.evaluate("() => navigator.clipboard.readText()") == copied(view)
+    assert "wren-key" not in copied(view)
+    [choice] = reply["data"][0]["choices"]
+    assert choice["text"] == f" {HTML}"
+    assert view.locator("td").last.text_content() == f"{choice['logprob']:.3f}"

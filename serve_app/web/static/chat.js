@@ -1,121 +1,150 @@
 // Chat: replies tinted as they arrive, which can be taken up again from any alternative.
 
+import { actions, surpriseButton } from "./actions.js";
+import { branch, currentReply, messagesAfter, path, receive } from "./conversation.js";
 import { Details } from "./details.js";
-import { element } from "./dom.js";
-import { ALTERNATIVES, textOf, VIEWS } from "./entries.js";
-import { call, request, stream } from "./server.js";
+import { button, element } from "./dom.js";
+import { ALTERNATIVES, VIEWS } from "./entries.js";
+import { check, FieldError } from "./fields.js";
+import { request } from "./server.js";
 import { legend, TokenText } from "./tokens.js";
 import { View } from "./view.js";
 
 const SAMPLERS = ["temperature", "top_p", "top_k", "min_p", "max_tokens", "seed"];
+const ENDINGS = { null: "not finished", length: "cut at its token limit" };
 
-const view = new View("chat", { describe, submit });
+const view = new View("chat", { submit, draw });
 const details = new Details(
   view.root.querySelector("aside"),
   "Click a token of a reply, then one of its alternatives to continue from there.",
 );
-const turns = []; // {message, node, reply, asked, finishReason}
+const stages = view.root.querySelector(".switch");
+const drawn = new Map(); // reply -> {text, note}, for those in sight
 
-view.root.querySelector(".switch").after(legend());
-view.root.querySelector(".switch").addEventListener("change", (event) => {
+details.stage = stages.querySelector(":checked").value;
+stages.after(legend());
+stages.addEventListener("change", (event) => {
   details.stage = event.target.value;
   details.repaint();
-  for (const turn of turns) turn.reply.repaint();
+  for (const { text } of drawn.values()) text.repaint();
 });
-view.fields.clear.addEventListener("click", () => view.run(() => keepTurns(0)));
+view.fields.clear.addEventListener("click", () => view.run(() => view.show(null)));
+view.root.querySelector("details").open = Boolean(view.fields.tools.value);
+view.restore();
 
+/** There is always a seed, so that the copied request gives the same reply. */
 function settings() {
-  const given = SAMPLERS.filter((name) => view.fields[name].value !== "");
+  const fields = SAMPLERS.map((name) => view.fields[name]);
+  check(fields);
+  const given = fields.filter((field) => field.value !== "");
   return {
-    ...Object.fromEntries(given.map((name) => [name, view.fields[name].valueAsNumber])),
+    seed: Math.floor(Math.random() * 1e6),
+    ...Object.fromEntries(given.map((field) => [field.name, field.valueAsNumber])),
     ...VIEWS,
     post_sampling_probs: true,
     return_tokens_as_token_ids: true, // the only way to learn every alternative's id
   };
 }
 
-function chatRequest(message) {
-  const answered = turns.filter((turn) => turn.reply.entries.length);
-  const messages = answered.flatMap(({ message, reply, finishReason }) => {
-    const said = finishReason === "stop" ? reply.entries.slice(0, -1) : reply.entries;
-    return [
-      { role: "user", content: message },
-      { role: "assistant", content: textOf(said) },
-    ];
-  });
-  messages.push({ role: "user", content: message });
-  const fields = { messages, stream: true, top_logprobs: ALTERNATIVES, ...settings() };
-  return request("v1/chat/completions", fields);
-}
-
-/** The message being written or, while there is none, the last one sent. */
-function describe() {
-  const { value } = view.fields.message;
-  return value || !turns.length ? chatRequest(value) : turns.at(-1).asked;
-}
-
-function keepTurns(count) {
-  for (const turn of turns.splice(count)) turn.node.remove();
-  details.clear();
+function offer() {
+  const { reasoning, tools, tool_choice } = view.fields;
+  const effort = { reasoning_effort: reasoning.value || undefined };
+  if (!tools.value.trim()) return effort;
+  try {
+    return { ...effort, tools: [JSON.parse(tools.value)].flat(), tool_choice: tool_choice.value };
+  } catch {
+    throw new FieldError(tools, "This is not JSON.");
+  }
 }
 
 async function submit(signal) {
-  const message = view.fields.message.value;
-  const turn = { message, asked: chatRequest(message), finishReason: null };
-  turn.reply = new TokenText(details, (position, alternative) =>
-    view.run((signal) => branch(turn, position, alternative, signal)),
-  );
-  turn.node = element(
-    "div",
-    { class: "turn" },
-    element("p", { class: "message", dir: "auto" }, message),
-    element("div", { class: "card" }, turn.reply.node),
-  );
-  turns.push(turn);
-  view.result.append(turn.node);
+  const root = view.state ?? { next: null };
+  const [message, last] = [view.fields.message.value, path(root).at(-1)];
+  const parent = last ? currentReply(last) : root;
+  const messages = messagesAfter(last && parent, message);
+  const fields = { messages, stream: true, top_logprobs: ALTERNATIVES, ...offer(), ...settings() };
+  const chat = request("v1/chat/completions", fields);
+  const reply = { entries: [], said: { content: "" }, finishReason: null, chat, asked: chat, next: null };
+  const turn = (parent.next = { message, replies: [reply], current: 0 });
+  view.show(root);
   view.fields.message.value = "";
   try {
-    await receive(turn, turn.asked, signal);
+    await continueReply(reply, signal);
+  } catch (error) {
+    const isTools = /^tool/.test(error.param);
+    throw isTools ? new FieldError(view.fields.tools, error.message.replaceAll("`", "")) : error;
   } finally {
-    if (!turn.reply.entries.length && turns.includes(turn)) {
-      turns.splice(turns.indexOf(turn), 1);
-      turn.node.remove();
+    if (!reply.entries.length && !reply.next && view.state === root && parent.next === turn) {
+      parent.next = null;
+      view.show(root);
       view.fields.message.value ||= message;
     }
   }
 }
 
-async function receive(turn, asked, signal) {
-  for await (const { choices } of stream(asked, signal)) {
-    for (const entry of choices[0].logprobs?.content ?? []) turn.reply.push(entry);
-    turn.finishReason = choices[0].finish_reason;
+async function continueReply(reply, signal) {
+  drawn.get(reply).note.textContent = summary(reply, true);
+  try {
+    await receive(reply, (entry) => drawn.get(reply)?.text.push(entry), signal);
+  } finally {
+    if (drawn.has(reply)) drawn.get(reply).note.textContent = summary(reply);
+    nameTheMessage();
   }
 }
 
-/** Continue from ids, not text: text might be tokenised another way, or end inside a character. */
-async function branch(turn, position, alternative, signal) {
-  const { model, messages } = turn.asked.body; // ids mean something only to the model that spoke
-  const { tokens } = await call(request("tokenize", { model, messages }), signal);
-  const prompt = [...tokens, ...turn.reply.entries.slice(0, position).map((entry) => entry.id)];
-  const id = Number(alternative.token.replace("token_id:", ""));
-  const completion = (fields) =>
-    request("v1/completions", { model, logprobs: ALTERNATIVES, ...settings(), ...fields });
+async function choose(turn, position, alternative, signal) {
+  const reply = await branch(currentReply(turn), position, alternative, settings(), signal);
+  turn.current = turn.replies.push(reply) - 1;
+  view.show(view.state);
+  drawn.get(reply).text.visit(position);
+  if (!reply.finishReason) await continueReply(reply, signal);
+}
 
-  // Two single steps give the token's entry. Forcing it tells whether it ends the reply, but makes
-  // it certain; watching it in a free draw tells what chance the sampler gives it.
-  const step = async (fields) =>
-    (await call(completion({ prompt, max_tokens: 1, ...fields }), signal)).choices[0];
-  const forced = await step({ allowed_token_ids: [id] });
-  const [{ watched, top_probs }] = (await step({ watch_tokens: [id] })).logprobs.content;
-  const entry = { ...forced.logprobs.content[0], prob: watched[0].prob, top_probs, chosen: true };
+function summary({ asked, finishReason }, isRunning = false) {
+  const ending = isRunning ? undefined : ENDINGS[finishReason];
+  return [asked.body.model, `seed ${asked.body.seed}`, ending].filter(Boolean).join(", ");
+}
 
-  keepTurns(turns.indexOf(turn) + 1);
-  turn.reply.truncate(position);
-  turn.reply.push(entry);
-  const cell = turn.reply.cellAt(position);
-  cell.node.focus();
-  details.pin(cell);
-  turn.finishReason = forced.finish_reason;
-  if (forced.finish_reason === "stop") return;
-  await receive(turn, completion({ prompt: [...prompt, id], stream: true }), signal);
+function nameTheMessage() {
+  const hasCalled = [...drawn.keys()].at(-1)?.said?.tool_calls;
+  view.root.querySelector(".addressed").textContent = hasCalled ? "Result of the call" : "Message";
+}
+
+function draw(root) {
+  details.clear();
+  drawn.clear();
+  const turns = path(root ?? {}).map(drawTurn);
+  nameTheMessage();
+  return turns;
+}
+
+function drawTurn(turn) {
+  const reply = currentReply(turn);
+  const onChoose = (...place) => view.run((signal) => choose(turn, ...place, signal));
+  const text = new TokenText(details, reply.entries, { onChoose });
+  const note = element("p", { class: "note" }, summary(reply));
+  drawn.set(reply, { text, note });
+  const buttons = actions([reply.asked], surpriseButton(text), ...branchPicker(turn));
+  return element(
+    "div",
+    { class: "turn" },
+    element("p", { class: "message", dir: "auto" }, turn.message),
+    element("div", { class: "card" }, text.node, note, ...buttons),
+  );
+}
+
+function branchPicker(turn) {
+  const count = turn.replies.length;
+  const step = (sign, label, by) => {
+    const move = () => {
+      const place = path(view.state).indexOf(turn);
+      turn.current = (turn.current + by + count) % count;
+      view.show(view.state);
+      view.result.children[place].querySelector(`[aria-label="${label}"]`).focus();
+    };
+    return button(sign, move, { "aria-label": label });
+  };
+  const words = `Branch ${turn.current + 1} of ${count}`;
+  const parts = [step("‹", "Previous branch", -1), words, step("›", "Next branch", 1)];
+  return count > 1 ? [element("span", { class: "branches" }, ...parts)] : [];
 }

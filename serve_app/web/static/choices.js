@@ -1,26 +1,42 @@
 // Choices: how likely each label is after a prompt.
 
+import { actions } from "./actions.js";
 import { bar, element, percent, spelledOut } from "./dom.js";
+import { FieldError } from "./fields.js";
 import { call, request } from "./server.js";
 import { View } from "./view.js";
 
-const view = new View("choices", { describe, submit });
+const SHOWN_CHARACTERS = 60;
 
-function describe() {
-  const prompt = view.fields.prompt.value;
-  const join = view.fields.join.value;
-  const labels = view.fields.labels.value.split("\n").filter((label) => label.trim());
-  if (join === "exact") return request("v1/choices", { prompt, choices: labels });
-  const choices = labels.map((label) => label.trim());
-  if (join === "chat") {
-    return request("v1/choices", { messages: [{ role: "user", content: prompt }], choices });
+const view = new View("choices", { submit, draw });
+view.restore();
+
+function question() {
+  const { prompt, join, labels } = view.fields;
+  const typed = labels.value.split("\n").filter((label) => label.trim());
+  const choices = join.value === "exact" ? typed : typed.map((label) => label.trim());
+  if (!choices.length) throw new FieldError(labels, labels.dataset.missing);
+  if (new Set(choices).size < choices.length) {
+    throw new FieldError(labels, "Two labels are the same.");
   }
-  return request("v1/choices", { prompt, choices: choices.map((label) => ` ${label}`) });
+  if (join.value === "exact") return { prompt: prompt.value, choices };
+  if (join.value === "chat") return { messages: [{ role: "user", content: prompt.value }], choices };
+  // A space belongs to the word after it. At the start of a line there is none.
+  const before = prompt.value.replace(/ +$/, "");
+  const space = /\S$/.test(before) ? " " : "";
+  return { prompt: before, choices: choices.map((label) => space + label) };
 }
 
 async function submit(signal) {
-  view.result.replaceChildren();
-  const [answer] = (await call(describe(), signal)).data;
+  const asked = request("v1/choices", question());
+  view.show(null);
+  const { model, data } = await call(asked, signal);
+  view.show({ asked, model, answer: data[0] });
+}
+
+function draw(state) {
+  if (!state) return [];
+  const { asked, model, answer } = state;
   const share = (probability) => element("td", {}, percent(probability), bar(probability));
   const rows = answer.choices.map((choice) =>
     element(
@@ -45,5 +61,14 @@ async function submit(signal) {
     "Relative is a label's share among these labels. Absolute is the chance that the model " +
     `writes it; together they have ${percent(answer.total_prob)}.`;
   const notes = [meaning, ...answer.warnings].map((note) => element("p", { class: "note" }, note));
-  view.result.append(element("div", { class: "card" }, table, ...notes));
+  const parts = [context(asked.body, model), table, ...notes, ...actions([asked])];
+  return [element("div", { class: "card" }, ...parts)];
+}
+
+function context({ prompt, messages }, model) {
+  const characters = [...(prompt ?? messages[0].content)];
+  const cut = characters.length > SHOWN_CHARACTERS ? "…" : "";
+  const end = spelledOut(characters.slice(-SHOWN_CHARACTERS).join(""));
+  const words = `${model} scores each label ${messages ? "as its reply to" : "right after"} ${cut}`;
+  return element("p", { class: "note context" }, words, characters.length ? end : "nothing");
 }

@@ -3,6 +3,11 @@
 import { bar, button, element, figures, percent, spelledOut } from "./dom.js";
 import { logprobOf, nameOf, textOf } from "./entries.js";
 
+const STAGES = {
+  before: "Before sampling: the model's own distribution",
+  after: "After sampling: with temperature and truncation",
+};
+
 export class Details {
   stage = "before";
   #shown = null;
@@ -27,6 +32,10 @@ export class Details {
     this.show(cell);
   }
 
+  isPinned(cell) {
+    return cell === this.#pinned;
+  }
+
   showPinned() {
     if (this.#pinned) this.show(this.#pinned);
   }
@@ -47,13 +56,19 @@ export class Details {
   repaint() {
     const cell = this.#shown;
     if (!cell) return this.node.replaceChildren(element("p", { class: "note" }, this.hint));
+    const close = button("Close", () => this.clear(), { class: "close" });
+    if (cell.entries[0].logprob === null) {
+      const words = "Nothing comes before this token, so it has no probability.";
+      return this.node.replaceChildren(close, element("p", { class: "note" }, words));
+    }
     const parts = cell.entries.map((entry, piece) => this.#token(entry, cell, piece));
     if (parts.length > 1) {
       const together = percent(Math.exp(logprobOf(cell.entries, this.stage)));
       const words = ` is ${parts.length} tokens, together ${together}.`;
       parts.unshift(element("p", { class: "pieces" }, spelledOut(textOf(cell.entries)), words));
     }
-    this.node.replaceChildren(button("Close", () => this.clear(), { class: "close" }), ...parts);
+    const stage = element("p", { class: "note stage" }, STAGES[this.stage]);
+    this.node.replaceChildren(close, stage, ...parts, ...comparison(cell.entries[0].lead));
   }
 
   #token(entry, cell, piece) {
@@ -70,11 +85,18 @@ export class Details {
       "article",
       {},
       element("h2", {}, spelledOut(nameOf(entry)), element("span", {}, probability)),
+      ...(after ? [element("h3", {}, "Before sampling it had")] : []),
       figures(model),
       element("h3", {}, after ? "What the sampler drew from" : "The model's likeliest tokens"),
       element("ol", { class: "alternatives" }, ...rows(entry, after, choose)),
     );
   }
+}
+
+function comparison(lead) {
+  if (typeof lead !== "number") return [];
+  const words = `Logprob of this stretch of text, less the other model's: ${lead.toFixed(3)}`;
+  return [element("p", { class: "note lead" }, words)];
 }
 
 function rows(entry, after, choose) {

@@ -4,6 +4,9 @@
 export const VIEWS = { token_details: true, top_p_logprobs: true };
 export const ALTERNATIVES = 10;
 
+/** Without the members of its nucleus, which the page does not list. */
+export const slim = ({ top_p_logprobs, ...entry }) => entry;
+
 export function textOf(entries) {
   const bytes = Uint8Array.from(entries.flatMap((entry) => entry.bytes));
   return new TextDecoder("utf-8", { ignoreBOM: true }).decode(bytes);
@@ -30,8 +33,8 @@ export function continuesCharacter(entries, next) {
   return bytes.length - start < length;
 }
 
-/** `stage` is "before" sampling (the model's own distribution) or "after". */
+/** `stage` is "before" sampling (the model's own distribution) or "after". NaN if unscored. */
 export function logprobOf(entries, stage = "before") {
-  const value = (entry) => (stage === "after" ? Math.log(entry.prob) : entry.logprob);
+  const value = (entry) => (stage === "after" ? Math.log(entry.prob) : (entry.logprob ?? NaN));
   return entries.reduce((sum, entry) => sum + value(entry), 0);
 }

@@ -1,42 +1,72 @@
-// Inspect: every token of a text, tinted by its probability.
+// Inspect: every token of a text, tinted by its probability, or by how two models differ.
 
+import { actions, surpriseButton } from "./actions.js";
 import { Details } from "./details.js";
 import { element, figures } from "./dom.js";
-import { ALTERNATIVES, VIEWS } from "./entries.js";
-import { call, request } from "./server.js";
-import { legend, TokenText } from "./tokens.js";
+import { logprobOf } from "./entries.js";
+import { FieldError } from "./fields.js";
+import { compare, score } from "./scoring.js";
+import { chosenModel } from "./server.js";
+import { legend, leadLegend, TokenText } from "./tokens.js";
 import { View } from "./view.js";
 
-const view = new View("inspect", { describe, submit });
+const view = new View("inspect", { submit, draw });
 const details = new Details(
   view.root.querySelector("aside"),
   "Score a text, then point at a token to see what else the model expected there.",
 );
-
-// As the one choice after an empty prompt, the text has its first token scored too.
-function describe() {
-  return request("v1/choices", {
-    prompt: "",
-    choices: [view.fields.text.value],
-    add_special_tokens: false,
-    top_logprobs: ALTERNATIVES,
-    nucleus_p: view.fields.nucleus_p.valueAsNumber,
-    ...VIEWS,
-  });
-}
+view.restore();
 
 async function submit(signal) {
-  view.result.replaceChildren();
+  const { text, start, nucleus_p, against } = view.fields;
+  const options = { hasStart: start.checked, nucleus: nucleus_p.valueAsNumber };
+  const [value, progress, sides] = [text.value, element("p", { class: "note" }), []];
+  view.show(null);
+  view.result.append(progress);
+  const onWindow = (place, count) => (progress.textContent = `Window ${place} of ${count}…`);
+  try {
+    for (const model of [chosenModel(), ...(against.value ? [against.value] : [])]) {
+      sides.push(await score(model, value, options, signal, onWindow));
+    }
+  } finally {
+    progress.remove();
+  }
+  if (sides.some(({ requests }) => !requests.length)) {
+    throw new FieldError(text, "This text is too short: it has no token that can be scored.");
+  }
+  if (sides.length > 1) compare(...sides.map(({ entries }) => entries));
+  view.show({ sides, bytes: new TextEncoder().encode(value).length });
+}
+
+function draw(state) {
   details.clear();
-  const reply = await call(describe(), signal);
-  const [{ text, logprob, tokens }] = reply.data[0].choices;
-  const tinted = new TokenText(details);
-  for (const entry of tokens) tinted.push(entry);
+  if (!state) return [];
+  const { sides, bytes } = state;
+  const texts = sides.map(({ entries, start }) => new TokenText(details, entries, { start }));
+  const columns = sides.map((side, place) => column(side, texts[place], bytes));
+  const isPair = sides.length > 1;
+  const next = surpriseButton(texts[0], isPair ? "Next largest difference" : undefined);
+  const parts = [
+    ...actions(sides.flatMap(({ requests }) => requests), next),
+    element("div", { class: "sides" }, ...columns),
+    isPair ? leadLegend() : legend(),
+  ];
+  return [element("div", { class: "card" }, ...parts)];
+}
+
+function column({ model, entries, start, requests, size }, text, bytes) {
+  const scored = entries.filter((entry) => entry.logprob !== null);
+  const logprob = logprobOf(scored);
   const totals = figures({
-    Perplexity: Math.exp(-logprob / tokens.length).toFixed(2),
-    Tokens: tokens.length.toLocaleString("en"),
+    Perplexity: Math.exp(-logprob / scored.length).toFixed(2),
+    Tokens: scored.length.toLocaleString("en"),
     "Log-likelihood": logprob.toFixed(2),
-    "Bits per byte": (-logprob / Math.LN2 / new TextEncoder().encode(text).length).toFixed(3),
+    "Bits per byte": (-logprob / Math.LN2 / (bytes - scored[0].offset)).toFixed(3),
   });
-  view.result.append(element("div", { class: "card" }, totals, tinted.node, legend()));
+  const notes = [model, start ? "after its start token" : "with the first token unscored"];
+  if (requests.length > 1) {
+    notes.push(`in ${requests.length} windows of ${size} tokens that slide by half`);
+  }
+  const note = element("p", { class: "note" }, notes.join(", "));
+  return element("div", { class: "side" }, note, totals, text.node);
 }

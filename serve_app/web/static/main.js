@@ -5,6 +5,9 @@ import "./choices.js";
 import "./inspect.js";
 import { call } from "./server.js";
 
+const RETRY_MS = 2000; // while the server is starting
+
+let retry;
 const links = [...document.querySelectorAll("nav a")];
 
 function showView() {
@@ -16,18 +19,24 @@ function showView() {
 }
 
 async function listModels() {
-  const picker = document.getElementById("model");
   const problem = document.getElementById("connection-error");
+  clearTimeout(retry);
   try {
     const { data } = await call({ path: "v1/models" });
-    picker.replaceChildren(...data.map(({ id }) => new Option(id, id, false, id === picker.value)));
+    for (const picker of document.querySelectorAll("[data-models]")) {
+      const options = data.map(({ id }) => new Option(id, id, false, id === picker.value));
+      picker.replaceChildren(...picker.querySelectorAll('[value=""]'), ...options);
+    }
+    document.getElementById("against").hidden = data.length < 2;
     problem.textContent = "";
   } catch (error) {
     problem.textContent = error.message;
+    if (error.code !== "invalid_api_key") retry = setTimeout(listModels, RETRY_MS);
   }
 }
 
 addEventListener("hashchange", showView);
+addEventListener("focus", listModels); // adapters come and go
 document.getElementById("key").addEventListener("change", listModels);
 document.getElementById("connection").addEventListener("submit", (event) => event.preventDefault());
 showView();

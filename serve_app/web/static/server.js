@@ -1,10 +1,11 @@
 // The server's public routes. Paths are relative, so the page also works under a path prefix.
 
 const key = () => document.getElementById("key").value.trim();
+export const chosenModel = () => document.getElementById("model").value || undefined;
 
 /** A request to the chosen model, as data: it can be sent, or written as a curl command. */
 export function request(path, fields) {
-  return { path, body: { model: document.getElementById("model").value || undefined, ...fields } };
+  return { path, body: { model: chosenModel(), ...fields } };
 }
 
 async function send({ path, body }, signal) {
@@ -20,7 +21,9 @@ async function send({ path, body }, signal) {
   });
   if (response.ok) return response;
   const reply = await response.json().catch(() => null);
-  throw new Error(reply?.error?.message ?? `The server answered with status ${response.status}.`);
+  const { message, code, param } = reply?.error ?? {};
+  const words = message ?? `The server answered with status ${response.status}.`;
+  throw Object.assign(new Error(words), { code, param });
 }
 
 export async function call(asked, signal) {

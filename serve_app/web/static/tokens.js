@@ -5,19 +5,39 @@ import { continuesCharacter, logprobOf, textOf } from "./entries.js";
 
 // One hue that only gains strength, so the scale reads the same without colour vision.
 const DECADES = 5;
+const LEAD_DECADES = 2;
 
 function tint(node, logprob) {
   node.style.setProperty("--surprise", Math.min(1, -logprob / Math.LN10 / DECADES));
 }
 
-export function legend() {
-  const steps = ["100%", "10%", "1%", "0.1%", "0.01%", "≤0.001%"].map((label, decade) => {
+/** Two hues: one where this model gives a stretch more than the other does, one where less. */
+function tintLead(node, lead) {
+  node.classList.toggle("ahead", lead > 0);
+  tint(node, (-Math.abs(lead) * DECADES) / LEAD_DECADES);
+}
+
+function scale(title, labels, paint) {
+  const steps = labels.map((label, place) => {
     const step = element("span", { class: "tinted" }, label);
-    tint(step, -decade * Math.LN10);
+    paint(step, place * Math.LN10);
     return step;
   });
-  return element("p", { class: "legend" }, "Probability", element("span", {}, ...steps));
+  return element("p", { class: "legend" }, title, element("span", {}, ...steps));
 }
+
+export function legend() {
+  const labels = ["100%", "10%", "1%", "0.1%", "0.01%", "≤0.001%"];
+  return scale("Probability", labels, (step, distance) => tint(step, -distance));
+}
+
+export function leadLegend() {
+  const labels = ["÷100", "÷10", "the same", "×10", "×100"];
+  const paint = (step, distance) => tintLead(step, distance - LEAD_DECADES * Math.LN10);
+  return scale("Probability beside the other's", labels, paint);
+}
+
+const REGIONS = { content: "answer", reasoning: "reasoning", tool_call: "tool call" };
 
 export class TokenText {
   entries = [];
@@ -30,37 +50,56 @@ export class TokenText {
   });
   // A cell is one token, or the tokens that make one character: {text, node, start, entries}.
   #cells = [];
+  #region = "content,";
+  #led = null;
 
-  /** `onChoose(position, alternative)`, if given, makes the alternatives clickable. */
-  constructor(details, onChoose = null) {
+  /** `onChoose(position, alternative)` makes the alternatives clickable; `start` is a start token. */
+  constructor(details, entries, { onChoose, start } = {}) {
     this.details = details;
     this.onChoose = onChoose;
     this.node.addEventListener("pointerleave", () => details.showPinned());
+    if (start) this.node.append(element("span", { class: "start", title: "Start token" }, start));
+    for (const entry of entries) this.push(entry);
   }
 
   push(entry) {
     let cell = this.#cells.at(-1);
-    if (!cell || !continuesCharacter(cell.entries, entry)) cell = this.#addCell();
+    if (!cell || !continuesCharacter(cell.entries, entry)) {
+      this.#markRegion(entry);
+      cell = this.#addCell();
+    }
     cell.entries.push(entry);
     this.entries.push(entry);
     this.#paint(cell);
-  }
-
-  /** Keep the first `count` tokens. */
-  truncate(count) {
-    const kept = this.entries.slice(0, count);
-    this.entries = [];
-    this.#cells = [];
-    this.node.replaceChildren();
-    for (const entry of kept) this.push(entry);
   }
 
   repaint() {
     for (const cell of this.#cells) this.#paint(cell);
   }
 
-  cellAt(position) {
-    return this.#cells.findLast((cell) => cell.start <= position);
+  visit(position) {
+    const cell = this.#cells.findLast((cell) => cell.start <= position);
+    cell.node.focus();
+    this.details.pin(cell);
+    cell.node.scrollIntoView({ block: "nearest" });
+  }
+
+  /** The most surprising token, or the next after the one that this has led to. */
+  visitNextSurprise() {
+    const surprise = ({ entries }) =>
+      Math.abs("lead" in entries[0] ? (entries[0].lead ?? NaN) : logprobOf(entries, this.details.stage));
+    const scored = this.#cells.filter((cell) => !Number.isNaN(surprise(cell)));
+    const order = scored.sort((a, b) => Math.sign(surprise(b) - surprise(a)) || 0);
+    const place = this.details.isPinned(this.#led) ? order.indexOf(this.#led) + 1 : 0;
+    this.#led = order[place % order.length];
+    if (this.#led) this.visit(this.#led.start);
+  }
+
+  #markRegion({ region, tool_call_index }) {
+    const own = [region, tool_call_index].join();
+    if (!(region in REGIONS) || own === this.#region) return;
+    this.#region = own;
+    this.node.append(element("span", { class: "region" }, REGIONS[region]));
   }
 
   #addCell() {
@@ -94,8 +133,13 @@ export class TokenText {
     node.textContent = text;
     node.classList.toggle("line-break", text.startsWith("\n"));
     node.classList.toggle("chosen", entries.some((entry) => entry.chosen));
-    node.setAttribute("aria-label", `${text}, ${percent(Math.exp(logprob))}`);
-    tint(node, logprob);
+    const { region, lead } = entries[0];
+    const isScored = !Number.isNaN(logprob);
+    if (region) node.dataset.region = region;
+    node.classList.toggle("unscored", !isScored);
+    node.setAttribute("aria-label", `${text}, ${isScored ? percent(Math.exp(logprob)) : "unscored"}`);
+    if (lead === undefined) tint(node, isScored ? logprob : 0);
+    else tintLead(node, lead ?? 0);
   }
 
   #onKey(event, place) {

@@ -193,11 +193,11 @@ def test_unknown_models_and_routes(local):
 
 def test_a_reply_too_large_is_refused_before_the_engine_sees_it(local):
     steps = local.workers.engine.stats.steps
-    error = local.refusal("/v1/completions", prompt=[[5] * 200] * 100, echo=True, logprobs=256)
-    assert "5000000" in error["message"]
+    error = local.refusal("/v1/completions", prompt=[[5] * 200] * 320, echo=True, logprobs=256)
+    assert "16000000" in error["message"]
     for repeats in ("echo", "return_token_ids"):
-        fields = {"prompt": [[5] * 200] * 200, "n": 128, "max_tokens": 0, repeats: True}
-        assert "5000000" in local.refusal("/v1/completions", **fields)["message"]
+        fields = {"prompt": [[5] * 200] * 640, "n": 128, "max_tokens": 0, repeats: True}
+        assert "16000000" in local.refusal("/v1/completions", **fields)["message"]
     assert local.workers.engine.stats.steps == steps
 
 

@@ -12,7 +12,7 @@ ORIGIN = "https://notebook.example"
 BEARER = {"authorization": f"Bearer {KEY}"}
 SETTINGS = {"api_key": KEY, "allowed_origins": [ORIGIN], "enable_tokenizer_info_endpoint": True}
 TABLE = endpoints(Settings(**SETTINGS))
-PUBLIC = ("/health", "/v1/health", "/ready")
+PUBLIC = ("/health", "/v1/health", "/health_generate", "/ready")
 
 
 @pytest.fixture(scope="module")
