@@ -451,7 +451,7 @@ def test_a_bad_field_is_named_in_the_page_s_own_words(visit, name, button, cases
 @pytest.mark.parametrize(
     ("name", "button", "fields"),
     [
-        ("Inspect", "Score", {"text": "W" * 60 + " " * 60 + "owl"}),
+        ("Inspect", "Score", {"text": "W" * 60 + " " * 60 + " owls" * 20}),
         ("Chat", "Send", {"message": "W" * 60, "max_tokens": 2}),
         ("Choices", "Compare", {"prompt": "W" * 60, "labels": "W" * 60}),
     ],
@@ -463,6 +463,10 @@ def test_nothing_reaches_past_a_phone_s_width(visit, name, button, fields):
     press(view, button, **fields)
     press(view, "Copy as curl")
     edges = "nodes => nodes.map(node => node.getBoundingClientRect().right)"
+    lines = view.locator(".token.whole").evaluate_all(
+        "nodes => nodes.map(n => n.getClientRects().length)"
+    )
+    assert set(lines) <= {1}
     assert max(view.page.locator("body *").evaluate_all(edges)) <= 320
     assert view.page.evaluate("() => document.documentElement.scrollWidth") == 320
 

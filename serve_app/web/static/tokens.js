@@ -37,6 +37,7 @@ export function leadLegend() {
   return scale("Probability beside the other's", labels, paint);
 }
 
+const SPACE = 0x20;
 const REGIONS = { content: "answer", reasoning: "reasoning", tool_call: "tool call" };
 
 export class TokenText {
@@ -66,6 +67,7 @@ export class TokenText {
     let cell = this.#cells.at(-1);
     if (!cell || !continuesCharacter(cell.entries, entry)) {
       this.#markRegion(entry);
+      if (entry.bytes[0] === SPACE) this.node.append(element("wbr"));
       cell = this.#addCell();
     }
     cell.entries.push(entry);
@@ -131,6 +133,7 @@ export class TokenText {
     const text = textOf(entries);
     const logprob = logprobOf(entries, this.details.stage);
     node.textContent = text;
+    node.classList.toggle("whole", /^ .{0,20}$/u.test(text)); // or its space would stay behind
     node.classList.toggle("line-break", text.startsWith("\n"));
     node.classList.toggle("chosen", entries.some((entry) => entry.chosen));
     const { region, lead } = entries[0];
