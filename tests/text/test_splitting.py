@@ -10,6 +10,7 @@ from transformers.utils.chat_parsing import parse_response
 
 from workers.messages.jobs import StopRules
 from workers.messages.replies import Splitting
+from workers.text.regions import Scanner, begun_by
 from workers.text.splitting import SplitStream
 from workers.text.vocabulary import Vocabulary
 
@@ -31,9 +32,10 @@ def template(fields):
     return {"start_anchor": "A:", "fields": fields}
 
 
-def split(pieces, fields=LITERAL, rules=None, special=(), **options):
+def split(pieces, fields=LITERAL, rules=None, special=(), begun="", **options):
     vocabulary = Vocabulary(tuple(pieces), frozenset(special), frozenset(), False)
-    splitting = Splitting(json.dumps(template(fields)), **options)
+    source = json.dumps(template(fields))
+    splitting = Splitting(source, begun_by(begun, source), **options)
     stream, tokens = SplitStream(vocabulary, rules or StopRules(), splitting, 10**6), []
     for token in range(len(pieces)):
         tokens += stream.push(token, last=token == len(pieces) - 1)
@@ -186,3 +188,19 @@ def test_a_call_without_a_closing_delimiter_ends_with_the_turn():
 def test_a_pattern_that_matches_nothing_ends():
     fields = {"thinking": {"open_pattern": "x?", "close_pattern": "y?"}, "content": {}}
     assert len(split([b"ab", b"xcy", b"d"], fields)) == 3
+
+
+def test_the_text_that_is_searched_grows_with_the_reply_and_no_faster(monkeypatch):
+    searched, search = [], Scanner._search
+
+    def counting(scanner, *arguments):
+        searched.append(len(scanner._searched))
+        return search(scanner, *arguments)
+
+    monkeypatch.setattr(Scanner, "_search", counting)
+    prefill = '<tool_call>{"name":"a"}</tool_call>' * 1000
+    assert begun_by(prefill, json.dumps(template(LITERAL))).text == ""
+    assert sum(searched) < 20 * len(prefill)
+    searched.clear()
+    split([b"word "] * 4000, {"thinking": {"open_pattern": r"^(?=.*END)", "close": "END"}})
+    assert sum(searched) < 20 * 5 * 4000

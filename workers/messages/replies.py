@@ -1,6 +1,6 @@
 """How a model marks the reasoning and the calls in its replies."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 Mark = tuple[str | int, ...]  # a delimiter for a grammar: text, and the ids of special tokens
 
@@ -21,11 +21,21 @@ class ReplyFormat:
 
 
 @dataclass(frozen=True)
+class Begun:
+    """Where the prompt leaves a reply."""
+
+    span: int | None = None  # the open one, by the place of its delimiter
+    text: str = ""  # what is still undecided: an open call, or the start of a delimiter
+    follows_delimiter: bool = False
+    has_thought: bool = False
+
+
+@dataclass(frozen=True)
 class Splitting:
     """How one request's replies are split."""
 
     template: str
-    begun: str = ""  # what the prompt holds of the reply's turn
+    begun: Begun = field(default_factory=Begun)
     tools: str = "[]"  # JSON
     takes_calls: bool = True
     ends_with_a_call: bool = False

@@ -71,6 +71,12 @@ class ChatTemplate:
                 **variables,
             )
         except Exception as error:  # templates raise what they like
+            if (effort := (others := dict(variables)).pop("reasoning_effort", None)) is not None:
+                text = self.apply(turns, add_generation_prompt, others, tools)
+                if effort == "none":  # the switches say the same
+                    return text
+                message = f"The model's chat template rejects this `reasoning_effort`: {error}"
+                raise RequestError(message, "reasoning_effort") from error
             raise RequestError(
                 f"The model's chat template rejects these messages: {error}", "messages"
             ) from error

@@ -3,7 +3,7 @@
 import os
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -144,11 +144,16 @@ class Renderer:
         return before
 
     def _apply(self, conversation: Conversation, messages: Sequence[Message]) -> str:
-        turns = list(map(self._turn, messages))
-        variables = conversation.template_arguments
-        return self._template.apply(
-            turns, conversation.add_generation_prompt, variables, conversation.tools
-        )
+        def render(own: Iterable[Message], tools: Iterable[Turn]) -> str:
+            prompts, variables = conversation.add_generation_prompt, conversation.template_arguments
+            return self._template.apply(list(map(self._turn, own)), prompts, variables, list(tools))
+
+        try:
+            return render(messages, conversation.tools)
+        except RequestError:
+            if not conversation.uses_tools:
+                raise
+        return render(map(_with_one_text, messages), map(_completed, conversation.tools))
 
     def _turn(self, message: Message) -> Turn:
         turn: Turn = message | self.probes.form(message["role"]).turn(message["content"])
@@ -157,6 +162,20 @@ class Renderer:
                 ("reasoning_content", self.probes.reasoning_key), turn["reasoning"]
             )
         return turn
+
+
+def _with_one_text(message: Message) -> Message:
+    """gpt-oss's template has room for only one beside a call, which it takes for a thought."""
+    if not (message.keys() >= {"tool_calls", "reasoning"} and message["content"]):
+        return message
+    return message | {"reasoning": f"{message['reasoning']}\n\n{message['content']}", "content": ""}
+
+
+def _completed(tool: Turn) -> Turn:
+    """Some templates count on keys that OpenAI's API does not require."""
+    given = {key: value for key, value in tool["function"].items() if value is not None}
+    usual = {"description": "", "parameters": {"type": "object", "properties": {}}}
+    return tool | {"function": given | {k: v for k, v in usual.items() if k not in given}}
 
 
 def _beyond(start: str, text: str) -> str:

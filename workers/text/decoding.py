@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from workers.messages.jobs import Ids
+from workers.messages.replies import Begun
 from workers.text.vocabulary import Vocabulary
 
 
@@ -18,9 +19,7 @@ class Prompt:
     text_offsets: Ids | None = None  # in code points; pieces of one character share its offset
     byte_offsets: Ids | None = None
     byte_length: int = 0  # for ids, of their own bytes: U+FFFD in `text` may be longer
-    begun: str = (
-        ""  # if its reply will be split: the text after the last message that is no prefill
-    )
+    begun: Begun | None = None  # if its reply will be split
 
 
 class Decoder:

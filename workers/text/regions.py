@@ -8,12 +8,14 @@ import json
 import re
 from collections import deque
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-from workers.messages.replies import Splitting
+from workers.messages.replies import Begun, Splitting
 from workers.text.delimiters import Call, Delimiter, Region, Span, compile_template
 
 _CONTEXT = 64  # characters that a pattern can look behind
+_SLICE = 256  # each delimiter costs a search of all the text that is in hand
 # A raw line break is no part of a JSON string, so one stray quote hides no later delimiter.
 _OUTSIDE_STRINGS = re.compile(r'(?:[^"]++|"(?:\\.|[^"\\\n])*+["\n])*+', re.DOTALL)
 
@@ -49,21 +51,35 @@ class Scanner:
         self._searched = ""  # the same as delimiters see it, after some context
         self._call: _OpenCall | None = None
         self._space = 0  # bytes of white space, which a delimiter may yet claim
-        self._follows_delimiter = self._has_moved = False
-        self._ending = ""
-        self.span: Span | None = None
+        self._searched_again_at = 0  # the length of `_text`
+        self._has_moved, self._ending = True, ""
+        begun = splitting.begun
+        self._follows_delimiter, self._has_thought = begun.follows_delimiter, begun.has_thought
+        self.span = None if begun.span is None else self._format.outside[begun.span].opens
         self.runs: deque[Run] = deque()
         self.placed = 0  # bytes in all runs so far
-        self.has_thought = self.has_ended = False
-        begun = self._format.template.truncate_past_last_anchor(splitting.begun)
-        self.prompt_bytes, self._has_moved = byte_size(begun), True
-        self.feed(begun, begun)
+        self.has_ended = False
+        self.prompt_bytes = byte_size(begun.text)
+        self.feed(begun.text, begun.text)
+
+    @property
+    def begun(self) -> Begun:
+        """From which another scanner goes on as this one would."""
+        span, text = self.span, self._text
+        if self._call is not None:
+            span, text = None, "".join([self._call.opening, *self._call.body, text])
+        place = span and [delimiter.opens for delimiter in self._format.outside].index(span)
+        return Begun(place, text, self._follows_delimiter, self._has_thought)
 
     def feed(self, text: str, searched: str) -> None:
         """`searched` is the text with any characters masked that may match no delimiter."""
-        self._text += text
-        self._searched += searched
-        self._scan(is_final=False)
+        for start in range(0, len(text), _SLICE):
+            self._text += text[start : start + _SLICE]
+            self._searched += searched[start : start + _SLICE]
+            if len(self._text) >= self._searched_again_at:
+                self._scan(is_final=False)
+                # A pattern that looks far ahead can hold any length of text.
+                self._searched_again_at = 2 * len(self._text) * (len(self._text) > _SLICE)
 
     def finish(self, ending: str, is_cut: bool) -> None:
         """`ending` is the text of the token that has ended the turn, which has been fed."""
@@ -146,7 +162,7 @@ class Scanner:
         else:
             self._add("markup", self._space + byte_size(text))
             self._space, self._follows_delimiter = 0, True
-            self.has_thought |= self.span is not None and self.span.region == "reasoning"
+            self._has_thought |= self.span is not None and self.span.region == "reasoning"
         self._has_moved &= bool(text) or opens is None
         self.span = opens
 
@@ -157,8 +173,8 @@ class Scanner:
         ending = self._ending if not closing and body.endswith(self._ending) else ""
         body, calls = body.removesuffix(ending), []
         if is_whole and self._splitting.takes_calls:
-            text, tools = _valid(call.opening + body + closing), json.loads(self._splitting.tools)
-            calls = self._format.calls(text, _valid(body), tools)
+            text = _valid(call.opening + body + closing)
+            calls = self._format.calls(text, _valid(body), self._tools)
         if not calls:
             self._take_text(call.opening + body + closing + ending, is_verbatim=True)
             return
@@ -175,10 +191,21 @@ class Scanner:
         self._add("markup", byte_size(closing[len(closing.rstrip()) :] + ending))
         self._space, self._follows_delimiter = 0, True
 
+    @cached_property
+    def _tools(self) -> list[Any]:
+        return list(json.loads(self._splitting.tools))
+
     def _add(self, region: Region, size: int, is_verbatim: bool = False) -> None:
         if size:
             self.runs.append(Run(region, size, is_verbatim))
             self.placed += size
+
+
+def begun_by(prompt: str, template: str) -> Begun:
+    scanner = Scanner(Splitting(template))
+    turn = compile_template(template).template.truncate_past_last_anchor(prompt)
+    scanner.feed(turn, turn)
+    return scanner.begun
 
 
 def byte_size(text: str) -> int:

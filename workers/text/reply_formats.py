@@ -23,7 +23,7 @@ _CALLS = {"open": "<tool_call>", "close": "</tool_call>", "content": "json", "re
 # gpt-oss's. A call's recipient may come before its channel or after it.
 _CHANNEL, _MESSAGE = r"<\|channel\|>", r"<\|message\|>"
 _RECIPIENT = r"to=(?:functions\.)?(?P<name>[^\s<]+)"
-_TYPED = rf" ?(?:<\|constrain\|> ?)?(?:json)?{_MESSAGE}"
+_TYPED = rf" ?(?:<\|constrain\|> ?)?\w*{_MESSAGE}"
 _CHANNELS: Template = {
     "start_anchor": "<|start|>assistant",
     "fields": {
@@ -108,7 +108,8 @@ def _described(template: Template, vocabulary: Vocabulary) -> ReplyFormat:
             raise ValueError(f"its field {name!r} is none of {', '.join(REGIONS)}.")
         if name != "content" and not {"open", "open_pattern"} & set(field):
             raise ValueError(f"its field {name!r} has no `open`.")
-    compile_template(source := json.dumps(template))
+    compile_template(json.dumps(template))
+    source = json.dumps(template := _without_foresight(template))
     by_region = {REGIONS[name]: field for name, field in template["fields"].items()}
     thought, content, call = (
         by_region.get(own, {}) for own in ("reasoning", "content", "tool_call")
@@ -131,6 +132,17 @@ def _described(template: Template, vocabulary: Vocabulary) -> ReplyFormat:
         call_opening=mark(opening),
         call_closing=mark(closing) if is_json else (),
     )
+
+
+def _without_foresight(template: Template) -> Template:
+    """Where the prompt opens a thought, some templates take any text for one if its closing tag
+    is yet to come. A stream cannot wait for that, and the prompt itself says the same."""
+    for name, field in template["fields"].items():
+        closing = _fixed(field, "close")
+        if r"(?=[\s\S]*" in field.get("open_pattern", "") and closing.startswith("</"):
+            fixed = {"open": closing.replace("/", "", 1), "close": closing}
+            return {"start_anchor_pattern": "^", "fields": template["fields"] | {name: fixed}}
+    return template
 
 
 def _fixed(field: Template, key: str, or_its_start: bool = False) -> str:

@@ -3,8 +3,6 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import orjson
-
 from workers.messages.jobs import Ids, Question
 from workers.messages.replies import ReplyFormat
 from workers.text.vocabulary import Vocabulary
@@ -136,7 +134,7 @@ def _size(source: str | Conversation | Ids | Pair) -> int:
         messages = source.messages[:4096]
         calls = [message["tool_calls"] for message in messages if "tool_calls" in message]
         size = sum([len(message["content"]) + 64 for message in messages])
-        return size + len(orjson.dumps([source.tools, calls]))
+        return size + len(repr([source.tools, calls]))
     if isinstance(source, Pair):
         return len(source.query) + len(source.document) + len(source.instruction or "")
     return len(source)

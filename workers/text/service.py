@@ -18,6 +18,7 @@ from workers.text.loading import load_tokenizer
 from workers.text.pairs import Reranker
 from workers.text.questions import QuestionJoiner
 from workers.text.reading import Reader
+from workers.text.regions import begun_by
 from workers.text.reply_formats import find_format
 from workers.text.requests import (
     Conversation,
@@ -92,7 +93,8 @@ class TextService:
                 prompt = _fit(prompt, request, reader) if request.model_input else prompt
             cut = request.truncation if len(prompt.ids) < len(whole.ids) else None
             if isinstance(source, Conversation) and source.is_split and (not cut or cut.keeps_end):
-                prompt = replace(prompt, begun=reader.begun(source))
+                turn = reader.begun(source)[-len(prompt.text) if cut else 0 :]
+                prompt = replace(prompt, begun=begun_by(turn, self.info.reply_format.template))
             prompts.append(prompt)
         return prompts
 
@@ -109,6 +111,8 @@ class TextService:
             if isinstance(question.prompt, Pair):
                 return JoinedQuestion(asker()(question.prompt), "")
             is_chat = isinstance(question.prompt, Conversation)
+            if isinstance(question.prompt, Conversation) and not self.info.shows_calls:
+                _refuse_calls(question.prompt)
             as_text = request.as_text or (is_chat and request.messages_as_text)
             return joiner(as_text, _uses_tools(question.prompt)).join(question)
 
@@ -180,6 +184,14 @@ class TextService:
 
 def _naming(request: EncodeRequest, at: int) -> AbstractContextManager[None]:
     return naming_item(request.param, request.places[at] if request.places else None)
+
+
+def _refuse_calls(conversation: Conversation) -> None:
+    """A chat may go on without them, but a score would be that of another conversation."""
+    for place, message in enumerate(conversation.messages):
+        if "tool_calls" in message:
+            param = f"messages[{place}].tool_calls"
+            raise RequestError(f"The model's chat template would drop `{param}`.", param)
 
 
 def _uses_tools(source: object) -> bool:

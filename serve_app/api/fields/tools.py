@@ -1,5 +1,6 @@
 """The request fields that offer tools, and the calls in earlier turns."""
 
+import json
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
@@ -93,7 +94,8 @@ def _parse_arguments(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     try:
-        return parse_object(value.strip().encode() or b"{}", _DEEPEST_ARGUMENTS)
+        parse_object(text := value.strip().encode() or b"{}", _DEEPEST_ARGUMENTS)
+        return json.loads(text)  # which does not round long integers
     except RequestError:
         raise ValueError("must be a JSON object") from None
 

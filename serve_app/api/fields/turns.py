@@ -19,7 +19,7 @@ from serve_app.api.pipeline.generation import Generation
 from serve_app.api.pipeline.service import ServedModel, Service
 from workers.messages.errors import RequestError
 from workers.messages.jobs import GenerationJob, Grammar
-from workers.messages.replies import Frame, ReplyFormat, Splitting
+from workers.messages.replies import Begun, Frame, ReplyFormat, Splitting
 from workers.text.delimiters import compile_template
 from workers.text.regions import Scanner
 from workers.text.requests import Conversation
@@ -63,6 +63,10 @@ class TurnFields(GenerationFields, ToolFields):
     def forces_a_call(self) -> bool:
         return self.names_a_tool or self.tool_choice == "required"
 
+    @property
+    def _takes_calls(self) -> bool:
+        return bool(self.tools) and self.tool_choice != "none"
+
     async def plan_turn(
         self, model: ServedModel, service: Service, is_split: bool = False
     ) -> tuple[Generation, EntryWriter]:
@@ -89,14 +93,16 @@ class TurnFields(GenerationFields, ToolFields):
         splitting = None
         if is_split:
             await _compile_off_loop(form.template)
-            job, splitting = await self._split(job, prompts[0].begun, conversation, model)
+            job, splitting = await self._split(
+                job, prompts[0].begun or Begun(), conversation, model
+            )
         generation, entries = self.plan(job, prompts, max_tokens, model, service, "messages")
         generation.splitting = splitting
         return generation, entries
 
     def _check_tools(self, job: GenerationJob, model: ServedModel, service: Service) -> None:
         form, is_shown = model.tokenizer.reply_format, model.tokenizer.shows_tools
-        if self.tools and is_shown and not form.has_calls and self.tool_choice != "none":
+        if self._takes_calls and is_shown and not form.has_calls:
             raise RequestError(
                 "The chat template shows `tools`, but how this model writes a call is not known. "
                 "Start the server with --response-template.",
@@ -135,7 +141,7 @@ class TurnFields(GenerationFields, ToolFields):
         return replace(job, stops=stops, grammar=grammar)
 
     async def _split(
-        self, job: GenerationJob, begun: str, conversation: Conversation, model: ServedModel
+        self, job: GenerationJob, begun: Begun, conversation: Conversation, model: ServedModel
     ) -> tuple[GenerationJob, Splitting]:
         form, grammar = model.tokenizer.reply_format, job.grammar
         binds_content = grammar is not None and grammar.param == "response_format"
@@ -143,8 +149,8 @@ class TurnFields(GenerationFields, ToolFields):
             form.template,
             begun,
             orjson.dumps(self.tools).decode(),
-            takes_calls=self.tool_choice != "none",
-            ends_with_a_call=form.has_calls and not self.parallel_tool_calls,
+            takes_calls=self._takes_calls,
+            ends_with_a_call=self._takes_calls and not self.parallel_tool_calls,
             spelled_tokens_count=grammar is not None and not binds_content,
             content_is_last=binds_content,
         )
@@ -160,7 +166,9 @@ class TurnFields(GenerationFields, ToolFields):
         scanner = Scanner(splitting)
         scanner.feed("\0", "\0")  # settles a delimiter at the prompt's end
         region = scanner.span and scanner.span.region
-        thought = form.thought if conversation.awaits_reply and not scanner.has_thought else None
+        thought = (
+            form.thought if conversation.awaits_reply and not scanner.begun.has_thought else None
+        )
         if region == "tool_call" or (region == "reasoning" and form.thought is None):
             param = "tool_choice" if self.forces_a_call else "response_format"
             what = "a call" if region == "tool_call" else "a thought that no fixed tag closes"
@@ -168,7 +176,7 @@ class TurnFields(GenerationFields, ToolFields):
         if region is not None:
             thought = ((), form.thought[1]) if region == "reasoning" and form.thought else None
         content = () if region == "content" else form.content_opening
-        if not self.tools or self.tool_choice == "none" or region == "content":
+        if not self._takes_calls or region == "content":
             return Frame(thought, content)
         schemas = [
             (name_of(tool), parameters_of(tool) if self.forces_a_call else {"type": "object"})

@@ -48,6 +48,7 @@ def test_channels_are_always_split(channels, reply, content, thought):
     [
         "<|channel|>commentary to=functions.tide <|constrain|>json",
         " to=functions.tide<|channel|>commentary json",
+        "<|channel|>analysis to=functions.tide code",
     ],
 )
 def test_a_call_in_a_channel_ends_the_turn_and_its_name_is_in_its_region(channels, header):
@@ -82,6 +83,31 @@ def test_a_call_that_the_template_would_drop_is_refused(channels):
     assert channels.post("/tokenize", messages=[*ASKED, CALLED | {"content": "So"}, RESULT])
     error = channels.refusal("/tokenize", messages=[*ASKED, twice, RESULT])
     assert error["param"] == "messages[1].tool_calls[1]"
+
+
+def test_what_a_strict_template_would_refuse_is_put_right(tmp_path):
+    strict = (
+        "{% for t in tools or [] %}{{ '//' + t.function.description }}{% endfor %}"
+        "{% for m in messages %}{{ m.reasoning }}"
+        "{{ raise_exception('one text') if m.tool_calls and m.content and m.reasoning }}"
+        "{% endfor %}{{ raise_exception('low') if reasoning_effort | default('low') != 'low' }}"
+    )
+    messages = [*ASKED, CALLED | {"content": "So", "reasoning": "Hm"}, RESULT]
+    with local_server(save_talker(tmp_path, strict + CHANNELS)) as api:
+        prompt = api.post("/apply-template", **OFFER | {"messages": messages})["prompt"]
+        assert prompt.startswith("//Hm\n\nSo")
+        assert api.post("/apply-template", messages=ASKED, reasoning_effort="none")
+        error = api.refusal(CHAT, messages=ASKED, reasoning_effort="high")
+        assert error["param"] == "reasoning_effort"
+
+
+def test_a_thought_that_the_prompt_opens_needs_no_foresight(tmp_path):
+    thought = {"open_pattern": r"(?:<think>)?(?=[\s\S]*?</think>)", "close_pattern": r"</think>\s*"}
+    own = {"start_anchor_pattern": r"assistant:\n(?:<think>)?", "fields": {"thinking": thought}}
+    with local_server(save_talker(tmp_path, response_template=own)) as api:
+        fields = {"tools": [], "reasoning_effort": "low", "chat_template_kwargs": {"opens": True}}
+        message = answer(api, "Cut short", **fields)["choices"][0]["message"]
+    assert (message["reasoning"], message["content"]) == ("Cut short", None)
 
 
 def documented():

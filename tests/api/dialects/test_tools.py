@@ -90,7 +90,7 @@ def test_only_some_requests_are_split(talker):
     assert "region" not in whole["choices"][0]["logprobs"]["content"][0]
     assert "completion_tokens_details" not in whole["usage"]
     [choice] = answer(talker, reply, tools=[], reasoning_effort="low")["choices"]
-    assert choice["message"]["reasoning"] == "a"
+    assert (choice["message"]["reasoning"], choice["message"]["content"]) == ("a", f"b{HULL}")
     [choice] = answer(talker, reply, tool_choice="none")["choices"]
     assert (choice["message"]["content"], choice["finish_reason"]) == (f"b{HULL}", "stop")
 
@@ -158,6 +158,8 @@ def test_a_template_without_tools_answers_and_names_them(local):
     assert_same(response.json()["choices"], local.post(CHAT, messages=ASKED, **fields)["choices"])
     response = local.send("/tokenize", messages=[*ASKED, CALLED, RESULT])
     assert response.headers["x-ignored-fields"] == "messages.tool_calls"
+    error = local.refusal("/v1/choices", messages=[*ASKED, CALLED, RESULT], choices=["a"])
+    assert error["param"] == "messages[1].tool_calls"
     assert local.refusal(CHAT, **OFFER, tool_choice="required")["param"] == "tool_choice"
 
 
@@ -168,6 +170,11 @@ def with_schema(schema):
 def with_arguments(text):
     call = CALL | {"function": {"name": "tide", "arguments": text}}
     return {"messages": [*ASKED, CALLED | {"tool_calls": [call]}]}
+
+
+def test_a_long_integer_comes_back_whole(talker):
+    reply = talker.post("/apply-template", **with_arguments(f'{{"a": {3**99}}}'))
+    assert str(3**99) in reply["prompt"]
 
 
 SCHEMA, ARGUMENTS = "tools[1].function.parameters", "messages[1].tool_calls[0].function.arguments"
