@@ -102,7 +102,7 @@ class Settings(BaseModel):
 
     models: list[ModelSettings] = Field([ModelSettings.model_validate({})], min_length=1)
     strict_openai: bool = Field(
-        False, description="refuse unknown request fields, and add none to OpenAI's replies"
+        False, description="refuse unknown top-level fields, and add none to OpenAI's replies"
     )
     enable_tokenizer_info_endpoint: bool = Field(False, description="serve GET /tokenizer_info")
     special_tokens_as_text: bool = Field(
@@ -140,23 +140,43 @@ class Settings(BaseModel):
         1024, ge=1, description="unfinished requests per ingress replica, beyond which is 429"
     )
     max_backlog_tokens: int = Field(
-        4_000_000, ge=1, description="the same bound on each model's unfinished prompt tokens"
+        4_000_000,
+        ge=1,
+        description="a model's unfinished prompt tokens per ingress replica, beyond which is 429",
     )
-    max_body_bytes: int = Field(32 << 20, ge=1, description="size of a request body")
+    max_body_bytes: int = Field(32 << 20, ge=1, description="bytes of a request body")
     max_json_depth: int = Field(64, ge=4, le=200, description="nesting of a request body")
     max_text_chars: int = Field(2_000_000, ge=1, description="characters of one text to tokenise")
-    max_prompts: int = Field(2048, ge=1, description="prompts or questions in a request")
-    max_n: int = Field(128, ge=1, description="samples per prompt")
+    max_prompts: int = Field(
+        2048, ge=1, description="prompts, items, questions, sequences or documents in a request"
+    )
+    max_n: int = Field(128, ge=1, description="samples per prompt: `n` and `best_of`")
     max_stop_strings: int = Field(64, ge=0, description="stop strings in a request")
     max_stop_chars: int = Field(1024, ge=1, description="characters of one stop string")
-    max_top_logprobs: int = Field(256, ge=1, description="alternatives per position")
-    max_top_k: int = Field(1024, ge=1, description="the same on /v1/logprobs and SGLang's route")
+    max_top_logprobs: int = Field(
+        256, ge=1, description="alternatives per position, and the listed part of a nucleus"
+    )
+    max_top_k: int = Field(
+        1024, ge=1, description="alternatives per position on /v1/logprobs and SGLang's route"
+    )
     max_choices: int = Field(1024, ge=1, description="choices per question")
     max_search_nodes: int = Field(8192, ge=1, description="`max_nodes` of a tokenization search")
-    max_watch_tokens: int = Field(1024, ge=0, description="watched tokens in a request")
-    max_grammar_bytes: int = Field(128 << 10, ge=1, description="size of a schema or regex")
-    max_reported_values: int = Field(16_000_000, ge=1, description="logprobs in one reply")
-    max_binary_bytes: int = Field(256 << 20, ge=1, description="binary values in one reply")
+    max_watch_tokens: int = Field(
+        1024, ge=0, description="watched tokens, or ids in any other list for one position"
+    )
+    max_grammar_bytes: int = Field(
+        128 << 10,
+        ge=1,
+        description="bytes of a schema, regex or list of choices, or of the tools' schemas",
+    )
+    max_reported_values: int = Field(
+        16_000_000,
+        ge=1,
+        description="positions times values per position that a JSON reply could hold",
+    )
+    max_binary_bytes: int = Field(
+        256 << 20, ge=1, description="bytes of values in a safetensors or base64 reply"
+    )
 
     @model_validator(mode="after")
     def _names_differ(self) -> Self:

@@ -25,9 +25,11 @@ class ModelOptions(BaseModel):
     model: str = Field(DEFAULT_MODEL, min_length=1, description="Hugging Face id or local folder")
     revision: str | None = Field(None, description="branch, tag or commit of the model")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
-        "auto", description="auto is float32 on CPU and the checkpoint's precision on CUDA"
+        "auto", description="precision; auto is float32 on CPU and the checkpoint's on CUDA"
     )
-    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto prefers a GPU")
+    device: Literal["auto", "cpu", "cuda"] = Field(
+        "auto", description="where it runs; auto prefers a GPU"
+    )
     max_model_len: int | None = Field(
         None,
         ge=2,
@@ -53,7 +55,7 @@ class ModelOptions(BaseModel):
     step_tokens: int | None = Field(
         None, ge=1, description="prompt tokens per engine step (default: 512 on CPU, 8192 on CUDA)"
     )
-    max_sequences: int = Field(256, ge=1, description="sequences that generate at the same time")
+    max_sequences: int = Field(256, ge=1, description="sequences that a replica generates at once")
     threads: int | None = Field(
         None, ge=1, description="CPU threads per replica (default: the available cores)"
     )
