@@ -73,7 +73,7 @@ def render() -> str:
     flags = _serve_flags()
     settings = {*ModelSettings.model_fields, *Settings.model_fields, "help"}
     launcher = [_launcher_row(flag) for name, flag in flags.items() if name not in settings]
-    variables = [(f"`{name}`", meaning) for name, meaning in VARIABLES.items()]
+    variables: list[Row] = [(f"`{name}`", meaning) for name, meaning in VARIABLES.items()]
     return _TEXT.format(
         launcher=_table(_HEADINGS, launcher),
         model=_table(_HEADINGS, list(_setting_rows(ModelSettings, flags))),

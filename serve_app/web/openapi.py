@@ -4,6 +4,7 @@ import inspect
 import re
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import Any
 
 from pydantic import TypeAdapter
 from starlette.routing import compile_path
@@ -25,7 +26,7 @@ _UNAVAILABLE = "An error. A server that is still starting answers in OpenAI's sh
 class _Schemas:
     """Made in one pass, so that a type which several routes share is defined once."""
 
-    def __init__(self, kinds: Iterable[object]) -> None:
+    def __init__(self, kinds: Iterable[Any]) -> None:
         self._schemas, definitions = TypeAdapter.json_schemas(
             [(kind, "validation", TypeAdapter(kind)) for kind in dict.fromkeys(kinds) if kind],
             ref_template="#/components/schemas/{model}",

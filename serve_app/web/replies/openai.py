@@ -64,7 +64,7 @@ class CompletionChunk(_Completion):
     usage: NotRequired[Usage | None]
 
 
-class CalledFunction(TypedDict):
+class ChatFunction(TypedDict):
     name: str
     arguments: str
 
@@ -72,7 +72,7 @@ class CalledFunction(TypedDict):
 class ChatCall(TypedDict):
     id: str
     type: Literal["function"]
-    function: CalledFunction
+    function: ChatFunction
 
 
 class ChatCallDelta(ChatCall):
