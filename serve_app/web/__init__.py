@@ -33,7 +33,7 @@ _HEADERS = {
 def routes(endpoints: list[Endpoint]) -> list[BaseRoute]:
     document = cache(lambda: describe(endpoints))
 
-    async def openapi(_: Request) -> Response:
+    def openapi(_: Request) -> Response:  # not async, so that it is first built on a thread
         return JSONResponse(document())  # orjson cannot write bounds beyond 64 bits
 
     files = [_file_route(path, file) for path, file in _files().items()]
