@@ -1,7 +1,7 @@
 """`POST /v1/choices`: how likely is each of these continuations?"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Annotated, Any, ClassVar, Literal
@@ -18,6 +18,7 @@ from serve_app.api.fields.views import ViewFields
 from serve_app.api.pipeline.alternatives import MINUS_INFINITY
 from serve_app.api.pipeline.choice_scoring import (
     ScoredQuestion,
+    naming,
     score_questions,
     shares,
     token_counts,
@@ -88,11 +89,9 @@ async def compare(body: ChoicesRequest, service: Service) -> Json:
     check_limit(len(body.items or ()), settings.max_prompts, "items", "questions")
     if body.choices is not None:
         _check_choices(body.choices, model, service)
-    items: Sequence[QuestionFields] = body.items or [body]
-    inherited = tuple(body.choices or ())
     questions = await off_loop_if_large(
-        10 * sum(len(item.choices or ()) for item in items),
-        lambda: tuple(_question(item, inherited, body, model, service) for item in items),
+        10 * sum(len(item.choices or ()) for item in body.items or [body]),
+        lambda: tuple(_questions(body, model, service)),
     )
     views = await body.raw_views(body.top_logprobs, body.top_p, model, service)
     max_nodes = min(512, settings.max_search_nodes) if body.max_nodes is None else body.max_nodes
@@ -122,6 +121,15 @@ async def compare(body: ChoicesRequest, service: Service) -> Json:
         "data": data,
         "usage": usage(asked, 0, cached),
     }
+
+
+def _questions(body: ChoicesRequest, model: ServedModel, service: Service) -> Iterator[QuestionText]:
+    inherited = tuple(body.choices or ())
+    for place, item in enumerate(body.items or [body]):
+        name = f"items[{place}]" if body.items else ""
+        with naming(name):
+            question = _question(item, inherited, body, model, service)
+        yield replace(question, name=name)
 
 
 def _question(

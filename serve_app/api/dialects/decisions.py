@@ -1,5 +1,6 @@
 """`POST /v1/decisions`: OpenAI's predicate, choice and score questions, answered as choices."""
 
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 import orjson
@@ -8,7 +9,7 @@ from pydantic import BeforeValidator, Field, StrictBool, StrictStr
 from serve_app.api.fields.body import Fields, check_limit
 from serve_app.api.fields.prompts import resolve_prompts
 from serve_app.api.fields.views import ModelFields
-from serve_app.api.pipeline.choice_scoring import score_questions, shares, token_counts
+from serve_app.api.pipeline.choice_scoring import naming, score_questions, shares, token_counts
 from serve_app.api.pipeline.entries import Json
 from serve_app.api.pipeline.service import Service
 from workers.messages.errors import RequestError
@@ -135,10 +136,13 @@ async def decide(body: DecisionRequest, service: Service) -> Json:
     [given] = await resolve_prompts(
         [alone], model, service, "input", special_tokens=False, as_text=True
     )
-    questions = tuple(_question(opening, question, is_chat, service) for question in body.questions)
+    questions = []
+    for place, question in enumerate(body.questions):
+        with naming(name := f"questions[{place}]"):
+            questions.append(replace(_question(opening, question, is_chat, service), name=name))
     # An option is scored with its ending, so that one which begins another gains nothing by it.
     request = JoinRequest(
-        questions,
+        tuple(questions),
         settings.max_text_chars,
         terminator="" if is_chat else "\n",
         require_eos=is_chat,

@@ -1,7 +1,7 @@
 """Scores questions' choices, for `/v1/choices` and `/v1/decisions`."""
 
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, contextmanager
 from dataclasses import dataclass, replace
 from itertools import islice
 
@@ -60,6 +60,17 @@ def token_counts(questions: list[ScoredQuestion]) -> tuple[int, int]:
     return asked, max(0, asked - computed)
 
 
+@contextmanager
+def naming(question: str) -> Iterator[None]:
+    """An error's message names the question. Its `param` stays the bare field, as clients of these
+    routes expect."""
+    try:
+        yield
+    except RequestError as error:
+        message = error.within(question).message if question else error.message
+        raise RequestError(message, error.param, error.status, error.code) from None
+
+
 async def score_questions(
     request: JoinRequest, template: ChoicesJob, model: ServedModel, service: Service
 ) -> list[ScoredQuestion]:
@@ -80,14 +91,26 @@ async def _rounds(
         room = max(1, most_ids)
         while waiting and room > 0:
             part = replace(request, questions=_first_part(waiting), most_ids=room)
-            for question in (answer := await model.workers.join(part)):
-                _check_choices(question.question, template, model)
+            answer = await _join(part, model)
+            for asked, question in zip(waiting, answer, strict=False):
+                with naming(asked.name):
+                    _check_choices(question.question, template, model)
                 values += per_token * sum(map(len, question.question.choices))
                 room -= question.tokens
             check_reply_size(values, service, "choices")
             joined += answer
             waiting = waiting[len(answer) :]
         yield joined
+
+
+async def _join(request: JoinRequest, model: ServedModel) -> list[JoinedQuestion]:
+    try:
+        return await model.workers.join(request)
+    except RequestError as error:
+        name, _, field = (error.param or "").partition(".")
+        if all(name != question.name for question in request.questions):
+            raise
+        raise RequestError(error.message, field or None, error.status, error.code) from None
 
 
 def _first_part(questions: tuple[QuestionText, ...]) -> tuple[QuestionText, ...]:

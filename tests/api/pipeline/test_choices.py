@@ -86,3 +86,34 @@ def test_all_tokenizations_count_byte_fallback_twins(local, tiny_folder):
     assert choice["bounds"] == dict.fromkeys(["lower", "upper"], choice["logprob"]) | {
         "converged": True
     }
+
+
+@pytest.mark.parametrize(
+    ("bad", "param", "cause"),
+    [
+        ({"prompt": "a", "choices": ["x", "x"]}, "choices", "duplicates"),
+        ({"prompt": "a", "choices": ["x", ""]}, "choices", "empty choice"),
+        ({"prompt": "a"}, "choices", "is required"),
+        ({"choices": ["x"]}, "prompt", "exactly one"),
+        ({"prompt": [1, 9999], "choices": ["x"]}, "prompt", "token id 9999"),
+        ({"prompt": "wren " * 300, "choices": ["x"]}, "prompt", "too long"),
+        ({"prompt": "a", "choices": ["wren " * 300]}, "choices", "too long"),
+    ],
+)
+def test_a_bad_item_is_named(local, bad, param, cause):
+    good = {"prompt": "The owl", "choices": [" yes"]}
+    alone = local.refusal("/v1/choices", **bad)
+    assert (alone["param"], cause in alone["message"]) == (param, True)
+    among = local.refusal("/v1/choices", items=[good, good, bad, good])
+    assert among == alone | {"message": f"`items[2]`: {alone['message']}"}
+
+
+@pytest.mark.parametrize(
+    ("instructions", "values", "param"), [("Is it?", "aa", "questions"), ("x " * 300, "ab", "messages")]
+)
+def test_a_bad_question_of_a_decision_is_named(local, instructions, values, param):
+    good = {"type": "predicate", "name": "on", "instructions": "Is it on?"}
+    choices = [{"value": value} for value in values]
+    bad = {"type": "choice", "name": "which", "instructions": instructions, "choices": choices}
+    error = local.refusal("/v1/decisions", input="The owl", questions=[good, bad])
+    assert (error["message"][:16], error["param"]) == ("`questions[1]`: ", param)
