@@ -8,6 +8,7 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 
 COPY pyproject.toml constraints.txt README.md LICENSE /opt/logprobe/
+COPY logprobe /opt/logprobe/logprobe
 COPY serve_app /opt/logprobe/serve_app
 COPY workers /opt/logprobe/workers
 RUN pip install --no-cache-dir -c /opt/logprobe/constraints.txt /opt/logprobe

@@ -1,1 +1,1 @@
-"""Programs that use the API."""
+"""The Python client, which `import logprobe` gives, and `logprobe score` on top of it."""

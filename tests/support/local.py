@@ -9,36 +9,21 @@ import uvicorn
 
 from serve_app import web
 from serve_app.api.app import create_app
-from serve_app.api.dialects.lora import load_configured
-from serve_app.api.pipeline.service import ServedModel, Service
+from serve_app.in_process import LocalWorkers, local_service
 from serve_app.settings import Settings
 from tests.support.http import Api, free_port
-from workers.engine.startup.loading import load_engine
-from workers.text.service import TextService
 
 
-class LocalWorkers:
-    def __init__(self, options):
-        self.text = TextService(options)
-        self.engine = load_engine(options)
-        self.tokenizer_calls = 0
+class CountingWorkers(LocalWorkers):
+    tokenizer_calls = 0
 
     async def encode(self, request):
         self.tokenizer_calls += 1
-        return await asyncio.to_thread(self.text.encode, request)
+        return await super().encode(request)
 
     async def join(self, request):
         self.tokenizer_calls += 1
-        return await asyncio.to_thread(self.text.join, request)
-
-    def run(self, job):
-        return self.engine.run(job)
-
-    async def prepare(self, adapter):
-        await self.engine.prepare(adapter)
-
-    async def can_answer(self):
-        return self.engine._thread.is_alive()
+        return await super().join(request)
 
 
 @contextmanager
@@ -46,11 +31,10 @@ def local_server(model, port=None, model_settings=None, **settings):
     """Yields an `Api`, with the model's `workers` attached."""
     entry = {"model": model, "device": "cpu", "cache_slots": 8192} | (model_settings or {})
     settings = Settings(models=[entry], **settings)
-    name, workers = settings.models[0].name, LocalWorkers(settings.models[0].options())
-    served = ServedModel(name, workers.text.info, workers.engine.info, workers)
-    asyncio.run(load_configured(served, settings.models[0].adapter_folders))
+    workers = CountingWorkers(settings.models[0].options())
+    service = asyncio.run(local_service(settings, workers))
+    served = service.model(None)
     port = port or free_port()
-    service = Service(settings, {name: served})
     app = create_app(service, web)
     server = uvicorn.Server(uvicorn.Config(app, host="127.0.0.1", port=port, log_level="warning"))
     thread = threading.Thread(target=server.run, daemon=True)
@@ -58,7 +42,7 @@ def local_server(model, port=None, model_settings=None, **settings):
     while not server.started:
         assert thread.is_alive()
         time.sleep(0.01)
-    api = Api(f"http://127.0.0.1:{port}", name)
+    api = Api(f"http://127.0.0.1:{port}", served.name)
     api.workers, api.admission, api.shelf = workers, service.admission, served.shelf
     try:
         yield api

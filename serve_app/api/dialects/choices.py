@@ -123,7 +123,9 @@ async def compare(body: ChoicesRequest, service: Service) -> Json:
     }
 
 
-def _questions(body: ChoicesRequest, model: ServedModel, service: Service) -> Iterator[QuestionText]:
+def _questions(
+    body: ChoicesRequest, model: ServedModel, service: Service
+) -> Iterator[QuestionText]:
     inherited = tuple(body.choices or ())
     for place, item in enumerate(body.items or [body]):
         name = f"items[{place}]" if body.items else ""

@@ -44,6 +44,7 @@ class TemplateRequest(Body, TemplateFields):
 class DetokenizeRequest(Body):
     model: str | None = None
     tokens: TokenIds
+    return_pieces: bool = False
 
 
 async def tokenize(body: TokenizeRequest, service: Service) -> Json:
@@ -121,8 +122,16 @@ async def detokenize(body: DetokenizeRequest, service: Service) -> Json:
         check_limit(size, limit, "tokens", "bytes of text")
         return model.vocabulary.decode(ids)
 
+    def piece(token: int) -> Json:
+        spelling = model.spelling
+        return {"id": token, "token": spelling.names[token], "bytes": spelling.bytes[token]}
+
     text = await off_loop_if_large(len(body.tokens), decode)
-    return {"prompt": text, "content": text}
+    reply: Json = {"prompt": text, "content": text}
+    if body.return_pieces:
+        check_reply_size(_VALUES_PER_PIECE * len(body.tokens), service, "tokens")
+        reply["pieces"] = _each(piece, body.tokens)
+    return reply
 
 
 async def apply_template(body: TemplateRequest, service: Service) -> Json:

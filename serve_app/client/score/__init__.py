@@ -1,1 +1,1 @@
-"""`logprobe score`: a client of a running server. It needs neither Ray nor torch."""
+"""`logprobe score`: files in and out of the client."""

@@ -3,44 +3,89 @@
 import argparse
 from pathlib import Path
 
-DEFAULT_URL = "http://127.0.0.1:8000"
+from serve_app.client.defaults import BATCH_SIZE, CONCURRENCY, URL
 
 
 def add_score_flags(parser: argparse.ArgumentParser) -> None:
     given = parser.add_mutually_exclusive_group()
     given.add_argument("input", nargs="?", help="a text, a file, or - for standard input (default)")
     given.add_argument("--text", help="a text, even if it looks like a file's name")
+    _add_model_flags(parser.add_argument_group("model"))
+    _add_input_flags(parser.add_argument_group("input"))
+    _add_output_flags(parser.add_argument_group("output"))
+    _add_text_flags(parser.add_argument_group("scoring texts"))
+    _add_choice_flags(parser.add_argument_group("classifying"))
 
-    add = parser.add_argument_group("server").add_argument
-    add("--url", default=DEFAULT_URL, help=f"the server's address ({DEFAULT_URL})")
+
+def _add_model_flags(group: argparse._ArgumentGroup) -> None:
+    add = group.add_mutually_exclusive_group().add_argument
+    add("--url", default=URL, help="the server's address (%(default)s)")
+    add("--local", metavar="MODEL", help="run this Hugging Face model or folder, with no server")
+    add = group.add_argument
     add("--model", help="which model, if the server has several")
     add("--api-key", metavar="KEY", help="the server's key (default: $LOGPROBE_API_KEY)")
-    add("--batch-size", type=_positive, default=32, metavar="N", help="rows per request (32)")
-    add("--concurrency", type=_positive, default=4, metavar="N", help="requests at a time (4)")
+    add("--dtype", choices=("auto", "float32", "bfloat16", "float16"), help="for --local")
+    add("--device", choices=("auto", "cpu", "cuda"), help="for --local")
+    for flag, default, meaning in (
+        ("--batch-size", BATCH_SIZE, "rows per request"),
+        ("--concurrency", CONCURRENCY, "requests at a time"),
+    ):
+        add(flag, type=_positive, default=default, metavar="N", help=f"{meaning} ({default})")
 
-    add = parser.add_argument_group("files").add_argument
-    add("-o", "--output", type=Path, metavar="FILE", help="write here, and resume if interrupted")
-    add("--overwrite", action="store_true", help="start again although the output exists")
+
+def _add_input_flags(group: argparse._ArgumentGroup) -> None:
+    add = group.add_argument
     add(
         "--format",
-        choices=("txt", "jsonl", "csv", "document"),
+        choices=("txt", "jsonl", "json", "csv", "parquet", "document"),
         help="txt is a text per line, document is one text (default: by the file's name)",
     )
     add("--field", metavar="NAME", help="the field or column with the text (text)")
-    add("--template", metavar="TEXT", help=r"build each text from {fields}; \n is a line break")
-    add("--result-field", default="logprobe", metavar="NAME", help="where results go (logprobe)")
+    _add_template(group, "--template", r"build each text from {fields}; \n is a line break")
     add("--encoding", metavar="NAME", help="such as cp1252 (default: UTF-8, -16 or -32)")
     add("--delimiter", metavar="CHARACTER", help="between CSV cells (default: as in the header)")
+    add("--quotes", choices=("csv", "none"), help="none: a table's quotes belong to its texts")
 
-    add = parser.add_argument_group("long texts").add_argument
+
+def _add_output_flags(group: argparse._ArgumentGroup) -> None:
+    add = group.add_argument
+    add("-o", "--output", type=Path, metavar="FILE", help="write here, and resume if interrupted")
+    add("--output-format", choices=("jsonl", "csv", "parquet"), help="whatever its name (jsonl)")
+    add("--overwrite", action="store_true", help="start again although the output exists")
+    add("--result-field", default="logprobe", metavar="NAME", help="where results go (logprobe)")
+    add("--tokens", action="store_true", help="add each token's logprob and offset")
+    add("--words", action="store_true", help="add each word's logprob, plain and corrected")
+
+
+def _add_text_flags(group: argparse._ArgumentGroup) -> None:
+    add = group.add_argument
+    _add_template(group, "--context", "score each text after this, built from {fields}")
+    add("--start-token", choices=("auto", "none"), help="none leaves the first token unscored")
+    add("--messages-field", metavar="NAME", help="score the assistant's turns in this field")
     add("--window", type=_positive, metavar="N", help="tokens per window (default: the model's)")
     add("--stride", type=_positive, metavar="N", help="new tokens per window (default: half of it)")
 
-    add = parser.add_argument_group("classifying").add_argument
+
+def _add_choice_flags(group: argparse._ArgumentGroup) -> None:
+    add = group.add_mutually_exclusive_group().add_argument
     add("--choices", nargs="+", metavar="TEXT", help="compare these continuations of each text")
+    add("--choices-field", metavar="NAME", help="compare each row's own, listed in this field")
+    add = group.add_argument
+    add("--label-field", metavar="NAME", help="the right option's index or text; gives accuracy")
+    add(
+        "--label-type",
+        choices=("index", "position", "text"),
+        help="index counts from 0, position from 1 (default: index or text, as the labels show)",
+    )
     add("--chat", action="store_true", help="send the text as a user's message")
     add("--terminator", default="", metavar="TEXT", help="score this text after every choice")
     add("--require-eos", action="store_true", help="score the end of text after every choice")
+
+
+def _add_template(group: argparse._ArgumentGroup, flag: str, meaning: str) -> None:
+    add = group.add_mutually_exclusive_group().add_argument
+    add(flag, metavar="TEXT", help=meaning)
+    add(f"{flag}-file", type=Path, metavar="FILE", help="the same, from a file")
 
 
 def _positive(text: str) -> int:

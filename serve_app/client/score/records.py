@@ -1,14 +1,17 @@
 """The records of text and JSON Lines files."""
 
+import base64
 import json
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from datetime import datetime
+from decimal import Decimal
 from typing import Any
 
 import orjson
 
-from serve_app.client.score.errors import ScoreError
+from serve_app.client.errors import LogprobeError
 from serve_app.client.score.source import Source
 
 
@@ -29,9 +32,32 @@ class Number:
 def dump_json(value: object) -> bytes:
     return orjson.dumps(
         value,
-        default=lambda number: orjson.Fragment(number.spelling),
-        option=orjson.OPT_PASSTHROUGH_DATACLASS,
+        default=_as_json,
+        option=orjson.OPT_PASSTHROUGH_DATACLASS | orjson.OPT_NON_STR_KEYS,
     )
+
+
+def load_json(text: str) -> Any:
+    value = _DECODER.decode(text)
+    dump_json([value])  # a lone surrogate or too deep a nest could not be written again
+    return value
+
+
+def spell(value: object) -> str | None:
+    """For a column of text: a string as it is, and anything else as JSON."""
+    if isinstance(value, str):
+        return value
+    text = dump_json(value).decode()
+    return None if text == "null" else orjson.loads(text) if text[0] == '"' else text
+
+
+def _as_json(value: object) -> object:
+    """Parquet has more types than JSON."""
+    if isinstance(value, Number | Decimal):
+        return orjson.Fragment(value.spelling if isinstance(value, Number) else str(value))
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    return value.isoformat() if isinstance(value, datetime) else str(value)
 
 
 def text_records(source: Source) -> Iterator[Record]:
@@ -47,15 +73,15 @@ def document_records(source: Source) -> Iterator[Record]:
 def json_records(source: Source) -> Iterator[Record]:
     lines = ((number, line.strip()) for number, line in source.lines() if line.strip())
     for place, (number, line) in enumerate(lines):
-        if place == 0 and (line in ("[", "{") or line.startswith("[{")):
-            raise ScoreError(
-                f"{source.name} is one JSON document, not JSON Lines with an object per line. "
-                "`jq -c '.[]'` converts an array, and `jq -c .` indented objects."
+        if place == 0 and line == "{":
+            raise LogprobeError(
+                f"{source.name} is an indented object, not JSON Lines or an array of rows. "
+                "`jq -c .` puts each object on a line, and `jq .NAME` takes an array out of one."
             )
         if problem := source.check(line):
             yield Record(number, {}, problem)
         else:
-            yield _json_record(number, line)
+            yield json_record(number, line)
 
 
 def _text_record(number: int, text: str, source: Source) -> Record:
@@ -63,10 +89,9 @@ def _text_record(number: int, text: str, source: Source) -> Record:
     return Record(number, {} if problem else {"text": text}, problem)
 
 
-def _json_record(number: int, line: str) -> Record:
+def json_record(number: int, line: str) -> Record:
     try:
-        fields = _DECODER.decode(line)
-        dump_json([fields])
+        fields = load_json(line)
     except json.JSONDecodeError as error:
         return Record(number, {}, f"Not valid JSON: {error.msg} (column {error.colno}).")
     except (ValueError, RecursionError, orjson.JSONEncodeError) as error:

@@ -1,128 +1,68 @@
-"""The rows of an input: each record with the text to score, or the reason that it has none."""
+"""The rows of an input: each record with what is to be scored, or the reason that it has none."""
 
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
-from typing import Any
 
-from serve_app.client.score.errors import BadRowError, ScoreError
-from serve_app.client.score.records import (
-    Number,
-    Record,
-    document_records,
-    json_records,
-    text_records,
-)
-from serve_app.client.score.source import Source
-from serve_app.client.score.tables import Table, plain_name
-
-FORMATS = {
-    ".txt": "txt",
-    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
-    **dict.fromkeys((".csv", ".tsv"), "csv"),
-}
-_ESCAPES = {"{{": "{", "}}": "}", r"\n": "\n", r"\t": "\t", "\\\\": "\\"}
-_TEMPLATE_PART = re.compile(r"\{\{|\}\}|\\[nt\\]|\{([^{}]+)\}")
+from serve_app.client.classifier import Question
+from serve_app.client.errors import InputError, LogprobeError
+from serve_app.client.score.formats import Records
+from serve_app.client.score.labels import Labels
+from serve_app.client.score.layout import Fields, Item, Layout
+from serve_app.client.score.records import Record
 
 
 @dataclass(frozen=True)
 class Row:
     line: int
-    fields: dict[str, Any]
-    text: str = ""
-    error: str | None = None
-
-
-def unescape(text: str) -> str:
-    """Line breaks and tabs are hard to type in a shell."""
-    return re.sub(r"\\[nt\\]", lambda found: _ESCAPES[found[0]], text)
-
-
-class Template:
-    """How a row's fields become its text: one field as it is, or several in a pattern."""
-
-    def __init__(self, field: str | None, pattern: str | None) -> None:
-        if field is not None and pattern is not None:
-            raise ScoreError("Give --field or --template, not both; a template names its {fields}.")
-        self._pattern = pattern
-        self.names = [field or "text"]
-        if pattern is not None:
-            self.names = [name for name in _TEMPLATE_PART.findall(pattern) if name]
-        if not self.names:
-            raise ScoreError("--template needs a field in braces, such as {text}.")
-
-    def fill(self, fields: dict[str, Any]) -> str:
-        values = {name: _value(fields, name) for name in self.names}
-        if not any(value.strip() for value in values.values()):
-            raise BadRowError("The text is empty.")
-        if self._pattern is None:
-            return values[self.names[0]]
-        return _TEMPLATE_PART.sub(
-            lambda found: values[found[1]] if found[1] else _ESCAPES[found[0]], self._pattern
-        )
+    fields: Fields
+    item: Item | InputError
+    right_option: str | None = None
 
 
 class Rows:
     """Can be iterated more than once, one pass at a time."""
 
-    def __init__(
-        self,
-        source: Source,
-        file_format: str | None,
-        delimiter: str | None,
-        template: Template,
-        result_field: str,
-    ) -> None:
-        self.source = source
-        self._template = template
-        self._result_field = result_field
-        named = file_format or FORMATS.get(Path(source.name).suffix.lower())
-        self.format = named or _guess_format(source)
-        self.notes = []  # what was assumed about the file
-        self._records: Callable[[], Iterator[Record]]
-        if self.format == "csv":
-            table = Table.find(source, template.names, delimiter)
-            self._records = table.records
-            if table.header_line > 1:
-                self.notes.append(f"Taking line {table.header_line} as the header.")
-            return
-        readers = {"txt": text_records, "jsonl": json_records, "document": document_records}
-        self._records = partial(readers[self.format], source)
-        if self.format != "jsonl" and set(map(plain_name, template.names)) != {"text"}:
-            raise ScoreError(f"As {self.format}, the only field is 'text'; see --format.")
-        if not named and self.format == "txt":
-            self.notes.append("Taking each line as a text; --format chooses otherwise.")
+    def __init__(self, records: Records, layout: Layout, labels: Labels, result_field: str) -> None:
+        """A first pass meets what is wrong with the whole file before anything is written."""
+        self.records, self._layout, self._labels = records, layout, labels
+        self.count = 0
+        self.dotted_name: str | None = None  # a field named like a column of results
+        self._are_spaced: set[bool] = set()
+        for record in records:
+            if result_field in record.fields:
+                raise taken(f"Line {record.line}", result_field)
+            self.count += 1
+            dotted = (name for name in record.fields if name.startswith(f"{result_field}."))
+            self.dotted_name = self.dotted_name or next(dotted, None)
+            with suppress(InputError):
+                self._survey(record.fields)
+        self.lacks_spaces = self._are_spaced == {False}  # between every prompt and its own options
+        self.notes = [*records.notes, *labels.settle()]
 
     def __iter__(self) -> Iterator[Row]:
-        for record in self._records():
-            if self._result_field in record.fields:
-                raise ScoreError(
-                    f"Line {record.line} has a field {self._result_field!r} of its own. "
-                    "Give the results another name with --result-field."
-                )
-            try:
-                if record.error:
-                    raise BadRowError(record.error)
-                yield Row(record.line, record.fields, self._template.fill(record.fields))
-            except BadRowError as error:
-                yield Row(record.line, record.fields, error=str(error))
+        return map(self._row, self.records)
+
+    def _survey(self, fields: Fields) -> None:
+        if (label := self._layout.label(fields)) is not None:
+            self._labels.survey(label)
+        if self._layout.has_own_choices and isinstance(item := self._layout.item(fields), Question):
+            joins = (item.prompt[-1], *(choice[:1] for choice in item.choices))
+            self._are_spaced.add(any(str(side).isspace() for side in joins))
+
+    def _row(self, record: Record) -> Row:
+        try:
+            if record.error:
+                raise InputError(record.error)
+            item, label = self._layout.item(record.fields), self._layout.label(record.fields)
+            right = None if label is None else self._labels.right_option(label)
+            return Row(record.line, record.fields, item, right)
+        except InputError as error:
+            return Row(record.line, record.fields, error)
 
 
-def _value(fields: dict[str, Any], name: str) -> str:
-    keys = [name] if name in fields else [k for k in fields if plain_name(k) == plain_name(name)]
-    if len(keys) != 1:
-        present = ", ".join(map(repr, fields))[:200] or "none"
-        raise BadRowError(f"Has no field {name!r} (its fields: {present}); see --field.")
-    value = fields[keys[0]]
-    if isinstance(value, Number):
-        return value.spelling
-    if not isinstance(value, str):
-        raise BadRowError(f"The field {name!r} is not text.")
-    return value
-
-
-def _guess_format(source: Source) -> str:
-    first = next((line.strip() for _, line in source.lines() if line.strip()), "")
-    return "jsonl" if re.match(r'\[?\s*\{\s*"|[\[{]$', first) else "txt"
+def taken(where: str, name: str) -> LogprobeError:
+    return LogprobeError(
+        f"{where} has a field {name!r} of its own. "
+        "Give the results another name with --result-field."
+    )

@@ -3,14 +3,14 @@
 import csv
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 
-from serve_app.client.score.errors import ScoreError
+from serve_app.client.errors import LogprobeError
 from serve_app.client.score.records import Record
 from serve_app.client.score.source import Line, Source
 
-_DELIMITERS = ",;\t|"
+_DELIMITERS, _TSV_DELIMITERS = ",;\t|", "\t,;|"
 _HEADER_WITHIN_LINES = 50
 _LONGEST_CELL = 1 << 22  # also bounds what an unclosed quote reads into memory
 
@@ -20,26 +20,40 @@ def plain_name(name: str) -> str:
 
 
 @dataclass(frozen=True)
+class Dialect:
+    """What the flags say of a table; None where they are silent."""
+
+    delimiter: str | None = None
+    quotes: str | None = None
+
+
+@dataclass(frozen=True)
 class Table:
     source: Source
     header_line: int
     delimiter: str
     spaced: bool  # the header has a space after each delimiter, so the rows will too
+    width: int
+    quotes: str | None
+    notes: list[str] = field(default_factory=list)
 
     @classmethod
-    def find(cls, source: Source, wanted: list[str], delimiter: str | None) -> "Table":
+    def find(cls, source: Source, wanted: list[str], dialect: Dialect) -> "Table":
         """The header is the first line that names the `wanted` columns."""
         csv.field_size_limit(_LONGEST_CELL)
-        delimiters = _DELIMITERS if delimiter is None else delimiter.replace(r"\t", "\t")
+        delimiter, quotes = dialect.delimiter, dialect.quotes
+        # A header of one column shows no delimiter, so the first is taken.
+        usual = _TSV_DELIMITERS if source.suffix == ".tsv" else _DELIMITERS
+        delimiters = usual if delimiter is None else delimiter.replace(r"\t", "\t")
         if delimiter is not None and (len(delimiters) != 1 or delimiters in '"\r\n'):
-            raise ScoreError(r"--delimiter must be one character, or \t for a tab.")
+            raise LogprobeError(r"--delimiter must be one character, or \t for a tab.")
         lines = list(islice(source.lines(), _HEADER_WITHIN_LINES))
         names = set(map(plain_name, wanted))
 
         def cells_at(place: int, candidate: str) -> list[str]:
             # A column's name may hold a line break, so the header may run on.
             spaced = _is_spaced(lines[place][1], candidate)
-            _, cells = next(_split(iter(lines[place:]), candidate, spaced))
+            _, cells = next(_split(iter(lines[place:]), candidate, spaced, quotes))
             return [plain_name(cell) for cell in cells or [] if cell.strip()]
 
         matches = [
@@ -60,33 +74,58 @@ class Table:
                 len(cells_at(above, candidate)) != width for above in range(place)
             ):
                 number, line = lines[place]
-                return cls(source, number, candidate, _is_spaced(line, candidate))
+                return cls(source, number, candidate, _is_spaced(line, candidate), width, quotes)
         first = next((line.strip() for _, line in lines if line.strip()), "")
-        raise ScoreError(
+        raise LogprobeError(
             f"{source.name} has no header with {' and '.join(map(repr, wanted))}; it begins "
             f"{first[:200]!r}. Name the text's column with --field."
         )
 
     def records(self) -> Iterator[Record]:
         lines = islice(self.source.lines(), self.header_line - 1, None)
-        rows = _split(lines, self.delimiter, self.spaced)
+        rows = _split(lines, self.delimiter, self.spaced, self.quotes)
         header = next(rows)[1] or []
         names = self._names(header)
-        for number, cells in rows:
+        for taken, cells in rows:
+            number = taken[0][0]
+            self._check_quotes(taken, cells, len(header))
             if cells is None:
                 yield Record(number, {}, "A quote is not closed, or one in a cell is not doubled.")
             # Joined files repeat the header, but a lone cell like it may well be a row.
             elif "".join(cells).strip() and (cells != header or len(header) == 1):
                 yield self._record(number, cells, names)
 
+    def _check_quotes(self, lines: list[Line], cells: list[str] | None, width: int) -> None:
+        """Texts may begin and end with quotes of their own, which then join whole rows into a cell.
+        That is rare where commas call for quoting, and usual between tabs."""
+        if self.quotes is not None:
+            return
+        (number, first), (end, last) = lines[0], lines[-1]
+        where = f"{self.source.name}, line {number}"
+        fewest = min(line.count(self.delimiter) for line in (first, last))
+        if cells is not None and end > number and fewest >= width - 1:
+            problem = (
+                f"{where}: a quote makes one cell of lines {number} to {end}, which may be rows of "
+                "their own. Give --quotes none if quotes belong to the texts, or --quotes csv if "
+                "they enclose cells."
+            )
+            if self.delimiter == "\t":
+                raise LogprobeError(problem)
+        elif cells is None and self.delimiter == "\t":
+            problem = f"{where}: if quotes belong to the texts, give --quotes none."
+        else:
+            return
+        if not any("--quotes" in note for note in self.notes):
+            self.notes.append(f"Warning: {problem}")
+
     def _names(self, header: list[str]) -> list[str]:
         where = f"{self.source.name}, line {self.header_line}"
         if problem := self.source.check("".join(header)):
-            raise ScoreError(f"{where}: {problem}")
+            raise LogprobeError(f"{where}: {problem}")
         names = [name.strip() for name in header]
         used = [name or _unnamed(place) for place, name in enumerate(names)]
         if len(set(used)) < len(used):
-            raise ScoreError(f"{where}: two columns have the same name.")
+            raise LogprobeError(f"{where}: two columns have the same name.")
         return names
 
     def _record(self, number: int, cells: list[str], names: list[str]) -> Record:
@@ -110,9 +149,10 @@ def _unnamed(place: int) -> str:
 
 
 def _split(
-    lines: Iterator[Line], delimiter: str, spaced: bool
-) -> Iterator[tuple[int, list[str] | None]]:
-    """Each row's first line number and cells, or None for cells if its quotes are broken."""
+    lines: Iterator[Line], delimiter: str, spaced: bool, quotes: str | None
+) -> Iterator[tuple[list[Line], list[str] | None]]:
+    """Each row's lines and cells, or None for cells if its quotes are broken."""
+    quote = None if quotes == "none" else '"'
     taken: list[Line] = []
     given_back: deque[Line] = deque()
 
@@ -123,7 +163,9 @@ def _split(
 
     while True:
         taken.clear()
-        reader = csv.reader(feed(), delimiter=delimiter, skipinitialspace=spaced, strict=True)
+        reader = csv.reader(
+            feed(), delimiter=delimiter, quotechar=quote, skipinitialspace=spaced, strict=True
+        )
         try:
             cells = next(reader, None)
         except csv.Error:
@@ -132,4 +174,4 @@ def _split(
             cells = None
         if not taken:
             return
-        yield taken[0][0], cells
+        yield taken.copy(), cells

@@ -82,3 +82,9 @@ def test_tokenizer_info_is_served_on_request(local, limited):
 )
 def test_refusals(limited, path, fields, param):
     assert limited.refusal(path, **fields)["param"] == param
+
+
+def test_detokenize_gives_the_pieces_of_tokenize(local):
+    encoded = local.post("/tokenize", prompt="Thé 🦉", return_offsets=True)
+    pieces = local.post("/detokenize", tokens=encoded["tokens"], return_pieces=True)["pieces"]
+    assert pieces == [{n: own[n] for n in ("id", "token", "bytes")} for own in encoded["pieces"]]

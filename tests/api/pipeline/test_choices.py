@@ -109,7 +109,8 @@ def test_a_bad_item_is_named(local, bad, param, cause):
 
 
 @pytest.mark.parametrize(
-    ("instructions", "values", "param"), [("Is it?", "aa", "questions"), ("x " * 300, "ab", "messages")]
+    ("instructions", "values", "param"),
+    [("Is it?", "aa", "questions"), ("x " * 300, "ab", "messages")],
 )
 def test_a_bad_question_of_a_decision_is_named(local, instructions, values, param):
     good = {"type": "predicate", "name": "on", "instructions": "Is it on?"}

@@ -1,10 +1,11 @@
 import json
-import threading
+from copy import copy
 from dataclasses import dataclass
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from functools import partial
 
 import pytest
 
+from serve_app import in_process
 from serve_app.cli import main
 from tests.support.http import strict_json
 
@@ -30,10 +31,24 @@ def score(local, capfd):
 
     def run(*arguments, url=local.url):
         capfd.readouterr()
-        status = main(["score", "--url", url, *map(str, arguments)])
+        where = () if "--local" in arguments else ("--url", url)
+        status = main(["score", *where, *map(str, arguments)])
         return Outcome(status, *capfd.readouterr())
 
     return run
+
+
+@pytest.fixture(params=["served", "in process"])
+def score_anywhere(request, score, local, tiny_folder, monkeypatch):
+    """In process it borrows the shared engine, since loading one for every run would be slow."""
+    if request.param == "served":
+        return score
+    engine = copy(local.workers.engine)
+    engine.close = lambda: None
+    workers = copy(local.workers)
+    workers.engine = engine
+    monkeypatch.setattr(in_process, "load_workers", lambda options: workers)
+    return partial(score, "--local", tiny_folder)
 
 
 @pytest.fixture
@@ -46,37 +61,5 @@ def write(tmp_path):
 
 
 @pytest.fixture
-def relay(local):
-    """Stands before the server. `relay.intercept(request)` may answer (status, headers, body)."""
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            self.body = json.loads(self.rfile.read(int(self.headers["content-length"])))
-            server.requests.append(self)
-            answer = server.intercept(self)
-            if answer is None:
-                response = local.http.post(self.path, json=self.body)
-                answer = response.status_code, {}, response.json()
-            status, headers, body = answer
-            self.send_response(status)
-            for name, value in headers.items():
-                self.send_header(name, value)
-            self.end_headers()
-            self.wfile.write(json.dumps(body).encode())
-
-        def log_message(self, *_):
-            pass
-
-    class Relay(ThreadingHTTPServer):
-        request_queue_size = 64
-
-        def handle_error(self, *_):
-            """Tests kill clients in the middle of a request."""
-
-    with Relay(("127.0.0.1", 0), Handler) as server:
-        server.url = f"http://127.0.0.1:{server.server_port}"
-        server.requests = []
-        server.intercept = lambda request: None
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield server
-        server.shutdown()
+def jsonl(write):
+    return lambda *rows: write("rows.jsonl", "\n".join(map(json.dumps, rows)))

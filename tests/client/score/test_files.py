@@ -1,10 +1,21 @@
 """Files as people save them."""
 
 import gzip
+import io
+import json
+import lzma
+import sys
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
+from serve_app.client.score import json_arrays
+from serve_app.client.score.records import dump_json
+from serve_app.client.score.source import open_source
 from tests.support.http import assert_same
 
 SAMPLES = Path(__file__).with_name("samples")
@@ -19,6 +30,7 @@ SAVED = {
     "UTF-32": lambda text: text.encode("utf-32"),
     "blank lines": lambda text: "\n" + text.replace("\n", "\n \n\n"),
     "no last line end": str.rstrip,
+    "gzip": lambda text: gzip.compress(text.encode("utf-16")),
     "DOS end mark": lambda text: text + "\x1a",
 }
 SEMICOLONS = """id;text;kind
@@ -39,7 +51,7 @@ TABLES = {
 }
 
 
-@pytest.mark.parametrize("sample", ["birds.txt", "birds.jsonl", "birds.csv"])
+@pytest.mark.parametrize("sample", ["birds.txt", "birds.jsonl", "birds.json", "birds.csv"])
 def test_any_way_of_saving_gives_the_same_rows(score, write, sample):
     clean = score(SAMPLES / sample).rows
     assert [row["text"] for row in clean] == (SAMPLES / "birds.txt").read_text("utf-8").splitlines()
@@ -63,6 +75,11 @@ def test_another_encoding_is_named_not_guessed(score, write):
     assert [result.get("line") for result in outcome.results] == [None, 3, None, None]
     assert "--encoding cp1252" in outcome.err
     assert score(file, "--encoding", "cp1252").rows[1]["text"].startswith("Thé au café")
+
+
+def test_a_byte_order_mark_outranks_the_flag(score, write):
+    outcome = score(write("birds.csv", CSV.encode("utf-8-sig")), "--encoding", "cp1252")
+    assert outcome.rows[1]["text"].startswith("Thé au café")
 
 
 def test_bad_json_lines_are_reported_and_the_rest_go_on(score, write):
@@ -118,8 +135,22 @@ def test_a_rows_own_fields_are_kept_exactly(score, write):
         ("a.csv", CSV, ["--delimiter", "ab"], "one character"),
         ("a.csv", CSV, ["--encoding", "klingon"], "not a known encoding"),
         ("a.csv", b"PK\x03\x04", [], "workbook"),
-        ("a.txt.gz", gzip.compress(b"yes", mtime=0), [], "compressed"),
-        ("a.json", '[\n{"text": "yes"}\n]', [], "not JSON Lines"),
+        ("a.txt.xz", lzma.compress(b"yes"), [], "compressed"),
+        ("a.txt.gz", gzip.compress(b"yes", mtime=0)[:-6], [], "damaged gzip"),
+        ("a.json", '{\n"rows": []\n}', [], "not JSON Lines"),
+        ("a.json", '[\n{"text": "yes"},\n{"text": "no}]', [], "line 3: not a valid JSON array"),
+        ("a.json", '[\n{"text": "yes"}\n', [], "Expecting ',', not the end of the file"),
+        ("a.json", "[" * 100_000, [], "nested too deeply"),
+        ("a.json", "[ ]", [], "has no rows"),
+        ("a.parquet", "text\nyes\n", [], "cannot be read as Parquet"),
+        ("a.parquet", b"PAR1\x15 cut off", [], "cannot be read as Parquet"),
+        ("a.parquet", b"PAR1\x15", ["--format", "txt"], "is a Parquet file"),
+        ("a.csv", "logprobe.line,text\n1,a", ["--output-format", "csv"], "--result-field"),
+        ("a.txt", "yes", ["--label-field", "n"], "needs --choices"),
+        ("a.txt", "yes", ["--words", "--choices", "a"], "--words does not apply"),
+        ("a.txt", "yes", ["--messages-field", "m", "--context", "a"], "--context does not apply"),
+        ("a.txt", "yes", ["--template-file", "absent.txt"], "absent.txt"),
+        ("a.txt", "yes", ["--dtype", "float32"], "needs --local"),
         ("a.txt", "yes", ["--field", "body"], "the only field is 'text'"),
         ("a.txt", "yes", ["--template", "plain"], "needs a field"),
         ("a.txt", "yes", ["--window", "257"], "the model's 256"),
@@ -139,3 +170,73 @@ def test_a_mistyped_file_name_is_not_scored_as_text(score):
     assert "no file 'my birds.csv'" in score("my birds.csv").err
     assert "perplexity" in score("--text", "my birds.csv").out
     assert "perplexity" in score("A sentence. " * 30).out
+
+
+def test_every_format_gives_the_same_rows(score, write):
+    clean = score(SAMPLES / "birds.jsonl").rows
+    rows = [{name: row[name] for name in ("id", "text", "kind")} for row in clean]
+    pq.write_table(pa.Table.from_pylist(rows), parquet := io.BytesIO(), row_group_size=3)
+    for name, content in {
+        "birds.parquet": parquet.getvalue(),
+        "parquet by its content": gzip.compress(parquet.getvalue()),
+        "birds.JSONL.gz": gzip.compress((SAMPLES / "birds.jsonl").read_bytes()),
+        "on one line.json": json.dumps(rows),
+        "indented.jsonl": json.dumps(rows, indent=2),
+        "joined": json.dumps(rows[:1]) + "\n" + json.dumps(rows[1:]),
+    }.items():
+        assert_same(score(write(name, content)).rows, clean, path=name)
+    texts = score(write("texts.json", json.dumps([row["text"] for row in rows])))
+    assert_same(texts.results, [row["logprobe"] for row in clean])
+
+
+VALUES = st.recursive(
+    st.none() | st.integers() | st.floats(-1e30, 1e30) | st.text('a"\\\n],🦜'),
+    st.lists,
+    max_leaves=4,
+)
+
+
+@given(st.lists(VALUES | st.fixed_dictionaries({"a": VALUES})), st.integers(1, 9), st.booleans())
+def test_an_array_is_read_in_blocks_of_any_size(tmp_path, elements, block, is_indented):
+    (tmp_path / "a.json").write_text(json.dumps(elements, indent=1 if is_indented else None))
+    with pytest.MonkeyPatch.context() as patch, open_source(tmp_path / "a.json", None) as source:
+        patch.setattr(json_arrays, "_BLOCK", block)
+        read = [json.loads(dump_json(own.fields)) for own in json_arrays.array_records(source)]
+    as_row = {dict: lambda own: own, str: lambda own: {"text": own}}
+    assert read == [as_row.get(type(own), lambda _: {})(own) for own in elements]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [["--field", "text"], ["--template", "{text}"], ["--delimiter", ","], ["--field", "kind"]],
+)
+def test_a_table_that_is_piped_in(score, monkeypatch, flags):
+    with (SAMPLES / "birds.csv").open() as pipe:
+        monkeypatch.setattr(sys, "stdin", pipe)
+        assert_same(score(*flags).rows, score(SAMPLES / "birds.csv", *flags).rows)
+
+
+def test_lines_stay_lines_although_their_field_is_named(score, write):
+    rows = score(write("lines", "Well, yes\ntext\nno"), "--field", "text").rows
+    assert [row["text"] for row in rows] == ["Well, yes", "text", "no"]
+    [row] = score(write("from Excel.txt", "id\ttext\n1\tyes"), "--field", "text").rows
+    assert (row["id"], row["text"]) == ("1", "yes")
+
+
+@pytest.mark.parametrize("row", ["{}", "1\t{}", "{}\tbird", "1\t{}\tbird"])
+def test_quotes_do_not_join_rows_in_silence(score, write, row):
+    texts = ['"Yes, he said.', "The wren sings.", 'She said no."', "Snow."]
+    file = write("rows.tsv", "\n".join(map(row.format, ["text", *texts])))
+    stopped = score(file)
+    assert (stopped.status, stopped.out) == (2, "")
+    assert "line 2: a quote makes one cell of lines 2 to 4" in stopped.err
+    assert [own["text"] for own in score(file, "--quotes", "none").rows] == texts
+    assert len(score(file, "--quotes", "csv").rows) == 2
+
+
+def test_quotes_between_commas_are_trusted_with_a_warning(score, write):
+    outcome = score(write("rows.csv", 'id,text\n1,"Yes\n2,no"\n'))
+    assert [row["text"] for row in outcome.rows] == ["Yes\n2,no"]
+    assert "a quote makes one cell of lines 2 to 3" in outcome.err
+    plain = score(write("rows.tsv", 'id\ttext\n1\t"two\nlines"\n'))
+    assert (plain.rows[0]["text"], "quote" in plain.err) == ("two\nlines", False)

@@ -3,10 +3,10 @@
 import httpx
 import pytest
 
-from serve_app.client.score.client import _read_reply
-from serve_app.client.score.errors import BadRowError, ScoreError
+from serve_app.client.connection import read_reply
+from serve_app.client.errors import InputError, LogprobeError
 from serve_app.client.score.source import Source
-from serve_app.client.score.tables import Table
+from serve_app.client.score.tables import Dialect, Table
 
 
 @pytest.fixture
@@ -14,14 +14,14 @@ def read(tmp_path):
     def rows(data, encoding=None):
         (tmp_path / "rows.csv").write_bytes(data)
         with (tmp_path / "rows.csv").open("rb") as file:
-            table = Table.find(Source("rows.csv", file, encoding), ["text"], None)
+            table = Table.find(Source("rows.csv", file, encoding), ["text"], Dialect())
             return [record.fields for record in table.records()]
 
     return rows
 
 
 def test_a_row_that_holds_the_columns_name_is_no_header(read):
-    with pytest.raises(ScoreError, match="no header"):
+    with pytest.raises(LogprobeError, match="no header"):
         read(b"id,type,body\n1,text,hello\n2,image,bye\n")
 
 
@@ -34,10 +34,10 @@ def test_one_column_keeps_a_row_that_equals_its_name(read):
 
 
 def test_utf_16_without_a_mark_needs_its_byte_order(read):
-    with pytest.raises(ScoreError, match="utf-16-le"):
+    with pytest.raises(LogprobeError, match="utf-16-le"):
         read("text\n你好".encode("utf-16-le"), "utf-16")
 
 
 def test_a_nan_spoils_only_its_row():
-    with pytest.raises(BadRowError, match="NaN"):
-        _read_reply(httpx.Response(500, json={"error": {"message": "NaN", "code": "not_finite"}}))
+    with pytest.raises(InputError, match="NaN"):
+        read_reply(httpx.Response(500, json={"error": {"message": "NaN", "code": "not_finite"}}))

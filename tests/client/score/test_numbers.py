@@ -7,15 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from serve_app.client.score.likelihood import windows
+from serve_app.client.likelihood import windows
+from tests.client.support import ids_of
 from tests.support.models import CORPUS
-from tests.support.oracle import assert_close, distributions, hf_tokenizer, token_logprobs
+from tests.support.oracle import assert_close, distributions, token_logprobs
 
 TEXTS = ["The wren sings.", "a", " padded  ", "林檎 🦜", "<s>yes</s> no", "The wren sings."]
-
-
-def ids_of(folder, text):
-    return hf_tokenizer(folder)(text, add_special_tokens=False)["input_ids"]
 
 
 def one_by_one(folder, ids, window, stride):
@@ -33,15 +30,16 @@ def one_by_one(folder, ids, window, stride):
 @given(st.integers(0, 200), st.integers(2, 40), st.data())
 def test_windows_score_every_token_once(count, window, data):
     stride = data.draw(st.integers(1, window - 1))
-    spans = list(windows(count, window, stride))
-    assert [place for _, start, end in spans for place in range(start, end)] == list(range(count))
+    room, begin = data.draw(st.sampled_from([window - 1, window])), data.draw(st.integers(0, count))
+    spans = list(windows(count, room, stride, begin))
+    assert [at for _, start, end in spans for at in range(start, end)] == list(range(begin, count))
     for first, start, end in spans:
-        assert first <= start < end
-        assert 1 + end - first == min(window, count + 1)
+        assert first + (room == window and start > 0) <= start < end
+        assert end - first == min(room, end) >= min(room, count)
 
 
-def test_rows_match_transformers(score, write, tiny_folder):
-    outcome = score(write("rows.txt", "\n".join(TEXTS)))
+def test_rows_match_transformers(score_anywhere, write, tiny_folder):
+    outcome = score_anywhere(write("rows.txt", "\n".join(TEXTS)))
     assert outcome.status == 0
     assert [row["text"] for row in outcome.rows] == TEXTS
     total = count = 0
@@ -93,7 +91,7 @@ def test_choices_classify_each_row(score, write, tiny_folder):
     outcome = score(write("rows.csv", rows), "--template", template, "--choices", " Yes", " No")
     first, too_long, last = outcome.results
     assert (outcome.status, too_long["line"]) == (1, 3)
-    assert "context length is 256" in too_long["error"]
+    assert too_long["error"].startswith("The prompt is too long")
     for result, prompt in ((first, "1. Is the kettle on?"), (last, "3. Snow is white")):
         context = len(ids_of(tiny_folder, f"{prompt}\nAnswer:"))
         wholes = [ids_of(tiny_folder, f"{prompt}\nAnswer: {word}") for word in ("Yes", "No")]

@@ -26,14 +26,18 @@ def released_fingerprint(folder):
     return "fp_" + hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
 
 
-def test_a_released_run_resumes(score, write, tiny_folder):
+@pytest.mark.parametrize(
+    ("mark", "encoding"), [("", "utf-8"), ("\ufeff", "utf-8"), ("\ufeff", "utf-16-le")]
+)
+def test_a_released_run_resumes(score, write, tiny_folder, mark, encoding):
+    rows = (mark + ROWS.decode()).encode(encoding)
     marker = {
         "--window": 256,
         "--stride": 128,
-        "the input": hashlib.sha256(ROWS).hexdigest(),
+        "the input": hashlib.sha256(rows).hexdigest(),
         "the model or the server's version": released_fingerprint(tiny_folder),
         "--format": "jsonl",
-        "--encoding": "utf-8",
+        "--encoding": encoding,
         "--delimiter": None,
         "--field": None,
         "--template": None,
@@ -41,7 +45,7 @@ def test_a_released_run_resumes(score, write, tiny_folder):
     }
     write("out.jsonl.unfinished", json.dumps(marker))
     output = write("out.jsonl", WRITTEN + b'{"id":1,"te')
-    outcome = score(write("rows.jsonl", ROWS), "-o", output)
+    outcome = score(write("rows.jsonl", rows), "-o", output)
     assert outcome.status == 0, outcome.err
     assert "Resuming after row 1 of 3" in outcome.err
     assert output.read_bytes().startswith(WRITTEN)

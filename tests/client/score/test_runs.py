@@ -3,16 +3,22 @@
 import json
 import os
 import pty
+import re
 import signal
 import subprocess
 import sys
 import termios
 import threading
 from contextlib import suppress
+from functools import cache
+from random import Random
 
+import pyarrow as pa
+import pyarrow.csv as pcsv
+import pyarrow.parquet as pq
 import pytest
 
-from serve_app.client.score import client
+from serve_app.client import connection
 from tests.support.http import assert_same, free_port
 from tests.support.server import ROOT, wait_until
 
@@ -26,7 +32,11 @@ def start(url, *arguments, before=("-m", "serve_app"), **options):
 
 
 def scoring(relay):
-    return [request for request in relay.requests if request.path == "/v1/choices"]
+    return list(filter(is_scoring, relay.requests))
+
+
+def is_scoring(request):
+    return request.body.get("format") == "safetensors"
 
 
 def read_rows(path):
@@ -37,17 +47,17 @@ def test_batches_overlap_and_come_back_in_order(score, write, relay):
     together = threading.Barrier(4, timeout=60)
 
     def hold_until_four_are_here(request):
-        if request.path == "/v1/choices":
+        if is_scoring(request):
             together.wait()
 
     relay.intercept = hold_until_four_are_here
     outcome = score(write("rows.jsonl", ROWS), "--batch-size", 5, url=relay.url)
     assert [row["id"] for row in outcome.rows] == list(range(40))
-    assert (len(scoring(relay)), len(relay.requests)) == (8, 10)
+    assert (len(scoring(relay)), len(relay.requests)) == (8, 11)
 
 
 def test_a_full_server_is_waited_for(score, write, relay, monkeypatch):
-    pauses, sleep = [], client.asyncio.sleep
+    pauses, sleep = [], connection.asyncio.sleep
     this_thread = threading.current_thread()
 
     def note_pause(seconds):
@@ -56,8 +66,8 @@ def test_a_full_server_is_waited_for(score, write, relay, monkeypatch):
         pauses.append(seconds)
         return sleep(0)
 
-    monkeypatch.setattr(client.asyncio, "sleep", note_pause)
-    answers = [None, None, *[(429, {"Retry-After": "7"}, FULL)] * 9, (503, {}, FULL), None]
+    monkeypatch.setattr(connection.asyncio, "sleep", note_pause)
+    answers = [None, None, None, *[(429, {"Retry-After": "7"}, FULL)] * 9, (503, {}, FULL), None]
     relay.intercept = lambda _: answers.pop(0)
     outcome = score(write("rows.txt", "yes\nno"), url=relay.url)
     assert (outcome.status, len(outcome.rows)) == (0, 2)
@@ -106,7 +116,7 @@ def test_a_killed_run_resumes(score, write, relay, tmp_path, how, status):
     resumed = score(file, "-o", output, "--batch-size", 100, url=relay.url)
     assert resumed.status == 1, "the bad row from before the interruption still counts"
     assert "Resuming after row 10 of 40" in resumed.err
-    assert max(len(request.body["items"]) for request in scoring(relay)) == 30
+    assert max(len(request.body["sequences"]) for request in scoring(relay)) == 30
     whole = score(file)
     assert resumed.err.splitlines()[-1].startswith("Scored 39 of 40 rows")
     for row, expected in zip(read_rows(output), whole.rows, strict=True):
@@ -118,7 +128,7 @@ def test_a_killed_run_resumes(score, write, relay, tmp_path, how, status):
 
 def test_only_the_same_run_is_resumed(score, write, relay, local, tmp_path, monkeypatch):
     file, output = write("rows.jsonl", ROWS), tmp_path / "out.jsonl"
-    monkeypatch.setattr(client, "RETRY_SECONDS", (0,))
+    monkeypatch.setattr(connection, "RETRY_SECONDS", (0,))
     relay.intercept = lambda request: (503, {}, FULL) if "wren 35" in str(request.body) else None
     assert score(file, "-o", output, url=relay.url).status == 2
     kept = output.read_text()
@@ -130,15 +140,24 @@ def test_only_the_same_run_is_resumed(score, write, relay, local, tmp_path, monk
         return outcome.err
 
     def another_model(request):
-        return 200, {}, local.post(request.path, **request.body) | {"system_fingerprint": "fp_0"}
+        reply = local.send(request.path, **request.body)
+        return (
+            200,
+            {"content-type": reply.headers["content-type"]},
+            re.sub(rb"fp_\w{12}", b"fp_" + b"0" * 12, reply.content),
+        )
 
     assert "differs in: the input" in refusal(write("other.jsonl", ROWS.replace("39", "93")))
     assert "differs in: --stride" in refusal(file, "--stride", 3)
     assert "differs in: --template" in refusal(file, "--template", "A {text}")
+    assert "differs in: --tokens" in refusal(file, "--tokens")
+    assert "differs in: --start-token" in refusal(file, "--start-token", "none")
+    assert "differs in: --context" in refusal(file, "--context", "A")
+    assert "differs in: --output-format" in refusal(file, "--output-format", "csv")
     assert "--choices" in refusal(file, "--choices", " a", " b")
     relay.intercept = another_model
     assert "differs in: the model" in refusal(file, url=relay.url)
-    relay.intercept = lambda r: another_model(r) if r.path == "/v1/choices" else None
+    relay.intercept = lambda r: another_model(r) if is_scoring(r) else None
     assert "changed during the run" in refusal(file, url=relay.url)
     output.write_text(kept := kept.split("\n", 1)[1])
     assert "Line 1 of the output" in refusal(file)
@@ -157,7 +176,7 @@ def test_standard_input_needs_no_heavy_imports(local):
     assert [json.loads(line)["id"] for line in out.splitlines()] == list(range(40))
     imported = {line.split("|")[-1].strip() for line in err.decode().splitlines()}
     assert "httpx" in imported
-    assert not imported & {"ray", "torch", "transformers"}
+    assert not imported & {"ray", "torch", "transformers", "pyarrow"}
 
 
 def on_terminal(url, *arguments):
@@ -181,30 +200,82 @@ def test_a_terminal_gets_tints_and_progress(local, write, tmp_path):
     assert "40/40" in on_terminal(local.url, write("rows.jsonl", ROWS), "-o", tmp_path / "out")
 
 
+@pytest.mark.parametrize("form", ["csv", "parquet"])
+def test_a_killed_table_resumes(score, write, relay, tmp_path, form):
+    file, output, release = write("rows.jsonl", ROWS), tmp_path / "out", threading.Event()
+    journal, flags = tmp_path / "out.unfinished.jsonl", ("--output-format", form)
+
+    def hold_the_third_batch(request):
+        if "wren 10" in str(request.body):
+            release.wait(120)
+
+    relay.intercept = hold_the_third_batch
+    with start(relay.url, file, "-o", output, *flags, "--batch-size", 5) as process:
+        try:
+            wait_until(lambda: journal.exists() and journal.read_text().count("\n") == 10)
+        finally:
+            process.kill()
+            release.set()
+    assert "differs in: --output-format" in score(file, "-o", output).err
+    with journal.open("a") as torn:
+        torn.write('{"line":11,"res')
+    output.write_text("PAR1,half a table")
+    assert "Resuming after row 10 of 40" in score(file, "-o", output, *flags).err
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "rows.jsonl"]
+    table = pcsv.read_csv(output) if form == "csv" else pq.read_table(output).flatten()
+    assert table["id"].to_pylist() == list(range(40))
+    expected = [result.get("log_likelihood") for result in score(file).results]
+    assert_same(table["logprobe.log_likelihood"].to_pylist(), expected)
+    assert "is no interrupted run" in score(file, "-o", output, *flags).err
+
+
+def save_rows(path, count):
+    random = Random(0)  # or Parquet would pack the notes into nothing
+    rows = [{"text": f"wren {n}", "note": random.randbytes(1500).hex()} for n in range(count)]
+    if path.suffix == ".parquet":
+        pq.write_table(pa.Table.from_pylist(rows), path)
+    else:
+        path.write_text(
+            json.dumps(rows) if path.suffix == ".json" else "\n".join(map(json.dumps, rows))
+        )
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="peak memory is read from /proc")
-def test_memory_stays_flat(write, relay, local, tmp_path):
-    """The relay repeats one real answer, since the model's work is not what is measured."""
-    one = local.post("/v1/choices", prompt="", choices=["The wren sings at dawn."])
+@pytest.mark.parametrize(
+    ("suffix", "form"), [("jsonl", "jsonl"), ("json", "csv"), ("parquet", "parquet")]
+)
+def test_memory_stays_flat(relay, local, tmp_path, monkeypatch, suffix, form):
+    """The relay repeats real answers, since the model's work is not what is measured."""
+
+    @cache
+    def answer_for(count):
+        sequences = [{"prompt": "The wren sings at dawn."}] * count
+        return local.send("/v1/logprobs", sequences=sequences, format="safetensors").content
 
     def answer(request):
         relay.requests.clear()
-        if "items" in request.body:
-            return 200, {}, one | {"data": one["data"] * len(request.body["items"])}
+        if is_scoring(request):
+            binary = {"content-type": "application/octet-stream"}
+            return 200, binary, answer_for(len(request.body["sequences"]))
         return None
 
     relay.intercept = answer
+    # Arrow's own allocator holds back freed pages, by an amount that varies between runs.
+    monkeypatch.setenv("ARROW_DEFAULT_MEMORY_POOL", "system")
     # A child's own `ru_maxrss` would start from this large process's.
     measured = (
         "from serve_app.cli import main; assert main() == 0;"
         "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
     )
     peaks = []
-    for count in (1_000, 10_000):
-        rows = (json.dumps({"text": f"wren {n}", "note": "x" * 2000}) for n in range(count))
-        file, output = write("rows.jsonl", "\n".join(rows)), tmp_path / f"{count}.jsonl"
-        arguments = {"before": ("-c", measured), "stdout": subprocess.PIPE}
-        with start(relay.url, file, "-o", output, **arguments) as process:
-            peaks.append(int(process.communicate(timeout=200)[0]))
-        assert output.read_text().count("\n") == count
+    for count in (2_000, 8_000):
+        save_rows(file := tmp_path / f"rows.{suffix}", count)
+        flags = ("-o", tmp_path / str(count), "--output-format", form)
+        pipes = dict.fromkeys(("stdout", "stderr"), subprocess.PIPE)
+        with start(relay.url, file, *flags, before=("-c", measured), **pipes) as process:
+            out, err = process.communicate(timeout=200)
+        assert f"Scored {count} of {count} rows" in err.decode()
+        assert (tmp_path / str(count)).stat().st_size > 1000 * count
+        peaks.append(int(out))
     print(f"peak resident memory in KiB: {peaks}")
-    assert peaks[1] - peaks[0] < 6 * 1024, "the 9,000 more rows are 18 MB"
+    assert peaks[1] - peaks[0] < 6 * 1024, "the 6,000 more rows are 18 MB"

@@ -1,0 +1,9 @@
+"""The client's two failures."""
+
+
+class LogprobeError(Exception):
+    """The work cannot go on; the message says why."""
+
+
+class InputError(LogprobeError, ValueError):
+    """One text, question or conversation cannot be scored; others can."""

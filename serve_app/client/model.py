@@ -1,0 +1,251 @@
+"""The Python client."""
+
+import os
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, aclosing
+from typing import Any, Literal, Self, TypedDict, Unpack, overload
+
+from tqdm import tqdm  # type: ignore[import-untyped]
+
+from serve_app.client import arguments
+from serve_app.client.arguments import as_list, each, paired, read_text
+from serve_app.client.background import Background
+from serve_app.client.batches import Item, Scorer, score_in_batches
+from serve_app.client.classifier import Classifier, Question
+from serve_app.client.columns import ColumnReader, Details
+from serve_app.client.connection import Connection, open_connection
+from serve_app.client.conversations import Conversation, Replies, read_messages
+from serve_app.client.defaults import BATCH_SIZE, CONCURRENCY, URL
+from serve_app.client.errors import InputError
+from serve_app.client.likelihood import Likelihood, Passage
+from serve_app.client.local import load_local
+from serve_app.client.results import Answer, ChatScore, Result, Results, Score
+from workers.messages.options import DEFAULT_MODEL
+
+Messages = Sequence[Mapping[str, Any]]
+StartToken = Literal["auto", "none"]
+
+PROGRESS_AFTER_SECONDS = 1.0
+
+
+class ChatOptions(TypedDict, total=False):
+    tokens: bool
+    top_k: int
+    entropy: bool
+    progress: bool
+
+
+class ScoreOptions(ChatOptions, total=False):
+    words: bool
+    start_token: StartToken
+    window: int | None
+    stride: int | None
+
+
+class ChooseOptions(TypedDict, total=False):
+    chat: bool
+    terminator: str
+    require_eos: bool
+    start_token: StartToken
+    tokens: bool
+    progress: bool
+
+
+def load(
+    model: str | os.PathLike[str] = DEFAULT_MODEL,
+    *,
+    batch_size: int = BATCH_SIZE,
+    concurrency: int = CONCURRENCY,
+    **options: Any,
+) -> "Model":
+    """Run a Hugging Face model or a folder in this process. `options` are the model's flags of
+    `logprobe serve`, such as `dtype`, `device` and `revision`."""
+    arguments.check_counts(1, batch_size=batch_size, concurrency=concurrency)
+    return Model(load_local(os.fspath(model), options, concurrency), batch_size)
+
+
+def connect(
+    url: str = URL,
+    *,
+    model: str | None = None,
+    api_key: str | None = None,
+    batch_size: int = BATCH_SIZE,
+    concurrency: int = CONCURRENCY,
+) -> "Model":
+    """Use a running server. `model` is needed if it has several; the key defaults to
+    $LOGPROBE_API_KEY."""
+    arguments.check_counts(1, batch_size=batch_size, concurrency=concurrency)
+    return Model(open_connection(url, model, api_key, concurrency), batch_size)
+
+
+class Model:
+    """Made by `load` or `connect`. Each method takes one thing and gives its result, or takes a
+    list and gives a list."""
+
+    def __init__(self, opening: AbstractAsyncContextManager[Connection], batch_size: int) -> None:
+        self._background = Background(opening)
+        self._finalize = weakref.finalize(self, self._background.close)
+        self._connection = self._background.connection
+        self._reader = ColumnReader(self._connection)
+        self._batch_size = batch_size
+        self.name = self._connection.model.name
+        self.fingerprint = self._connection.model.fingerprint
+        self.window = self._connection.model.window
+
+    def close(self) -> None:
+        self._finalize()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<logprobe.Model {self.name!r}>"
+
+    @overload
+    def score(  # type: ignore[overload-overlap]  # a text is also an iterable of texts
+        self, text: str, context: str = "", **options: Unpack[ScoreOptions]
+    ) -> Score: ...
+
+    @overload
+    def score(
+        self, text: Iterable[str], context: Iterable[str] = "", **options: Unpack[ScoreOptions]
+    ) -> Results[Score]: ...
+
+    def score(
+        self,
+        text: Iterable[str],
+        context: Iterable[str] = "",
+        *,
+        tokens: bool = True,
+        words: bool = False,
+        top_k: int = 0,
+        entropy: bool = False,
+        start_token: StartToken = "auto",
+        window: int | None = None,
+        stride: int | None = None,
+        progress: bool = True,
+    ) -> Score | Results[Score]:
+        """The likelihood of a text, after the model's start token and `context`. Either may be a
+        list; two lists are paired."""
+        arguments.check_counts(1, window=window, stride=stride)
+        details = _details(tokens, words, top_k, entropy)
+        starts = arguments.has_start_token(start_token)
+        scorer = Likelihood(self._reader, details, starts, window, stride).score
+        if isinstance(text, str) and isinstance(context, str):
+            return self._one(_passage((text, context)), scorer)
+        name = "context" if isinstance(text, str) else "text"
+        pairs = paired(text=text, context=context)
+        return self._many(each(pairs, name, _passage), scorer, name, progress)
+
+    @overload
+    def score_chat(self, messages: Messages, **options: Unpack[ChatOptions]) -> ChatScore: ...
+
+    @overload
+    def score_chat(
+        self, messages: Iterable[Messages], **options: Unpack[ChatOptions]
+    ) -> Results[ChatScore]: ...
+
+    def score_chat(
+        self,
+        messages: Messages | Iterable[Messages],
+        *,
+        tokens: bool = True,
+        top_k: int = 0,
+        entropy: bool = False,
+        progress: bool = True,
+    ) -> ChatScore | Results[ChatScore]:
+        """The likelihood of the assistant's turns, each with its end-of-turn token."""
+        scorer = Replies(self._reader, _details(tokens, False, top_k, entropy)).score
+        given = as_list(messages, "messages")
+        if _are_messages(given):
+            return self._one(Conversation.of(given), scorer)
+        return self._many(each(given, "messages", Conversation.of), scorer, "messages", progress)
+
+    @overload
+    def choose(  # type: ignore[overload-overlap]
+        self, prompt: str | Messages, choices: Iterable[str], **options: Unpack[ChooseOptions]
+    ) -> Answer: ...
+
+    @overload
+    def choose(
+        self,
+        prompt: Iterable[str | Messages],
+        choices: Iterable[Iterable[str]],
+        **options: Unpack[ChooseOptions],
+    ) -> Results[Answer]: ...
+
+    def choose(
+        self,
+        prompt: str | Messages | Iterable[str | Messages],
+        choices: Iterable[Iterable[str]],
+        *,
+        chat: bool = False,
+        terminator: str = "",
+        require_eos: bool = False,
+        start_token: StartToken = "auto",
+        tokens: bool = False,
+        progress: bool = True,
+    ) -> Answer | Results[Answer]:
+        """How likely each choice is to follow a prompt, which is a text or messages. A list of
+        prompts takes the same choices for all, or a list of them for each."""
+        starts = arguments.has_start_token(start_token)
+        scorer = Classifier(self._connection, chat, terminator, require_eos, starts, tokens).score
+        prompts = prompt if isinstance(prompt, str) else as_list(prompt, "prompt")
+        options = as_list(choices, "choices")
+        if isinstance(prompts, str) or _are_messages(prompts):
+            return self._one(_question((prompts, options)), scorer)
+        if all(isinstance(option, str) for option in options):
+            options = [options] * len(prompts)
+        pairs = paired(prompt=prompts, choices=options)
+        return self._many(each(pairs, "prompt", _question), scorer, "prompt", progress)
+
+    def _one(self, item: Item, scorer: Scorer[Item, Result]) -> Result:
+        return self._background.run(lambda: scorer([item]), lambda: None)[0]
+
+    def _many(
+        self, items: list[Item], scorer: Scorer[Item, Result], name: str, progress: bool
+    ) -> Results[Result]:
+        results: Results[Result] = Results()
+
+        async def collect() -> None:
+            concurrency = self._connection.concurrency
+            batches = score_in_batches(items, scorer, self._batch_size, concurrency)
+            async with aclosing(batches):
+                async for batch in batches:
+                    for result in batch:
+                        if isinstance(result, InputError):
+                            raise InputError(f"`{name}[{len(results)}]`: {result}")
+                        results.append(result)
+
+        with tqdm(total=len(items), delay=PROGRESS_AFTER_SECONDS, disable=not progress) as bar:
+            self._background.run(collect, lambda: bar.update(len(results) - bar.n))
+        return results
+
+
+def _details(tokens: bool, words: bool, top_k: int, entropy: bool) -> Details:
+    arguments.check_counts(0, top_k=top_k)
+    return Details(tokens, words, top_k, entropy)
+
+
+def _are_messages(given: list[Any]) -> bool:
+    return bool(given) and isinstance(given[0], Mapping)
+
+
+def _passage(pair: tuple[object, object]) -> Passage:
+    passage = Passage(*map(read_text, pair))
+    if not passage.text:
+        raise InputError("The text is empty.")
+    return passage
+
+
+def _question(pair: tuple[object, object]) -> Question:
+    prompt, choices = pair
+    texts = each(as_list(choices, "choices"), "choices", read_text)
+    if not (texts and all(texts)):
+        raise InputError("There is no choice, or an empty one.")
+    is_text = isinstance(prompt, str) or not isinstance(prompt, Iterable)
+    return Question(read_text(prompt) if is_text else read_messages(prompt), texts)

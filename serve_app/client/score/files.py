@@ -1,0 +1,140 @@
+"""A run over a file: its rows through the client, and into the output."""
+
+import asyncio
+import os
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import AbstractAsyncContextManager, aclosing
+from functools import partial
+from itertools import islice, tee
+from pathlib import Path
+
+from tqdm import tqdm  # type: ignore[import-untyped]
+
+from serve_app.client.batches import score_in_batches
+from serve_app.client.connection import Connection, Json
+from serve_app.client.errors import InputError, LogprobeError
+from serve_app.client.results import Answer, Measures
+from serve_app.client.score.csv_output import write_csv
+from serve_app.client.score.formats import open_records
+from serve_app.client.score.labels import Labels
+from serve_app.client.score.layout import Layout
+from serve_app.client.score.output import TableWriter, open_output
+from serve_app.client.score.rows import Row, Rows, taken
+from serve_app.client.score.scoring import connection_for, scoring_for
+from serve_app.client.score.source import Source, open_source
+from serve_app.client.score.tables import Dialect
+from serve_app.client.score.terminal import Totals, say
+
+# One that is not set must be null in the marker, where version 0.1.0 wrote none of the later ones.
+_DECIDING_FLAGS = (
+    *("delimiter", "field", "template", "result_field", "quotes", "context", "tokens", "words"),
+    *("messages_field", "choices_field", "label_field", "label_type"),
+)
+
+
+def score_file(path: Path | None, layout: Layout, flags: Namespace) -> Totals:
+    if flags.output and flags.output.is_file():
+        given = path.stat() if path else os.fstat(sys.stdin.fileno())
+        if os.path.samestat(given, flags.output.stat()):
+            raise LogprobeError("The output would overwrite the input.")
+    with open_source(path, flags.encoding) as source:
+        rows = _read_rows(source, layout, flags)
+        table = _table_writer(source, rows, flags)
+        totals = asyncio.run(_write_rows(source, rows, table, connection_for(flags), flags))
+    say(str(totals))
+    return totals
+
+
+def _read_rows(source: Source, layout: Layout, flags: Namespace) -> Rows:
+    dialect = Dialect(flags.delimiter, flags.quotes)
+    names_fields = any((flags.field, flags.template, flags.delimiter, flags.quotes))
+    names_fields |= layout.names != ["text"]
+    records = open_records(source, flags.format, layout.names, dialect, names_fields)
+    rows = Rows(records, layout, Labels(flags.label_type), flags.result_field)
+    if not rows.count:
+        raise LogprobeError(f"{source.name} has no rows.")
+    for note in rows.notes:
+        say(note)
+    if rows.lacks_spaces and not flags.chat:
+        say("Warning: options follow their prompt with no space. A --template can end in one.")
+    return rows
+
+
+def _table_writer(source: Source, rows: Rows, flags: Namespace) -> TableWriter | None:
+    if flags.output_format == "csv":
+        if rows.dotted_name is not None:
+            raise taken(source.name, rows.dotted_name)
+        return partial(write_csv, rows.records, flags.result_field)
+    if flags.output_format == "parquet":
+        if not flags.output and sys.stdout.isatty():
+            raise LogprobeError("Parquet is not for a terminal; name a file with --output.")
+        from serve_app.client.score.parquet_output import write_parquet  # pyarrow is slow to load
+
+        return partial(write_parquet, source, rows.records, flags.result_field)
+    return None
+
+
+async def _write_rows(
+    source: Source,
+    rows: Rows,
+    table: TableWriter | None,
+    opening: AbstractAsyncContextManager[Connection],
+    flags: Namespace,
+) -> Totals:
+    totals, remaining = Totals(), iter(rows)
+
+    def record(result: Json) -> None:
+        totals.add(result)
+        if "error" in result:
+            say(f"{source.name}, line {result['line']}: {result['error']}")
+
+    async with opening as connection:
+        scoring = await scoring_for(flags, connection, flags.tokens)
+        run = scoring.resolved | _describe_run(source, rows, connection, flags)
+        with open_output(flags.output, flags.result_field, run, flags.overwrite, table) as output:
+            for result in output.finished(remaining):
+                record(result)
+            if output.resumes:
+                say(f"Resuming after row {totals.rows} of {rows.count}.")
+            # Rows that are written to the terminal are their own sign of progress.
+            is_shown = not (flags.output or table) and sys.stdout.isatty()
+            hidden = is_shown or not sys.stderr.isatty()
+            ahead, waiting = tee(remaining)
+            items = (row.item for row in ahead)
+            batches = score_in_batches(items, scoring.score, flags.batch_size, flags.concurrency)
+            with tqdm(total=rows.count, initial=totals.rows, unit="row", disable=hidden) as bar:
+                async with aclosing(batches):
+                    async for batch in batches:
+                        output.write(scored := _with_rows(batch, waiting))
+                        bar.update(len(scored))
+                        for _, result in scored:
+                            record(result)
+    return totals
+
+
+def _describe_run(source: Source, rows: Rows, connection: Connection, flags: Namespace) -> Json:
+    typed = {f"--{name.replace('_', '-')}": getattr(flags, name) for name in _DECIDING_FLAGS}
+    return {
+        "the input": source.digest(),
+        "the model or the server's version": connection.model.fingerprint,
+        "--format": rows.records.format,
+        "--encoding": source.encoding,
+        "--start-token": "none" if flags.start_token == "none" else None,
+        "--output-format": None if flags.output_format == "jsonl" else flags.output_format,
+    } | {flag: None if value is False else value for flag, value in typed.items()}
+
+
+def _with_rows(
+    results: list[Measures | Answer | InputError], rows: Iterator[Row]
+) -> list[tuple[Row, Json]]:
+    def spelled(row: Row, result: Measures | Answer | InputError) -> Json:
+        if isinstance(result, InputError):
+            return {"error": str(result), "line": row.line}
+        if isinstance(result, Answer) and row.right_option is not None:
+            return result.to_dict() | {"correct": result.best_text == row.right_option}
+        return result.to_dict()
+
+    pairs = zip(islice(rows, len(results)), results, strict=True)
+    return [(row, spelled(row, result)) for row, result in pairs]

@@ -1,0 +1,76 @@
+"""Which format an input has, and its records in that format."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+
+from serve_app.client.errors import LogprobeError
+from serve_app.client.score.json_arrays import array_records
+from serve_app.client.score.records import Record, document_records, json_records, text_records
+from serve_app.client.score.source import Source
+from serve_app.client.score.tables import Dialect, Table, plain_name
+
+_BY_SUFFIX = {
+    ".txt": "txt",
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
+    **dict.fromkeys((".csv", ".tsv"), "csv"),
+    ".parquet": "parquet",
+}
+_ARRAY = re.compile(r"\[\s*(\{\s*\"|\]\s*$)|\[[^\S\n]*\n")
+_OBJECT = re.compile(r"\{[^\S\n]*(\"|\n|$)")
+
+
+@dataclass(frozen=True)
+class Records:
+    """Can be iterated more than once, one pass at a time."""
+
+    format: str
+    read: Callable[[], Iterator[Record]]
+    notes: list[str] = field(default_factory=list)  # what was assumed; whole after a pass
+
+    def __iter__(self) -> Iterator[Record]:
+        return self.read()
+
+
+def open_records(
+    source: Source, named: str | None, wanted: list[str], dialect: Dialect, names_fields: bool
+) -> Records:
+    """`names_fields` is whether the flags name the `wanted` fields, which lines do not have."""
+    known = named or ("parquet" if source.is_parquet else _BY_SUFFIX.get(source.suffix))
+    if known == "parquet":
+        from serve_app.client.score.parquet_input import parquet_records  # pyarrow is slow to load
+
+        return Records(known, partial(parquet_records, source))
+    if source.is_parquet:
+        raise LogprobeError(f"{source.name} is a Parquet file, not {known}.")
+    if known == "csv":
+        return _table_records(Table.find(source, wanted, dialect))
+    opening = source.opening()
+    is_array = _ARRAY.match(opening) or (source.suffix == ".json" and opening.startswith("["))
+    if known == "json" or (known in (None, "jsonl") and is_array):
+        return Records("json", partial(array_records, source))
+    if known == "jsonl" or (known is None and _OBJECT.match(opening)):
+        return Records("jsonl", partial(json_records, source))
+    is_only_text = set(map(plain_name, wanted)) == {"text"}
+    if known is None and not is_only_text:
+        return _table_records(Table.find(source, wanted, dialect))
+    if named is None and names_fields:
+        with suppress(LogprobeError):
+            table = Table.find(source, wanted, dialect)
+            # Further down, a lone cell with the name is just a line of text.
+            if table.width > 1 or (known is None and table.header_line == 1):
+                return _table_records(table)
+    if not is_only_text:
+        raise LogprobeError(f"As {known}, the only field is 'text'; see --format.")
+    if known == "document":
+        return Records(known, partial(document_records, source))
+    notes = [] if known else ["Taking each line as a text; --format chooses otherwise."]
+    return Records("txt", partial(text_records, source), notes)
+
+
+def _table_records(table: Table) -> Records:
+    if table.header_line > 1:
+        table.notes.append(f"Taking line {table.header_line} as the header.")
+    return Records("csv", table.records, table.notes)

@@ -1,0 +1,85 @@
+"""The API, tokenizer and engine of one model in this process, without Ray or a port."""
+
+import asyncio
+import math
+from collections.abc import AsyncGenerator, AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+
+from huggingface_hub.utils.tqdm import disable_progress_bars
+from starlette.applications import Starlette
+from starlette.routing import BaseRoute
+
+from serve_app.api.app import create_app
+from serve_app.api.dialects.lora import load_configured
+from serve_app.api.http.endpoint import Endpoint
+from serve_app.api.pipeline.service import ServedModel, Service
+from serve_app.settings import Settings
+from workers.checkpoint import commit_of, fetch
+from workers.engine.startup.loading import load_engine
+from workers.messages.adapters import Adapter
+from workers.messages.jobs import Job
+from workers.messages.options import ModelOptions
+from workers.messages.reports import Report
+from workers.text.decoding import Prompt
+from workers.text.requests import EncodeRequest, JoinedQuestion, JoinRequest
+from workers.text.service import TextService
+
+
+class LocalWorkers:
+    def __init__(self, options: ModelOptions) -> None:
+        self.text = TextService(options)
+        # OpenMP keeps a team of threads for each thread that has used it, and a second team
+        # slows the engine's own. This one ends with its thread.
+        with ThreadPoolExecutor(1) as loader:
+            self.engine = loader.submit(load_engine, options).result()
+
+    async def encode(self, request: EncodeRequest) -> list[Prompt]:
+        return await asyncio.to_thread(self.text.encode, request)
+
+    async def join(self, request: JoinRequest) -> list[JoinedQuestion]:
+        return await asyncio.to_thread(self.text.join, request)
+
+    def run(self, job: Job) -> AsyncGenerator[list[Report], None]:
+        return self.engine.run(job)
+
+    async def prepare(self, adapter: Adapter) -> None:
+        await self.engine.prepare(adapter)
+
+    async def can_answer(self) -> bool:
+        try:
+            self.engine.check_health(longest_step=math.inf)
+        except RuntimeError:
+            return False
+        return True
+
+
+def load_workers(options: ModelOptions) -> LocalWorkers:
+    """Tokenizer and engine read one commit, for which the hub is asked once."""
+    commit = commit_of(fetch(options, weights=True))
+    with disable_progress_bars():  # all is downloaded by now
+        return LocalWorkers(options.model_copy(update={"revision": commit or options.revision}))
+
+
+async def local_service(settings: Settings, workers: LocalWorkers) -> Service:
+    [model] = settings.models
+    served = ServedModel(model.name, workers.text.info, workers.engine.info, workers)
+    await load_configured(served, model.adapter_folders)
+    return Service(settings, {model.name: served})
+
+
+@asynccontextmanager
+async def local_app(settings: Settings, workers: LocalWorkers) -> AsyncIterator[Starlette]:
+    """Stops the engine at the end."""
+    try:
+        yield create_app(await local_service(settings, workers), _NoPages())
+    finally:
+        workers.engine.close()
+
+
+class _NoPages:
+    def routes(self, endpoints: list[Endpoint]) -> list[BaseRoute]:
+        return []
+
+    def is_public(self, path: str) -> bool:
+        return False
