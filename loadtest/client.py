@@ -1,0 +1,164 @@
+"""Time the Python client in this process, in turns with minicons.
+
+    python -m loadtest.client [--model MODEL] [--seed 1 2 3] [--alone]
+
+minicons is no dependency of the project: install it beside it, or give --alone. Both get the same
+made-up texts, new for each seed, in float32 on the CPU, and must agree on every number.
+"""
+
+import argparse
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from random import Random
+from typing import Any
+
+import numpy as np
+
+import logprobe
+from loadtest.text import question, sentences, solved_examples
+from workers.messages.options import DEFAULT_MODEL
+
+_AGREEMENT = 2e-3  # nats, on the sum of a text's tokens
+_FIRST_SCORE = """
+import sys, time
+began = time.perf_counter()
+import logprobe
+with logprobe.load(sys.argv[1], device="cpu") as model:
+    model.score("The wren sings.")
+    print(time.perf_counter() - began)
+"""
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """Sentences, each beside a twin with a wrong verb, as in BLiMP."""
+
+    texts: list[str]
+
+    @classmethod
+    def make(cls, random: Random, count: int) -> "Pairs":
+        texts = []
+        for _ in range(count):
+            words = (good := sentences(random, 1)).split()
+            texts += [good, " ".join([*words[:3], words[3].removesuffix("s"), *words[4:]])]
+        return cls(texts)
+
+    def by_client(self, model: logprobe.Model) -> list[float]:
+        return [score.log_likelihood for score in model.score(self.texts, progress=False)]
+
+    def by_peer(self, scorer: Any, batch: int) -> list[float]:
+        return [
+            value
+            for first in range(0, len(self.texts), batch)
+            for value in scorer.sequence_score(
+                self.texts[first : first + batch], reduction=_total, bos_token=True
+            )
+        ]
+
+
+@dataclass(frozen=True)
+class FewShot:
+    """Questions with four choices, behind the same solved examples."""
+
+    prompts: list[str]
+    choices: list[list[str]]
+
+    @classmethod
+    def make(cls, random: Random, count: int, shots: int) -> "FewShot":
+        header, asked = solved_examples(random, shots), [question(random) for _ in range(count)]
+        return cls([header + prompt for prompt, _ in asked], [choices for _, choices in asked])
+
+    def by_client(self, model: logprobe.Model) -> list[float]:
+        answers = model.choose(self.prompts, self.choices, progress=False)
+        return [choice.logprob for answer in answers for choice in answer.choices]
+
+    def by_peer(self, scorer: Any, batch: int) -> list[float]:
+        prompts = [
+            own for own, choices in zip(self.prompts, self.choices, strict=True) for _ in choices
+        ]
+        choices = [choice for own in self.choices for choice in own]
+        return [
+            value
+            for part in (slice(first, first + batch) for first in range(0, len(choices), batch))
+            for value in scorer.conditional_score(
+                prompts[part], choices[part], separator="", reduction=_total
+            )
+        ]
+
+
+def measure(
+    work: Pairs | FewShot, model: logprobe.Model, scorer: Any, batch: int
+) -> dict[str, float]:
+    values, seconds = _timed(lambda: work.by_client(model))
+    figures = {"texts": len(values), "texts_per_second": len(values) / seconds}
+    if scorer is None:
+        return figures
+    theirs, their_seconds = _timed(lambda: work.by_peer(scorer, batch))
+    if not (difference := float(np.abs(np.subtract(values, theirs)).max())) <= _AGREEMENT:
+        raise SystemExit(f"The two differ by {difference:.3g} nats, so they did different work.")
+    return figures | {
+        "peer_texts_per_second": len(theirs) / their_seconds,
+        "times_as_fast": their_seconds / seconds,
+        "largest_difference": difference,
+    }
+
+
+def first_score_seconds(model: str) -> float:
+    """From `import logprobe`, in a new process."""
+    command = [sys.executable, "-c", _FIRST_SCORE, model]
+    return float(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    add = parser.add_argument
+    add("--model", default=DEFAULT_MODEL)
+    add("--seed", type=int, nargs="+", default=[1, 2, 3])
+    add("--pairs", type=int, default=128)
+    add("--questions", type=int, default=16)
+    add("--shots", type=int, default=5)
+    add("--peer-batches", type=int, nargs=2, default=[32, 4], help="for pairs, and for choices")
+    add("--starts", type=int, default=3, help="times to measure from the import to a first score")
+    add("--alone", action="store_true", help="without minicons")
+    flags = parser.parse_args(arguments)
+
+    if starts := [first_score_seconds(flags.model) for _ in range(flags.starts)]:
+        print(f"first score: seconds {_spread(starts)}", flush=True)
+    workloads: dict[str, Callable[[Random], Pairs | FewShot]] = {
+        "pairs": lambda random: Pairs.make(random, flags.pairs),
+        "few-shot": lambda random: FewShot.make(random, flags.questions, flags.shots),
+    }
+    with logprobe.load(flags.model, device="cpu") as model:
+        scorer = None if flags.alone else _minicons(flags.model)
+        measure(Pairs.make(Random(0), 4), model, scorer, 8)  # warms both
+        for (name, make), batch in zip(workloads.items(), flags.peer_batches, strict=True):
+            runs = [measure(make(Random(seed)), model, scorer, batch) for seed in flags.seed]
+            for figure in runs[0]:
+                print(f"{name}: {figure} {_spread([run[figure] for run in runs])}", flush=True)
+
+
+def _minicons(model: str) -> Any:
+    from minicons.scorer import IncrementalLMScorer
+
+    return IncrementalLMScorer(model, "cpu", dtype="float32")
+
+
+def _total(logprobs: Any) -> float:
+    return float(logprobs.sum())
+
+
+def _timed(work: Callable[[], list[float]]) -> tuple[list[float], float]:
+    began = time.perf_counter()
+    return work(), time.perf_counter() - began
+
+
+def _spread(values: list[float]) -> str:
+    return f"{statistics.median(values):.4g} ({min(values):.4g} to {max(values):.4g})"
+
+
+if __name__ == "__main__":
+    main()
