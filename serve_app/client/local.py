@@ -1,7 +1,8 @@
 """A connection to a model in this process."""
 
-from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+import gc
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 from typing import Any
 
 import httpx
@@ -21,10 +22,11 @@ def load_local(
 ) -> AbstractAsyncContextManager[Connection]:
     """Loads at once, on the caller's thread, where Ctrl+C can end a download."""
     settings = _settings(model, options)
-    from serve_app.in_process import load_workers, local_app  # which imports torch
-
     try:
-        workers = load_workers(settings.models[0].options())
+        with _collector_paused():
+            from serve_app.in_process import load_workers, local_app  # which imports torch
+
+            workers = load_workers(settings.models[0].options())
     except StartupError as error:
         raise LogprobeError(str(error)) from error
 
@@ -37,6 +39,18 @@ def load_local(
             yield own
 
     return connected()
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """It would walk the objects of torch and transformers again and again as they are imported."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _settings(model: str, options: dict[str, Any]) -> Settings:
