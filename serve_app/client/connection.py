@@ -21,7 +21,7 @@ Json = dict[str, Any]
 RETRY_SECONDS: tuple[float, ...] = (1, 2, 4, 8, 15)
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
 # A place in one of our requests means nothing to the caller.
-_ITEM_NAME = re.compile(r"^`(items|sequences)\[\d+\]`: |(?<=^`)sequences\[\d+\]\.")
+_ITEM_NAME = re.compile(r"^`(items|sequences)\[\d+\]`: |(?<=^`)(items|sequences)\[\d+\]\.")
 
 
 @dataclass(frozen=True)

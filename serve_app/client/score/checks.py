@@ -7,6 +7,7 @@ from pathlib import Path
 
 from serve_app.client.errors import LogprobeError
 from serve_app.client.score.source import is_unicode, open_source
+from serve_app.client.score.terminal import say
 
 _TEXT_FLAGS = ("template", "context", "terminator", "model", "local", "field", "result_field")
 _FIELD_FLAGS = ("choices_field", "label_field", "messages_field")
@@ -69,6 +70,8 @@ def read_template(path: Path) -> str:
         text = "".join(line for _, line in source.lines())
         if source.check(text):
             raise LogprobeError(f"{path} is not text in UTF-8; save it so.")
+    if text.endswith("\n\n"):
+        say(f"Warning: {path} ends in a blank line, which is part of the template.")
     return text.removesuffix("\n")
 
 

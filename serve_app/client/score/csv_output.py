@@ -11,7 +11,7 @@ from serve_app.client.score.formats import Records
 from serve_app.client.score.records import spell
 
 _FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r]")
-_NUMBER = re.compile(r"\s*[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+_NUMBER = re.compile(r"\s*[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?")
 _OF_A_BAD_ROW = ("error", "line")
 
 

@@ -1,14 +1,11 @@
 """Which option a row's label names. A number may be an index or a text, so the whole column is
 looked at before any row is decided."""
 
-import re
 from collections import Counter
 from dataclasses import dataclass, field
 
 from serve_app.client.errors import InputError, LogprobeError
 from serve_app.client.score.templates import as_text
-
-_WHOLE_NUMBER = re.compile(r"(\d{1,9})(\.0*)?")  # pandas makes floats of a column with a gap
 
 
 @dataclass(frozen=True)
@@ -32,7 +29,11 @@ class Label:
 
     @property
     def number(self) -> int | None:
-        return int(found[1]) if (found := _WHOLE_NUMBER.fullmatch(self.spelling.strip())) else None
+        try:
+            value = float(self.spelling)  # pandas makes floats of a column with a gap
+        except ValueError:
+            return None
+        return int(value) if value.is_integer() else None
 
     def counted_from(self, first: int) -> str | None:
         texts, place = self.options.texts, -1 if self.number is None else self.number - first

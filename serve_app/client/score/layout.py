@@ -43,7 +43,7 @@ class Layout:
         flags = self._flags
         if flags.messages_field:
             messages = _structure(fields, flags.messages_field, "--messages-field")
-            return Conversation.of(orjson.loads(dump_json(messages)))
+            return Conversation.of(_with_plain_numbers(messages))
         if flags.choices or flags.choices_field:
             return Question(self._text(fields), self._options(fields).texts)
         text, values = self._text(fields), texts_of(fields, self._context_names, "--context")
@@ -72,6 +72,13 @@ class Layout:
         return Options(texts, _texts(names))
 
 
+def _with_plain_numbers(value: object) -> object:
+    try:
+        return orjson.loads(dump_json(value))
+    except ValueError as error:
+        raise InputError("A message holds a number that is too large.") from error
+
+
 def _texts(given: object) -> list[str]:
     texts = [as_text(own) or "" for own in given] if isinstance(given, list) else []
     return texts if all(texts) else []
@@ -86,5 +93,5 @@ def _structure(fields: Fields, name: str, flag: str) -> Any:
     with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         # Only an exact spelling, since Python would read numpy's ['a' 'b'] as ['ab'].
         if repr(parsed := ast.literal_eval(value.strip())) == value.strip():
-            return parsed
+            return load_json(dump_json(parsed).decode())
     raise InputError(f'The field {name!r} is not a list in JSON, such as ["a", "b"].')

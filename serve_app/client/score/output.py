@@ -87,7 +87,7 @@ def open_output(
                 stream.flush()
             return
         marker = path.with_name(f"{path.name}.unfinished")
-        journal = path.with_name(f"{path.name}.unfinished.jsonl")
+        journal = path.with_name(f"{path.name}.unfinished-rows")
         file = stack.enter_context(path.open("a+b"))
         _lock(file, path)
         resumes = not overwrite and (_size(path) > 0 or (marker.exists() and _size(journal) > 0))

@@ -23,7 +23,7 @@ def decide(values, options, kind=None):
 @pytest.mark.parametrize(
     ("values", "options", "kind", "expected"),
     [
-        ([0, "1", 2.0, "NO", "yes ", True], WORDS, None, (" no Yes yes no yes true", 0)),
+        ([0, "1.00E+00", 2.0, "NO", "yes ", True], WORDS, None, (" no Yes yes no yes true", 0)),
         ([1, 3], STARS, None, (" 1 3", 0)),
         (["1", "3"], STARS, None, (" 1 3", 0)),
         (["1", "0"], STARS, None, (" 2 1", 0)),
@@ -46,6 +46,7 @@ def test_the_right_option(values, options, kind, expected):
         ([0, 4], WORDS, "not the index or text"),
         ([-1], WORDS, "not the index or text"),
         (["YES"], WORDS, "not the index or text"),
+        (["NaN"], WORDS, "not the index or text"),
         ([None], WORDS, "empty"),
     ],
 )
@@ -67,15 +68,18 @@ def test_options_as_lists_and_in_cells(cell):
     assert choices_in(cell) == ["it's", "2"]
 
 
-@pytest.mark.parametrize("cell", ["['a' 'b']", "a, b", "", '"a"', '["\\ud800"]', None, [["a"]]])
+@pytest.mark.parametrize(
+    "cell", ["['a' 'b']", "a, b", "", '"a"', '["\\ud800"]', repr(["\ud800"]), None, [["a"]]]
+)
 def test_what_is_no_list_of_options(cell):
     with pytest.raises(InputError, match="not a list"):
         choices_in(cell)
 
 
-def test_likely_mistakes_get_a_warning(score, jsonl, tmp_path):
+def test_likely_mistakes_get_a_warning(score, jsonl, write, tmp_path):
     file = jsonl({"text": "The owl", "o": ["is", "hunts"]})
     assert "--choices-field" in score(file, "--choices", " {o}").err
+    assert "blank line" in score(file, "--template-file", write("t.txt", "{text}\n\n")).err
     assert "no space" in score(file, "--choices-field", "o").err
     assert "Warning" not in score(file, "--choices-field", "o", "--template", "{text} ").err
     assert "Warning" not in score(file, "--choices", '{"a": 1}', "{}").err

@@ -203,7 +203,7 @@ def test_a_terminal_gets_tints_and_progress(local, write, tmp_path):
 @pytest.mark.parametrize("form", ["csv", "parquet"])
 def test_a_killed_table_resumes(score, write, relay, tmp_path, form):
     file, output, release = write("rows.jsonl", ROWS), tmp_path / "out", threading.Event()
-    journal, flags = tmp_path / "out.unfinished.jsonl", ("--output-format", form)
+    journal, flags = tmp_path / "out.unfinished-rows", ("--output-format", form)
 
     def hold_the_third_batch(request):
         if "wren 10" in str(request.body):
