@@ -29,7 +29,7 @@ from serve_app.client.score.terminal import Totals, say
 
 # One that is not set must be null in the marker, where version 0.1.0 wrote none of the later ones.
 _DECIDING_FLAGS = (
-    *("delimiter", "field", "template", "result_field", "quotes", "context", "tokens", "words"),
+    *("delimiter", "field", "template", "result_field", "context", "tokens", "words"),
     *("messages_field", "choices_field", "label_field", "label_type"),
 )
 
@@ -122,6 +122,7 @@ def _describe_run(source: Source, rows: Rows, connection: Connection, flags: Nam
         "--format": rows.records.format,
         "--encoding": source.encoding,
         "--start-token": "none" if flags.start_token == "none" else None,
+        "--quotes": "none" if flags.quotes == "none" else None,
         "--output-format": None if flags.output_format == "jsonl" else flags.output_format,
     } | {flag: None if value is False else value for flag, value in typed.items()}
 
