@@ -11,7 +11,7 @@ from serve_app.client.batches import all_of
 from serve_app.client.columns import ColumnReader, Columns, Details
 from serve_app.client.connection import Json
 from serve_app.client.errors import InputError, LogprobeError
-from serve_app.client.results import Score, Spelled, measures
+from serve_app.client.results import Score, Spelled, Word, measures
 from serve_app.client.words import words_of
 from workers.messages.jobs import Ids
 from workers.text.decoding import character_offsets, piece_starts
@@ -32,7 +32,7 @@ class _Tokenised:
     ids: Ids  # of context and text
     start: int  # the first that is scored
     byte_offsets: Ids | None  # in the text, from `start` on
-    unscored_bytes: int = 0  # with which the text begins
+    unscored: int | None = None  # if the text's first token is not scored, its bytes
 
 
 def windows(count: int, room: int, stride: int, start: int = 0) -> Iterator[tuple[int, int, int]]:
@@ -110,7 +110,7 @@ class Likelihood:
         for passage, own, its_spans in zip(passages, tokenised, spans, strict=True):
             parts = list(islice(scored, len(its_spans)))
             columns = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-            scores.append(self._result(passage.text, columns, own.byte_offsets, own.unscored_bytes))
+            scores.append(self._result(passage.text, columns, own.byte_offsets, own.unscored))
         return scores
 
     async def _tokenise(self, passage: Passage) -> _Tokenised:
@@ -136,7 +136,7 @@ class Likelihood:
             raise InputError("The text is one token, and without a start token that is not scored.")
         self._reader.learn(reply["pieces"][start:])
         offsets = np.maximum(offsets[start:], 0)
-        return _Tokenised(ids, start, offsets, int(offsets[0]) if start > holder else 0)
+        return _Tokenised(ids, start, offsets, int(offsets[0]) if start > holder else None)
 
     def _windows(self, text: _Tokenised) -> Iterator[tuple[int, int, int]]:
         count, room = len(text.ids), self.window - len(self._opening)
@@ -151,7 +151,7 @@ class Likelihood:
             yield {"ids": window, "start": len(window) - (end - start)}
 
     def _result(
-        self, text: str, columns: Columns, byte_offsets: Ids | None, unscored_bytes: int = 0
+        self, text: str, columns: Columns, byte_offsets: Ids | None, unscored: int | None = None
     ) -> Score:
         data, spelled, words = text.encode(), None, None
         masses = columns.pop("group_logprobs", None)
@@ -164,7 +164,9 @@ class Likelihood:
         if masses is not None and spelled is not None:
             pieces = [spelled.pieces[token].bytes for token in columns["ids"].tolist()]
             words = words_of(text, spelled.text_offsets, pieces, columns["logprobs"], masses[:, 0])
-        values: Json = measures(columns["logprobs"], len(data) - unscored_bytes) | columns
+            if unscored is not None:
+                words[:1] = [Word(first.text, None, None) for first in words[:1]]
+        values: Json = measures(columns["logprobs"], len(data) - (unscored or 0)) | columns
         return Score(
             **values,
             text=text,

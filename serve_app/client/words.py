@@ -25,14 +25,10 @@ def words_of(
             return 0 if text[-1].isspace() else float(masses[token])
         return float(masses[token]) if pieces[token].decode(errors="replace")[:1].isspace() else 0
 
-    offsets: list[int] = text_offsets.tolist()
     words = []
-    for begin, end, first, last in _spans(text, offsets):
-        if begin < offsets[0]:  # its first token was not scored
-            words.append(Word(text[begin:end], None, None))
-        else:
-            total = math.fsum(logprobs[first:last].tolist())
-            words.append(Word(text[begin:end], total, total + boundary(last) - boundary(first)))
+    for begin, end, first, last in _spans(text, text_offsets.tolist()):
+        total = math.fsum(logprobs[first:last].tolist())
+        words.append(Word(text[begin:end], total, total + boundary(last) - boundary(first)))
     return words
 
 

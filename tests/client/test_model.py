@@ -97,6 +97,7 @@ def test_words_change_no_other_number(model, tiny_folder):
     )
     first, second = model.score("The wren", start_token="none", words=True).words
     assert first == logprobe.Word("The", None, None)
+    assert model.score("林 a", start_token="none", words=True).words[0].logprob is None
     assert_close(second.logprob, after(tiny_folder, "The", " wren", opening=()).sum())
 
 
