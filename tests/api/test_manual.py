@@ -1,4 +1,4 @@
-"""The manual's requests and programs run as written, against the default model."""
+"""Every block of commands in the manual runs as written, unless its first line says otherwise."""
 
 import json
 import os
@@ -15,8 +15,8 @@ from tests.support.server import ROOT
 from tests.support.talkers import save_talker
 from workers.messages.options import DEFAULT_MODEL
 
-NAMES = ["api", "choices", "compatibility", "score", "teaching"]
-PAGES = ["README.md", *(f"docs/{name}.md" for name in NAMES)]
+PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
+TOOLS = "docs/tools.md"
 
 
 def blocks(page):
@@ -27,7 +27,8 @@ def examples(page):
     return [
         (language, code)
         for language, code in blocks(page)
-        if language == "python" or (language == "sh" and re.search("curl|logprobe score", code))
+        if language not in ("json", "yaml", "text", "template", "mermaid")
+        and not code.startswith("# Not run")
     ]
 
 
@@ -53,16 +54,16 @@ def run(tmp_path_factory):
         yield lambda *example: run_against(server, tmp_path_factory.mktemp("example"), *example)
 
 
-@pytest.mark.parametrize("page", PAGES)
-def test_the_examples_run(run, page):
-    assert examples(page)
-    for language, code in examples(page):
-        run(language, code)
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page) and page != TOOLS])
+def test_the_examples_run_and_print_what_is_shown(run, page):
+    outputs = [run(*example) for example in examples(page)]
+    for language, shown in blocks(page):
+        assert language != "text" or shown in outputs
 
 
 def test_the_examples_of_tools_run_on_a_model_that_knows_them(tmp_path):
     with local_server(save_talker(tmp_path)) as server:
-        call, response = (run_against(server, tmp_path, *own) for own in examples("docs/tools.md"))
+        call, response = (run_against(server, tmp_path, *own) for own in examples(TOOLS))
     keys, _, probabilities = zip(*map(str.split, call.splitlines()), strict=True)
     assert keys == ("name", "port", "day")
     assert all(0 < float(own) < 1 for own in probabilities)
@@ -71,7 +72,7 @@ def test_the_examples_of_tools_run_on_a_model_that_knows_them(tmp_path):
 
 def test_the_readmes_reply_is_real(run):
     [shown] = [code for language, code in blocks("README.md") if language == "json"]
-    [choice] = json.loads(run(*examples("README.md")[0]))["choices"]
+    [choice] = json.loads(run(*examples("README.md")[-1]))["choices"]
     assert_same(choice, json.loads(shown))
 
 

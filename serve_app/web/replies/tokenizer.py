@@ -38,6 +38,7 @@ class Templated(TypedDict):
 class Detokenized(TypedDict):
     prompt: str
     content: str
+    pieces: NotRequired[list[NumberedToken]]
 
 
 class TokenizerInfo(TypedDict):

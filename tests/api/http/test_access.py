@@ -40,7 +40,7 @@ def test_the_key_opens_what_is_closed_without_it(guarded, path):
 
 
 def test_only_health_and_the_page_are_public(guarded):
-    assert [guarded.http.get(path).status_code for path in PUBLIC] == [200] * 3
+    assert [guarded.http.get(path).status_code for path in PUBLIC] == [200] * len(PUBLIC)
     assert guarded.http.get("/").status_code == 200
     assert guarded.http.post("/", json={"inputs": "The"}).status_code == 401
     assert guarded.http.get("/static/absent.js").status_code == 401
