@@ -85,7 +85,7 @@ PLAIN = [
     ("/tokenize", {"prompt": "a", "return_token_strs": True, "return_offsets": True}),
     ("/tokenize", {"content": "a"}),
     ("/tokenize", {"content": "a🦉", "with_pieces": True}),
-    ("/detokenize", {"tokens": [5]}),
+    ("/detokenize", {"tokens": [5], "return_pieces": True}),
     ("/completion", {"prompt": "a", "n_predict": 1}),
     ("/generate", {"inputs": "a", "parameters": {"max_new_tokens": 1}}),
     ("/generate", TGI | {"parameters": DETAILS | {"decoder_input_details": True, "top_k": 5}}),
