@@ -48,6 +48,8 @@ class Background:
             while not future.done():
                 wait([future], _TICK_SECONDS)
                 on_tick()
+            if future.cancelled():
+                raise LogprobeError("The model is closed.")
             return future.result()
         finally:
             future.cancel()  # after Ctrl+C the work must not go on

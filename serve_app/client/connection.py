@@ -123,6 +123,8 @@ async def open_connection(
         base = httpx.URL(address)
     except httpx.InvalidURL as error:
         raise LogprobeError(f"`url`: {error}.") from error
+    if not 0 <= (base.port or 0) < 2**16:
+        raise LogprobeError(f"`url`: {base.port} is no port.")
     async with httpx.AsyncClient(
         base_url=base,
         headers=headers,

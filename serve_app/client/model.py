@@ -61,7 +61,7 @@ def load(
 ) -> "Model":
     """Run a Hugging Face model or a folder in this process. `options` are the model's flags of
     `logprobe serve`, such as `dtype`, `device` and `revision`."""
-    arguments.check_counts(1, batch_size=batch_size, concurrency=concurrency)
+    arguments.check_counts(1, batch_size=batch_size or 0, concurrency=concurrency or 0)
     return Model(load_local(os.fspath(model), options, concurrency), batch_size)
 
 
@@ -75,7 +75,7 @@ def connect(
 ) -> "Model":
     """Use a running server. `model` is needed if it has several; the key defaults to
     $LOGPROBE_API_KEY."""
-    arguments.check_counts(1, batch_size=batch_size, concurrency=concurrency)
+    arguments.check_counts(1, batch_size=batch_size or 0, concurrency=concurrency or 0)
     return Model(open_connection(url, model, api_key, concurrency), batch_size)
 
 

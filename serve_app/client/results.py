@@ -4,7 +4,7 @@ import builtins
 import math
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, SupportsIndex, TypeVar, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -220,6 +220,14 @@ Result = TypeVar("Result", bound=Score | ChatScore | Answer)
 
 class Results(list[Result]):
     """In the order of what was asked."""
+
+    @overload
+    def __getitem__(self, place: SupportsIndex) -> Result: ...
+    @overload
+    def __getitem__(self, place: slice) -> "Results[Result]": ...
+    def __getitem__(self, place: Any) -> Any:
+        found = super().__getitem__(place)
+        return Results(found) if isinstance(place, slice) else found
 
     def to_frame(self) -> Any:
         """A pandas data frame with a row for each result."""

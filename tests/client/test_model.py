@@ -210,6 +210,7 @@ def test_results_become_frames_and_outlive_their_model(local):
         model.score("a")
     scores = pickle.loads(pickle.dumps(scores))
     assert scores.to_frame().log_likelihood.tolist() == [score.log_likelihood for score in scores]
+    assert len(scores[1:].to_frame()) == 1
     assert scores[0].to_frame().logprob.tolist() == scores[0].logprobs.tolist()
     assert answers[0].to_frame().text.tolist() == [" b", " c"]
     assert answers.to_frame().best_text.tolist() == [answers[0].best_text]
@@ -275,3 +276,9 @@ def test_the_import_is_light(local):
     )
     done = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True)
     assert (done.stdout, done.stderr) == ("httpx\n", "")
+
+
+@pytest.mark.parametrize("arguments", [{"url": "127.0.0.1:80000"}, {"concurrency": None}])
+def test_what_cannot_be_connected_with_is_named(local, arguments):
+    with pytest.raises(logprobe.LogprobeError, match=next(iter(arguments))):
+        logprobe.connect(**{"url": local.url} | arguments)

@@ -335,13 +335,32 @@ def test_inputs_results_and_controls_return_together(visit, way):
     assert chat.locator(".turn").count() == 2
 
 
-def test_a_result_that_the_tab_cannot_keep_is_named(visit):
+def test_a_result_too_large_for_the_tab_first_loses_its_alternatives(visit):
     page = (view := visit("Inspect", "tiny")).page
     press(view, "Score", text=" ".join(CORPUS * 2))
-    page.evaluate("() => sessionStorage.setItem('filler', 'x'.repeat(5 * 2 ** 20 - 9000))")
+    before, fill = (
+        surprises(view),
+        "room => sessionStorage.setItem('a', 'x'.repeat(5 * 2 ** 20 - room))",
+    )
+    page.evaluate(fill, 400 * len(before))
+    page.reload()
+    view.locator(".token").first.click()
+    assert surprises(view) == before
+    expect(view.locator("aside")).to_contain_text("no room to keep the alternatives")
+    page.evaluate("() => sessionStorage.clear()")
+    page.evaluate(fill, 9000)
     page.reload()
     expect(view.get_by_role("alert")).to_contain_text("too large")
     expect(view.locator("[name=text]")).to_have_value(" ".join(CORPUS * 2))
+
+
+def test_a_failed_run_leaves_the_result_before_it(visit):
+    view = visit("Choices", "tiny")
+    press(view, "Compare", prompt="I planted a", labels="pear\npear tree")
+    expect(view.locator(".card")).to_contain_text("One label begins another")
+    press(view, "Compare", labels="\n".join(map(str, range(1100))))
+    assert "more labels" in problem(view, "labels")
+    assert copied_body(view)["choices"] == [" pear", " pear tree"]
 
 
 def test_thoughts_and_calls_are_marked_and_a_call_gets_its_result(visit):

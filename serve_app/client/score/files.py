@@ -49,9 +49,9 @@ def score_file(path: Path | None, layout: Layout, flags: Namespace) -> Totals:
 
 def _read_rows(source: Source, layout: Layout, flags: Namespace) -> Rows:
     dialect = Dialect(flags.delimiter, flags.quotes)
-    names_fields = any((flags.field, flags.template, flags.delimiter, flags.quotes))
-    names_fields |= layout.names != ["text"]
-    records = open_records(source, flags.format, layout.names, dialect, names_fields)
+    records = open_records(
+        source, flags.format, layout.names, dialect, bool(flags.template), bool(flags.field)
+    )
     rows = Rows(records, layout, Labels(flags.label_type), flags.result_field)
     if not rows.count:
         raise LogprobeError(f"{source.name} has no rows.")

@@ -35,9 +35,14 @@ class Records:
 
 
 def open_records(
-    source: Source, named: str | None, wanted: list[str], dialect: Dialect, names_fields: bool
+    source: Source,
+    named: str | None,
+    wanted: list[str],
+    dialect: Dialect,
+    has_template: bool,
+    names_field: bool,
 ) -> Records:
-    """`names_fields` is whether the flags name the `wanted` fields, which lines do not have."""
+    """Lines have the field `text` too, so a template says less of a table than `--field` does."""
     known = named or ("parquet" if source.is_parquet else _BY_SUFFIX.get(source.suffix))
     if known == "parquet":
         from serve_app.client.score.parquet_input import parquet_records  # pyarrow is slow to load
@@ -56,11 +61,15 @@ def open_records(
     is_only_text = set(map(plain_name, wanted)) == {"text"}
     if known is None and not is_only_text:
         return _table_records(Table.find(source, wanted, dialect))
-    if named is None and names_fields:
+    is_hinted = names_field or not is_only_text or dialect != Dialect()
+    if named is None and (is_hinted or (has_template and known is None)):
         with suppress(LogprobeError):
             table = Table.find(source, wanted, dialect)
-            # Further down, a lone cell with the name is just a line of text.
-            if table.width > 1 or (known is None and table.header_line == 1):
+            # Further down, a cell with the name may be just a word in a line of text.
+            may_have_title = is_hinted and (known is None or not is_only_text)
+            if table.width > 1 and (table.header_line == 1 or may_have_title):
+                return _table_records(table)
+            if known is None and table.header_line == 1:
                 return _table_records(table)
     if not is_only_text:
         raise LogprobeError(f"As {known}, the only field is 'text'; see --format.")

@@ -39,6 +39,12 @@ class Label:
         texts, place = self.options.texts, -1 if self.number is None else self.number - first
         return texts[place] if 0 <= place < len(texts) else None
 
+    @property
+    def readings(self) -> dict[str, str]:
+        """The option for each way in which it names one; in doubt the first counts."""
+        found = {"name": self.by_name(), "index": self.counted_from(0), "text": self.by_text()}
+        return {kind: option for kind, option in found.items() if option is not None}
+
     def by_name(self) -> str | None:
         return dict(zip(self.options.names, self.options.texts, strict=False)).get(self.spelling)
 
@@ -57,13 +63,15 @@ class Labels:
         self._seen: Counter[str] = Counter()
 
     def survey(self, label: Label) -> None:
-        if self._kind is None and label.by_name() is None:
-            index, text = label.counted_from(0), label.by_text()
-            self._seen["only index"] += index is not None and text is None
-            self._seen["only text"] += text is not None and index is None
-            self._seen["either"] += label.is_number and None not in (index, text) and index != text
-            self._seen["zero"] += label.number == 0
-            self._seen["past the end"] += label.number == len(label.options.texts) and text is None
+        if self._kind is not None:
+            return
+        readings = label.readings
+        if len(readings) == 1:
+            self._seen[f"only {next(iter(readings))}"] += 1
+        if label.is_number and len(set(readings.values())) > 1:
+            self._seen["name" if "name" in readings else "either"] += 1
+        self._seen["zero"] += label.number == 0
+        self._seen["past the end"] += label.number == len(label.options.texts) and not readings
 
     def settle(self) -> list[str]:
         """After the survey. Returns notes on what was assumed."""
@@ -74,22 +82,23 @@ class Labels:
             )
         if self._seen["either"] and self._usual is None:
             return ["Taking labels as indexes, though some are options' texts; see --label-type."]
+        if self._seen["name"] and self._usual is None:
+            return ["Taking labels as options' names, though some are indexes; see --label-type."]
         return []
 
     def right_option(self, label: Label) -> str:
-        index, text = label.counted_from(0), label.by_text()
-        readings = {"index": index, "position": label.counted_from(1), "text": text}
+        readings = label.readings
         if self._kind is not None:
-            option = readings[self._kind]
-        elif (option := label.by_name()) is None:
-            option = index or text
-            if index and text and index != text:
-                if self._usual is None and not label.is_number:
-                    raise InputError(
-                        f"The label {label.spelling!r} is one option's index and another's text; "
-                        "say which is meant with --label-type."
-                    )
-                option = readings[self._usual or "index"]
+            option = label.counted_from(1) if self._kind == "position" else readings.get(self._kind)
+        elif self._usual is not None and self._usual in readings:
+            option = readings[self._usual]
+        else:
+            option = next(iter(readings.values()), None)
+            if len(set(readings.values())) > 1 and not (label.is_number or "name" in readings):
+                raise InputError(
+                    f"The label {label.spelling!r} is one option's index and another's text; "
+                    "say which is meant with --label-type."
+                )
         if option is None:
             raise InputError(
                 f"The label {label.spelling[:100]!r} is not the {self._kind or 'index or text'} of "
@@ -100,5 +109,5 @@ class Labels:
     @property
     def _usual(self) -> str | None:
         """The kind of all labels that can be read in only one way."""
-        kinds = [kind for kind in ("index", "text") if self._seen[f"only {kind}"]]
+        kinds = [kind for kind in ("name", "index", "text") if self._seen[f"only {kind}"]]
         return kinds[0] if len(kinds) == 1 else None

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from serve_app.client.errors import LogprobeError
-from serve_app.client.score.records import Record
+from serve_app.client.score.records import Record, dump_json
 from serve_app.client.score.source import Source
 
 BATCH_ROWS = 512
@@ -30,7 +30,8 @@ def parquet_records(source: Source) -> Iterator[Record]:
     for batch in parquet_batches(source):
         try:
             rows = batch.to_pylist(maps_as_pydicts="strict")
-        except (ValueError, KeyError, OverflowError) as error:
+            dump_json(rows)  # it cannot write a map whose keys are bytes
+        except (ValueError, KeyError, OverflowError, TypeError) as error:
             raise _unreadable(source, error) from error
         for fields in rows:
             yield Record(number := number + 1, fields)

@@ -100,7 +100,7 @@ class Source:
         """What is wrong with this part of the file, if anything."""
         if not is_unicode(text):
             encoding = self.encoding.removesuffix("-sig")
-            return f"Not valid {encoding}; name the file's encoding, as in --encoding cp1252."
+            return f"Not valid {encoding}; name the encoding, as in --encoding cp1252 or utf-16-le."
         if "\0" in text:
             return "Holds a NUL byte: the file is damaged, or needs --encoding."
         return None

@@ -100,10 +100,13 @@ class Table:
         That is rare where commas call for quoting, and usual between tabs."""
         if self.quotes is not None:
             return
-        (number, first), (end, last) = lines[0], lines[-1]
+        number, end = lines[0][0], lines[-1][0]
         where = f"{self.source.name}, line {number}"
-        fewest = min(line.count(self.delimiter) for line in (first, last))
-        if cells is not None and end > number and fewest >= width - 1:
+        # Rows may leave out empty last cells, so between tabs any two that look like rows count.
+        least = min(width - 1, 1) if self.delimiter == "\t" else width - 1
+        rows = [line for _, line in lines if line.count(self.delimiter) >= least]
+        is_in_a_cell = width == 1 or any(self.delimiter in c and "\n" in c for c in cells or ())
+        if cells is not None and len(rows) > 1 and is_in_a_cell:
             problem = (
                 f"{where}: a quote makes one cell of lines {number} to {end}, which may be rows of "
                 "their own. Give --quotes none if quotes belong to the texts, or --quotes csv if "

@@ -106,8 +106,9 @@ function summary({ asked, finishReason }, isRunning = false) {
 }
 
 function nameTheMessage() {
-  const hasCalled = [...drawn.keys()].at(-1)?.said?.tool_calls;
-  view.root.querySelector(".addressed").textContent = hasCalled ? "Result of the call" : "Message";
+  const calls = [...drawn.keys()].at(-1)?.said?.tool_calls?.length ?? 0;
+  const label = ["Message", "Result of the call"][calls] ?? `One result for all ${calls} calls`;
+  view.root.querySelector(".addressed").textContent = label;
 }
 
 function draw(root) {
@@ -137,6 +138,7 @@ function branchPicker(turn) {
   const count = turn.replies.length;
   const step = (sign, label, by) => {
     const move = () => {
+      view.stop(); // what is running may be about to go out of sight
       const place = path(view.state).indexOf(turn);
       turn.current = (turn.current + by + count) % count;
       view.show(view.state);

@@ -29,8 +29,10 @@ function question() {
 
 async function submit(signal) {
   const asked = request("v1/choices", question());
-  view.show(null);
-  const { model, data } = await call(asked, signal);
+  const { model, data } = await call(asked, signal).catch((error) => {
+    if (!/ choices; the limit/.test(error.message)) throw error;
+    throw new FieldError(view.fields.labels, "These are more labels than the server takes at once.");
+  });
   view.show({ asked, model, answer: data[0] });
 }
 
@@ -60,9 +62,17 @@ function draw(state) {
   const meaning =
     "Relative is a label's share among these labels. Absolute is the chance that the model " +
     `writes it; together they have ${percent(answer.total_prob)}.`;
-  const notes = [meaning, ...answer.warnings].map((note) => element("p", { class: "note" }, note));
+  const notes = [meaning, ...warnings(answer)].map((note) => element("p", { class: "note" }, note));
   const parts = [context(asked.body, model), table, ...notes, ...actions([asked])];
   return [element("div", { class: "card" }, ...parts)];
+}
+
+function warnings({ prompt_tail, warnings }) {
+  const overlaps = warnings.some((warning) => warning.includes("is a prefix"));
+  return [
+    prompt_tail && `A token spans the join, so every figure also includes the prompt's last “${prompt_tail}”.`,
+    overlaps && "One label begins another, so its figures include those of the longer one.",
+  ].filter(Boolean);
 }
 
 function context({ prompt, messages }, model) {

@@ -87,8 +87,12 @@ export class Details {
       element("h2", {}, spelledOut(nameOf(entry)), element("span", {}, probability)),
       ...(after ? [element("h3", {}, "Before sampling it had")] : []),
       figures(model),
-      element("h3", {}, after ? "What the sampler drew from" : "The model's likeliest tokens"),
-      element("ol", { class: "alternatives" }, ...rows(entry, after, choose)),
+      ...(entry.top_logprobs.length
+        ? [
+            element("h3", {}, after ? "What the sampler drew from" : "The model's likeliest tokens"),
+            element("ol", { class: "alternatives" }, ...rows(entry, after, choose)),
+          ]
+        : [element("p", { class: "note" }, "This tab had no room to keep the alternatives.")]),
     );
   }
 }

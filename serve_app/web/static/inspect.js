@@ -21,8 +21,7 @@ async function submit(signal) {
   const { text, start, nucleus_p, against } = view.fields;
   const options = { hasStart: start.checked, nucleus: nucleus_p.valueAsNumber };
   const [value, progress, sides] = [text.value, element("p", { class: "note" }), []];
-  view.show(null);
-  view.result.append(progress);
+  view.result.prepend(progress);
   const onWindow = (place, count) => (progress.textContent = `Window ${place} of ${count}…`);
   try {
     for (const model of [chosenModel(), ...(against.value ? [against.value] : [])]) {

@@ -3,15 +3,20 @@
 const PLACE = `logprobe-1:${location.pathname}:`;
 const LOST = "lost";
 
-/** Restores now, and saves whenever the page is left. Returns whether something did not fit. */
+/** Restores now, and saves whenever the page is left. Returns whether something did not fit.
+ * What is too large is tried again without its alternatives, which are nine tenths of it. */
 export function keep(name, save, restore) {
-  const store = () => {
-    try {
-      sessionStorage.setItem(PLACE + name, JSON.stringify(save()));
-    } catch {
-      sessionStorage.setItem(PLACE + name, LOST);
-    }
-  };
+  const lean = (key, value) => (["top_logprobs", "top_probs"].includes(key) && value?.map ? [] : value);
+  const forms = [() => JSON.stringify(save()), () => JSON.stringify(save(), lean), () => LOST];
+  const store = () =>
+    forms.some((form) => {
+      try {
+        sessionStorage.setItem(PLACE + name, form());
+        return true;
+      } catch {
+        return false;
+      }
+    });
   let saved = null;
   try {
     saved = sessionStorage.getItem(PLACE + name);

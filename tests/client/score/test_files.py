@@ -219,6 +219,10 @@ def test_a_table_that_is_piped_in(score, monkeypatch, flags):
 def test_lines_stay_lines_although_their_field_is_named(score, write):
     rows = score(write("lines", "Well, yes\ntext\nno"), "--field", "text").rows
     assert [row["text"] for row in rows] == ["Well, yes", "text", "no"]
+    lines = ["Call, text, or write.", "Red, white, and blue."]
+    for name, own in (("a.txt", lines), ("b.txt", lines[::-1]), ("c", ["Well.", *lines])):
+        rows = score(write(name, "\n".join(own)), "--template", "R: {text}").rows
+        assert [row["text"] for row in rows] == own
     [row] = score(write("from Excel.txt", "id\ttext\n1\tyes"), "--field", "text").rows
     assert (row["id"], row["text"]) == ("1", "yes")
 
@@ -232,6 +236,13 @@ def test_quotes_do_not_join_rows_in_silence(score, write, row):
     assert "line 2: a quote makes one cell of lines 2 to 4" in stopped.err
     assert [own["text"] for own in score(file, "--quotes", "none").rows] == texts
     assert len(score(file, "--quotes", "csv").rows) == 2
+
+
+def test_nor_do_they_where_a_row_leaves_out_its_last_cell(score, write):
+    stopped = score(write("rows.tsv", 'id\ttext\tnote\n1\t"The wren\n2\tsings\ty\n3\tdawn"\tz\n'))
+    assert (stopped.status, "a quote makes one cell" in stopped.err) == (2, True)
+    [row] = score(write("rows.tsv", 'id\ttext\tnote\n1\t"two\nlines"\tz\n')).rows
+    assert row["text"] == "two\nlines"
 
 
 def test_quotes_between_commas_are_trusted_with_a_warning(score, write):

@@ -55,6 +55,17 @@ def test_an_unclear_label_is_not_guessed(values, options, cause):
         decide(values, options)
 
 
+@pytest.mark.parametrize(
+    ("values", "expected"), [((0, 1, 1), " a b b"), (("A", "B", "1"), " a b a")]
+)
+def test_the_column_decides_between_an_index_and_a_name(values, expected):
+    lettered, numbered = (Options([" a", " b"], list(names)) for names in ("AB", "12"))
+    labels, column = Labels(None), list(map(Label.of, values, (lettered, lettered, numbered)))
+    for label in column:
+        labels.survey(label)
+    assert ("".join(map(labels.right_option, column)), labels.settle()) == (expected, [])
+
+
 def choices_in(cell):
     unset = dict.fromkeys(("field", "template", "context", "messages_field", "choices"))
     return Layout(Namespace(**unset, choices_field="o")).item({"text": "a", "o": cell}).choices
