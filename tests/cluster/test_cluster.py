@@ -108,7 +108,8 @@ def batch(seed, count=60):
 
 def test_each_model_has_its_own_settings(cluster, pair):
     cards = pair.http.get("/v1/models").json()["data"]
-    assert {card["id"]: card["max_model_len"] for card in cards} == {"pair": 256, "elastic": 255}
+    windows = {card["id"]: card["max_model_len"] for card in cards}
+    assert windows == {"pair": 256, "elastic": 255, "tuned": 256}
     assert [cluster.resources(name)["GPU"] for name in (PAIR, ELASTIC)] == [1, 0.5]
     assert pair.refusal(ROUTE, model=None, prompt=[5])["param"] == "model"
 
