@@ -19,6 +19,8 @@ from tests.support.skips import (  # noqa: F401  # pytest finds hooks by their n
 
 # Servers run in sessions of their own, so a terminated test run must still tear them down.
 signal.signal(signal.SIGTERM, signal.default_int_handler)
+# A shell ignores Ctrl+C for what it runs in the background, and some tests send it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)

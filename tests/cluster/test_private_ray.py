@@ -30,6 +30,8 @@ FACTS = {
     "_event_loop": "RequestRouter._event_loop",
     "_channel": "'_channel' in set_by(RunningReplica)",
     "_internal_kv_get": "signature(internal_kv._internal_kv_get).bind('', namespace='')",
+    "_internal_kv_del": "signature(internal_kv._internal_kv_del).bind('', namespace='')",
+    "_internal_kv_list": "signature(internal_kv._internal_kv_list).bind('', namespace='')",
     "_internal_kv_put": "signature(internal_kv._internal_kv_put)"
     ".bind('', '', overwrite=False, namespace='')",
 }

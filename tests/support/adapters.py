@@ -45,7 +45,7 @@ def linear_paths(model):
     ]
 
 
-def assert_adapters_share_steps(runner, model, folder, **sizes):
+def assert_adapters_share_steps(runner, model, folder, asked=None, **sizes):
     """Two adapters of other ranks and layers beside the base, on the same prompts."""
     paths = linear_paths(model)
     models = [
@@ -57,7 +57,7 @@ def assert_adapters_share_steps(runner, model, folder, **sizes):
     for number in (1, 2):
         runner.adapters.load(number, stored_adapter(folder / str(number)))
     prompt = list(range(300, 313))
-    echo = job(prompt, prompt[:9] + prompt[:2], max_tokens=4, top_k=2)
+    echo = asked or job(prompt, prompt[:9] + prompt[:2], max_tokens=4, top_k=2)
     tasks = [bench.add(echo, adapter=number) for number in range(3)]
     bench.finish()
     assert not bench.errors

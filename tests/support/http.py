@@ -1,15 +1,20 @@
 """A small client for servers under test."""
 
 import json
+import secrets
 import socket
+from contextlib import suppress
 
 import httpx
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Between Ray's own ports and those that the system hands out, so that it stays free."""
+    while True:
+        port = 20_000 + secrets.randbelow(12_000)
+        with suppress(OSError), socket.socket() as probe:
+            probe.bind(("127.0.0.1", port))
+            return port
 
 
 def strict_json(text):

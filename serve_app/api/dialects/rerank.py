@@ -134,11 +134,8 @@ async def _log_odds(
         for at, document in enumerate(documents)
     )
     request = JoinRequest(questions, service.settings.max_text_chars, as_text=True)
-    try:
-        scored = await score_questions(request, ChoicesJob((), salt=body.salt), model, service)
-    except RequestError as error:  # a document has no fields
-        item = error.param and error.param.partition(".")[0]
-        raise RequestError(error.message, item, error.status, error.code) from None
+    job = ChoicesJob((), salt=body.salt)
+    scored = await score_questions(request, job, model, service, blames_the_question=True)
     no, yes = np.array([question.logprobs for question in scored]).T
     tokens = sum(question.tokens - len(question.choices) for question in scored)
     return yes - no, {"prompt_tokens": tokens, "total_tokens": tokens}

@@ -72,10 +72,22 @@ def naming(question: str) -> Iterator[None]:
 
 
 async def score_questions(
-    request: JoinRequest, template: ChoicesJob, model: ServedModel, service: Service
+    request: JoinRequest,
+    template: ChoicesJob,
+    model: ServedModel,
+    service: Service,
+    blames_the_question: bool = False,
 ) -> list[ScoredQuestion]:
-    async with aclosing(_rounds(request, template, model, service)) as rounds:
-        return [scored async for joined in rounds for scored in await _run(joined, template, model)]
+    """An error's message names its question, and its `param` either that or the field within."""
+    try:
+        async with aclosing(_rounds(request, template, model, service)) as rounds:
+            return [own async for joined in rounds for own in await _run(joined, template, model)]
+    except RequestError as error:
+        name, _, field = (error.param or "").partition(".")
+        if not name or all(name != question.name for question in request.questions):
+            raise
+        param = name if blames_the_question else field or None
+        raise RequestError(error.message, param, error.status, error.code) from None
 
 
 async def _rounds(
@@ -91,7 +103,7 @@ async def _rounds(
         room = max(1, most_ids)
         while waiting and room > 0:
             part = replace(request, questions=_first_part(waiting), most_ids=room)
-            answer = await _join(part, model)
+            answer = await model.workers.join(part)
             for asked, question in zip(waiting, answer, strict=False):
                 with naming(asked.name):
                     _check_choices(question.question, template, model)
@@ -101,16 +113,6 @@ async def _rounds(
             joined += answer
             waiting = waiting[len(answer) :]
         yield joined
-
-
-async def _join(request: JoinRequest, model: ServedModel) -> list[JoinedQuestion]:
-    try:
-        return await model.workers.join(request)
-    except RequestError as error:
-        name, _, field = (error.param or "").partition(".")
-        if all(name != question.name for question in request.questions):
-            raise
-        raise RequestError(error.message, field or None, error.status, error.code) from None
 
 
 def _first_part(questions: tuple[QuestionText, ...]) -> tuple[QuestionText, ...]:

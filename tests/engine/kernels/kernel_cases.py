@@ -196,7 +196,9 @@ def test_a_model_on_all_parts(few_buckets, tmp_path):
     )
     assert runner.reason.endswith(f", with the tuned CUDA step ({names})")
     assert_serves(runner, "gemma2")
-    assert_adapters_share_steps(runner, family_model("gemma2"), tmp_path)
+    assert_adapters_share_steps(
+        runner, family_model("gemma2"), tmp_path, job([5, 6, 7], max_tokens=2, top_k=1)
+    )
 
 
 def test_a_step_is_replayed_whenever_it_fits_a_bucket(few_buckets):
