@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import islice
 from typing import Any, Literal, NamedTuple
@@ -14,6 +14,8 @@ REGIONS: dict[str, Region] = {
     **dict.fromkeys(("reasoning_content", "reasoning", "thinking"), "reasoning"),
     "tool_calls": "tool_call",
 }
+SPACE = " \t\n\r\f\v"
+_LOOKS_BACK = re.compile(r"\(\?<[=!]|\\[bB]")
 _ARGUMENTS = re.compile(r'"(?:arguments|parameters)"\s*:\s*')
 
 
@@ -36,11 +38,40 @@ class Span(NamedTuple):
     is_json: bool
 
 
+class PlainPieces(dict[bytes, bool]):
+    """Whether a token's bytes are surely text, and hold no beginning of any of the patterns."""
+
+    def __init__(self, patterns: list[Any]) -> None:
+        self._patterns = patterns
+
+    def __missing__(self, data: bytes) -> bool:
+        text = data.decode(errors="surrogateescape")
+        is_whole = text == data.decode(errors="replace")
+
+        def may_begin(pattern: Any) -> bool:
+            if _LOOKS_BACK.search(pattern.pattern) or not (is_whole or pattern.pattern.isascii()):
+                return True
+            match = pattern.search(text, partial=True)
+            return match is not None and match.start() < len(text)
+
+        self[data] = text[-1:] not in SPACE and not any(map(may_begin, self._patterns))
+        return self[data]
+
+
 @dataclass(frozen=True)
 class Delimiters:
     template: Any
     outside: tuple[Delimiter, ...]  # what may come while no span is open
     _for_calls: Any
+    _plain: dict[Span | None, PlainPieces] = field(default_factory=dict)
+
+    def watched(self, span: Span | None) -> tuple[Delimiter, ...]:
+        return self.outside if span is None else (span.closing,) if span.closing else ()
+
+    def plain_pieces(self, span: Span | None) -> PlainPieces:
+        if span not in self._plain:
+            self._plain[span] = PlainPieces([own.pattern for own in self.watched(span)])
+        return self._plain[span]
 
     def calls(self, text: str, body: str, tools: list[Any]) -> list[Call]:
         """Those in `text`, which is `body` between its delimiters; none if it does not parse."""
@@ -62,16 +93,16 @@ def compile_template(source: str) -> Delimiters:
 
     spec = json.loads(source)
     template, outside = load_response_template(spec), []
-    for name, field in template.fields.items():
+    for name, own in template.fields.items():
         closing = None
-        if field.close_re is not None:
+        if own.close_re is not None:
             closing = Delimiter(
-                field.close_re, not field.close_literals or field.close_literal_can_extend
+                own.close_re, not own.close_literals or own.close_literal_can_extend
             )
-        if field.open_re is not None:
-            span = Span(REGIONS[name], closing, field.content == "json" and not field.content_args)
-            may_grow = not field.open_literals or field.open_literal_can_extend
-            outside.append(Delimiter(field.open_re, may_grow, span))
+        if own.open_re is not None:
+            span = Span(REGIONS[name], closing, own.content == "json" and not own.content_args)
+            may_grow = not own.open_literals or own.open_literal_can_extend
+            outside.append(Delimiter(own.open_re, may_grow, span))
         elif closing is not None:
             outside.append(closing)
     if "content" in template.fields and template.implicit is None:
@@ -81,10 +112,12 @@ def compile_template(source: str) -> Delimiters:
     if calls := spec["fields"].get("tool_calls"):
         # The text is one call, and its last closing delimiter is the true one.
         closing_pattern = template.fields["tool_calls"].close_re
-        own = {key: value for key, value in calls.items() if key not in ("close", "close_pattern")}
+        alone = {
+            key: value for key, value in calls.items() if key not in ("close", "close_pattern")
+        }
         if closing_pattern is not None:
-            own["close_pattern"] = rf"(?:{closing_pattern.pattern})\Z"
-        only = {"start_anchor_pattern": "^", "fields": {"tool_calls": own}}
+            alone["close_pattern"] = rf"(?:{closing_pattern.pattern})\Z"
+        only = {"start_anchor_pattern": "^", "fields": {"tool_calls": alone}}
         for_calls = load_response_template(only)
     return Delimiters(template, tuple(outside), for_calls)
 

@@ -12,7 +12,15 @@ from functools import cached_property
 from typing import Any
 
 from workers.messages.replies import Begun, Splitting
-from workers.text.delimiters import Call, Delimiter, Region, Span, compile_template
+from workers.text.delimiters import (
+    SPACE,
+    Call,
+    Delimiter,
+    PlainPieces,
+    Region,
+    Span,
+    compile_template,
+)
 
 _CONTEXT = 64  # characters that a pattern can look behind
 _SLICE = 256  # each delimiter costs a search of all the text that is in hand
@@ -71,6 +79,13 @@ class Scanner:
         place = span and [delimiter.opens for delimiter in self._format.outside].index(span)
         return Begun(place, text, self._follows_delimiter, self._has_thought)
 
+    @property
+    def plain_pieces(self) -> PlainPieces | None:
+        """While nothing is undecided: the pieces that would only lengthen the last run."""
+        if self._text or self._call or self._space or self._follows_delimiter or self.has_ended:
+            return None
+        return self._format.plain_pieces(self.span)
+
     def feed(self, text: str, searched: str) -> None:
         """`searched` is the text with any characters masked that may match no delimiter."""
         for start in range(0, len(text), _SLICE):
@@ -106,8 +121,7 @@ class Scanner:
         """The first delimiter that is certain, and from where on one may still be coming."""
         text, best, found = self._searched, None, None
         held = len(text)
-        watched = self._format.outside if self.span is None else filter(None, [self.span.closing])
-        for delimiter in watched:
+        for delimiter in self._format.watched(self.span):
             match = delimiter.pattern.search(text, start, partial=not is_final)
             if match is None:
                 continue
@@ -145,9 +159,9 @@ class Scanner:
             self._call.body.append(text)
             return
         if self._follows_delimiter:
-            whole, text = text, text.lstrip()
+            whole, text = text, text.lstrip(SPACE)
             self._add("markup", byte_size(whole) - byte_size(text))
-        if words := text.rstrip() if self._format.outside else text:
+        if words := text.rstrip(SPACE) if self._format.outside else text:
             region = self.span.region if self.span else "content"
             self._add(region, self._space + byte_size(words), is_verbatim)
             self._space, self._follows_delimiter = 0, False
@@ -178,17 +192,20 @@ class Scanner:
         if not calls:
             self._take_text(call.opening + body + closing + ending, is_verbatim=True)
             return
-        (start, end), inner = call.name, body.strip()
-        before, after = body[: len(body) - len(body.lstrip())], body.lstrip()[len(inner) :]
+        (start, end), inner = call.name, body.strip(SPACE)
+        before, after = (
+            body[: len(body) - len(body.lstrip(SPACE))],
+            body.lstrip(SPACE)[len(inner) :],
+        )
         self._add("markup", self._space + byte_size(call.opening[:start]))
         self._add("tool_call", byte_size(call.opening[start:end]))
         self._add("markup", byte_size(call.opening[end:] + before))
         self._add("tool_call", byte_size(inner))
-        self._add("markup", byte_size(after + closing.rstrip()))
+        self._add("markup", byte_size(after + closing.rstrip(SPACE)))
         if self.placed > self.prompt_bytes:
             self.has_ended = self._splitting.ends_with_a_call
             self.runs[-1].calls = tuple(calls[:1] if self.has_ended else calls)
-        self._add("markup", byte_size(closing[len(closing.rstrip()) :] + ending))
+        self._add("markup", byte_size(closing[len(closing.rstrip(SPACE)) :] + ending))
         self._space, self._follows_delimiter = 0, True
 
     @cached_property

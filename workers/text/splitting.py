@@ -8,7 +8,7 @@ from typing import NamedTuple
 from workers.messages.jobs import StopRules
 from workers.messages.replies import Splitting
 from workers.text.decoding import Decoder
-from workers.text.delimiters import Call, Region
+from workers.text.delimiters import Call, PlainPieces, Region
 from workers.text.regions import Scanner
 from workers.text.stopping import PlacedToken, TextStream
 from workers.text.vocabulary import Vocabulary
@@ -56,6 +56,7 @@ class SplitStream:
         self._decoders: dict[Region, Decoder] = {"content": Decoder(), "reasoning": Decoder()}
         self._region: Region = "markup"  # of the last byte
         self._content_bytes = self._calls = 0
+        self._plain: PlainPieces | None = None  # those that need neither scanner nor stop rules
 
     @property
     def stopped_by(self) -> str | int | None:
@@ -67,6 +68,12 @@ class SplitStream:
 
     def push(self, token: int, last: bool = False) -> list[SplitToken]:
         self._tokens_left -= 1
+        is_ordinary = (
+            token not in self._vocabulary.special_ids and token not in self._rules.token_ids
+        )
+        data = self._vocabulary.pieces[token]
+        if self._plain is not None and is_ordinary and not last and self._plain[data]:
+            return [self._place_plainly(data)]
         self._unplaced.append(token)
         ending = ""
         for placed in self._stream.push(token, last):
@@ -75,7 +82,21 @@ class SplitStream:
             rest = self._utf8.decode(b"", final=True)
             self._scanner.feed(rest, rest)
             self._scanner.finish(ending, not (self._tokens_left or self._stream.is_stopped))
-        return self._release(last)
+        released, span = self._release(last), self._scanner.span
+        goes_on = self._region == (span.region if span else "content") and not self._waiting
+        self._plain = self._scanner.plain_pieces if goes_on and not self._rules.strings else None
+        return released
+
+    def _place_plainly(self, data: bytes) -> SplitToken:
+        """What `_place` would do, at a fifth of the cost: most tokens are far from any markup."""
+        region, byte_offset, self._recent = self._region, self._content_bytes, ""
+        offset, text = self._decoders[region].push(data)
+        shares = [Share(region, text)]
+        if region == "content":
+            self._content_bytes += len(data)
+        else:
+            offset, text = self._decoders["content"].length, ""
+        return SplitToken(text, offset, byte_offset, region == "content", b"", region, 0, shares)
 
     def _scan(self, token: int, data: bytes) -> str:
         """Returns the token's spelling if it ends the turn."""
