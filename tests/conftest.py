@@ -34,13 +34,13 @@ def _folder(item):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Two lanes of about equal length, since a test of Ray spends half of its time waiting. Each
-    lane starts its servers once, and the two that use Ray overlap little."""
-    first = {"cluster", "engine"}
-    items.sort(key=lambda item: _folder(item) not in first)
+    """The tests that start Ray take turns on one worker, where each server starts once. The other
+    takes file after file, the longest folder first, and the two share what is left at the end."""
+    first = ["cluster", "e2e", "engine"]
+    items.sort(key=lambda item: [*first, _folder(item)].index(_folder(item)))
     for item in items:
-        lane = "models" if _folder(item) in ("engine", "e2e") else "serving"
-        item.add_marker(pytest.mark.xdist_group(lane))
+        group = "ray" if _folder(item) in first[:2] else f"{_folder(item)}-{item.path.stem}"
+        item.add_marker(pytest.mark.xdist_group(group))
 
 
 @pytest.fixture(scope="session")

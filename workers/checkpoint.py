@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download, snapshot_download
-from huggingface_hub.errors import GatedRepoError, RemoteEntryNotFoundError, RevisionNotFoundError
+from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, snapshot_download
+from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, RevisionNotFoundError
 
 from workers.messages.errors import StartupError
 from workers.messages.options import ModelOptions
@@ -45,34 +45,37 @@ def fetch(options: ModelOptions, *, weights: bool) -> Path:
         if weights and not any(folder.glob("*.safetensors")):
             _download(options, ["pytorch_model*.bin"])
     if not (folder / "config.json").is_file():
-        raise _no_config(options)
+        raise StartupError(f"{options.model!r} has no config.json: it is no transformers model.")
     return folder
-
-
-def _no_config(options: ModelOptions) -> StartupError:
-    return StartupError(f"{options.model!r} has no config.json: it is no transformers model.")
 
 
 def commit_of(folder: Path) -> str | None:
     return folder.name if folder.parent.name == "snapshots" else None
 
 
+def _source(options: ModelOptions) -> dict[str, Any]:
+    """The config's commit, since a mirror's listing may name a newer one than it holds."""
+    try:
+        get_hf_file_metadata(hf_hub_url(options.model, "config.json", revision=options.revision))
+    except HfHubHTTPError:  # the download says what is wrong, unless the cache serves it
+        return {"revision": options.revision}
+    except Exception:  # no answer, so it would only retry for half a minute
+        return {"revision": options.revision, "local_files_only": True}
+    config = hf_hub_download(options.model, "config.json", revision=options.revision)
+    return {"revision": Path(config).parent.name}
+
+
 def _download(options: ModelOptions, patterns: list[str]) -> Path:
     try:
-        # The commit is the config's, as in transformers: a mirror's listing may name a newer one
-        # than it holds.
-        config = Path(hf_hub_download(options.model, "config.json", revision=options.revision))
         return Path(
             snapshot_download(
                 options.model,
-                revision=config.parent.name,
                 allow_patterns=patterns,
                 # Subfolders and consolidated files repeat the weights in other formats.
                 ignore_patterns=["*/*", "consolidated*"],
+                **_source(options),
             )
         )
-    except RemoteEntryNotFoundError as error:
-        raise _no_config(options) from error
     except GatedRepoError as error:
         raise StartupError(
             f"Model {options.model!r} is gated: accept its terms and set HF_TOKEN."

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.models import tiny_model
+from workers.checkpoint import fetch
 from workers.deployments import engine_replica
 from workers.deployments.engine_replica import EngineReplica
 from workers.deployments.pinning import FILES, TEMPLATE, Pins
@@ -129,6 +130,7 @@ def test_replicas_keep_to_the_first_commit_when_the_branch_moves(
         fetched.append(revision)
         return tmp_path / "snapshots" / revision
 
+    monkeypatch.setattr("workers.checkpoint.get_hf_file_metadata", str)
     monkeypatch.setattr("workers.checkpoint.hf_hub_download", download_config)
     monkeypatch.setattr("workers.checkpoint.snapshot_download", download)
     options = options.model_copy(update={"model": "someone/tiny"})
@@ -136,6 +138,22 @@ def test_replicas_keep_to_the_first_commit_when_the_branch_moves(
         start(options, pins)
     assert set(fetched) == {first}
     assert asyncio.run(TokenizerService(options, Pins()).describe()).commit == second
+
+
+def test_without_the_hub_the_cache_is_used_at_once(tiny_folder, options, monkeypatch):
+    def unreachable(url):
+        raise ConnectionError
+
+    asked = []
+    monkeypatch.setattr("workers.checkpoint.get_hf_file_metadata", unreachable)
+    monkeypatch.setattr(
+        "workers.checkpoint.snapshot_download",
+        lambda model, revision, local_files_only, **_: (
+            asked.append((revision, local_files_only)) or tiny_folder
+        ),
+    )
+    fetch(options.model_copy(update={"model": "someone/tiny", "revision": "next"}), weights=True)
+    assert asked == [("next", True)]
 
 
 def test_all_replicas_serve_the_first_one_s_window(options, pins):
