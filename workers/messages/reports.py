@@ -39,6 +39,11 @@ class Scores:
     def __contains__(self, name: str) -> bool:
         return name in self.columns
 
+    @property
+    def raw_logprobs(self) -> Column:
+        """At temperature 1, whatever the views' is."""
+        return self["raw_logprobs" if "raw_logprobs" in self else "logprobs"]
+
     def rows(self, selection: slice | Column) -> "Scores":
         return Scores({name: column[selection] for name, column in self.columns.items()})
 

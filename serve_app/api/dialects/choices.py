@@ -10,7 +10,7 @@ import numpy as np
 from pydantic import Field, field_validator
 
 from serve_app.api.dialects.replies import usage
-from serve_app.api.fields.body import Fields, check_limit
+from serve_app.api.fields.body import Fields, check_limit, refuse_inside
 from serve_app.api.fields.generation import GenerationFields
 from serve_app.api.fields.messages import Messages, TemplateFields
 from serve_app.api.fields.prompts import Source, TextOrIds, check_ids
@@ -71,11 +71,7 @@ class ChoicesRequest(ViewFields, TemplateFields, QuestionFields):
     def _refuse_options_inside(cls, items: Any) -> Any:
         """Ignoring one such as `terminator` in the wrong place would change the result."""
         options = {*cls.model_fields, *cls.unsupported} - {*QuestionFields.model_fields}
-        for place, item in enumerate(items) if isinstance(items, list) else ():
-            for name in options.intersection(item) if isinstance(item, dict) else ():
-                if item[name] is not None:
-                    message = f"`{name}` belongs beside `items`, not inside."
-                    raise RequestError(message, f"items[{place}].{name}")
+        refuse_inside(items, "items", options)
         return items
 
 

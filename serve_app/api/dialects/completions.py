@@ -91,7 +91,7 @@ def _sample_count(body: CompletionRequest, service: Service) -> int:
 
 def _best_samples(pieces: list[Piece], samples: int, keep: int) -> list[Piece]:
     def logprob_per_token(piece: Piece) -> float:
-        raw = piece.scores["raw_logprobs" if "raw_logprobs" in piece.scores else "logprobs"]
+        raw = piece.scores.raw_logprobs
         return float(raw.mean(dtype=float)) if len(raw) else 0.0
 
     best: list[Piece] = []

@@ -9,7 +9,7 @@ import orjson
 from pydantic import BeforeValidator, Field, PlainValidator, StrictInt, field_validator
 
 from serve_app.api.dialects.replies import usage
-from serve_app.api.fields.body import Fields, check_limit
+from serve_app.api.fields.body import Fields, check_limit, refuse_inside
 from serve_app.api.fields.id_lists import IdRows, Rows
 from serve_app.api.fields.messages import Messages, ToolFields
 from serve_app.api.fields.prompts import TextOrIds, TokenIds, check_ids, parse_ids
@@ -92,12 +92,7 @@ class LogprobsRequest(ModelFields, ToolFields):
     @classmethod
     def _refuse_options_inside(cls, sequences: Any) -> Any:
         """Ignoring one such as `logprobs_temperature` would give plausible, wrong numbers."""
-        options = {*cls.model_fields}
-        for place, item in enumerate(sequences) if isinstance(sequences, list) else ():
-            for name in options.intersection(item) if isinstance(item, dict) else ():
-                if item[name] is not None:
-                    message = f"`{name}` belongs beside `sequences`, not inside."
-                    raise RequestError(message, f"sequences[{place}].{name}")
+        refuse_inside(sequences, "sequences", {*cls.model_fields})
         return sequences
 
 

@@ -1,12 +1,12 @@
 """`POST /v1/rerank` and `/v1/score`: how relevant a causal reranker finds each document."""
 
-import secrets
 from typing import Annotated, Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import BeforeValidator, Field, PlainValidator
 
+from serve_app.api.dialects.replies import new_id
 from serve_app.api.fields.body import check_limit
 from serve_app.api.fields.prompts import KeptTokens
 from serve_app.api.fields.views import ModelFields
@@ -84,7 +84,7 @@ async def rerank(body: RerankRequest, service: Service) -> Json:
     results: list[Json] = [{"index": at, "relevance_score": scores[at]} for at in order.tolist()]
     for result in results if body.return_documents else ():
         result["document"] = {"text": body.documents[result["index"]]}
-    head = {"id": f"rerank-{secrets.token_hex(12)}", "model": model.name}
+    head = {"id": new_id("rerank-"), "model": model.name}
     return head | {"usage": usage, "results": results}
 
 
@@ -110,7 +110,7 @@ async def score(body: ScoreRequest, service: Service) -> Json:
         {"index": index, "object": "score", "score": value}
         for index, value in enumerate(_scores(odds, body))
     ]
-    head = {"id": f"score-{secrets.token_hex(12)}", "object": "list", "model": model.name}
+    head = {"id": new_id("score-"), "object": "list", "model": model.name}
     return head | {"usage": usage, "data": data}
 
 

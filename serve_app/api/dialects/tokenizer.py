@@ -83,7 +83,7 @@ def _tokens_reply(prompt: Prompt, body: TokenizeRequest, model: ServedModel) -> 
         return {"id": token, "piece": _text_or_bytes(pieces[token])}
 
     def with_place(token: int, text_offset: int, byte_offset: int) -> Json:
-        spelled = {"id": token, "token": names[token], "bytes": model.spelling.bytes[token]}
+        spelled = model.spelling.numbered(token)
         return spelled | {"text_offset": text_offset, "byte_offset": byte_offset}
 
     if body.content is not None:
@@ -126,15 +126,11 @@ async def detokenize(body: DetokenizeRequest, service: Service) -> Json:
         check_limit(size, limit, "tokens", "bytes of text")
         return model.vocabulary.decode(ids)
 
-    def piece(token: int) -> Json:
-        spelling = model.spelling
-        return {"id": token, "token": spelling.names[token], "bytes": spelling.bytes[token]}
-
     text = await off_loop_if_large(len(body.tokens), decode)
     reply: Json = {"prompt": text, "content": text}
     if body.return_pieces:
         check_reply_size(_VALUES_PER_PIECE * len(body.tokens), service, "tokens")
-        reply["pieces"] = _each(piece, body.tokens)
+        reply["pieces"] = _each(model.spelling.numbered, body.tokens)
     return reply
 
 

@@ -135,3 +135,12 @@ def check_limit(count: int, limit: int, param: str, unit: str = "") -> None:
     if count > limit:
         amount = f"has {count} {unit}" if unit else f"is {count}"
         raise RequestError(f"`{param}` {amount}; the limit is {limit}.", param)
+
+
+def refuse_inside(items: Any, param: str, options: set[str]) -> None:
+    """The items of the list `param`, not yet validated, may set none of these."""
+    for place, item in enumerate(items) if isinstance(items, list) else ():
+        for name in options.intersection(item) if isinstance(item, dict) else ():
+            if item[name] is not None:
+                message = f"`{name}` belongs beside `{param}`, not inside."
+                raise RequestError(message, f"{param}[{place}].{name}")

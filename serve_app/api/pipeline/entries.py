@@ -128,20 +128,17 @@ class EntryWriter:
         ids, logprobs, ranks = map(np.column_stack, zip(own, (ids, logprobs, ranks), strict=True))
         return by_id(ids, logprobs, ranks, self.spelling)
 
-    def _token(self, token: int) -> Json:
-        return {
-            "id": token,
-            "token": self.spelling.names[token],
-            "bytes": self.spelling.bytes[token],
-        }
-
     def _add_sampled(self, entries: list[Json], scores: Scores) -> None:
         if "probs" not in scores:  # prompt positions were not drawn
             _add(entries, prob=[None] * len(entries), top_probs=[None] * len(entries))
             return
         drawn = zip(scores["drawn_ids"].tolist(), scores["drawn_probs"].tolist(), strict=True)
         top_probs = [
-            [self._token(token) | {"prob": p} for token, p in zip(ids, probs, strict=True) if p > 0]
+            [
+                self.spelling.numbered(token) | {"prob": p}
+                for token, p in zip(ids, probs, strict=True)
+                if p > 0
+            ]
             for ids, probs in drawn
         ]
         _add(entries, prob=scores["probs"].tolist(), top_probs=top_probs)
@@ -155,7 +152,7 @@ class EntryWriter:
                 scores["top_logprobs"][listed].tolist(),
             )
             entry["top_p_logprobs"] = [
-                self._token(token)
+                self.spelling.numbered(token)
                 | {"logprob": value, "nucleus_prob": min(1.0, math.exp(value) / mass)}
                 for token, value in zip(ids, values, strict=True)
             ]
@@ -164,7 +161,9 @@ class EntryWriter:
 
     def _add_watched(self, entries: list[Json], scores: Scores) -> None:
         for row, entry in enumerate(entries):
-            entry["watched"] = watched = [self._token(token) for token in self.views.watched]
+            entry["watched"] = watched = [
+                self.spelling.numbered(token) for token in self.views.watched
+            ]
             ranks = scores["watched_ranks"][row]
             _add(watched, logprob=json_floats(scores["watched_logprobs"][row]), rank=ranks.tolist())
             if self.views.nucleus_p is not None:

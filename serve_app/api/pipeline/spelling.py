@@ -1,7 +1,7 @@
 """How tokens are written in replies. The tables fill as tokens are first met."""
 
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import orjson
@@ -75,6 +75,9 @@ class Spelling:
         # Among the ids that `later_keys` has met, the first with each one's spelling.
         self.eldest_twin, self.twins = np.arange(size), 0
         self._by_key: dict[str, int] = {}
+
+    def numbered(self, token: int) -> dict[str, Any]:
+        return {"id": token, "token": self.names[token], "bytes": self.bytes[token]}
 
     def _later_key(self, token: int) -> bytes:
         self.eldest_twin[token] = eldest = self._by_key.setdefault(self.keys[token], token)

@@ -97,8 +97,7 @@ class Delivery:
             self._cache.store_best(batch.head_slots[ours], top_ids, top_logprobs)
         for views, scores in given.items():
             ours = still_ours(slots := plan.given[views].slots)
-            raw = scores["raw_logprobs" if "raw_logprobs" in scores else "logprobs"]
-            self._cache.store_logprobs(slots[ours], raw[ours])
+            self._cache.store_logprobs(slots[ours], scores.raw_logprobs[ours])
 
     def _read(self, plan: Plan, reading: Reading, given: dict[Views | None, Scores]) -> None:
         sequence, slots, views = reading.sequence, reading.slots, reading.views
