@@ -43,16 +43,19 @@ class Background:
             raise LogprobeError("A model does not survive a fork; connect in each process.")
         if self._is_closed:
             raise LogprobeError("The model is closed.")
-        future = asyncio.run_coroutine_threadsafe(work(), self._loop)
+        # Ctrl+C can come when the work has begun and its future has not been returned yet.
+        abandoned: Future[None] = Future()
         try:
+            future = asyncio.run_coroutine_threadsafe(_until(abandoned, work), self._loop)
             while not future.done():
                 wait([future], _TICK_SECONDS)
                 on_tick()
-            if future.cancelled():
-                raise LogprobeError("The model is closed.")
-            return future.result()
-        finally:
-            future.cancel()  # after Ctrl+C the work must not go on
+        except BaseException:
+            abandoned.set_result(None)
+            raise
+        if future.cancelled():
+            raise LogprobeError("The model is closed.")
+        return future.result()
 
     def close(self) -> None:
         if self._is_closed or self._process != os.getpid():
@@ -78,3 +81,9 @@ class Background:
 
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
             runner.run(hold())
+
+
+async def _until(abandoned: Future[None], work: Callable[[], Coroutine[Any, Any, Value]]) -> Value:
+    task = asyncio.create_task(work())
+    asyncio.wrap_future(abandoned).add_done_callback(lambda _: task.cancel())
+    return await task
