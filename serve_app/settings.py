@@ -118,6 +118,7 @@ class Settings(BaseModel):
     lora_root: str | None = Field(
         None, min_length=1, description="folder from which requests may load LoRA adapters"
     )
+    max_loras: int = Field(64, ge=1, description="LoRA adapters that a model may have at once")
     api_key: SecretStr | None = Field(
         default_factory=key_from_environment,
         min_length=1,
@@ -164,6 +165,7 @@ class Settings(BaseModel):
     max_watch_tokens: int = Field(
         1024, ge=0, description="watched tokens, or ids in any other list for one position"
     )
+    max_group_ids: int = Field(262_144, ge=1, description="ids in all `groups` of a request")
     max_grammar_bytes: int = Field(
         128 << 10,
         ge=1,

@@ -103,8 +103,8 @@ async def compare(body: ChoicesRequest, service: Service) -> Json:
         body.add_special_tokens,
         body.terminator,
         body.require_eos,
-        as_text=body.takes_as_text(service, has_messages=False),
-        messages_as_text=body.takes_as_text(service),
+        as_text=body.takes_as_text(has_messages=False),
+        messages_as_text=body.takes_as_text(),
     )
     scored = await score_questions(request, template, model, service)
     asked, cached = token_counts(scored)

@@ -165,9 +165,9 @@ async def _encode(body: LogprobsRequest, model: ServedModel, service: Service) -
             questions,
             service.settings.max_text_chars,
             body.add_special_tokens,
-            as_text=body.takes_as_text(service, has_messages=False),
+            as_text=body.takes_as_text(has_messages=False),
             window=model.window,
-            messages_as_text=body.takes_as_text(service),
+            messages_as_text=body.takes_as_text(),
             choices_param="continuation",
         )
         joined = [answer.question for answer in await model.workers.join(request)]

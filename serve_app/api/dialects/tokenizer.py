@@ -68,7 +68,7 @@ async def tokenize(body: TokenizeRequest, service: Service) -> Json:
         special_tokens=special if body.add_special_tokens is None else body.add_special_tokens,
         offsets=body.return_offsets,
         model_input=False,
-        as_text=body.takes_as_text(service, body.messages is not None),
+        as_text=body.takes_as_text(body.messages is not None),
     )
     [prompt] = await model.workers.encode(request)
     if body.return_offsets or body.with_pieces:

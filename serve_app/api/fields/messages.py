@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, mo
 
 from serve_app.api.fields.body import Fields
 from serve_app.api.fields.tools import ToolCall, Tools
-from serve_app.api.pipeline.service import ServedModel, Service
+from serve_app.api.pipeline.service import ServedModel
 from workers.messages.errors import RequestError
 from workers.text.requests import Conversation, with_thinking
 
@@ -140,11 +140,10 @@ class TemplateFields(Fields):
             variables,
         )
 
-    def takes_as_text(self, service: Service, has_messages: bool = True) -> bool:
-        """The server's default concerns only messages: a prompt may be a rendered conversation."""
-        if self.special_tokens_as_text is None:
-            return has_messages and service.settings.special_tokens_as_text
-        return self.special_tokens_as_text
+    def takes_as_text(self, has_messages: bool = True) -> bool:
+        """Whether a control token that the input spells is plain text. By default it is so in
+        messages, and not in a prompt, which may be a rendered conversation."""
+        return has_messages if self.special_tokens_as_text is None else self.special_tokens_as_text
 
 
 class ToolFields(TemplateFields):

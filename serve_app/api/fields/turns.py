@@ -88,7 +88,7 @@ class TurnFields(GenerationFields, ToolFields):
             "messages",
             special_tokens=self.add_special_tokens,
             truncation=self.truncation(model, max_tokens),
-            as_text=self.takes_as_text(service),
+            as_text=self.takes_as_text(),
         )
         splitting = None
         if is_split:
