@@ -12,6 +12,6 @@ def build(args: dict[str, Any]) -> "Application":
     """Serve's application builder: `args` are the fields of `serve_app.settings.Settings`."""
     # Ray reads its environment when it is imported, so importing this package must not import it.
     from serve_app.cluster.graph import build_graph
-    from serve_app.settings import Settings
+    from serve_app.settings import Settings, migrated
 
-    return build_graph(Settings.model_validate(args))
+    return build_graph(Settings.model_validate(migrated(args)))

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ValidationError
 from serve_app import __version__
 from serve_app.client.score.flags import add_score_flags
 from serve_app.config_file import Config, read_config
-from serve_app.settings import ModelSettings, Settings
+from serve_app.settings import ModelSettings, Settings, migrated
 from workers.messages.errors import StartupError
 from workers.messages.options import DEFAULT_MODEL
 
@@ -49,7 +49,7 @@ def read_arguments(parsed: argparse.Namespace) -> tuple[Settings, str, int]:
     """Settings, host and port. Flags override the config; model flags do so for every model."""
     typed = vars(parsed)
     config = _config(parsed)
-    stored = config.application.args.model_dump()
+    stored = migrated(config.application.args.model_dump())
 
     def flags(schema: type[BaseModel]) -> dict[str, Any]:
         return {name: value for name, value in typed.items() if name in schema.model_fields}

@@ -1,13 +1,16 @@
 """The validated settings behind both `logprobe serve` and `config.yaml`."""
 
 import ipaddress
+import logging
 import os
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, SecretStr, field_validator, model_validator
 
 from workers.machine import available_cores
 from workers.messages.options import ModelOptions
+
+logger = logging.getLogger(__name__)
 
 KEY_VARIABLE = "LOGPROBE_API_KEY"
 LONGEST_ADAPTER_NAME = 256
@@ -105,9 +108,6 @@ class Settings(BaseModel):
         False, description="refuse unknown top-level fields, and add none to OpenAI's replies"
     )
     enable_tokenizer_info_endpoint: bool = Field(False, description="serve GET /tokenizer_info")
-    special_tokens_as_text: bool = Field(
-        False, description="by default, a control token that a message spells is plain text"
-    )
     temper_prompt_logprobs: bool = Field(
         False,
         description="a request's temperature also tempers its prompt_logprobs, as TRL assumes",
@@ -193,6 +193,18 @@ class Settings(BaseModel):
     @property
     def has_adapters(self) -> bool:
         return self.lora_root is not None or any(model.lora_modules for model in self.models)
+
+
+def migrated(args: dict[str, Any]) -> dict[str, Any]:
+    """Returns a stored config's `args` in today's format.
+
+    Format 1 had `special_tokens_as_text`. What `true` asked for is what every server does."""
+    if args.get("special_tokens_as_text") is False:
+        logger.warning(
+            "The config's special_tokens_as_text is ignored: a control token in a message is "
+            "text, unless the request sets that field to false."
+        )
+    return {name: value for name, value in args.items() if name != "special_tokens_as_text"}
 
 
 def exposure_warning(host: str, settings: Settings) -> str | None:

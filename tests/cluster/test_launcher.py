@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from serve_app import build
 from serve_app.cli import create_parser, read_arguments
 from serve_app.cluster.graph import build_graph
 from serve_app.config_file import ApplicationOptions
@@ -127,3 +128,15 @@ def test_a_bad_setting_is_named(tmp_path):
         arguments("--max-model-len", "many")
     with pytest.raises(StartupError, match=r"^max_modle_len: "):
         arguments("--config", write_config(tmp_path / "c.yaml", models=[{"max_modle_len": 5}]))
+
+
+@pytest.mark.parametrize("stored", [True, False])
+def test_a_config_of_format_1_opens_under_both_commands(tmp_path, caplog, stored):
+    args = {"special_tokens_as_text": stored, "max_n": 4}
+    launchers, _, _ = arguments("--config", write_config(tmp_path / "c.yaml", **args))
+    rays = build(args)._bound_deployment.init_args[0]
+    assert launchers == rays == Settings(max_n=4)
+    # Only `false` asked for something that the server does not do.
+    assert caplog.text.count("special_tokens_as_text is ignored") == (0 if stored else 2)
+    with pytest.raises(SystemExit):
+        arguments("--special-tokens-as-text")
