@@ -18,6 +18,15 @@ def available_cores() -> int:
     return cores
 
 
+def requested_threads() -> int | None:
+    """The number of threads that `OMP_NUM_THREADS` asks for, if it holds one.
+
+    Ask only in the process that the user started: in its workers Ray sets the variable itself.
+    """
+    outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return (int(outermost) or None) if outermost.isdecimal() else None
+
+
 def cgroup_numbers(name: str) -> list[int]:
     try:
         return [int(word) for word in (_CGROUP / name).read_text().split()]
