@@ -12,7 +12,7 @@ from pydantic import Field, field_validator
 from serve_app.api.dialects.replies import usage
 from serve_app.api.fields.body import Fields, check_limit, refuse_inside
 from serve_app.api.fields.generation import GenerationFields
-from serve_app.api.fields.messages import Messages, TemplateFields
+from serve_app.api.fields.messages import Message, Messages, TemplateFields
 from serve_app.api.fields.prompts import Source, TextOrIds, check_ids
 from serve_app.api.fields.views import ViewFields
 from serve_app.api.pipeline.alternatives import MINUS_INFINITY
@@ -73,6 +73,12 @@ class ChoicesRequest(ViewFields, TemplateFields, QuestionFields):
         options = {*cls.model_fields, *cls.unsupported} - {*QuestionFields.model_fields}
         refuse_inside(items, "items", options)
         return items
+
+    def continues(self, messages: list[Message]) -> bool:
+        """Choices go on from the assistant's last words, unless the request says otherwise."""
+        if self.continue_final_message is None and self.add_generation_prompt is None:
+            return messages[-1].role == "assistant" and not messages[-1].tool_calls
+        return super().continues(messages)
 
 
 async def compare(body: ChoicesRequest, service: Service) -> Json:

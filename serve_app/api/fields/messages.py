@@ -13,6 +13,7 @@ from workers.messages.errors import RequestError
 from workers.text.requests import Conversation, with_thinking
 
 MOST_MESSAGES = 65_536
+_THOUGHT_FIELDS = ("reasoning_content", "reasoning", "thinking")
 
 
 def _join_parts(content: Any) -> Any:
@@ -34,19 +35,23 @@ class Message(Fields):
     ]
     reasoning_content: Any = None
     reasoning: Any = None
+    thinking: Any = None
+    refusal: str | None = None
     name: str | None = None
     tool_calls: list[ToolCall] = Field(default_factory=list, max_length=4096, fail_fast=True)
     tool_call_id: str | None = None
     function_call: Any = None
     audio: Any = None
 
-    without_effect = frozenset({"refusal", "annotations", "parsed"})  # of a reply that is sent back
+    without_effect = frozenset({"annotations", "parsed"})  # of a reply that is sent back
 
     def unknown_inside(self, data: dict[str, Any]) -> Iterator[str]:
         yield from super().unknown_inside(data)
         if self.tool_call_id is not None and self.role != "tool":
             yield "tool_call_id"
-        for name in ("reasoning_content", "reasoning"):
+        if self.refusal and self.role != "assistant":
+            yield "refusal"
+        for name in _THOUGHT_FIELDS:
             if data.get(name) and data[name] != self._thought:
                 yield name
         for part in data["content"] if isinstance(data.get("content"), list) else ():
@@ -54,11 +59,14 @@ class Message(Fields):
 
     @property
     def _thought(self) -> str | None:
-        given = (self.reasoning_content, self.reasoning) if self.role == "assistant" else ()
+        given = (
+            [getattr(self, name) for name in _THOUGHT_FIELDS] if self.role == "assistant" else ()
+        )
         return next((text for text in given if text and isinstance(text, str)), None)
 
     def turn(self) -> dict[str, Any]:
-        turn = {"role": self.role, "content": self.content}
+        refusal = self.refusal if self.role == "assistant" else None
+        turn = {"role": self.role, "content": "\n".join(filter(None, (self.content, refusal)))}
         others: dict[str, Any] = {"name": self.name, "reasoning": self._thought}
         others["tool_calls"] = [call.turn() for call in self.tool_calls] or None
         others["tool_call_id"] = self.tool_call_id if self.role == "tool" else None
@@ -100,17 +108,19 @@ Messages = Annotated[list[Message], Field(min_length=1, max_length=MOST_MESSAGES
 
 
 def _check_results(messages: list[Message]) -> None:
+    """Refuses a result for a call that was never made. Stored calls and results may lack ids."""
     called: set[str | None] = set()
     for place, message in enumerate(messages):
         called.update([call.id for call in message.tool_calls])
-        if message.role == "tool" and message.tool_call_id not in called:
+        is_named = message.role == "tool" and message.tool_call_id is not None
+        if is_named and called.isdisjoint((message.tool_call_id, None)):
             param = f"messages[{place}].tool_call_id"
             raise RequestError(f"`{param}` must name the id of an earlier call.", param)
 
 
 class TemplateFields(Fields):
     add_generation_prompt: bool | None = None
-    continue_final_message: bool = False
+    continue_final_message: bool | None = None
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     reasoning_effort: str | None = None
     special_tokens_as_text: bool | None = None
@@ -123,10 +133,20 @@ class TemplateFields(Fields):
             raise RequestError(f"`{name}` is not supported.", name, code="unsupported_parameter")
         return effort
 
+    def continues(self, messages: list[Message]) -> bool:
+        """Whether what follows goes on from the text of the last message."""
+        return bool(self.continue_final_message)
+
     def conversation(self, messages: list[Message]) -> Conversation:
-        if self.add_generation_prompt and self.continue_final_message:
+        if (continues := self.continues(messages)) and self.add_generation_prompt:
             raise RequestError(
                 "`continue_final_message` and `add_generation_prompt` cannot both be true.",
+                "continue_final_message",
+            )
+        if continues and messages[-1].tool_calls:
+            raise RequestError(
+                "`continue_final_message` would drop the last message's calls, which follow its "
+                "text.",
                 "continue_final_message",
             )
         variables = self.chat_template_kwargs
@@ -135,8 +155,8 @@ class TemplateFields(Fields):
         _check_results(messages)
         return Conversation(
             tuple(message.turn() for message in messages),
-            self.add_generation_prompt is not False and not self.continue_final_message,
-            self.continue_final_message,
+            self.add_generation_prompt is not False and not continues,
+            continues,
             variables,
         )
 

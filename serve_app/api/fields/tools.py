@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, PlainValidator
+from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 
 from serve_app.api.fields.body import Fields, parse_object
 from workers.messages.errors import RequestError
@@ -112,15 +112,24 @@ class CalledFunction(NamedFunction):
 
 
 class ToolCall(Fields):
-    id: str = Field(min_length=1, max_length=1024)
+    id: str | None = Field(None, max_length=1024)
     type: Literal["function"] = "function"
     function: CalledFunction
 
-    without_effect = frozenset({"index"})
+    without_effect = frozenset({"index", "name", "arguments"})
+
+    @model_validator(mode="before")
+    @classmethod
+    def _wrap(cls, data: Any) -> Any:
+        """A stored call may be the function alone. Every template reads it in its wrapper."""
+        if isinstance(data, dict) and data.get("function") is None and "name" in data:
+            return data | {"function": {key: data.get(key) for key in ("name", "arguments")}}
+        return data
 
     def turn(self) -> dict[str, Any]:
         function = {"name": self.function.name, "arguments": self.function.arguments}
-        return {"id": self.id, "type": self.type, "function": function}
+        named = {} if self.id is None else {"id": self.id}
+        return named | {"type": self.type, "function": function}
 
 
 def chosen_tools(tools: list[Tool], choice: str | NamedTool) -> Iterator[Tool]:
