@@ -16,6 +16,7 @@ from serve_app.api.http.endpoint import Endpoint
 from serve_app.api.pipeline.service import ServedModel, Service
 from serve_app.settings import Settings
 from workers.checkpoint import commit_of, fetch
+from workers.contents import unchanged
 from workers.engine.startup.loading import load_engine
 from workers.messages.adapters import Adapter
 from workers.messages.jobs import Job
@@ -56,9 +57,13 @@ class LocalWorkers:
 
 def load_workers(options: ModelOptions) -> LocalWorkers:
     """Tokenizer and engine read one commit, for which the hub is asked once."""
-    commit = commit_of(fetch(options, weights=True))
-    with disable_progress_bars():  # all is downloaded by now
-        return LocalWorkers(options.model_copy(update={"revision": commit or options.revision}))
+    folder = fetch(options, weights=True)
+    pinned = options.model_copy(update={"revision": commit_of(folder) or options.revision})
+    with (
+        disable_progress_bars(),  # all is downloaded by now
+        unchanged(folder, options.model, weights=True, code=options.trust_remote_code),
+    ):
+        return LocalWorkers(pinned)
 
 
 async def local_service(settings: Settings, workers: LocalWorkers) -> Service:

@@ -1,6 +1,7 @@
 """Finds a model's files and reads the facts that the tokenizer and the engine must agree on."""
 
 import importlib
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, snapshot_download
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, RevisionNotFoundError
 
+from workers.contents import Contents, read_contents
 from workers.messages.errors import StartupError
 from workers.messages.options import ModelOptions
 from workers.quantization import served_quantization
@@ -21,18 +23,11 @@ _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 class Checkpoint:
     folder: Path
     commit: str | None
+    contents: Contents
     config: Any  # a transformers configuration
     window: int
     vocab_size: int
     quantization: str | None = None
-
-    @property
-    def version(self) -> str:
-        """Changes with the weights. A folder has no commit, so its files stand in."""
-        paths = sorted([*self.folder.glob("*.safetensors"), *self.folder.glob("*.bin")])
-        return self.commit or repr(
-            [(p.name, p.stat().st_size, p.stat().st_mtime_ns) for p in paths]
-        )
 
 
 def fetch(options: ModelOptions, *, weights: bool) -> Path:
@@ -50,7 +45,9 @@ def fetch(options: ModelOptions, *, weights: bool) -> Path:
 
 
 def commit_of(folder: Path) -> str | None:
-    return folder.name if folder.parent.name == "snapshots" else None
+    """The commit, if the folder is a snapshot in the Hub's cache."""
+    is_snapshot = folder.parent.name == "snapshots" and re.fullmatch("[0-9a-f]{40}", folder.name)
+    return folder.name if is_snapshot else None
 
 
 def _source(options: ModelOptions) -> dict[str, Any]:
@@ -107,7 +104,8 @@ def open_checkpoint(options: ModelOptions, *, weights: bool) -> Checkpoint:
     vocab_size = getattr(text_config, "unpadded_vocab_size", None) or text_config.vocab_size
     window = _window(text_config, options)
     quantization = served_quantization(config, folder, options.model)
-    return Checkpoint(folder, commit_of(folder), config, window, vocab_size, quantization)
+    contents = read_contents(folder, weights=weights, code=options.trust_remote_code)
+    return Checkpoint(folder, commit_of(folder), contents, config, window, vocab_size, quantization)
 
 
 def has_causal_class(config: Any) -> bool:

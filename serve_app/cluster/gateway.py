@@ -18,10 +18,10 @@ from serve_app.cluster import private_ray
 from serve_app.dispatch.dispatcher import Attempts, Batches, Dispatcher, ReplicaLostError
 from serve_app.dispatch.placement import Placement, Placer, Ticket
 from serve_app.settings import ModelSettings
-from workers.deployments.pinning import FILES, TEMPLATE, Pins
+from workers.deployments.pinning import ENGINE, TOKENIZER, Pins
 from workers.messages.adapters import Adapter
 from workers.messages.errors import ENGINE_STOPPED, ENGINE_UNAVAILABLE, RequestError
-from workers.messages.identity import MODEL_CHANGED, identity
+from workers.messages.identity import MODEL_CHANGED
 from workers.messages.jobs import Job
 from workers.messages.reports import EngineInfo, ReplicaState
 from workers.text.decoding import Prompt
@@ -63,11 +63,9 @@ class Gateway:
         self, announce: Callable[[Placement], None] | None
     ) -> tuple[TokenizerInfo, EngineInfo]:
         """Comes before any other call. During an update it waits for the new model's replicas."""
-        while not ((files := self._pins.get(FILES)) and (template := self._pins.get(TEMPLATE))):
-            await self._call(self._tokenizer.describe, None)  # raises if none will ever start
-            await asyncio.sleep(_UPDATE_POLL_SECONDS)
-        self._tokenizer_identity = identity(self._model.tokenizer_options(), files, template)
-        self.engine_identity = identity(self._model.engine_options(on_gpu=True), files)
+        self._tokenizer_identity, self.engine_identity = await asyncio.gather(
+            self._pinned(TOKENIZER, self._tokenizer), self._pinned(ENGINE, self._engine)
+        )
         tokenizer, engine = await asyncio.gather(
             self._describe(self._tokenizer, self._tokenizer_identity), self._describe_engine()
         )
@@ -107,6 +105,14 @@ class Gateway:
         if self._probing is None or self._probing.done():
             self._probing = asyncio.gather(*map(_any_can_answer, (self._tokenizer, self._engine)))
         return all(await asyncio.shield(self._probing))
+
+    async def _pinned(self, name: str, deployment: Any) -> str:
+        """The identity that the first of this build's replicas has pinned."""
+        while (identity := self._pins.get(name)) is None:
+            await self._call(deployment.describe, None)  # raises if none will ever start
+            if self._pins.get(name) is None:  # an earlier build's replica has answered
+                await asyncio.sleep(_UPDATE_POLL_SECONDS)
+        return identity
 
     async def _describe_engine(self) -> EngineInfo:
         """Asked once, or each new ingress replica would wake a model that is scaled to zero."""

@@ -11,7 +11,7 @@ from tests.support.models import tiny_model
 from workers.checkpoint import fetch
 from workers.deployments import engine_replica
 from workers.deployments.engine_replica import EngineReplica
-from workers.deployments.pinning import FILES, TEMPLATE, Pins
+from workers.deployments.pinning import ENGINE, FILES, TOKENIZER, Pins
 from workers.deployments.tokenizer_service import TokenizerService
 from workers.messages.errors import StartupError
 from workers.messages.options import ModelOptions
@@ -49,9 +49,11 @@ def change_last_byte(path):
 
 @pytest.mark.parametrize("start", [TokenizerService, start_engine])
 def test_a_change_to_any_file_of_the_model_stops_a_later_replica(folder, options, pins, start):
-    TokenizerService(options, pins)
+    start_engine(options, pins)
     paths = list(folder.iterdir())
     assert {"model.safetensors", "config.json", "tokenizer.json"} < {path.name for path in paths}
+    if start is TokenizerService:  # which reads no weights
+        paths.remove(folder / "model.safetensors")
     for path in paths:
         change_last_byte(path)
         with pytest.raises(StartupError, match=REFUSAL):
@@ -111,8 +113,22 @@ def test_a_template_file_outside_the_folder_is_pinned_too(options, pins, tmp_pat
 
 def test_a_tokenizer_that_is_kept_hands_its_pins_to_the_next_build(options, pins):
     asyncio.run(TokenizerService(options, pins).reconfigure("next build"))
-    for name in (FILES, TEMPLATE):
+    for name in (FILES, TOKENIZER):
         assert Pins(pins.store, "next build").get(name) == pins.get(name) is not None
+
+
+def test_a_kept_engine_is_not_paired_with_a_tokenizer_of_other_files(folder, options, pins):
+    kept, following = start_engine(options, pins), Pins(pins.store, "next build")
+    (folder / "generation_config.json").write_text('{"eos_token_id": 5}')
+    TokenizerService(options, following)
+    asyncio.run(kept.reconfigure((following.scope, 300)))
+    assert following.get(ENGINE) is None
+
+
+def test_a_replica_in_another_precision_is_refused(options, pins):
+    start_engine(options, pins)
+    with pytest.raises(StartupError, match=f"precision .* {REFUSAL}"):
+        start_engine(options.model_copy(update={"dtype": "bfloat16"}), pins)
 
 
 def test_replicas_keep_to_the_first_commit_when_the_branch_moves(

@@ -13,9 +13,8 @@ import pytest
 
 from tests.support.serving import held_steps
 from workers.deployments.engine_replica import EngineReplica
-from workers.deployments.pinning import FILES, TEMPLATE, Pins
+from workers.deployments.pinning import ENGINE, TOKENIZER, Pins
 from workers.deployments.tokenizer_service import TokenizerService
-from workers.messages.identity import identity
 from workers.messages.jobs import GenerationJob
 from workers.messages.options import ModelOptions
 from workers.text.requests import EncodeRequest
@@ -78,21 +77,23 @@ def test_a_job_between_two_samples_shows_in_the_next(replica):
 
 
 def test_calls_meant_for_another_model_are_refused(replica, options):
-    pins = Pins()
-    tokenizer, request = TokenizerService(options, pins), EncodeRequest(("The",), "prompt", 100)
-    same = options.model_copy(update={"cache_slots": 512, "device": "auto"})
-    other = options.model_copy(update={"revision": "next"})
+    tokenizer, request = TokenizerService(options), EncodeRequest(("The",), "prompt", 100)
 
-    async def codes(options, files):
-        meant = identity(options, files)
+    async def codes(**changes):
+        """For calls from the ingress of a build with these options."""
+        pins, own = Pins(), options.model_copy(update=changes)
+        EngineReplica(own, pins=pins)._engine.close()
+        TokenizerService(own, pins)
+        meant = pins.get(ENGINE)
         answers = [await replica.describe(meant), await last_answer(replica, meant)]
-        meant = identity(options, files, pins.get(TEMPLATE))
+        meant = pins.get(TOKENIZER)
         answers += [await tokenizer.describe(meant), await tokenizer.encode(request, meant)]
-        return {getattr(answer, "code", None) for answer in answers}
+        return [getattr(answer, "code", None) == "model_changed" for answer in answers]
 
-    assert asyncio.run(codes(same, pins.get(FILES))) == {None}
-    assert asyncio.run(codes(other, pins.get(FILES))) == {"model_changed"}
-    assert asyncio.run(codes(same, "other files")) == {"model_changed"}
+    assert asyncio.run(codes(cache_slots=512, device="auto")) == [False] * 4
+    assert asyncio.run(codes(max_model_len=100)) == [True] * 4
+    other = asyncio.run(codes(dtype="bfloat16", chat_template="{{ messages }}"))
+    assert other == [True] * 4
 
 
 def test_long_texts_take_turns_and_hold_up_no_short_one(options):

@@ -9,11 +9,11 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from workers.deployments.imports import lasting_imports
-from workers.deployments.pinning import FILES, WINDOW, Pins, load_pinned, pin_window
+from workers.deployments.pinning import ENGINE, WINDOW, Pins, load_pinned, pin, pin_window
 from workers.deployments.tensor_parallel import load_sharded_engine
 from workers.messages.adapters import Adapter
 from workers.messages.errors import ENGINE_UNAVAILABLE, RequestError, engine_stopped
-from workers.messages.identity import identity, model_changed
+from workers.messages.identity import model_changed
 from workers.messages.jobs import Job
 from workers.messages.options import ModelOptions
 from workers.messages.reports import EngineInfo, EngineStats, ReplicaState, Report
@@ -30,11 +30,13 @@ class EngineReplica:
         # OpenMP keeps a team of threads for each thread that has used it, and a second team
         # slows the engine's own. This one ends with its thread.
         with ThreadPoolExecutor(1) as loader:
-            loading = loader.submit(load_pinned, _load, options, self._pins)
-            self._engine, self._files = loading.result()
+            loading = loader.submit(load_pinned, _load, options, self._pins, weights=True)
+            self._engine, files = loading.result()
         window = pin_window(self._engine.info.window, options, self._pins)
         self._info = replace(self._engine.info, window=window)
-        self._identity = identity(options, self._files)
+        self._identity = self._info.identity
+        self._pinned = files | {WINDOW: str(window), ENGINE: self._identity}
+        pin(self._pinned, options, self._pins)
         self._step_timeout = step_timeout
         self._failure: str | None = None
         self._waits: set[asyncio.Timeout] = set()
@@ -43,9 +45,7 @@ class EngineReplica:
     async def reconfigure(self, update: tuple[str, float]) -> None:
         """An update that keeps this replica goes on with its files."""
         scope, self._step_timeout = update
-        pins = replace(self._pins, scope=scope)
-        pins.setdefault(FILES, self._files)
-        pins.setdefault(WINDOW, str(self._info.window))
+        replace(self._pins, scope=scope).hold(self._pinned)
 
     async def can_answer(self) -> bool:
         return not self._has_failed()

@@ -8,9 +8,9 @@ from dataclasses import replace
 from typing import TypeVar
 
 from workers.deployments.imports import import_transformers_without_torch, lasting_imports
-from workers.deployments.pinning import FILES, TEMPLATE, Pins, load_pinned, pin_template
+from workers.deployments.pinning import TOKENIZER, Pins, load_pinned, pin
 from workers.messages.errors import RequestError
-from workers.messages.identity import identity, model_changed
+from workers.messages.identity import model_changed
 from workers.messages.options import ModelOptions
 from workers.text.decoding import Prompt
 from workers.text.requests import (
@@ -34,17 +34,16 @@ class TokenizerService:
             from workers.text.service import TextService
 
         self._pins = pins or Pins()
-        self._text, self._files = load_pinned(TextService, options, self._pins)
-        self._template = pin_template(self._text.templates, options, self._pins)
-        self._identity = identity(options, self._files, self._template)
+        self._text, files = load_pinned(TextService, options, self._pins, weights=False)
+        self._identity = self._text.info.identity
+        self._pinned = files | {TOKENIZER: self._identity}
+        pin(self._pinned, options, self._pins)
         # A text of the last lane takes hundreds of MB, so those go one at a time.
         self._lanes = [ThreadPoolExecutor(threads) for threads in (4, 2, 1)]
 
     async def reconfigure(self, scope: str) -> None:
         """An update that keeps this replica goes on with its files."""
-        pins = replace(self._pins, scope=scope)
-        pins.setdefault(FILES, self._files)
-        pins.setdefault(TEMPLATE, self._template)
+        replace(self._pins, scope=scope).hold(self._pinned)
 
     async def can_answer(self) -> bool:
         return True

@@ -1,28 +1,30 @@
-"""Keeps two models apart while an update replaces one by the other.
+"""What a model is: a digest of everything that can change its numbers.
 
-Old and new replicas then stand behind one handle, and ids from one model's tokenizer would get
-plausible, wrong numbers from the other's engine. So each call says which model it means:
-its options, and what its files held.
+A tokenizer's identity covers the config, the vocabulary and the templates. An engine's covers the
+same files, the weights, the precision and the window, and names its cache's namespace.
+`system_fingerprint` joins the two with the adapter, and a resumable run's marker holds that.
+
+While an update replaces one model by another, old and new replicas stand behind one handle, and
+ids from one's tokenizer would get plausible, wrong numbers from the other's engine. So each call
+says which identity it means.
 """
 
 import hashlib
+import json
 
 from workers.messages.errors import RequestError
-from workers.messages.options import ModelOptions
 
 MODEL_CHANGED = "model_changed"
 
 
-def identity(options: ModelOptions, *contents: str) -> str:
-    facts = (
-        options.model,
-        options.revision,
-        options.dtype,
-        options.max_model_len,
-        options.chat_template,
-        *contents,
-    )
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+def digest_of(*facts: object) -> str:
+    """The SHA-256 of values that JSON can hold."""
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+
+
+def fingerprint(tokenizer: str, engine: str, adapter: str | None) -> str:
+    """`system_fingerprint`, from the identities of a model's parts."""
+    return f"fp_{digest_of(tokenizer, engine, adapter)[:16]}"
 
 
 def model_changed() -> RequestError:

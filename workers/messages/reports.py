@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from workers.messages.identity import digest_of
+
 Column = NDArray[Any]
 
 
@@ -119,7 +121,12 @@ class EngineInfo:
     runner_reason: str
     slots: int
     window: int  # shorter than the model's own where that does not fit
+    contents: str  # a digest of the checkpoint's files
     quantization: str | None = None  # of the checkpoint
+
+    @property
+    def identity(self) -> str:
+        return digest_of(self.contents, self.dtype, self.window)
 
 
 @dataclass

@@ -23,12 +23,15 @@ _RESERVED = frozenset(
 )
 # transformers hands a template only plain data, so the clock is replaced in Jinja itself.
 _PINNED_CLOCK = """{% macro strftime_now(pattern) %}{% if not pinned_date %}
-{{ raise_exception('`date_string` must be a date, like "2025-01-31" or "31 Jan 2025".') }}
+{{ raise_exception('`date_string` and `template_time` must be dates, like "2025-01-31".') }}
 {% endif %}{% set date = namespace(text=pattern) %}{% for directive, value in pinned_date %}
 {% set date.text = date.text.replace(directive, value) %}
 {% endfor %}{{ date.text }}{% endmacro %}
 """
-_DIRECTIVES = [*(f"%{letter}" for letter in "aAbBcdDeFHIjmMpSTxXyYzZ"), "%-d", "%-m"]
+_DIRECTIVES = [
+    *(f"%{letter}" for letter in "aAbBcdDefFGhHIjmMpRSTuUVwWxXyYzZ"),
+    *(f"%-{letter}" for letter in "dHIjmMS"),
+]
 
 
 class ChatTemplate:
@@ -58,9 +61,11 @@ class ChatTemplate:
             raise RequestError(
                 f"`chat_template_kwargs` may not set `{min(reserved)}`.", "chat_template_kwargs"
             )
-        if "date_string" in variables:  # Llama's templates read that; others ask the clock
+        # Llama's templates read `date_string`, and some of them have a fixed date without it.
+        # `template_time` only sets the clock, so a template that does not ask that is unchanged.
+        if (moment := variables.get("date_string", variables.get("template_time"))) is not None:
             source = _PINNED_CLOCK + source
-            variables = variables | {"pinned_date": _directives(str(variables["date_string"]))}
+            variables = variables | {"pinned_date": _directives(str(moment))}
         try:
             text: str = self._tokenizer.apply_chat_template(
                 turns,

@@ -48,8 +48,6 @@ class Encoder:
         at = next(i for i in range(len(framed)) if framed[i : i + len(plain)] == plain)
         self._opening: list[int] = framed[:at]
         self._closing: list[int] = framed[at + len(plain) :]
-        starts = (tokenizer.bos_token_id, tokenizer.eos_token_id, *sorted(vocabulary.eos_ids))
-        self.start_id: int | None = next((token for token in starts if token is not None), None)
 
     def restore(self, text: str) -> str:
         for character, stand_in in self._stand_ins.items():

@@ -34,6 +34,7 @@ class QuestionJoiner:
         source, is_chat = question.whole_prompt(), isinstance(question.prompt, Conversation)
         param = "messages" if is_chat else "prompt"
         special = not is_chat if request.special_tokens is None else request.special_tokens
+        special &= request.start_id is None
         if not question.choices:
             return JoinedQuestion(self._itself(source, special, param), "")
         given = [reader.text(own) if isinstance(own, str) else own for own in question.choices]
@@ -66,6 +67,8 @@ class QuestionJoiner:
             if (end := self._end_ids[is_chat]) is None:
                 raise RequestError("This model has no end-of-text token.", "require_eos")
             choices = [np.append(choice, end) for choice in choices]
+        if request.start_id is not None:
+            context = np.insert(context, 0, request.start_id)
         context = context if len(context) else reader.start(param)
         reader.check_known(context, param)
         reader.check_known(np.concatenate(choices), request.choices_param)

@@ -17,6 +17,7 @@ class Reader:
     renderer: Renderer
     encoder: Encoder
     escaper: Escaper | None  # if control tokens that the user spells are plain text
+    start_id: int | None
     window: int
     max_chars: int
     only_tools: bool = False  # whether that holds for nothing but tools, calls and results
@@ -51,8 +52,8 @@ class Reader:
             )
 
     def start(self, param: str) -> Ids:
-        if self.encoder.start_id is None:
+        if self.start_id is None:
             raise RequestError(
                 f"`{param}` leaves no token to start from, and the model has no BOS or EOS.", param
             )
-        return np.array([self.encoder.start_id], np.int64)
+        return np.array([self.start_id], np.int64)

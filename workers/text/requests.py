@@ -117,6 +117,7 @@ class JoinRequest:
     window: int | None = None
     messages_as_text: bool = False  # `as_text`, for conversations alone
     choices_param: str = "choices"  # the request field to blame for them
+    start_id: int | None = None  # begins each prompt, in place of what the tokenizer would add
 
     @property
     def size(self) -> int:
@@ -155,8 +156,9 @@ class TokenizerInfo:
     vocabulary: Vocabulary
     window: int
     commit: str | None
-    version: str
+    identity: str
     start_id: int | None
+    start_token: str | None
     bos_token: str | None
     eos_token: str | None
     pad_token: str | None

@@ -8,6 +8,7 @@ import numpy as np
 
 from workers.checkpoint import open_checkpoint
 from workers.messages.errors import RequestError, naming_item, too_long
+from workers.messages.identity import digest_of
 from workers.messages.options import ModelOptions
 from workers.text.chat_template import ChatTemplate
 from workers.text.conversations import Renderer
@@ -29,6 +30,7 @@ from workers.text.requests import (
     QuestionText,
     TokenizerInfo,
 )
+from workers.text.start_token import find_start_id
 from workers.text.template_probes import THOUGHT_TAG, ReplyPlace
 
 
@@ -54,16 +56,20 @@ class TextService:
             probes,
             vocabulary,
         )
-        # All that a request's text may pass through, from files that could change.
-        self.templates = template.source if own is None else repr((template.source, own.source))
-        if options.response_template is not None:
-            self.templates = repr((self.templates, reply_format.template))
+        # All that a request's text may pass through beside the checkpoint's own files.
+        templates = template.source, own and own.source, options.rerank_tokens
+        splitting = options.response_template and repr(reply_format.template)
+        identity = digest_of(
+            checkpoint.contents.descriptions, checkpoint.window, templates, splitting
+        )
+        start_id = find_start_id(tokenizer, vocabulary, probes)
         self.info = TokenizerInfo(
             vocabulary=vocabulary,
             window=checkpoint.window,
             commit=checkpoint.commit,
-            version=checkpoint.version,
-            start_id=self._encoder.start_id,
+            identity=identity,
+            start_id=start_id,
+            start_token=None if start_id is None else tokenizer.convert_ids_to_tokens(start_id),
             bos_token=tokenizer.bos_token,
             eos_token=tokenizer.eos_token,
             pad_token=tokenizer.pad_token,
@@ -130,10 +136,10 @@ class TextService:
     def _reader(
         self, request: EncodeRequest | JoinRequest, as_text: bool, uses_tools: bool = False
     ) -> Reader:
-        limits = request.window or self.info.window, request.max_chars
+        facts = self.info.start_id, request.window or self.info.window, request.max_chars
         if not (as_text or uses_tools):
-            return Reader(self._renderer, self._encoder, None, *limits)
-        return Reader(self._renderer, self._escaped_encoder, self._escaper, *limits, not as_text)
+            return Reader(self._renderer, self._encoder, None, *facts)
+        return Reader(self._renderer, self._escaped_encoder, self._escaper, *facts, not as_text)
 
     @cached_property
     def _escaper(self) -> Escaper:

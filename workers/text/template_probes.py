@@ -76,6 +76,12 @@ class Probes:
         return self._render(turns, True) + self._render(instructed, True)
 
     @cached_property
+    def between_turns(self) -> str:
+        """What the template writes from the end of a first message to the start of a third."""
+        turns = [self._question, self.form("assistant").turn(_SAID), self._question]
+        return self._render(turns).partition(_ASKED)[2].rpartition(_ASKED)[0]
+
+    @cached_property
     def shows_tools(self) -> bool:
         return str(PROBE_CALL["name"]) in self._render([self._question], True, tools=_TOOLS)
 

@@ -43,6 +43,8 @@ def _card(model: ServedModel, service: Service) -> Json:
     return card | {
         "max_model_len": model.window,
         "commit": model.tokenizer.commit,
+        "start_token": model.tokenizer.start_token,
+        "start_token_id": model.tokenizer.start_id,
         "dtype": model.engine.dtype,
         "quantization": model.engine.quantization,
         "runner": model.engine.runner,

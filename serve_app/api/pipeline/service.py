@@ -1,20 +1,18 @@
 """What routes can reach: the settings, and the served models with their workers."""
 
-import hashlib
 import time
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Protocol
 
-from serve_app import __version__
 from serve_app.api.pipeline.shelf import Shelf, Shelved
 from serve_app.api.pipeline.spelling import Spelling
 from serve_app.settings import LONGEST_ADAPTER_NAME, Settings
 from workers.messages.adapters import Adapter
 from workers.messages.errors import RequestError
+from workers.messages.identity import fingerprint
 from workers.messages.jobs import Job
-from workers.messages.namespace import Namespace
 from workers.messages.reports import EngineInfo, Report
 from workers.text.decoding import Prompt
 from workers.text.requests import EncodeRequest, JoinedQuestion, JoinRequest, TokenizerInfo
@@ -73,10 +71,8 @@ class ServedModel:
 
     @cached_property
     def fingerprint(self) -> str:
-        namespace = Namespace(self.tokenizer.version, self.adapter.digest if self.adapter else None)
-        model = (self.name, *namespace.model_facts, self.tokenizer.chat_template)
-        facts = (*model, self.engine.dtype, self.window, __version__)
-        return "fp_" + hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
+        adapter = self.adapter.digest if self.adapter else None
+        return fingerprint(self.tokenizer.identity, self.engine.identity, adapter)
 
 
 @dataclass

@@ -9,6 +9,8 @@ class _BeyondOpenai(TypedDict, total=False):
     parent: str
     max_model_len: int
     commit: str | None
+    start_token: str | None
+    start_token_id: int | None
     dtype: str
     quantization: str | None
     runner: str

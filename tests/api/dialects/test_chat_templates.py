@@ -101,7 +101,11 @@ def test_a_spelled_control_token_is_text_by_default(served):
         return reply["prompt_token_ids"].count(token("<|turn|>"))
 
     usual = served(templates.TURN_TOKENS)
-    assert [turns(usual, special_tokens_as_text=asked) for asked in (None, True, False)] == [2, 2, 3]
+    assert [turns(usual, special_tokens_as_text=asked) for asked in (None, True, False)] == [
+        2,
+        2,
+        3,
+    ]
     assert shown(usual, forged) == shown(usual, forged, special_tokens_as_text=False)
 
 

@@ -3,11 +3,7 @@
 import numpy as np
 import pytest
 
-from serve_app.api.pipeline.service import ServedModel
-from tests.support.models import save_tiny_model
 from tests.support.oracle import assert_close, hf_tokenizer, token_logprobs
-from workers.messages.options import ModelOptions
-from workers.text.service import TextService
 
 EOS, PADDING = 2, 511
 
@@ -117,15 +113,3 @@ def test_byte_offsets_count_the_tokens_own_bytes(local):
     fields = {"echo": True, "token_details": True, "max_tokens": 2, "logit_bias": {3 + 0xA9: 100}}
     entries = local.complete([3 + 0xC3], **fields)["logprobs"]["content"]
     assert [entry["byte_offset"] for entry in entries] == [0, 1, 2]
-
-
-def test_the_fingerprint_changes_with_a_folders_weights_and_the_template(local, tmp_path):
-    def fingerprint(**options):
-        info = TextService(ModelOptions(model=str(tmp_path), **options)).info
-        return ServedModel("m", info, local.workers.engine.info, local.workers).fingerprint
-
-    save_tiny_model(tmp_path)
-    first = fingerprint()
-    assert fingerprint() == first != fingerprint(chat_template="{{ messages }}")
-    save_tiny_model(tmp_path, seed=1)
-    assert fingerprint() != first

@@ -18,6 +18,7 @@ from workers.engine.startup.selection import build_runner
 from workers.engine.startup.tuning import RewriteError, allocate
 from workers.engine.startup.weights import load_model
 from workers.messages.errors import StartupError
+from workers.messages.identity import digest_of
 from workers.messages.namespace import Namespace
 from workers.messages.options import ModelOptions
 from workers.messages.reports import EngineInfo
@@ -51,8 +52,9 @@ def describe_runner(runner: ModelRunner, checkpoint: Checkpoint) -> EngineInfo:
             window,
             checkpoint.window,
         )
+    contents = digest_of(checkpoint.contents.descriptions, checkpoint.contents.weights)
     return EngineInfo(
-        dtype, device, runner.kind, runner.reason, slots, window, checkpoint.quantization
+        dtype, device, runner.kind, runner.reason, slots, window, contents, checkpoint.quantization
     )
 
 
@@ -74,7 +76,7 @@ def start_engine(
     core = EngineCore(runner, step_tokens, options.max_sequences)
     logger.info("%s: %s runner (%s)", options.model, info.runner, info.runner_reason)
     grammars = GrammarCompiler(tokenizer, vocabulary)
-    namespace, idle = Namespace(checkpoint.version), options.max_idle_loras
+    namespace, idle = Namespace(info.identity), options.max_idle_loras
     return create(core, vocabulary, grammars, info.window, namespace, info, adapters, idle)
 
 
