@@ -18,6 +18,7 @@ from serve_app.settings import Settings
 from workers.checkpoint import commit_of, fetch
 from workers.contents import unchanged
 from workers.engine.startup.loading import load_engine
+from workers.machine import requested_threads
 from workers.messages.adapters import Adapter
 from workers.messages.jobs import Job
 from workers.messages.options import ModelOptions
@@ -58,12 +59,15 @@ class LocalWorkers:
 def load_workers(options: ModelOptions) -> LocalWorkers:
     """Tokenizer and engine read one commit, for which the hub is asked once."""
     folder = fetch(options, weights=True)
-    pinned = options.model_copy(update={"revision": commit_of(folder) or options.revision})
+    revision, threads = (
+        commit_of(folder) or options.revision,
+        options.threads or requested_threads(),
+    )
     with (
         disable_progress_bars(),  # all is downloaded by now
         unchanged(folder, options.model, weights=True, code=options.trust_remote_code),
     ):
-        return LocalWorkers(pinned)
+        return LocalWorkers(options.model_copy(update={"revision": revision, "threads": threads}))
 
 
 async def local_service(settings: Settings, workers: LocalWorkers) -> Service:

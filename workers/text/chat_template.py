@@ -23,7 +23,7 @@ _RESERVED = frozenset(
 )
 # transformers hands a template only plain data, so the clock is replaced in Jinja itself.
 _PINNED_CLOCK = """{% macro strftime_now(pattern) %}{% if not pinned_date %}
-{{ raise_exception('`date_string` and `template_time` must be dates, like "2025-01-31".') }}
+{{ raise_exception('`date_string` or `template_time` must be a date, like "2025-01-31".') }}
 {% endif %}{% set date = namespace(text=pattern) %}{% for directive, value in pinned_date %}
 {% set date.text = date.text.replace(directive, value) %}
 {% endfor %}{{ date.text }}{% endmacro %}
