@@ -13,6 +13,8 @@ from workers.messages.options import ModelOptions
 logger = logging.getLogger(__name__)
 
 KEY_VARIABLE = "LOGPROBE_API_KEY"
+DEADLINE_HEADER = "x-request-timeout"  # in replies; it holds `request_timeout`
+DEFAULT_REQUEST_TIMEOUT: float = 600
 LONGEST_ADAPTER_NAME = 256
 _TEXTUAL = ("chat_template", "response_template", "rerank_template", "rerank_tokens")
 
@@ -135,7 +137,10 @@ class Settings(BaseModel):
         60, ge=0, le=86_400, description="seconds for running requests to finish after SIGTERM"
     )
     request_timeout: float = Field(
-        600, gt=0, allow_inf_nan=False, description="seconds until a request gets 503"
+        DEFAULT_REQUEST_TIMEOUT,
+        gt=0,
+        allow_inf_nan=False,
+        description="seconds until a request gets 503",
     )
     max_backlog_requests: int = Field(
         1024, ge=1, description="unfinished requests per ingress replica, beyond which is 429"
@@ -207,12 +212,22 @@ def migrated(args: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in args.items() if name != "special_tokens_as_text"}
 
 
-def exposure_warning(host: str, settings: Settings) -> str | None:
+def is_loopback(host: str) -> bool:
+    """Whether only this machine can reach a server that listens on `host`."""
     try:
-        is_loopback = ipaddress.ip_address(host).is_loopback
+        address = ipaddress.ip_address(host)
     except ValueError:
-        is_loopback = host == "localhost"
-    if is_loopback or settings.api_key or key_from_environment():
+        return f".{host}".endswith(".localhost")
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+def is_this_machine(host: str) -> bool:
+    """Whether a connection to `host` stays on the machine that makes it."""
+    return is_loopback(host) or host in ("0.0.0.0", "::")
+
+
+def exposure_warning(host: str, settings: Settings) -> str | None:
+    if is_loopback(host) or settings.api_key or key_from_environment():
         return None
     return (
         f"Warning: listening on {host!r} with no API key, so whoever can reach this machine can "

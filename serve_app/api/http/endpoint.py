@@ -21,6 +21,7 @@ from serve_app.api.http.writes import as_events, gathered, sliced
 from serve_app.api.pipeline.entries import Json
 from serve_app.api.pipeline.lazy_json import LazyList, encode
 from serve_app.api.pipeline.service import Service
+from serve_app.settings import DEADLINE_HEADER
 from workers.messages.errors import RequestError
 
 logger = logging.getLogger(__name__)
@@ -95,7 +96,7 @@ class EndpointApp:
         self, request: Request, send: Send, hang_up: asyncio.Timeout, cleanup: AsyncExitStack
     ) -> None:
         deadline = asyncio.get_running_loop().time() + self.service.settings.request_timeout
-        headers: dict[str, str] = {}
+        headers = {DEADLINE_HEADER: f"{self.service.settings.request_timeout:g}"}
         endpoint = self.endpoint
         try:
             async with asyncio.timeout_at(deadline):
