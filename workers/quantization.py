@@ -1,5 +1,6 @@
 """Which quantised format a checkpoint is in, and whether it is one that is served."""
 
+import copy
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -7,16 +8,26 @@ from typing import Any
 from workers.messages.errors import StartupError
 
 _SERVED = ("fp8", "compressed-tensors", "mxfp4")
+_CONFIG_NAMES = ("quantization_config", "compression_config")
 # Tools that describe their format beside the config, where transformers does not look.
 _OWN_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq"}
 
 
 def quantization_config(config: Any) -> dict[str, Any]:
     for part in (config, config.get_text_config()):
-        for name in ("quantization_config", "compression_config"):
+        for name in _CONFIG_NAMES:
             if found := getattr(part, name, None):
                 return dict(found)
     return {}
+
+
+def without_quantization(config: Any) -> Any:
+    """A copy of a transformers configuration that describes the model once it is widened."""
+    config = copy.deepcopy(config)
+    for part in (config, config.get_text_config()):
+        for name in _CONFIG_NAMES:
+            vars(part).pop(name, None)
+    return config
 
 
 def served_quantization(config: Any, folder: Path, model: str) -> str | None:

@@ -13,6 +13,7 @@ from tests.support.bench import Bench, assert_reports_match, job
 from tests.support.families import PACKED, family_model
 from tests.support.models import save_tiny_model
 from tests.support.oracle import token_logprobs
+from tests.support.quantized import CHECKPOINTS, dequantized_model, save_quantized
 from tests.support.server import ROOT
 from workers.checkpoint import open_checkpoint
 from workers.engine.startup.hardware import cpu
@@ -23,6 +24,8 @@ from workers.messages.options import ModelOptions
 # The key-value heads that a rank holds, of two. transformers' plans for Phi-3 and OLMo 2 gather
 # all heads before attention.
 FAMILIES = {"llama": 1, "qwen2": 1, "qwen3_moe": 1, "gemma2": 1, "gemma3": 1, "phi3": 2, "olmo2": 2}
+QUANTIZED = ["FP8 in blocks of 128", "FP8 by tensor", "FP8 by channel", "W8A8", "W4A16", "NVFP4"]
+QUANTIZED += ["W4A16 experts", "MXFP4"]
 CPU = cpu(native=False)
 PROMPT = list(range(300, 340))
 
@@ -43,6 +46,16 @@ def run_rank(rank, folder):
         assert_reports_match(Bench(runner, step_tokens=16).run(echo), echo, family_model(name))
         assert_adapters_share_steps(runner, family_model(name), folder / f"{name}-{rank}")
 
+    for name in QUANTIZED:
+        print(name, flush=True)
+        options = options.model_copy(update={"model": str(folder / name)})
+        runner = load_shard(open_checkpoint(options, weights=True), options, CPU)
+        echo = job(PROMPT, top_k=3)
+        assert_reports_match(Bench(runner).run(echo), echo, dequantized_model(folder / name))
+        for key, weight in runner._backbone.named_parameters():
+            if ".mlp." in key and key.endswith(("_proj", "_proj.weight")):
+                assert 2 * weight.to_local().untyped_storage().nbytes() == 4 * weight.numel(), key
+
     options = options.model_copy(update={"model": str(folder / "llama"), "dtype": "bfloat16"})
     runner = load_shard(open_checkpoint(options, weights=True), options, CPU)
     assert (runner.kind, runner.dtype) == ("packed", torch.bfloat16)
@@ -54,6 +67,8 @@ def run_rank(rank, folder):
 def test_two_ranks_match_eager_transformers(tmp_path):
     for name in FAMILIES:
         family_model(name).save_pretrained(tmp_path / name)
+    for name in QUANTIZED:
+        save_quantized(tmp_path / name, CHECKPOINTS[name])
     command = [sys.executable, "-m", "tests.engine.startup.test_sharding", tmp_path]
     environment = os.environ | {"OMP_NUM_THREADS": "1"}
     ranks = [subprocess.Popen([*command, rank], cwd=ROOT, env=environment) for rank in "01"]

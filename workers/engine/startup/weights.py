@@ -1,7 +1,6 @@
 """Reads a checkpoint's weights, and refuses one that was not read whole. The start-up comparison
 cannot see that: it compares with the model as it was loaded."""
 
-import copy
 import logging
 import re
 from typing import Any
@@ -10,10 +9,12 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from workers.checkpoint import Checkpoint, has_causal_class
-from workers.engine.startup import widening
+from workers.engine.startup.formats.weight import FormatError
 from workers.engine.startup.hardware import Hardware
+from workers.engine.startup.widening import widened_state
 from workers.messages.errors import StartupError
 from workers.messages.options import ModelOptions
+from workers.quantization import without_quantization
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +25,8 @@ _WITHOUT_EFFECT = re.compile(
 )
 # They only say how an engine with 8-bit arithmetic rounds what it computes.
 _ROUNDS_ACTIVATIONS = re.compile(
-    r"\.((input|output)(_global)?|activation|q|k|v|kv)_(scale|zero_point)$"
+    r"[._]((input|output)(_global)?|activation)_(scale|zero_point)$"
+    r"|\.(q|k|v|kv|prob)_(scale|zero_point)$|\.qscale_act$"
 )
 
 
@@ -46,21 +48,21 @@ def load_model(
         "use_kernels": False,  # it would fetch them from the Hub
         "output_loading_info": True,
     }
-    kind, method = _auto_class(checkpoint.config), checkpoint.quantization
+    method = checkpoint.quantization
     try:
         if method is None:
+            kind = _auto_class(checkpoint.config)
             model, report = kind.from_pretrained(checkpoint.folder, **placing, **how)
-        elif (obstacle := next(widening.obstacles(checkpoint), None)) is None:
-            model, report = widening.load_widened(kind, checkpoint, placing, **how)
         else:
-            raise ValueError(f"{obstacle}.")
+            model, report = _load_widened(checkpoint, options, hardware, placing | how)
     except Exception as error:
         form = f", which is quantised with {method}" if method else ""
-        first_line = str(error).partition("\n")[0]
-        raise StartupError(f"Cannot load {options.model!r}{form}: {first_line}") from error
+        reason = f"{error}." if isinstance(error, FormatError) else str(error).partition("\n")[0]
+        raise StartupError(f"Cannot load {options.model!r}{form}: {reason}") from error
     if missing := sorted(report["missing_keys"]):  # transformers fills these with random numbers
         raise StartupError(f"The checkpoint of {options.model!r} lacks {missing[0]}.")
     _check_unused(sorted(report["unexpected_keys"]), model, checkpoint, options)
+    _check_precision(model, options)
     if not hardware.is_gpu:
         # transformers leaves unconverted weights mapped from their file, which may be overwritten.
         for tensor in (*model.parameters(), *model.buffers()):
@@ -73,11 +75,24 @@ def empty_model(config: Any, dtype: torch.dtype, trust_remote_code: bool = False
     """On the meta device: it has every shape, and takes no memory."""
     with torch.device("meta"):
         return _auto_class(config).from_config(
-            copy.deepcopy(config),
+            without_quantization(config),
             dtype=dtype,
             attn_implementation="eager",
             trust_remote_code=trust_remote_code,
         )
+
+
+def _load_widened(
+    checkpoint: Checkpoint, options: ModelOptions, hardware: Hardware, arguments: dict[str, Any]
+) -> Any:
+    """As `from_pretrained`. An auto class takes no tensors, so the empty model gives the class."""
+    empty = empty_model(checkpoint.config, torch.float32, options.trust_remote_code)
+    state = widened_state(checkpoint, empty, hardware.backend.device)
+    config = without_quantization(checkpoint.config)
+    if type(empty.config) is not type(config):  # the text's class, of a model that sees pictures
+        dtype, config = config.dtype, config.get_text_config()
+        config.dtype = config.dtype or dtype
+    return type(empty).from_pretrained(None, config=config, state_dict=state, **arguments)
 
 
 def _auto_class(config: Any) -> Any:
@@ -97,6 +112,17 @@ def _check_size(checkpoint: Checkpoint, options: ModelOptions, hardware: Hardwar
             f"Too little memory: the weights of {options.model!r} take {size / 2**30:.1f} GiB"
             f"{form} and {free / 2**30:.1f} GiB are free."
         )
+
+
+def _check_precision(model: Any, options: ModelOptions) -> None:
+    """The precision that is reported must be the lowest in use. Some models keep a few tensors in
+    float32, such as their routers."""
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if tensor.is_floating_point() and tensor.itemsize < 4 and tensor.dtype != model.dtype:
+            raise StartupError(
+                f"Cannot serve {options.model!r} in {model.dtype}: its own code keeps {name} in "
+                f"{tensor.dtype}."
+            )
 
 
 def _check_unused(

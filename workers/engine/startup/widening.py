@@ -1,75 +1,73 @@
-"""Quantised weights are widened as they are read. transformers' quantised layers would fetch their
-kernels from the Hub, and some round a token by what shares its step.
+"""Shows transformers a quantised checkpoint as a plain one, whose weights are widened as they are
+read. So it renames, stacks and shards only whole weights, and never sees a scale.
 
-Its widening gets some checkpoints wrong without a word. Those go another way, or are refused.
+Its quantised layers would fetch their kernels from the Hub, and some round a token by what shares
+its step. Its own widening cuts scales as if they were weights, and leaves some of them out.
 """
 
-import copy
 import json
-from collections.abc import Iterator
+from importlib import import_module
+from pathlib import Path
 from typing import Any
 
-from safetensors import safe_open
+import torch
+from torch import Tensor
+from transformers.modeling_utils import load_state_dict
 
 from workers.checkpoint import Checkpoint
+from workers.engine.startup.formats.weight import FormatError, QuantizedWeight, Tensors, is_code
 from workers.quantization import quantization_config
 
-_SCALE_NAMES = ("{weight}_scale", "{weight}_scale_inv", "{module}.scale", "{module}.qscale_weight")
+# Imported on demand, since compressed-tensors is an extra.
+_FORMATS = {"fp8": "fp8", "mxfp4": "mxfp4", "compressed-tensors": "compressed"}
 
 
-def load_widened(kind: Any, checkpoint: Checkpoint, placing: dict[str, Any], **how: Any) -> Any:
-    """As `from_pretrained`, which must be asked for its report."""
-    config, settings = copy.deepcopy(checkpoint.config), quantization_config(checkpoint.config)
-    is_mixed = len(_schemes(settings)) > 1
-    config.quantization_config = settings | {"dequantize": not is_mixed}
-    if not is_mixed:
-        return kind.from_pretrained(checkpoint.folder, config=config, **placing, **how)
-    # transformers would apply one scheme to all dense layers, so the format's own library unpacks.
-    packed, report = kind.from_pretrained(checkpoint.folder, config=config, **how)
-    packed.hf_quantizer.compressor.decompress_model(packed)
-    del packed.config.quantization_config
-    model, _ = type(packed).from_pretrained(
-        None, config=packed.config, state_dict=packed.state_dict(), **placing, **how
-    )
-    return model, report
+class WidenedWeight:
+    """Stands where transformers expects a slice of a safetensors file, and is read as lazily."""
+
+    def __init__(self, weight: QuantizedWeight, stored: Tensors, device: torch.device) -> None:
+        self._weight, self._device = weight, device
+        self._parts = [stored[name] for name in weight.parts]
+
+    def get_shape(self) -> list[int]:
+        return list(self._weight.shape)
+
+    def __getitem__(self, index: Any) -> Tensor:
+        whole = self._weight.dequantize(*(part.to(self._device) for part in self._parts))
+        if index is ...:
+            return whole.contiguous()
+        # A rank's share is copied, or it would keep the whole weight in memory.
+        return whole[index].clone(memory_format=torch.contiguous_format)
 
 
-def obstacles(checkpoint: Checkpoint) -> Iterator[str]:
-    settings = quantization_config(checkpoint.config)
-    for group in (settings.get("transform_config") or {}).get("config_groups", {}).values():
-        if any(not own["location"].startswith("weight_") for own in group.get("apply", ())):
-            yield "its transform_config rotates activations, which transformers would leave out"
-    tensors: dict[str, tuple[str, list[int]]] = {}
-    for path in checkpoint.folder.glob("*.safetensors"):
-        with safe_open(path, "pt") as file:
-            slices = ((name, file.get_slice(name)) for name in file.keys())  # noqa: SIM118
-            tensors |= {name: (own.get_dtype(), own.get_shape()) for name, own in slices}
-    for name, (dtype, shape) in tensors.items():
-        if ".experts." in name and name.endswith("weight_global_scale"):
-            yield f"transformers would leave out {name}, which NVFP4 experts need"
-        if _lacks_its_scale(name, dtype, tensors):
-            yield f"its checkpoint lacks the scale of {name}"
-        _, scales = tensors.get(f"{name}_scale_inv", ("", []))
-        block = settings.get("weight_block_size") or ()
-        for size, count, side in zip(shape[-2:], scales[-2:], block, strict=False):
-            if count > 1 and size % side and count == -(-size // side):
-                yield (
-                    f"its FP8 blocks of {side} do not divide {name}, and transformers would "
-                    "misplace their scales"
-                )
+def widened_state(
+    checkpoint: Checkpoint, model: Any, device: torch.device
+) -> dict[str, Tensor | WidenedWeight]:
+    """The checkpoint's tensors for `from_pretrained`. `model` is its class on the meta device."""
+    assert checkpoint.quantization is not None
+    stored = _stored_tensors(checkpoint.folder)
+    form = import_module(f"workers.engine.startup.formats.{_FORMATS[checkpoint.quantization]}")
+    weights = list(form.quantized_weights(stored, quantization_config(checkpoint.config), model))
+    used = {name for weight in weights for name in weight.parts}
+    plain = {name: tensor for name, tensor in stored.items() if name not in used}
+    for name, tensor in plain.items():
+        last = name.rpartition(".")[2]
+        is_quantized = is_code(tensor) or last.endswith(("_packed", "_blocks"))
+        if is_quantized and "scale" not in last and "zero_point" not in last:
+            raise FormatError(f"its checkpoint lacks the scale of {name}")
+    # The plain ones come first: where the config names no precision, the first float's is taken.
+    return plain | {weight.name: WidenedWeight(weight, stored, device) for weight in weights}
 
 
-def _schemes(settings: dict[str, Any]) -> set[str]:
-    groups = (settings.get("config_groups") or {}).values()
-    # A group may be a preset's name with a list of its targets.
-    own = ((g.get("weights"), g.get("format")) if isinstance(g, dict) else g for g in groups)
-    return {json.dumps(scheme, sort_keys=True) for scheme in own}
-
-
-def _lacks_its_scale(name: str, dtype: str, tensors: dict[str, Any]) -> bool:
-    module, _, last = name.rpartition(".")
-    is_narrow = dtype.startswith("F8") or dtype == "I8" or last.endswith("_packed")
-    if not is_narrow or "scale" in last or "zero_point" in last:
-        return False
-    weight = name.removesuffix("_packed")
-    return all(own.format(weight=weight, module=module) not in tensors for own in _SCALE_NAMES)
+def _stored_tensors(folder: Path) -> dict[str, Tensor]:
+    """The tensors of the files that transformers would read, mapped and not yet in memory."""
+    for single in ("model.safetensors", "pytorch_model.bin"):
+        if (folder / single).is_file():
+            files = {single}
+        elif (index := folder / f"{single}.index.json").is_file():
+            files = set(json.loads(index.read_bytes())["weight_map"].values())
+        else:
+            continue
+        states = (load_state_dict(str(folder / file)) for file in sorted(files))
+        return {name: tensor for state in states for name, tensor in state.items()}
+    raise FormatError("it has no file of weights")

@@ -1,0 +1,1 @@
+"""The quantised formats: which of a checkpoint's tensors make up a weight, and how."""
