@@ -47,7 +47,8 @@ class SglangSampling(SamplerFields):
         "stop_regex": ("", []),
         "custom_params": ({},),
         "watermark": (False,),
-        "logprobs_temperature": (),  # it belongs at the top level
+        # These belong at the top level.
+        **dict.fromkeys(("logprobs_temperature", "input_logprob_temperature"), ()),
     }
 
 
@@ -65,6 +66,7 @@ class SglangRequest(ModelFields):
     return_flat_raw_top_logprobs_b64: bool = False
     lora_path: str | None = None
     logprobs_temperature: LogprobsTemperature | None = None
+    input_logprob_temperature: LogprobsTemperature | None = None
     rid: str | list[str] | None = None
     _is_batch: bool = False
 
@@ -92,7 +94,7 @@ class SglangRequest(ModelFields):
 
     @field_validator(
         *("sampling_params", "return_logprob", "logprob_start_len", "top_logprobs_num"),
-        "lora_path",
+        *("lora_path", "input_logprob_temperature"),
         mode="before",
     )
     @classmethod
@@ -163,7 +165,8 @@ def _template(body: SglangRequest, model: ServedModel, service: Service) -> Gene
             check_limit(len(named), settings.max_watch_tokens, "token_ids_logprob", "ids")
             check_ids(named, model, "token_ids_logprob")
             views = replace(views, named=tuple(named.tolist()))
-    temperature = prompt_temperature(body.logprobs_temperature, parameters.temperature, service)
+    asked = body.input_logprob_temperature or body.logprobs_temperature
+    temperature = prompt_temperature(asked, parameters.temperature, service)
     return GenerationJob(
         prompts=(),
         max_tokens=(),
@@ -226,6 +229,8 @@ class _Writer:
             "completion_tokens": len(piece.scores),
             "cached_tokens": self.generation.cached_tokens_of(piece.index),
         }
+        if body.input_logprob_temperature is not None:  # slime checks that it was not ignored
+            facts["input_logprob_temperature"] = body.input_logprob_temperature
         if body.return_logprob:
             facts |= self._inputs(piece) | self._lists("output", piece.scores, [])
         return {"text": piece.text, "output_ids": piece.scores["ids"].tolist(), "meta_info": facts}

@@ -18,6 +18,7 @@ class SglangStop(TypedDict):
 
 
 class _Logprobs(TypedDict, total=False):
+    input_logprob_temperature: float
     input_token_logprobs: Triples
     input_top_logprobs: list[Triples | None]
     input_token_ids_logprobs: list[Triples | None]

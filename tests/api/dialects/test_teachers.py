@@ -5,6 +5,7 @@ import io
 
 import numpy as np
 import pytest
+import scipy.special
 
 from tests.api.dialects.support import best_ids
 from tests.support.local import local_server
@@ -42,6 +43,22 @@ def first_values(prompt_logprobs):
 
 def npy(text):
     return np.load(io.BytesIO(base64.b64decode(text)))
+
+
+@pytest.mark.parametrize("beside", [{}, {"logprobs_temperature": 3}])
+def test_sglang_s_input_temperature_tempers_only_the_input(local, tiny_folder, rows, beside):
+    fields = {"input_ids": IDS, "return_logprob": True, "logprob_start_len": 0} | beside
+    fields |= {"top_logprobs_num": 2, "sampling_params": {"max_new_tokens": 1, "temperature": 0}}
+    facts = local.post(SGLANG, input_logprob_temperature=0.8, **fields)["meta_info"]
+    tempered = scipy.special.log_softmax(rows / 0.8, axis=1)
+    assert_close([own[0] for own in facts["input_token_logprobs"][1:]], own_values(tempered))
+    assert_triples(facts["input_top_logprobs"][1], best_ids(rows[0], 2), tempered[0])
+    last = scipy.special.log_softmax(rows[-1] / beside.get("logprobs_temperature", 1))
+    assert_triples(facts["output_token_logprobs"], best_ids(last, 1), last)
+    assert facts["input_logprob_temperature"] == 0.8
+    for bad in (0, [0.8]):
+        error = local.refusal(SGLANG, input_logprob_temperature=bad, **fields)
+        assert error["param"] == "input_logprob_temperature"
 
 
 def test_slime(local, rows):
