@@ -1,9 +1,11 @@
 """A LoRA adapter as jobs name it. Its weights lie in a store that every replica can read."""
 
-from dataclasses import dataclass
+import json
+from dataclasses import asdict, dataclass
 from typing import Protocol
 
 from workers.messages.errors import RequestError
+from workers.messages.layer_selection import LayerSelection
 
 _PART_BYTES = 16 << 20
 
@@ -46,23 +48,25 @@ class MemoryStore:
 
 @dataclass(frozen=True)
 class Adapter:
-    digest: str  # of the weights and their scale
+    digest: str  # of the weights, their scale and the selection of layers
     rank: int
     scale: float
     size: int  # of the weights' file
     key: str  # under which the file's parts are stored
     store: ByteStore
 
-    def write_weights(self, weights: bytes) -> None:
+    def write(self, selection: LayerSelection, weights: bytes) -> None:
+        self.store.write(f"{self.key}/layers", json.dumps(asdict(selection)).encode())
         for start in range(0, self.size, _PART_BYTES):
             self.store.write(f"{self.key}/{start}", weights[start : start + _PART_BYTES])
 
-    def read_weights(self) -> bytes:
+    def read(self) -> tuple[LayerSelection, bytes]:
+        layers = self.store.read(f"{self.key}/layers")
         starts = range(0, self.size, _PART_BYTES)
         weights = b"".join(self.store.read(f"{self.key}/{start}") or b"" for start in starts)
-        if len(weights) != self.size:
+        if layers is None or len(weights) != self.size:
             raise RequestError("The adapter has been unloaded; try again.", "model", 503)
-        return weights
+        return LayerSelection.from_config(json.loads(layers)), weights
 
 
 def unusable(reason: str) -> RequestError:

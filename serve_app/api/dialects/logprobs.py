@@ -117,6 +117,7 @@ async def logprobs(body: LogprobsRequest, service: Service) -> Reply:
     check_limit(len(body.sequences), settings.max_prompts, "sequences", "sequences")
     check_limit(body.top_k, settings.max_top_k, "top_k")
     size = sum(len(group) for group in body.groups if group is not None)
+    check_limit(size, settings.max_group_ids, "groups", "ids")
     groups = await off_loop_if_large(size, lambda: _groups(body.groups, model))
     encoded = await _encode(body, model, service)
     messages = [message for own in body.sequences for message in own.messages or ()]

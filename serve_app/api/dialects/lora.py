@@ -37,7 +37,8 @@ async def load(body: LoadRequest, service: Service) -> Document:
         if not body.load_inplace:
             raise already_loaded(name)
     files = await asyncio.to_thread(read_adapter, body.lora_path, service.settings.lora_root)
-    await base.shelf.put(name, files, body.load_inplace, base.workers.prepare)
+    most = service.settings.max_loras
+    await base.shelf.put(name, files, body.load_inplace, base.workers.prepare, most)
     return _line(f"Success: the adapter {name!r} is loaded.")
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from workers.messages.adapters import unusable
 from workers.messages.errors import RequestError
+from workers.messages.layer_selection import LayerSelection
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _LARGEST_FILE = 4 << 30
@@ -34,6 +35,7 @@ _ALLOWED_VALUES = {
 class AdapterFiles:
     rank: int
     scale: float
+    selection: LayerSelection
     weights: bytes
 
 
@@ -48,7 +50,11 @@ def read_adapter(path: str, root: str | None = None) -> AdapterFiles:
         raise unusable(f"its files cannot be read ({error.strerror})") from error
     except (ValueError, RecursionError) as error:
         raise unusable(f"{_CONFIG} cannot be read ({error})") from error
-    return AdapterFiles(*_rank_and_scale(settings), weights)
+    rank, scale = _rank_and_scale(settings)
+    try:
+        return AdapterFiles(rank, scale, LayerSelection.from_config(settings), weights)
+    except ValueError as error:
+        raise unusable(str(error)) from error
 
 
 def _read(path: Path, root: str | None) -> bytes:

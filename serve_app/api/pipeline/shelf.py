@@ -35,8 +35,8 @@ class Shelf:
         used_by_peers: Callable[[], Awaitable[list[list[str]]]] | None = None,
     ) -> None:
         self._store, self._used_by_peers = store or MemoryStore(), used_by_peers
-        self._names, self._weights, self._retired, self._stocked = (
-            f"{scope}/{kind}/" for kind in ("names", "weights", "retired", "stocked")
+        self._names, self._weights, self._settled, self._stocked = (
+            f"{scope}/{kind}/" for kind in ("names", "weights", "settled", "stocked")
         )
         self._lent: WeakValueDictionary[str, Adapter] = WeakValueDictionary()
 
@@ -70,55 +70,72 @@ class Shelf:
         files: AdapterFiles,
         replaces: bool,
         prepare: Callable[[Adapter], Awaitable[None]],
+        most: int | None = None,
     ) -> None:
-        """The name changes last, once `prepare` has found that the engines can use the weights."""
+        """The name changes last, once `prepare` has found that the engines can use the weights.
+        A new name is refused if that would make more than the `most`."""
+        await asyncio.to_thread(self._check_room, name, most)
         await self._sweep()
         digest = await asyncio.to_thread(_digest, files)
         facts: dict[str, Any] = {"digest": digest, "rank": files.rank, "scale": files.scale}
         facts |= {"size": len(files.weights), "key": self._weights + uuid.uuid4().hex}
         adapter = Adapter(**facts, store=self._store)
         try:
-            await asyncio.to_thread(adapter.write_weights, files.weights)
+            await asyncio.to_thread(adapter.write, files.selection, files.weights)
             await prepare(adapter)
         except BaseException:
-            await asyncio.to_thread(self._retire, adapter.key)
+            await asyncio.to_thread(self._settle, adapter.key)
             raise
-        if not await asyncio.to_thread(self._name, name, facts, replaces):
-            raise already_loaded(name)
+        await asyncio.to_thread(self._name, name, facts, replaces, most)
 
     async def remove(self, name: str) -> bool:
-        await self._sweep()
-        if (key := await asyncio.to_thread(self._key_of, name)) is None:
-            return False
         was_there = await asyncio.to_thread(self._store.delete, self._names + name)
-        await asyncio.to_thread(self._retire, key)
+        await self._sweep()
         return was_there
 
-    def _name(self, name: str, facts: dict[str, Any], replaces: bool) -> bool:
-        earlier, record = self._key_of(name), json.dumps([int(time.time()), facts]).encode()
-        holds = self._store.write(self._names + name, record, replaces) or replaces
-        if (unnamed := earlier if holds else facts["key"]) is not None:
-            self._retire(unnamed)
-        return holds
+    def _check_room(self, name: str, most: int | None) -> None:
+        names = self._store.keys(self._names)
+        if most is not None and len(names) >= most and self._names + name not in names:
+            raise _too_many(most)
 
-    def _key_of(self, name: str) -> str | None:
-        record = self._store.read(self._names + name)
-        return None if record is None else str(json.loads(record)[1]["key"])
+    def _name(self, name: str, facts: dict[str, Any], replaces: bool, most: int | None) -> None:
+        record = json.dumps([int(time.time()), facts]).encode()
+        try:
+            is_new = self._store.write(self._names + name, record, replaces)
+            if not (is_new or replaces):
+                raise already_loaded(name)
+            # Another load may have taken the last place meanwhile.
+            if is_new and most is not None and len(self._store.keys(self._names)) > most:
+                self._store.delete(self._names + name)
+                raise _too_many(most)
+        finally:
+            self._settle(facts["key"])
 
-    def _retire(self, key: str) -> None:
-        self._store.write(self._retired + key, b"retired")
+    def _settle(self, key: str) -> None:
+        """Marks weights whose load has ended: if they have no name now, they will never get one."""
+        self._store.write(self._settled + key, b"settled")
+
+    def _unnamed(self) -> set[str]:
+        # In this order, or a load that ends in between would seem to have no name.
+        settled = {key.removeprefix(self._settled) for key in self._store.keys(self._settled)}
+        records = filter(None, map(self._store.read, self._store.keys(self._names)))
+        return settled - {json.loads(record)[1]["key"] for record in records}
 
     async def _sweep(self) -> None:
-        """Delete the weights that have lost their name, and that no request could still need."""
-        if markers := await asyncio.to_thread(self._store.keys, self._retired):
+        """Delete the weights that have no name, and that no request could still need."""
+        if unnamed := await asyncio.to_thread(self._unnamed):
             peers = await self._used_by_peers() if self._used_by_peers else []
-            used = set(self.in_use).union(*peers)
-            for key in {marker.removeprefix(self._retired) for marker in markers} - used:
+            for key in unnamed - set(self.in_use).union(*peers):
                 await asyncio.to_thread(self._delete, key)
 
     def _delete(self, key: str) -> None:
-        for part in (*self._store.keys(f"{key}/"), self._retired + key):
+        for part in (*self._store.keys(f"{key}/"), self._settled + key):
             self._store.delete(part)
+
+
+def _too_many(most: int) -> RequestError:
+    message = f"The model has the limit of {most} adapters; unload one, or raise --max-loras."
+    return RequestError(message, "lora_name")
 
 
 def already_loaded(name: str) -> RequestError:
@@ -128,6 +145,6 @@ def already_loaded(name: str) -> RequestError:
 
 
 def _digest(files: AdapterFiles) -> str:
-    digest = hashlib.sha256(repr((files.rank, files.scale)).encode())
+    digest = hashlib.sha256(repr((files.rank, files.scale, files.selection)).encode())
     digest.update(files.weights)
     return digest.hexdigest()

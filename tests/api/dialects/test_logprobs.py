@@ -134,7 +134,7 @@ def test_texts_and_conversations(local, tokenizer, tiny_folder):
         {"prompt": "The wren", "continuation": " sings", "start": 1},
         {"messages": answered},
     ]
-    reply = local.post(PATH, sequences=sequences)
+    reply = local.post(PATH, sequences=sequences, special_tokens_as_text=False)
     whole, asked = (
         tokenizer.apply_chat_template(own, add_generation_prompt=own is talk)["input_ids"]
         for own in (answered, talk)
@@ -196,6 +196,7 @@ def test_a_bad_sequence_is_named(local, sequence, param):
         ({"top_k": 1025}, "top_k"),
         ({"groups": [[1]] * 65}, "groups"),
         ({"groups": [[1], [512]]}, "groups[1]"),
+        ({"groups": [[1] * 140_000] * 2}, "280000 ids; the limit is 262144"),
         ({"groups": ["words"]}, "groups[0]"),
         ({"format": "npy"}, "format"),
         ({"start": 2}, "start"),

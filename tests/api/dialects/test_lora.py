@@ -3,6 +3,7 @@ import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
+import peft
 import pytest
 
 from tests.support.adapters import save_adapter
@@ -31,7 +32,7 @@ def merged(root):
 def api(tiny_folder, root, merged):
     own = {"lora_modules": [f"fixed={root / 'a'}"], "max_idle_loras": 0}
     own["rerank_tokens"] = [" No", " Yes"]
-    with local_server(tiny_folder, model_settings=own, lora_root=str(root)) as api:
+    with local_server(tiny_folder, model_settings=own, lora_root=str(root), max_loras=2) as api:
         yield api
 
 
@@ -120,12 +121,37 @@ def test_loading_replacing_and_unloading(api, root, merged):
     assert_close(scores(api, None), token_logprobs(tiny_model(), IDS))
 
 
+@pytest.mark.filterwarnings("ignore:.*unexpected adapter keys")
+def test_a_narrower_config_is_another_adapter(api, root):
+    path = shutil.copytree(root / "a", root / "narrow") / "adapter_config.json"
+    config = json.loads(path.read_text())
+    found = []
+    for targets in (["q_proj", "v_proj"], ["v_proj", "q_proj"], ["q_proj"]):
+        path.write_text(json.dumps(config | {"target_modules": targets}))
+        change(api, LOAD, lora_name="narrow", lora_path="narrow", load_inplace=True)
+        expected = peft.PeftModel.from_pretrained(tiny_model(), path.parent).merge_and_unload()
+        reply = api.post("/v1/logprobs", model="narrow", sequences=[{"ids": IDS}])
+        assert_close(reply["logprobs"], token_logprobs(expected, IDS))
+        found.append(reply["system_fingerprint"])
+    change(api, UNLOAD, lora_name="narrow")
+    assert found[0] == found[1] != found[2]
+
+
+def test_the_limit_on_adapters_lets_one_be_replaced(api):
+    change(api, LOAD, lora_name="second", lora_path="a")
+    assert "--max-loras" in api.refusal(LOAD, lora_name="third", lora_path="a")["message"]
+    change(api, LOAD, lora_name="second", lora_path="b", load_inplace=True)
+    assert names(api) == [api.model, "fixed", "second"]
+    change(api, UNLOAD, lora_name="second")
+
+
 def test_a_running_request_keeps_its_weights_and_they_go_afterwards(api, merged):
     def stored():
         gc.collect()
         api.send(UNLOAD, lora_name="none")  # any change sweeps
-        return len(api.shelf._store.keys("/weights/"))
+        return len({key.split("/")[2] for key in api.shelf._store.keys("/weights/")})
 
+    scores(api, None)  # an engine in this process still refers to its latest job
     before = stored()
     change(api, LOAD, lora_name="brief", lora_path="a")
     fields = {"max_tokens": 6, "logprobs": 0, "return_token_ids": True, "ignore_eos": True}
@@ -139,7 +165,7 @@ def test_a_running_request_keeps_its_weights_and_they_go_afterwards(api, merged)
         choice = running.result()
     expected = token_logprobs(merged["a"], IDS + choice["token_ids"])[-6:]
     assert_close(choice["logprobs"]["token_logprobs"], expected)
-    scores(api, None)  # an engine in this process still refers to its latest job
+    scores(api, None)
     assert stored() == before
 
 
@@ -155,6 +181,11 @@ def test_a_running_request_keeps_its_weights_and_they_go_afterwards(api, merged)
         ({"alora_invocation_tokens": [5]}, "alora_invocation_tokens"),
         ({"init_lora_weights": "pissa"}, "init_lora_weights"),
         ({"peft_type": "IA3"}, "peft_type"),
+        ({"target_modules": None}, "target_modules"),
+        ({"target_modules": "("}, "target_modules"),
+        ({"exclude_modules": [1]}, "exclude_modules"),
+        ({"target_modules": ".*", "layers_to_transform": 0}, "layers_to_transform"),
+        ({"target_modules": ["nothing"]}, "changes no layer"),
         ({"r": 8}, "shape"),
         ({"r": "4"}, "`r`"),
         ({"lora_alpha": None}, "lora_alpha"),

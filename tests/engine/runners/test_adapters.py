@@ -1,16 +1,20 @@
 """Adapters against the weights that `peft` merges them into."""
 
 import copy
+import json
 
+import peft
 import pytest
 import safetensors.torch
 import torch
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 from tests.support.adapters import assert_adapters_share_steps, save_adapter, stored_adapter
 from tests.support.bench import Bench, assert_reports_match, cpu_runner, job
 from tests.support.families import WINDOW, family_model
 from tests.support.models import tiny_model
 from workers.messages.errors import RequestError
+from workers.messages.layer_selection import LayerSelection
 
 FAMILIES = [
     *("llama", "qwen2", "gpt2", "opt", "phi3", "gemma3", "qwen2_moe", "gpt_oss", "deepseek_v3"),
@@ -66,6 +70,8 @@ def test_an_adapter_that_overflows_fails_alone(runner, eager, tmp_path):
 )
 def test_tensors_that_cannot_be_applied_are_named(runner, eager, tmp_path, change, words):
     save_adapter(eager, tmp_path)
+    config = tmp_path / "adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"target_modules": ".*"}))
     path = tmp_path / "adapter_model.safetensors"
     tensors = safetensors.torch.load(path.read_bytes()) | change
     safetensors.torch.save_file({k: v for k, v in tensors.items() if v is not None}, path)
@@ -87,10 +93,63 @@ def test_an_adapter_from_a_model_that_also_sees(runner, tmp_path):
         name.replace(".layers.", ".language_model.layers."): value
         for name, value in safetensors.torch.load(path.read_bytes()).items()
     }
+    config = tmp_path / "adapter_config.json"
+    config.write_text(config.read_text().replace(".layers.", ".language_model.layers."))
     tensors["base_model.model.model.vision_tower.q_proj.lora_A.weight"] = torch.ones(4, 8)
     safetensors.torch.save_file(tensors, path)
+    assert_gives(runner, tmp_path, merged)
+
+
+def assert_gives(runner, folder, expected):
     bench, echo = Bench(runner), job([5, 6, 7], top_k=1)
-    runner.adapters.load(3, stored_adapter(tmp_path))
+    runner.adapters.load(3, stored_adapter(folder))
     task = bench.add(echo, adapter=3)
     bench.finish()
-    assert_reports_match(bench.reports(task), echo, merged)
+    assert_reports_match(bench.reports(task), echo, expected)
+
+
+BY_ENDS = {"target_modules": ["q_proj", "mlp.up_proj", "proj"]}
+
+
+@pytest.mark.filterwarnings("ignore:.*unexpected adapter keys")
+@pytest.mark.parametrize(
+    "narrower",
+    [
+        BY_ENDS,
+        {"target_modules": r".*\.1\.(mlp\..*_proj|self_attn\.[qk])"},
+        {"target_modules": "all-linear", "exclude_modules": ["v_proj", "0.mlp.up_proj", "proj"]},
+        {"exclude_modules": r".*\.mlp\..*|model"},
+        BY_ENDS | {"layers_to_transform": 0},
+        BY_ENDS | {"layers_to_transform": []},
+        BY_ENDS | {"layers_to_transform": [1], "layers_pattern": "layers"},
+        BY_ENDS | {"layers_to_transform": [1], "layers_pattern": ["h", "lay.*s"]},
+        {"target_modules": ["q_proj", "model.layers.0.mlp.up_proj"], "layers_to_transform": [1]},
+    ],
+    ids=str,
+)
+def test_only_the_layers_that_the_config_selects_are_changed(runner, tmp_path, narrower):
+    save_adapter(tiny_model(), tmp_path)
+    path = tmp_path / "adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | narrower))
+    expected = peft.PeftModel.from_pretrained(tiny_model(), tmp_path).merge_and_unload()
+    assert_gives(runner, tmp_path, expected)
+
+
+def test_a_pattern_that_never_ends_is_refused(monkeypatch):
+    monkeypatch.setattr("workers.messages.layer_selection._MATCH_SECONDS", 0.01)
+    with pytest.raises(ValueError, match=r"target_modules.*timed out"):
+        LayerSelection(r"(.|\w)*(.|\w)*\1\2\d").selects("model_layers_self_attn_q_proj" * 3)
+
+
+def test_an_all_linear_adapter_for_smolvlm(tmp_path):
+    vision = {"hidden_size": 16, "intermediate_size": 16}
+    vision |= {"num_hidden_layers": 1, "num_attention_heads": 2}
+    text = tiny_model().config.to_dict()
+    config = AutoConfig.for_model(
+        "idefics3", text_config=text, vision_config=vision, pad_token_id=None
+    )
+    model = AutoModelForImageTextToText.from_config(config, attn_implementation="eager").eval()
+    merged = save_adapter(model, tmp_path)
+    tensors = safetensors.torch.load_file(tmp_path / "adapter_model.safetensors")
+    assert any("connector.modality_projection" in name for name in tensors)
+    assert_gives(cpu_runner(model), tmp_path, merged)

@@ -1,7 +1,9 @@
 """Reads a PEFT file into the two factors of each layer that it changes, or says why it cannot."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -9,8 +11,11 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from workers.messages.adapters import Adapter, unusable
+from workers.messages.layer_selection import LayerSelection
 
 _FACTOR = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
+_OF_A_LAYER = re.compile(r"base_model\.model\.(.+?)\.(lora_|base_layer\.)")
+# Parts that are not even loaded, where transformers has a class for the language model alone.
 _NOT_FOR_TEXT = re.compile(r"\.(visual|vision_\w+|audio_\w+|multi_modal_projector)\.")
 
 
@@ -44,18 +49,33 @@ def linear_layers(model: nn.Module) -> list[Target]:
     ]
 
 
+def parts_for_media(model: Any, used: Iterable[nn.Module]) -> list[str]:
+    """The paths of what lies beside the language model and holds no layer that text is seen to
+    use, such as a vision tower and its connector."""
+    if model.config.get_text_config() is model.config:
+        return []
+    decoder = model.get_decoder()
+    for_text = {*used, decoder, model.get_input_embeddings(), model.get_output_embeddings()}
+    return [
+        f"{path}.{name}".lstrip(".")
+        for path, parent in model.named_modules()
+        if parent is not decoder and decoder in parent.modules()
+        for name, part in parent.named_children()
+        if for_text.isdisjoint(part.modules())
+    ]
+
+
 def read_factors(
-    adapter: Adapter, targets: list[Target], dtype: torch.dtype
+    adapter: Adapter, targets: list[Target], for_media: list[str], dtype: torch.dtype
 ) -> dict[Target, Factors]:
-    weights = adapter.read_weights()
-    try:
-        tensors = safetensors.torch.load(weights)
-    except Exception as error:
-        raise unusable(f"adapter_model.safetensors is unreadable ({error})") from error
+    """Leaves out the tensors of the parts `for_media`, and those that the config omits."""
+    selection, tensors = _read(adapter)
+    left_out = tuple(f"base_model.model.{path}." for path in for_media)
     by_path = {_text_path(target.path): target for target in targets}
     found: dict[Target, dict[str, Tensor]] = {}
-    for name, tensor in sorted(tensors.items()):
-        if _NOT_FOR_TEXT.search(name):
+    for name in sorted(tensors):
+        tensor = tensors.pop(name)  # so that the file and the factors are never both whole
+        if name.startswith(left_out) or _NOT_FOR_TEXT.search(name) or _is_unused(name, selection):
             continue
         match = _FACTOR.fullmatch(name)
         target = by_path.get(_text_path(match[1])) if match else None
@@ -79,6 +99,22 @@ def read_factors(
     return {target: Factors(pair["A"], pair["B"]) for target, pair in found.items()}
 
 
+def _read(adapter: Adapter) -> tuple[LayerSelection, dict[str, Tensor]]:
+    selection, weights = adapter.read()
+    try:
+        return selection, safetensors.torch.load(weights)
+    except Exception as error:
+        raise unusable(f"adapter_model.safetensors is unreadable ({error})") from error
+
+
+def _is_unused(name: str, selection: LayerSelection) -> bool:
+    layer = _OF_A_LAYER.match(name)
+    try:
+        return layer is not None and not selection.selects(layer[1])
+    except ValueError as error:
+        raise unusable(str(error)[:300]) from error
+
+
 def _text_path(path: str) -> str:
     """An adapter may have been trained on the language model alone, or inside one that sees."""
-    return path.replace("language_model.", "")
+    return path.replace("language_model.", "").replace("text_model.", "")

@@ -15,7 +15,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from workers.engine.runners.adapter_weights import Factors, Target, linear_layers, read_factors
+from workers.engine.runners.adapter_weights import (
+    Factors,
+    Target,
+    linear_layers,
+    parts_for_media,
+    read_factors,
+)
+from workers.engine.runners.allocator import release_free_memory
 from workers.engine.runners.runner import holding
 from workers.messages.adapters import Adapter
 
@@ -42,17 +49,22 @@ class Adapters:
         self._model, self._dtype, self._device = model, model.dtype, model.device
         self._linear_layers = linear_layers(model)
         self._layers: dict[Target, nn.Module] = {}  # those that can be adapted
+        self._for_media: list[str] = []
         self._loaded: dict[int, _Loaded] = {}
 
     def load(self, number: int, adapter: Adapter) -> None:
         """From any thread."""
-        factors = read_factors(adapter, list(self._layers), self._dtype)
-        placed = {target: self._placed(target, own) for target, own in factors.items()}
+        try:
+            factors = read_factors(adapter, list(self._layers), self._for_media, self._dtype)
+            placed = {target: self._placed(target, factors.pop(target)) for target in [*factors]}
+        finally:
+            release_free_memory()
         columns = torch.full((adapter.rank,), number, device=self._device)
         self._loaded[number] = _Loaded(placed, columns)
 
     def drop(self, number: int) -> None:
         self._loaded.pop(number, None)
+        release_free_memory()
 
     @contextmanager
     def applied(self, numbers: Iterable[int], owners: Tensor) -> Iterator[None]:
@@ -73,6 +85,7 @@ class Adapters:
         order. A model may instead read a layer's weight itself, or send it only some tokens.
         Each pass comes with the number of its owners."""
         candidates = {self._model.get_submodule(own.path): own for own in self._linear_layers}
+        called: set[nn.Module] = set()
         for shares, run in passes:
             seen: dict[nn.Module, Target | None] = {}
             hooks = {layer: partial(_note, seen, target) for layer, target in candidates.items()}
@@ -81,8 +94,10 @@ class Adapters:
                 holding(_owners, _Owners(torch.empty(shares, device=self._device))),
             ):
                 run()
+            called |= seen.keys()
             candidates = {layer: target for layer, target in seen.items() if target is not None}
         self._layers = {target: layer for layer, target in candidates.items()}
+        self._for_media = parts_for_media(self._model, called)
 
     def _placed(self, target: Target, factors: Factors) -> Factors:
         down, up = factors.down.to(self._device), factors.up.to(self._device)

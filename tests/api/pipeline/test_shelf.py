@@ -1,0 +1,51 @@
+"""Loads that overlap, as from several ingress replicas."""
+
+import asyncio
+import threading
+
+from serve_app.api.pipeline.adapter_files import AdapterFiles
+from serve_app.api.pipeline.shelf import Shelf
+from workers.messages.adapters import MemoryStore
+from workers.messages.errors import RequestError
+from workers.messages.layer_selection import LayerSelection
+
+FILES = AdapterFiles(1, 1.0, LayerSelection(), b"weights")
+
+
+class LockstepStore(MemoryStore):
+    """Two loads write their names at the same moment."""
+
+    def __init__(self):
+        super().__init__()
+        self._both = threading.Barrier(2, timeout=60)
+
+    def write(self, key, value, overwrite=True):
+        if "/names/" in key:
+            self._both.wait()
+        return super().write(key, value, overwrite)
+
+
+async def put(shelf, name, most=None):
+    await shelf.put(name, FILES, True, lambda _: asyncio.sleep(0), most)
+
+
+def test_two_replacements_at_once_leave_no_weights_behind():
+    async def scenario():
+        store = LockstepStore()
+        await asyncio.gather(put(Shelf(store), "a"), put(Shelf(store), "a"))
+        assert (await Shelf(store).find("a")).adapter.read()[1] == FILES.weights
+        assert await Shelf(store).remove("a")
+        assert store.keys("") == []
+
+    asyncio.run(scenario())
+
+
+def test_two_loads_at_once_do_not_both_take_the_last_place():
+    async def scenario():
+        shelf = Shelf(LockstepStore())
+        loads = (put(shelf, name, most=1) for name in "ab")
+        outcomes = await asyncio.gather(*loads, return_exceptions=True)
+        refused = sum(isinstance(outcome, RequestError) for outcome in outcomes)
+        assert len(await shelf.all()) == 2 - refused <= 1
+
+    asyncio.run(scenario())
