@@ -5,12 +5,22 @@ import re
 import secrets
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 from workers.messages.errors import RequestError
 from workers.text.chat_template import ChatTemplate, Turn
 from workers.text.requests import Conversation
 from workers.text.template_probes import Probes
+from workers.text.turn_forms import (
+    INSTRUCTING_ROLES,
+    completed,
+    with_arguments,
+    with_call_ids,
+    with_one_instruction,
+    with_one_text,
+    wrapped,
+)
 
 Message = dict[str, Any]
 
@@ -37,7 +47,7 @@ class Renderer:
 
     def begun(self, conversation: Conversation) -> str:
         """What follows the last message that is no prefill, and so holds nothing from others."""
-        messages, mark = list(conversation.messages), _mark()
+        messages, mark = list(self._arranged(conversation, conversation.messages)), _mark()
         goes_on = conversation.continue_final_message and messages[-1]["role"] == "assistant"
         if (place := len(messages) - 1 - goes_on) < 0:
             return self._text(conversation)
@@ -148,12 +158,29 @@ class Renderer:
             prompts, variables = conversation.add_generation_prompt, conversation.template_arguments
             return self._template.apply(list(map(self._turn, own)), prompts, variables, list(tools))
 
+        messages = self._arranged(conversation, messages)
+        tools = [own if self.probes.shows_tool(own) else wrapped(own) for own in conversation.tools]
         try:
-            return render(messages, conversation.tools)
+            return render(messages, tools)
         except RequestError:
             if not conversation.uses_tools:
                 raise
-        return render(map(_with_one_text, messages), map(_completed, conversation.tools))
+        return render(map(with_one_text, with_call_ids(messages)), map(completed, tools))
+
+    def _arranged(
+        self, conversation: Conversation, messages: Sequence[Message]
+    ) -> Sequence[Message]:
+        """Joins the instructions for a template that has room for only one, at the start."""
+        end = len(messages) - conversation.continue_final_message  # a prefill stays the last
+        roles = [message["role"] for message in messages[:end]]
+        leading = tuple(takewhile(INSTRUCTING_ROLES.__contains__, roles))
+        later = sorted(set(roles[len(leading) :]).intersection(INSTRUCTING_ROLES))
+        first, shows = (*leading[:1], "user"), self.probes.shows_instructions
+        if later and not (shows((*first, *later)) and shows((*first, "assistant", *later, "user"))):
+            return with_one_instruction(messages, end)
+        if len(leading) > 1 and not shows((*leading[:3], "user")):
+            return with_one_instruction(messages, len(leading))
+        return messages
 
     def _turn(self, message: Message) -> Turn:
         turn: Turn = message | self.probes.form(message["role"]).turn(message["content"])
@@ -161,21 +188,10 @@ class Renderer:
             turn |= dict.fromkeys(
                 ("reasoning_content", self.probes.reasoning_key), turn["reasoning"]
             )
+        if "tool_calls" in message:
+            as_text = self.probes.wants_arguments_as_text
+            turn["tool_calls"] = [with_arguments(call, as_text) for call in turn["tool_calls"]]
         return turn
-
-
-def _with_one_text(message: Message) -> Message:
-    """gpt-oss's template has room for only one beside a call, which it takes for a thought."""
-    if not (message.keys() >= {"tool_calls", "reasoning"} and message["content"]):
-        return message
-    return message | {"reasoning": f"{message['reasoning']}\n\n{message['content']}", "content": ""}
-
-
-def _completed(tool: Turn) -> Turn:
-    """Some templates count on keys that OpenAI's API does not require."""
-    given = {key: value for key, value in tool["function"].items() if value is not None}
-    usual = {"description": "", "parameters": {"type": "object", "properties": {}}}
-    return tool | {"function": given | {k: v for k, v in usual.items() if k not in given}}
 
 
 def _beyond(start: str, text: str) -> str:

@@ -8,6 +8,7 @@ from functools import cached_property, lru_cache
 from workers.messages.errors import RequestError
 from workers.text.chat_template import ChatTemplate, Turn
 from workers.text.requests import THINKING_SWITCHES
+from workers.text.turn_forms import INSTRUCTING_ROLES, with_arguments
 
 # Digits survive a template that changes the case, or escapes.
 _ASKED, _SAID = "7301948265", "5928471036"
@@ -50,6 +51,8 @@ class Probes:
         self._template = template
         self.form = lru_cache(64)(self._form)
         self.knows = lru_cache(64)(self._knows)
+        self.shows_instructions = lru_cache(64)(self._shows_instructions)
+        self._shows_tool_in = lru_cache(4)(self._shows_tool)
 
     @cached_property
     def reasoning_key(self) -> str:
@@ -83,13 +86,23 @@ class Probes:
 
     @cached_property
     def shows_tools(self) -> bool:
-        return str(PROBE_CALL["name"]) in self._render([self._question], True, tools=_TOOLS)
+        return self.shows_tool(_TOOLS[0])
+
+    def shows_tool(self, tool: Turn) -> bool:
+        """Whether the template shows a tool in this one's form: stored ones may lack a wrapper."""
+        return self._shows_tool_in(tool.get("type") is not None, tool.get("function") is not None)
+
+    @cached_property
+    def wants_arguments_as_text(self) -> bool:
+        """DeepSeek's templates refuse an object, and some others print it as Python does."""
+        written = self._written_call(as_text=False)
+        is_unfit = not written or repr(PROBE_CALL["arguments"]) in written
+        return is_unfit and bool(self._written_call(as_text=True))
 
     @cached_property
     def written_call(self) -> str:
         """The turn in which the assistant has made `PROBE_CALL`; empty if it would not show."""
-        turn = self._render([self._question, self._call], tools=_TOOLS).rpartition(_ASKED)[2]
-        return turn if str(PROBE_CALL["name"]) in turn else ""
+        return self._written_call(self.wants_arguments_as_text)
 
     @cached_property
     def text_around_tools(self) -> str:
@@ -126,16 +139,36 @@ class Probes:
 
     @property
     def _call(self) -> Turn:
+        return self._calling(self.wants_arguments_as_text)
+
+    def _calling(self, as_text: bool) -> Turn:
         call = {"id": _CALL_ID, "type": "function", "function": PROBE_CALL}
-        return self.form("assistant").turn("") | {"tool_calls": [call]}
+        return self.form("assistant").turn("") | {"tool_calls": [with_arguments(call, as_text)]}
+
+    def _written_call(self, as_text: bool) -> str:
+        text = self._render([self._question, self._calling(as_text)], tools=_TOOLS)
+        turn = text.rpartition(_ASKED)[2]
+        return turn if str(PROBE_CALL["name"]) in turn else ""
+
+    def _shows_tool(self, has_type: bool, has_wrapper: bool) -> bool:
+        tool: Turn = {"type": "function"} if has_type else {}
+        tool |= {"function": _TOOL} if has_wrapper else _TOOL
+        return str(PROBE_CALL["name"]) in self._render([self._question], True, tools=(tool,))
+
+    def _shows_instructions(self, roles: tuple[str, ...]) -> bool:
+        """Whether each system and developer message shows in a conversation of these roles."""
+        turns = [self.form(role).turn(f"{_SAID}{place}") for place, role in enumerate(roles)]
+        text = self._render(turns)
+        instructing = (place for place, role in enumerate(roles) if role in INSTRUCTING_ROLES)
+        return all(f"{_SAID}{place}" in text for place in instructing)
 
     def _with_reply(self, variables: Turn) -> str:
         return self._render([self._question, self.form("assistant").turn(_SAID)], False, variables)
 
     def _form(self, role: str) -> Form:
         names = [role]
-        if role in ("system", "developer"):
-            names = sorted(["system", "developer"], key=role.__ne__)
+        if role in INSTRUCTING_ROLES:
+            names = sorted(INSTRUCTING_ROLES, key=role.__ne__)
             names = names if self.knows("developer") else ["system"]
         forms = [Form(name, in_parts) for name in names for in_parts in (False, True)]
         return next((form for form in forms if _SAID in self._in_any_place(form)), forms[0])

@@ -24,6 +24,7 @@ from serve_app.api.pipeline.entries import Json
 from serve_app.api.pipeline.generation import Generation
 from serve_app.api.pipeline.service import Service
 from workers.messages.errors import RequestError
+from workers.text.turn_forms import wrapped
 
 _LOGPROBS = "message.output_text.logprobs"
 _OWN_NAMES = {
@@ -125,14 +126,10 @@ class ResponsesRequest(ModelFields, SamplerFields):
         return self
 
     def _chat_tools(self) -> list[Json]:
-        nested = [
-            {"type": tool.get("type"), "function": {k: v for k, v in tool.items() if k != "type"}}
-            for tool in self.tools
-        ]
         try:
-            return check_tools(nested)
+            return list(map(wrapped, check_tools(self.tools)))
         except RequestError as error:
-            raise RequestError(error.message.replace("].function", "]", 1), "tools") from None
+            raise RequestError(error.message, "tools") from None
         except ValueError as error:
             raise RequestError(f"`tools` {error}.", "tools") from None
 

@@ -1,5 +1,6 @@
 """The `input` of the Responses API, as chat messages."""
 
+from dataclasses import dataclass, field
 from typing import Any
 
 from serve_app.api.fields.body import validate
@@ -11,22 +12,50 @@ _TEXT_KEYS = dict.fromkeys(("input_text", "output_text", "reasoning_text"), "tex
 _TEXT_KEYS["refusal"] = "refusal"
 
 
+@dataclass
+class _Turn:
+    """One message, which the assistant may have made of reasoning, a text and calls."""
+
+    place: int
+    first: dict[str, Any]
+    texts: list[str] = field(default_factory=list)
+    thoughts: list[str] = field(default_factory=list)
+    calls: list[dict[str, Any]] = field(default_factory=list)
+
+    def takes(self, part: dict[str, Any]) -> bool:
+        """A text ends the turn for all but calls. After a call it goes on, as results are owed."""
+        if not part["role"] == self.first["role"] == "assistant":
+            return False
+        return bool(self.calls) or not (
+            self.texts and (part.get("content") or part.get("reasoning"))
+        )
+
+    def add(self, part: dict[str, Any]) -> None:
+        self.texts += filter(None, [part.get("content")])
+        self.thoughts += filter(None, [part.get("reasoning")])
+        self.calls += filter(None, [part.get("call")])
+
+    def message(self) -> Message:
+        joined = {"content": "\n\n".join(self.texts), "reasoning": "\n\n".join(self.thoughts)}
+        return validate(Message, self.first | joined | {"tool_calls": self.calls})
+
+
 def as_messages(items: list[Any]) -> list[tuple[int, Message]]:
-    """Each with the place of its first item. The assistant's adjacent items make one turn."""
+    """Returns the messages, each with the place of its first item."""
     if len(items) > MOST_MESSAGES:
         raise RequestError(
             f"`input` has {len(items)} items; the limit is {MOST_MESSAGES}.", "input"
         )
-    turns: list[tuple[int, list[dict[str, Any]]]] = []
+    turns: list[_Turn] = []
     for place, item in enumerate(items):
         try:
             part = _part(item)
         except (ValueError, RequestError) as error:
             raise RequestError(f"`input[{place}]`: {error}", "input") from None
-        if not (turns and part["role"] == turns[-1][1][0]["role"] == "assistant"):
-            turns.append((place, []))
-        turns[-1][1].append(part)
-    return [(place, validate(Message, _joined(parts))) for place, parts in turns]
+        if not (turns and turns[-1].takes(part)):
+            turns.append(_Turn(place, part))
+        turns[-1].add(part)
+    return [(turn.place, turn.message()) for turn in turns]
 
 
 def _part(item: Any) -> dict[str, Any]:
@@ -67,8 +96,3 @@ def _text(content: Any, name: str) -> str:
             raise ValueError(f"only text parts are supported, not {str(kind)[:40]!r}.")
         texts.append(part[_TEXT_KEYS[kind]])
     return "\n".join(texts)
-
-
-def _joined(parts: list[dict[str, Any]]) -> dict[str, Any]:
-    texts = {key: "".join(part.get(key, "") for part in parts) for key in ("content", "reasoning")}
-    return parts[0] | texts | {"tool_calls": [part["call"] for part in parts if "call" in part]}

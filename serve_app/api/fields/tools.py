@@ -1,14 +1,15 @@
 """The request fields that offer tools, and the calls in earlier turns."""
 
 import json
-from collections.abc import Iterator
-from typing import Annotated, Any, Literal
+from collections.abc import Callable, Iterator
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PlainValidator, model_validator
+from pydantic import BeforeValidator, Field, PlainValidator, PrivateAttr, model_validator
 
 from serve_app.api.fields.body import Fields, parse_object
 from workers.messages.errors import RequestError
 from workers.text.schema_gaps import schema_fault
+from workers.text.turn_forms import function_of
 
 Tool = dict[str, Any]
 
@@ -19,7 +20,7 @@ Name = Annotated[str, Field(min_length=1, max_length=_LONGEST_NAME)]
 
 
 def check_tools(tools: Any) -> list[Tool]:
-    """They stay as they were sent, since the template prints them."""
+    """Returns the tools as they were sent, since the template prints them."""
     if not isinstance(tools, list) or len(tools) > _MOST_TOOLS:
         raise ValueError(f"must be a list of at most {_MOST_TOOLS} tools")
     names: set[str] = set()
@@ -34,33 +35,41 @@ def check_tools(tools: Any) -> list[Tool]:
 def _fault(tool: Any, taken: set[str]) -> tuple[str, str] | None:
     if not isinstance(tool, dict):
         return "", "must be an object"
-    if tool.get("type") != "function":
+    if tool.get("type") not in ("function", None):
         return ".type", 'must be "function"; no other kind of tool is supported'
-    if not isinstance(function := tool.get("function"), dict):
+    if not isinstance(function := function_of(tool), dict):
         return ".function", "must be an object with a `name`"
+    fault = _function_fault(function, taken)
+    return fault and (
+        (".function" if function is tool.get("function") else "") + fault[0],
+        fault[1],
+    )
+
+
+def _function_fault(function: dict[str, Any], taken: set[str]) -> tuple[str, str] | None:
     if not isinstance(name := function.get("name"), str) or not 0 < len(name) <= _LONGEST_NAME:
-        return ".function.name", f"must be a text of 1 to {_LONGEST_NAME} characters"
+        return ".name", f"must be a text of 1 to {_LONGEST_NAME} characters"
     if name in taken:
-        return ".function.name", f"is {name!r}, as in an earlier tool"
+        return ".name", f"is {name!r}, as in an earlier tool"
     if not isinstance(function.get("description"), str | None):
-        return ".function.description", "must be text"
+        return ".description", "must be text"
     if (schema := function.get("parameters")) is None:
         return None
     if not isinstance(schema, dict) or schema.get("type", "object") != "object":
-        return ".function.parameters", "must be the JSON Schema of an object"
+        return ".parameters", "must be the JSON Schema of an object"
     fault = schema_fault(schema)
-    return None if fault is None else (".function.parameters", f"is no JSON Schema: {fault}")
+    return None if fault is None else (".parameters", f"is no JSON Schema: {fault}")
 
 
 Tools = Annotated[list[Tool], PlainValidator(check_tools, json_schema_input_type=list[Tool])]
 
 
 def name_of(tool: Tool) -> str:
-    return str(tool["function"]["name"])
+    return str(function_of(tool)["name"])
 
 
 def parameters_of(tool: Tool) -> dict[str, Any]:
-    schema = tool["function"].get("parameters")
+    schema = function_of(tool).get("parameters")
     return _NO_PARAMETERS if schema is None else {"type": "object"} | schema
 
 
@@ -110,6 +119,21 @@ class CalledFunction(NamedFunction):
 
     without_effect = frozenset({"parsed_arguments"})  # the openai client's, in a reply sent back
 
+    _text: str = PrivateAttr("")  # the arguments as they were sent, if that was as JSON text
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _keep_text(cls, data: Any, validate: Callable[[Any], Self]) -> Self:
+        function = validate(data)
+        if isinstance(data, dict) and isinstance(text := data.get("arguments"), str):
+            function._text = text.strip()
+        return function
+
+    def turn(self) -> dict[str, Any]:
+        """Some templates take the arguments only as text, and then the model's own must stay."""
+        function = {"function": {"name": self.name, "arguments": self.arguments}}
+        return function | ({"arguments_text": self._text} if self._text else {})
+
 
 class ToolCall(Fields):
     id: str | None = Field(None, max_length=1024)
@@ -127,9 +151,8 @@ class ToolCall(Fields):
         return data
 
     def turn(self) -> dict[str, Any]:
-        function = {"name": self.function.name, "arguments": self.function.arguments}
         named = {} if self.id is None else {"id": self.id}
-        return named | {"type": self.type, "function": function}
+        return named | {"type": self.type} | self.function.turn()
 
 
 def chosen_tools(tools: list[Tool], choice: str | NamedTool) -> Iterator[Tool]:

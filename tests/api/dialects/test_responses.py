@@ -7,7 +7,9 @@ from openai.types.responses import Response, ResponseStreamEvent
 
 from tests.api.dialects.test_tools import CALLED, HULL, RESULT, answer
 from tests.support.http import assert_same
-from tests.support.talkers import ASKED, CHAT, RESPONSES, TIDE, flat, saying
+from tests.support.local import local_server
+from tests.support.oracle import hf_tokenizer
+from tests.support.talkers import ASKED, CHAT, RESPONSES, TAGGED, TIDE, flat, save_talker, saying
 from workers.messages.errors import RequestError
 
 LOGPROBS = {"include": ["message.output_text.logprobs"], "top_logprobs": 2}
@@ -175,3 +177,42 @@ def test_bad_input_names_its_field(talker, fields, param, words, stream):
 def test_nothing_is_kept(talker):
     assert talker.http.get(f"{RESPONSES}/resp_1").status_code == 404
     talker.refusal(f"{RESPONSES}/input_tokens", 404, input="Hi")
+
+
+def prompt_of(api, monkeypatch, **fields):
+    jobs, run = [], api.workers.run
+    monkeypatch.setattr(api.workers, "run", lambda job: jobs.append(job) or run(job))
+    api.post(RESPONSES, max_output_tokens=1, **fields)
+    return jobs[0].prompts[0].tolist()
+
+
+def rendered(folder, messages, **options):
+    options |= {"add_generation_prompt": True}
+    return hf_tokenizer(folder).apply_chat_template(messages, **options)["input_ids"]
+
+
+def test_adjacent_messages_of_the_assistant_are_two_turns(talker, monkeypatch):
+    said = [{"role": "assistant", "content": text} for text in ("A wren", "sings")]
+    thought = {"type": "reasoning", "content": [{"type": "reasoning_text", "text": "Hm"}]}
+    sent = [*ASKED, *said, thought, said[0], *ASKED]
+    meant = [*ASKED, *said, said[0] | {"reasoning_content": "Hm"}, *ASKED]
+    assert prompt_of(talker, monkeypatch, input=sent) == rendered(talker.folder, meant)
+
+
+def test_a_text_after_a_call_stays_in_the_turn_that_the_result_answers(talker, monkeypatch):
+    before, after = ({"role": "assistant", "content": text} for text in ("A wren", "sings"))
+    sent = [*ASKED, before, BAD_CALL | {"arguments": "{}"}, after, RESULT_ITEM]
+    calls = [{"function": {"name": "f", "arguments": {}}}]
+    meant = [*ASKED, before | {"content": "A wren\n\nsings", "tool_calls": calls}]
+    meant.append({"role": "tool", "tool_call_id": "c", "content": ""})
+    assert prompt_of(talker, monkeypatch, input=sent) == rendered(talker.folder, meant)
+
+
+def test_instructions_and_a_developer_message_share_the_one_system_message(tmp_path, monkeypatch):
+    strict = "{{ raise_exception('One!') if 'system' in messages[1:] | map(attribute='role') }}"
+    folder = save_talker(tmp_path, strict + TAGGED)
+    sent = [{"role": "developer", "content": "Use Latin."}, *ASKED]
+    meant = [{"role": "system", "content": "Be brief.\n\nUse Latin."}, *ASKED]
+    with local_server(folder) as api:
+        prompt = prompt_of(api, monkeypatch, instructions="Be brief.", input=sent)
+    assert prompt == rendered(folder, meant)
