@@ -26,7 +26,15 @@ from workers.engine.runners.runner import ModelRunner
 from workers.engine.startup.cpu import configure_cpu
 from workers.engine.startup.hardware import Hardware, find_hardware
 from workers.engine.startup.loading import describe_runner, pools_for, start_engine
-from workers.engine.startup.shard import check_shardable, join_group, load_shard, share_draws
+from workers.engine.startup.shard import (
+    check_shardable,
+    failure_reason,
+    join_group,
+    load_beside,
+    load_shard,
+    rank_died,
+    share_draws,
+)
 from workers.messages.adapters import Adapter
 from workers.messages.errors import StartupError, engine_stopped
 from workers.messages.options import ModelOptions
@@ -35,17 +43,25 @@ logger = logging.getLogger(__name__)
 
 
 class Follower:
-    """A rank other than 0. After a failure it exits, as the others would wait for it for ever."""
+    """A rank other than 0. After a failed step it exits, or the others would wait for ever."""
 
     def pid(self) -> int:
         return os.getpid()
 
-    def load(self, rank: int, meeting_place: Path, folder: Path, options: ModelOptions) -> None:
-        with _exit_on_failure():
+    def load(
+        self, rank: int, meeting_place: Path, folder: Path, options: ModelOptions
+    ) -> str | None:
+        """Returns why it failed, if it did. It lives on, so that no other rank fails first for
+        lack of it, with a reason that tells nothing."""
+        try:
             local = options.model_copy(update={"model": str(folder)})  # the same files as rank 0
             checkpoint = open_checkpoint(local, weights=True)
             self._options, self._hardware = options, find_hardware(options)
             self._runner = _load(rank, meeting_place, checkpoint, options, self._hardware)
+        except Exception as error:
+            logger.exception("A tensor-parallel rank has failed to load.")
+            return failure_reason(error)
+        return None
 
     def free_bytes(self) -> int:
         return self._hardware.memory.free(self._options)
@@ -74,10 +90,7 @@ class ShardedRunner:
         # All ranks are on one node, where looking at a process is quicker than asking a busy one.
         self._processes = [psutil.Process(pid) for pid in ray.get(self._tell("pid"))]
         self._folder = tempfile.TemporaryDirectory(prefix="logprobe-ranks-")
-        meeting_place = Path(self._folder.name) / "store"
-        for rank, follower in enumerate(self._followers, 1):
-            follower.load.remote(rank, meeting_place, checkpoint.folder, options)
-        self._own = own = _load(0, meeting_place, checkpoint, options, hardware)
+        self._own = own = self._load_all(checkpoint, options, hardware)
         self._failure: str | None = None
         free = min(hardware.memory.free(options), *ray.get(self._tell("free_bytes")))
         poorest = replace(hardware, memory=replace(hardware.memory, free=lambda _: free))
@@ -122,11 +135,33 @@ class ShardedRunner:
         self._tell("drop_adapter", number)
 
     def check_health(self) -> None:
-        for rank, process in enumerate(self._processes, 1):
-            if not _is_alive(process):
-                raise RuntimeError(f"Tensor-parallel rank {rank} has died.")
+        if (rank := self._dead_rank()) is not None:
+            raise RuntimeError(f"Tensor-parallel rank {rank} has died.")
         if self._failure is not None:
             raise RuntimeError(self._failure)
+
+    def _load_all(
+        self, checkpoint: Checkpoint, options: ModelOptions, hardware: Hardware
+    ) -> ModelRunner:
+        meeting_place = Path(self._folder.name) / "store"
+        others = [
+            follower.load.remote(rank, meeting_place, checkpoint.folder, options).future()
+            for rank, follower in enumerate(self._followers, 1)
+        ]
+        try:
+            own = partial(_load, 0, meeting_place, checkpoint, options, hardware)
+            return load_beside(own, others)
+        except Exception as error:
+            dead = self._dead_rank()  # its peers lose their connections before Ray notices
+            for follower in self._followers:
+                ray.kill(follower)
+            if dead is not None:
+                raise rank_died(dead) from error
+            raise
+
+    def _dead_rank(self) -> int | None:
+        ranks = enumerate(self._processes, 1)
+        return next((rank for rank, process in ranks if not _is_alive(process)), None)
 
     def _tell(self, method: str, *arguments: object) -> list[Any]:
         return [getattr(follower, method).remote(*arguments) for follower in self._followers]

@@ -135,7 +135,7 @@ class EngineCore:
             self._worker.launch(self._scheduler.probe()).result()
         except Exception as broken:
             raise EngineBrokenError("Even a step of one token fails.") from broken
-        if _is_out_of_memory(error):
+        if is_out_of_memory(error):
             if (smaller := _halved(self._limits, failed.size)) != self._limits:
                 self._limits = smaller
                 logger.warning("Out of memory in a step; retrying with %s.", smaller)
@@ -168,7 +168,7 @@ def _for_the_client(error: Exception) -> RequestError:
     return RequestError(f"The engine failed ({type(error).__name__}).", status=500)
 
 
-def _is_out_of_memory(error: Exception) -> bool:
+def is_out_of_memory(error: BaseException) -> bool:
     # The CPU allocator raises a plain RuntimeError.
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(
         error

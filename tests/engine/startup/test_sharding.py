@@ -3,6 +3,9 @@
 import os
 import subprocess
 import sys
+import threading
+from concurrent.futures import Future
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -17,7 +20,14 @@ from tests.support.quantized import CHECKPOINTS, dequantized_model, save_quantiz
 from tests.support.server import ROOT
 from workers.checkpoint import open_checkpoint
 from workers.engine.startup.hardware import cpu
-from workers.engine.startup.shard import check_shardable, join_group, load_shard
+from workers.engine.startup.parts import Part
+from workers.engine.startup.shard import (
+    check_shardable,
+    failure_reason,
+    join_group,
+    load_beside,
+    load_shard,
+)
 from workers.messages.errors import StartupError
 from workers.messages.options import ModelOptions
 
@@ -63,6 +73,14 @@ def run_rank(rank, folder):
     errors = report.scored["logprobs"] - token_logprobs(family_model("llama"), PROMPT)
     assert 0 < abs(errors).mean() < 0.1
 
+    def exhaust_memory(*_):
+        raise torch.OutOfMemoryError("out of memory")
+
+    # A rank that is out of memory must not go on to vote, while the others are in a layer.
+    exhausted = replace(CPU, parts=(Part("head", check_last=exhaust_memory),))
+    with pytest.raises(StartupError, match="Too little memory to run"):
+        load_shard(open_checkpoint(options, weights=True), options, exhausted)
+
 
 def test_two_ranks_match_eager_transformers(tmp_path):
     for name in FAMILIES:
@@ -89,6 +107,41 @@ def test_what_cannot_be_sharded_is_refused(tmp_path, name, size, words):
     )
     with pytest.raises(StartupError, match=words):
         check_shardable(open_checkpoint(options, weights=True), options, CPU)
+
+
+@pytest.fixture
+def waiting_rank():
+    """Rank 0, in a collective that the other ranks never join."""
+    released = threading.Event()
+    yield released.wait
+    released.set()
+
+
+def finished(result=None, error=None):
+    future = Future()
+    future.set_exception(error) if error else future.set_result(result)
+    return future
+
+
+def test_another_ranks_failure_ends_the_start_with_its_reason(waiting_rank):
+    failed = finished(failure_reason(torch.OutOfMemoryError("CUDA is out of memory.\nAdvice")))
+    with pytest.raises(StartupError) as caught:
+        load_beside(waiting_rank, [Future(), failed])
+    expected = "Tensor-parallel rank 2 failed. OutOfMemoryError: CUDA is out of memory."
+    assert str(caught.value) == expected
+
+
+def test_another_ranks_death_ends_the_start(waiting_rank):
+    with pytest.raises(StartupError, match="rank 1 died while loading"):
+        load_beside(waiting_rank, [finished(error=ConnectionError()), finished()])
+
+
+def test_the_first_ranks_failure_waits_for_no_other():
+    def fail():
+        raise StartupError("No weights.")
+
+    with pytest.raises(StartupError, match=r"^No weights"):
+        load_beside(fail, [Future()])
 
 
 if __name__ == "__main__":

@@ -35,6 +35,10 @@ if TYPE_CHECKING:  # the device benchmark runs without pydantic
 _X86_FEATURES = frozenset({"+avx2", "+fma", "+f16c"})
 
 
+def _passed(error: Exception | None) -> bool:
+    return error is None
+
+
 @dataclass(frozen=True)
 class Hardware:
     backend: Backend  # with PyTorch's own operations
@@ -43,8 +47,10 @@ class Hardware:
     collectives: str  # between tensor-parallel ranks
     title: str = ""  # of the parts together
     parts: tuple[Part, ...] = ()
-    # Whether all ranks say yes. They must drop a part together, or they would fall out of step.
-    agree: Callable[[bool], bool] = bool
+    # Whether a check passed on all ranks, given this one's error. They must drop a part together,
+    # or they would fall out of step.
+    agree: Callable[[Exception | None], bool] = _passed
+    has_bfloat16: bool = True  # in hardware; a GPU older than Ampere only emulates it
 
     @property
     def is_gpu(self) -> bool:
@@ -52,6 +58,15 @@ class Hardware:
 
     def without(self, *names: str) -> "Hardware":
         return replace(self, parts=tuple(part for part in self.parts if part.name not in names))
+
+    def for_dtype(self, dtype: torch.dtype) -> "Hardware":
+        """What it offers a model of this precision."""
+        if dtype != torch.bfloat16 or self.has_bfloat16:
+            return self
+        # There torch refuses a bfloat16 product with a float32 result, and inductor compiles
+        # nothing in bfloat16.
+        backend = replace(self.backend, float32_head=projection.Float32Projection)
+        return replace(self.without("compiled-layers"), backend=backend)
 
 
 def find_hardware(options: "ModelOptions") -> Hardware:
@@ -106,7 +121,8 @@ def cpu(native: bool = True) -> Hardware:
 def gpu() -> Hardware:
     _keep_compiled_code()
     # Ray shows a replica only the GPU that it was given.
-    return cuda(StagedTransfer(torch.device("cuda:0")))
+    hardware = cuda(StagedTransfer(torch.device("cuda:0")))
+    return replace(hardware, has_bfloat16=torch.cuda.is_bf16_supported(including_emulation=False))
 
 
 def cuda(

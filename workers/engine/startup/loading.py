@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from workers.checkpoint import Checkpoint, open_checkpoint
-from workers.engine.core import EngineCore
+from workers.engine.core import EngineCore, is_out_of_memory
 from workers.engine.grammar.compiler import GrammarCompiler
 from workers.engine.loop import Engine
 from workers.engine.pools import Pools
@@ -15,7 +15,7 @@ from workers.engine.startup.cpu import configure_cpu
 from workers.engine.startup.hardware import Hardware, find_hardware
 from workers.engine.startup.resources import plan_pools
 from workers.engine.startup.selection import build_runner
-from workers.engine.startup.tuning import RewriteError, allocate
+from workers.engine.startup.tuning import RewriteError, allocate, describe
 from workers.engine.startup.weights import load_model
 from workers.messages.errors import StartupError
 from workers.messages.identity import digest_of
@@ -101,3 +101,9 @@ def refusing(options: ModelOptions) -> Iterator[None]:
         yield
     except UnsupportedModelError as error:
         raise StartupError(f"Cannot serve {options.model!r} exactly: {error}.") from error
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        raise StartupError(
+            f"Too little memory to run {options.model!r}: {describe(error)}."
+        ) from error

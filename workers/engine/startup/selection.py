@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from workers.engine.core import is_out_of_memory
 from workers.engine.runners.architecture import packing_obstacle
 from workers.engine.runners.packed import PackedRunner
 from workers.engine.runners.plain import PlainRunner
@@ -17,6 +18,7 @@ from workers.engine.startup.tuning import describe, tune
 
 def build_runner(model: Any, window: int, hardware: Hardware) -> ModelRunner:
     """A runner that has passed the start-up comparison, with only a token pool so far."""
+    hardware = hardware.for_dtype(model.dtype)
     try:
         comparison = Comparison(model, window)
     except Exception as error:
@@ -85,4 +87,6 @@ def _as_unsupported() -> Iterator[None]:
     except UnsupportedModelError:
         raise
     except Exception as error:
+        if is_out_of_memory(error):  # no reason for another runner, least of all on one rank alone
+            raise
         raise UnsupportedModelError(f"it fails at start-up with {describe(error)}") from error

@@ -2,6 +2,9 @@
 
 import os
 import sys
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, as_completed
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
@@ -14,10 +17,12 @@ from transformers.distributed.configuration_utils import DistributedConfig
 
 from workers.checkpoint import Checkpoint
 from workers.engine.batch import LAST_DRAWN, Feed
+from workers.engine.core import is_out_of_memory
 from workers.engine.runners.runner import ModelRunner
 from workers.engine.startup.hardware import Hardware
 from workers.engine.startup.loading import refusing
 from workers.engine.startup.selection import build_runner
+from workers.engine.startup.tuning import describe
 from workers.engine.startup.weights import load_model
 from workers.messages.errors import StartupError
 from workers.messages.options import ModelOptions
@@ -72,8 +77,10 @@ def load_shard(checkpoint: Checkpoint, options: ModelOptions, hardware: Hardware
     """All ranks must call this, and then the runner's `forward`, together. Its pool holds this
     rank's heads, and `logits` needs no other rank."""
 
-    def agree(passed: bool) -> bool:
-        verdict = torch.tensor(int(passed), device=hardware.backend.device)
+    def agree(error: Exception | None) -> bool:
+        if error is not None and is_out_of_memory(error):
+            raise error  # the others may be waiting in a layer's collective, and would never vote
+        verdict = torch.tensor(int(error is None), device=hardware.backend.device)
         distributed.all_reduce(verdict, distributed.ReduceOp.MIN)
         return bool(verdict)
 
@@ -84,6 +91,43 @@ def load_shard(checkpoint: Checkpoint, options: ModelOptions, hardware: Hardware
         return build_runner(
             model, checkpoint.window, replace(hardware.without(*_UNSHARDED), agree=agree)
         )
+
+
+def load_beside(
+    own: Callable[[], ModelRunner], others: Sequence[Future[str | None]]
+) -> ModelRunner:
+    """Loads rank 0, and raises as soon as any rank has failed. The future of each other rank holds
+    None once it has loaded, or its `failure_reason`, or an exception if its process died."""
+    loaded: Future[Any] = Future()
+
+    def load() -> None:
+        try:
+            loaded.set_result(own())
+        except BaseException as error:
+            loaded.set_exception(error)
+
+    # Nothing interrupts a collective that waits for a failed rank, so its thread is left behind.
+    threading.Thread(target=load, daemon=True).start()
+    for future in as_completed([loaded, *others]):
+        if future is loaded:
+            future.result()
+        elif future.exception() is not None:
+            raise rank_died(others.index(future) + 1)
+        elif (reason := future.result()) is not None:
+            raise StartupError(f"Tensor-parallel rank {others.index(future) + 1} failed. {reason}")
+    runner: ModelRunner = loaded.result()
+    return runner
+
+
+def failure_reason(error: Exception) -> str:
+    return str(error) if isinstance(error, StartupError) else f"{describe(error)}."
+
+
+def rank_died(rank: int) -> StartupError:
+    return StartupError(
+        f"The process of tensor-parallel rank {rank} died while loading; it may have run out of "
+        "memory."
+    )
 
 
 def share_draws(runner: ModelRunner, feed: Feed) -> None:

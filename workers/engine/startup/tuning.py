@@ -95,10 +95,10 @@ def describe(error: BaseException) -> str:
 
 
 def _failure(check: Callable[[], None], hardware: Hardware) -> str | None:
-    failure = None
     try:
         check()
     except Exception as error:
         logger.debug("A start-up check failed.", exc_info=error)
-        failure = describe(error)
-    return None if hardware.agree(failure is None) else failure or "it fails on another rank"
+        hardware.agree(error)
+        return describe(error)
+    return None if hardware.agree(None) else "it fails on another rank"
