@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
-from pydantic import Field, field_validator
+from pydantic import Field, StrictInt, field_validator
 
 from serve_app.api.dialects.replies import usage
 from serve_app.api.fields.body import Fields, check_limit, refuse_inside
@@ -58,6 +58,7 @@ class ChoicesRequest(ViewFields, TemplateFields, QuestionFields):
     top_logprobs: int = Field(0, ge=0)
     top_p: float = Field(1, ge=0, le=1)
     add_special_tokens: bool | None = None
+    start_token_id: StrictInt | None = Field(None, ge=0, lt=2**31)
 
     unsupported: ClassVar[dict[str, tuple[object, ...]]] = GenerationFields.unsupported | {
         "stream": (False,),
@@ -89,6 +90,8 @@ async def compare(body: ChoicesRequest, service: Service) -> Json:
     if body.items is not None and (body.prompt is not None or body.messages is not None):
         raise RequestError("Give `items`, or `prompt` or `messages`, but not both.", "items")
     check_limit(len(body.items or ()), settings.max_prompts, "items", "questions")
+    if body.start_token_id is not None:
+        check_ids([body.start_token_id], model, "start_token_id")
     if body.choices is not None:
         _check_choices(body.choices, model, service)
     questions = await off_loop_if_large(
@@ -111,6 +114,7 @@ async def compare(body: ChoicesRequest, service: Service) -> Json:
         body.require_eos,
         as_text=body.takes_as_text(has_messages=False),
         messages_as_text=body.takes_as_text(),
+        start_id=body.start_token_id,
     )
     scored = await score_questions(request, template, model, service)
     asked, cached = token_counts(scored)
@@ -147,6 +151,9 @@ def _question(
     if item.prompt is not None and item.messages is None:
         prompt = item.prompt
     elif item.messages is not None and item.prompt is None:
+        if body.start_token_id is not None:
+            message = "`start_token_id` cannot go with `messages`, which their template begins."
+            raise RequestError(message, "start_token_id")
         prompt = body.conversation(item.messages)
     else:
         raise RequestError("A question needs exactly one of `prompt` and `messages`.", "prompt")

@@ -94,3 +94,11 @@ def test_a_stored_call_and_its_result_are_scored(talker, call, result):
 def test_no_text_of_the_assistant_is_dropped(talker, given, meant):
     sent, expected = ([*ASKED, {"role": "assistant"} | own, *ASKED] for own in (given, meant))
     assert prompt(talker, sent) == rendered(talker, expected, add_generation_prompt=True)
+
+
+def test_a_start_token_begins_a_prompt_and_no_conversation(talker):
+    fields = {"choices": [[301]], "start_token_id": 7}
+    [result] = talker.post("/v1/choices", prompt=[300], **fields)["data"]
+    assert_close(result["choices"][0]["logprob"], token_logprobs(talker.folder, [7, 300, 301])[-1])
+    for wrong in ({"messages": ASKED}, {"prompt": "a", "start_token_id": 512}):
+        assert talker.refusal("/v1/choices", **fields | wrong)["param"] == "start_token_id"
