@@ -22,6 +22,7 @@ from workers.checkpoint import Checkpoint, open_checkpoint
 from workers.engine.batch import Feed
 from workers.engine.loop import Engine
 from workers.engine.pools import Pools
+from workers.engine.runners.allocator import release_free_memory
 from workers.engine.runners.runner import ModelRunner
 from workers.engine.startup.cpu import configure_cpu
 from workers.engine.startup.hardware import Hardware, find_hardware
@@ -68,6 +69,7 @@ class Follower:
 
     def allocate(self, pools: Pools) -> None:
         self._runner.allocate(pools)
+        release_free_memory()
 
     def load_adapter(self, number: int, adapter: Adapter) -> None:
         self._runner.adapters.load(number, adapter)

@@ -10,6 +10,7 @@ from workers.engine.core import EngineCore, is_out_of_memory
 from workers.engine.grammar.compiler import GrammarCompiler
 from workers.engine.loop import Engine
 from workers.engine.pools import Pools
+from workers.engine.runners.allocator import release_free_memory
 from workers.engine.runners.runner import AdapterHolder, ModelRunner, Runner, UnsupportedModelError
 from workers.engine.startup.cpu import configure_cpu
 from workers.engine.startup.hardware import Hardware, find_hardware
@@ -71,6 +72,7 @@ def start_engine(
             f"Cannot serve {options.model!r}: it has {runner.vocab_size} logits, but its config "
             f"says {checkpoint.vocab_size}."
         )
+    release_free_memory()  # loading has converted and copied every weight
     tokenizer, vocabulary = load_tokenizer(checkpoint, options)
     step_tokens = options.step_tokens or runner.backend.step_tokens
     core = EngineCore(runner, step_tokens, options.max_sequences)

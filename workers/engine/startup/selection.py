@@ -8,6 +8,7 @@ import torch
 
 from workers.engine.core import is_out_of_memory
 from workers.engine.runners.architecture import packing_obstacle
+from workers.engine.runners.consistency import make_consistent
 from workers.engine.runners.packed import PackedRunner
 from workers.engine.runners.plain import PlainRunner
 from workers.engine.runners.runner import ModelRunner, UnsupportedModelError
@@ -19,6 +20,7 @@ from workers.engine.startup.tuning import describe, tune
 def build_runner(model: Any, window: int, hardware: Hardware) -> ModelRunner:
     """A runner that has passed the start-up comparison, with only a token pool so far."""
     hardware = hardware.for_dtype(model.dtype)
+    make_consistent(model)
     try:
         comparison = Comparison(model, window)
     except Exception as error:

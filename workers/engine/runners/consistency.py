@@ -1,0 +1,58 @@
+"""Mends the layers of transformers whose numbers depend on how a sequence is cut into passes.
+
+Each errs only on some inputs, so the short start-up comparison would not show it.
+"""
+
+from collections.abc import Callable
+from functools import partial, wraps
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+_NO_LIMIT = (0, torch.inf)
+
+
+def make_consistent(model: nn.Module) -> None:
+    for module in model.modules():
+        limit = tuple(getattr(module, "time_step_limit", None) or _NO_LIMIT)
+        if limit != _NO_LIMIT:
+            _replace_within(module, nn.functional.softplus, partial(_limited_softplus, *limit))
+        if type(module).__name__.endswith("Indexer"):
+            _replace_within(module, Tensor.topk, _stable_topk)
+
+
+def _limited_softplus(least: float, most: float, inputs: Tensor) -> Tensor:
+    """Mamba-2's time step. Its scan keeps that within limits; its step of one token does not."""
+    return nn.functional.softplus(inputs).clamp(least, most)
+
+
+def _stable_topk(scores: Tensor, k: int, dim: int = -1, sorted: bool = True) -> Any:
+    """The keys that sparse attention sees. A ReLU makes their scores tie at zero, and `topk` would
+    choose among those by the length of the whole sequence. Here the earlier key wins."""
+    order = scores.sort(dim=dim, descending=True, stable=True)
+    return torch.return_types.topk([part.narrow(dim, 0, k) for part in order])
+
+
+class _Replacing(TorchFunctionMode):
+    def __init__(self, old: Callable[..., Any], new: Callable[..., Any]) -> None:
+        super().__init__()
+        self._old, self._new = old, new
+
+    def __torch_function__(
+        self, function: Any, types: Any, arguments: Any = (), keywords: Any = None
+    ) -> Any:
+        return (self._new if function is self._old else function)(*arguments, **(keywords or {}))
+
+
+def _replace_within(module: nn.Module, old: Callable[..., Any], new: Callable[..., Any]) -> None:
+    """Only this module's calls change, since other models may live in the process."""
+    forward = module.forward
+
+    @wraps(forward)
+    def replacing(*arguments: Any, **keywords: Any) -> Any:
+        with _Replacing(old, new):
+            return forward(*arguments, **keywords)
+
+    vars(module)["forward"] = replacing
