@@ -2,31 +2,39 @@
 
 import csv
 import io
-import re
+import math
 from collections.abc import Callable, Iterator
 from typing import IO
 
 from serve_app.client.connection import Json
 from serve_app.client.score.formats import Records
+from serve_app.client.score.formulas import guarded
 from serve_app.client.score.records import spell
+from serve_app.client.score.sparse_fields import Columns
 
-_FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r]")
-_NUMBER = re.compile(r"\s*[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?")
 _OF_A_BAD_ROW = ("error", "line")
 
 
 def write_csv(
-    records: Records, result_field: str, results: Callable[[], Iterator[Json]], file: IO[bytes]
+    records: Records,
+    result_field: str,
+    results: Callable[[], Iterator[Json]],
+    file: IO[bytes],
+    delimiter: str = ",",
 ) -> None:
-    own = list({name: None for record in records for name in record.fields})
+    columns = Columns.of((record.fields for record in records), records.scored, result_field)
+    own = columns.names
     found = {name: None for result in results() for name in _flat(result)}
     added = [*(name for name in found if name not in _OF_A_BAD_ROW), *_OF_A_BAD_ROW]
     text = io.TextIOWrapper(file, encoding="utf-8", newline="")
     try:
-        writer = csv.writer(text)
+        writer = csv.writer(text, delimiter=delimiter)
         writer.writerow(map(_cell, [*own, *(f"{result_field}.{name}" for name in added)]))
         for record, result in zip(records, results(), strict=True):
-            values = [*map(record.fields.get, own), *map(_flat(result).get, added)]
+            values = [
+                *map(columns.gathered(record.fields).get, own),
+                *map(_flat(result).get, added),
+            ]
             writer.writerow(map(_cell, values))
     finally:
         text.detach()  # the file is the caller's to close
@@ -41,5 +49,5 @@ def _flat(result: Json) -> Json:
 
 
 def _cell(value: object) -> str:
-    text = spell(value) or ""
-    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+    is_infinite = isinstance(value, float) and math.isinf(value)  # for which JSON has only null
+    return guarded(str(value) if is_infinite else spell(value) or "")

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from serve_app.client.errors import LogprobeError
@@ -11,6 +11,8 @@ from serve_app.client.score.json_arrays import array_records
 from serve_app.client.score.records import Record, document_records, json_records, text_records
 from serve_app.client.score.source import Source
 from serve_app.client.score.tables import Dialect, Table, plain_name
+
+BESIDE_MESSAGES = ("tools", "chat_template_kwargs")  # optional fields, scored with a conversation
 
 _BY_SUFFIX = {
     ".txt": "txt",
@@ -29,6 +31,7 @@ class Records:
     format: str
     read: Callable[[], Iterator[Record]]
     notes: list[str] = field(default_factory=list)  # what was assumed; whole after a pass
+    scored: list[str] = field(default_factory=list)  # the fields that results may depend on
 
     def __iter__(self) -> Iterator[Record]:
         return self.read()
@@ -42,14 +45,33 @@ def open_records(
     has_template: bool,
     names_field: bool,
 ) -> Records:
+    scored = [*wanted, *BESIDE_MESSAGES]
+    records = _open(source, named, wanted, scored, dialect, has_template, names_field)
+    return replace(records, scored=scored)
+
+
+def _open(
+    source: Source,
+    named: str | None,
+    wanted: list[str],
+    scored: list[str],
+    dialect: Dialect,
+    has_template: bool,
+    names_field: bool,
+) -> Records:
     """Lines have the field `text` too, so a template says less of a table than `--field` does."""
     known = named or ("parquet" if source.is_parquet else _BY_SUFFIX.get(source.suffix))
     if known == "parquet":
         from serve_app.client.score.parquet_input import parquet_records  # pyarrow is slow to load
 
-        return Records(known, partial(parquet_records, source))
+        return Records(known, partial(parquet_records, source, scored))
     if source.is_parquet:
         raise LogprobeError(f"{source.name} is a Parquet file, not {known}.")
+    if not source.is_text():
+        raise LogprobeError(
+            f"{source.name} is not text in {source.encoding}: it is full of control characters. "
+            "If it has another encoding, name that, as in --encoding utf-16-le or utf-16-be."
+        )
     if known == "csv":
         return _table_records(Table.find(source, wanted, dialect))
     opening = source.opening()

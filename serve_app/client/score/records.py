@@ -5,7 +5,6 @@ import json
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import datetime
 from decimal import Decimal
 from typing import Any
 
@@ -20,6 +19,12 @@ class Record:
     line: int
     fields: dict[str, Any]
     error: str | None = None
+    restored: dict[str, Any] | None = None  # the fields without what their format added
+
+    @property
+    def scored(self) -> dict[str, Any]:
+        """The fields to score, while `fields` go to the output. Read them with `value_of`."""
+        return self.fields if self.restored is None else self.restored
 
 
 @dataclass(frozen=True)
@@ -54,10 +59,10 @@ def spell(value: object) -> str | None:
 def _as_json(value: object) -> object:
     """Parquet has more types than JSON."""
     if isinstance(value, Number | Decimal):
-        return orjson.Fragment(value.spelling if isinstance(value, Number) else str(value))
+        return orjson.Fragment(value.spelling if isinstance(value, Number) else f"{value:f}")
     if isinstance(value, bytes):
         return base64.b64encode(value).decode()
-    return value.isoformat() if isinstance(value, datetime) else str(value)
+    return str(value)
 
 
 def text_records(source: Source) -> Iterator[Record]:

@@ -7,12 +7,15 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from serve_app.client.errors import LogprobeError
+from serve_app.client.score.formulas import has_results, unguarded
+from serve_app.client.score.quotes import QuoteCheck, Split
 from serve_app.client.score.records import Record
 from serve_app.client.score.source import Line, Source
 
 _DELIMITERS, _TSV_DELIMITERS = ",;\t|", "\t,;|"
 _HEADER_WITHIN_LINES = 50
 _LONGEST_CELL = 1 << 22  # also bounds what an unclosed quote reads into memory
+_LONGEST_OWN_CELL = (1 << 31) - 1  # a long text's tokens are one cell
 
 
 def plain_name(name: str) -> str:
@@ -35,6 +38,7 @@ class Table:
     spaced: bool  # the header has a space after each delimiter, so the rows will too
     width: int
     quotes: str | None
+    is_own_output: bool  # so its cells are guarded from spreadsheets, and otherwise exact
     notes: list[str] = field(default_factory=list)
 
     @classmethod
@@ -54,7 +58,8 @@ class Table:
             # A column's name may hold a line break, so the header may run on.
             spaced = _is_spaced(lines[place][1], candidate)
             _, cells = next(_split(iter(lines[place:]), candidate, spaced, quotes))
-            return [plain_name(cell) for cell in cells or [] if cell.strip()]
+            found = [cell for cell in cells or [] if cell.strip()]
+            return list(map(plain_name, map(unguarded, found) if has_results(found) else found))
 
         matches = [
             (place, candidate, len(cells))
@@ -74,7 +79,11 @@ class Table:
                 len(cells_at(above, candidate)) != width for above in range(place)
             ):
                 number, line = lines[place]
-                return cls(source, number, candidate, _is_spaced(line, candidate), width, quotes)
+                spaced, is_own = (
+                    _is_spaced(line, candidate),
+                    has_results(cells_at(place, candidate)),
+                )
+                return cls(source, number, candidate, spaced, width, quotes, is_own)
         first = next((line.strip() for _, line in lines if line.strip()), "")
         raise LogprobeError(
             f"{source.name} has no header with {' and '.join(map(repr, wanted))}; it begins "
@@ -82,44 +91,25 @@ class Table:
         )
 
     def records(self) -> Iterator[Record]:
-        lines = islice(self.source.lines(), self.header_line - 1, None)
-        rows = _split(lines, self.delimiter, self.spaced, self.quotes)
+        lines = self.source.exact_lines() if self.is_own_output else self.source.lines()
+        below = islice(lines, self.header_line - 1, None)
+        csv.field_size_limit(_LONGEST_OWN_CELL if self.is_own_output else _LONGEST_CELL)
+        rows = _split(below, self.delimiter, self.spaced, self.quotes)
+        quotes = QuoteCheck(self.source.name, self.delimiter, self.spaced, self.width)
+        if self.quotes is None and not self.is_own_output:
+            rows = quotes.checked(rows, self.notes)
         header = next(rows)[1] or []
-        names = self._names(header)
+        names = self._names(self._unguarded(header))
         for taken, cells in rows:
             number = taken[0][0]
-            self._check_quotes(taken, cells, len(header))
             if cells is None:
                 yield Record(number, {}, "A quote is not closed, or one in a cell is not doubled.")
             # Joined files repeat the header, but a lone cell like it may well be a row.
             elif "".join(cells).strip() and (cells != header or len(header) == 1):
-                yield self._record(number, cells, names)
+                yield self._record(number, self._unguarded(cells), names)
 
-    def _check_quotes(self, lines: list[Line], cells: list[str] | None, width: int) -> None:
-        """Texts may begin and end with quotes of their own, which then join whole rows into a cell.
-        That is rare where commas call for quoting, and usual between tabs."""
-        if self.quotes is not None:
-            return
-        number, end = lines[0][0], lines[-1][0]
-        where = f"{self.source.name}, line {number}"
-        # Rows may leave out empty last cells, so between tabs any two that look like rows count.
-        least = min(width - 1, 1) if self.delimiter == "\t" else width - 1
-        rows = [line for _, line in lines if line.count(self.delimiter) >= least]
-        is_in_a_cell = width == 1 or any(self.delimiter in c and "\n" in c for c in cells or ())
-        if cells is not None and len(rows) > 1 and is_in_a_cell:
-            problem = (
-                f"{where}: a quote makes one cell of lines {number} to {end}, which may be rows of "
-                "their own. Give --quotes none if quotes belong to the texts, or --quotes csv if "
-                "they enclose cells."
-            )
-            if self.delimiter == "\t":
-                raise LogprobeError(problem)
-        elif cells is None and self.delimiter == "\t":
-            problem = f"{where}: if quotes belong to the texts, give --quotes none."
-        else:
-            return
-        if not any("--quotes" in note for note in self.notes):
-            self.notes.append(f"Warning: {problem}")
+    def _unguarded(self, cells: list[str]) -> list[str]:
+        return list(map(unguarded, cells)) if self.is_own_output else cells
 
     def _names(self, header: list[str]) -> list[str]:
         where = f"{self.source.name}, line {self.header_line}"
@@ -153,7 +143,7 @@ def _unnamed(place: int) -> str:
 
 def _split(
     lines: Iterator[Line], delimiter: str, spaced: bool, quotes: str | None
-) -> Iterator[tuple[list[Line], list[str] | None]]:
+) -> Iterator[Split]:
     """Each row's lines and cells, or None for cells if its quotes are broken."""
     quote = None if quotes == "none" else '"'
     taken: list[Line] = []

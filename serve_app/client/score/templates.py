@@ -33,7 +33,9 @@ def value_of(fields: dict[str, Any], name: str, flag: str) -> Any:
     if len(keys) != 1:
         present = ", ".join(map(repr, fields))[:200] or "none"
         raise InputError(f"Has no field {name!r} (its fields: {present}); see {flag}.")
-    return fields[keys[0]]
+    if isinstance(value := fields[keys[0]], InputError):  # the file does not tell what it was
+        raise value
+    return value
 
 
 def texts_of(fields: dict[str, Any], names: list[str], flag: str) -> dict[str, str]:
@@ -49,6 +51,8 @@ def as_text(value: object) -> str | None:
     """A number counts as its digits."""
     if isinstance(value, Number):
         return value.spelling
-    if isinstance(value, int | float | Decimal) and not isinstance(value, bool):
+    if isinstance(value, Decimal):
+        return f"{value:f}"
+    if isinstance(value, int | float) and not isinstance(value, bool):
         return str(value) if math.isfinite(value) else None
     return value if isinstance(value, str) else None

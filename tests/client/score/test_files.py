@@ -26,7 +26,6 @@ SAVED = {
     "CRLF": lambda text: text.replace("\n", "\r\n"),
     "CR": lambda text: text.replace("\n", "\r"),
     "UTF-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
-    "UTF-16 without a mark": lambda text: text.encode("utf-16-be"),
     "UTF-32": lambda text: text.encode("utf-32"),
     "blank lines": lambda text: "\n" + text.replace("\n", "\n \n\n"),
     "no last line end": str.rstrip,
@@ -75,6 +74,22 @@ def test_another_encoding_is_named_not_guessed(score, write):
     assert [result.get("line") for result in outcome.results] == [None, 3, None, None]
     assert "--encoding cp1252" in outcome.err
     assert score(file, "--encoding", "cp1252").rows[1]["text"].startswith("Thé au café")
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le"])
+@pytest.mark.parametrize("text", ["Привет", "The wren", "你好\n你好\n"])
+def test_utf_16_without_a_mark_is_named_not_guessed(score, write, text, encoding):
+    file = write("rows.txt", text.encode(encoding))
+    refused = score(file)
+    assert (refused.status, refused.out, "--encoding utf-16-le" in refused.err) == (2, "", True)
+    assert [row["text"] for row in score(file, "--encoding", encoding).rows] == text.splitlines()
+
+
+def test_a_few_control_characters_are_text(score, write):
+    texts = ["x \x04\x06?!,. y", "\x1b[1mwren\x1b[0m", "a\0b"]
+    outcome = score(write("rows.txt", "\n".join(texts)))
+    assert [row.get("text") for row in outcome.rows] == [*texts[:2], None]
+    assert "NUL" in outcome.results[2]["error"]
 
 
 def test_a_byte_order_mark_outranks_the_flag(score, write):
@@ -245,9 +260,6 @@ def test_nor_do_they_where_a_row_leaves_out_its_last_cell(score, write):
     assert row["text"] == "two\nlines"
 
 
-def test_quotes_between_commas_are_trusted_with_a_warning(score, write):
-    outcome = score(write("rows.csv", 'id,text\n1,"Yes\n2,no"\n'))
-    assert [row["text"] for row in outcome.rows] == ["Yes\n2,no"]
-    assert "a quote makes one cell of lines 2 to 3" in outcome.err
+def test_a_cell_between_tabs_may_have_several_lines(score, write):
     plain = score(write("rows.tsv", 'id\ttext\n1\t"two\nlines"\n'))
     assert (plain.rows[0]["text"], "quote" in plain.err) == ("two\nlines", False)

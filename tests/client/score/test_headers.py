@@ -5,7 +5,7 @@ import pytest
 
 from serve_app.client.connection import read_reply
 from serve_app.client.errors import InputError, LogprobeError
-from serve_app.client.score.source import Source
+from serve_app.client.score.source import open_source
 from serve_app.client.score.tables import Dialect, Table
 
 
@@ -13,8 +13,8 @@ from serve_app.client.score.tables import Dialect, Table
 def read(tmp_path):
     def rows(data, encoding=None):
         (tmp_path / "rows.csv").write_bytes(data)
-        with (tmp_path / "rows.csv").open("rb") as file:
-            table = Table.find(Source("rows.csv", file, encoding), ["text"], Dialect())
+        with open_source(tmp_path / "rows.csv", encoding) as source:
+            table = Table.find(source, ["text"], Dialect())
             return [record.fields for record in table.records()]
 
     return rows

@@ -5,11 +5,14 @@ import io
 import json
 from datetime import UTC, datetime
 from decimal import Decimal
+from functools import reduce
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 
-from serve_app.client.score import parquet_output
+from serve_app.client.score import parquet_input, parquet_output
+from serve_app.client.score.source import open_source
 from tests.support.http import assert_same
 
 
@@ -85,3 +88,83 @@ def test_parquet_loses_no_value_of_untyped_rows(score, jsonl, tmp_path, monkeypa
     table = pq.read_table(tmp_path / "out").to_pydict()
     assert table.pop("logprobe")[2]["tokens"][0]["text_offset"] == 0
     assert table == {name: kept for name, (_, kept) in fields.items()}
+
+
+@pytest.mark.parametrize("result_field", ["logprobe", "-first"])
+def test_our_csv_is_scored_again_as_it_was(score, jsonl, tmp_path, result_field):
+    texts = ["- Buy milk", "'- Buy milk", "''=1", "'Tis", "'-1", "\tx", "a\r\n2,b,,,,,,\rc"]
+    file, output = jsonl(*({"=text": text} for text in texts)), tmp_path / "out.csv"
+    flags = ("--field", "=text", f"--result-field={result_field}")
+    score(file, *flags, "-o", output, "--output-format", "csv")
+    rows = score(output, "--field", "=text", "--result-field", "second").rows
+    assert [row["=text"] for row in rows] == texts
+    first = [float(row[f"{result_field}.log_likelihood"]) for row in rows]
+    assert_same([row["second"]["log_likelihood"] for row in rows], first)
+
+
+def test_an_apostrophe_is_a_guard_only_in_our_csv(score, write):
+    released = (
+        "text,logprobe.log_likelihood,logprobe.token_count,logprobe.perplexity,"
+        "logprobe.bits_per_byte,logprobe.error,logprobe.line\r\n"
+        "'- Buy milk,-9.5,4,10.7,1.4,,\r\n'Tis,-9.5,4,10.7,1.4,,\r\n"
+    )
+    rows = score(write("out.csv", released), "--result-field", "second").rows
+    assert [row["text"] for row in rows] == ["- Buy milk", "'Tis"]
+    [row] = score(write("theirs.csv", "text,gcc.error,gcc.line\n'- Buy milk,,")).rows
+    assert row["text"] == "'- Buy milk"
+
+
+def test_our_parquet_keeps_the_digits_that_were_scored(score, write, tmp_path):
+    file, output = write("rows.jsonl", '{"n": 3}\n{"n": 4.10}'), tmp_path / "out"
+    score(file, "--template", "{n} stars", "-o", output, "--output-format", "parquet")
+    assert pq.read_table(output)["n"].to_pylist() == ["3", "4.10"]
+
+
+def test_parquet_is_written_in_batches_of_bounded_size(score, jsonl, tmp_path, monkeypatch):
+    monkeypatch.setattr(parquet_output, "BATCH_BYTES", 1000)
+    file, output = jsonl(*({"text": f"{n} " + "wren " * 40} for n in range(6))), tmp_path / "out"
+    score(file, "--tokens", "-o", output, "--output-format", "parquet")
+    assert pq.ParquetFile(output).num_row_groups == 6
+    tokens = [result["tokens"] for result in pq.read_table(output)["logprobe"].to_pylist()]
+    assert_same(tokens, [result["tokens"] for result in score(file, "--tokens").results])
+
+
+def test_parquet_is_read_in_batches_of_bounded_size(tmp_path, monkeypatch):
+    monkeypatch.setattr(parquet_input, "BATCH_BYTES", 4000)
+    pq.write_table(pa.table({"text": [f"{n:1000}" for n in range(9)]}), file := tmp_path / "rows")
+    with open_source(file, None) as source:
+        sizes = [batch.num_rows for batch in parquet_input.parquet_batches(source)]
+    assert (sum(sizes), max(sizes)) == (9, 3)
+
+
+@pytest.mark.parametrize("form", ["csv", "parquet"])
+def test_keys_that_each_row_has_alone_get_no_columns(score, jsonl, tmp_path, form):
+    rows = [{"text": "", "id": n, f"key {n}": n, "counts": {f"word {n}": n}} for n in range(200)]
+    rows[0] |= {"text": "wren", "many": [{f"key {n}": n} for n in range(200)]}
+    score(jsonl(*rows), "-o", output := tmp_path / "out", "--output-format", form)
+    if form == "csv":
+        written = list(csv.DictReader(io.StringIO(output.read_text())))
+    else:
+        written = pq.read_table(output).to_pylist()
+    for row, given in zip(written, rows, strict=True):
+        own = [name for name in row if not name.startswith("logprobe")]
+        assert own == ["text", "id", "counts", "other_fields"]
+        cells = {"text": row["text"], "id": int(row["id"]), "counts": json.loads(row["counts"])}
+        assert cells | json.loads(row["other_fields"]) == given
+
+
+def test_parquet_opens_whatever_the_rows_shape(score, jsonl, tmp_path):
+    def nested(depth, wrap):
+        return reduce(lambda inner, _: wrap(inner), range(depth), 1)
+
+    typed = {"lists": nested(32, lambda inner: [inner]), "wide": {f"{n}": n for n in range(300)}}
+    untyped = {
+        "deep lists": nested(200, lambda inner: [inner]),
+        "deep objects": nested(200, lambda inner: {"a": inner}),
+        "other keys in each item": [{f"key {n}": n} for n in range(200)],
+    }
+    file, output = jsonl({"text": "wren"} | typed | untyped), tmp_path / "out"
+    assert score(file, "-o", output, "--output-format", "parquet").status == 0
+    [row] = pq.read_table(output).to_pylist()
+    assert {name: row[name] for name in typed} == typed
+    assert {name: json.loads(row[name]) for name in untyped} == untyped
