@@ -1,14 +1,16 @@
-"""The real Ray Serve servers that all end-to-end tests share."""
+"""The real Ray Serve servers that all end-to-end tests share, and the browser."""
 
 import os
 import socket
 
 import huggingface_hub
 import pytest
+from playwright.sync_api import expect, sync_playwright
 
 from tests.support.adapters import save_adapter
 from tests.support.http import Api
 from tests.support.models import GPT2, SMOL, tiny_model
+from tests.support.page import CHROMIUM, PATIENCE_MS, QUIET
 from tests.support.server import running, write_config
 from tests.support.talkers import save_talker
 
@@ -60,6 +62,37 @@ def only_gpt2():
     flags = ("--device", "cpu", "--cache-slots", 4096, "--enable-tokenizer-info-endpoint")
     with running(GPT2, *flags) as server:
         yield Api(server.url)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    expect.set_options(timeout=PATIENCE_MS)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET)
+
+
+@pytest.fixture
+def visit(browser, server):
+    """Opens a view. No test may cause a script error, break the page's policy or leave the host."""
+    problems, contexts = [], []
+
+    def visit(view, model=None, url=server.url, **options):
+        contexts.append(browser.new_context(**options))
+        page = contexts[-1].new_page()
+        page.set_default_timeout(PATIENCE_MS)
+        page.on("pageerror", problems.append)
+        page.on("dialog", problems.append)
+        page.on("console", lambda m: "Failed to load" in m.text or problems.append(m.text))
+        page.on("request", lambda r: r.url.startswith(url) or problems.append(r.url))
+        page.goto(url)
+        page.locator("#model").select_option(model, index=None if model else 0)
+        page.get_by_role("link", name=view).click()
+        return page.get_by_role("region", name=view)
+
+    yield visit
+    for context in contexts:
+        context.close()
+    assert not problems
 
 
 @pytest.fixture

@@ -3,122 +3,34 @@
 import json
 import math
 import re
-import shlex
-import shutil
-import subprocess
 
 import numpy as np
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from tests.support.local import local_server
 from tests.support.models import CORPUS, GPT2, SMOL
 from tests.support.oracle import distributions, hf_tokenizer, token_logprobs
+from tests.support.page import (
+    PHONE,
+    copied,
+    copied_body,
+    figure,
+    finished,
+    needs_browser,
+    press,
+    problem,
+    run_copied,
+    said,
+    surprises,
+    tint_of,
+    tints_in,
+)
 from tests.support.talkers import TIDE, written
 
-CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser"))), None)
-QUIET = [
-    *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
-    *("--disable-background-networking", "--disable-component-update"),
-]
 HTML = """<img src=x onerror="document.title='run'"><script>alert(1)</script></div><b>&amp; '$(x)"""
-PHONE = {"viewport": {"width": 360, "height": 700}, "color_scheme": "dark"}
-PATIENCE_MS = 120_000  # a bound against hanging
 
-pytestmark = pytest.mark.skipif(
-    not (CHROMIUM and shutil.which("curl")),
-    reason="the browser tests need Chromium (Debian: chromium) and curl on PATH",
-)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    expect.set_options(timeout=PATIENCE_MS)
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET)
-
-
-@pytest.fixture
-def visit(browser, server):
-    """Opens a view. No test may cause a script error, break the page's policy or leave the host."""
-    problems, contexts = [], []
-
-    def visit(view, model, **options):
-        contexts.append(browser.new_context(**options))
-        page = contexts[-1].new_page()
-        page.set_default_timeout(PATIENCE_MS)
-        page.on("pageerror", problems.append)
-        page.on("dialog", problems.append)
-        page.on("console", lambda m: "Failed to load" in m.text or problems.append(m.text))
-        page.on("request", lambda r: r.url.startswith(server.url) or problems.append(r.url))
-        page.goto(server.url)
-        page.locator("#model").select_option(model)
-        page.get_by_role("link", name=view).click()
-        return page.get_by_role("region", name=view)
-
-    yield visit
-    for context in contexts:
-        context.close()
-    assert not problems
-
-
-def finished(view):
-    expect(view).to_have_attribute("aria-busy", "false")
-
-
-def press(view, button, **fields):
-    for name, value in fields.items():
-        view.locator(f"[name={name}]").fill(str(value))
-    view.get_by_role("button", name=button, exact=True).click()
-    finished(view)
-
-
-def figure(view, name):
-    text = view.locator(f"dt:text-is('{name}') + dd").first.inner_text()
-    return float(text.split()[0].replace(",", ""))
-
-
-def surprises(view):
-    read = "nodes => nodes.map(node => Number(node.style.getPropertyValue('--surprise')))"
-    return view.locator(".token").evaluate_all(read)
-
-
-def problem(view, field):
-    expect(view.locator(f"[name={field}]")).to_be_focused()
-    return view.locator(f"[name={field}][aria-invalid] + .problem").text_content()
-
-
-def said(view):
-    return view.locator(".tokens").all_text_contents()
-
-
-def copied(card):
-    card.get_by_role("button", name=re.compile("Cop")).click()
-    return card.locator(".command").text_content()
-
-
-def copied_body(card):
-    return json.loads(shlex.split(copied(card))[-1])
-
-
-def run_copied(card):
-    """Each command's reply; of a stream, the list of its events."""
-    replies = []
-    for command in re.split(r"\n(?=curl )", copied(card)):
-        text = subprocess.check_output(["sh", "-c", f"{command} -s --noproxy '*'"], timeout=120)
-        events = re.findall(rb"^data: ({.*)", text, re.MULTILINE)
-        replies.append(list(map(json.loads, events)) or json.loads(text))
-    return replies
-
-
-def tints_in(chunks):
-    logprobs = (chunk["choices"][0]["logprobs"] or {} for chunk in chunks)
-    entries = [entry for own in logprobs for entry in own.get("content", ())]
-    return pytest.approx([tint_of(entry["logprob"]) for entry in entries], abs=1e-4)
-
-
-def tint_of(logprob):
-    return min(1, -logprob / math.log(1e5))
+pytestmark = needs_browser
 
 
 def test_inspect_shows_the_models_numbers(visit):
@@ -221,9 +133,7 @@ def test_two_models_are_tinted_by_their_difference(visit, tiny_folder, adapter):
     view.get_by_label("Compare with").select_option(SMOL)
     press(view, "Score", text="In 1889")  # one token for the year, and five
     whole, digits = (
-        token_logprobs(
-            name, [hf_tokenizer(name).bos_token_id, *hf_tokenizer(name).encode("In 1889")]
-        )
+        token_logprobs(name, hf_tokenizer(name).encode("<|endoftext|>In 1889"))
         for name in (GPT2, SMOL)
     )
     assert (len(whole), len(digits)) == (2, 6)
@@ -354,12 +264,13 @@ def test_a_result_too_large_for_the_tab_first_loses_its_alternatives(visit):
     expect(view.locator("[name=text]")).to_have_value(" ".join(CORPUS * 2))
 
 
-def test_a_failed_run_leaves_the_result_before_it(visit):
+def test_a_failed_run_keeps_the_result_before_it(visit):
     view = visit("Choices", "tiny")
     press(view, "Compare", prompt="I planted a", labels="pear\npear tree")
     expect(view.locator(".card")).to_contain_text("One label begins another")
     press(view, "Compare", labels="\n".join(map(str, range(1100))))
     assert "more labels" in problem(view, "labels")
+    view.get_by_text("Earlier result").click()
     assert copied_body(view)["choices"] == [" pear", " pear tree"]
 
 
@@ -430,16 +341,18 @@ def test_a_server_that_restarts_in_mid_reply_loses_nothing_that_it_has_said(visi
     [
         ("Snow is ", "Snow is", " white"),
         ("Snow is  ", "Snow is", " white"),
-        ("A:\n", "A:\n", "white"),
+        ("A:\n", "A:\n", " white"),
+        ("A:\n  ", "A:\n ", "  white"),
+        ("A:\t", "A:\t", "white"),
     ],
 )
-def test_a_label_follows_one_space_and_the_page_shows_what_is_scored(visit, prompt, sent, label):
+def test_a_label_follows_a_space_or_indentation_and_the_page_shows_it(visit, prompt, sent, label):
     view = visit("Choices", "tiny")
     press(view, "Compare", prompt=prompt, labels=" white ")
     view.locator("[name=prompt]").fill("Changed")
     assert copied_body(view) == {"model": "tiny", "prompt": sent, "choices": [label]}
     shown = view.locator(".context code, tbody th").all_text_contents()
-    assert shown == [own.replace(" ", "·").replace("\n", "↵") for own in (sent, label)]
+    assert shown == [own.translate(str.maketrans(" \n\t", "·↵⇥")) for own in (sent, label)]
 
 
 @pytest.mark.parametrize(

@@ -33,5 +33,5 @@ addEventListener("keydown", (event) => {
   if (!isPlain || event.key.toLowerCase() !== "n") return;
   if (event.target.matches("textarea, select, input:not([type=radio], [type=checkbox])")) return;
   const scope = event.target.closest(".card") ?? document.querySelector("section:not([hidden])");
-  [...scope.querySelectorAll(".surprise")].at(-1)?.click();
+  [...scope.querySelectorAll(".surprise")].findLast((node) => node.checkVisibility())?.click();
 });

@@ -1,17 +1,17 @@
 // Chat: replies tinted as they arrive, which can be taken up again from any alternative.
 
 import { actions, surpriseButton } from "./actions.js";
-import { branch, currentReply, messagesAfter, path, receive } from "./conversation.js";
+import { branch, currentReply, lastRequest, newReply, path, receive } from "./conversation.js";
 import { Details } from "./details.js";
 import { button, element } from "./dom.js";
-import { ALTERNATIVES, VIEWS } from "./entries.js";
+import { VIEWS } from "./entries.js";
 import { check, FieldError } from "./fields.js";
-import { request } from "./server.js";
+import { provenance, samplerAt } from "./provenance.js";
+import { EarlierChats, Unsent } from "./recovery.js";
 import { legend, TokenText } from "./tokens.js";
 import { View } from "./view.js";
 
 const SAMPLERS = ["temperature", "top_p", "top_k", "min_p", "max_tokens", "seed"];
-const ENDINGS = { null: "not finished", length: "cut at its token limit" };
 
 const view = new View("chat", { submit, draw });
 const details = new Details(
@@ -19,7 +19,9 @@ const details = new Details(
   "Click a token of a reply, then one of its alternatives to continue from there.",
 );
 const stages = view.root.querySelector(".switch");
-const drawn = new Map(); // reply -> {text, note}, for those in sight
+const unsent = new Unsent(view.root.querySelector(".unsent"), view.fields.message);
+const earlier = new EarlierChats(view.root.querySelector(".earlier"), openChat);
+const drawn = new Map(); // reply -> {text, notes}, for those in sight
 
 details.stage = stages.querySelector(":checked").value;
 stages.after(legend());
@@ -28,9 +30,18 @@ stages.addEventListener("change", (event) => {
   details.repaint();
   for (const { text } of drawn.values()) text.repaint();
 });
-view.fields.clear.addEventListener("click", () => view.run(() => view.show(null)));
-view.root.querySelector("details").open = Boolean(view.fields.tools.value);
+view.fields.clear.addEventListener("click", () => openChat(null));
+view.fields.tools.closest("details").open = Boolean(view.fields.tools.value);
 view.restore();
+if (earlier.restore()) view.error.append(" The earlier chats were too large for this tab to keep.");
+
+/** Puts the chat aside, for an earlier one or, with null, a new one. */
+function openChat(root) {
+  view.run(() => {
+    earlier.swap(view.state, root);
+    view.show(root);
+  });
+}
 
 /** There is always a seed, so that the copied request gives the same reply. */
 function settings() {
@@ -61,10 +72,7 @@ async function submit(signal) {
   const root = view.state ?? { next: null };
   const [message, last] = [view.fields.message.value, path(root).at(-1)];
   const parent = last ? currentReply(last) : root;
-  const messages = messagesAfter(last && parent, message);
-  const fields = { messages, stream: true, top_logprobs: ALTERNATIVES, ...offer(), ...settings() };
-  const chat = request("v1/chat/completions", fields);
-  const reply = { entries: [], said: { content: "" }, finishReason: null, chat, asked: chat, next: null };
+  const reply = newReply(last && parent, message, offer(), settings());
   const turn = (parent.next = { message, replies: [reply], current: 0 });
   view.show(root);
   view.fields.message.value = "";
@@ -74,20 +82,23 @@ async function submit(signal) {
     const isTools = /^tool/.test(error.param);
     throw isTools ? new FieldError(view.fields.tools, error.message.replaceAll("`", "")) : error;
   } finally {
-    if (!reply.entries.length && !reply.next && view.state === root && parent.next === turn) {
+    if (!reply.entries.length && !reply.next && parent.next === turn) {
       parent.next = null;
-      view.show(root);
-      view.fields.message.value ||= message;
+      if (view.state === root) view.show(root);
+      else earlier.dropEmpty();
+      unsent.giveBack(message);
     }
   }
 }
 
 async function continueReply(reply, signal) {
-  drawn.get(reply).note.textContent = summary(reply, true);
+  const describe = (isRunning) => drawn.get(reply)?.notes.replaceChildren(...provenance(reply, isRunning));
+  const onEntry = (entry) => drawn.get(reply)?.text.push(entry);
+  describe(true);
   try {
-    await receive(reply, (entry) => drawn.get(reply)?.text.push(entry), signal);
+    await receive(reply, { onOpen: () => describe(true), onEntry }, signal);
   } finally {
-    if (drawn.has(reply)) drawn.get(reply).note.textContent = summary(reply);
+    describe(false);
     nameTheMessage();
   }
 }
@@ -98,11 +109,6 @@ async function choose(turn, position, alternative, signal) {
   view.show(view.state);
   drawn.get(reply).text.visit(position);
   if (!reply.finishReason) await continueReply(reply, signal);
-}
-
-function summary({ asked, finishReason }, isRunning = false) {
-  const ending = isRunning ? undefined : ENDINGS[finishReason];
-  return [asked.body.model, `seed ${asked.body.seed}`, ending].filter(Boolean).join(", ");
 }
 
 function nameTheMessage() {
@@ -122,15 +128,16 @@ function draw(root) {
 function drawTurn(turn) {
   const reply = currentReply(turn);
   const onChoose = (...place) => view.run((signal) => choose(turn, ...place, signal));
-  const text = new TokenText(details, reply.entries, { onChoose });
-  const note = element("p", { class: "note" }, summary(reply));
-  drawn.set(reply, { text, note });
-  const buttons = actions([reply.asked], surpriseButton(text), ...branchPicker(turn));
+  const samplerOf = (position) => samplerAt(reply, position);
+  const text = new TokenText(details, reply.entries, { onChoose, samplerOf });
+  const notes = element("div", { class: "provenance" }, ...provenance(reply));
+  drawn.set(reply, { text, notes });
+  const buttons = actions([lastRequest(reply)], surpriseButton(text), ...branchPicker(turn));
   return element(
     "div",
     { class: "turn" },
     element("p", { class: "message", dir: "auto" }, turn.message),
-    element("div", { class: "card" }, text.node, note, ...buttons),
+    element("div", { class: "card" }, text.node, notes, ...buttons),
   );
 }
 

@@ -7,6 +7,8 @@ const STAGES = {
   before: "Before sampling: the model's own distribution",
   after: "After sampling: with temperature and truncation",
 };
+const PICKED = "You picked this token. The sampler did not draw it.";
+const UNCOMPARED = "This stretch is not compared: a model leaves some of it unscored, or reads other text.";
 
 export class Details {
   stage = "before";
@@ -79,17 +81,20 @@ export class Details {
       Rank: entry.rank.toLocaleString("en"),
       Entropy: `${entry.entropy.toFixed(2)} nats`,
     };
-    const { onChoose } = cell.text;
+    const { onChoose, samplerOf } = cell.text;
+    const draw = entry.chosen ? "What the sampler would have drawn from" : "What the sampler drew from";
+    const heading = after ? `${draw}, at ${samplerOf(cell.start + piece)}` : "The model's likeliest tokens";
     const choose = onChoose && ((alternative) => onChoose(cell.start + piece, alternative));
     return element(
       "article",
       {},
       element("h2", {}, spelledOut(nameOf(entry)), element("span", {}, probability)),
+      ...(entry.chosen ? [element("p", { class: "picked" }, PICKED)] : []),
       ...(after ? [element("h3", {}, "Before sampling it had")] : []),
       figures(model),
       ...(entry.top_logprobs.length
         ? [
-            element("h3", {}, after ? "What the sampler drew from" : "The model's likeliest tokens"),
+            element("h3", {}, heading),
             element("ol", { class: "alternatives" }, ...rows(entry, after, choose)),
           ]
         : [element("p", { class: "note" }, "This tab had no room to keep the alternatives.")]),
@@ -98,7 +103,8 @@ export class Details {
 }
 
 function comparison(lead) {
-  if (typeof lead !== "number") return [];
+  if (lead === undefined) return [];
+  if (lead === null) return [element("p", { class: "note lead" }, UNCOMPARED)];
   const words = `Logprob of this stretch of text, less the other model's: ${lead.toFixed(3)}`;
   return [element("p", { class: "note lead" }, words)];
 }

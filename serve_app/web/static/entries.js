@@ -23,9 +23,10 @@ export function nameOf({ bytes, token }) {
   }
 }
 
+export const isContinuation = (byte) => byte >> 6 === 0b10;
+
 /** Whether `next` carries on a UTF-8 character that `entries` leave unfinished. */
 export function continuesCharacter(entries, next) {
-  const isContinuation = (byte) => byte >> 6 === 0b10;
   const bytes = entries.flatMap((entry) => entry.bytes);
   const start = bytes.findLastIndex((byte) => !isContinuation(byte));
   if (start < 0 || !isContinuation(next.bytes[0])) return false;

@@ -10,18 +10,31 @@ import { chosenModel } from "./server.js";
 import { legend, leadLegend, TokenText } from "./tokens.js";
 import { View } from "./view.js";
 
-const view = new View("inspect", { submit, draw });
+const ALTERED = "Its tokenizer drops or replaces some of the text. The figures are those of the tokens below.";
+
+const view = new View("inspect", { submit, draw, inputs, onFold: () => details.clear() });
 const details = new Details(
   view.root.querySelector("aside"),
   "Score a text, then point at a token to see what else the model expected there.",
 );
 view.restore();
 
-async function submit(signal) {
+function inputs() {
+  const { text, start, nucleus_p, against } = view.fields;
+  return {
+    "the text": text.value,
+    "the model": chosenModel(),
+    "the comparison": against.value,
+    "the start token": start.checked,
+    "the nucleus": nucleus_p.value,
+  };
+}
+
+async function submit(signal, given) {
   const { text, start, nucleus_p, against } = view.fields;
   const options = { hasStart: start.checked, nucleus: nucleus_p.valueAsNumber };
   const [value, progress, sides] = [text.value, element("p", { class: "note" }), []];
-  view.result.prepend(progress);
+  view.error.after(progress);
   const onWindow = (place, count) => (progress.textContent = `Window ${place} of ${count}…`);
   try {
     for (const model of [chosenModel(), ...(against.value ? [against.value] : [])]) {
@@ -34,7 +47,7 @@ async function submit(signal) {
     throw new FieldError(text, "This text is too short: it has no token that can be scored.");
   }
   if (sides.length > 1) compare(...sides.map(({ entries }) => entries));
-  view.show({ sides, bytes: new TextEncoder().encode(value).length });
+  view.show({ sides, bytes: new TextEncoder().encode(value).length }, given);
 }
 
 function draw(state) {
@@ -53,7 +66,7 @@ function draw(state) {
   return [element("div", { class: "card" }, ...parts)];
 }
 
-function column({ model, entries, start, requests, size }, text, bytes) {
+function column({ model, entries, start, requests, size, isAltered }, text, bytes) {
   const scored = entries.filter((entry) => entry.logprob !== null);
   const logprob = logprobOf(scored);
   const totals = figures({
@@ -62,10 +75,11 @@ function column({ model, entries, start, requests, size }, text, bytes) {
     "Log-likelihood": logprob.toFixed(2),
     "Bits per byte": (-logprob / Math.LN2 / (bytes - scored[0].offset)).toFixed(3),
   });
-  const notes = [model, start ? "after its start token" : "with the first token unscored"];
+  const notes = [model, start ? `after its start token ${start}` : "with the first token unscored"];
   if (requests.length > 1) {
     notes.push(`in ${requests.length} windows of ${size} tokens that slide by half`);
   }
-  const note = element("p", { class: "note" }, notes.join(", "));
+  const warning = isAltered ? [element("p", { class: "warning" }, ALTERED)] : [];
+  const note = element("div", {}, element("p", { class: "note" }, notes.join(", ")), ...warning);
   return element("div", { class: "side" }, note, totals, text.node);
 }

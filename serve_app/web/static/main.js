@@ -27,6 +27,7 @@ async function listModels() {
       const options = data.map(({ id }) => new Option(id, id, false, id === picker.value));
       picker.replaceChildren(...picker.querySelectorAll('[value=""]'), ...options);
     }
+    dispatchEvent(new Event("change")); // a chosen model may be gone
     document.getElementById("against").hidden = data.length < 2;
     problem.textContent = "";
   } catch (error) {

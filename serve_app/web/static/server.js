@@ -30,9 +30,15 @@ export async function call(asked, signal) {
   return (await send(asked, signal)).json();
 }
 
-/** The events of a streamed reply. */
-export async function* stream(asked, signal) {
-  const reader = (await send(asked, signal)).body.pipeThrough(new TextDecoderStream()).getReader();
+/** A streamed reply: its `events`, and the names of the fields that the server `ignored`. */
+export async function stream(asked, signal) {
+  const { headers, body } = await send(asked, signal);
+  const ignored = headers.get("x-ignored-fields")?.split(", ") ?? [];
+  return { ignored, events: events(body, signal) };
+}
+
+async function* events(body, signal) {
+  const reader = body.pipeThrough(new TextDecoderStream()).getReader();
   const brokenOff = new Error("The connection closed before the reply was complete.");
   let unread = "";
   for (;;) {
@@ -48,6 +54,12 @@ export async function* stream(asked, signal) {
       yield event;
     }
   }
+}
+
+/** One result may take several requests, and an adapter can be replaced between them. */
+export function checkSameModel(fingerprint, { model, system_fingerprint }) {
+  if (system_fingerprint === fingerprint) return;
+  throw new Error(`The server's ${model} has changed, so its figures would not fit the earlier ones.`);
 }
 
 /** The key stays out of the command, which people paste in public. */

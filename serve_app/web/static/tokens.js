@@ -54,10 +54,12 @@ export class TokenText {
   #region = "content,";
   #led = null;
 
-  /** `onChoose(position, alternative)` makes the alternatives clickable; `start` is a start token. */
-  constructor(details, entries, { onChoose, start } = {}) {
+  /** `onChoose(position, alternative)` makes the alternatives clickable, and `samplerOf(position)`
+   * names the settings of a draw. `start` is a start token. */
+  constructor(details, entries, { onChoose, samplerOf, start } = {}) {
     this.details = details;
     this.onChoose = onChoose;
+    this.samplerOf = samplerOf;
     this.node.addEventListener("pointerleave", () => details.showPinned());
     if (start) this.node.append(element("span", { class: "start", title: "Start token" }, start));
     for (const entry of entries) this.push(entry);
@@ -135,12 +137,14 @@ export class TokenText {
     node.textContent = text;
     node.classList.toggle("whole", /^ .{0,20}$/u.test(text)); // or its space would stay behind
     node.classList.toggle("line-break", text.startsWith("\n"));
-    node.classList.toggle("chosen", entries.some((entry) => entry.chosen));
+    const isPicked = entries.some((entry) => entry.chosen);
+    node.classList.toggle("chosen", isPicked);
     const { region, lead } = entries[0];
     const isScored = !Number.isNaN(logprob);
     if (region) node.dataset.region = region;
-    node.classList.toggle("unscored", !isScored);
-    node.setAttribute("aria-label", `${text}, ${isScored ? percent(Math.exp(logprob)) : "unscored"}`);
+    node.classList.toggle("unscored", !isScored || lead === null);
+    const chance = isScored ? percent(Math.exp(logprob)) : "unscored";
+    node.setAttribute("aria-label", `${text}, ${chance}${isPicked ? ", picked by you" : ""}`);
     if (lead === undefined) tint(node, isScored ? logprob : 0);
     else tintLead(node, lead ?? 0);
   }

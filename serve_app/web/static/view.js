@@ -3,12 +3,15 @@
 import { button } from "./dom.js";
 import { check, clearProblems, FieldError } from "./fields.js";
 import { keep } from "./keeping.js";
+import { Origin } from "./origin.js";
 
 export class View {
   #running = null;
+  #origin = null;
 
-  /** `submit` answers the form. `draw` shows `state`, which is plain data, or null. */
-  constructor(name, { submit, draw }) {
+  /** `submit(signal, inputs)` answers the form. `draw` shows `state`, which is plain data, or null.
+   * Where a result is that of the form as a whole, `inputs` and `onFold` are for its `Origin`. */
+  constructor(name, { submit, draw, inputs, onFold }) {
     this.name = name;
     this.draw = draw;
     this.state = null;
@@ -16,6 +19,7 @@ export class View {
     this.form = this.root.querySelector("form");
     this.fields = this.form.elements;
     this.result = this.root.querySelector(".result");
+    if (inputs) this.#origin = new Origin(this.result, inputs, onFold);
     this.error = this.root.querySelector(".error");
     this.stopButton = button("Stop", () => this.stop(), { class: "stop" });
     this.#showBusy(false);
@@ -24,12 +28,13 @@ export class View {
     this.form.addEventListener("submit", (event) => {
       event.preventDefault();
       clearProblems(this.form);
+      this.#origin?.foldIfOutdated();
       try {
         check(this.fields);
       } catch (problem) {
         return problem.show();
       }
-      this.run(submit);
+      this.run((signal) => submit(signal, inputs?.()));
     });
     this.form.addEventListener("keydown", (event) => {
       if (event.key !== "Enter" || !(event.ctrlKey || event.metaKey)) return;
@@ -39,12 +44,18 @@ export class View {
   }
 
   restore() {
-    const isLost = keep(this.name, () => this.state, (state) => this.show(state));
+    const isLost = keep(
+      this.name,
+      () => ({ state: this.state, inputs: this.#origin?.inputs }),
+      (saved) => this.show(saved?.state ?? null, saved?.inputs),
+    );
     if (isLost) this.error.textContent = "The last result was too large for this tab to keep.";
   }
 
-  show(state) {
+  /** `inputs` are those that `submit` was given. */
+  show(state, inputs = {}) {
     this.state = state;
+    if (this.#origin) this.#origin.inputs = inputs;
     this.result.replaceChildren(...this.draw(state));
   }
 
@@ -64,6 +75,7 @@ export class View {
     } catch (error) {
       if (!running.signal.aborted) this.#explain(error);
     } finally {
+      running.abort(); // or a stream that the work gave up would run on
       if (this.#running === running) this.#showBusy(false);
     }
   }
