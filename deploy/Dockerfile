@@ -34,4 +34,5 @@ WORKDIR /home/logprobe
 RUN mkdir -p .cache/huggingface && echo '{}' > ray_bootstrap_config.yaml
 
 EXPOSE 8000
+# Unless it is given LOGPROBE_API_KEY, the server makes a key and prints it: see `docker logs`.
 CMD ["logprobe", "serve", "--host", "0.0.0.0"]

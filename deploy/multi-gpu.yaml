@@ -1,6 +1,6 @@
 # Three models on a Ray cluster with eight GPUs: `serve deploy deploy/multi-gpu.yaml`.
-# It listens on every interface, so start each node with LOGPROBE_API_KEY set, and with Ray's
-# token on (see docs/deployment.md).
+# It listens on every interface, so it starts only if the nodes have LOGPROBE_API_KEY, as well as
+# Ray's token (see docs/deployment.md).
 # Checked against Ray's schema and logprobe's settings, but never run.
 http_options:
   host: 0.0.0.0

@@ -17,7 +17,9 @@ VARIABLES = {
     KEY_VARIABLE: "the server's key, unless `api_key` is set; also the key that `logprobe score` "
     "sends",
     "LOGPROBE_NATIVE_KERNELS": "`0` switches off all of the x86 kernels",
-    "XDG_CACHE_HOME": "compiled code is kept in its folder `logprobe` (default: `~/.cache`)",
+    "OMP_NUM_THREADS": "the default of `threads` under `logprobe serve` and `logprobe.load`",
+    "XDG_CACHE_HOME": "compiled code and the digests of weights are kept in its folder `logprobe` "
+    "(default: `~/.cache`)",
     "TORCHINDUCTOR_CACHE_DIR": "another folder for the code that torch compiles",
     "TRITON_CACHE_DIR": "another folder for the code that Triton compiles",
     "THP_MEM_ALLOC_ENABLE": "`0` keeps torch from asking Linux for huge pages",

@@ -288,8 +288,9 @@ def main(arguments: list[str] | None = None) -> int:
         parser.error(f"{unknown.pop()} is not among this device's parts: {', '.join(names)}")
     if not on_gpu:
         from workers.engine.startup.cpu import configure_cpu  # a GPU machine may lack psutil
+        from workers.machine import requested_threads
 
-        configure_cpu(None)
+        configure_cpu(requested_threads())
     model = build_model(parsed.size, device, getattr(torch, parsed.dtype))
     benchmark = Benchmark(model, hardware, _LOADS[device.type], parsed.repeats)
     results: dict[str, Any] = {

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import yaml
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from serve_app.settings import Settings
+from serve_app.settings import KEY_VARIABLE, Settings
 from workers.messages.errors import StartupError
 
 
@@ -73,6 +73,13 @@ class ApplicationOptions(_Section):
         if ingress := named.get("ingress"):
             _, most = ingress.replicas(1, most)
         return settings.model_copy(update={"models": models, "max_ingress_replicas": most})
+
+    @property
+    def gives_key(self) -> bool:
+        """Whether a `runtime_env` gives the ingress its API key."""
+        actor = self.overrides.get("ingress", {}).get("ray_actor_options", {})
+        environments = self.runtime_env, actor.get("runtime_env") or {}
+        return any(KEY_VARIABLE in (own.get("env_vars") or ()) for own in environments)
 
     @property
     def has_runtime_envs(self) -> bool:

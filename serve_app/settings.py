@@ -126,7 +126,13 @@ class Settings(BaseModel):
         min_length=1,
         description=f"key that requests must bear (default: ${KEY_VARIABLE})",
     )
+    allow_keyless: bool = Field(
+        False, description="listen beyond loopback with no API key, for whoever can reach the port"
+    )
     allowed_origins: list[str] = Field([], description="origins whose pages may call the API")
+    allowed_hosts: list[str] = Field(
+        [], description="further names under which a server with no API key answers"
+    )
     log_requests: Literal["all", "errors"] = Field("all", description="requests to log a line for")
     max_ingress_replicas: int = Field(
         default_factory=lambda: _one_for_each(4),
@@ -185,6 +191,14 @@ class Settings(BaseModel):
         256 << 20, ge=1, description="bytes of values in a safetensors or base64 reply"
     )
 
+    @field_validator("allowed_hosts")
+    @classmethod
+    def _each_is_a_bare_name(cls, hosts: list[str]) -> list[str]:
+        # An IPv6 address has several colons.
+        if any(not host or host.count(":") == 1 or "/" in host or "[" in host for host in hosts):
+            raise ValueError("each host must be a name or address, without scheme or port")
+        return hosts
+
     @model_validator(mode="after")
     def _names_differ(self) -> Self:
         names = [model.name for model in self.models]
@@ -194,6 +208,11 @@ class Settings(BaseModel):
         if len(set(names)) < len(names):
             raise ValueError("lora_modules: an adapter has the name of a model or another adapter")
         return self
+
+    @property
+    def key(self) -> SecretStr | None:
+        """The key in force. The settings may come from a process that lacked the variable."""
+        return self.api_key or key_from_environment()
 
     @property
     def has_adapters(self) -> bool:
@@ -224,12 +243,3 @@ def is_loopback(host: str) -> bool:
 def is_this_machine(host: str) -> bool:
     """Whether a connection to `host` stays on the machine that makes it."""
     return is_loopback(host) or host in ("0.0.0.0", "::")
-
-
-def exposure_warning(host: str, settings: Settings) -> str | None:
-    if is_loopback(host) or settings.api_key or key_from_environment():
-        return None
-    return (
-        f"Warning: listening on {host!r} with no API key, so whoever can reach this machine can "
-        f"use the server. Set --api-key or {KEY_VARIABLE}."
-    )

@@ -12,7 +12,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
 
-from serve_app.api.http.access import RequireKey
+from serve_app.api.http.access import Guard, check_host, check_key, check_origin
 from serve_app.api.http.backlog import MeteredWorkers, RequestBacklog
 from serve_app.api.http.endpoint import Endpoint, EndpointApp, json_response
 from serve_app.api.http.errors import openai_error
@@ -20,7 +20,7 @@ from serve_app.api.http.metrics import CONTENT_TYPE, Metrics
 from serve_app.api.http.request_log import RequestLog, current_request
 from serve_app.api.pipeline.service import Service
 from serve_app.api.routes import endpoints
-from serve_app.settings import Settings, key_from_environment
+from serve_app.settings import Settings
 from workers.messages.errors import RequestError
 
 
@@ -32,7 +32,9 @@ class Pages(Protocol):
     def is_public(self, path: str) -> bool: ...
 
 
-def create_app(service: Service, pages: Pages, metrics: Metrics | None = None) -> Starlette:
+def create_app(
+    service: Service, pages: Pages, metrics: Metrics | None = None, on_loopback: bool = True
+) -> Starlette:
     settings, metrics = service.settings, metrics or Metrics()
     waits, most_tokens = settings.wait_when_full, settings.max_backlog_tokens
     models = {
@@ -55,16 +57,19 @@ def create_app(service: Service, pages: Pages, metrics: Metrics | None = None) -
     routes += [Route("/metrics", scrape), *pages.routes(table)]
     return Starlette(
         routes=routes,
-        middleware=_middleware(settings, metrics, routes, pages),
+        middleware=_middleware(settings, metrics, routes, pages, on_loopback),
         exception_handlers={HTTPException: _no_such_route},
     )
 
 
 def _middleware(
-    settings: Settings, metrics: Metrics, routes: list[BaseRoute], pages: Pages
+    settings: Settings, metrics: Metrics, routes: list[BaseRoute], pages: Pages, on_loopback: bool
 ) -> list[Middleware]:
     """Outermost first. A browser sends its preflight without the key, so CORS precedes it."""
     layers = [Middleware(RequestLog, metrics, errors_only=settings.log_requests == "errors")]
+    if not settings.key and (on_loopback or settings.allowed_hosts):
+        layers.append(Middleware(Guard, partial(check_host, settings.allowed_hosts), routes))
+    layers.append(Middleware(Guard, partial(check_origin, settings.allowed_origins), routes))
     if settings.allowed_origins:
         layers.append(
             Middleware(
@@ -75,10 +80,9 @@ def _middleware(
                 expose_headers=["retry-after", "x-ignored-fields", "x-request-id"],
             )
         )
-    # On a cluster the settings were made on another node, perhaps without the variable.
-    if key := settings.api_key or key_from_environment():
-        is_public = partial(_is_public, pages)
-        layers.append(Middleware(RequireKey, key.get_secret_value(), routes, is_public))
+    if key := settings.key:
+        check = partial(check_key, key.get_secret_value(), partial(_is_public, pages))
+        layers.append(Middleware(Guard, check, routes))
     return layers
 
 

@@ -64,7 +64,7 @@ class Connection:
         body = {"model": self.model.name} | fields
         reply = read_reply(await self._send(path, body))
         if reply.get("system_fingerprint", self.model.fingerprint) != self.model.fingerprint:
-            raise LogprobeError("The server's model or version changed during the run.")
+            raise LogprobeError("The server's model changed during the run.")
         return reply
 
     async def get(self, path: str) -> Json:

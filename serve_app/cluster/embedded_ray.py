@@ -29,6 +29,9 @@ def start(runtime_env: dict[str, Any] | None = None) -> None:
         object_store_memory=_OBJECT_STORE_BYTES,
         runtime_env=runtime_env or None,
     )
+    own = folder()
+    assert own is not None
+    own.chmod(0o700)  # Ray lets every user read and replace the logs and sockets in it
 
 
 def start_serve(proxy_port: int | None = None) -> None:

@@ -11,7 +11,7 @@ from ray import serve
 from ray.serve.config import AutoscalingConfig
 
 from serve_app import __version__
-from serve_app.cluster import private_ray
+from serve_app.cluster import exposure, private_ray
 from serve_app.cluster.ingress import Ingress
 from serve_app.cluster.listener import Loan
 from serve_app.settings import ModelSettings, Settings
@@ -28,6 +28,12 @@ _REQUESTS_PER_TOKENIZER = 8
 _NEW_BEFORE_OLD = {"max_surge_percent": 100}
 # Three checks must fail before a replica that does not answer is replaced.
 _QUICK_CHECKS = {"health_check_period_s": 1, "health_check_timeout_s": 4}
+
+
+def build_for_foreign_ray(settings: Settings) -> serve.Application:
+    """Builds for a Ray that `logprobe serve` has not started, if that Ray is safe to run on."""
+    exposure.require_ray_token()
+    return build_graph(settings)
 
 
 def build_graph(

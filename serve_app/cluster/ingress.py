@@ -14,18 +14,16 @@ from serve_app.api.dialects.lora import load_configured
 from serve_app.api.http.metrics import Metrics, engine_series
 from serve_app.api.pipeline.service import ServedModel, Service
 from serve_app.api.pipeline.shelf import Shelf
-from serve_app.cluster import private_ray
+from serve_app.cluster import exposure, private_ray
 from serve_app.cluster.gateway import Gateway, Handle, survey
 from serve_app.cluster.listener import Listener, Loan
 from serve_app.cluster.scaling import IngressLoad
 from serve_app.dispatch.placement import Placement
 from serve_app.dispatch.sharing import Announcer
-from serve_app.settings import ModelSettings, Settings, exposure_warning
+from serve_app.settings import ModelSettings, Settings, is_loopback
 from workers.deployments.pinning import Pins
 from workers.messages.reports import EngineInfo
 from workers.text.requests import TokenizerInfo
-
-logger = logging.getLogger(__name__)
 
 
 class Ingress:
@@ -37,8 +35,10 @@ class Ingress:
     ) -> None:
         self._listener: Listener | None = None
         _log_to_stderr()
-        if loan is None and (warning := exposure_warning(private_ray.http_host(), settings)):
-            logger.warning(warning)
+        # Only here are both the address and this node's environment known.
+        on_loopback = loan.on_loopback if loan else is_loopback(private_ray.http_host())
+        exposure.require_key(settings, on_loopback)
+        exposure.require_ray_token()  # the builder may have run outside the cluster
         context = serve.get_replica_context()
         self._metrics = Metrics(context.replica_id.unique_id, self._collect_all)
         self._peers = None
@@ -59,7 +59,7 @@ class Ingress:
             for own, pair in zip(settings.models, facts, strict=True)
         }
         self._service = Service(settings, models)
-        self._app = create_app(self._service, web, self._metrics)
+        self._app = create_app(self._service, web, self._metrics, on_loopback)
         self._load = IngressLoad(self._service.admission)
         if loan is not None:
             listener = Listener(self._app, loan, self._service.admission, self._is_overloaded)
@@ -95,7 +95,7 @@ class Ingress:
     ) -> ServedModel:
         gateway, peers = self._gateways[own.name], self._peers
         # Adapters stay through an update, unless it changes their base or those that it names.
-        scope = repr((app, own.name, gateway.engine_identity, own.lora_modules))
+        scope = repr((app, own.name, engine.contents, engine.dtype, own.lora_modules))
         elsewhere = None if peers is None else partial(survey, peers, "adapters_in_use", own.name)
         shelf = Shelf(private_ray.ClusterStore(), scope, elsewhere)
         model = ServedModel(own.name, text, engine, gateway, shelf=shelf)

@@ -12,12 +12,13 @@ import time
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from serve_app.cluster import embedded_ray, private_ray, quiet_ray
+from serve_app.cluster import embedded_ray, exposure, private_ray, quiet_ray
 from serve_app.cluster.listener import Loan
 from serve_app.cluster.port import Port
 from serve_app.config_file import ApplicationOptions
-from serve_app.settings import KEY_VARIABLE, ModelSettings, Settings, exposure_warning
+from serve_app.settings import KEY_VARIABLE, ModelSettings, Settings
 from workers.checkpoint import fetch
+from workers.machine import requested_threads
 from workers.messages.errors import StartupError
 
 _APPLICATION = "logprobe"
@@ -45,15 +46,17 @@ def serve_until_stopped(
         contextlib.suppress(KeyboardInterrupt),
         contextlib.closing(Port(host, port, settings.request_timeout)) as listening,
     ):
-        if warning := exposure_warning(host, settings):
-            print(warning, file=sys.stderr, flush=True)
         options = options or ApplicationOptions()
         settings = options.with_replica_counts(settings)
-        invitation = _invitation(host, port, options.route_prefix, settings)
-        models = [_fetched(model) for model in settings.models]
+        needs_key = exposure.needs_key(settings, listening.on_loopback) and not options.gives_key
+        made_key = exposure.make_key() if needs_key else None
+        invitation = _invitation(host, port, options, settings, made_key)
+        changes: dict[str, Any] = {"models": [_fetched(model) for model in settings.models]}
+        if listening.on_loopback:  # `host` may be this machine's own name
+            changes["allowed_hosts"] = [*settings.allowed_hosts, host]
         quiet_ray.prepare()
         with _logs_kept_after_a_crash():
-            _run(settings.model_copy(update={"models": models}), options, listening, invitation)
+            _run(settings.model_copy(update=changes), options, listening, invitation)
     signal.alarm(0)
 
 
@@ -61,7 +64,10 @@ def _fetched(model: ModelSettings) -> ModelSettings:
     """Downloads here, where the progress bar can be seen. Replicas then all load this very folder,
     also one that starts after the model has changed on the Hub."""
     folder = fetch(model, weights=True).absolute()
-    return model.model_copy(update={"model": str(folder), "served_model_name": model.name})
+    # Ray sets OMP_NUM_THREADS in its workers, so only here is it the user's.
+    threads = model.threads or requested_threads()
+    changes = {"model": str(folder), "served_model_name": model.name, "threads": threads}
+    return model.model_copy(update=changes)
 
 
 @contextlib.contextmanager
@@ -137,7 +143,7 @@ def _deploy(settings: Settings, options: ApplicationOptions, port: Port) -> list
     folder = embedded_ray.folder()
     assert folder is not None
     port.lend_at(desk := folder / "sockets" / "port")
-    loan = Loan(str(desk), _APPLICATION, options.route_prefix)
+    loan = Loan(str(desk), _APPLICATION, options.route_prefix, port.on_loopback)
     try:
         check_gpus(settings, ray.cluster_resources().get("GPU", 0))
         graph = build_graph(settings, 1, loan, options.overrides)
@@ -221,11 +227,20 @@ def _progress(activity: str, stream: TextIO) -> Iterator[None]:
         print(file=stream, flush=True)
 
 
-def _invitation(host: str, port: int, prefix: str, settings: Settings) -> str:
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+def _invitation(
+    host: str, port: int, options: ApplicationOptions, settings: Settings, made_key: str | None
+) -> str:
+    host = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    url += prefix.rstrip("/")
+    url += options.route_prefix.rstrip("/")
     body = {"model": settings.models[0].name, "prompt": "The capital of France is"}
     request = json.dumps(body | {"max_tokens": 1, "logprobs": 3})
-    key = f' -H "Authorization: Bearer ${KEY_VARIABLE}"' if settings.api_key else ""
-    return f"Ready at {url}. Try:\n  curl {url}/v1/completions{key} -d {shlex.quote(request)}"
+    has_key = settings.key or options.gives_key
+    key = f' -H "Authorization: Bearer ${KEY_VARIABLE}"' if has_key else ""
+    ready = f"Ready at {url}. Try:\n  curl {url}/v1/completions{key} -d {shlex.quote(request)}"
+    if made_key is None:
+        return ready
+    return (
+        "Other machines can reach this server, so it has made an API key for this run:\n"
+        f"  export {KEY_VARIABLE}={made_key}\n{ready}"
+    )

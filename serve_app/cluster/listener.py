@@ -21,6 +21,7 @@ class Loan:
     path: str  # where the launcher lends its socket
     application: str
     route_prefix: str
+    on_loopback: bool = True
 
 
 class Listener:

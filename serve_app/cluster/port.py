@@ -17,6 +17,7 @@ import uvicorn
 from starlette.responses import JSONResponse
 
 from serve_app.api.http.errors import openai_error
+from serve_app.settings import is_loopback
 from workers.messages.errors import RequestError, StartupError
 
 _BACKLOG = 4096
@@ -37,6 +38,7 @@ class Port:
             # A closed connection waits until its last bytes are read, which may be never.
             milliseconds = int(min(1000 * max(request_timeout, 30), 2**31 - 1))
             self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
+        self.on_loopback = is_loopback(self._socket.getsockname()[0])
         self._lines: list[socket.socket] = []
         self._is_draining = False
         self._lock = threading.Lock()

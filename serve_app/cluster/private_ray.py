@@ -78,6 +78,13 @@ def http_host() -> str:
     return client.http_config.host or ""
 
 
+def has_token_authentication() -> bool:
+    """Whether this process's Ray servers, and those of a Ray that it starts, ask for the token."""
+    from ray._private.authentication.authentication_utils import is_token_auth_enabled
+
+    return is_token_auth_enabled()
+
+
 def transport(*, over_grpc: bool) -> dict[str, Any]:
     """Options of a handle. Without gRPC, its messages go through Ray's object store."""
     return {"_by_reference": not over_grpc}

@@ -8,7 +8,7 @@ import yaml
 
 from serve_app.cluster.launcher import check_gpus
 from serve_app.cluster.quiet_ray import FAST_ENVIRONMENT
-from serve_app.settings import Settings
+from serve_app.settings import KEY_VARIABLE, Settings
 from tests.support.server import ROOT
 from workers.messages.errors import StartupError
 
@@ -32,9 +32,28 @@ for text in sys.argv[1:]:
 
 def test_every_serve_config_fits_ray_s_schema_and_builds(monkeypatch):
     monkeypatch.setenv("RAY_ENABLE_AUTO_CONNECT", "0")
+    monkeypatch.setenv("RAY_AUTH_MODE", "token")
     command = [sys.executable, "-c", BUILD, *CONFIGS]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert result.stdout.split() == ["Application"] * len(CONFIGS), result.stderr
+
+
+def test_no_config_builds_on_a_ray_without_token_authentication(monkeypatch):
+    monkeypatch.setenv("RAY_ENABLE_AUTO_CONNECT", "0")
+    monkeypatch.setenv("RAY_AUTH_MODE", "disabled")
+    command = [sys.executable, "-c", BUILD, CONFIGS[0]]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert result.stdout == ""
+    assert "StartupError: This Ray has no token" in result.stderr
+    assert "RAY_AUTH_MODE=token" in result.stderr.splitlines()[-1]
+
+
+def test_the_manifest_has_what_a_start_beyond_loopback_needs():
+    cluster = RAY_SERVICE["rayClusterConfig"]
+    assert cluster["authOptions"] == {"mode": "token"}
+    for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]):
+        [container] = group["template"]["spec"]["containers"]
+        assert KEY_VARIABLE in [variable["name"] for variable in container["env"]]
 
 
 def test_the_manifest_names_the_installed_ray():

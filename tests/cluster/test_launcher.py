@@ -8,6 +8,7 @@ import pytest
 
 from serve_app import build
 from serve_app.cli import create_parser, read_arguments
+from serve_app.cluster import private_ray
 from serve_app.cluster.graph import build_graph
 from serve_app.config_file import ApplicationOptions
 from serve_app.settings import Settings
@@ -131,7 +132,8 @@ def test_a_bad_setting_is_named(tmp_path):
 
 
 @pytest.mark.parametrize("stored", [True, False])
-def test_a_config_of_format_1_opens_under_both_commands(tmp_path, caplog, stored):
+def test_a_config_of_format_1_opens_under_both_commands(tmp_path, caplog, monkeypatch, stored):
+    monkeypatch.setattr(private_ray, "has_token_authentication", lambda: True)
     args = {"special_tokens_as_text": stored, "max_n": 4}
     launchers, _, _ = arguments("--config", write_config(tmp_path / "c.yaml", **args))
     rays = build(args)._bound_deployment.init_args[0]

@@ -75,6 +75,7 @@ def test_the_config_is_honoured_or_named(server, api):
     assert "native" not in api.http.get("/v1/models").json()["data"][0]["runner_reason"]
     bare = Api(server.url).http
     assert bare.get("/health").status_code == 404
+    assert api.http.get("/health", headers={"host": "evil.example"}).status_code == 403
     assert bare.get("/-/routes").json() == {PREFIX: "logprobe"}
     assert server.printed_request()[1] == f"{server.url}{PREFIX}{ROUTE}"
     assert "ignores the config's grpc_options.\n" in server.output

@@ -16,6 +16,7 @@ SOURCES = [
 # What must hold of Ray, by the name that depends on it.
 FACTS = {
     "_private": "Node.start_api_server and Node.start_monitor and services.start_ray_process "
+    "and private_ray.has_token_authentication() in (True, False) "
     "and issubclass(private_ray.default_router(), RequestRouter)",
     "_common": "private_ray.temporary_root().name == 'ray'",
     "_deployment_config": "serve.deployment(set_by)._deployment_config.to_proto_bytes",

@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import re
 import secrets
 import signal
 import socketserver
@@ -83,6 +84,8 @@ def test_the_terminal_shows_request_ids_and_nothing_else(embedded):
     ]
     assert "kingfisher" not in embedded.output
     assert KEY not in embedded.output
+    for file in filter(Path.is_file, embedded.ray_folder.rglob("*")):
+        assert not re.search(f"kingfisher|{KEY}".encode(), file.read_bytes()), file
 
 
 def test_the_printed_request_works(embedded):
@@ -137,6 +140,10 @@ def test_the_embedded_ray_stays_on_this_machine(embedded):
     [raylet] = [process for process in embedded.descendants() if process.name() == "raylet"]
     assert raylet.environ()["RAY_AUTH_MODE"] == "token"
     assert len(raylet.environ()["RAY_AUTH_TOKEN"]) == 64
+
+
+def test_other_users_cannot_open_ray_s_folder(embedded):
+    assert (embedded.ray_folder / "session_latest").stat().st_mode & 0o777 == 0o700
 
 
 def test_replicas_are_not_nicer_than_their_launcher(embedded):
@@ -198,6 +205,8 @@ def test_serve_run_serves_config_yaml(tiny_folder, tmp_path):
                 )
             for reply in replies:
                 check_scores(tiny_folder, prompts, reply)
+            for name, value in {"host": "evil.example", "origin": "https://evil.example"}.items():
+                assert api.http.get("/v1/models", headers={name: value}).status_code == 403
             streamed = api.complete_streamed("The", max_tokens=9, ignore_eos=True, logprobs=0)
             assert len(streamed["logprobs"]["tokens"]) == 9
             counted = {"route": "/v1/completions", "status": "200"}

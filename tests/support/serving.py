@@ -39,7 +39,7 @@ class Scrape:
 def open_request(api, path, headers=(), **fields):
     """A request whose reply nobody waits for. Leaving the block hangs up."""
     body = json.dumps({"model": api.model} | fields)
-    lines = [f"POST {path} HTTP/1.1", "Host: test", f"Content-Length: {len(body)}", *headers]
+    lines = [f"POST {path} HTTP/1.1", "Host: localhost", f"Content-Length: {len(body)}", *headers]
     with socket.create_connection(("127.0.0.1", urlsplit(api.url).port), 120) as connection:
         connection.sendall("\r\n".join([*lines, "", body]).encode())
         yield connection

@@ -3,7 +3,7 @@ from pydantic import ValidationError
 
 from serve_app import cli
 from serve_app.api.routes import endpoints
-from serve_app.settings import Settings, exposure_warning
+from serve_app.settings import Settings
 from tests.support.local import local_server
 from workers.messages.errors import RequestError
 
@@ -78,7 +78,8 @@ def test_cors_is_off_by_default(local):
 def test_cors_admits_only_the_named_origins(guarded):
     allowed = preflight(guarded, ORIGIN)
     assert (allowed.status_code, allowed.headers["access-control-allow-origin"]) == (200, ORIGIN)
-    assert "access-control-allow-origin" not in preflight(guarded, "https://other.example").headers
+    other = preflight(guarded, "https://other.example")
+    assert (other.status_code, other.headers.get("access-control-allow-origin")) == (403, None)
     refusal = guarded.http.get("/v1/models", headers={"origin": ORIGIN})
     assert (refusal.status_code, refusal.headers["access-control-allow-origin"]) == (401, ORIGIN)
 
@@ -104,12 +105,3 @@ def test_a_key_that_only_the_ingress_node_has_is_enforced(tiny_folder, monkeypat
 def test_an_empty_key_is_an_error_not_an_open_door():
     with pytest.raises(ValidationError):
         Settings(api_key="")
-
-
-@pytest.mark.parametrize(
-    ("host", "warns"),
-    [("127.0.0.1", 0), ("::1", 0), ("localhost", 0), ("0.0.0.0", 1), ("::", 1), ("", 1)],
-)
-def test_binding_beyond_loopback_without_a_key_warns(host, warns):
-    assert (exposure_warning(host, Settings(api_key=None)) is not None) == warns
-    assert exposure_warning(host, Settings(api_key=KEY)) is None
