@@ -110,9 +110,9 @@ def _add_flags(group: argparse._ArgumentGroup, schema: type[BaseModel], but: str
         elif typing.get_origin(kind) is typing.Literal:
             options = {"choices": typing.get_args(kind)}
         elif typing.get_origin(kind) is list:
-            options["nargs"] = "+"
+            options |= {"nargs": "+", "action": "extend"}  # a flag that is given twice adds up
             if choices := typing.get_args(typing.get_args(kind)[0]):
-                options = {"nargs": "+", "choices": choices}
+                options = {"nargs": "+", "action": "extend", "choices": choices}
         default = f" ({field.default})" if field.default and not field.default_factory else ""
         text = f"{field.description}{default}"
         group.add_argument(_flag(name), help=text, **options)

@@ -38,6 +38,7 @@ class Connection:
 
     def __init__(self, sender: Sender, concurrency: int) -> None:
         self.concurrency = concurrency
+        self.ignored: set[str] = set()  # the fields that the server has said it ignored
         self._sender = sender
         self._slots = asyncio.Semaphore(concurrency)
 
@@ -62,13 +63,15 @@ class Connection:
     async def post(self, path: str, **fields: Any) -> Json:
         """Raises `InputError` if the server refuses what was sent."""
         body = {"model": self.model.name} | fields
-        reply = read_reply(await self._send(path, body))
+        response = await self._send(path, body)
+        reply = read_reply(response)
+        self.ignored.update(response.headers.get("x-ignored-fields", "").replace(",", " ").split())
         if reply.get("system_fingerprint", self.model.fingerprint) != self.model.fingerprint:
             raise LogprobeError("The server's model changed during the run.")
         return reply
 
-    async def get(self, path: str) -> Json:
-        return read_reply(await self._send(path, None))
+    async def get(self, path: str, **query: str) -> Json:
+        return read_reply(await self._send(str(httpx.URL(path, params=query)), None))
 
     async def _send(self, path: str, body: Json | None) -> httpx.Response:
         try:

@@ -21,6 +21,7 @@ def start(runtime_env: dict[str, Any] | None = None) -> None:
     deployment can have one of its own."""
     import ray
 
+    os.umask(0o077)  # for its logs and sockets: Ray keeps their folders open to every user
     private_ray.start_fewer_processes(has_runtime_envs=runtime_env is not None)
     ray.init(
         address="local",
@@ -29,9 +30,6 @@ def start(runtime_env: dict[str, Any] | None = None) -> None:
         object_store_memory=_OBJECT_STORE_BYTES,
         runtime_env=runtime_env or None,
     )
-    own = folder()
-    assert own is not None
-    own.chmod(0o700)  # Ray lets every user read and replace the logs and sockets in it
 
 
 def start_serve(proxy_port: int | None = None) -> None:

@@ -1,5 +1,6 @@
 """The client against servers that fail or go silent, and under proxies and certificates."""
 
+import asyncio
 import base64
 import logging
 import ssl
@@ -90,6 +91,19 @@ def test_a_failure_at_connect_is_retried_and_a_start_is_waited_for(relay, local,
     first(relay, count, lambda: answer)
     with logprobe.connect(relay.url) as model:
         assert model.name == local.model
+
+
+def test_a_get_has_its_query_and_ignored_fields_are_collected(local):
+    async def check():
+        async with connection.open_connection(local.url, None, None, 1) as own:
+            assert (await own.get("/info", model=local.model))["model_id"] == local.model
+            with pytest.raises(logprobe.LogprobeError, match="a&b"):
+                await own.get("/info", model="a&b")
+            await own.post("/tokenize", prompt="a", wren=1, owl=2)
+            await own.post("/tokenize", prompt="a")
+            assert own.ignored == {"wren", "owl"}
+
+    asyncio.run(check())
 
 
 def test_a_wrong_address_is_tried_once(monkeypatch):

@@ -142,3 +142,11 @@ def test_a_config_of_format_1_opens_under_both_commands(tmp_path, caplog, monkey
     assert caplog.text.count("special_tokens_as_text is ignored") == (0 if stored else 2)
     with pytest.raises(SystemExit):
         arguments("--special-tokens-as-text")
+
+
+def test_a_list_flag_that_is_given_twice_keeps_both(tmp_path):
+    config = write_config(tmp_path / "c.yaml", allowed_hosts=["stored"])
+    flags = ["--allowed-hosts", "a", "b", "--without", "head", "--allowed-hosts", "c"]
+    settings, _, _ = arguments("--config", config, *flags, "--without", "sampler")
+    assert settings.allowed_hosts == ["a", "b", "c"]
+    assert list(settings.models[0].without) == ["head", "sampler"]

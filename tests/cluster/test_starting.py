@@ -142,8 +142,9 @@ def test_the_embedded_ray_stays_on_this_machine(embedded):
     assert len(raylet.environ()["RAY_AUTH_TOKEN"]) == 64
 
 
-def test_other_users_cannot_open_ray_s_folder(embedded):
-    assert (embedded.ray_folder / "session_latest").stat().st_mode & 0o777 == 0o700
+def test_other_users_cannot_read_ray_s_logs(embedded):
+    logs = filter(Path.is_file, (embedded.ray_folder / "session_latest/logs").rglob("*"))
+    assert {log.stat().st_mode & 0o077 for log in logs} == {0}
 
 
 def test_replicas_are_not_nicer_than_their_launcher(embedded):
