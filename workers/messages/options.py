@@ -57,7 +57,9 @@ class ModelOptions(BaseModel):
     )
     max_sequences: int = Field(256, ge=1, description="sequences that a replica generates at once")
     threads: int | None = Field(
-        None, ge=1, description="CPU threads per replica (default: the available cores)"
+        None,
+        ge=1,
+        description="CPU threads per replica (default: OMP_NUM_THREADS, or the available cores)",
     )
     without: list[PartName] = Field(
         [],

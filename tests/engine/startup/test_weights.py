@@ -58,6 +58,12 @@ def test_a_tensor_in_a_lower_precision_than_the_reported_one_is_refused(tmp_path
     assert "keeps model.layers.0.mlp.down_proj.weight in torch.bfloat16" in refusal(tmp_path)
 
 
+def test_a_constant_that_a_model_rounds_on_purpose_is_kept(tmp_path):
+    sizes = {"lru_width": 32, "num_hidden_layers": 3}
+    with local_server(save_tiny_model(tmp_path, "recurrent_gemma", **sizes)) as api:
+        assert_serves(api, tiny_model("recurrent_gemma", **sizes), "plain")
+
+
 _MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}
 
 

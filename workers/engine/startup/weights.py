@@ -116,9 +116,11 @@ def _check_size(checkpoint: Checkpoint, options: ModelOptions, hardware: Hardwar
 
 def _check_precision(model: Any, options: ModelOptions) -> None:
     """The precision that is reported must be the lowest in use. Some models keep a few tensors in
-    float32, such as their routers."""
-    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-        if tensor.is_floating_point() and tensor.itemsize < 4 and tensor.dtype != model.dtype:
+    float32, such as their routers. A constant that a model rounds on purpose, as RecurrentGemma
+    does its normaliser, is not in its state."""
+    for name, tensor in model.state_dict().items():
+        is_narrow = torch.is_tensor(tensor) and tensor.is_floating_point() and tensor.itemsize < 4
+        if is_narrow and tensor.dtype != model.dtype:
             raise StartupError(
                 f"Cannot serve {options.model!r} in {model.dtype}: its own code keeps {name} in "
                 f"{tensor.dtype}."

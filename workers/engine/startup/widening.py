@@ -20,6 +20,8 @@ from workers.quantization import quantization_config
 
 # Imported on demand, since compressed-tensors is an extra.
 _FORMATS = {"fp8": "fp8", "mxfp4": "mxfp4", "compressed-tensors": "compressed"}
+_FILE_NAMES = ["model.safetensors", "model.safetensors.index.json"]
+_FILE_NAMES += ["pytorch_model.bin", "pytorch_model.bin.index.json"]
 
 
 class WidenedWeight:
@@ -45,7 +47,7 @@ def widened_state(
 ) -> dict[str, Tensor | WidenedWeight]:
     """The checkpoint's tensors for `from_pretrained`. `model` is its class on the meta device."""
     assert checkpoint.quantization is not None
-    stored = _stored_tensors(checkpoint.folder)
+    stored = _stored_tensors(checkpoint)
     form = import_module(f"workers.engine.startup.formats.{_FORMATS[checkpoint.quantization]}")
     weights = list(form.quantized_weights(stored, quantization_config(checkpoint.config), model))
     used = {name for weight in weights for name in weight.parts}
@@ -59,15 +61,14 @@ def widened_state(
     return plain | {weight.name: WidenedWeight(weight, stored, device) for weight in weights}
 
 
-def _stored_tensors(folder: Path) -> dict[str, Tensor]:
+def _stored_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
     """The tensors of the files that transformers would read, mapped and not yet in memory."""
-    for single in ("model.safetensors", "pytorch_model.bin"):
-        if (folder / single).is_file():
-            files = {single}
-        elif (index := folder / f"{single}.index.json").is_file():
-            files = set(json.loads(index.read_bytes())["weight_map"].values())
-        else:
-            continue
-        states = (load_state_dict(str(folder / file)) for file in sorted(files))
-        return {name: tensor for state in states for name, tensor in state.items()}
-    raise FormatError("it has no file of weights")
+    folder, named = checkpoint.folder, getattr(checkpoint.config, "transformers_weights", None)
+    names = [Path(named).name] if named else _FILE_NAMES
+    if (found := next((name for name in names if (folder / name).is_file()), None)) is None:
+        raise FormatError(f"it has no {names[0]}")
+    files = {found}
+    if found.endswith(".index.json"):
+        files = set(json.loads((folder / found).read_bytes())["weight_map"].values())
+    states = (load_state_dict(str(folder / file)) for file in sorted(files))
+    return {name: tensor for state in states for name, tensor in state.items()}
