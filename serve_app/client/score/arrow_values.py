@@ -127,7 +127,7 @@ def _period(frequency: str, ordinal: int) -> str:
         last = np.datetime64(7 * ordinal - 4 + (_WEEKDAYS.index(anchor) + 1) % 7, "D")
         return f"{last - 6}/{last}"
     if base == "B":
-        return str(np.busday_offset("1970-01-01", ordinal))
+        return str(np.busday_offset(np.datetime64("1970-01-01"), ordinal))
     unit = _PERIOD_UNITS[base]
     start = np.datetime64(ordinal, unit)  # type: ignore[call-overload]
     return str(start.astype("datetime64[m]") if unit == "h" else start).replace("T", " ")

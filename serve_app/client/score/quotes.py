@@ -16,6 +16,9 @@ from serve_app.client.score.source import Line
 # A row's lines, and its cells unless its quotes are broken.
 Split = tuple[list[Line], list[str] | None]
 
+_SAY_WHICH = (
+    "Give --quotes none if quotes belong to the texts, or --quotes csv if they enclose cells."
+)
 _NUMBER = re.compile(r"\s*[+-]?\d+(\.\d+)?\s*")
 
 
@@ -30,9 +33,9 @@ class QuoteCheck:
     name: str
     delimiter: str
     spaced: bool
-    width: int
+    width: int  # up to the last column with a name
 
-    def checked(self, rows: Iterator[Split], notes: list[str]) -> Iterator[Split]:
+    def checked(self, rows: Iterator[Split]) -> Iterator[Split]:
         """The same rows. Raises at joined lines that look like rows; and at the end for those that
         may be either, unless the table has shown that it is quoted by CSV's rules."""
         doubted: list[Line] = []
@@ -45,11 +48,6 @@ class QuoteCheck:
                 if likeness is _Likeness.EITHER:
                     doubted = doubted or lines
                 follows_rules = follows_rules or self._shows_rules(lines, cells)
-            elif self.delimiter == "\t" and not any("--quotes" in note for note in notes):
-                where = f"{self.name}, line {lines[0][0]}"
-                notes.append(
-                    f"Warning: {where}: if quotes belong to the texts, give --quotes none."
-                )
             yield lines, cells
         if doubted and not follows_rules:
             raise self._joined(doubted)
@@ -91,6 +89,30 @@ class QuoteCheck:
         first, last = lines[0][0], lines[-1][0]
         return LogprobeError(
             f"{self.name}, line {first}: a quote makes one cell of lines {first} to {last}, which "
-            "may be rows of their own. Give --quotes none if quotes belong to the texts, or "
-            "--quotes csv if they enclose cells."
+            f"may be rows of their own. {_SAY_WHICH}"
+        )
+
+
+def checked_between_tabs(name: str, rows: Iterator[Split], notes: list[str]) -> Iterator[Split]:
+    """The same rows. Many TSV files have no quoting, so it raises where one row has a quote of its
+    own, and another would lose those around its text."""
+    literal = enclosing = 0  # the first line with each
+    for lines, cells in rows:
+        number, line = lines[0]
+        if cells is None and not any("--quotes" in note for note in notes):
+            where = f"{name}, line {number}"
+            notes.append(f"Warning: {where}: if quotes belong to the texts, give --quotes none.")
+        if cells is None:
+            literal = literal or number
+        elif len(written := line.split("\t")) == len(cells) and len(lines) == 1:
+            for cell, spelled in zip(cells, written, strict=True):
+                if spelled.rstrip("\n").lstrip(" ") != cell.lstrip(" "):
+                    enclosing = enclosing or number
+                elif '"' in cell:
+                    literal = literal or number
+        yield lines, cells
+    if literal and enclosing:
+        raise LogprobeError(
+            f"{name}: quotes enclose a cell in line {enclosing}, but seem to belong to a text in "
+            f"line {literal}. {_SAY_WHICH}"
         )

@@ -83,6 +83,10 @@ def json_records(source: Source) -> Iterator[Record]:
                 f"{source.name} is an indented object, not JSON Lines or an array of rows. "
                 "`jq -c .` puts each object on a line, and `jq .NAME` takes an array out of one."
             )
+        if place == 1 and line == "[":
+            raise LogprobeError(
+                f"{source.name} has a line before the JSON array of line {number}. Delete it."
+            )
         if problem := source.check(line):
             yield Record(number, {}, problem)
         else:

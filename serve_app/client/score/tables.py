@@ -4,11 +4,11 @@ import csv
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import chain, islice
 
 from serve_app.client.errors import LogprobeError
 from serve_app.client.score.formulas import has_results, unguarded
-from serve_app.client.score.quotes import QuoteCheck, Split
+from serve_app.client.score.quotes import QuoteCheck, Split, checked_between_tabs
 from serve_app.client.score.records import Record
 from serve_app.client.score.source import Line, Source
 
@@ -75,19 +75,19 @@ class Table:
             wider = [match for match in matches if match[0] == following and match[2] > 1]
             place, candidate, width = wider[0] if matches[0][2] == 1 and wider else matches[0]
             # Below a line as wide as itself, a match is more likely a row that holds the name.
-            if width == 1 or all(
-                len(cells_at(above, candidate)) != width for above in range(place)
-            ):
+            # A title above a single column is as wide too, so a blank line must set it apart.
+            above = [cells_at(at, candidate) for at in range(place)]
+            nearest = above if width > 1 else above[-1:]
+            if all(len(cells) != width or cells[0].startswith("sep=") for cells in nearest):
                 number, line = lines[place]
-                spaced, is_own = (
-                    _is_spaced(line, candidate),
-                    has_results(cells_at(place, candidate)),
-                )
+                spaced = _is_spaced(line, candidate)
+                is_own = has_results(cells_at(place, candidate))
                 return cls(source, number, candidate, spaced, width, quotes, is_own)
+        hint = " Or, if the lines above the header are titles, delete them." if matches else ""
         first = next((line.strip() for _, line in lines if line.strip()), "")
         raise LogprobeError(
             f"{source.name} has no header with {' and '.join(map(repr, wanted))}; it begins "
-            f"{first[:200]!r}. Name the text's column with --field."
+            f"{first[:200]!r}. Name the text's column with --field.{hint}"
         )
 
     def records(self) -> Iterator[Record]:
@@ -95,10 +95,10 @@ class Table:
         below = islice(lines, self.header_line - 1, None)
         csv.field_size_limit(_LONGEST_OWN_CELL if self.is_own_output else _LONGEST_CELL)
         rows = _split(below, self.delimiter, self.spaced, self.quotes)
-        quotes = QuoteCheck(self.source.name, self.delimiter, self.spaced, self.width)
+        first = next(rows)
+        header = first[1] or []
         if self.quotes is None and not self.is_own_output:
-            rows = quotes.checked(rows, self.notes)
-        header = next(rows)[1] or []
+            rows = islice(self._with_checked_quotes(chain([first], rows), header), 1, None)
         names = self._names(self._unguarded(header))
         for taken, cells in rows:
             number = taken[0][0]
@@ -107,6 +107,12 @@ class Table:
             # Joined files repeat the header, but a lone cell like it may well be a row.
             elif "".join(cells).strip() and (cells != header or len(header) == 1):
                 yield self._record(number, self._unguarded(cells), names)
+
+    def _with_checked_quotes(self, rows: Iterator[Split], header: list[str]) -> Iterator[Split]:
+        width = max((at for at, name in enumerate(header, 1) if name.strip()), default=1)
+        rows = QuoteCheck(self.source.name, self.delimiter, self.spaced, width).checked(rows)
+        is_tsv = self.delimiter == "\t"
+        return checked_between_tabs(self.source.name, rows, self.notes) if is_tsv else rows
 
     def _unguarded(self, cells: list[str]) -> list[str]:
         return list(map(unguarded, cells)) if self.is_own_output else cells

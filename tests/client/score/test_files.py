@@ -156,6 +156,7 @@ def test_a_rows_own_fields_are_kept_exactly(score, write):
         ("a.json", '[\n{"text": "yes"},\n{"text": "no}]', [], "line 3: not a valid JSON array"),
         ("a.json", '[\n{"text": "yes"}\n', [], "Expecting ',', not the end of the file"),
         ("a.json", "[" * 100_000, [], "nested too deeply"),
+        ("a.json", '// rows\n[\n{"text": "yes"}\n]', [], "a line before the JSON array"),
         ("a.json", "[ ]", [], "has no rows"),
         ("a.parquet", "text\nyes\n", [], "cannot be read as Parquet"),
         ("a.parquet", b"PAR1\x15 cut off", [], "cannot be read as Parquet"),

@@ -33,6 +33,12 @@ def test_one_column_keeps_a_row_that_equals_its_name(read):
     assert [row["text"] for row in read(b"text\ncat\ntext\ndog\n")] == ["cat", "text", "dog"]
 
 
+def test_no_rows_of_one_column_are_skipped_as_titles(read):
+    with pytest.raises(LogprobeError, match="no header"):
+        read(b"word\ncat\ntext\ndog\n")
+    assert read(b"Words\n\ntext\ndog\n") == read(b"sep=,\ntext\ndog\n") == [{"text": "dog"}]
+
+
 def test_utf_16_without_a_mark_needs_its_byte_order(read):
     with pytest.raises(LogprobeError, match="utf-16-le"):
         read("text\n你好".encode("utf-16-le"), "utf-16")

@@ -9,6 +9,7 @@ STRAY = {
     "named": 'id,text\na,"Yes\n\nb,no"\n',
     "text first": 'text,kind\n"Yes,a\nThe wren,b\nno",c\n',
     "label last": 'text,label\n"Yes, 1\nThe wren, 0\nno", 1\n',
+    "pandas' index": ',text\n0,"Yes\n1,no"\n2,"a ""b"""\n',
     "semicolons": 'id;text;kind\n1;"Yes;a\n2;no";b\n',
     "one column": 'text\n"Yes\nThe wren\nno"\n',
     "texts with a leading space": 'who,text\nThe wren,"sings\nThe owl, hunts"\n',
@@ -51,3 +52,17 @@ def test_cells_of_several_lines_need_no_flag(score, write, columns, line_end):
     outcome = score(write("rows.csv", table))
     assert (outcome.status, "quote" in outcome.err) == (0, False)
     assert [row["text"] for row in outcome.rows] == columns["text"]
+
+
+def test_nor_do_they_beside_pandas_unnamed_index(score, write):
+    outcome = score(write("rows.csv", pd.DataFrame({"text": PROSE}).to_csv()))
+    assert [row["text"] for row in outcome.rows] == PROSE
+
+
+@pytest.mark.parametrize("other", ['She said "no".', '"No," she said.'])
+def test_a_text_between_tabs_does_not_lose_its_own_quotes(score, write, other):
+    file = write("rows.tsv", f'id\ttext\n1\t"Yes."\n2\t{other}\n')
+    stopped = score(file)
+    assert (stopped.status, stopped.out, "--quotes none" in stopped.err) == (2, "", True)
+    assert [row["text"] for row in score(file, "--quotes", "none").rows] == ['"Yes."', other]
+    assert score(file, "--quotes", "csv").rows[0]["text"] == "Yes."
