@@ -97,7 +97,7 @@ def test_a_get_has_its_query_and_ignored_fields_are_collected(local):
     async def check():
         async with connection.open_connection(local.url, None, None, 1) as own:
             assert (await own.get("/info", model=local.model))["model_id"] == local.model
-            with pytest.raises(logprobe.LogprobeError, match="a&b"):
+            with pytest.raises(logprobe.LogprobeError, match="a%26b answered 404"):
                 await own.get("/info", model="a&b")
             await own.post("/tokenize", prompt="a", wren=1, owl=2)
             await own.post("/tokenize", prompt="a")
