@@ -52,9 +52,3 @@ def check_counts(least: int, **counts: int | None) -> None:
     for name, count in counts.items():
         if count is not None and not (isinstance(count, Integral) and count >= least):
             raise LogprobeError(f"`{name}` must be a whole number, at least {least}.")
-
-
-def has_start_token(start_token: object) -> bool:
-    if start_token not in ("auto", "none"):
-        raise LogprobeError('`start_token` must be "auto" or "none".')
-    return start_token == "auto"

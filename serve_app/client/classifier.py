@@ -2,10 +2,15 @@
 
 import re
 from dataclasses import dataclass
+from typing import Literal
 
 from serve_app.client.connection import Connection, Json
 from serve_app.client.conversations import text_of
 from serve_app.client.results import Answer, Choice, Token
+from serve_app.client.spacing import spacing_warnings
+from serve_app.client.start_token import StartToken
+
+Start = StartToken | Literal["auto"] | None  # auto: only what the tokenizer adds
 
 _CHOICE_NUMBER = re.compile(r"(?<=[Cc]hoice )\d+")
 
@@ -31,28 +36,35 @@ class Classifier:
     chat: bool
     terminator: str
     require_eos: bool
-    has_start_token: bool
+    start: Start
     tokens: bool
+    time: str  # which a chat template reads as the present
 
     async def score(self, questions: list[Question]) -> list[Answer]:
+        prompts = [self._prompt(question.prompt) for question in questions]
         reply = await self.connection.post(
             "/v1/choices",
-            items=[self._prompt(own.prompt) | {"choices": own.distinct} for own in questions],
+            items=[
+                {
+                    "prompt" if isinstance(prompt, str) else "messages": prompt,
+                    "choices": own.distinct,
+                }
+                for prompt, own in zip(prompts, questions, strict=True)
+            ],
             terminator=self.terminator,
             require_eos=self.require_eos,
-            add_special_tokens=None if self.has_start_token else False,
+            add_special_tokens=None if self.start == "auto" else False,
+            start_token_id=self.start.id if isinstance(self.start, StartToken) else None,
+            chat_template_kwargs={"template_time": self.time},
             token_details=self.tokens,
         )
-        return list(map(self._answer, questions, reply["data"]))
+        return list(map(self._answer, questions, prompts, reply["data"]))
 
-    def _prompt(self, prompt: str | list[Json]) -> Json:
-        if not isinstance(prompt, str):
-            return {"messages": prompt}
-        return (
-            {"messages": [{"role": "user", "content": prompt}]} if self.chat else {"prompt": prompt}
-        )
+    def _prompt(self, prompt: str | list[Json]) -> str | list[Json]:
+        is_message = self.chat and isinstance(prompt, str)
+        return [{"role": "user", "content": prompt}] if is_message else prompt
 
-    def _answer(self, question: Question, answer: Json) -> Answer:
+    def _answer(self, question: Question, prompt: str | list[Json], answer: Json) -> Answer:
         """The server has seen each choice once. Its numbers for them become the caller's."""
         distinct = question.distinct
         by_text = dict(zip(distinct, map(self._choice, answer["choices"]), strict=True))
@@ -60,12 +72,15 @@ class Classifier:
         def place(number: int | str) -> int:
             return question.choices.index(distinct[int(number)])
 
+        warnings = [
+            _CHOICE_NUMBER.sub(lambda n: str(place(n[0])), own) for own in answer["warnings"]
+        ]
         return Answer(
             answer["best_text"],
             place(answer["best_index"]),
             answer["total_prob"],
             answer["prompt_tail"],
-            [_CHOICE_NUMBER.sub(lambda n: str(place(n[0])), text) for text in answer["warnings"]],
+            warnings + spacing_warnings(prompt, distinct, answer["total_prob"]),
             [by_text[text] for text in question.choices],
         )
 

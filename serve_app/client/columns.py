@@ -43,11 +43,14 @@ class ColumnReader:
         if not self.connection.model.has_columns:
             raise LogprobeError(f"{feature} needs a newer server: this one has no /v1/logprobs.")
 
-    async def read(self, sequences: Iterable[Json], details: Details) -> list[Columns]:
-        """`sequences` are those of `/v1/logprobs`, and are taken only as they are sent."""
+    async def read(
+        self, sequences: Iterable[Json], details: Details, **fields: Any
+    ) -> list[Columns]:
+        """`sequences` and `fields` are those of `/v1/logprobs`. The sequences are taken only as
+        they are sent."""
         send = self._from_columns if self.connection.model.has_columns else self._from_choices
         requests = grouped(sequences, _REQUEST_SEQUENCES, _tokens_in, _REQUEST_TOKENS)
-        work = (send(request, details) for request in requests)
+        work = (send(request, details, **fields) for request in requests)
         return list(chain.from_iterable(await all_of(work, self.connection.concurrency)))
 
     def learn(self, entries: Iterable[Json]) -> None:
@@ -58,7 +61,9 @@ class ColumnReader:
     def pieces_in(self, columns: Columns) -> dict[int, Piece]:
         return {token: self.pieces[token] for token in _ids_in(columns)}
 
-    async def _from_columns(self, sequences: list[Json], details: Details) -> list[Columns]:
+    async def _from_columns(
+        self, sequences: list[Json], details: Details, **fields: Any
+    ) -> list[Columns]:
         reply = await self.connection.post(
             "/v1/logprobs",
             sequences=sequences,
@@ -67,6 +72,7 @@ class ColumnReader:
             entropy=details.entropy,
             groups=["word_start"] if details.words else [],
             format="safetensors",
+            **fields,
         )
         columns: Columns = {name: reply[name] for name in _COLUMNS if name in reply}
         for name, column in columns.items():
@@ -80,7 +86,9 @@ class ColumnReader:
             for begin, end in pairwise(reply["offsets"].tolist())
         ]
 
-    async def _from_choices(self, sequences: list[Json], _: Details) -> list[Columns]:
+    async def _from_choices(
+        self, sequences: list[Json], _: Details, **fields: Any
+    ) -> list[Columns]:
         items = [
             {"prompt": own["ids"][: own["start"]], "choices": [own["ids"][own["start"] :]]}
             if "ids" in own
@@ -88,7 +96,7 @@ class ColumnReader:
             for own in sequences
         ]
         reply = await self.connection.post(
-            "/v1/choices", items=items, add_special_tokens=False, token_details=True
+            "/v1/choices", items=items, add_special_tokens=False, token_details=True, **fields
         )
         scored = [answer["choices"][0]["tokens"] for answer in reply["data"]]
         self.learn(chain.from_iterable(scored))

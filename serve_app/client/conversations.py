@@ -1,29 +1,43 @@
 """The likelihood of a conversation's replies."""
 
-from collections.abc import Mapping
+from collections import defaultdict
 from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
+from serve_app.client.batches import all_of
 from serve_app.client.columns import ColumnReader, Columns, Details
 from serve_app.client.connection import Json
 from serve_app.client.errors import InputError
 from serve_app.client.results import ChatScore, Spelled, Turn, measures
+from serve_app.client.stored import has_padding, read_messages, read_tools, read_variables
 from workers.messages.jobs import Ids
 from workers.text.decoding import character_offsets, piece_starts
 
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+TOOLS_DROPPED = "The model's chat template has no place for tools, so they change no score."
+
+
+def present_time() -> str:
+    """For `template_time`. All requests of a run bear one, so it cannot change its date midway."""
+    return datetime.now().isoformat(timespec="seconds")
 
 
 @dataclass(frozen=True)
 class Conversation:
     messages: list[Json]
+    tools: list[Json]
+    variables: Json  # of the chat template
 
     @classmethod
-    def of(cls, given: object) -> "Conversation":
-        conversation = cls(read_messages(given))
+    def of(cls, given: object, tools: object = None, variables: object = None) -> "Conversation":
+        messages = read_messages(given)
+        conversation = cls(
+            messages, read_tools(tools, has_padding(given)), read_variables(variables)
+        )
         if not conversation.replies:
             raise InputError("No message with the role 'assistant' follows another.")
         return conversation
@@ -35,22 +49,12 @@ class Conversation:
 
     @property
     def characters(self) -> int:
-        return sum(len(text_of(message)) for message in self.messages)
+        return sum(len(text_of(message)) for message in self.messages) + len(self.setting)
 
-
-def read_messages(given: object) -> list[Json]:
-    """OpenAI's form, from that or from ShareGPT's."""
-    if not isinstance(given, list | tuple | np.ndarray):
-        raise InputError("A conversation must be a list of messages.")
-    messages = []
-    for place, message in enumerate(given):
-        fields = dict(message) if isinstance(message, Mapping) else {}
-        if "role" not in fields and isinstance(speaker := fields.get("from"), str):
-            fields = {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": fields.get("value")}
-        if not (isinstance(fields.get("role"), str) and fields.keys() & {"content", "tool_calls"}):
-            raise InputError(f"Message {place} is not an object with a role and a content.")
-        messages.append(fields)
-    return messages
+    @cached_property
+    def setting(self) -> str:
+        """Equal for conversations that one request can hold. The order of keys counts."""
+        return repr((self.tools, self.variables))
 
 
 def text_of(message: Json) -> str:
@@ -61,11 +65,22 @@ def text_of(message: Json) -> str:
 
 
 class Replies:
-    def __init__(self, reader: ColumnReader, details: Details) -> None:
+    def __init__(self, reader: ColumnReader, details: Details, time: str) -> None:
         reader.require_columns("Scoring a conversation")
-        self._reader, self._details = reader, details
+        self._reader, self._details, self._time = reader, details, time
 
     async def score(self, conversations: list[Conversation]) -> list[ChatScore]:
+        groups: defaultdict[str, list[Conversation]] = defaultdict(list)
+        for conversation in conversations:
+            groups[conversation.setting].append(conversation)
+        scored = await all_of(map(self._score_alike, groups.values()), len(groups))
+        results = dict(zip(groups, map(iter, scored), strict=True))
+        return [next(results[conversation.setting]) for conversation in conversations]
+
+    async def _score_alike(self, conversations: list[Conversation]) -> list[ChatScore]:
+        first = conversations[0]
+        variables = {"template_time": self._time} | first.variables
+        fields = {"tools": first.tools, "chat_template_kwargs": variables}
         # A template may write a turn otherwise once others follow, so each is scored as the last.
         # The longest goes first, since it is the one that may not fit.
         sequences = (
@@ -73,7 +88,7 @@ class Replies:
             for own in conversations
             for place in reversed(own.replies)
         )
-        scored = iter(await self._reader.read(sequences, self._details))
+        scored = iter(await self._reader.read(sequences, self._details, **fields))
         return [
             self._result(own, [*islice(scored, len(own.replies))][::-1]) for own in conversations
         ]

@@ -51,6 +51,10 @@ def summary(result: "Measures") -> str:
     )
 
 
+def after(start_token: str | None) -> str:
+    return "with no start token" if start_token is None else f"after {start_token!r}"
+
+
 def plain(text: str) -> str:
     return html.escape(visible(text[:_MOST_TOKENS])) + more(len(text) - _MOST_TOKENS, "characters")
 

@@ -12,6 +12,7 @@ from serve_app.client.columns import ColumnReader, Columns, Details
 from serve_app.client.connection import Json
 from serve_app.client.errors import InputError, LogprobeError
 from serve_app.client.results import Score, Spelled, Word, measures
+from serve_app.client.start_token import StartToken
 from serve_app.client.words import words_of
 from workers.messages.jobs import Ids
 from workers.text.decoding import character_offsets, piece_starts
@@ -49,13 +50,13 @@ class Likelihood:
         self,
         reader: ColumnReader,
         details: Details,
-        has_start_token: bool,
+        start: StartToken | None,
         window: int | None,
         stride: int | None,
     ) -> None:
         model = reader.connection.model
-        self._reader, self._details = reader, details
-        self._opening = np.array([model.start_id] if has_start_token else [], np.int64)
+        self._reader, self._details, self._start = reader, details, start
+        self._opening = np.array([] if start is None else [start.id], np.int64)
         self.window = window or model.window
         self.stride = stride or self.window // 2
         if not 2 <= self.window <= model.window:
@@ -77,7 +78,11 @@ class Likelihood:
         # A token is nearly always a byte or more, so these fit a window and need no call to the
         # tokenizer. Where a normaliser makes one longer, the count of its tokens shows it.
         fits = len(passage.text.encode()) < self.window - 1
-        return fits and len(self._opening) > 0 and not (passage.context or self._details.words)
+        # The server starts an empty prompt from the model's own start token.
+        is_usual = (
+            self._start is not None and self._start.id == self._reader.connection.model.start_id
+        )
+        return fits and is_usual and not (passage.context or self._details.words)
 
     async def _as_texts(self, passages: list[Passage]) -> dict[Passage, Score]:
         """Those that this shorter way turns out to suit."""
@@ -170,6 +175,7 @@ class Likelihood:
         return Score(
             **values,
             text=text,
+            start_token=None if self._start is None else self._start.name,
             words=words,
             _spelled=spelled if self._details.tokens else None,
         )

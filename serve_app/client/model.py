@@ -1,10 +1,12 @@
 """The Python client."""
 
 import os
+import warnings
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, aclosing
-from typing import Any, Literal, Self, TypedDict, Unpack, overload
+from functools import partial
+from typing import Any, Self, TypedDict, Unpack, overload
 
 from tqdm import tqdm  # type: ignore[import-untyped]
 
@@ -12,33 +14,40 @@ from serve_app.client import arguments
 from serve_app.client.arguments import as_list, each, paired, read_text
 from serve_app.client.background import Background
 from serve_app.client.batches import Item, Scorer, score_in_batches
-from serve_app.client.classifier import Classifier, Question
+from serve_app.client.classifier import Classifier, Question, Start
 from serve_app.client.columns import ColumnReader, Details
 from serve_app.client.connection import Connection, open_connection
-from serve_app.client.conversations import Conversation, Replies, read_messages
+from serve_app.client.conversations import TOOLS_DROPPED, Conversation, Replies, present_time
 from serve_app.client.defaults import BATCH_SIZE, CONCURRENCY, URL
 from serve_app.client.errors import InputError
 from serve_app.client.likelihood import Likelihood, Passage
 from serve_app.client.local import load_local
 from serve_app.client.results import Answer, ChatScore, Result, Results, Score
+from serve_app.client.series import index_of
+from serve_app.client.start_token import StartToken, check_start_token, find_start_token
+from serve_app.client.stored import read_messages
 from workers.messages.options import DEFAULT_MODEL
 
 Messages = Sequence[Mapping[str, Any]]
-StartToken = Literal["auto", "none"]
 
 PROGRESS_AFTER_SECONDS = 1.0
 
 
-class ChatOptions(TypedDict, total=False):
+class _Options(TypedDict, total=False):
     tokens: bool
     top_k: int
     entropy: bool
     progress: bool
 
 
-class ScoreOptions(ChatOptions, total=False):
+class ConversationOptions(_Options, total=False):
+    tools: Iterable[Any] | None
+    chat_template_kwargs: Iterable[Any] | None
+
+
+class ScoreOptions(_Options, total=False):
     words: bool
-    start_token: StartToken
+    start_token: str | int
     window: int | None
     stride: int | None
 
@@ -47,7 +56,7 @@ class ChooseOptions(TypedDict, total=False):
     chat: bool
     terminator: str
     require_eos: bool
-    start_token: StartToken
+    start_token: str | int
     tokens: bool
     progress: bool
 
@@ -89,6 +98,7 @@ class Model:
         self._connection = self._background.connection
         self._reader = ColumnReader(self._connection)
         self._batch_size = batch_size
+        self._starts: dict[str | int, StartToken | None] = {}
         self.name = self._connection.model.name
         self.fingerprint = self._connection.model.fingerprint
         self.window = self._connection.model.window
@@ -124,46 +134,70 @@ class Model:
         words: bool = False,
         top_k: int = 0,
         entropy: bool = False,
-        start_token: StartToken = "auto",
+        start_token: str | int = "auto",
         window: int | None = None,
         stride: int | None = None,
         progress: bool = True,
     ) -> Score | Results[Score]:
-        """The likelihood of a text, after the model's start token and `context`. Either may be a
-        list; two lists are paired."""
+        """The likelihood of a text, after the start token and `context`. Either may be a list;
+        two lists are paired."""
         arguments.check_counts(1, window=window, stride=stride)
         details = _details(tokens, words, top_k, entropy)
-        starts = arguments.has_start_token(start_token)
-        scorer = Likelihood(self._reader, details, starts, window, stride).score
+        scorer = Likelihood(self._reader, details, self._start(start_token), window, stride).score
         if isinstance(text, str) and isinstance(context, str):
             return self._one(_passage((text, context)), scorer)
         name = "context" if isinstance(text, str) else "text"
         pairs = paired(text=text, context=context)
-        return self._many(each(pairs, name, _passage), scorer, name, progress)
-
-    @overload
-    def score_chat(self, messages: Messages, **options: Unpack[ChatOptions]) -> ChatScore: ...
+        index = index_of(text=text, context=context)
+        return self._many(each(pairs, name, _passage), scorer, name, index, progress)
 
     @overload
     def score_chat(
-        self, messages: Iterable[Messages], **options: Unpack[ChatOptions]
+        self, messages: Messages, **options: Unpack[ConversationOptions]
+    ) -> ChatScore: ...
+
+    @overload
+    def score_chat(
+        self, messages: Iterable[Messages], **options: Unpack[ConversationOptions]
     ) -> Results[ChatScore]: ...
 
     def score_chat(
         self,
         messages: Messages | Iterable[Messages],
         *,
+        tools: Iterable[Any] | None = None,
+        chat_template_kwargs: Iterable[Any] | None = None,
         tokens: bool = True,
         top_k: int = 0,
         entropy: bool = False,
         progress: bool = True,
     ) -> ChatScore | Results[ChatScore]:
-        """The likelihood of the assistant's turns, each with its end-of-turn token."""
-        scorer = Replies(self._reader, _details(tokens, False, top_k, entropy)).score
+        """The likelihood of the assistant's turns, each with its end-of-turn token. A list of
+        conversations takes the same `tools` and `chat_template_kwargs` for all, or a list with each
+        one's own."""
+        scorer = Replies(
+            self._reader, _details(tokens, False, top_k, entropy), present_time()
+        ).score
         given = as_list(messages, "messages")
+        result: ChatScore | Results[ChatScore]
         if _are_messages(given):
-            return self._one(Conversation.of(given), scorer)
-        return self._many(each(given, "messages", Conversation.of), scorer, "messages", progress)
+            result = self._one(Conversation.of(given, tools, chat_template_kwargs), scorer)
+        else:
+            rows = paired(
+                messages=given,
+                tools=_for_each(tools, "tools", len(given)),
+                chat_template_kwargs=_for_each(
+                    chat_template_kwargs, "chat_template_kwargs", len(given)
+                ),
+            )
+            index = index_of(
+                messages=messages, tools=tools, chat_template_kwargs=chat_template_kwargs
+            )
+            items = each(rows, "messages", lambda row: Conversation.of(*row))
+            result = self._many(items, scorer, "messages", index, progress)
+        if tools is not None and "tools" in self._connection.ignored:
+            warnings.warn(TOOLS_DROPPED, stacklevel=2)
+        return result
 
     @overload
     def choose(  # type: ignore[overload-overlap]
@@ -186,28 +220,38 @@ class Model:
         chat: bool = False,
         terminator: str = "",
         require_eos: bool = False,
-        start_token: StartToken = "auto",
+        start_token: str | int = "auto",
         tokens: bool = False,
         progress: bool = True,
     ) -> Answer | Results[Answer]:
         """How likely each choice is to follow a prompt, which is a text or messages. A list of
         prompts takes the same choices for all, or a list of them for each."""
-        starts = arguments.has_start_token(start_token)
-        scorer = Classifier(self._connection, chat, terminator, require_eos, starts, tokens).score
+        start: Start = "auto" if start_token == "auto" else self._start(start_token)
+        scorer = Classifier(
+            self._connection, chat, terminator, require_eos, start, tokens, present_time()
+        ).score
         prompts = prompt if isinstance(prompt, str) else as_list(prompt, "prompt")
         options = as_list(choices, "choices")
         if isinstance(prompts, str) or _are_messages(prompts):
             return self._one(_question((prompts, options)), scorer)
-        if all(isinstance(option, str) for option in options):
-            options = [options] * len(prompts)
+        are_shared = all(isinstance(option, str) for option in options)
+        options = [options] * len(prompts) if are_shared else options
         pairs = paired(prompt=prompts, choices=options)
-        return self._many(each(pairs, "prompt", _question), scorer, "prompt", progress)
+        index = index_of(prompt=prompt, choices=None if are_shared else choices)
+        return self._many(each(pairs, "prompt", _question), scorer, "prompt", index, progress)
+
+    def _start(self, given: str | int) -> StartToken | None:
+        check_start_token(given)
+        if given not in self._starts:
+            finding = partial(find_start_token, self._connection, given)
+            self._starts[given] = self._background.run(finding, lambda: None)
+        return self._starts[given]
 
     def _one(self, item: Item, scorer: Scorer[Item, Result]) -> Result:
         return self._background.run(lambda: scorer([item]), lambda: None)[0]
 
     def _many(
-        self, items: list[Item], scorer: Scorer[Item, Result], name: str, progress: bool
+        self, items: list[Item], scorer: Scorer[Item, Result], name: str, index: Any, progress: bool
     ) -> Results[Result]:
         results: Results[Result] = Results()
 
@@ -223,7 +267,7 @@ class Model:
 
         with tqdm(total=len(items), delay=PROGRESS_AFTER_SECONDS, disable=not progress) as bar:
             self._background.run(collect, lambda: bar.update(len(results) - bar.n))
-        return results
+        return results._with_index(index)
 
 
 def _details(tokens: bool, words: bool, top_k: int, entropy: bool) -> Details:
@@ -233,6 +277,14 @@ def _details(tokens: bool, words: bool, top_k: int, entropy: bool) -> Details:
 
 def _are_messages(given: list[Any]) -> bool:
     return bool(given) and isinstance(given[0], Mapping)
+
+
+def _for_each(given: object, name: str, count: int) -> list[Any]:
+    """A value for each conversation. Objects in a list of tools are tools, which all share."""
+    if isinstance(given, str | Mapping | None):
+        return [given] * count
+    values = as_list(given, name)
+    return [values] * count if name == "tools" and (not values or _are_messages(values)) else values
 
 
 def _passage(pair: tuple[object, object]) -> Passage:

@@ -2,6 +2,7 @@
 
 import builtins
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, SupportsIndex, TypeVar, overload
@@ -13,6 +14,7 @@ from serve_app.client import display
 from serve_app.client.columns import Piece
 from serve_app.client.connection import Json
 from serve_app.client.errors import LogprobeError
+from serve_app.client.series import reordered
 from workers.messages.jobs import Ids
 
 Floats = NDArray[np.float32]
@@ -73,6 +75,7 @@ class Score(Measures):
     """The arrays have a row for each scored token."""
 
     text: str
+    start_token: str | None = None  # after which the text was scored
     ids: Integers = field(repr=False)
     logprobs: Floats = field(repr=False)
     entropy: Floats | None = field(default=None, repr=False)
@@ -99,7 +102,7 @@ class Score(Measures):
         ]
 
     def to_dict(self) -> Json:
-        result = self._measures()
+        result = self._measures() | {"start_token": self.start_token}
         if self._spelled is not None:
             result["tokens"] = [token.to_dict() for token in self.tokens]
         if self.words is not None:
@@ -123,16 +126,22 @@ class Score(Measures):
         return [Alternative(self._spelling.pieces[own].token, own, value) for own, value in pairs]
 
     def _row(self) -> Json:
-        return {"text": self.text} | self._measures()
+        return {"text": self.text} | self._measures() | {"start_token": self.start_token}
 
     def _repr_html_(self) -> str:
         text = display.plain(self.text) if self._spelled is None else display.tinted(self.tokens)
-        return display.block(text, display.summary(self))
+        return display.block(text, self._summary())
+
+    def _summary(self) -> str:
+        return f"{display.summary(self)}, {display.after(self.start_token)}"
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Turn(Score):
     message: int  # its index in the conversation
+
+    def _summary(self) -> str:
+        return display.summary(self)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -221,17 +230,32 @@ Result = TypeVar("Result", bound=Score | ChatScore | Answer)
 class Results(list[Result]):
     """In the order of what was asked."""
 
+    _index: Any = None  # of the Series that was asked about
+    _labelled: Sequence[Result] = ()  # the results in that index's order
+
+    def _with_index(self, index: Any) -> "Results[Result]":
+        if index is not None:
+            self._index, self._labelled = index, tuple(self)
+        return self
+
+    def _labels(self) -> Any:
+        return None if self._index is None else reordered(self._index, self._labelled, self)
+
     @overload
     def __getitem__(self, place: SupportsIndex) -> Result: ...
     @overload
     def __getitem__(self, place: slice) -> "Results[Result]": ...
     def __getitem__(self, place: Any) -> Any:
         found = super().__getitem__(place)
-        return Results(found) if isinstance(place, slice) else found
+        if not isinstance(place, slice):
+            return found
+        labels = self._labels()
+        return Results(found)._with_index(None if labels is None else labels[place])
 
     def to_frame(self) -> Any:
-        """A pandas data frame with a row for each result."""
-        return _frame([result._row() for result in self])
+        """A pandas data frame with a row for each result, under the index of the Series that was
+        asked about."""
+        return _frame([result._row() for result in self], self._labels())
 
     def _repr_html_(self) -> str:
         shown = [result._repr_html_() for result in self[: display.MOST_RESULTS]]
@@ -260,7 +284,7 @@ def _fields(result: object) -> Json:
     return dict(vars(result))
 
 
-def _frame(rows: list[Json]) -> Any:
+def _frame(rows: list[Json], index: Any = None) -> Any:
     import pandas  # only who asks for a frame needs it
 
-    return pandas.DataFrame(rows)
+    return pandas.DataFrame(rows, index=index)

@@ -159,7 +159,7 @@ def test_inside_an_event_loop_and_from_threads(model, tiny_folder):
         (lambda m: m.score(["a", "\ud800"]), "`text[1]`: The text has a lone surrogate"),
         (lambda m: m.score(pd.DataFrame({"text": ["a"]})), "must be a list, not DataFrame"),
         (lambda m: m.score(["a"], context=["a", "b"]), "`text` has 1 and `context` has 2"),
-        (lambda m: m.score("a", start_token=None), '"auto" or "none"'),
+        (lambda m: m.score("a", start_token=None), '"auto", "none", a token or its id'),
         (lambda m: m.score("a", window=999), "`window` must be from 2"),
         (lambda m: m.score("a", stride=-1), "`stride` must be a whole number"),
         (lambda m: m.score("a", top_k=10**6), "`top_k` is 1000000"),
@@ -237,7 +237,7 @@ def test_a_token_that_is_ruled_out_counts_as_in_json(relay, local):
         return 200, {"content-type": "application/octet-stream"}, safetensors.numpy.save(columns)
 
     with logprobe.connect(relay.url) as model:
-        relay.intercept = rule_out
+        relay.intercept = lambda own: rule_out(own) if own.path == "/v1/logprobs" else None
         score = model.score("yes", tokens=False)
     assert (score.log_likelihood, score.perplexity) == (-9999, np.inf)
 
@@ -282,3 +282,32 @@ def test_the_import_is_light(local):
 def test_what_cannot_be_connected_with_is_named(local, arguments):
     with pytest.raises(logprobe.LogprobeError, match=next(iter(arguments))):
         logprobe.connect(**{"url": local.url} | arguments)
+
+
+def test_a_series_index_is_kept(served, tiny_folder):
+    frame = pd.DataFrame({"text": ["yes", "The owl", "a pea", "The owl", "wren"]}).iloc[
+        [4, 1, 3, 0]
+    ]
+    expected = pd.Series({at: after(tiny_folder, "", own).sum() for at, own in frame.text.items()})
+    scores = served.score(frame.text)
+    frame["ll"] = scores.to_frame().log_likelihood
+    assert_close(frame.ll.tolist(), expected.tolist())
+    assert scores[2:].to_frame().index.tolist() == [3, 0]
+    scores.sort(key=lambda score: score.text)
+    assert pickle.loads(pickle.dumps(scores)).to_frame().index.tolist() == [1, 3, 4, 0]
+    others = (
+        served.score(" is", context=frame.text),
+        served.choose(frame.text, pd.Series([" is", " a"])),
+        served.score_chat(pd.Series([CHAT] * 4, frame.index)),
+    )
+    assert [own.to_frame().index.tolist() for own in others] == [[4, 1, 3, 0]] * 3
+    with pytest.raises(logprobe.InputError, match="in another order"):
+        served.score(frame.text, context=frame.text.sort_index())
+
+
+def test_a_start_token_by_its_text_or_id(served, tiny_folder):
+    for given in ("</s>", 2, np.int64(2)):
+        score = served.score("The owl", start_token=given)
+        assert_close(score.logprobs, after(tiny_folder, "", "The owl", [2]))
+        assert score.start_token == "</s>"
+    assert served.score("The owl", start_token="none").start_token is None

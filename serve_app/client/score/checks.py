@@ -8,8 +8,18 @@ from pathlib import Path
 from serve_app.client.errors import LogprobeError
 from serve_app.client.score.source import is_unicode, open_source
 from serve_app.client.score.terminal import say
+from serve_app.client.start_token import check_start_token
 
-_TEXT_FLAGS = ("template", "context", "terminator", "model", "local", "field", "result_field")
+_TEXT_FLAGS = (
+    "template",
+    "context",
+    "terminator",
+    "model",
+    "local",
+    "field",
+    "result_field",
+    "start_token",
+)
 _FIELD_FLAGS = ("choices_field", "label_field", "messages_field")
 _FILE_FLAGS = ("output", "output_format", "overwrite", "format", "field", "encoding", "delimiter")
 _OF_TEXTS = ("window", "stride", "context", "context_file", "words")
@@ -39,6 +49,8 @@ def check_flags(flags: Namespace) -> None:
     typed = [getattr(flags, name) or "" for name in (*_TEXT_FLAGS, *_FIELD_FLAGS)]
     if not is_unicode("".join([*typed, *(flags.choices or ())])):
         raise LogprobeError("An argument is not valid UTF-8.")
+    if flags.start_token is not None:
+        check_start_token(flags.start_token)
     if flags.choices and len(set(flags.choices)) < len(flags.choices):
         raise LogprobeError("--choices has duplicates.")
 
@@ -56,19 +68,13 @@ def warnings_for(flags: Namespace) -> Iterator[str]:
         )
     if _IN_BRACES.search(flags.terminator):
         yield "Warning: --terminator is scored as typed, braces and all."
-    suffix = flags.output.suffix.lower()[1:] if flags.output else ""
-    if suffix in ("csv", "tsv", "parquet") and not flags.output_format:
-        yield (
-            f"Warning: {flags.output} will hold JSON Lines, despite its name. For a table, give "
-            f"--output-format {suffix.replace('tsv', 'csv')}."
-        )
 
 
 def read_template(path: Path) -> str:
     """Without the line end that an editor puts after the last line."""
     with open_source(path, None) as source:
         text = "".join(line for _, line in source.lines())
-        if source.check(text):
+        if source.check(text) or not source.is_text():
             raise LogprobeError(f"{path} is not text in UTF-8; save it so.")
     if text.endswith("\n\n"):
         say(f"Warning: {path} ends in a blank line, which is part of the template.")

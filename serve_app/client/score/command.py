@@ -4,10 +4,12 @@ import asyncio
 import os
 import re
 import sys
+import traceback
 from argparse import Namespace
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 
+from serve_app.client.classifier import Question
 from serve_app.client.connection import Connection
 from serve_app.client.errors import LogprobeError
 from serve_app.client.results import Answer
@@ -19,7 +21,7 @@ from serve_app.client.score.checks import (
 )
 from serve_app.client.score.files import score_file
 from serve_app.client.score.layout import Item, Layout
-from serve_app.client.score.scoring import connection_for, scoring_for
+from serve_app.client.score.scoring import begin, connection_for, scoring_for
 from serve_app.client.score.source import is_unicode
 from serve_app.client.score.terminal import say, show_answer, show_score
 
@@ -28,7 +30,7 @@ SOME_ROWS_BAD, FAILED, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141
 _LIKE_A_FILE = re.compile(
     r"\S+\.[A-Za-z]\w{1,6}|[./~]\S*/\S*|.*\.(?i:txt|jsonl?|ndjson|[ct]sv|parquet|gz)"
 )
-_CLIENTS_ARGUMENT = re.compile(r"`(model|url|api_key|window|stride|words)`")
+_CLIENTS_ARGUMENT = re.compile(r"`(model|url|api_key|window|stride|words|start_token)`")
 
 
 def score(flags: Namespace) -> int:
@@ -59,6 +61,9 @@ def score(flags: Namespace) -> int:
         again = "The same command" + (" without --overwrite" if flags.overwrite else "")
         say("Interrupted." + (f" {again} resumes the run." if flags.output else ""))
         return INTERRUPTED
+    except Exception:  # Python's own status for it would be 1, which says that the run is complete
+        traceback.print_exc()
+        return FAILED
 
 
 def _given_text(flags: Namespace) -> str | None:
@@ -80,7 +85,9 @@ async def _show(
     item: Item, opening: AbstractAsyncContextManager[Connection], flags: Namespace
 ) -> None:
     async with opening as connection:
-        [result] = await (await scoring_for(flags, connection, tokens=True)).score([item])
+        tokens = flags.tokens or not isinstance(item, Question)
+        scoring = await scoring_for(flags, connection, begin(flags, connection), tokens)
+        [result] = await scoring.score([item])
     if isinstance(result, Answer):
         show_answer(result)
     else:

@@ -5,7 +5,8 @@ import os
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import AbstractAsyncContextManager, aclosing
+from contextlib import AbstractAsyncContextManager, aclosing, closing
+from dataclasses import replace
 from functools import partial
 from itertools import islice, tee
 from pathlib import Path
@@ -14,20 +15,24 @@ from tqdm import tqdm  # type: ignore[import-untyped]
 
 from serve_app.client.batches import score_in_batches
 from serve_app.client.connection import Connection, Json
+from serve_app.client.conversations import TOOLS_DROPPED
 from serve_app.client.errors import InputError, LogprobeError
 from serve_app.client.results import Answer, Measures
 from serve_app.client.score.csv_output import write_csv
 from serve_app.client.score.formats import open_records
 from serve_app.client.score.labels import Labels
 from serve_app.client.score.layout import Layout
-from serve_app.client.score.output import TableWriter, open_output
+from serve_app.client.score.marker import MODEL, Kept, Marker
+from serve_app.client.score.migration import migrate
+from serve_app.client.score.output import Output, TableWriter, open_output, output_format
 from serve_app.client.score.rows import Row, Rows, taken
-from serve_app.client.score.scoring import connection_for, scoring_for
+from serve_app.client.score.scoring import begin, connection_for, scoring_for
 from serve_app.client.score.source import Source, open_source
 from serve_app.client.score.tables import Dialect
-from serve_app.client.score.terminal import Totals, say
+from serve_app.client.score.terminal import say
+from serve_app.client.score.totals import Totals
 
-# One that is not set must be null in the marker, where version 0.1.0 wrote none of the later ones.
+# One that is not set must be null in the marker, since a stored marker may lack it.
 _DECIDING_FLAGS = (
     *("delimiter", "field", "template", "result_field", "context", "tokens", "words"),
     *("messages_field", "choices_field", "label_field", "label_type"),
@@ -39,11 +44,13 @@ def score_file(path: Path | None, layout: Layout, flags: Namespace) -> Totals:
         given = path.stat() if path else os.fstat(sys.stdin.fileno())
         if os.path.samestat(given, flags.output.stat()):
             raise LogprobeError("The output would overwrite the input.")
+    flags.output_format = output_format(flags.output, flags.output_format, flags.overwrite)
     with open_source(path, flags.encoding) as source:
         rows = _read_rows(source, layout, flags)
         table = _table_writer(source, rows, flags)
         totals = asyncio.run(_write_rows(source, rows, table, connection_for(flags), flags))
-    say(str(totals))
+    for line in totals.lines():
+        say(line)
     return totals
 
 
@@ -63,10 +70,11 @@ def _read_rows(source: Source, layout: Layout, flags: Namespace) -> Rows:
 
 
 def _table_writer(source: Source, rows: Rows, flags: Namespace) -> TableWriter | None:
-    if flags.output_format == "csv":
+    if flags.output_format in ("csv", "tsv"):
         if rows.dotted_name is not None:
             raise taken(source.name, rows.dotted_name)
-        return partial(write_csv, rows.records, flags.result_field)
+        delimiter = "," if flags.output_format == "csv" else "\t"
+        return partial(write_csv, rows.records, flags.result_field, delimiter=delimiter)
     if flags.output_format == "parquet":
         if not flags.output and sys.stdout.isatty():
             raise LogprobeError("Parquet is not for a terminal; name a file with --output.")
@@ -83,7 +91,7 @@ async def _write_rows(
     opening: AbstractAsyncContextManager[Connection],
     flags: Namespace,
 ) -> Totals:
-    totals, remaining = Totals(), iter(rows)
+    totals = Totals()
 
     def record(result: Json) -> None:
         totals.add(result)
@@ -91,12 +99,22 @@ async def _write_rows(
             say(f"{source.name}, line {result['line']}: {result['error']}")
 
     async with opening as connection:
-        scoring = await scoring_for(flags, connection, flags.tokens)
-        run = scoring.resolved | _describe_run(source, rows, connection, flags)
-        with open_output(flags.output, flags.result_field, run, flags.overwrite, table) as output:
-            for result in output.finished(remaining):
+        kept = begin(flags, connection)
+        scoring = await scoring_for(flags, connection, kept, flags.tokens)
+        marker = Marker(scoring.resolved | _describe_run(source, rows, connection, flags), kept)
+        with open_output(
+            flags.output, flags.result_field, marker, flags.overwrite, table
+        ) as output:
+            if output.earlier is not None:
+                kept = output.earlier.kept or await _migrated(
+                    output, rows, marker, flags, connection
+                )
+                scoring = await scoring_for(flags, connection, kept, flags.tokens)
+            totals.start_token = output.start_token = scoring.start and scoring.start.name
+            remaining = iter(rows)
+            for _, result in output.finished(remaining):
                 record(result)
-            if output.resumes:
+            if output.earlier is not None:
                 say(f"Resuming after row {totals.rows} of {rows.count}.")
             # Rows that are written to the terminal are their own sign of progress.
             is_shown = not (flags.output or table) and sys.stdout.isatty()
@@ -107,34 +125,47 @@ async def _write_rows(
             with tqdm(total=rows.count, initial=totals.rows, unit="row", disable=hidden) as bar:
                 async with aclosing(batches):
                     async for batch in batches:
-                        output.write(scored := _with_rows(batch, waiting))
+                        source.check_unchanged()
+                        output.write(scored := _with_rows(batch, waiting, bool(flags.label_field)))
                         bar.update(len(scored))
                         for _, result in scored:
                             record(result)
+        if "tools" in connection.ignored:
+            say(f"Warning: {TOOLS_DROPPED}")
     return totals
+
+
+async def _migrated(
+    output: Output, rows: Rows, marker: Marker, flags: Namespace, connection: Connection
+) -> Kept:
+    with closing(output.finished(iter(rows))) as stored:
+        kept = await migrate(stored, begin(flags, connection), flags, connection)
+    replace(marker, kept=kept).write(flags.output)
+    return kept
 
 
 def _describe_run(source: Source, rows: Rows, connection: Connection, flags: Namespace) -> Json:
     typed = {f"--{name.replace('_', '-')}": getattr(flags, name) for name in _DECIDING_FLAGS}
     return {
         "the input": source.digest(),
-        "the model or the server's version": connection.model.fingerprint,
+        MODEL: connection.model.fingerprint,
         "--format": rows.records.format,
         "--encoding": source.encoding,
-        "--start-token": "none" if flags.start_token == "none" else None,
+        "--start-token": None if flags.start_token == "auto" else flags.start_token,
         "--quotes": "none" if flags.quotes == "none" else None,
         "--output-format": None if flags.output_format == "jsonl" else flags.output_format,
     } | {flag: None if value is False else value for flag, value in typed.items()}
 
 
 def _with_rows(
-    results: list[Measures | Answer | InputError], rows: Iterator[Row]
+    results: list[Measures | Answer | InputError], rows: Iterator[Row], has_labels: bool
 ) -> list[tuple[Row, Json]]:
     def spelled(row: Row, result: Measures | Answer | InputError) -> Json:
         if isinstance(result, InputError):
             return {"error": str(result), "line": row.line}
-        if isinstance(result, Answer) and row.right_option is not None:
-            return result.to_dict() | {"correct": result.best_text == row.right_option}
+        if isinstance(result, Answer) and has_labels:
+            correct = None if row.right_option is None else result.best_text == row.right_option
+            return result.to_dict() | {"correct": correct}
         return result.to_dict()
 
     pairs = zip(islice(rows, len(results)), results, strict=True)

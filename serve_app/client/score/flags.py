@@ -2,11 +2,33 @@
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 from serve_app.client.defaults import BATCH_SIZE, CONCURRENCY, URL
 
+_INSTEAD = {
+    "field": "To score two as one text, give --template '{a} {b}'; to score each, run twice.",
+    "choices": "List all choices after one --choices.",
+}
+
+
+class _Once(argparse.Action):
+    """Stores a flag's value, and refuses a second one, which argparse would let replace it."""
+
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        flags: argparse.Namespace,
+        value: Any,
+        flag: Any = None,
+    ) -> None:
+        if getattr(flags, self.dest) not in (self.default, value):
+            parser.error(f"{flag} is given twice. {_INSTEAD.get(self.dest, 'It takes one value.')}")
+        setattr(flags, self.dest, value)
+
 
 def add_score_flags(parser: argparse.ArgumentParser) -> None:
+    parser.register("action", None, _Once)
     given = parser.add_mutually_exclusive_group()
     given.add_argument("input", nargs="?", help="a text, a file, or - for standard input (default)")
     given.add_argument("--text", help="a text, even if it looks like a file's name")
@@ -42,7 +64,11 @@ def _add_input_flags(group: argparse._ArgumentGroup) -> None:
     )
     add("--field", metavar="NAME", help="the field or column with the text (text)")
     _add_template(group, "--template", r"build each text from {fields}; \n is a line break")
-    add("--encoding", metavar="NAME", help="such as cp1252 (default: UTF-8, -16 or -32)")
+    add(
+        "--encoding",
+        metavar="NAME",
+        help="such as cp1252 or utf-16-le (default: by the byte-order mark, else UTF-8)",
+    )
     add("--delimiter", metavar="CHARACTER", help="between CSV cells (default: as in the header)")
     add("--quotes", choices=("csv", "none"), help="none: a table's quotes belong to its texts")
 
@@ -50,7 +76,11 @@ def _add_input_flags(group: argparse._ArgumentGroup) -> None:
 def _add_output_flags(group: argparse._ArgumentGroup) -> None:
     add = group.add_argument
     add("-o", "--output", type=Path, metavar="FILE", help="write here, and resume if interrupted")
-    add("--output-format", choices=("jsonl", "csv", "parquet"), help="whatever its name (jsonl)")
+    add(
+        "--output-format",
+        choices=("jsonl", "csv", "tsv", "parquet"),
+        help="(default: by the output's name, else jsonl)",
+    )
     add("--overwrite", action="store_true", help="start again although the output exists")
     add("--result-field", default="logprobe", metavar="NAME", help="where results go (logprobe)")
     add("--tokens", action="store_true", help="add each token's logprob and offset")
@@ -60,7 +90,7 @@ def _add_output_flags(group: argparse._ArgumentGroup) -> None:
 def _add_text_flags(group: argparse._ArgumentGroup) -> None:
     add = group.add_argument
     _add_template(group, "--context", "score each text after this, built from {fields}")
-    add("--start-token", choices=("auto", "none"), help="none leaves the first token unscored")
+    add("--start-token", metavar="TOKEN", help="auto, none, a token's text or token_id:N (auto)")
     add("--messages-field", metavar="NAME", help="score the assistant's turns in this field")
     add("--window", type=_positive, metavar="N", help="tokens per window (default: the model's)")
     add("--stride", type=_positive, metavar="N", help="new tokens per window (default: half of it)")

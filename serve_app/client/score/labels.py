@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from serve_app.client.errors import InputError, LogprobeError
 from serve_app.client.score.templates import as_text
+from serve_app.client.stored import is_empty_cell
 
 
 @dataclass(frozen=True)
@@ -21,11 +22,16 @@ class Label:
     options: Options
 
     @classmethod
-    def of(cls, value: object, options: Options) -> "Label":
+    def of(cls, value: object, options: Options) -> "Label | None":
+        """None for a row that has no label."""
+        if is_empty_cell(value):
+            return None
         spelling = str(value).lower() if isinstance(value, bool) else as_text(value)
-        if spelling is None or not spelling.strip():
-            raise InputError("The label is empty, or neither a number nor a text.")
-        return cls(spelling, not isinstance(value, str), options)
+        if spelling is None:
+            raise InputError("The label is neither a number nor a text.")
+        label = cls(spelling, not isinstance(value, str), options)
+        is_missing = spelling.strip() == "NA" and not label.readings  # as R writes it
+        return None if is_missing or not spelling.strip() else label
 
     @property
     def number(self) -> int | None:

@@ -11,8 +11,10 @@ from serve_app.client.classifier import Question
 from serve_app.client.conversations import Conversation
 from serve_app.client.errors import InputError, LogprobeError
 from serve_app.client.likelihood import Passage
+from serve_app.client.score.formats import BESIDE_MESSAGES
 from serve_app.client.score.labels import Label, Options
 from serve_app.client.score.records import dump_json, load_json
+from serve_app.client.score.tables import plain_name
 from serve_app.client.score.templates import as_text, fill, names_in, texts_of, value_of
 
 Fields = dict[str, Any]
@@ -23,6 +25,7 @@ class Layout:
     def __init__(self, flags: Namespace) -> None:
         self._flags = flags
         self.has_own_choices = bool(flags.choices_field)
+        self.label_field: str | None = flags.label_field
         self._text_names = [flags.field or "text"]
         if flags.template is not None:
             self._text_names = names_in(flags.template)
@@ -43,15 +46,16 @@ class Layout:
         flags = self._flags
         if flags.messages_field:
             messages = _structure(fields, flags.messages_field, "--messages-field")
-            return Conversation.of(_with_plain_numbers(messages))
+            beside = (_optional(fields, name) for name in BESIDE_MESSAGES)
+            return Conversation.of(*map(_with_plain_numbers, (messages, *beside)))
         if flags.choices or flags.choices_field:
             return Question(self._text(fields), self._options(fields).texts)
         text, values = self._text(fields), texts_of(fields, self._context_names, "--context")
         return Passage(text, fill(flags.context or "", values))
 
     def label(self, fields: Fields) -> Label | None:
-        if name := self._flags.label_field:
-            return Label.of(value_of(fields, name, "--label-field"), self._options(fields))
+        if self.label_field:
+            return Label.of(_optional(fields, self.label_field), self._options(fields))
         return None
 
     def _text(self, fields: Fields) -> str:
@@ -70,6 +74,14 @@ class Layout:
         if not (texts := _texts(given)):
             raise InputError(f"The field {name!r} is not a list of texts, or one of them is empty.")
         return Options(texts, _texts(names))
+
+
+def has_field(fields: Fields, name: str) -> bool:
+    return plain_name(name) in map(plain_name, fields)
+
+
+def _optional(fields: Fields, name: str) -> Any:
+    return value_of(fields, name, "--help") if has_field(fields, name) else None
 
 
 def _with_plain_numbers(value: object) -> object:

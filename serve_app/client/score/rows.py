@@ -8,7 +8,7 @@ from serve_app.client.classifier import Question
 from serve_app.client.errors import InputError, LogprobeError
 from serve_app.client.score.formats import Records
 from serve_app.client.score.labels import Labels
-from serve_app.client.score.layout import Fields, Item, Layout
+from serve_app.client.score.layout import Fields, Item, Layout, has_field
 from serve_app.client.score.records import Record
 
 
@@ -29,14 +29,18 @@ class Rows:
         self.count = 0
         self.dotted_name: str | None = None  # a field named like a column of results
         self._are_spaced: set[bool] = set()
+        lacks_labels = bool(layout.label_field)
         for record in records:
             if result_field in record.fields:
                 raise taken(f"Line {record.line}", result_field)
             self.count += 1
             dotted = (name for name in record.fields if name.startswith(f"{result_field}."))
             self.dotted_name = self.dotted_name or next(dotted, None)
+            lacks_labels = lacks_labels and not has_field(record.fields, layout.label_field or "")
             with suppress(InputError):
-                self._survey(record.fields)
+                self._survey(record.scored)
+        if lacks_labels and self.count:
+            raise LogprobeError(f"No row has the field {layout.label_field!r}; see --label-field.")
         self.lacks_spaces = self._are_spaced == {False}  # between every prompt and its own options
         self.notes = [*records.notes, *labels.settle()]
 
@@ -54,7 +58,7 @@ class Rows:
         try:
             if record.error:
                 raise InputError(record.error)
-            item, label = self._layout.item(record.fields), self._layout.label(record.fields)
+            item, label = self._layout.item(record.scored), self._layout.label(record.scored)
             right = None if label is None else self._labels.right_option(label)
             return Row(record.line, record.fields, item, right)
         except InputError as error:

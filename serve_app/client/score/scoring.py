@@ -6,20 +6,23 @@ from dataclasses import dataclass
 from typing import Any
 
 from serve_app.client.batches import Scorer
-from serve_app.client.classifier import Classifier, Question
+from serve_app.client.classifier import Classifier, Question, Start
 from serve_app.client.columns import ColumnReader, Details
 from serve_app.client.connection import Connection, Json, open_connection
-from serve_app.client.conversations import Replies
+from serve_app.client.conversations import Replies, present_time
 from serve_app.client.errors import InputError, LogprobeError
 from serve_app.client.likelihood import Likelihood
 from serve_app.client.local import load_local
+from serve_app.client.score.marker import Kept
 from serve_app.client.score.templates import unescape
+from serve_app.client.start_token import StartToken, find_start_token
 
 
 @dataclass(frozen=True)
 class Scoring:
     score: Scorer[Any, Any]
     resolved: Json  # by flag, what decides its results and may differ from what was typed
+    start: StartToken | None = None  # of texts
 
 
 def connection_for(flags: Namespace) -> AbstractAsyncContextManager[Connection]:
@@ -29,17 +32,30 @@ def connection_for(flags: Namespace) -> AbstractAsyncContextManager[Connection]:
     return load_local(flags.local, options, flags.concurrency)
 
 
-async def scoring_for(flags: Namespace, connection: Connection, tokens: bool) -> Scoring:
+def begin(flags: Namespace, connection: Connection) -> Kept:
+    """What a new run settles."""
+    are_texts = not (flags.messages_field or flags.choices or flags.choices_field)
+    is_auto = are_texts and flags.start_token in (None, "auto")
+    return Kept(present_time(), connection.model.start_id if is_auto else None)
+
+
+async def scoring_for(
+    flags: Namespace, connection: Connection, kept: Kept, tokens: bool
+) -> Scoring:
     reader, details = ColumnReader(connection), Details(tokens, flags.words)
-    has_start_token = flags.start_token != "none"
     if flags.messages_field:
-        return Scoring(Replies(reader, details).score, {})
+        return Scoring(Replies(reader, details, kept.time).score, {})
+    named = unescape(flags.start_token or "auto")
     if not (flags.choices or flags.choices_field):
-        texts = Likelihood(reader, details, has_start_token, flags.window, flags.stride)
-        return Scoring(texts.score, {"--window": texts.window, "--stride": texts.stride})
+        start = await find_start_token(
+            connection, named if kept.start_id is None else kept.start_id
+        )
+        texts = Likelihood(reader, details, start, flags.window, flags.stride)
+        return Scoring(texts.score, {"--window": texts.window, "--stride": texts.stride}, start)
     terminator = unescape(flags.terminator)
+    opening: Start = "auto" if named == "auto" else await find_start_token(connection, named)
     classifier = Classifier(
-        connection, flags.chat, terminator, flags.require_eos, has_start_token, flags.tokens
+        connection, flags.chat, terminator, flags.require_eos, opening, tokens, kept.time
     )
     try:  # what would fail every row fails the run
         await classifier.score([Question("?", flags.choices or ["?"])])

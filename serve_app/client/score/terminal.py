@@ -1,15 +1,12 @@
 """Results for people to read. A text's control characters never reach the terminal."""
 
-import math
 import os
 import sys
-from dataclasses import dataclass
 
 from tqdm import tqdm  # type: ignore[import-untyped]
 
-from serve_app.client.connection import Json
-from serve_app.client.display import characters, printable, shade, summary, visible
-from serve_app.client.results import Answer, Score, perplexity
+from serve_app.client.display import after, characters, printable, shade, summary, visible
+from serve_app.client.results import Answer, Score
 
 _BACKGROUNDS = (231, 230, 223, 216, 208, 166)  # the shades, among a terminal's 256 colours
 _LEGEND = ("100%", "10%", "1%", "0.1%", "0.01%", "0.001%")
@@ -37,7 +34,7 @@ def show_score(score: Score, as_table: bool) -> None:
             values = (word.logprob, word.corrected_logprob)
             own, corrected = ("" if value is None else f"{value:.3f}" for value in values)
             print(f"{own:>8}  {corrected:>9}  {word.text!r}")
-    print(summary(score))
+    print(f"{summary(score)}, {after(score.start_token)}")
 
 
 def show_answer(answer: Answer) -> None:
@@ -50,37 +47,6 @@ def show_answer(answer: Answer) -> None:
             print(f"{'':{_BAR_WIDTH + 10}}  {logprob:8.3f}    {text!r}")
     for warning in answer.warnings:
         say(warning)
-
-
-@dataclass
-class Totals:
-    rows: int = 0
-    bad_rows: int = 0
-    tokens: int = 0
-    log_likelihood: float = 0
-    labelled: int = 0
-    correct: int = 0
-
-    def add(self, result: Json) -> None:
-        self.rows += 1
-        self.bad_rows += "error" in result
-        self.tokens += result.get("token_count", 0)
-        self.log_likelihood += result.get("log_likelihood", 0)
-        self.labelled += "correct" in result
-        self.correct += result.get("correct", False)
-
-    def __str__(self) -> str:
-        text = f"Scored {self.rows - self.bad_rows} of {self.rows} rows"
-        if self.tokens:
-            overall = perplexity(self.log_likelihood, self.tokens)
-            text += f": {self.tokens} tokens, perplexity {overall:.2f}"
-        if self.labelled:
-            accuracy = self.correct / self.labelled
-            text += f": {self.correct} correct, accuracy {accuracy:.4f}"
-            if self.labelled > 1:
-                error = math.sqrt(accuracy * (1 - accuracy) / (self.labelled - 1))
-                text += f", standard error {error:.4f}"
-        return f"{text}."
 
 
 def _tint(text: str, decade: int) -> str:

@@ -14,6 +14,7 @@ from serve_app.client.errors import LogprobeError
 from serve_app.client.score import first_reading
 from serve_app.client.score.source import open_source
 from tests.support.http import assert_same
+from tests.support.server import wait_until
 
 ROWS = [{"text": "wren " * count + "owl " * (6 - count)} for count in range(6)]
 
@@ -46,7 +47,13 @@ def scores_in(path, form):
 @pytest.mark.parametrize("save", [in_place, renamed_over])
 @pytest.mark.parametrize(
     ("suffix", "form"),
-    [("jsonl", "csv"), ("jsonl", "parquet"), ("parquet", "parquet"), ("jsonl.gz", "csv")],
+    [
+        ("jsonl", "jsonl"),
+        ("jsonl", "csv"),
+        ("jsonl", "parquet"),
+        ("parquet", "parquet"),
+        ("jsonl.gz", "csv"),
+    ],
 )
 def test_a_changed_input_stops_the_run(score, write, relay, tmp_path, save, suffix, form):
     file, output = write(f"rows.{suffix}", saved(ROWS, suffix)), tmp_path / "out"
@@ -55,6 +62,8 @@ def test_a_changed_input_stops_the_run(score, write, relay, tmp_path, save, suff
 
     def save_in_another_order(request):
         if ROWS[-1]["text"] in str(request.body):
+            stored = output if form == "jsonl" else tmp_path / "out.unfinished-rows"
+            wait_until(stored.read_bytes, what="the first rows")
             save(file, saved(ROWS[::-1], suffix))
 
     relay.intercept = save_in_another_order

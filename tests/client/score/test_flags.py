@@ -22,7 +22,13 @@ def test_a_context_is_not_scored(score_anywhere, jsonl, tiny_folder):
     outcome = score_anywhere(jsonl(*rows, {"text": "a"}), "--context", r"Thé\n{who}")
     for row, result in zip(rows, outcome.results, strict=False):
         expected = after(tiny_folder, f"Thé\n{row['who']}", row["text"])
-        assert list(result) == ["log_likelihood", "token_count", "perplexity", "bits_per_byte"]
+        assert list(result) == [
+            "log_likelihood",
+            "token_count",
+            "perplexity",
+            "bits_per_byte",
+            "start_token",
+        ]
         assert result["token_count"] == len(expected)
         assert_close(result["log_likelihood"], expected.sum())
         size = len(row["text"].encode())
@@ -38,6 +44,49 @@ def test_without_a_start_token_the_first_is_unscored(score_anywhere, write, tiny
     assert_close(first["log_likelihood"], expected.sum())
     assert_close(first["bits_per_byte"], -expected.sum() / math.log(2) / len(" wren sings."))
     assert "one token" in lone["error"]
+
+
+@pytest.mark.parametrize(
+    ("named", "token", "name"),
+    [("auto", 1, "<s>"), ("</s>", 2, "</s>"), ("token_id:2", 2, "</s>"), (r"\n", 13, "\n")],
+)
+def test_any_token_can_start(score, write, tiny_folder, named, token, name):
+    file = write("rows.txt", "The wren")
+    outcome = score(file, "--start-token", named)
+    [result] = outcome.results
+    assert_close(result["log_likelihood"], after(tiny_folder, "", "The wren", [token]).sum())
+    assert (result["start_token"], f"after {name!r}" in outcome.err) == (name, True)
+    assert f"after {name!r}" in score("The wren", "--start-token", named).out
+    [answer] = score(file, "--start-token", named, "--choices", " sings").results
+    expected = after(tiny_folder, "The wren", " sings", [token]).sum()
+    assert_close(answer["choices"][0]["logprob"], expected)
+
+
+@pytest.mark.parametrize("named", ["<|endoftext|>", "token_id:512", ""])
+def test_a_start_token_is_one_token_of_the_model(score, named):
+    outcome = score("The wren", "--start-token", named)
+    assert (outcome.status, "--start-token" in outcome.err) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "opening"),
+    [
+        ("scores.parquet", (), b"PAR1"),
+        ("scores.CSV", (), b"text,logprobe."),
+        ("scores.tsv", (), b"text\tlogprobe."),
+        ("scores.txt", (), b'{"text"'),
+        ("scores.csv", ("--output-format", "jsonl"), b'{"text"'),
+    ],
+)
+def test_the_name_chooses_the_format(score, write, tmp_path, name, flags, opening):
+    assert score(write("rows.txt", "yes"), "-o", tmp_path / name, *flags).status == 0
+    assert (tmp_path / name).read_bytes().removeprefix(b"\xef\xbb\xbf").startswith(opening)
+
+
+@pytest.mark.parametrize("name", ["scores.xlsx", "scores.jsonl.gz"])
+def test_a_name_of_a_format_that_is_not_written_is_refused(score, write, tmp_path, name):
+    assert score(write("rows.txt", "yes"), "-o", tmp_path / name).status == 2
+    assert not (tmp_path / name).exists()
 
 
 def test_windows_without_a_start_token(score, write, tiny_folder):
@@ -68,7 +117,7 @@ def test_words(score_anywhere, write, tiny_folder):
     texts = ["The wren  sings 林檎. ", "yes"]
     outcome = score_anywhere(write("rows.txt", "\n".join(texts)), "--words")
     for text, result in zip(texts, outcome.results, strict=True):
-        assert list(result)[4:] == ["words"]
+        assert list(result)[5:] == ["words"]
         assert_close(result["log_likelihood"], after(tiny_folder, "", text).sum())
         keys = ("text", "logprob", "corrected_logprob")
         expected = [dict(zip(keys, word, strict=True)) for word in words(tiny_folder, text)]

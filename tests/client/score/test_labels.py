@@ -1,12 +1,18 @@
 """Options and labels as data sets spell them."""
 
+import json
+import re
 from argparse import Namespace
 
+import numpy as np
+import pandas as pd
 import pytest
 
 from serve_app.client.errors import InputError, LogprobeError
 from serve_app.client.score.labels import Label, Labels, Options
 from serve_app.client.score.layout import Layout
+from serve_app.client.spacing import spacing_warnings
+from tests.client.support import after
 
 STARS = Options([" 1", " 2", " 3"])
 WORDS = Options([" no", " Yes", " yes", " true"])
@@ -47,7 +53,7 @@ def test_the_right_option(values, options, kind, expected):
         ([-1], WORDS, "not the index or text"),
         (["YES"], WORDS, "not the index or text"),
         (["NaN"], WORDS, "not the index or text"),
-        ([None], WORDS, "empty"),
+        ([[1]], WORDS, "neither a number nor a text"),
     ],
 )
 def test_an_unclear_label_is_not_guessed(values, options, cause):
@@ -67,7 +73,9 @@ def test_the_column_decides_between_an_index_and_a_name(values, expected):
 
 
 def choices_in(cell):
-    unset = dict.fromkeys(("field", "template", "context", "messages_field", "choices"))
+    unset = dict.fromkeys(
+        ("field", "template", "context", "messages_field", "choices", "label_field")
+    )
     return Layout(Namespace(**unset, choices_field="o")).item({"text": "a", "o": cell}).choices
 
 
@@ -87,13 +95,64 @@ def test_what_is_no_list_of_options(cell):
         choices_in(cell)
 
 
-def test_likely_mistakes_get_a_warning(score, jsonl, write, tmp_path):
+def test_likely_mistakes_get_a_warning(score, jsonl, write):
     file = jsonl({"text": "The owl", "o": ["is", "hunts"]})
     assert "--choices-field" in score(file, "--choices", " {o}").err
     assert "blank line" in score(file, "--template-file", write("t.txt", "{text}\n\n")).err
     assert "no space" in score(file, "--choices-field", "o").err
-    assert "Warning" not in score(file, "--choices-field", "o", "--template", "{text} ").err
+    assert "space" not in score(file, "--choices-field", "o", "--template", "{text} ").err
     assert "Warning" not in score(file, "--choices", '{"a": 1}', "{}").err
-    assert "--output-format csv" in score(file, "-o", tmp_path / "out.CSV").err
-    assert (tmp_path / "out.CSV").read_text().startswith('{"text":"The owl"')
-    assert "Warning" not in score(file, "-o", tmp_path / "a.csv", "--output-format", "jsonl").err
+
+
+@pytest.mark.parametrize("name", ["rows.jsonl", "rows.csv"])
+def test_a_row_without_a_label_gets_a_prediction(score, write, tiny_folder, name):
+    best = int(after(tiny_folder, "a", " pea").sum() < after(tiny_folder, "a", " owl").sum())
+    rows = [{"gold": best}, {"gold": None}, {"gold": " "}, {"gold": "NA"}, {}, {"gold": 1 - best}]
+    frame = pd.DataFrame([{"text": "a"} | row for row in rows])
+    lines = "\n".join(json.dumps({"text": "a"} | row) for row in rows)
+    file = write(name, frame.to_csv(index=False) if name == "rows.csv" else lines)
+    outcome = score(file, "--choices", " pea", " owl", "--label-field", "gold")
+    assert [result["best_index"] for result in outcome.results] == [best] * 6
+    assert [result["correct"] for result in outcome.results] == [True, *[None] * 4, False]
+    assert "Scored 6 of 6 rows: 1 correct of 2 with a label, accuracy 0.5000" in outcome.err
+    mistyped = score(file, "--choices", " pea", " owl", "--label-field", "golf")
+    assert (outcome.status, mistyped.status, "'golf'" in mistyped.err) == (0, 2, True)
+
+
+@pytest.mark.parametrize("flag", ["--field", "--template", "--context", "--choices", "--window"])
+def test_a_second_value_does_not_replace_the_first(score, jsonl, capfd, flag):
+    with pytest.raises(SystemExit, match="2"):
+        score(jsonl({"8": "yes", "9": "no"}), flag, 8, flag, 9)
+    assert f"{flag} is given twice" in capfd.readouterr().err
+
+
+def test_the_summary_shows_what_the_shares_hide(score, write, tiny_folder):
+    texts, choices = ["a", "The owl", "Snow is", "yes"], [" pea", " pear"]
+    file = write("rows.txt", "\n".join(texts))
+    totals = [sum(np.exp(after(tiny_folder, t, own).sum()) for own in choices) for t in texts]
+    said = score(file, "--choices", *choices).err
+    median = re.search(r"total probability has a median of (\S+)\.\n", said)[1]
+    assert float(median) == pytest.approx(np.median(totals), rel=0.01)
+    assert "Warning for 4 of 4 rows: Choice 0 is a prefix of choice 1" in said
+    assert "space" not in said
+    assert re.search(
+        "4 of 4 rows: .* stray space", score(file, "--chat", "--choices", *choices).err
+    )
+
+
+@pytest.mark.parametrize(
+    ("prompt", "choices", "total", "cause"),
+    [
+        ([{"role": "user", "content": "Well?"}], [" yes", " no"], 6e-6, "stray"),
+        ([{"role": "user", "content": "Well?"}], [" yes", " no"], 0.5, None),
+        ([{"role": "user", "content": "Well?"}], ["yes", "no"], 6e-6, None),
+        ([{"role": "assistant", "content": "So:"}], ["yes", "no"], 6e-6, "missing"),
+        ("So: ", [" yes", " no"], 6e-6, "stray"),
+        ("So:", ["yes", "no"], 6e-6, "missing"),
+        ("So:", [" yes", " no"], 6e-6, None),
+        ("答案是", ["对", "错"], 6e-6, None),
+    ],
+)
+def test_a_likely_stray_or_missing_space_is_named(prompt, choices, total, cause):
+    named = re.findall(r"(\w+) space:", "".join(spacing_warnings(prompt, choices, total)))
+    assert named == ([cause] if cause else [])

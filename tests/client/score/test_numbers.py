@@ -45,7 +45,13 @@ def test_rows_match_transformers(score_anywhere, write, tiny_folder):
     total = count = 0
     for text, result in zip(TEXTS, outcome.results, strict=True):
         expected = token_logprobs(tiny_folder, [1, *ids_of(tiny_folder, text)])
-        assert list(result) == ["log_likelihood", "token_count", "perplexity", "bits_per_byte"]
+        assert list(result) == [
+            "log_likelihood",
+            "token_count",
+            "perplexity",
+            "bits_per_byte",
+            "start_token",
+        ]
         assert result["token_count"] == len(expected)
         assert_close(result["log_likelihood"], expected.sum())
         assert_close(math.log(result["perplexity"]), -expected.mean())

@@ -1,58 +1,129 @@
-"""A run that version 0.1.0 left unfinished still resumes. What it wrote is spelled out here, and
-must not follow the source."""
+"""Runs that were left unfinished with markers of version 1 still resume. What those releases wrote
+is spelled out here, and must not follow the source."""
 
 import hashlib
 import json
-import shutil
-from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.csv as pcsv
+import pyarrow.parquet as pq
 import pytest
 
-from tests.support.models import TRIMMING_TEMPLATE
-from workers.checkpoint import open_checkpoint
-from workers.messages.options import ModelOptions
+from serve_app.client.score import files
+from tests.client.support import after
+from tests.support.local import local_server
+from tests.support.models import sentencepiece_tokenizer, tiny_model
+from tests.support.oracle import assert_close
+from tests.support.templates import TURN_TOKENS
 
+TEXTS = ["yes", "wren", "owl"]
 ROWS = b'{"id": 0, "text": "yes"}\n{"id": 1, "text": "wren"}\n{"id": 2, "text": "owl"}\n'
-WRITTEN = (
-    b'{"id":0,"text":"yes","logprobe":{"log_likelihood":-7.504976272583008,"token_count":1,'
-    b'"perplexity":1817.0621500703724,"bits_per_byte":3.6091306834816144}}\n'
+RESULT = (
+    b'{"log_likelihood":-7.504976272583008,"token_count":1,'
+    b'"perplexity":1817.0621500703724,"bits_per_byte":3.6091306834816144}'
+)
+WRITTEN = b'{"id":0,"text":"yes","logprobe":' + RESULT + b"}\n"
+JOURNAL = b'{"line":1,"result":' + RESULT + b"}\n"
+OF_F3FE81A = {
+    "--window": 256,
+    "--stride": 128,
+    "the input": hashlib.sha256(ROWS).hexdigest(),
+    "the model or the server's version": "fp_3c1f0a9d27be",
+    "--format": "jsonl",
+    "--encoding": "utf-8",
+    "--delimiter": None,
+    "--field": None,
+    "--template": None,
+    "--result-field": "logprobe",
+}
+OF_0B0543A = OF_F3FE81A | dict.fromkeys(
+    (
+        *("--start-token", "--quotes", "--output-format", "--context", "--tokens", "--words"),
+        *("--messages-field", "--choices-field", "--label-field", "--label-type"),
+    )
 )
 
 
-def released_fingerprint(folder):
-    weights = Path(folder, "model.safetensors").stat()
-    version = f"[('model.safetensors', {weights.st_size}, {weights.st_mtime_ns})]"
-    facts = (folder, version, TRIMMING_TEMPLATE, "float32", 256, "0.1.0")
-    return "fp_" + hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
+def read_results(output):
+    return [json.loads(line)["logprobe"] for line in output.read_bytes().splitlines()]
 
 
 @pytest.mark.parametrize(
-    ("mark", "encoding"), [("", "utf-8"), ("\ufeff", "utf-8"), ("\ufeff", "utf-16-le")]
+    ("marker", "mark", "encoding", "name"),
+    [
+        (OF_F3FE81A, "", "utf-8", "out.jsonl"),
+        (OF_F3FE81A, "\ufeff", "utf-8", "out.csv"),  # whose name did not choose
+        (OF_F3FE81A, "\ufeff", "utf-16-le", "out.jsonl"),
+        (OF_0B0543A, "", "utf-8", "out.parquet"),
+    ],
 )
-def test_a_released_run_resumes(score, write, tiny_folder, mark, encoding):
+def test_json_lines_resume(score, write, tiny_folder, marker, mark, encoding, name):
     rows = (mark + ROWS.decode()).encode(encoding)
-    marker = {
-        "--window": 256,
-        "--stride": 128,
-        "the input": hashlib.sha256(rows).hexdigest(),
-        "the model or the server's version": released_fingerprint(tiny_folder),
-        "--format": "jsonl",
-        "--encoding": encoding,
-        "--delimiter": None,
-        "--field": None,
-        "--template": None,
-        "--result-field": "logprobe",
-    }
-    write("out.jsonl.unfinished", json.dumps(marker))
-    output = write("out.jsonl", WRITTEN + b'{"id":1,"te')
+    marker = marker | {"the input": hashlib.sha256(rows).hexdigest(), "--encoding": encoding}
+    write(f"{name}.unfinished", json.dumps(marker))
+    output = write(name, WRITTEN + b'{"id":1,"te')
     outcome = score(write("rows.jsonl", rows), "-o", output)
     assert outcome.status == 0, outcome.err
     assert "Resuming after row 1 of 3" in outcome.err
     assert output.read_bytes().startswith(WRITTEN)
-    assert [json.loads(line)["id"] for line in output.read_bytes().splitlines()] == [0, 1, 2]
+    sums = [result["log_likelihood"] for result in read_results(output)]
+    assert_close(sums, [after(tiny_folder, "", text).sum() for text in TEXTS])
 
 
-@pytest.mark.parametrize("commit", ["a" * 40, "named"])
-def test_a_snapshot_s_version_is_its_name(tiny_folder, tmp_path, commit):
-    folder = shutil.copytree(tiny_folder, tmp_path / "snapshots" / commit)
-    assert open_checkpoint(ModelOptions(model=str(folder)), weights=False).version == commit
+@pytest.mark.parametrize("form", ["csv", "parquet"])
+def test_tables_resume(score, write, tiny_folder, form):
+    write("out.unfinished", json.dumps(OF_0B0543A | {"--output-format": form}))
+    write("out.unfinished-rows", JOURNAL)
+    outcome = score(
+        write("rows.jsonl", ROWS), "-o", output := write("out", ""), "--output-format", form
+    )
+    assert "Resuming after row 1 of 3" in outcome.err
+    table = pcsv.read_csv(output) if form == "csv" else pq.read_table(output).flatten()
+    sums = table["logprobe.log_likelihood"].to_pylist()
+    assert_close(sums, [after(tiny_folder, "", text).sum() for text in TEXTS])
+    assert table["logprobe.start_token"].to_pylist() == ["<s>"] * 3
+
+
+def test_rows_of_another_model_are_not_joined(score, write):
+    marker = write("out.unfinished", json.dumps(OF_0B0543A))
+    output = write("out", other := WRITTEN.replace(b"-7.50", b"-7.52"))
+    outcome = score(write("rows.jsonl", ROWS), "-o", output)
+    assert (outcome.status, "get other numbers" in outcome.err) == (2, True)
+    assert (output.read_bytes(), json.loads(marker.read_bytes())) == (other, OF_0B0543A)
+
+
+def test_a_run_is_migrated_once_and_keeps_its_start_token(score, write, tmp_path, monkeypatch):
+    folder, tokenizer = str(tmp_path / "model"), sentencepiece_tokenizer()
+    tokenizer.add_tokens(["<|turn|>", "<|endoftext|>"], special_tokens=True)
+    tokenizer.bos_token, tokenizer.chat_template = "<|turn|>", TURN_TOKENS
+    tokenizer.add_bos_token = False
+    tokenizer.save_pretrained(folder)
+    tiny_model().save_pretrained(folder)
+    sums = [after(folder, "", text, [tokenizer.bos_token_id]).sum() for text in TEXTS]
+    write("out.unfinished", json.dumps(OF_0B0543A))
+    output = write("out", WRITTEN.replace(b"-7.504976272583008", str(sums[0]).encode()))
+    file = write("rows.jsonl", ROWS)
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with local_server(folder) as api:
+        with monkeypatch.context() as patch:
+            patch.setattr(files.Output, "write", interrupt)
+            assert score(file, "-o", output, url=api.url).status == 130
+        monkeypatch.delattr(files, "migrate")
+        assert score(file, "-o", output, url=api.url).status == 0
+        assert score(file, url=api.url).results[0]["start_token"] == "<|endoftext|>"
+    assert_close([result["log_likelihood"] for result in read_results(output)], sums)
+    assert read_results(output)[-1]["start_token"] == "<|turn|>"
+
+
+def test_a_parquet_value_that_was_spelled_otherwise_is_still_its_row_s(score, write, tmp_path):
+    table = pa.table({"id": pa.array([4.1, 1, 2], pa.float32()), "text": TEXTS})
+    pq.write_table(table, file := tmp_path / "rows.parquet")
+    stored = {"the input": hashlib.sha256(file.read_bytes()).hexdigest(), "--format": "parquet"}
+    write("out.unfinished", json.dumps(OF_0B0543A | stored))
+    output = write("out", WRITTEN.replace(b'0,"text":"yes"', b'4.099999904632568,"text":"no"'))
+    assert "not its row's" in score(file, "-o", output).err
+    output.write_bytes(output.read_bytes().replace(b'"no"', b'"yes"'))
+    assert "Resuming after row 1 of 3" in score(file, "-o", output).err

@@ -53,7 +53,7 @@ def test_batches_overlap_and_come_back_in_order(score, write, relay):
     relay.intercept = hold_until_four_are_here
     outcome = score(write("rows.jsonl", ROWS), "--batch-size", 5, url=relay.url)
     assert [row["id"] for row in outcome.rows] == list(range(40))
-    assert (len(scoring(relay)), len(relay.requests)) == (8, 11)
+    assert (len(scoring(relay)), len(relay.requests)) == (8, 12)
 
 
 def test_a_full_server_is_waited_for(score, write, relay, monkeypatch):
@@ -67,7 +67,15 @@ def test_a_full_server_is_waited_for(score, write, relay, monkeypatch):
         return sleep(0)
 
     monkeypatch.setattr(connection.asyncio, "sleep", note_pause)
-    answers = [None, None, None, *[(429, {"Retry-After": "7"}, FULL)] * 9, (503, {}, FULL), None]
+    answers = [
+        None,
+        None,
+        None,
+        *[(429, {"Retry-After": "7"}, FULL)] * 9,
+        (503, {}, FULL),
+        None,
+        None,
+    ]
     relay.intercept = lambda _: answers.pop(0)
     outcome = score(write("rows.txt", "yes\nno"), url=relay.url)
     assert (outcome.status, len(outcome.rows)) == (0, 2)
@@ -85,6 +93,12 @@ def test_the_key_is_sent_and_a_refusal_is_explained(score, relay, monkeypatch):
     assert score("yes", "--api-key", "wren", url=relay.url + "/v1/").status == 0
     monkeypatch.setenv("LOGPROBE_API_KEY", "wren")
     assert score("yes", url=relay.url).status == 0
+
+
+def test_a_fault_of_our_own_does_not_say_that_the_run_is_complete(score, monkeypatch):
+    monkeypatch.setattr("serve_app.client.score.command.Layout", None)
+    outcome = score("yes")
+    assert (outcome.status, "TypeError" in outcome.err) == (2, True)
 
 
 def test_no_server(score):
@@ -144,7 +158,7 @@ def test_only_the_same_run_is_resumed(score, write, relay, local, tmp_path, monk
         return (
             200,
             {"content-type": reply.headers["content-type"]},
-            re.sub(rb"fp_\w{12}", b"fp_" + b"0" * 12, reply.content),
+            re.sub(rb"fp_\w{16}", b"fp_" + b"0" * 16, reply.content),
         )
 
     assert "differs in: the input" in refusal(write("other.jsonl", ROWS.replace("39", "93")))

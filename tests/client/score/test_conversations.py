@@ -1,0 +1,142 @@
+"""What a conversation's scores depend on besides its messages: tools, variables and the date."""
+
+import json
+import os
+from datetime import datetime
+
+import pandas as pd
+import pyarrow as pa
+import pytest
+
+import logprobe
+from serve_app.client import conversations
+from serve_app.client.score import files
+from tests.client.support import CHAT, reply_logprobs
+from tests.support.local import local_server
+from tests.support.oracle import assert_close, hf_tokenizer, token_logprobs
+
+TEMPLATE = (
+    "{{ bos_token }}{{ strftime_now('%d %b') }}{{ date_string or 'July' }}{{ mood }}"
+    "{% for t in tools or [] %}{{ t.function | tojson }}{% endfor %}"
+    "{% for m in messages %}{{ m.role }}: {{ m.content }}"
+    "{% for c in m.tool_calls or [] %}{{ c.function | tojson }}{% endfor %}{{ eos_token }}"
+    "{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"
+)
+
+
+def tool(name, key):
+    return {"type": "function", "function": {"name": name, "parameters": {"properties": {key: {}}}}}
+
+
+def calling(name, **arguments):
+    call = {"type": "function", "function": {"name": name, "arguments": arguments}}
+    return [CHAT[1], {"role": "assistant", "content": "a", "tool_calls": [call]}]
+
+
+def typed(own, kind):
+    [schema] = own["function"]["parameters"]["properties"].values()
+    schema["type"] = kind
+    return own
+
+
+ROWS = [
+    {"messages": calling("tide", port="Hull"), "tools": [typed(tool("tide", "port"), "string")]},
+    {"messages": calling("bell", times=2), "tools": [typed(tool("bell", "times"), "integer")]},
+    {"messages": CHAT[1:3], "chat_template_kwargs": {"mood": "wren"}},
+    {"messages": CHAT[1:3]},
+]
+
+
+@pytest.fixture(scope="module")
+def api(tiny_folder):
+    with local_server(tiny_folder, model_settings={"chat_template": TEMPLATE}) as api:
+        yield api
+
+
+@pytest.fixture(autouse=True)
+def set_day(monkeypatch):
+    class Clock(datetime):
+        today = 1
+        now = classmethod(lambda cls: datetime(2024, 3, cls.today))
+
+    monkeypatch.setattr(conversations, "datetime", Clock)
+    return lambda day: setattr(Clock, "today", day)
+
+
+def expected(folder, row, day=1):
+    def ids(messages, **options):
+        options |= {"tools": row.get("tools"), **row.get("chat_template_kwargs", {})}
+        dated = TEMPLATE.replace("{{ strftime_now('%d %b') }}", f"{day:02} Mar")
+        tokenizer = hf_tokenizer(folder)
+        return tokenizer.apply_chat_template(messages, chat_template=dated, **options)["input_ids"]
+
+    prompt = ids(row["messages"][:-1], add_generation_prompt=True)
+    return token_logprobs(folder, ids(row["messages"]))[len(prompt) - 1 :].sum()
+
+
+def test_a_row_s_tools_and_variables_count(score, api, jsonl, tiny_folder):
+    tools = ROWS[0]["tools"]
+    spelled = [{"Tools": json.dumps(tools)}, {"tools": list(map(json.dumps, tools))}]
+    rows = [*ROWS, *({"messages": ROWS[0]["messages"]} | own for own in spelled)]
+    bad = ROWS[3] | {"tools": "a hammer"}
+    *results, last = score(jsonl(*rows, bad), "--messages-field", "messages", url=api.url).results
+    sums = [expected(tiny_folder, row) for row in (*ROWS, ROWS[0], ROWS[0])]
+    assert_close([result["log_likelihood"] for result in results], sums)
+    assert "`tools`" in last["error"]
+
+
+def test_the_client_takes_tools_also_from_arrow(api, tiny_folder):
+    sums = [expected(tiny_folder, row) for row in ROWS]
+    table = pa.Table.from_struct_array(pa.array(ROWS))
+    frame, columns = table.to_pandas(types_mapper=pd.ArrowDtype), table.to_pydict()
+    with logprobe.connect(api.url) as model:
+        assert_close([model.score_chat(**row).log_likelihood for row in ROWS], sums)
+        assert_close([own.log_likelihood for own in model.score_chat(**columns)], sums)
+        assert_close([own.log_likelihood for own in model.score_chat(**frame[:2])], sums[:2])
+        shared = model.score_chat([ROWS[0]["messages"]] * 2, tools=ROWS[0]["tools"])
+        assert_close([own.log_likelihood for own in shared], sums[:1] * 2)
+        meant = {"messages": calling("tide", port=None)}
+        assert_close(model.score_chat(**meant).log_likelihood, expected(tiny_folder, meant))
+        with pytest.raises(logprobe.InputError, match=r"may have made 2\.0 of 2"):
+            model.score_chat(table.to_pandas().messages)
+
+
+def test_tools_that_the_template_drops_are_named(score, local, jsonl, tiny_folder):
+    row = {"messages": CHAT[:3], "tools": ROWS[0]["tools"]}
+    outcome = score(jsonl(row), "--messages-field", "messages")
+    assert_close(outcome.results[0]["log_likelihood"], reply_logprobs(tiny_folder, CHAT[:3]).sum())
+    assert "no place for tools" in outcome.err
+    with logprobe.connect(local.url) as model, pytest.warns(match="no place for tools"):
+        model.score_chat(**row)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize(
+    "flags", [("--messages-field", "messages"), ("--chat", "--choices", " yes")]
+)
+def test_a_run_keeps_its_date(score, api, jsonl, tmp_path, monkeypatch, set_day, flags, version):
+    file, output = jsonl(*[ROWS[3] | {"text": "a"}] * 2), tmp_path / "out.jsonl"
+    marker, write = tmp_path / "out.jsonl.unfinished", files.Output.write
+
+    def numbers(results):
+        return [own.get("log_likelihood") or own["choices"][0]["logprob"] for own in results]
+
+    def write_one_row(self, scored):
+        write(self, scored[:1])
+        raise KeyboardInterrupt
+
+    first_day = numbers(score(file, *flags, url=api.url).results)
+    with monkeypatch.context() as patch:
+        patch.setattr(files.Output, "write", write_one_row)
+        assert score(file, *flags, "-o", output, url=api.url).status == 130
+    stored = json.loads(marker.read_bytes())
+    assert stored["kept"]["time"] == "2024-03-01T00:00:00"
+    if version == 1:  # whose only trace of the date is the file's own time
+        stored["run"]["the model or the server's version"] = stored["run"].pop("the model")
+        marker.write_text(json.dumps(stored["run"]))
+        os.utime(marker, (0, datetime(2024, 3, 1, 12).timestamp()))
+    set_day(2)
+    assert "Resuming after row 1" in score(file, *flags, "-o", output, url=api.url).err
+    resumed = [json.loads(line)["logprobe"] for line in output.read_bytes().splitlines()]
+    assert_close(numbers(resumed), first_day)
+    assert numbers(score(file, *flags, url=api.url).results) != pytest.approx(first_day, abs=0.01)
