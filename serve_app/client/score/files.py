@@ -5,7 +5,7 @@ import os
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import AbstractAsyncContextManager, aclosing, closing
+from contextlib import AbstractAsyncContextManager, aclosing
 from dataclasses import replace
 from functools import partial
 from itertools import islice, tee
@@ -138,8 +138,7 @@ async def _write_rows(
 async def _migrated(
     output: Output, rows: Rows, marker: Marker, flags: Namespace, connection: Connection
 ) -> Kept:
-    with closing(output.finished(iter(rows))) as stored:
-        kept = await migrate(stored, begin(flags, connection), flags, connection)
+    kept = await migrate(output.finished(iter(rows)), begin(flags, connection), flags, connection)
     replace(marker, kept=kept).write(flags.output)
     return kept
 

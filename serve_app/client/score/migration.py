@@ -9,9 +9,9 @@ from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
-from itertools import islice
 
 from serve_app.client.connection import Connection, Json
+from serve_app.client.conversations import Conversation
 from serve_app.client.errors import InputError, LogprobeError
 from serve_app.client.score.marker import START_AGAIN, Kept, Marker
 from serve_app.client.score.rows import Row
@@ -26,8 +26,7 @@ _FLOAT32_NOISE, _HALF_NOISE = 0.005, 0.3
 async def migrate(
     stored: Iterator[tuple[Row, Json]], fresh: Kept, flags: Namespace, connection: Connection
 ) -> Kept:
-    first = list(islice(((row, own) for row, own in stored if "error" not in own), _ROWS))
-    if not first:
+    if not (first := _first_rows(stored)):
         return fresh
     is_exact = (await connection.get("/info", model=connection.model.name))[
         "model_dtype"
@@ -45,6 +44,16 @@ async def migrate(
         f"{flags.output} is from an interrupted run whose first rows get other numbers now: the "
         f"model differs, or CHANGELOG.md names a fault that was mended in them. {START_AGAIN}"
     )
+
+
+def _first_rows(stored: Iterator[tuple[Row, Json]]) -> list[tuple[Row, Json]]:
+    """The first that have numbers, and the first with tools or variables, which went unscored."""
+    first: dict[bool, list[tuple[Row, Json]]] = {False: [], True: []}
+    for row, result in stored:
+        has_more = isinstance(row.item, Conversation) and bool(row.item.tools or row.item.variables)
+        if "error" not in result and len(first[has_more]) < _ROWS:
+            first[has_more].append((row, result))
+    return first[False] + first[True]
 
 
 async def _candidates(fresh: Kept, flags: Namespace, connection: Connection) -> list[Kept]:

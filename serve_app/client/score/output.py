@@ -7,7 +7,7 @@ none. Its results go to such a file beside it, from which it is made at last.
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO
@@ -55,7 +55,7 @@ class Output:
         self._file.write(b"".join(self._line(row, result) for row, result in scored))
         self._file.flush()
 
-    def finished(self, rows: Iterator[Row]) -> Generator[tuple[Row, Json], None, None]:
+    def finished(self, rows: Iterator[Row]) -> Iterator[tuple[Row, Json]]:
         """The rows of an interrupted run, which are taken off `rows`, with their results."""
         if self.earlier is None:
             return

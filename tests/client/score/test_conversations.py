@@ -1,5 +1,6 @@
 """What a conversation's scores depend on besides its messages: tools, variables and the date."""
 
+import hashlib
 import json
 import os
 from datetime import datetime
@@ -140,3 +141,21 @@ def test_a_run_keeps_its_date(score, api, jsonl, tmp_path, monkeypatch, set_day,
     resumed = [json.loads(line)["logprobe"] for line in output.read_bytes().splitlines()]
     assert_close(numbers(resumed), first_day)
     assert numbers(score(file, *flags, url=api.url).results) != pytest.approx(first_day, abs=0.01)
+
+
+def test_rows_that_were_stored_without_their_tools_are_not_joined(score, api, jsonl, write):
+    flags = ("--messages-field", "messages")
+    plain, called = score(jsonl(ROWS[3], ROWS[0] | {"tools": []}), *flags, url=api.url).rows
+    file = jsonl(*[ROWS[3]] * 9, ROWS[0], ROWS[3])
+    lines = [*[plain] * 9, called | ROWS[0]]
+    output = write("out", "".join(f"{json.dumps(own, separators=(',', ':'))}\n" for own in lines))
+    marker = {
+        "the input": hashlib.sha256(file.read_bytes()).hexdigest(),
+        "the model or the server's version": "fp_3c1f0a9d27be",
+        **{"--format": "jsonl", "--encoding": "utf-8", "--result-field": "logprobe"},
+        "--messages-field": "messages",
+    }
+    os.utime(write("out.unfinished", json.dumps(marker)), (0, datetime(2024, 3, 1, 12).timestamp()))
+    assert "get other numbers" in score(file, *flags, "-o", output, url=api.url).err
+    output.write_text("".join(output.read_text().splitlines(keepends=True)[:9]))
+    assert "Resuming after row 9" in score(file, *flags, "-o", output, url=api.url).err
