@@ -13,6 +13,8 @@ from serve_app.client.score.records import dump_json
 from serve_app.client.score.source import open_source
 from serve_app.client.score.tables import Dialect
 from serve_app.client.score.templates import value_of
+from tests.client.score.test_conversations import api, expected, set_day  # noqa: F401  # fixtures
+from tests.support.oracle import assert_close
 
 
 def calling(name, arguments, **properties):
@@ -111,3 +113,18 @@ def test_our_parquet_holds_the_rows_that_were_scored(score, read, jsonl, tmp_pat
     output = tmp_path / "out.parquet"
     score(jsonl(*rows), "--messages-field", "chat", "-o", output, "--output-format", "parquet")
     assert read(output) == as_json(*rows)
+
+
+def test_parquet_gets_the_numbers_of_json_lines(score, api, jsonl, tiny_folder, tmp_path):  # noqa: F811
+    rows = [
+        {"messages": [row["chat"][0], row["chat"][1] | {"content": "a"}], "tools": row["tools"]}
+        for row in (TIDE, BELL, WAIT)
+    ]
+    sums = [expected(tiny_folder, row) for row in rows]
+    pq.write_table(pa.Table.from_pylist(rows), theirs := tmp_path / "theirs.parquet")
+    flags = ("--messages-field", "messages")
+    score(jsonl(*rows), *flags, "-o", ours := tmp_path / "ours.parquet", url=api.url)
+    for file in (ours, theirs):
+        scored = score(file, *flags, "--result-field", "second", url=api.url).rows
+        assert_close([row["second"]["log_likelihood"] for row in scored], sums)
+    assert [row["tools"] for row in scored] == pq.read_table(theirs)["tools"].to_pylist()
