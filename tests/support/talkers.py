@@ -42,6 +42,10 @@ def tool(name, **properties):
     return {"type": "function", "function": {"name": name, "parameters": schema}}
 
 
+def strict(own):
+    return own | {"function": own["function"] | {"strict": True}}
+
+
 def flat(own):
     return {"type": "function", **own["function"]}
 

@@ -102,7 +102,8 @@ class Grammar:
     source: str
     param: str  # the request field to blame if it does not compile
     after_space: bool = False  # a first space belongs to the chat template, not to the text
-    frame: Frame | None = None  # with one, `source` is the schema of the content alone
+    frame: Frame | None = None  # with one, `source` is the schema of the content, or empty
+    is_strict: bool = True  # whether a keyword that no grammar enforces is refused, or passed over
 
 
 @dataclass(frozen=True)

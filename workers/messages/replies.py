@@ -8,6 +8,26 @@ NO_DELIMITERS = '{"start_anchor_pattern": "^", "fields": {"content": {}}}'
 
 
 @dataclass(frozen=True)
+class ParameterTags:
+    """What stands around each argument of a call that is not JSON."""
+
+    before_key: Mark
+    after_key: Mark
+    after_value: Mark
+    closing_tags: tuple[str, ...]  # any of these in a value would end it, or the call
+
+
+@dataclass(frozen=True)
+class CallSyntax:
+    """What follows a call's opening, where the name stands before the arguments."""
+
+    before_name: Mark
+    after_name: Mark
+    closing: Mark
+    parameter: ParameterTags | None = None  # without, the arguments are one JSON object
+
+
+@dataclass(frozen=True)
 class ReplyFormat:
     template: str = NO_DELIMITERS  # a response template of transformers, as JSON
     is_always_used: bool = False
@@ -18,6 +38,12 @@ class ReplyFormat:
     content_opening: Mark = ()
     call_opening: Mark = ()
     call_closing: Mark = ()  # only where a call is JSON between the two
+    call_syntax: CallSyntax | None = None  # of any other call that a grammar can write
+    calls_open_alike: bool = False  # whether every call begins with `call_opening`
+
+    @property
+    def has_call_grammar(self) -> bool:
+        return bool(self.call_closing or self.call_syntax)
 
 
 @dataclass(frozen=True)
@@ -51,6 +77,7 @@ class Frame:
     thought: tuple[Mark, Mark] | None  # with an empty opening, the prompt has opened it
     content_opening: Mark | None  # None if the reply must be calls
     call_opening: Mark = ()  # empty if it cannot be
-    call_closing: Mark = ()  # without one, all after the opening is free
+    call_closing: Mark = ()
+    call_syntax: CallSyntax | None = None  # with neither of these, all after the opening is free
     tools: tuple[tuple[str, str], ...] = ()  # each one's name, and the schema of its arguments
     has_one_call: bool = False

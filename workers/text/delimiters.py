@@ -2,10 +2,14 @@
 
 import json
 import re
+from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import islice
 from typing import Any, Literal, NamedTuple
+
+from workers.text.schemas import branches, types_of
+from workers.text.turn_forms import function_of
 
 Region = Literal["content", "reasoning", "tool_call", "markup"]
 
@@ -117,9 +121,25 @@ def compile_template(source: str) -> Delimiters:
         }
         if closing_pattern is not None:
             alone["close_pattern"] = rf"(?:{closing_pattern.pattern})\Z"
+        # transformers gives arguments their types only in a call that has OpenAI's wrapper.
+        if alone.get("content") != "json" and "name" in (alone.get("transform") or ()):
+            alone["transform"] = {"function": alone["transform"]}
         only = {"start_anchor_pattern": "^", "fields": {"tool_calls": alone}}
         for_calls = load_response_template(only)
     return Delimiters(template, tuple(outside), for_calls)
+
+
+def with_plain_types(tool: dict[str, Any]) -> dict[str, Any]:
+    """The tool with each parameter's types spelled out, since transformers, which converts the
+    texts of a call's arguments by them, follows no `$ref` or `allOf` and reads no `enum`."""
+    function = function_of(tool)
+    root = function.get("parameters") or {}
+    listed = (own["properties"] for own in branches(root, root) if "properties" in own)
+    schemas = defaultdict(list)
+    for key, schema in (pair for each in listed for pair in each.items()):
+        schemas[key].append(schema)
+    properties = {key: {"type": types_of({"anyOf": own}, root)} for key, own in schemas.items()}
+    return {"name": function["name"], "parameters": {"properties": properties}}
 
 
 def _call(value: Any, body: str) -> Call:

@@ -20,6 +20,7 @@ from workers.text.delimiters import (
     Region,
     Span,
     compile_template,
+    with_plain_types,
 )
 
 _CONTEXT = 64  # characters that a pattern can look behind
@@ -210,7 +211,7 @@ class Scanner:
 
     @cached_property
     def _tools(self) -> list[Any]:
-        return list(json.loads(self._splitting.tools))
+        return list(map(with_plain_types, json.loads(self._splitting.tools)))
 
     def _add(self, region: Region, size: int, is_verbatim: bool = False) -> None:
         if size:

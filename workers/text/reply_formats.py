@@ -10,6 +10,7 @@ from typing import Any
 
 from workers.messages.errors import StartupError
 from workers.messages.replies import NO_DELIMITERS, Mark, ReplyFormat, Splitting
+from workers.text.call_syntax import SAMPLE_CALL, read_syntax, sample_in_json
 from workers.text.delimiters import REGIONS, compile_template
 from workers.text.regions import Scanner
 from workers.text.template_probes import PROBE_CALL, Probes
@@ -47,8 +48,13 @@ _CHANNELS: Template = {
         },
     },
 }
+# As the model writes it. Its template puts the recipient first, where the model seldom does.
+_CHANNEL_CALL = sample_in_json(
+    "<|channel|>commentary to=functions.", " <|constrain|>json<|message|>", "<|call|>"
+)
 
 _SPACES = r"(?:\\[sn][*+?])*"
+_PATTERN_PARTS = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]])*\]|[()|]", re.DOTALL)
 _FIXED = re.compile(rf"{_SPACES}((?:(?:\\[\Wn]|[^\\.^$*+?()\[{{|])(?![*?{{]))*){_SPACES}(.?)")
 
 
@@ -57,26 +63,28 @@ def find_format(
 ) -> ReplyFormat:
     """`source` is the chat template's."""
     has_channels = "<|channel|>" in source and "<|message|>" in source
-    found = None
+    found, written = None, probes.written(SAMPLE_CALL)
     if setting not in (None, "auto"):
-        found = _configured(setting or "", vocabulary)
+        found = _configured(setting or "", vocabulary, written)
     elif isinstance(own := getattr(tokenizer, "response_template", None), dict):
         with suppress(Exception):  # the model must still serve all else
             fields = {name: field for name, field in own["fields"].items() if name in REGIONS}
-            found = _described(own | {"fields": fields}, vocabulary)
-    found = found or _described(_CHANNELS if has_channels else _tagged(source, probes), vocabulary)
+            found = _described(own | {"fields": fields}, vocabulary, written)
+    if found is None and has_channels:
+        found = _described(_CHANNELS, vocabulary, _CHANNEL_CALL)
+    found = found or _described(_tagged(source, probes), vocabulary, written)
     ends = vocabulary.ids_by_piece.get(b"<|call|>", ()) if has_channels else ()
     is_always_used = has_channels or setting is not None
     return replace(found, is_always_used=is_always_used, end_ids=frozenset(ends))
 
 
-def _configured(setting: str, vocabulary: Vocabulary) -> ReplyFormat:
+def _configured(setting: str, vocabulary: Vocabulary, written: str) -> ReplyFormat:
     is_file = os.path.isfile(setting)
     if not is_file and "{" not in setting:
         raise StartupError(f"response_template {setting!r} is neither a file, JSON nor `auto`.")
     try:
         template = json.loads(Path(setting).read_bytes() if is_file else setting)
-        return _described(template, vocabulary)
+        return _described(template, vocabulary, written)
     except (OSError, ValueError, TypeError) as error:
         raise StartupError(f"response_template is not usable: {error}") from error
 
@@ -93,15 +101,16 @@ def _tagged(source: str, probes: Probes) -> Template:
     return template
 
 
-def _finds_the_call(template: Template, text: str) -> bool:
+def _finds_the_call(template: Template, text: str, call: Template = PROBE_CALL) -> bool:
     scanner = Scanner(Splitting(json.dumps(template)))
     scanner.feed(text, text)
     scanner.finish("", is_cut=False)
-    calls = [call for run in scanner.runs for call in run.calls]
-    return [{"name": c.name, "arguments": json.loads(c.arguments)} for c in calls] == [PROBE_CALL]
+    calls = [own for run in scanner.runs for own in run.calls]
+    return [{"name": c.name, "arguments": json.loads(c.arguments)} for c in calls] == [call]
 
 
-def _described(template: Template, vocabulary: Vocabulary) -> ReplyFormat:
+def _described(template: Template, vocabulary: Vocabulary, written: str) -> ReplyFormat:
+    """`written` is a turn with `SAMPLE_CALL`, as the model would write it."""
     fields = template.get("fields") if isinstance(template, dict) else None
     for name, field in fields.items() if isinstance(fields, dict) else ():
         if name not in REGIONS:
@@ -124,6 +133,7 @@ def _described(template: Template, vocabulary: Vocabulary) -> ReplyFormat:
         marks = mark(opening), mark(closing + anchor)
     opening, closing = _fixed(call, "open", or_its_start=True), _fixed(call, "close")
     is_json = opening and _finds_the_call(template, opening + json.dumps(PROBE_CALL) + closing)
+    sample = _after_opening(template, written, opening) if opening and not is_json else ""
     return ReplyFormat(
         source,
         has_calls=bool(call),
@@ -131,7 +141,31 @@ def _described(template: Template, vocabulary: Vocabulary) -> ReplyFormat:
         content_opening=mark(content_opening),
         call_opening=mark(opening),
         call_closing=mark(closing) if is_json else (),
+        call_syntax=read_syntax(sample, mark),
+        calls_open_alike=bool(opening) and not _has_other_openings(call),
     )
+
+
+def _after_opening(template: Template, written: str, opening: str) -> str:
+    """The rest of the sample call in a turn; empty unless the template reads that call back."""
+    field = compile_template(json.dumps(template)).template.fields["tool_calls"]
+    start = field.open_re.search(written)
+    end = start and field.close_re and field.close_re.search(written, start.end())
+    call = written[start.start() : end.end()].strip() if end else ""
+    is_read = call.startswith(opening) and _finds_the_call(template, call, SAMPLE_CALL)
+    return call.removeprefix(opening) if is_read else ""
+
+
+def _has_other_openings(field: Template) -> bool:
+    """Whether the field lists several, or its pattern has a `|` outside all brackets."""
+    if isinstance(listed := field.get("open"), list):
+        return len(listed) > 1
+    depth = 0
+    for part in _PATTERN_PARTS.findall(field.get("open_pattern", "")):
+        depth += (part == "(") - (part == ")")
+        if part == "|" and not depth:
+            return True
+    return False
 
 
 def _without_foresight(template: Template) -> Template:

@@ -1,15 +1,20 @@
 """What is wrong with a JSON schema, and which of its keywords a grammar cannot enforce."""
 
-from collections.abc import Iterator
 from typing import Any
+
+from workers.messages.errors import RequestError
+from workers.text.schemas import Schema, own_types, subschemas
 
 _UNENFORCED = frozenset(
     {
         *("uniqueItems", "contains", "minContains", "maxContains", "propertyNames", "not"),
         *("if", "then", "else", "dependencies", "dependentRequired", "dependentSchemas"),
         *("unevaluatedItems", "unevaluatedProperties"),
+        *("$dynamicRef", "$dynamicAnchor", "$recursiveRef", "$recursiveAnchor"),
     }
 )
+_ENCODINGS = frozenset({"contentEncoding", "contentSchema"})  # which llguidance passes over
+_ANY_TEXT = frozenset({"password", "binary", "path"})  # formats that ask nothing of a string
 _FORMATS = frozenset(
     {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"}
 )
@@ -31,7 +36,7 @@ _SHAPES: dict[str, tuple[type, type | tuple[type, ...], str]] = {
 
 def schema_fault(schema: Any) -> str | None:
     """Only what is wrong in every draft since the fourth, for clients write in all of them."""
-    for inner in _schemas(schema):
+    for inner in subschemas(schema):
         types = inner.get("type", [])
         for name in types if isinstance(types, list) else [types]:
             if name not in _TYPES:
@@ -47,41 +52,57 @@ def schema_fault(schema: Any) -> str | None:
 
 
 def unenforced_keywords(schema: Any) -> list[str]:
-    return sorted({keyword for inner in _schemas(schema) for keyword in _gaps(inner)})
+    """The keywords that a reply could break in spite of its grammar."""
+    return sorted({keyword for inner in subschemas(schema) for keyword in _gaps(inner)})
 
 
-def make_enforceable(schema: Any) -> bool:
-    """Returns whether it has changed anything."""
-    changed = False
-    for inner in _schemas(schema):
-        dropped = _gaps(inner) + ["uniqueItems"] * (inner.get("uniqueItems") is False)
-        if "format" not in dropped and (pattern := _UUIDS.get(str(inner.get("format")))):
-            inner["pattern"] = pattern
-            dropped.append("format")
-        for keyword in dropped:
+def require_enforceable(schema: Any, param: str) -> None:
+    """Refuses a schema that promises more than a grammar can keep."""
+    for inner in subschemas(schema):
+        for keyword in _gaps(inner):
+            value = f": {str(inner[keyword])[:40]}" if keyword == "format" else ""
+            raise RequestError(
+                f"`{param}` has `{keyword}{value}`, which no grammar can enforce. Remove it, and "
+                "check the reply for it yourself.",
+                param,
+            )
+
+
+def make_enforceable(schema: Any) -> None:
+    """Removes the keywords that llguidance would refuse, or puts others in their place."""
+    for inner in subschemas(schema):
+        for keyword in _UNENFORCED.intersection(inner):
             del inner[keyword]
-        changed |= bool(dropped)
-    return changed
+        if (name := _string_format(inner)) is not None and name not in _FORMATS:
+            del inner["format"]
+            if name in _UUIDS:
+                inner.setdefault("pattern", _UUIDS[name])
 
 
-def _gaps(schema: dict[str, Any]) -> list[str]:
-    gaps = [keyword for keyword in schema if keyword in _UNENFORCED]
+def _gaps(schema: Schema) -> list[str]:
+    gaps = [keyword for keyword in schema if keyword in _UNENFORCED or keyword in _ENCODINGS]
     if schema.get("uniqueItems") is False:
         gaps.remove("uniqueItems")
-    if isinstance(name := schema.get("format"), str) and name not in _FORMATS:
-        gaps += [] if name in _UUIDS and "pattern" not in schema else ["format"]
+    name = _string_format(schema)
+    if name not in (None, *_FORMATS, *_ANY_TEXT) and (name not in _UUIDS or "pattern" in schema):
+        gaps.append("format")
+    if "json" in str(schema.get("contentMediaType")):
+        gaps.append("contentMediaType")
+    if _counts_free_keys(schema):
+        gaps.append("minProperties")
+    options = schema.get("x-guidance")  # llguidance's own, with which it skips what it cannot do
+    if isinstance(options, dict) and (options.get("lenient") or options.get("coerce_one_of")):
+        gaps.append("x-guidance")
     return gaps
 
 
-def _schemas(root: Any) -> Iterator[dict[str, Any]]:
-    pending = [root]
-    while pending:
-        if isinstance(schema := pending.pop(), list):
-            pending += schema
-        elif isinstance(schema, dict):
-            yield schema
-            for name in ("properties", "patternProperties", "$defs", "definitions"):
-                pending += schema[name].values() if isinstance(schema.get(name), dict) else ()
-            for name in ("items", "prefixItems", "additionalItems", "additionalProperties"):
-                pending.append(schema.get(name))
-            pending += map(schema.get, ("anyOf", "allOf", "oneOf"))
+def _string_format(schema: Schema) -> str | None:
+    name = schema.get("format")
+    return name if isinstance(name, str) and "string" in (own_types(schema) or ["string"]) else None
+
+
+def _counts_free_keys(schema: Schema) -> bool:
+    """A grammar would count a key twice if the model wrote it twice."""
+    least, required = schema.get("minProperties"), schema.get("required")
+    fixed = len(required) if isinstance(required, list) else 0
+    return isinstance(least, int) and least > fixed + 1

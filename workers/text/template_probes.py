@@ -102,12 +102,16 @@ class Probes:
     @cached_property
     def written_call(self) -> str:
         """The turn in which the assistant has made `PROBE_CALL`; empty if it would not show."""
-        return self._written_call(self.wants_arguments_as_text)
+        return self.written(PROBE_CALL)
 
     @cached_property
     def text_around_tools(self) -> str:
         result = self.form("tool").turn(_SAID) | {"tool_call_id": _CALL_ID}
         return self._render([self._question, self._call, result], True, tools=_TOOLS)
+
+    def written(self, call: Turn) -> str:
+        """The turn in which the assistant has made this call of `PROBE_CALL`'s function."""
+        return self._written_call(self.wants_arguments_as_text, call)
 
     def reply_place(self, variables: Turn) -> ReplyPlace:
         prompt = self._render([self._question], True, variables)
@@ -141,12 +145,12 @@ class Probes:
     def _call(self) -> Turn:
         return self._calling(self.wants_arguments_as_text)
 
-    def _calling(self, as_text: bool) -> Turn:
-        call = {"id": _CALL_ID, "type": "function", "function": PROBE_CALL}
+    def _calling(self, as_text: bool, function: Turn = PROBE_CALL) -> Turn:
+        call = {"id": _CALL_ID, "type": "function", "function": function}
         return self.form("assistant").turn("") | {"tool_calls": [with_arguments(call, as_text)]}
 
-    def _written_call(self, as_text: bool) -> str:
-        text = self._render([self._question, self._calling(as_text)], tools=_TOOLS)
+    def _written_call(self, as_text: bool, function: Turn = PROBE_CALL) -> str:
+        text = self._render([self._question, self._calling(as_text, function)], tools=_TOOLS)
         turn = text.rpartition(_ASKED)[2]
         return turn if str(PROBE_CALL["name"]) in turn else ""
 

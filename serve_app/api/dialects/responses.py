@@ -43,8 +43,9 @@ class Reasoning(Fields):
 class TextFormat(Fields):
     type: Literal["text", "json_object", "json_schema"]
     definition: dict[str, Any] | None = Field(None, alias="schema")
+    strict: bool = False
 
-    without_effect = frozenset({"name", "description", "strict"})
+    without_effect = frozenset({"name", "description"})
 
     def unknown_inside(self, data: dict[str, Any]) -> Iterator[str]:
         return unenforced("schema", self.definition)
@@ -146,7 +147,9 @@ class ResponsesRequest(ModelFields, SamplerFields):
             return None
         if own.type == "json_schema" and own.definition is None:
             raise RequestError("`text.format.schema` is required.", "text.format.schema")
-        return ResponseFormat.model_validate({"type": own.type, "schema": own.definition})
+        named = {"schema": own.definition, "strict": own.strict}
+        given = {"json_schema": named} if own.type == "json_schema" else named
+        return ResponseFormat.model_validate({"type": own.type} | given)
 
     def echoed(self) -> Json:
         """What a response repeats of its request."""

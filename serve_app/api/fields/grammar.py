@@ -17,8 +17,9 @@ _ANY_OBJECT = '{"type":"object"}'
 
 class JsonSchema(Fields):
     definition: dict[str, Any] = Field(alias="schema")
+    strict: bool = False
 
-    without_effect = frozenset({"name", "description", "strict"})
+    without_effect = frozenset({"name", "description"})
 
     def unknown_inside(self, data: dict[str, Any]) -> Iterator[str]:
         return unenforced("schema", self.definition)
@@ -33,8 +34,8 @@ class ResponseFormat(Fields):
 
     def unknown_inside(self, data: dict[str, Any]) -> Iterator[str]:
         yield from super().unknown_inside(data)
-        if self.definition is not None:
-            yield from ["schema"] if self.type == "text" else unenforced("schema", self.definition)
+        if self.definition is not None and self.type == "text":
+            yield "schema"
 
 
 class StructuredOutputs(Fields):
@@ -45,9 +46,6 @@ class StructuredOutputs(Fields):
     regex: str | None = None
     schema_: dict[str, Any] | str | None = Field(None, alias="json")
     json_object: bool = False
-
-    def unknown_inside(self, data: dict[str, Any]) -> Iterator[str]:
-        return unenforced("json", self.schema_)
 
 
 def unenforced(field: str, schema: Any) -> Iterator[str]:
@@ -67,9 +65,9 @@ def read_grammar(
         if schema is None and response_format.type == "json_schema":
             raise RequestError("`response_format.json_schema` is required.", "response_format")
         is_any = response_format.type == "json_object" and not schema
-        grammars.append(
-            Grammar("json", _ANY_OBJECT if is_any else _as_json(schema), "response_format")
-        )
+        source = _ANY_OBJECT if is_any else _as_json(schema)
+        is_strict = not is_any if named is None else named.strict  # OpenAI's form has a switch
+        grammars.append(Grammar("json", source, "response_format", is_strict=is_strict))
     if structured is not None:
         sources = [
             ("choice", structured.choice),

@@ -1,7 +1,7 @@
 """The request fields that offer tools, and the calls in earlier turns."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PlainValidator, PrivateAttr, model_validator
@@ -53,6 +53,8 @@ def _function_fault(function: dict[str, Any], taken: set[str]) -> tuple[str, str
         return ".name", f"is {name!r}, as in an earlier tool"
     if not isinstance(function.get("description"), str | None):
         return ".description", "must be text"
+    if not isinstance(function.get("strict"), bool | None):
+        return ".strict", "must be true or false"
     if (schema := function.get("parameters")) is None:
         return None
     if not isinstance(schema, dict) or schema.get("type", "object") != "object":
@@ -71,6 +73,10 @@ def name_of(tool: Tool) -> str:
 def parameters_of(tool: Tool) -> dict[str, Any]:
     schema = function_of(tool).get("parameters")
     return _NO_PARAMETERS if schema is None else {"type": "object"} | schema
+
+
+def is_strict(tool: Tool) -> bool:
+    return function_of(tool).get("strict") is True
 
 
 class NamedFunction(Fields):
@@ -153,7 +159,3 @@ class ToolCall(Fields):
     def turn(self) -> dict[str, Any]:
         named = {} if self.id is None else {"id": self.id}
         return named | {"type": self.type} | self.function.turn()
-
-
-def chosen_tools(tools: list[Tool], choice: str | NamedTool) -> Iterator[Tool]:
-    return (t for t in tools if isinstance(choice, str) or name_of(t) == choice.function.name)

@@ -8,7 +8,17 @@ import pytest
 from tests.api.dialects.test_tools import CALLED, OFFER, RESULT, answer, calls, eager_for
 from tests.support.local import local_server
 from tests.support.server import ROOT
-from tests.support.talkers import ASKED, CHANNELS, CHAT, TAGGED, save_talker, spell, tool
+from tests.support.talkers import (
+    ASKED,
+    CHANNELS,
+    CHAT,
+    TAGGED,
+    TIDE,
+    save_talker,
+    spell,
+    strict,
+    tool,
+)
 from workers.messages.errors import StartupError
 from workers.messages.options import ModelOptions
 from workers.text.service import TextService
@@ -73,9 +83,19 @@ def test_a_grammar_writes_the_channels(channels):
     messages = [choice["message"] for choice in choices if choice["finish_reason"] == "stop"]
     assert {json.dumps(json.loads(message["content"])) for message in messages} == {'{"a": 1}'}
     assert {"reasoning" in message for message in messages} == {True, False}
-    choices = channels.post(CHAT, logit_bias=bias, **OFFER, **fields)["choices"]
-    assert any("to=" in (choice["message"]["content"] or "") for choice in choices)
-    assert channels.refusal(CHAT, **OFFER, tool_choice="required")["param"] == "tool_choice"
+
+
+@pytest.mark.parametrize("tool_choice", ["auto", "required"])
+def test_a_strict_call_in_a_channel_obeys_its_schema(channels, tool_choice):
+    fields = {"tools": [strict(TIDE)], "tool_choice": tool_choice, "n": 24, "seed": 0}
+    fields |= {"max_tokens": 99, "temperature": 3}
+    bias = eager_for(channels, "<|end|>", "<|return|>")
+    choices = channels.post(CHAT, messages=ASKED, logit_bias=bias, **fields)["choices"]
+    finished = [choice for choice in choices if choice["finish_reason"] != "length"]
+    made = {(name, json.loads(text)["port"]) for own in finished for name, text in calls(own)}
+    assert made == {("tide", "Hull"), ("tide", "Oslo")}
+    reasons = {choice["finish_reason"] for choice in finished}
+    assert reasons == ({"tool_calls", "stop"} if tool_choice == "auto" else {"tool_calls"})
 
 
 def test_a_call_that_the_template_would_drop_is_refused(channels):
@@ -86,14 +106,14 @@ def test_a_call_that_the_template_would_drop_is_refused(channels):
 
 
 def test_what_a_strict_template_would_refuse_is_put_right(tmp_path):
-    strict = (
+    picky = (
         "{% for t in tools or [] %}{{ '//' + t.function.description }}{% endfor %}"
         "{% for m in messages %}{{ m.reasoning }}"
         "{{ raise_exception('one text') if m.tool_calls and m.content and m.reasoning }}"
         "{% endfor %}{{ raise_exception('low') if reasoning_effort | default('low') != 'low' }}"
     )
     messages = [*ASKED, CALLED | {"content": "So", "reasoning": "Hm"}, RESULT]
-    with local_server(save_talker(tmp_path, strict + CHANNELS)) as api:
+    with local_server(save_talker(tmp_path, picky + CHANNELS)) as api:
         prompt = api.post("/apply-template", **OFFER | {"messages": messages})["prompt"]
         assert prompt.startswith("//Hm\n\nSo")
         assert api.post("/apply-template", messages=ASKED, reasoning_effort="none")

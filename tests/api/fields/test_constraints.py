@@ -10,7 +10,7 @@ import pytest
 from pydantic import UUID4, BaseModel, Field
 
 from tests.support.oracle import assert_close, token_logprobs
-from workers.engine.grammar.schema import close_objects
+from workers.engine.grammar.schema import prepared
 
 OPEN = {
     "type": "object",
@@ -63,7 +63,7 @@ def test_json_schema(local, fields):
     ],
 )
 def test_objects_stay_open_where_closing_would_change_the_meaning(schema):
-    assert json.loads(close_objects(json.dumps(schema))) == schema
+    assert prepared(json.dumps(schema)) == schema
 
 
 def test_json_object(local):

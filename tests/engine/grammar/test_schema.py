@@ -2,20 +2,20 @@ import json
 
 import pytest
 
-from workers.engine.grammar.schema import check_literals, close_objects
+from workers.engine.grammar.schema import check_literals, prepared
 
 LONG = 2**64 + 1
 
 
 def test_closing_an_object_keeps_every_digit():
     schema = {"properties": {"é": {"minimum": -LONG, "maximum": LONG, "multipleOf": 0.1}}}
-    assert json.loads(close_objects(json.dumps(schema))) == schema | {"additionalProperties": False}
+    assert prepared(json.dumps(schema)) == schema | {"additionalProperties": False}
 
 
 @pytest.mark.parametrize("source", ['{"const": NaN}', '{"const": 1e400}', '"\\ud800"'])
 def test_only_strict_json_is_a_schema(source):
     with pytest.raises(json.JSONDecodeError):
-        close_objects(source)
+        prepared(source)
 
 
 @pytest.mark.parametrize(
@@ -30,6 +30,6 @@ def test_only_strict_json_is_a_schema(source):
 def test_only_a_listed_integer_that_would_be_rounded_is_refused(schema, is_refused):
     if is_refused:
         with pytest.raises(ValueError, match="too many digits"):
-            check_literals(json.dumps(schema))
+            check_literals(schema)
     else:
-        assert check_literals(json.dumps(schema)) is None
+        assert check_literals(schema) is None

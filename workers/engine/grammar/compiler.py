@@ -5,22 +5,20 @@ import json
 import subprocess
 import sys
 from collections import OrderedDict
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, regex_to_lark
 
 from workers.engine.grammar import trial as grammar_trial
-from workers.engine.grammar.frames import frame_rules
-from workers.engine.grammar.schema import check_literals, close_objects, enforceable
+from workers.engine.grammar.frames import add_frame
+from workers.engine.grammar.lark import Rules, json_grammar
+from workers.engine.grammar.schema import prepared
 from workers.engine.grammar.tokens import grammar_tokenizer
 from workers.messages.errors import RequestError
 from workers.messages.jobs import Grammar
 from workers.text.vocabulary import Vocabulary
 
-# Unbounded whitespace lets a weak model pad its JSON until the window is full.
-_JSON_WHITESPACE = r"[\x20\x0A\x0D\x09]{1,16}"
 _KEPT_GRAMMARS = 32
 _COMPILING_THREADS = 2
 
@@ -92,9 +90,9 @@ class GrammarCompiler:
                 grammar.param,
             )
         try:
-            source = _to_llguidance(grammar, lambda token: f"<[{'*' if token < 0 else token}]>")
-            # The trial's vocabulary is the bytes.
-            tried = source if grammar.frame is None else _to_llguidance(grammar, lambda _: '"?"')
+            source, tried = _sources(grammar)
+        except RecursionError as error:
+            raise _invalid(grammar, "it is nested too deeply.") from error
         except ValueError as error:
             raise _invalid(grammar, str(error)) from error
         trial = subprocess.run([sys.executable, "-P", grammar_trial.__file__], input=tried.encode())
@@ -111,32 +109,24 @@ class GrammarCompiler:
         return matcher
 
 
-def _from_schema(source: str) -> str:
-    check_literals(source)
-    return LLMatcher.grammar_from_json_schema(
-        close_objects(enforceable(source)), defaults={"whitespace_pattern": _JSON_WHITESPACE}
-    )
+def _sources(grammar: Grammar) -> tuple[str, str]:
+    """The grammar for llguidance, and the same for the trial, whose vocabulary is the bytes."""
+    if grammar.kind != "json":
+        return (source := _of_text(grammar)), source
+    strict_param = grammar.param if grammar.is_strict else None
+    if grammar.frame is None and not grammar.after_space:
+        return (source := json_grammar(prepared(grammar.source, strict_param))), source
+    rules = Rules()
+    has_content = grammar.frame is None or grammar.source
+    content = rules.json(prepared(grammar.source, strict_param)) if has_content else None
+    if grammar.frame is None:
+        rules.add("start", f'" "? {content}')
+    else:
+        add_frame(rules, grammar.frame, content, grammar.after_space)
+    return rules.grammar(lambda token: f"<[{token}]>"), rules.grammar(lambda _: '"?"')
 
 
-def _around(rules: str, schemas: dict[str, str]) -> str:
-    """Lark rules that refer to schemas by name."""
-    named = [
-        json.loads(_from_schema(own))["grammars"][0] | {"name": name}
-        for name, own in schemas.items()
-    ]
-    return json.dumps({"grammars": [{"lark_grammar": rules}, *named]})
-
-
-def _to_llguidance(grammar: Grammar, token: Callable[[int], str]) -> str:
-    if (frame := grammar.frame) is not None:
-        schemas = {} if frame.content_opening is None else {"content": grammar.source}
-        if frame.call_closing:
-            schemas |= {f"tool{place}": schema for place, (_, schema) in enumerate(frame.tools)}
-        return _around(frame_rules(frame, grammar.after_space, token), schemas)
-    if grammar.kind == "json":
-        if not grammar.after_space:
-            return _from_schema(grammar.source)
-        return _around('start: " "? @body', {"body": grammar.source})
+def _of_text(grammar: Grammar) -> str:
     if grammar.kind == "regex":
         if not grammar.after_space:
             return LLMatcher.grammar_from_regex(grammar.source)

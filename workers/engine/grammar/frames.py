@@ -1,52 +1,77 @@
-"""The grammar of a split reply, in llguidance's Lark: a free thought, then content or calls."""
+"""The grammar of a split reply: a free thought, then content or calls."""
 
-import json
-from collections.abc import Callable
+import re
 
-from workers.messages.replies import Frame, Mark
+from workers.engine.grammar.lark import ANY_TOKEN, Rules, literal, spelled
+from workers.engine.grammar.parameters import TaggedParameters
+from workers.engine.grammar.schema import prepared
+from workers.messages.replies import CallSyntax, Frame
+
+_PLAIN_NAME = re.compile(r"[\w.-]+")
 
 
-def frame_rules(frame: Frame, after_space: bool, token: Callable[[int], str]) -> str:
-    """It refers to the grammars `content` and `tool0`, `tool1` and so on. `token` writes an id,
-    or for -1 any token."""
-
-    def spelled(mark: Mark) -> str:
-        return " ".join(_text(part) if isinstance(part, str) else token(part) for part in mark)
-
-    rules, replies = [r"SPACE: /[ \n]{1,4}/", "TEXT: /(?s:.*)/"], []
+def add_frame(rules: Rules, frame: Frame, content: str | None, after_space: bool) -> None:
+    """Adds the whole grammar to `rules`. `content` is the content's rule, or None for any text."""
+    rules.add("SPACE", r"/[ \n]{1,4}/")
+    call = _call(rules, frame) if frame.call_opening else ""
+    if content is None and frame.content_opening == () and call:
+        _add_free_reply(rules, frame, call)
+        return
+    replies = []
     if frame.content_opening is not None:
-        rules.append(f"content: {spelled(frame.content_opening)} @content")
-        replies.append("content")
-    if frame.call_opening and not frame.call_closing:
-        rules.append(f"calls: {spelled(frame.call_opening)} ({token(-1)})*")
-    elif frame.call_opening:
-        named = (
-            f'{_text(_text(name))} /, ?"arguments": ?/ @tool{place}'
-            for place, (name, _) in enumerate(frame.tools)
-        )
-        rules += [
-            "calls: call" + " (SPACE? call)*" * (not frame.has_one_call),
-            rf'call: {spelled(frame.call_opening)} SPACE? /\{{"name": ?/ tool "}}" SPACE? '
-            + spelled(frame.call_closing),
-            f"tool: {' | '.join(named)}",
-        ]
-    replies += ["calls"] * bool(frame.call_opening)
-    rules.append(f"reply: {' | '.join(replies)}")
-    first = '" "? ' * after_space
-    if frame.thought is None:
-        return "\n".join([f"start: {first}reply", *rules])
-    opening, closing = frame.thought
-    # A lazy rule ends at the first match, but can hold only text.
-    if isinstance(closing[0], str):
-        rules += [
-            f"thought: words {spelled(closing[1:])}",
-            f"words[lazy]: TEXT {_text(closing[0])}",
-        ]
-    else:
-        rules.append(f"thought: TEXT {spelled(closing)}")
-    thought = f"{first}({spelled(opening)} thought SPACE?)?" if opening else "thought SPACE?"
-    return "\n".join([f"start: {thought} reply", *rules])
+        replies.append(f"{spelled(frame.content_opening)} {content or 'TEXT'}")
+    if call:
+        opened = rules.add("call", f"{spelled(frame.call_opening)} {call}")
+        replies.append(opened + " (SPACE? call)*" * (not frame.has_one_call))
+    rules.add("reply", " | ".join(replies))
+    start = '" "? ' * after_space
+    if frame.thought is not None:
+        opening, closing = frame.thought
+        rules.until("thought", "TEXT", closing)
+        start = f"{start}({spelled(opening)} thought SPACE?)?" if opening else "thought SPACE?"
+    rules.add("start", f"{start} reply")
 
 
-def _text(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+def _add_free_reply(rules: Rules, frame: Frame, call: str) -> None:
+    """Any text, in which a call that has opened goes on by its rule, unless it is in a thought."""
+    spans = [f"{rules.until('calling', 'TEXT', frame.call_opening)} {call}"]
+    ending, start = "TEXT", "reply"
+    if frame.thought is not None:
+        opening, closing = frame.thought
+        rules.until("thought", "TEXT", closing)
+        if opening:
+            spans.append(f"{rules.until('thinking', 'TEXT', opening)} thought")
+            ending = "thinking? TEXT"
+        else:
+            start = "TEXT | thought reply"
+    rules.add("reply", f"({' | '.join(spans)})* {ending}")
+    rules.add("start", start)
+
+
+def _call(rules: Rules, frame: Frame) -> str:
+    """The rule for all of a call that follows its opening."""
+    if (syntax := frame.call_syntax) is not None:
+        tools = rules.add("tool", " | ".join(_named_first(rules, frame, syntax)))
+        return f"{spelled(syntax.before_name)} {tools} {spelled(syntax.closing)}"
+    if not frame.call_closing:
+        return f"({ANY_TOKEN})*"
+    named = (
+        f'{literal(literal(name))} /, ?"arguments": ?/ {rules.json(prepared(schema))}'
+        for name, schema in frame.tools
+    )
+    rules.add("tool", " | ".join(named))
+    return rf'SPACE? /\{{"name": ?/ tool "}}" SPACE? {spelled(frame.call_closing)}'
+
+
+def _named_first(rules: Rules, frame: Frame, syntax: CallSyntax) -> list[str]:
+    """Each tool's rule, where the name stands before the arguments and outside any JSON."""
+    tagged, tools = syntax.parameter and TaggedParameters(rules, syntax.parameter), []
+    for name, source in frame.tools:
+        try:
+            if not _PLAIN_NAME.fullmatch(name):
+                raise ValueError("its name may have only letters, digits, `_`, `.` and `-`.")
+            arguments = (tagged.rule if tagged else rules.json)(prepared(source))
+        except ValueError as error:
+            raise ValueError(f"for the tool {name[:64]!r}, {error}") from error
+        tools.append(f"{literal(name)} {spelled(syntax.after_name)} {arguments}")
+    return tools

@@ -1,8 +1,4 @@
-"""Keeps generated JSON to the keys and the very integers that its schema lists.
-
-JSON Schema allows any other key unless `additionalProperties` forbids it. A schema made from a
-pydantic class does not, and a small model then invents keys until its tokens run out.
-"""
+"""Prepares a JSON schema for llguidance, so that what is generated surely fits it."""
 
 import json
 import re
@@ -11,7 +7,9 @@ from typing import Any
 
 import orjson
 
-from workers.text.schema_gaps import make_enforceable
+from workers.engine.grammar.bounds import rewrite_bounds
+from workers.text.schema_gaps import make_enforceable, require_enforceable
+from workers.text.schemas import subschemas
 
 # With one of these anywhere, closing an object could make a schema unsatisfiable, or looser.
 _ENTANGLING = frozenset(
@@ -27,42 +25,76 @@ _ANNOTATIONS = frozenset(
 _TABLES = ("$defs", "definitions")
 _WALKED_TARGET = re.compile(r"#(/(\$defs|definitions)/[^/]+)?")
 
+# llguidance's formats allow the year 0, 29 February in any year, a 61st second and any length.
+_BY_FOUR = "(0[48]|[2468][048]|[13579][26])"
+_DAY = {
+    "pattern": "^(([1-9]...|.[1-9]..|..[1-9].|...[1-9])-((0[13-9]|1.)-|02-([01]|2[0-8]))"
+    f"|(..{_BY_FOUR}|{_BY_FOUR}00)-02-29)"
+}
+_SECOND = {"pattern": "^[^:]*:..:[0-5]"}
+_FORMAT_LIMITS: dict[str, list[dict[str, Any]]] = {
+    "date": [_DAY],
+    "time": [_SECOND],
+    "date-time": [_DAY, _SECOND],
+    "hostname": [{"maxLength": 253}],
+}
 
-def close_objects(source: str) -> str:
-    """Whatever fits the returned schema also fits `source`."""
-    root = _parse(source)
-    pending: list[Any] = [root]
+
+def prepared(source: str, strict_param: str | None = None) -> Any:
+    """The schema to give llguidance. Whatever fits it also fits `source`, but for the keywords
+    that no grammar enforces. With `strict_param` those are refused, in the name of that field."""
+    root = parse_schema(source)
+    check_literals(root)
+    if strict_param is not None:
+        require_enforceable(root, strict_param)
+    make_enforceable(root)
+    close_objects(root)
+    return root
+
+
+def tighten(root: Any) -> None:
+    """Adds what llguidance needs in order to keep to the schema's bounds and formats."""
+    for schema in list(subschemas(root)):
+        if isinstance(further := schema.get("allOf", []), list):  # llguidance refuses any other
+            added = [*rewrite_bounds(schema), *_FORMAT_LIMITS.get(str(schema.get("format")), ())]
+            schema |= {"allOf": further + added} if added else {}
+
+
+def has_open_keys(root: Any) -> bool:
+    """Whether a key that is spelled with `\\u` could pass for another than a listed one."""
+    return any(
+        (own.get("properties") or own.get("patternProperties"))
+        and own.get("additionalProperties") is not False
+        for own in subschemas(root)
+    )
+
+
+def close_objects(root: Any) -> None:
+    """Keeps each object to the keys that it lists, where that cannot change what else it means.
+
+    JSON Schema allows any other key unless `additionalProperties` forbids it. A schema made from a
+    pydantic class does not, and a small model then invents keys until its tokens run out.
+    """
+    pending, listing = [root], []
     while pending:
         schema = pending.pop()
         if not isinstance(schema, dict):
             continue
         if _is_entangled(schema):
-            return source
+            return
         pending += [schema.get("items"), schema.get("additionalProperties")]
         for name in ("properties", *_TABLES):
             pending += schema[name].values() if isinstance(schema.get(name), dict) else ()
         for name in ("anyOf", "prefixItems"):
             pending += schema[name] if isinstance(schema.get(name), list) else ()
-        if _lists_its_keys(schema):
-            schema["additionalProperties"] = False
-    try:
-        return json.dumps(root, ensure_ascii=False, separators=(",", ":"))
-    except RecursionError:
-        return source
+        listing += [schema] if _lists_its_keys(schema) else []
+    for schema in listing:
+        schema["additionalProperties"] = False
 
 
-def enforceable(source: str) -> str:
-    """Without the keywords that llguidance would refuse. The ingress has named them."""
-    root = _parse(source)
-    try:
-        return json.dumps(root, ensure_ascii=False) if make_enforceable(root) else source
-    except RecursionError:
-        return source
-
-
-def check_literals(source: str) -> None:
+def check_literals(root: Any) -> None:
     """llguidance holds numbers as doubles, and would force a neighbour of a long integer."""
-    pending: list[tuple[Any, bool]] = [(_parse(source), False)]
+    pending: list[tuple[Any, bool]] = [(root, False)]
     while pending:
         value, is_literal = pending.pop()
         if isinstance(value, list):
@@ -79,13 +111,10 @@ def check_literals(source: str) -> None:
             raise ValueError(f"{value} has too many digits to be generated; make it a string.")
 
 
-def _parse(source: str) -> Any:
+def parse_schema(source: str) -> Any:
     """orjson is strict about what is JSON, but rounds integers beyond 64 bits."""
     orjson.loads(source)
-    try:
-        return json.loads(source)
-    except RecursionError as error:
-        raise ValueError("it is nested too deeply.") from error
+    return json.loads(source)
 
 
 def _is_entangled(schema: dict[str, Any]) -> bool:
