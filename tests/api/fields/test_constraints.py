@@ -180,6 +180,7 @@ def test_pydantic_s_schemas_are_served_and_what_is_not_enforced_is_named(local):
         id: UUID4
         colours: set[Literal["red", "blue"]] = Field(max_length=2)
         photo: Path = Field(json_schema_extra={"maxLength": 3})
+        link: str = Field(max_length=3, json_schema_extra={"format": "iri"})
 
     schema = {"type": "json_schema", "json_schema": {"schema": Ring.model_json_schema()}}
     response = local.send(

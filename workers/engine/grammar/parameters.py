@@ -85,6 +85,8 @@ class TaggedParameters:
             texts += self._strings(choice) if "string" in own else []
             if rest := [name for name in own if name not in ("string", "null")]:
                 others.append(choice | {"type": rest})
+        if not texts:  # its references lead nowhere
+            raise _unfit("$ref")
         text = f"({' | '.join(texts)})"
         if types & {"object", "array"}:
             text += r" & ~/\s*[\[{](?s:.*)/"
