@@ -87,6 +87,26 @@ def test_offsets_after_a_byte_that_the_vocabulary_lacks(service_for):
     assert prompt.text_offsets.tolist() == [0, 4, 8]
 
 
+def test_offsets_after_bytes_that_are_dropped_within_a_word(service_for):
+    service = service_for("smol")
+    prompt = encode(service, "x \x04\x06?!,. y")
+    pieces = [service.info.vocabulary.pieces[token] for token in prompt.ids]
+    assert dict(zip(pieces, prompt.text_offsets, strict=True))[b"!"] == 5
+
+
+@pytest.mark.parametrize(
+    ("kind", "opening"), [("smol", ""), ("pythia", ""), ("pythia", "e\u0301 ")]
+)
+@given(st.text("\x04\x06\U00040000?!,.é🦉 a\n", min_size=1))
+def test_each_token_begins_at_its_own_first_byte(service_for, kind, opening, text):
+    """Both lack the lead byte of U+40000. Pythia's normaliser also changes the opening."""
+    service, data = service_for(kind), (opening + text).encode()
+    prompt = encode(service, opening + text, model_input=False)
+    firsts = [service.info.vocabulary.pieces[token][0] for token in prompt.ids[bool(opening) :]]
+    assert [data[at] for at in prompt.byte_offsets[bool(opening) :]] == firsts
+    assert (np.diff(prompt.byte_offsets) > 0).all()
+
+
 @given(st.lists(st.sampled_from([127, 94, 262, 172, 253, 99, 231, 50256, 64]), min_size=1))
 def test_any_ids_decode_with_offsets_that_never_fall(service_for, ids):
     vocabulary = service_for("gpt2").info.vocabulary

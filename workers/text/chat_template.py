@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from workers.messages.errors import RequestError, StartupError
+from workers.text.escaping import masked
 
 Turn = dict[str, Any]
 
@@ -76,14 +77,15 @@ class ChatTemplate:
                 **variables,
             )
         except Exception as error:  # templates raise what they like
+            reason = masked(str(error))  # it may quote a message
             if (effort := (others := dict(variables)).pop("reasoning_effort", None)) is not None:
                 text = self.apply(turns, add_generation_prompt, others, tools)
                 if effort == "none":  # the switches say the same
                     return text
-                message = f"The model's chat template rejects this `reasoning_effort`: {error}"
+                message = f"The model's chat template rejects this `reasoning_effort`: {reason}"
                 raise RequestError(message, "reasoning_effort") from error
             raise RequestError(
-                f"The model's chat template rejects these messages: {error}", "messages"
+                f"The model's chat template rejects these messages: {reason}", "messages"
             ) from error
         return text
 

@@ -1,7 +1,7 @@
 """Text to ids, with offsets into the text as it was sent."""
 
-import json
-from collections.abc import Iterable, Iterator
+import copy
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -9,13 +9,10 @@ import numpy as np
 from tokenizers import Tokenizer, models
 
 from workers.messages.jobs import Ids
-from workers.text.decoding import (
-    Prompt,
-    character_offsets,
-    character_starts,
-    decode_prompt,
-    piece_starts,
-)
+from workers.text.decoding import Prompt, character_offsets, decode_prompt
+from workers.text.escaped_tokenizer import EscapedTokenizer
+from workers.text.escaping import Escaper
+from workers.text.offsets import Aligner
 from workers.text.requests import Truncation
 from workers.text.vocabulary import Vocabulary
 
@@ -26,33 +23,29 @@ _BATCH_CHARS = 256 * 1024
 
 class Encoder:
     def __init__(
-        self,
-        tokenizer: Any,
-        vocabulary: Vocabulary,
-        stand_ins: dict[str, str] | None = None,
-        *,
-        spells_special_tokens: bool = False,
+        self, tokenizer: Any, vocabulary: Vocabulary, *, spells_special_tokens: bool = False
     ) -> None:
-        """With an `Escaper`'s `stand_ins`, it takes escaped text."""
         self.vocabulary = vocabulary
-        self._stand_ins = stand_ins or {}
         # The post-processor trims spaces off offsets, so a copy runs without it and the special
         # tokens that it would add are added here.
-        self._bare = Tokenizer.from_str(self._restoring(tokenizer.backend_tokenizer.to_str()))
+        self._bare = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
         self._bare.encode_special_tokens = spells_special_tokens
         self._bare.post_processor = None
         self._bare.no_truncation()
         self._bare.no_padding()
         self.is_bpe = isinstance(self._bare.model, models.BPE)
+        self._aligner = Aligner(vocabulary, self.is_bpe and self._bare.model.unk_token is None)
+        self._tokenizer: Tokenizer | EscapedTokenizer = self._bare
+        self.restore: Callable[[str], str] = str  # gives a text as it was before it was escaped
         plain, framed = self._bare.encode("a").ids, tokenizer("a")["input_ids"]
         at = next(i for i in range(len(framed)) if framed[i : i + len(plain)] == plain)
         self._opening: list[int] = framed[:at]
         self._closing: list[int] = framed[at + len(plain) :]
 
-    def restore(self, text: str) -> str:
-        for character, stand_in in self._stand_ins.items():
-            text = text.replace(stand_in, character)
-        return text
+    def for_escaped_text(self, escaper: Escaper) -> "Encoder":
+        escaped = copy.copy(self)
+        escaped._tokenizer, escaped.restore = EscapedTokenizer(self._bare, escaper), escaper.restore
+        return escaped
 
     def truncate(self, ids: Ids, truncation: Truncation) -> Prompt:
         """The special tokens at a text's two ends stay, unless nothing else would."""
@@ -77,10 +70,10 @@ class Encoder:
             byte_offsets=framed(kept.byte_offsets, 0, kept.byte_length),
         )
 
-    def fewest_tokens(self, text: str) -> int:
+    def fewest_tokens(self, characters: int) -> int:
         """A lower bound on the token count that costs no tokenising."""
         shrinkage = 1 if self._bare.normalizer is None else _MOST_COMPOSED
-        return len(text) // (self.vocabulary.longest_piece * shrinkage)
+        return characters // (self.vocabulary.longest_piece * shrinkage)
 
     def encode(
         self, texts: Iterable[str], *, special_tokens: bool, offsets: bool, closed: bool = True
@@ -116,33 +109,19 @@ class Encoder:
             batch.append(text)
             size += len(text)
             if size > _BATCH_CHARS:
-                yield from zip(batch, self._bare.encode_batch(batch), strict=True)
+                yield from zip(batch, self._tokenizer.encode_batch(batch), strict=True)
                 batch, size = [], 0
-        yield from zip(batch, self._bare.encode_batch(batch), strict=True)
+        yield from zip(batch, self._tokenizer.encode_batch(batch), strict=True)
 
     def encode_continuation(self, text: str) -> list[int]:
         """Ids for text that follows other tokens, so without SentencePiece's leading space."""
-        plain: list[int] = self._bare.encode(text).ids
+        plain: list[int] = self._tokenizer.encode(text).ids
         data = self.restore(text).encode()
         if not self.vocabulary.adds_leading_space or self._spelling(plain) == data:
             return plain
-        anchored: list[int] = self._bare.encode("\n" + text).ids
+        anchored: list[int] = self._tokenizer.encode("\n" + text).ids
         tails = (anchored[skipped:] for skipped in (1, 2))
         return next((ids for ids in tails if self._spelling(ids) == data), plain)
-
-    def _restoring(self, description: str) -> str:
-        if not self._stand_ins:
-            return description
-        parts = json.loads(description)
-        steps = [
-            {"type": "Replace", "pattern": {"String": stand_in}, "content": character}
-            for character, stand_in in self._stand_ins.items()
-        ]
-        steps += filter(None, [parts["normalizer"]])
-        parts["normalizer"] = {"type": "Sequence", "normalizers": steps}
-        for token in parts["added_tokens"]:  # a normalised one would be looked for afterwards
-            token["normalized"] &= token["content"][0] not in self._stand_ins
-        return json.dumps(parts)
 
     def _pieces(self, ids: list[int]) -> list[bytes]:
         pieces = self.vocabulary.pieces
@@ -152,17 +131,4 @@ class Encoder:
         return b"".join(self._pieces(ids))
 
     def _byte_offsets(self, data: bytes, ids: list[int], encoding: Any) -> Ids:
-        pieces = self._pieces(ids)
-        spelled, starts = b"".join(pieces), piece_starts(pieces)
-        if spelled == data:
-            return starts
-        if spelled == b" " + data:
-            return np.maximum(starts - 1, 0)
-        # The tokenizer changed the text. Its alignment gives each token's character, and the
-        # token's own bytes say how far into that character it begins.
-        characters = np.array([start for start, _ in encoding.offsets], np.int64)
-        # A vocabulary without some lead byte drops it, so the spelling may begin mid-character.
-        sent, normalised = character_starts(data), np.append(0, character_starts(spelled))
-        into = starts - normalised[np.searchsorted(normalised, starts, side="right") - 1]
-        last_byte = np.append(sent[1:] - 1, len(data))[characters]
-        return np.maximum.accumulate(np.minimum(sent[characters] + into, last_byte))
+        return self._aligner.byte_offsets(data, self._pieces(ids), encoding)

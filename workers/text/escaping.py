@@ -1,85 +1,110 @@
 """Makes a control token that a user has spelled into plain text.
 
-Its first character is exchanged for a stand-in, which the template passes on and a second
-tokenizer turns back once it has picked out the true control tokens. No offset moves.
+Its first character is exchanged for a stand-in, which the template passes on, and which is turned
+back once the true control tokens have been picked out. No offset moves. Stand-ins are lone
+surrogates, which no request can hold, so all text can be escaped.
 """
 
-from collections.abc import Iterable
+import re
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer, models
-
-from workers.messages.errors import RequestError
 from workers.text.requests import Conversation
 
-_LAST_PRIVATE = 0x10FFFD
+# JSON inside a message hardly ever spells the surrogates from here on: they lead to private use.
+_FIRST_STAND_IN = 0xDB80
 
 
 class Escaper:
-    def __init__(
-        self, names: Iterable[str], thought_tags: Iterable[str], tool_tags: Iterable[str] = ()
-    ) -> None:
-        """In the assistant's turns `thought_tags` stay tokens, and in all turns `tool_tags` do."""
-        names = set(names)
-        self._in_replies, self._all = _finder(names), _finder(names.union(thought_tags))
-        self._in_tools = _finder(names.union(thought_tags, tool_tags))
-        firsts = sorted({name[0] for name in self._in_tools.get_vocab() if name})
-        self.stand_ins = {first: chr(_LAST_PRIVATE - at) for at, first in enumerate(firsts)}
+    def __init__(self, names: set[str], thought_tags: set[str], tool_tags: set[str]) -> None:
+        """`thought_tags` stay tokens in the assistant's turns, and `tool_tags` also in the
+        system's, which may teach them. Neither can begin or end a turn there."""
+        self.names = names | thought_tags | tool_tags
+        firsts = sorted({name[0] for name in self.names})
+        self._stand_ins = {first: chr(_FIRST_STAND_IN + at) for at, first in enumerate(firsts)}
+        self.text = self._escaping(self.names)
+        self.reply = self._escaping(names)
+        self._instruction = self._escaping(names | thought_tags)
 
-    def text(self, text: str, is_assistant: bool = False) -> str:
-        return self._escaped(text, self._in_replies if is_assistant else self._all)
-
-    def unchanged(self, text: str) -> str:
-        return self._escaped(text, None)
+    def restore(self, text: str) -> str:
+        for character, stand_in in () if text.isascii() else self._stand_ins.items():
+            text = text.replace(stand_in, character)
+        return text
 
     def conversation(self, conversation: Conversation, only_tools: bool = False) -> Conversation:
         """Tools, calls and results are never the user's own words, so they are always text."""
+        by_role = {"assistant": self.reply, "system": self._instruction}
+        by_role["developer"] = self._instruction
 
         def field(role: str, key: str, value: Any) -> Any:
-            if key == "role":
-                return value
+            if key == "role" and role.isalpha():
+                return role
             if role == "tool" or key == "tool_calls":
-                return self._data(value)
-            return self.unchanged(value) if only_tools else self.text(value, role == "assistant")
+                return _within(value, self.text)
+            return value if only_tools else _within(value, by_role.get(role, self.text))
 
         messages = (
             {key: field(message["role"], key, value) for key, value in message.items()}
             for message in conversation.messages
         )
-        tools = tuple(map(self._data, conversation.tools))
-        return replace(conversation, messages=tuple(messages), tools=tools)
+        variables = conversation.template_arguments
+        return replace(
+            conversation,
+            messages=tuple(messages),
+            tools=tuple(_within(tool, self.text) for tool in conversation.tools),
+            template_arguments=variables if only_tools else _within(variables, self._instruction),
+        )
 
-    def _data(self, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {self._data(key): self._data(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return list(map(self._data, value))
-        return self._escaped(value, self._in_tools) if isinstance(value, str) else value
-
-    def _escaped(self, text: str, finder: Tokenizer | None) -> str:
-        if taken := [own for own in self.stand_ins.values() if own in text]:
-            raise RequestError(
-                f"With tools or special tokens as text, U+{ord(taken[0]):X} cannot be used.",
-                "special_tokens_as_text",
-            )
-        # Again and again, for one inside another.
-        while finder is not None and any(first in text for first in self.stand_ins):
-            found = finder.encode(text)
-            starts = [
-                span[0] for token, span in zip(found.ids, found.offsets, strict=True) if token
-            ]
-            if not starts:
-                break
-            characters = list(text)
-            for start in starts:
-                characters[start] = self.stand_ins[text[start]]
-            text = "".join(characters)
+    def rendered(
+        self, render: Callable[[Conversation], str], source: Conversation, only_tools: bool
+    ) -> str:
+        """What `render` makes of the escaped conversation."""
+        text = render(self.conversation(source, only_tools))
+        # A template that prints a list or an object with Python's `repr` spells a stand-in out.
+        for stand_in in self._stand_ins.values():
+            if (spelled := ascii(stand_in)[1:-1]) in text and spelled not in repr(source):
+                text = text.replace(spelled, stand_in)
         return text
 
+    def _escaping(self, names: set[str]) -> Callable[[str], str]:
+        """A name that a text only begins is escaped too, since the next text may complete it."""
+        steps = []
+        for first, own in groupby(sorted(names), key=lambda name: name[0]):
+            rest = any_of([name[1:] for name in own], or_end=not first.isalnum())
+            steps.append((re.compile(f"{re.escape(first)}(?={rest})"), self._stand_ins[first]))
 
-def _finder(names: set[str]) -> Tokenizer:
-    """It gives the id 0 to all that is none of the names."""
-    finder = Tokenizer(models.WordLevel({"": 0}, unk_token=""))
-    finder.add_tokens([AddedToken(name, normalized=False) for name in names])
-    return finder
+        def escape(text: str) -> str:
+            body = text.rstrip()  # as a template may
+            spaces = text[len(body) :]
+            for pattern, stand_in in steps:
+                body = pattern.sub(stand_in, body)
+            return body + spaces
+
+        return escape
+
+
+def masked(text: str) -> str:
+    """With a question mark for each stand-in, for what takes only valid Unicode."""
+    return text.encode(errors="replace").decode()
+
+
+def any_of(names: Iterable[str], or_end: bool = False) -> str:
+    """A regex for the longest of these names, or with `or_end` for a text's end within one. It is
+    a trie, since a vocabulary may have thousands of names that begin alike."""
+    names = sorted(names)
+    branches = [
+        re.escape(first) + any_of([name[1:] for name in own], or_end)
+        for first, own in groupby(filter(None, names), key=lambda name: name[0])
+    ]
+    branches += [""] if names[:1] == [""] else [r"\Z"] if or_end else []
+    return branches[0] if len(branches) == 1 else f"(?:{'|'.join(branches) or '(?!)'})"
+
+
+def _within(value: Any, escape: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {escape(key): _within(item, escape) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_within(item, escape) for item in value]
+    return escape(value) if isinstance(value, str) else value

@@ -9,9 +9,12 @@ import numpy as np
 from workers.messages.errors import RequestError, StartupError
 from workers.messages.jobs import Ids, Question
 from workers.text.chat_template import ChatTemplate
+from workers.text.decoding import Prompt
 from workers.text.reading import Reader
 from workers.text.requests import Conversation, Pair, without_thinking
+from workers.text.series import PromptSeries
 from workers.text.template_probes import Probes
+from workers.text.truncating import MARGIN_TOKENS, first_part
 from workers.text.vocabulary import Vocabulary
 
 # What Qwen3-Reranker was trained on, for a chat template that knows nothing of queries.
@@ -46,10 +49,21 @@ class Reranker:
 
     def asker(self, reader: Reader) -> Callable[[Pair], Question]:
         """For one request, whose pairs may share a long query. The choices are no and yes."""
-        return partial(self._question, reader, cache(partial(_beginning, reader)))
+        series = PromptSeries(reader.encoder)
+
+        def ids(pair: Pair) -> Ids:
+            return series.encode(self._text(pair, reader), special_tokens=False).ids
+
+        beginning, length = cache(partial(_beginning, reader)), cache(lambda pair: len(ids(pair)))
+        return partial(self._question, reader, beginning, ids, length)
 
     def _question(
-        self, reader: Reader, beginning: Callable[[str, int | None], str], pair: Pair
+        self,
+        reader: Reader,
+        beginning: Callable[[str, int | None], str],
+        encode: Callable[[Pair], Ids],
+        length: Callable[[Pair], int],
+        pair: Pair,
     ) -> Question:
         if self._template.source is None:
             raise RequestError("This model has no chat template; set --rerank-template.")
@@ -57,15 +71,18 @@ class Reranker:
             self._check_shown(pair.instruction is not None)
         for name in ("query", "document", "instruction"):
             reader.check_size(getattr(pair, name) or "", name, must_fit=False)
-        limit = min(pair.prompt_tokens or reader.window, reader.window)
-        query = beginning(pair.query, pair.query_tokens)
-        # More than `limit` tokens of the document can never stay.
-        most = min(filter(None, (pair.document_tokens, pair.prompt_tokens and limit)), default=None)
-        cut = replace(pair, query=query, document=beginning(pair.document, most))
-        while len(ids := self._ids(cut, reader)) > limit:
+        limit, most = min(pair.prompt_tokens or reader.window, reader.window), pair.document_tokens
+        cut = replace(pair, query=beginning(pair.query, pair.query_tokens), document="")
+        if pair.prompt_tokens:
+            # Where it meets the template, a document may have a few tokens fewer than alone.
+            room = max(0, limit - length(cut)) + MARGIN_TOKENS
+            most = min(most or room, room)
+        cut = replace(cut, document=beginning(pair.document, most))
+        while len(ids := encode(cut)) > limit:
             if not (pair.prompt_tokens and cut.document):
                 raise _too_long(len(ids), limit, may_cut=not pair.prompt_tokens)
-            starts = _token_starts(cut.document, reader)
+            starts = _encoded(reader, cut.document).text_offsets
+            assert starts is not None
             end = starts[len(starts) - (len(ids) - limit)] if len(ids) - limit < len(starts) else 0
             cut = replace(cut, document=cut.document[: min(end, len(cut.document) - 1)])
         reader.check_known(ids, "document")
@@ -93,15 +110,12 @@ class Reranker:
             if getattr(_MARKED, name) not in text:
                 raise RequestError(f"The rerank template would drop the {name}.")
 
-    def _ids(self, pair: Pair, reader: Reader) -> Ids:
+    def _text(self, pair: Pair, reader: Reader) -> str:
         if self._takes_roles:
-            text = self._with_roles(pair, reader.text)
-        else:
-            asked = _USER.format(pair.instruction or _INSTRUCTION, pair.query, pair.document)
-            turns = {"role": "system", "content": _SYSTEM}, {"role": "user", "content": asked}
-            text = reader.text(Conversation(turns, template_arguments=without_thinking({})))
-        [prompt] = reader.encoder.encode([text], special_tokens=False, offsets=False)
-        return prompt.ids
+            return self._with_roles(pair, reader.text)
+        asked = _USER.format(pair.instruction or _INSTRUCTION, pair.query, pair.document)
+        turns = {"role": "system", "content": _SYSTEM}, {"role": "user", "content": asked}
+        return reader.text(Conversation(turns, template_arguments=without_thinking({})))
 
     def _with_roles(self, pair: Pair, escaped: Callable[[str], str]) -> str:
         texts = {"system": pair.instruction, "query": pair.query, "document": pair.document}
@@ -124,14 +138,13 @@ class Reranker:
 def _beginning(reader: Reader, text: str, tokens: int | None) -> str:
     if tokens is None:
         return text
-    starts = _token_starts(text, reader)
+    starts = first_part(text, tokens, partial(_encoded, reader))[1].text_offsets
+    assert starts is not None
     return text[: starts[tokens]] if tokens < len(starts) else text
 
 
-def _token_starts(text: str, reader: Reader) -> Ids:
-    [prompt] = reader.encoder.encode([reader.text(text)], special_tokens=False, offsets=True)
-    assert prompt.text_offsets is not None
-    return prompt.text_offsets
+def _encoded(reader: Reader, text: str) -> Prompt:
+    return reader.encode_alone(reader.text(text), offsets=True)
 
 
 def _too_long(tokens: int, limit: int, may_cut: bool) -> RequestError:

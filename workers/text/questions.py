@@ -35,9 +35,14 @@ class QuestionJoiner:
         param = "messages" if is_chat else "prompt"
         special = not is_chat if request.special_tokens is None else request.special_tokens
         special &= request.start_id is None
+        if isinstance(source, Conversation):
+            reader.check_size(source, param)
         if not question.choices:
             return JoinedQuestion(self._itself(source, special, param), "")
-        given = [reader.text(own) if isinstance(own, str) else own for own in question.choices]
+        given = [
+            reader.text(own, is_reply=is_chat) if isinstance(own, str) else own
+            for own in question.choices
+        ]
         texts = [choice + request.terminator for choice in given if isinstance(choice, str)]
         for text in texts:
             reader.check_size(text, request.choices_param)

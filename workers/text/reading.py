@@ -1,5 +1,6 @@
 """How one request's text is read, and the checks on it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from workers.messages.errors import RequestError, too_long
 from workers.messages.jobs import Ids
 from workers.text.conversations import Renderer
+from workers.text.decoding import Prompt
 from workers.text.encoding import Encoder
 from workers.text.escaping import Escaper
 from workers.text.requests import Conversation
@@ -22,26 +24,42 @@ class Reader:
     max_chars: int
     only_tools: bool = False  # whether that holds for nothing but tools, calls and results
 
-    def text(self, source: str | Conversation) -> str:
+    def text(self, source: str | Conversation, is_reply: bool = False) -> str:
+        """The text to tokenise. Check a conversation's size first."""
         if isinstance(source, Conversation):
-            return self.renderer.render(self._escaped(source))
-        if self.escaper is None or len(source) > self.max_chars:  # it is about to be refused
+            return self._rendered(self.renderer.render, source)
+        if self.escaper is None or self.only_tools:
             return source
-        return self.escaper.unchanged(source) if self.only_tools else self.escaper.text(source)
+        if len(source) > self.max_chars:  # it is about to be refused
+            return source
+        return self.escaper.reply(source) if is_reply else self.escaper.text(source)
 
     def begun(self, conversation: Conversation) -> str:
-        return self.renderer.begun(self._escaped(conversation))
+        return self._rendered(self.renderer.begun, conversation)
 
-    def _escaped(self, source: Conversation) -> Conversation:
-        return self.escaper.conversation(source, self.only_tools) if self.escaper else source
+    def _rendered(self, render: Callable[[Conversation], str], source: Conversation) -> str:
+        if self.escaper is None:
+            return render(source)
+        return self.escaper.rendered(render, source, self.only_tools)
 
-    def check_size(self, text: str, param: str, must_fit: bool = True) -> None:
-        if must_fit and (fewest := self.encoder.fewest_tokens(text)) > self.window:
+    def check_size(self, source: str | Conversation, param: str, must_fit: bool = True) -> None:
+        """Costs no tokenising. A conversation is held only to the limit on characters, since the
+        template may leave out some of it, such as earlier thoughts."""
+        is_text = isinstance(source, str)
+        size = len(source) if isinstance(source, str) else source.characters(self.max_chars)
+        if not is_text and size <= self.max_chars:
+            return
+        if must_fit and (fewest := self.encoder.fewest_tokens(size)) > self.window:
             raise too_long(f"at least {fewest}", self.window, param)
-        if len(text) > self.max_chars:
+        if size > self.max_chars:
+            amount = size if is_text else f"at least {size}"
             raise RequestError(
-                f"`{param}` has {len(text)} characters; the limit is {self.max_chars}.", param
+                f"`{param}` has {amount} characters; the limit is {self.max_chars}.", param
             )
+
+    def encode_alone(self, text: str, offsets: bool = False) -> Prompt:
+        """Encodes what `text` gave, and adds no special tokens."""
+        return next(self.encoder.encode([text], special_tokens=False, offsets=offsets))
 
     def check_known(self, ids: Ids, param: str) -> None:
         if len(ids) and ids.max() >= len(self.encoder.vocabulary):

@@ -41,6 +41,20 @@ class Conversation:
     def awaits_reply(self) -> bool:
         return self.add_generation_prompt and not self.continue_final_message
 
+    def characters(self, most: int) -> int:
+        """Counts all that the template is given, and stops once that is more than `most`. Each item
+        of a list or an object counts as one character more."""
+        size = len(self.messages)
+        waiting: list[Any] = [value for turn in self.messages for value in turn.values()]
+        waiting += [*self.tools, *self.template_arguments.values()]
+        while waiting and size <= most:
+            if isinstance(value := waiting.pop(), str):
+                size += len(value)
+            elif isinstance(value, dict | list):
+                size += 1 + len(value)
+                waiting += [*value, *value.values()] if isinstance(value, dict) else value
+        return size
+
 
 @dataclass(frozen=True)
 class Truncation:
@@ -132,10 +146,7 @@ class JoinRequest:
 def _size(source: str | Conversation | Ids | Pair) -> int:
     """Roughly the work of tokenising it, in characters."""
     if isinstance(source, Conversation):
-        messages = source.messages[:4096]
-        calls = [message["tool_calls"] for message in messages if "tool_calls" in message]
-        size = sum([len(message["content"]) + 64 for message in messages])
-        return size + len(repr([source.tools, calls]))
+        return source.characters(LANE_SIZES[-1]) + 64 * len(source.messages)
     if isinstance(source, Pair):
         return len(source.query) + len(source.document) + len(source.instruction or "")
     return len(source)

@@ -8,6 +8,7 @@ from workers.text.decoding import Prompt
 from workers.text.encoding import Encoder
 
 _ANCHOR_TOKENS = 32
+_LAST_TOKENS = 2  # of the shared text, which often join what follows
 
 
 class PromptSeries:
@@ -34,7 +35,8 @@ class PromptSeries:
 
         A BPE encoding is the only one in which every two neighbours would stay as they are if
         encoded alone, so two that agree on the anchor can be joined there. The anchor lies as far
-        from the tail's start, and from the first difference, as it is long.
+        from the tail's start, and from the first difference, as it is long, unless it must be
+        longer to hold the end of a word.
         """
         offsets = known.text_offsets
         assert offsets is not None
@@ -44,9 +46,10 @@ class PromptSeries:
         cut, place = offsets[[shared - 3 * _ANCHOR_TOKENS, shared - 2 * _ANCHOR_TOKENS]]
         start = int(np.searchsorted(offsets, place))
         anchor = slice(start, start + _ANCHOR_TOKENS)
-        # Within one run of letters, digits or spaces, where words part can depend on its far ends.
-        if len({c.isalnum() for c in text[place : offsets[anchor.stop]]}) < 2:
-            return None
+        if _is_one_run(text[place : offsets[anchor.stop]]):  # it may end just before the difference
+            anchor = slice(start, shared - _LAST_TOKENS)
+            if _is_one_run(text[place : offsets[anchor.stop]]):
+                return None
         tail = self._whole(text[cut:], special_tokens=False)
         assert tail.text_offsets is not None
         lead = int(np.searchsorted(tail.text_offsets, place - cut))
@@ -57,6 +60,11 @@ class PromptSeries:
         ):
             return Prompt(ids, text, text_offsets)
         return None
+
+
+def _is_one_run(text: str) -> bool:
+    """Within a run of letters, digits or spaces, where words part can depend on its far ends."""
+    return len({character.isalnum() for character in text}) < 2
 
 
 def _shared_characters(left: str, right: str) -> int:

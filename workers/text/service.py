@@ -10,11 +10,13 @@ from workers.checkpoint import open_checkpoint
 from workers.messages.errors import RequestError, naming_item, too_long
 from workers.messages.identity import digest_of
 from workers.messages.options import ModelOptions
+from workers.messages.replies import Begun
 from workers.text.chat_template import ChatTemplate
+from workers.text.control_tokens import find_escaper
 from workers.text.conversations import Renderer
 from workers.text.decoding import Prompt
 from workers.text.encoding import Encoder
-from workers.text.escaping import Escaper
+from workers.text.escaping import Escaper, masked
 from workers.text.loading import load_tokenizer
 from workers.text.pairs import Reranker
 from workers.text.questions import QuestionJoiner
@@ -31,7 +33,8 @@ from workers.text.requests import (
     TokenizerInfo,
 )
 from workers.text.start_token import find_start_id
-from workers.text.template_probes import THOUGHT_TAG, ReplyPlace
+from workers.text.template_probes import ReplyPlace
+from workers.text.truncating import shortened
 
 
 class TextService:
@@ -83,11 +86,10 @@ class TextService:
 
     def encode(self, request: EncodeRequest) -> list[Prompt]:
         reader = self._reader(request, request.as_text, any(map(_uses_tools, request.sources)))
-        texts = list(map(reader.text, request.sources))
-        must_fit = request.model_input and not request.truncation
-        for at, text in enumerate(texts):
+        texts = []
+        for at, source in enumerate(request.sources):
             with _naming(request, at):
-                reader.check_size(text, request.param, must_fit)
+                texts.append(_text_to_encode(source, request, reader))
         prompts = []
         encoded = reader.encoder.encode(
             texts, special_tokens=request.special_tokens, offsets=request.offsets
@@ -100,7 +102,7 @@ class TextService:
             cut = request.truncation if len(prompt.ids) < len(whole.ids) else None
             if isinstance(source, Conversation) and source.is_split and (not cut or cut.keeps_end):
                 turn = reader.begun(source)[-len(prompt.text) if cut else 0 :]
-                prompt = replace(prompt, begun=begun_by(turn, self.info.reply_format.template))
+                prompt = replace(prompt, begun=self._begun(turn, reader))
             prompts.append(prompt)
         return prompts
 
@@ -133,6 +135,11 @@ class TextService:
                 break
         return answer
 
+    def _begun(self, turn: str, reader: Reader) -> Begun:
+        """What was escaped is no delimiter, but may be part of an open call."""
+        begun = begun_by(masked(turn), self.info.reply_format.template)
+        return replace(begun, text=reader.encoder.restore(turn[len(turn) - len(begun.text) :]))
+
     def _reader(
         self, request: EncodeRequest | JoinRequest, as_text: bool, uses_tools: bool = False
     ) -> Reader:
@@ -143,19 +150,11 @@ class TextService:
 
     @cached_property
     def _escaper(self) -> Escaper:
-        added = self._tokenizer.backend_tokenizer.get_added_tokens_decoder().values()
-        own_text = self._renderer.probes.own_text
-        # Some turns are marked by added tokens that are not special.
-        plain = [token.content for token in added if token.content.strip() and not token.special]
-        tags = {name for name in plain if THOUGHT_TAG.fullmatch(name)}
-        written = {name for name in plain if name in own_text}
-        around_tools = {name for name in plain if name in self._renderer.probes.text_around_tools}
-        special = {token.content for token in added if token.special}
-        return Escaper(special | written - tags, tags, around_tools)
+        return find_escaper(self._tokenizer, self._renderer.probes)
 
     @cached_property
     def _escaped_encoder(self) -> Encoder:
-        return Encoder(self._tokenizer, self.info.vocabulary, self._escaper.stand_ins)
+        return self._encoder.for_escaped_text(self._escaper)
 
     @cached_property
     def _end_ids(self) -> tuple[int | None, int | None]:
@@ -202,6 +201,15 @@ def _refuse_calls(conversation: Conversation) -> None:
 
 def _uses_tools(source: object) -> bool:
     return isinstance(source, Conversation) and source.uses_tools
+
+
+def _text_to_encode(source: str | Conversation, request: EncodeRequest, reader: Reader) -> str:
+    must_fit = request.model_input and not request.truncation
+    reader.check_size(source, request.param, must_fit)
+    reader.check_size(text := reader.text(source), request.param, must_fit)
+    if not (request.model_input and request.truncation):
+        return text
+    return shortened(text, request.truncation, reader.encode_alone)
 
 
 def _fit(prompt: Prompt, request: EncodeRequest, reader: Reader) -> Prompt:

@@ -17,6 +17,7 @@ from workers.messages.errors import RequestError
 from workers.messages.jobs import ChoicesJob
 from workers.text.requests import JoinRequest, Pair, QuestionText
 
+_SHARES_OF_THE_BACKLOG = 8
 _SCORE_PAIRS = (
     *(("queries", "documents"), ("queries", "items")),
     *(("text_1", "text_2"), ("data_1", "data_2")),
@@ -133,7 +134,11 @@ async def _log_odds(
         )
         for at, document in enumerate(documents)
     )
-    request = JoinRequest(questions, service.settings.max_text_chars, as_text=True)
+    # The backlog counts the query once for each document, so they go in rounds that leave room.
+    most_ids = max(1, service.settings.max_backlog_tokens // _SHARES_OF_THE_BACKLOG)
+    request = JoinRequest(
+        questions, service.settings.max_text_chars, most_ids=most_ids, as_text=True
+    )
     job = ChoicesJob((), salt=body.salt)
     scored = await score_questions(request, job, model, service, blames_the_question=True)
     no, yes = np.array([question.logprobs for question in scored]).T

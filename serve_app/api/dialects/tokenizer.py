@@ -1,6 +1,9 @@
 """The tokenizer's routes, in both vLLM's and llama.cpp's spelling."""
 
 from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
 
 from serve_app.api.fields.body import Body, check_limit
 from serve_app.api.fields.messages import Messages, ToolFields
@@ -96,6 +99,11 @@ def _tokens_reply(prompt: Prompt, body: TokenizeRequest, model: ServedModel) -> 
     }
     if prompt.text_offsets is not None and prompt.byte_offsets is not None:
         reply["pieces"] = _each(with_place, ids, prompt.text_offsets, prompt.byte_offsets)
+    if body.messages is not None:  # what a client needs to write the reply on /v1/completions
+        info = model.tokenizer
+        ends = {info.turn_end_id, *info.reply_format.end_ids}
+        reply["stop_token_ids"] = sorted(token for token in ends if token is not None)
+        reply["spaces_replies"] = info.spaces_replies
     return reply
 
 
@@ -143,10 +151,21 @@ async def apply_template(body: TemplateRequest, service: Service) -> Json:
         special_tokens=False,
         offsets=True,  # they come with the text
         model_input=False,
+        as_text=body.takes_as_text(),
     )
     model = await service.resolve(body.model)
     current_request().ignored += body.left_out(body.messages, model)
     [prompt] = await model.workers.encode(request)
+    if request.as_text:
+        as_a_prompt = replace(request, sources=(prompt.text,), offsets=False, as_text=False)
+        [reread] = await model.workers.encode(as_a_prompt)
+        if not np.array_equal(reread.ids, prompt.ids):
+            raise RequestError(
+                "`messages` spell a control token, which a prompt's text cannot tell from the "
+                "template's own. /tokenize gives the ids in which it is plain text; with "
+                "`special_tokens_as_text: false` it is that token.",
+                "messages",
+            )
     return {"prompt": prompt.text}
 
 

@@ -94,8 +94,10 @@ async def _rounds(
     request: JoinRequest, template: ChoicesJob, model: ServedModel, service: Service
 ) -> AsyncGenerator[list[JoinedQuestion], None]:
     """The tokenised questions: all at once, unless their ids would take more memory than a body
-    may. What questions inherit can make a small body into any number of ids."""
+    may, or than the request's `most_ids`. What questions inherit can make a small body into any
+    number of ids."""
     per_token, most_ids = template.views.values_per_token, service.settings.max_body_bytes // 8
+    most_ids = min(most_ids, request.most_ids or most_ids)
     check_reply_size(per_token * sum(len(q.choices) for q in request.questions), service, "choices")
     request, waiting, values = replace(request, window=model.window), request.questions, 0
     while waiting:

@@ -18,6 +18,8 @@ class Tokenized(TypedDict):
     tokens: list[int]
     token_strs: list[str] | None
     pieces: NotRequired[list[PlacedPiece]]
+    stop_token_ids: NotRequired[list[int]]
+    spaces_replies: NotRequired[bool]
 
 
 class LlamaPiece(TypedDict):

@@ -1,11 +1,17 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 from scipy.special import expit
 
 from tests.support.local import local_server
+from tests.support.models import save_tiny_model
 from tests.support.oracle import assert_close, distributions
+from tests.support.serving import Scrape, held_steps
+from tests.support.tokenising import tokenised_characters
 from workers.messages.errors import StartupError
 from workers.messages.options import ModelOptions
+from workers.text.requests import JoinRequest, Pair, QuestionText
 from workers.text.service import TextService
 
 TEMPLATE = (
@@ -96,6 +102,40 @@ def test_truncation_cuts_only_what_it_names(api, odds, tokenizer):
         error = api.refusal("/rerank", query=query, **fields)
         assert error["param"] == f"documents[{int(most is None)}]"
         assert "truncate_prompt_tokens" in error["message"]
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    folder = save_tiny_model(tmp_path_factory.mktemp("wide"), max_position_embeddings=4096)
+    settings = ANSWERS | {"rerank_template": TEMPLATE}
+    with local_server(folder, model_settings=settings, max_backlog_tokens=20_000) as api:
+        yield api
+
+
+@pytest.mark.parametrize("most", [None, -1])
+def test_the_query_is_tokenised_once_and_leaves_room_for_others(wide, tokenizer, most):
+    query, documents = "the wren sings " * 400, [f"{n}" for n in range(40)]
+    pairs = [Pair(query, document, prompt_tokens=most and 4096) for document in documents]
+    with tokenised_characters() as counts:
+        request = JoinRequest(tuple(QuestionText(pair, ()) for pair in pairs), 10**6)
+        joined = wide.workers.text.join(request)
+    assert sum(counts) < len(query) + 500 * len(documents)
+    expected = tokenizer([prompt(query, own) for own in documents], add_special_tokens=False)
+    assert [own.question.context.tolist() for own in joined] == expected["input_ids"]
+    with ThreadPoolExecutor() as pool, held_steps(wide.workers.engine) as wait:
+        fields = {"query": query, "documents": documents, "truncate_prompt_tokens": most}
+        asked = pool.submit(wide.post, "/rerank", **fields)
+        wait()
+        assert Scrape(wide).total("backlog_tokens") < 5000
+    assert asked.result()["usage"]["total_tokens"] == sum(map(len, expected["input_ids"])) > 40_000
+
+
+@pytest.mark.parametrize("cut", [{"truncate_prompt_tokens": 20}, {"max_tokens_per_doc": 10}])
+def test_a_document_is_tokenised_only_as_far_as_it_is_kept(api, cut):
+    with tokenised_characters() as counts:
+        of_huge = log_odds(api, "owl", "the owl hunts at night " * 80_000, **cut)
+    assert sum(counts) < 5000
+    assert_close(of_huge, log_odds(api, "owl", "the owl hunts at night " * 5, **cut))
 
 
 def test_a_document_cannot_close_its_turn(api):

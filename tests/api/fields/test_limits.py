@@ -5,6 +5,8 @@ import json
 import pytest
 
 from tests.support.local import local_server
+from tests.support.tokenising import tokenised_characters
+from workers.text.escaping import Escaper
 
 LIMITS = {
     "max_body_bytes": 4000,
@@ -91,17 +93,41 @@ def test_the_body_limit_holds_with_or_without_a_declared_length(limited, declare
         ("/tokenize", lambda text: {"prompt": text}),
     ],
 )
-def test_twenty_megabytes_of_text_are_refused_untokenised(local, monkeypatch, path, fields):
-    encoder, seen = local.workers.text._encoder, []
-    encode = encoder.encode
-
-    def watched(texts, **options):
-        texts = list(texts)
-        seen.extend(map(len, texts))
-        return encode(texts, **options)
-
-    monkeypatch.setattr(encoder, "encode", watched)
-    local.post(path, **fields("wren "))
-    assert seen
-    assert local.send(path, **fields("wren " * 4_000_000)).status_code == 400
+def test_twenty_megabytes_of_text_are_refused_untokenised(local, path, fields):
+    with tokenised_characters() as seen:
+        local.post(path, **fields("wren "))
+        assert seen
+        assert local.send(path, **fields("wren " * 4_000_000)).status_code == 400
     assert max(seen) < 1000
+
+
+def talk_with(**last):
+    return {"messages": [{"role": "user", "content": "a"}, {"content": "b"} | last]}
+
+
+def tool_with(**function):
+    tools = [{"type": "function", "function": {"name": "f"} | function}]
+    return talk_with(role="user") | {"tools": tools}
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        lambda text: talk_with(role="tool", content=text),
+        lambda text: talk_with(role="user", name=text),
+        lambda text: talk_with(role="assistant", reasoning_content=text),
+        lambda text: talk_with(
+            role="assistant", tool_calls=[{"name": "f", "arguments": {text: 1}}]
+        ),
+        lambda text: talk_with(role="user") | {"chat_template_kwargs": {"notes": [text]}},
+        lambda text: tool_with(description=text),
+    ],
+)
+def test_no_part_of_a_conversation_that_is_too_large_is_escaped(local, monkeypatch, fields):
+    monkeypatch.setattr(Escaper, "conversation", None)
+    body = fields("<s> " * 600_000)
+    assert local.refusal(CHAT, **body)["code"] == "context_length_exceeded"
+    assert "2000000" in local.refusal("/tokenize", **body)["message"]
+    body["messages"].append({"role": "assistant", "content": "c"})
+    sequences = [{"messages": body.pop("messages")}]
+    assert local.refusal("/v1/logprobs", sequences=sequences, **body)["param"].endswith("messages")
