@@ -46,7 +46,7 @@ DETAILS = {"max_new_tokens": 2, "details": True, "top_n_tokens": 2}
 TGI = {"inputs": "a b", "parameters": DETAILS}
 SGLANG = {"input_ids": [5, 6, 7], "sampling_params": {"max_new_tokens": 2, "ignore_eos": True}}
 SGLANG |= {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 2}
-FLAT = SGLANG | {"return_flat_raw_top_logprobs": True}
+FLAT = SGLANG | {"return_flat_raw_top_logprobs": True, "input_logprob_temperature": 2}
 ID_VIEWS = {"logprobs": 2, "prompt_logprobs": 1, "prompt_logprob_token_ids": [[8], [9]]}
 
 STREAMS = [
@@ -84,6 +84,7 @@ PLAIN = [
     ("/tokenize", {"prompt": "a"}),
     ("/tokenize", {"prompt": "a", "return_token_strs": True, "return_offsets": True}),
     ("/tokenize", {"content": "a"}),
+    ("/tokenize", {"messages": ASKED}),
     ("/tokenize", {"content": "a🦉", "with_pieces": True}),
     ("/detokenize", {"tokens": [5], "return_pieces": True}),
     ("/completion", {"prompt": "a", "n_predict": 1}),

@@ -113,7 +113,7 @@ class TextService:
                 request, self._reader(request, as_text, uses_tools), self._end_ids
             )
 
-        asker = cache(lambda: self._reranker.asker(self._reader(request, as_text=True)))
+        asker = cache(lambda: self._reranker.asker(self._reader(request, request.as_text)))
 
         def join_one(question: QuestionText) -> JoinedQuestion:
             if isinstance(question.prompt, Pair):

@@ -70,7 +70,9 @@ class LogprobsRequest(ModelFields, ToolFields):
 
     unsupported: ClassVar[dict[str, tuple[object, ...]]] = {
         "stream": (False,),
-        "truncate_prompt_tokens": (),
+        **dict.fromkeys(("truncate_prompt_tokens", "chat_template", "lora_path"), ()),
+        **dict.fromkeys(("documents", "functions"), ([],)),
+        "input_logprob_temperature": (1,),
         **dict.fromkeys(("start", "watch_ids"), ()),  # they belong to a sequence
     }
 

@@ -53,8 +53,12 @@ async def unload(body: UnloadRequest, service: Service) -> Document:
 async def load_configured(base: ServedModel, paths: dict[str, str]) -> None:
     """Those of `lora_modules`, before the server answers. Only once for a shelf: a later ingress
     must not read changed files, or undo a load or an unload."""
-    if not paths or await base.shelf.is_stocked():
-        return
+    if paths and not await base.shelf.is_stocked():
+        await _stock(base, paths)
+    await base.shelf.open()
+
+
+async def _stock(base: ServedModel, paths: dict[str, str]) -> None:
     for name, path in paths.items():
         try:
             files = await asyncio.to_thread(read_adapter, path)

@@ -48,6 +48,7 @@ class PairFields(ModelFields):
     max_tokens_per_doc: int = Field(0, ge=0)
     max_tokens_per_query: int = Field(0, ge=0)
     truncate_prompt_tokens: KeptTokens | None = None
+    special_tokens_as_text: bool = True
 
     without_effect = ModelFields.without_effect | {"priority", "request_id"}
     unsupported: ClassVar[dict[str, tuple[object, ...]]] = {
@@ -55,6 +56,7 @@ class PairFields(ModelFields):
         "max_chunks_per_doc": (1,),
         "relevant_spans": (False,),
         "truncation_side": ("right",),
+        "chat_template": (),
         "chat_template_kwargs": ({},),
         "logprobs_temperature": (1,),
     }
@@ -137,7 +139,10 @@ async def _log_odds(
     # The backlog counts the query once for each document, so they go in rounds that leave room.
     most_ids = max(1, service.settings.max_backlog_tokens // _SHARES_OF_THE_BACKLOG)
     request = JoinRequest(
-        questions, service.settings.max_text_chars, most_ids=most_ids, as_text=True
+        questions,
+        service.settings.max_text_chars,
+        most_ids=most_ids,
+        as_text=body.special_tokens_as_text,
     )
     job = ChoicesJob((), salt=body.salt)
     scored = await score_questions(request, job, model, service, blames_the_question=True)

@@ -21,6 +21,10 @@ from workers.text.requests import Conversation, EncodeRequest
 
 _VALUES_PER_PIECE = 5
 _BYTES_PER_CHARACTER = 4  # at most, in UTF-8
+_NOT_FOR_THE_TEMPLATE: dict[str, tuple[object, ...]] = {
+    "chat_template": (),
+    **dict.fromkeys(("documents", "functions"), ([],)),
+}
 
 
 class TokenizeRequest(Body, ToolFields):
@@ -35,14 +39,14 @@ class TokenizeRequest(Body, ToolFields):
     add_special: bool = False
     with_pieces: bool = False
 
-    unsupported = {"parse_special": (True,), "chat_template": ()}  # noqa: RUF012
+    unsupported = _NOT_FOR_THE_TEMPLATE | {"parse_special": (True,)}
 
 
 class TemplateRequest(Body, ToolFields):
     model: str | None = None
     messages: Messages
 
-    unsupported = {"chat_template": ()}  # noqa: RUF012
+    unsupported = _NOT_FOR_THE_TEMPLATE
 
 
 class DetokenizeRequest(Body):

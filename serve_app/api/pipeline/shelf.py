@@ -33,7 +33,11 @@ class Shelf:
         store: ByteStore | None = None,
         scope: str = "",
         used_by_peers: Callable[[], Awaitable[list[list[str]]]] | None = None,
+        lineage: str = "",
     ) -> None:
+        """An update that changes the base gives it another `scope`, within the same `lineage`."""
+        self._scope, self._scopes = scope, f"{lineage or scope}/scopes/"
+        self._is_open = self._owes_sweep = False
         self._store, self._used_by_peers = store or MemoryStore(), used_by_peers
         self._names, self._weights, self._settled, self._stocked = (
             f"{scope}/{kind}/" for kind in ("names", "weights", "settled", "stocked")
@@ -42,8 +46,13 @@ class Shelf:
 
     @property
     def in_use(self) -> list[str]:
-        """The keys of the adapters that this process's requests still hold."""
-        return list(self._lent)
+        """The keys of the adapters that this process's requests still hold, and its scope."""
+        return [*self._lent, self._scope]
+
+    async def open(self) -> None:
+        """Makes this scope the latest, so that the adapters of earlier ones can be deleted."""
+        await asyncio.to_thread(self._register)
+        self._owes_sweep = True
 
     async def is_stocked(self) -> bool:
         return await asyncio.to_thread(self._store.read, self._stocked) is not None
@@ -52,6 +61,9 @@ class Shelf:
         await asyncio.to_thread(self._store.write, self._stocked, b"stocked")
 
     async def find(self, name: str) -> Shelved | None:
+        if self._owes_sweep:  # only now is it certain that the update has succeeded
+            self._owes_sweep = False
+            await self._sweep()
         record = await asyncio.to_thread(self._store.read, self._names + name)
         if record is None:
             return None
@@ -115,6 +127,21 @@ class Shelf:
         """Marks weights whose load has ended: if they have no name now, they will never get one."""
         self._store.write(self._settled + key, b"settled")
 
+    def _numbered_scopes(self) -> dict[str, int]:
+        return {
+            key.removeprefix(self._scopes): int(self._store.read(key) or 0)
+            for key in self._store.keys(self._scopes)
+        }
+
+    def _register(self) -> None:
+        latest = max(self._numbered_scopes().values(), default=0)
+        self._store.write(self._scopes + self._scope, str(latest + 1).encode())
+        self._is_open = True
+
+    def _earlier_scopes(self) -> set[str]:
+        numbers = self._numbered_scopes() if self._is_open else {}
+        return {scope for scope, own in numbers.items() if own < numbers.get(self._scope, 0)}
+
     def _unnamed(self) -> set[str]:
         # In this order, or a load that ends in between would seem to have no name.
         settled = {key.removeprefix(self._settled) for key in self._store.keys(self._settled)}
@@ -122,14 +149,16 @@ class Shelf:
         return settled - {json.loads(record)[1]["key"] for record in records}
 
     async def _sweep(self) -> None:
-        """Delete the weights that have no name, and that no request could still need."""
-        if unnamed := await asyncio.to_thread(self._unnamed):
+        """Delete the weights that have no name, and the earlier scopes, if nobody uses them."""
+        markers = dict.fromkeys(await asyncio.to_thread(self._unnamed), self._settled)
+        markers |= dict.fromkeys(await asyncio.to_thread(self._earlier_scopes), self._scopes)
+        if markers:
             peers = await self._used_by_peers() if self._used_by_peers else []
-            for key in unnamed - set(self.in_use).union(*peers):
-                await asyncio.to_thread(self._delete, key)
+            for key in markers.keys() - set(self.in_use).union(*peers):
+                await asyncio.to_thread(self._delete, key, markers[key] + key)
 
-    def _delete(self, key: str) -> None:
-        for part in (*self._store.keys(f"{key}/"), self._settled + key):
+    def _delete(self, key: str, marker: str) -> None:
+        for part in (*self._store.keys(f"{key}/"), marker):
             self._store.delete(part)
 
 

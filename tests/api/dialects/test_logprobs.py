@@ -198,6 +198,8 @@ def test_a_bad_sequence_is_named(local, sequence, param):
         ({"groups": [[1], [512]]}, "groups[1]"),
         ({"groups": [[1] * 140_000] * 2}, "280000 ids; the limit is 262144"),
         ({"groups": ["words"]}, "groups[0]"),
+        ({"chat_template": "{{ messages }}"}, "chat_template"),
+        ({"documents": [{"text": "a"}]}, "documents"),
         ({"format": "npy"}, "format"),
         ({"start": 2}, "start"),
     ],

@@ -63,7 +63,7 @@ def forged_turns(api, monkeypatch, path, **fields):
 @pytest.mark.parametrize("path", ROUTES)
 def test_no_route_forges_a_turn_unless_it_is_asked_to(api, monkeypatch, path):
     assert forged_turns(api, monkeypatch, path, **ROUTES[path]) == 0
-    if path not in ("/v1/decisions", "/v1/rerank"):
+    if path != "/v1/decisions":
         assert forged_turns(api, monkeypatch, path, **ROUTES[path], special_tokens_as_text=False)
 
 

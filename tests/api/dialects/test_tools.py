@@ -144,7 +144,8 @@ def test_tools_and_results_are_text(talker):
         call = CALL | {"function": {"name": text, "arguments": json.dumps({text: [text]})}}
         messages = [*ASKED, CALLED | {"tool_calls": [call]}, RESULT | {"content": text}]
         fields = {"messages": messages, "tools": [tool(text, **{text: {}})]}
-        assert talker.post("/apply-template", **fields)["prompt"].count(text) >= 7
+        rendered = talker.post("/apply-template", **fields, special_tokens_as_text=False)
+        assert rendered["prompt"].count(text) >= 7
         tokens = talker.post("/tokenize", return_token_strs=True, **fields)["token_strs"]
         return [token for token in tokens if token in ("<s>", "</s>", "</tool_call>", "<think>")]
 

@@ -128,6 +128,5 @@ def test_no_part_of_a_conversation_that_is_too_large_is_escaped(local, monkeypat
     body = fields("<s> " * 600_000)
     assert local.refusal(CHAT, **body)["code"] == "context_length_exceeded"
     assert "2000000" in local.refusal("/tokenize", **body)["message"]
-    body["messages"].append({"role": "assistant", "content": "c"})
-    sequences = [{"messages": body.pop("messages")}]
-    assert local.refusal("/v1/logprobs", sequences=sequences, **body)["param"].endswith("messages")
+    if "tools" not in body:
+        assert "messages" in local.refusal(CHOICES, choices=["a"], **body)["message"]

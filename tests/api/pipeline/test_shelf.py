@@ -49,3 +49,26 @@ def test_two_loads_at_once_do_not_both_take_the_last_place():
         assert len(await shelf.all()) == 2 - refused <= 1
 
     asyncio.run(scenario())
+
+
+def test_an_update_s_first_request_deletes_the_earlier_base_s_adapters():
+    async def scenario():
+        async def peers():
+            return [own.in_use for own in running]
+
+        store = MemoryStore()
+        old, new = (Shelf(store, scope, peers, "model") for scope in ("old", "new"))
+        other, running = Shelf(store, "other", lineage="other model"), [old]
+        for shelf in (old, other, new):
+            await put(shelf, "a")
+            await shelf.open()
+        assert all([await shelf.find("a") for shelf in (old, new, old)])
+        running = []
+        later = Shelf(store, "new", peers, "model")
+        await later.open()
+        assert store.keys("old/")
+        assert await later.find("a")
+        assert store.keys("old/") == []
+        assert await other.find("a")
+
+    asyncio.run(scenario())
