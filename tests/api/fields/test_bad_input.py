@@ -66,7 +66,7 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
         ("/v1/chat/completions", "messages", [{"role": "user", "content": [IMAGE]}], "image_url"),
         ("/v1/chat/completions", "messages", [{"role": "function", "content": ""}], "role"),
         ("/v1/chat/completions", "top_logprobs", 2, "`logprobs`"),
-        ("/v1/chat/completions", "tools", [{"type": "function"}], "function"),
+        ("/v1/chat/completions", "tools", [{"type": "function"}], "tools[0].name"),
         ("/v1/chat/completions", "chat_template_kwargs", {"chat_template": "x"}, "may not"),
         ("/v1/choices", "choices", [], "at least 1"),
         ("/v1/choices", "choices", ["a", ""], "empty"),
