@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from tests.support.models import GPT2
 from tests.support.oracle import hf_tokenizer
+from workers.messages.errors import RequestError
 from workers.text.requests import Conversation, JoinRequest, QuestionText
 
 
@@ -63,3 +64,15 @@ def test_require_eos_ends_a_chat_turn(service_for):
     service, chat = service_for("smol"), Conversation(({"role": "user", "content": "Hi"},))
     _, [ids], _ = join(service, chat, "Hello", require_eos=True)
     assert service.info.vocabulary.join(ids) == b"Hello<|im_end|>"
+
+
+def test_a_choice_s_dropped_bytes_move_no_token_of_the_prompt_into_it(service_for):
+    def joined(choice):
+        request = JoinRequest((QuestionText("The owl", (choice,)),), 1000)
+        return service_for("smol").join(request)[0].question
+
+    plain, dropped = joined("!"), joined("\x04!")
+    assert dropped.context.tolist() == plain.context.tolist()
+    assert dropped.choices[0].tolist() == plain.choices[0].tolist()
+    with pytest.raises(RequestError, match="no tokens"):
+        joined("\x04")

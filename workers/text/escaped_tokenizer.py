@@ -55,7 +55,7 @@ class EscapedTokenizer:
         plain = [text for text, own in zip(texts, is_plain, strict=True) if own]
         usual, encodings = iter(self._tokenizer.encode_batch(plain)), []
         for text, own in zip(texts, is_plain, strict=True):
-            encoding = next(usual) if own else None
+            encoding: Any = next(usual) if own else None
             if encoding is None or self._has_unspelled(encoding.ids, text):
                 encoding = self._with_secret_names(text)
             encodings.append(encoding)

@@ -43,14 +43,14 @@ def join_choices(
 def _join(
     encoder: Encoder, text: str, choices: list[str], special_tokens: bool, window: int, param: str
 ) -> tuple[Ids, list[Ids], str]:
-    first, join, rests = None, len(encoder.restore(text).encode()), []
+    first, prompt, rests = None, encoder.restore(text).encode(), []
     texts = (text + choice for choice in choices)
     for whole in encoder.encode(texts, special_tokens=special_tokens, offsets=True, closed=False):
         if len(whole.ids) > window:
             raise too_long(f"(with its prompt) at least {len(whole.ids)}", window, param)
         if first is None:
             first, boundary = whole, len(whole.ids)
-        boundary = min(boundary, _tokens_before(encoder, whole, join))
+        boundary = min(boundary, _tokens_before(encoder, whole, prompt))
         differences = np.flatnonzero(whole.ids[:boundary] != first.ids[:boundary])
         boundary = int(differences[0]) if len(differences) else boundary
         rests.append((boundary, whole.ids[boundary:].copy()))  # a view would keep the prompt too
@@ -61,10 +61,15 @@ def _join(
     return first.ids[:boundary], continuations, moved
 
 
-def _tokens_before(encoder: Encoder, whole: Prompt, join: int) -> int:
-    """How many tokens end at or before byte `join`."""
+def _tokens_before(encoder: Encoder, whole: Prompt, prompt: bytes) -> int:
+    """How many tokens end within the `prompt`, with which the whole text begins."""
     assert whole.byte_offsets is not None
-    count = max(0, int(np.searchsorted(whole.byte_offsets, join, side="right")) - 1)
+    count = max(0, int(np.searchsorted(whole.byte_offsets, len(prompt), side="right")) - 1)
+    # The next token starts later than this one ends if the tokenizer drops a choice's first bytes.
+    pieces = encoder.vocabulary.pieces
+    piece = b"".join(pieces[t] for t in whole.ids[count : count + 1] if t < len(pieces))
+    if piece and prompt.startswith(piece, int(whole.byte_offsets[count])):
+        return count + 1
     # A lone dummy space has no width, and belongs to the text that follows it.
     while (
         count
