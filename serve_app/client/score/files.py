@@ -22,9 +22,9 @@ from serve_app.client.score.csv_output import write_csv
 from serve_app.client.score.formats import open_records
 from serve_app.client.score.labels import Labels
 from serve_app.client.score.layout import Layout
-from serve_app.client.score.marker import MODEL, Kept, Marker
+from serve_app.client.score.marker import MODEL, Marker
 from serve_app.client.score.migration import migrate
-from serve_app.client.score.output import Output, TableWriter, open_output, output_format
+from serve_app.client.score.output import TableWriter, open_output, output_format
 from serve_app.client.score.rows import Row, Rows, taken
 from serve_app.client.score.scoring import begin, connection_for, scoring_for
 from serve_app.client.score.source import Source, open_source
@@ -106,9 +106,11 @@ async def _write_rows(
             flags.output, flags.result_field, marker, flags.overwrite, table
         ) as output:
             if output.earlier is not None:
-                kept = output.earlier.kept or await _migrated(
-                    output, rows, marker, flags, connection
-                )
+                if output.earlier.kept is None:
+                    kept = await migrate(output.finished(iter(rows)), kept, flags, connection)
+                    replace(marker, kept=kept).write(flags.output)
+                else:
+                    kept = output.earlier.kept
                 scoring = await scoring_for(flags, connection, kept, flags.tokens)
             totals.start_token = output.start_token = scoring.start and scoring.start.name
             remaining = iter(rows)
@@ -133,14 +135,6 @@ async def _write_rows(
         if "tools" in connection.ignored:
             say(f"Warning: {TOOLS_DROPPED}")
     return totals
-
-
-async def _migrated(
-    output: Output, rows: Rows, marker: Marker, flags: Namespace, connection: Connection
-) -> Kept:
-    kept = await migrate(output.finished(iter(rows)), begin(flags, connection), flags, connection)
-    replace(marker, kept=kept).write(flags.output)
-    return kept
 
 
 def _describe_run(source: Source, rows: Rows, connection: Connection, flags: Namespace) -> Json:

@@ -55,9 +55,10 @@ class Marker:
         written.replace(path)
 
     def check_resumes(self, earlier: "Marker", output: Path) -> None:
-        own, other = _comparable(self.run), _comparable(earlier.run)
+        """Raises unless the `earlier` marker is of this run."""
+        own, other = self.run, earlier.run
         if earlier.kept is None:
-            del own[MODEL]
+            own, other = _as_in_version_1(own), _as_in_version_1(other)
         if differences := [name for name in own | other if own.get(name) != other.get(name)]:
             raise LogprobeError(
                 f"{output} is from an interrupted run that differs in: {', '.join(differences)}. "
@@ -65,6 +66,7 @@ class Marker:
             )
 
 
-def _comparable(run: Json) -> Json:
-    """Some markers of version 1 have utf-8 and utf-16-le for utf-8-sig and utf-16."""
-    return run | {"--encoding": re.sub(r"-(sig|le|be)$", "", str(run.get("--encoding")))}
+def _as_in_version_1(run: Json) -> Json:
+    """What version 1 tells of a run. It may have utf-8 and utf-16-le for utf-8-sig and utf-16."""
+    encoding = re.sub(r"-(sig|le|be)$", "", str(run.get("--encoding")))
+    return run | {MODEL: None, "--encoding": encoding}

@@ -1,7 +1,7 @@
 """Takes up a run whose marker is of version 1.
 
 Such a marker names its model by a fingerprint that says too little, and holds neither the start
-token nor the date. So its first stored rows are scored again, and what gives their numbers is kept.
+token nor the date. So its first stored rows are scored again, and what comes closest is kept.
 """
 
 import math
@@ -26,20 +26,22 @@ _FLOAT32_NOISE, _HALF_NOISE = 0.005, 0.3
 async def migrate(
     stored: Iterator[tuple[Row, Json]], fresh: Kept, flags: Namespace, connection: Connection
 ) -> Kept:
+    """What the run began with. Raises if nothing gives the numbers of its `stored` rows."""
     if not (first := _first_rows(stored)):
         return fresh
-    is_exact = (await connection.get("/info", model=connection.model.name))[
-        "model_dtype"
-    ] == "torch.float32"
-    noise = _FLOAT32_NOISE if is_exact else _HALF_NOISE
-    for kept in await _candidates(fresh, flags, connection):
-        scoring = await scoring_for(flags, connection, kept, tokens=True)
-        with suppress(InputError):
-            items = [row.item for row, _ in first]
-            if not any(isinstance(item, InputError) for item in items):
+    items, results = [row.item for row, _ in first], [result for _, result in first]
+    gaps: dict[Kept, float] = {}
+    if not any(isinstance(item, InputError) for item in items):
+        for kept in await _candidates(fresh, flags, connection):
+            scoring = await scoring_for(flags, connection, kept, tokens=True)
+            with suppress(InputError):
                 again = [result.to_dict() for result in await scoring.score(items)]
-                if all(_agree(own, new, noise) for (_, own), new in zip(first, again, strict=True)):
-                    return kept
+                gaps[kept] = max(map(_gap, results, again))
+    dtype = (await connection.get("/info", model=connection.model.name))["model_dtype"]
+    noise = _FLOAT32_NOISE if dtype == "torch.float32" else _HALF_NOISE
+    # In a long text, another start token or date may move the sum by less than noise does.
+    if passing := [kept for kept, gap in gaps.items() if gap <= noise]:
+        return min(passing, key=gaps.__getitem__)
     raise LogprobeError(
         f"{flags.output} is from an interrupted run whose first rows get other numbers now: the "
         f"model differs, or CHANGELOG.md names a fault that was mended in them. {START_AGAIN}"
@@ -57,6 +59,7 @@ def _first_rows(stored: Iterator[tuple[Row, Json]]) -> list[tuple[Row, Json]]:
 
 
 async def _candidates(fresh: Kept, flags: Namespace, connection: Connection) -> list[Kept]:
+    """The dates or start tokens with which the run may have begun."""
     if flags.chat or flags.messages_field:
         # The marker was written as the run began, and the server may have kept another time zone.
         began = Marker.beside(flags.output).stat().st_mtime
@@ -70,11 +73,13 @@ async def _candidates(fresh: Kept, flags: Namespace, connection: Connection) -> 
     return [Kept(fresh.time, start.id) for start in starts if start is not None]
 
 
-def _agree(stored: Json, new: Json, noise: float) -> bool:
+def _gap(stored: Json, new: Json) -> float:
+    """The largest difference between two results' sums, divided by √tokens."""
+    if stored.get("token_count") != new.get("token_count"):
+        return math.inf
     if "choices" in new:
         pairs = zip(stored["choices"], new["choices"], strict=False)
         sums = [(old["logprob"], own["logprob"], len(own["tokens"])) for old, own in pairs]
     else:
         sums = [(stored["log_likelihood"], new["log_likelihood"], new["token_count"])]
-    is_close = all(abs(old - own) <= noise * math.sqrt(tokens) for old, own, tokens in sums)
-    return is_close and stored.get("token_count") == new.get("token_count")
+    return max(abs(old - own) / math.sqrt(tokens) for old, own, tokens in sums)

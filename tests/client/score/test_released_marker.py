@@ -9,7 +9,8 @@ import pyarrow.csv as pcsv
 import pyarrow.parquet as pq
 import pytest
 
-from serve_app.client.score import files
+from serve_app.client.score import files, migration
+from serve_app.client.score.output import Output
 from tests.client.support import after
 from tests.support.local import local_server
 from tests.support.models import sentencepiece_tokenizer, tiny_model
@@ -103,13 +104,15 @@ def test_a_run_is_migrated_once_and_keeps_its_start_token(score, write, tmp_path
     write("out.unfinished", json.dumps(OF_0B0543A))
     output = write("out", WRITTEN.replace(b"-7.504976272583008", str(sums[0]).encode()))
     file = write("rows.jsonl", ROWS)
+    # As with long texts in half precision, the numbers of either start token would pass.
+    monkeypatch.setattr(migration, "_FLOAT32_NOISE", 100)
 
     def interrupt(*_):
         raise KeyboardInterrupt
 
     with local_server(folder) as api:
         with monkeypatch.context() as patch:
-            patch.setattr(files.Output, "write", interrupt)
+            patch.setattr(Output, "write", interrupt)
             assert score(file, "-o", output, url=api.url).status == 130
         monkeypatch.delattr(files, "migrate")
         assert score(file, "-o", output, url=api.url).status == 0
@@ -127,3 +130,19 @@ def test_a_parquet_value_that_was_spelled_otherwise_is_still_its_row_s(score, wr
     assert "not its row's" in score(file, "-o", output).err
     output.write_bytes(output.read_bytes().replace(b'"no"', b'"yes"'))
     assert "Resuming after row 1 of 3" in score(file, "-o", output).err
+
+
+def test_a_migrated_run_keeps_its_byte_order(score, write, monkeypatch):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    rows = "林檎".encode("utf-16-le")
+    stored = {"the input": hashlib.sha256(rows).hexdigest(), "--output-format": "csv"}
+    stored |= {"--format": "txt", "--encoding": "utf-16-le"}
+    write("out.csv.unfinished", json.dumps(OF_0B0543A | stored))
+    write("out.csv.unfinished-rows", b'{"line":1,"result":{"error":"Refused.","line":1}}\n')
+    command = write("rows.txt", rows), "-o", write("out.csv", ""), "--encoding"
+    with monkeypatch.context() as patch:
+        patch.setattr(files, "write_csv", interrupt)
+        assert score(*command, "utf-16-le").status == 130
+    assert "differs in: --encoding" in score(*command, "utf-16-be").err
