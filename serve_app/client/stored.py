@@ -49,12 +49,14 @@ def has_padding(messages: Any) -> bool:
 
 
 def read_tools(given: object, is_padded: bool) -> list[Json]:
-    """The list may be JSON text, and so may each tool in it."""
+    """The list may be JSON text, and so may each tool in it. `is_padded` is of the messages."""
     tools = _parsed(given, "tools")
     if tools is None:
         return []
     if not isinstance(tools, _LISTS):
         raise InputError("`tools` must be a list of tools.")
+    if isinstance(given, str):  # Arrow pads no text, unless that was made of a padded list
+        is_padded = is_padded and _unpadded(tools, _TAKE_NULL) != tools
     kept = () if is_padded or isinstance(tools, np.ndarray) else _TAKE_NULL
     return [
         _parsed(tool, "tools") if isinstance(tool, str) else _unpadded(tool, kept) for tool in tools

@@ -11,7 +11,7 @@ import pytest
 
 import logprobe
 from serve_app.client import conversations
-from serve_app.client.score import files
+from serve_app.client.score.output import Output
 from tests.client.support import CHAT, reply_logprobs
 from tests.support.local import local_server
 from tests.support.oracle import assert_close, hf_tokenizer, token_logprobs
@@ -102,6 +102,27 @@ def test_the_client_takes_tools_also_from_arrow(api, tiny_folder):
             model.score_chat(table.to_pandas().messages)
 
 
+def test_tools_in_json_text_keep_their_nulls_beside_padded_messages(api, tiny_folder):
+    own = tool("tide", "port")
+    own["function"]["parameters"]["properties"]["port"] = {"default": None}
+    row = {"messages": calling("tide", port="Hull"), "tools": [own]}
+    [padded] = pa.array([row["messages"]]).to_pylist()
+    with logprobe.connect(api.url) as model:
+        result = model.score_chat(padded, tools=json.dumps([own]))
+    assert_close(result.log_likelihood, expected(tiny_folder, row))
+
+
+def test_padded_rows_are_scored_again_from_our_csv(score, api, jsonl, tmp_path, tiny_folder):
+    rows = [ROWS[0], ROWS[0] | {"tools": [tool("tide", "port"), tool("bell", "times")]}]
+    rows[1]["tools"][0]["function"]["parameters"]["properties"]["port"]["default"] = "Hull"
+    typed(rows[1]["tools"][1], "integer")
+    flags, table = ("--messages-field", "messages"), tmp_path / "out.csv"
+    score(jsonl(*pa.array(rows).to_pylist()), *flags, "-o", table, url=api.url)
+    again = score(table, *flags, "--result-field", "again", url=api.url).rows
+    sums = [expected(tiny_folder, row) for row in rows]
+    assert_close([row["again"]["log_likelihood"] for row in again], sums)
+
+
 def test_tools_that_the_template_drops_are_named(score, local, jsonl, tiny_folder):
     row = {"messages": CHAT[:3], "tools": ROWS[0]["tools"]}
     outcome = score(jsonl(row), "--messages-field", "messages")
@@ -117,7 +138,7 @@ def test_tools_that_the_template_drops_are_named(score, local, jsonl, tiny_folde
 )
 def test_a_run_keeps_its_date(score, api, jsonl, tmp_path, monkeypatch, set_day, flags, version):
     file, output = jsonl(*[ROWS[3] | {"text": "a"}] * 2), tmp_path / "out.jsonl"
-    marker, write = tmp_path / "out.jsonl.unfinished", files.Output.write
+    marker, write = tmp_path / "out.jsonl.unfinished", Output.write
 
     def numbers(results):
         return [own.get("log_likelihood") or own["choices"][0]["logprob"] for own in results]
@@ -128,7 +149,7 @@ def test_a_run_keeps_its_date(score, api, jsonl, tmp_path, monkeypatch, set_day,
 
     first_day = numbers(score(file, *flags, url=api.url).results)
     with monkeypatch.context() as patch:
-        patch.setattr(files.Output, "write", write_one_row)
+        patch.setattr(Output, "write", write_one_row)
         assert score(file, *flags, "-o", output, url=api.url).status == 130
     stored = json.loads(marker.read_bytes())
     assert stored["kept"]["time"] == "2024-03-01T00:00:00"
