@@ -6,6 +6,7 @@ from typing import Literal
 
 from serve_app.client.connection import Connection, Json
 from serve_app.client.conversations import text_of
+from serve_app.client.errors import LogprobeError
 from serve_app.client.results import Answer, Choice, Token
 from serve_app.client.spacing import spacing_warnings
 from serve_app.client.start_token import StartToken
@@ -58,6 +59,8 @@ class Classifier:
             chat_template_kwargs={"template_time": self.time},
             token_details=self.tokens,
         )
+        if isinstance(self.start, StartToken) and "start_token_id" in self.connection.ignored:
+            raise LogprobeError("`start_token` with choices needs a newer server.")
         return list(map(self._answer, questions, prompts, reply["data"]))
 
     def _prompt(self, prompt: str | list[Json]) -> str | list[Json]:

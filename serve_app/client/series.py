@@ -12,7 +12,7 @@ def index_of(**given: Any) -> Any:
     indexes = {name: value.index for name, value in given.items() if hasattr(value, "iloc")}
     first = next(iter(indexes.values()), None)
     for name, index in indexes.items():
-        if not index.equals(first) and index.isin(first).all() and first.isin(index).all():
+        if not index.equals(first) and set(index) == set(first):
             raise InputError(
                 f"`{name}` has the rows of `{next(iter(indexes))}` in another order. Reindex it, "
                 "or pass a list to pair them by position."

@@ -303,6 +303,8 @@ def test_a_series_index_is_kept(served, tiny_folder):
     assert [own.to_frame().index.tolist() for own in others] == [[4, 1, 3, 0]] * 3
     with pytest.raises(logprobe.InputError, match="in another order"):
         served.score(frame.text, context=frame.text.sort_index())
+    nested = pd.Series(["a", "b"], [["x", "x"], [1, 2]])
+    assert served.score(pd.Series(["a", "b"], [7, 9]), nested).to_frame().index.tolist() == [7, 9]
 
 
 def test_a_start_token_by_its_text_or_id(served, tiny_folder):
@@ -311,3 +313,17 @@ def test_a_start_token_by_its_text_or_id(served, tiny_folder):
         assert_close(score.logprobs, after(tiny_folder, "", "The owl", [2]))
         assert score.start_token == "</s>"
     assert served.score("The owl", start_token="none").start_token is None
+
+
+def test_a_start_token_that_an_older_server_ignores_is_an_error(relay, local):
+    def ignore(request):
+        if "start_token_id" not in request.body:
+            return None
+        reply = local.http.post(request.path, json=request.body | {"start_token_id": None})
+        return 200, {"x-ignored-fields": "start_token_id"}, reply.content
+
+    relay.intercept = ignore
+    with logprobe.connect(relay.url) as model:
+        assert model.choose("The owl", [" is"]).best_text == " is"
+        with pytest.raises(logprobe.LogprobeError, match="needs a newer server"):
+            model.choose("The owl", [" is"], start_token="</s>")
