@@ -59,10 +59,8 @@ class LocalWorkers:
 def load_workers(options: ModelOptions) -> LocalWorkers:
     """Tokenizer and engine read one commit, for which the hub is asked once."""
     folder = fetch(options, weights=True)
-    revision, threads = (
-        commit_of(folder) or options.revision,
-        options.threads or requested_threads(),
-    )
+    revision = commit_of(folder) or options.revision
+    threads = options.threads or requested_threads()
     with (
         disable_progress_bars(),  # all is downloaded by now
         unchanged(folder, options.model, weights=True, code=options.trust_remote_code),

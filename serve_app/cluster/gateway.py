@@ -6,7 +6,7 @@ import contextvars
 import json
 import os
 from collections.abc import Awaitable, Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import grpc  # type: ignore[import-untyped]
@@ -18,7 +18,7 @@ from serve_app.cluster import private_ray
 from serve_app.dispatch.dispatcher import Attempts, Batches, Dispatcher, ReplicaLostError
 from serve_app.dispatch.placement import Placement, Placer, Ticket
 from serve_app.settings import ModelSettings
-from workers.deployments.pinning import ENGINE, TOKENIZER, Pins
+from workers.deployments.pinning import COMMIT, ENGINE, TOKENIZER, Pins
 from workers.messages.adapters import Adapter
 from workers.messages.errors import ENGINE_STOPPED, ENGINE_UNAVAILABLE, RequestError
 from workers.messages.identity import MODEL_CHANGED
@@ -72,7 +72,8 @@ class Gateway:
         self.placer = Placer(engine.slots, announce)
         replicas = self._model.most_replicas
         self._dispatcher = Dispatcher(self._send, replicas, self.placer, self._on_retry)
-        return tokenizer, engine
+        # An earlier revision's tokenizer may have answered, if only the weights differ.
+        return replace(tokenizer, commit=self._pins.get(COMMIT)), engine
 
     async def encode(self, request: EncodeRequest) -> list[Prompt]:
         prompts: list[Prompt] = await self._call(self._encode, request, self._tokenizer_identity)
