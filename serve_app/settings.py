@@ -120,7 +120,9 @@ class Settings(BaseModel):
     lora_root: str | None = Field(
         None, min_length=1, description="folder from which requests may load LoRA adapters"
     )
-    max_loras: int = Field(64, ge=1, description="LoRA adapters that a model may have at once")
+    max_loras: int = Field(
+        64, ge=1, description="LoRA adapters of a model, beyond which a request cannot load another"
+    )
     api_key: SecretStr | None = Field(
         default_factory=key_from_environment,
         min_length=1,

@@ -97,7 +97,7 @@ class Ingress:
         # Adapters stay through an update, unless it changes their base or those that it names.
         scope = repr((app, own.name, engine.contents, engine.dtype, own.lora_modules))
         elsewhere = None if peers is None else partial(survey, peers, "adapters_in_use", own.name)
-        shelf = Shelf(private_ray.ClusterStore(), scope, elsewhere)
+        shelf = Shelf(private_ray.ClusterStore(), scope, elsewhere, lineage=repr((app, own.name)))
         model = ServedModel(own.name, text, engine, gateway, shelf=shelf)
         await load_configured(model, own.adapter_folders)
         return model
