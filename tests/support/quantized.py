@@ -189,7 +189,8 @@ CHECKPOINTS = {
     "FP8 in blocks of 128": Recipe(  # each of two ranks gets a block and a half
         in_fp8("weight_scale_inv", (128, 128), torch.Tensor.float),
         fp8([128, 128]),
-        sizes={"intermediate_size": 384, "hidden_size": 128, "initializer_range": 0.1},
+        sizes={"intermediate_size": 384, "hidden_size": 256, "num_key_value_heads": 4}
+        | {"initializer_range": 0.05},
     ),
     "FP8 with a short last block": Recipe(
         in_fp8("weight_scale_inv", (16, 16)), fp8([16, 16]), sizes={"intermediate_size": 24}

@@ -18,21 +18,21 @@ def make_consistent(model: nn.Module) -> None:
     for module in model.modules():
         limit = tuple(getattr(module, "time_step_limit", None) or _NO_LIMIT)
         if limit != _NO_LIMIT:
-            _replace_within(module, nn.functional.softplus, partial(_limited_softplus, *limit))
+            _replace_within(module, nn.functional.softplus, partial(_limited_softplus, limit))
         if type(module).__name__.endswith("Indexer"):
             _replace_within(module, Tensor.topk, _stable_topk)
 
 
-def _limited_softplus(least: float, most: float, inputs: Tensor) -> Tensor:
+def _limited_softplus(limit: tuple[float, ...], inputs: Tensor) -> Tensor:
     """Mamba-2's time step. Its scan keeps that within limits; its step of one token does not."""
-    return nn.functional.softplus(inputs).clamp(least, most)
+    return nn.functional.softplus(inputs).clamp(*limit)
 
 
 def _stable_topk(scores: Tensor, k: int, dim: int = -1, sorted: bool = True) -> Any:
     """The keys that sparse attention sees. A ReLU makes their scores tie at zero, and `topk` would
     choose among those by the length of the whole sequence. Here the earlier key wins."""
-    order = scores.sort(dim=dim, descending=True, stable=True)
-    return torch.return_types.topk([part.narrow(dim, 0, k) for part in order])
+    values, indices = scores.sort(dim=dim, descending=True, stable=True)
+    return torch.return_types.topk((values.narrow(dim, 0, k), indices.narrow(dim, 0, k)))
 
 
 class _Replacing(TorchFunctionMode):

@@ -21,8 +21,8 @@ from workers.engine.startup.formats.weight import (
     unpack_fp4,
 )
 
-_PARTS = ("weight", "weight_packed", "weight_shape")
-_PARTS += ("weight_scale", "weight_zero_point", "weight_global_scale")
+_PARTS = ["weight", "weight_packed", "weight_shape"]
+_PARTS += ["weight_scale", "weight_zero_point", "weight_global_scale"]
 
 
 def quantized_weights(
