@@ -14,7 +14,6 @@ import orjson
 from pydantic import AliasChoices, Field, PlainValidator
 
 from serve_app.api.fields.body import check_limit
-from serve_app.api.fields.grammar import unenforced
 from serve_app.api.fields.prompts import Source, check_ids, parse_ids, resolve_prompts
 from serve_app.api.fields.sampling import StopStrings, checked_stop_strings
 from serve_app.api.fields.views import ModelFields
@@ -103,9 +102,6 @@ class CompletionRequest(ModelFields):
             "adaptive_decay",
         }
     )
-
-    def unknown_inside(self, data: dict[str, Any]) -> Iterator[str]:
-        return unenforced("json_schema", self.json_schema)
 
     @property
     def has_many_prompts(self) -> bool:

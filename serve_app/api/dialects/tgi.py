@@ -1,7 +1,7 @@
 """Text Generation Inference's `POST /generate`, `/generate_stream` and `/`."""
 
 import secrets
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any, ClassVar, Literal
 
@@ -9,7 +9,6 @@ import orjson
 from pydantic import Field
 
 from serve_app.api.fields.body import Body, Fields, check_limit
-from serve_app.api.fields.grammar import unenforced
 from serve_app.api.fields.prompts import resolve_prompts
 from serve_app.api.fields.sampling import StopStrings, checked_stop_strings
 from serve_app.api.fields.views import ModelFields
@@ -35,9 +34,6 @@ class GrammarField(Fields):
         if self.type == "json_schema" and isinstance(self.value, dict):
             return self.value.get("schema", self.value)  # beside its name, as at OpenAI
         return self.value
-
-    def unknown_inside(self, data: dict[str, Any]) -> Iterator[str]:
-        return unenforced("value", None if self.type == "regex" else self._source)
 
     def grammar(self, max_bytes: int) -> Grammar:
         value = self._source
