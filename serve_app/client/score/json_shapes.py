@@ -77,12 +77,16 @@ class _Shape:
             for item in value:
                 self.item.add(item, path, is_scored, depth + 1)
         elif isinstance(value, dict):
-            # A struct has one order of keys, and its nulls are read as padding.
-            is_other = self.members and list(self.members) != list(value)
-            if is_printed(path) and (is_other or None in value.values() or not value):
+            if is_printed(path) and not self._reads_back(value):
                 raise _Misfit
             for key, member in value.items():
                 self.members[key].add(member, (*path, key), is_scored, depth + 1)
+
+    def _reads_back(self, value: dict[str, Any]) -> bool:
+        """Whether a struct gives the object back. It has one order of keys, and its nulls are
+        read as padding."""
+        has_same_keys = not self.members or list(self.members) == list(value)
+        return has_same_keys and bool(value) and None not in value.values()
 
     def _add_number(self, number: Number, keeps_spelling: bool) -> None:
         try:

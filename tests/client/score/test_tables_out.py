@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+from collections import defaultdict
 from datetime import UTC, datetime
 from decimal import Decimal
 from functools import reduce
@@ -11,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from serve_app.client.score import parquet_input, parquet_output
+from serve_app.client.score import json_shapes, parquet_input, parquet_output
 from serve_app.client.score.source import open_source
 from tests.support.http import assert_same
 
@@ -151,6 +152,22 @@ def test_keys_that_each_row_has_alone_get_no_columns(score, jsonl, tmp_path, for
         assert own == ["text", "id", "counts", "other_fields"]
         cells = {"text": row["text"], "id": int(row["id"]), "counts": json.loads(row["counts"])}
         assert cells | json.loads(row["other_fields"]) == given
+
+
+def test_a_row_is_not_compared_with_all_earlier_keys(monkeypatch):
+    walked = []
+
+    class Members(defaultdict):
+        def __iter__(self):
+            walked.append(len(self))
+            return super().__iter__()
+
+    monkeypatch.setattr(json_shapes, "defaultdict", Members)
+    shape = json_shapes.FieldShape("counts", is_scored=False)
+    for n in range(1000):
+        shape.add({f"word {n}": "once"})
+    assert shape.arrow_type(1000) is None
+    assert sum(walked) <= 2000
 
 
 def test_parquet_opens_whatever_the_rows_shape(score, jsonl, tmp_path):
