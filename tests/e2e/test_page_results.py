@@ -8,7 +8,15 @@ from tests.support.adapters import save_adapter
 from tests.support.local import local_server
 from tests.support.models import CORPUS, GPT2, SMOL, tiny_model
 from tests.support.oracle import hf_tokenizer, token_logprobs
-from tests.support.page import copied_body, figure, finished, needs_browser, press, problem
+from tests.support.page import (
+    copied_body,
+    figure,
+    finished,
+    needs_browser,
+    press,
+    press_and_hold,
+    problem,
+)
 
 pytestmark = needs_browser
 
@@ -145,12 +153,10 @@ def test_a_result_names_every_input_that_has_changed_since(visit):
 
 
 def test_a_result_that_arrives_after_an_edit_is_not_the_new_text_s(visit):
-    view, held = visit("Choices", "tiny"), []
-    view.page.route("**/v1/choices", lambda route: held.append(route))
-    with view.page.expect_request("**/v1/choices"):
-        view.get_by_role("button", name="Compare").click()
+    view = visit("Choices", "tiny")
+    request = press_and_hold(view, "Compare", "**/v1/choices")
     view.locator("[name=labels]").fill("white\nblack")
-    held[0].continue_()
+    request.continue_()
     finished(view)
     assert "before the labels changed" in view.locator("summary").text_content()
     assert not view.locator(".card").is_visible()

@@ -35,6 +35,17 @@ def press(view, button, **fields):
     finished(view)
 
 
+def press_and_hold(view, button, url):
+    """Returns the route of the request to `url`, which waits to be continued or aborted."""
+    held = []
+    view.page.route(url, lambda route: held.append(route), times=1)
+    with view.page.expect_request(url):
+        view.get_by_role("button", name=button, exact=True).click()
+    while not held:
+        view.page.wait_for_timeout(10)
+    return held[0]
+
+
 def figure(view, name):
     text = view.locator(f"dt:text-is('{name}') + dd").first.inner_text()
     return float(text.split()[0].replace(",", ""))

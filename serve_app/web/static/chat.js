@@ -62,7 +62,8 @@ function offer() {
   const effort = { reasoning_effort: reasoning.value || undefined };
   if (!tools.value.trim()) return effort;
   try {
-    return { ...effort, tools: [JSON.parse(tools.value)].flat(), tool_choice: tool_choice.value };
+    const list = Array.isArray(JSON.parse(tools.value)) ? tools.value : `[${tools.value}]`;
+    return { ...effort, tools: list, tool_choice: tool_choice.value };
   } catch {
     throw new FieldError(tools, "This is not JSON.");
   }

@@ -8,13 +8,20 @@ export function request(path, fields) {
   return { path, body: { model: chosenModel(), ...fields } };
 }
 
+/** `tools` is JSON already, and goes as it was typed. Parsed and written again, it would reach the
+ * model with 1 for 1.0, with large integers rounded, and with numbered keys in another order. */
+function asJson({ tools, ...fields }) {
+  const json = JSON.stringify(fields);
+  return tools ? `${json.slice(0, -1)},"tools":${tools}}` : json;
+}
+
 async function send({ path, body }, signal) {
   if (/[^ -~]/.test(key())) throw new Error("The API key has a character that is not ASCII.");
   const headers = key() ? { authorization: `Bearer ${key()}` } : {};
   const options = body && {
     method: "POST",
     headers: { ...headers, "content-type": "application/json" },
-    body: JSON.stringify(body),
+    body: asJson(body),
   };
   const response = await fetch(path, { headers, signal, ...options }).catch((error) => {
     throw signal?.aborted ? error : new Error("The server cannot be reached.");
@@ -69,6 +76,6 @@ export function asCurl({ path, body }) {
     `curl ${body.stream ? "-N " : ""}${quote(new URL(path, document.baseURI).href)}`,
     ...(key() ? ['-H "Authorization: Bearer $LOGPROBE_API_KEY"'] : []),
     "-H 'Content-Type: application/json'",
-    `-d ${quote(JSON.stringify(body))}`,
+    `-d ${quote(asJson(body))}`,
   ].join(" \\\n  ");
 }
