@@ -10,7 +10,7 @@ from serve_app.client.errors import InputError
 def index_of(**given: Any) -> Any:
     """The index of the first Series among the arguments, or None."""
     indexes = {name: value.index for name, value in given.items() if hasattr(value, "iloc")}
-    first = next(iter(indexes.values()), None)
+    first: Any = next(iter(indexes.values()), None)
     for name, index in indexes.items():
         if not index.equals(first) and set(index) == set(first):
             raise InputError(

@@ -82,4 +82,4 @@ def _gap(stored: Json, new: Json) -> float:
         sums = [(old["logprob"], own["logprob"], len(own["tokens"])) for old, own in pairs]
     else:
         sums = [(stored["log_likelihood"], new["log_likelihood"], new["token_count"])]
-    return max(abs(old - own) / math.sqrt(tokens) for old, own, tokens in sums)
+    return max(math.fabs(old - own) / math.sqrt(tokens) for old, own, tokens in sums)
