@@ -85,6 +85,7 @@ class Classifier:
             answer["prompt_tail"],
             warnings + spacing_warnings(prompt, distinct, answer["total_prob"]),
             [by_text[text] for text in question.choices],
+            self.start.name if isinstance(self.start, StartToken) else None,
         )
 
     def _choice(self, choice: Json) -> Choice:

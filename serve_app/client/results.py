@@ -200,13 +200,15 @@ class Answer:
     prompt_tail: str
     warnings: list[str]
     choices: list[Choice]
+    start_token: str | None = None  # if one was named; otherwise the tokenizer decides
 
     @property
     def logprobs(self) -> NDArray[np.float64]:
         return np.array([choice.logprob for choice in self.choices])
 
     def to_dict(self) -> Json:
-        return _fields(self) | {"choices": [choice.to_dict() for choice in self.choices]}
+        result = _fields(self) | {"choices": [choice.to_dict() for choice in self.choices]}
+        return {name: value for name, value in result.items() if value is not None}
 
     def to_frame(self) -> Any:
         """A pandas data frame with a row for each choice."""

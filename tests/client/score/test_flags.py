@@ -60,6 +60,7 @@ def test_any_token_can_start(score, write, tiny_folder, named, token, name):
     [answer] = score(file, "--start-token", named, "--choices", " sings").results
     expected = after(tiny_folder, "The wren", " sings", [token]).sum()
     assert_close(answer["choices"][0]["logprob"], expected)
+    assert answer.get("start_token") == (None if named == "auto" else name)
 
 
 @pytest.mark.parametrize("named", ["<|endoftext|>", "token_id:512", ""])
