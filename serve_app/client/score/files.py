@@ -62,7 +62,7 @@ def _read_rows(source: Source, layout: Layout, flags: Namespace) -> Rows:
     rows = Rows(records, layout, Labels(flags.label_type), flags.result_field)
     if not rows.count:
         raise LogprobeError(f"{source.name} has no rows.")
-    for note in rows.notes:
+    for note in rows.records.notes:
         say(note)
     if rows.lacks_spaces and not flags.chat:
         say("Warning: options follow their prompt with no space. A --template can end in one.")

@@ -75,22 +75,22 @@ class Labels:
         if len(readings) == 1:
             self._seen[f"only {next(iter(readings))}"] += 1
         if label.is_number and len(set(readings.values())) > 1:
-            self._seen["name" if "name" in readings else "either"] += 1
+            self._seen["either"] += 1
         self._seen["zero"] += label.number == 0
         self._seen["past the end"] += label.number == len(label.options.texts) and not readings
 
-    def settle(self) -> list[str]:
-        """After the survey. Returns notes on what was assumed."""
+    def settle(self) -> None:
+        """After the survey, stops the run if the column does not show what its numbers mean."""
         if self._seen["past the end"] and not self._seen["zero"]:
             raise LogprobeError(
                 "No label is 0 and some equal the number of options, so they seem to count from 1. "
                 "Give --label-type position if they do, or --label-type index if not."
             )
         if self._seen["either"] and self._usual is None:
-            return ["Taking labels as indexes, though some are options' texts; see --label-type."]
-        if self._seen["name"] and self._usual is None:
-            return ["Taking labels as options' names, though some are indexes; see --label-type."]
-        return []
+            raise LogprobeError(
+                "Some labels are one option's index and another's text or name, and the others do "
+                "not tell which is meant. Give --label-type index, position or text."
+            )
 
     def right_option(self, label: Label) -> str:
         readings = label.readings

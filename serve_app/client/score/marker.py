@@ -67,6 +67,8 @@ class Marker:
 
 
 def _as_in_version_1(run: Json) -> Json:
-    """What version 1 tells of a run. It may have utf-8 and utf-16-le for utf-8-sig and utf-16."""
+    """What version 1 tells of a run. It may have utf-8 and utf-16-le for utf-8-sig and utf-16,
+    and without --label-type it took a doubtful label for an index."""
     encoding = re.sub(r"-(sig|le|be)$", "", str(run.get("--encoding")))
-    return run | {MODEL: None, "--encoding": encoding}
+    labels = run.get("--label-type") or "index"
+    return run | {MODEL: None, "--encoding": encoding, "--label-type": labels}

@@ -42,7 +42,7 @@ class Rows:
         if lacks_labels and self.count:
             raise LogprobeError(f"No row has the field {layout.label_field!r}; see --label-field.")
         self.lacks_spaces = self._are_spaced == {False}  # between every prompt and its own options
-        self.notes = [*records.notes, *labels.settle()]
+        labels.settle()
 
     def __iter__(self) -> Iterator[Row]:
         return map(self._row, self.records)

@@ -22,22 +22,22 @@ def decide(values, options, kind=None):
     labels, column = Labels(kind), [Label.of(value, options) for value in values]
     for label in column:
         labels.survey(label)
-    notes = labels.settle()
-    return "".join(map(labels.right_option, column)), len(notes)
+    labels.settle()
+    return "".join(map(labels.right_option, column))
 
 
 @pytest.mark.parametrize(
     ("values", "options", "kind", "expected"),
     [
-        ([0, "1.00E+00", 2.0, "NO", "yes ", True], WORDS, None, (" no Yes yes no yes true", 0)),
-        ([1, 3], STARS, None, (" 1 3", 0)),
-        (["1", "3"], STARS, None, (" 1 3", 0)),
-        (["1", "0"], STARS, None, (" 2 1", 0)),
-        ([1, 2], STARS, None, (" 2 3", 1)),
-        (["1", "2"], STARS, "text", (" 1 2", 0)),
-        (["1", "2"], STARS, "index", (" 2 3", 0)),
-        ([1, 4], WORDS, "position", (" no true", 0)),
-        (["B", "1"], Options([" a", " b", " c"], ["1", "B", "C"]), None, (" b a", 0)),
+        ([0, "1.00E+00", 2.0, "NO", "yes ", True], WORDS, None, " no Yes yes no yes true"),
+        ([1, 3], STARS, None, " 1 3"),
+        (["1", "3"], STARS, None, " 1 3"),
+        (["1", "0"], STARS, None, " 2 1"),
+        ([1, 2], STARS, "index", " 2 3"),
+        (["1", "2"], STARS, "text", " 1 2"),
+        (["1", "2"], STARS, "index", " 2 3"),
+        ([1, 4], WORDS, "position", " no true"),
+        (["B", "1"], Options([" a", " b", " c"], ["1", "B", "C"]), None, " b a"),
     ],
 )
 def test_the_right_option(values, options, kind, expected):
@@ -48,6 +48,8 @@ def test_the_right_option(values, options, kind, expected):
     ("values", "options", "cause"),
     [
         (["1", "2"], STARS, "one option's index and another's text"),
+        ([1, 2], STARS, "do not tell which is meant"),
+        ([1], Options([" a", " b"], ["1", "2"]), "do not tell which is meant"),
         ([1, 4], WORDS, "count from 1"),
         ([0, 4], WORDS, "not the index or text"),
         ([-1], WORDS, "not the index or text"),
@@ -69,7 +71,8 @@ def test_the_column_decides_between_an_index_and_a_name(values, expected):
     labels, column = Labels(None), list(map(Label.of, values, (lettered, lettered, numbered)))
     for label in column:
         labels.survey(label)
-    assert ("".join(map(labels.right_option, column)), labels.settle()) == (expected, [])
+    labels.settle()
+    assert "".join(map(labels.right_option, column)) == expected
 
 
 def choices_in(cell):

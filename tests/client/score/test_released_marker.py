@@ -146,3 +146,21 @@ def test_a_migrated_run_keeps_its_byte_order(score, write, monkeypatch):
         patch.setattr(files, "write_csv", interrupt)
         assert score(*command, "utf-16-le").status == 130
     assert "differs in: --encoding" in score(*command, "utf-16-be").err
+
+
+def test_labels_that_were_taken_for_indexes_resume_as_such(score, write):
+    file = write("rows.jsonl", b'{"text":"a","gold":1}\n' * 2)
+    flags = (file, "--choices", " 1", " 2", "--label-field", "gold")
+    output = write("out", score(*flags, "--label-type", "index").out.splitlines(keepends=True)[0])
+    marker = OF_0B0543A | {"--window": None, "--stride": None, "--label-field": "gold"}
+    marker |= {
+        "--choices": [" 1", " 2"],
+        "--chat": False,
+        "--terminator": "",
+        "--require-eos": False,
+    }
+    marker["the input"] = hashlib.sha256(file.read_bytes()).hexdigest()
+    write("out.unfinished", json.dumps(marker))
+    assert "Give --label-type" in score(*flags, "-o", output).err
+    assert "differs in: --label-type" in score(*flags, "-o", output, "--label-type", "text").err
+    assert "Resuming after row 1" in score(*flags, "-o", output, "--label-type", "index").err
