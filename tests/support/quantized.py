@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from tests.support.families import EXPERTS, HEADS, PACKED
+from tests.support.families import EXPERTS, HEADS, LLAMA4, PACKED
 from tests.support.models import save_tiny_model
 
 FP8 = torch.float8_e4m3fn
@@ -155,6 +155,23 @@ def not_yet_rounded(name, weight):
     return {name: weight, f"{name}_scale": scales}, (weight / scales).round() * scales
 
 
+def as_linear_experts(packer):
+    """Llama 4's stacks [experts, inputs, outputs] are quantised as a linear layer each."""
+
+    def unstacking(name, weight):
+        module, _, last = name.rpartition(".")
+        if not module.endswith(".experts"):
+            return packer(name, weight)
+        kinds, tensors, meant = last.split("_")[:-1], {}, weight.clone()
+        for number, expert in enumerate(meant):
+            for kind, layer in zip(kinds, expert.T.chunk(len(kinds)), strict=True):
+                stored, layer[:] = packer(f"{module}.{number}.{kind}_proj.weight", layer)
+                tensors |= stored
+        return tensors, meant
+
+    return unstacking
+
+
 def _in_nibbles(codes):
     return (codes[..., ::2] | codes[..., 1::2] << 4).byte()
 
@@ -219,6 +236,9 @@ CHECKPOINTS = {
     "W8A8 experts": Recipe(in_int8, compressed("int-quantized", INT8), *MIXTURE),
     "W4A16": Recipe(in_words(4), W4A16),
     "W4A16 experts": Recipe(in_words(4), W4A16, *MIXTURE),
+    "Llama 4's experts": Recipe(
+        as_linear_experts(in_words(4)), W4A16, "llama4_text", LLAMA4 | {"num_local_experts": 11}
+    ),
     "asymmetric experts": Recipe(in_words(4, symmetric=False), ASYMMETRIC, *MIXTURE),
     "NVFP4": Recipe(in_nvfp4, NVFP4),
     "NVFP4 experts": Recipe(in_nvfp4, NVFP4, *MIXTURE),

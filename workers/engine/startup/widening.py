@@ -6,6 +6,8 @@ its step. Its own widening cuts scales as if they were weights, and leaves some 
 """
 
 import json
+import re
+from collections import defaultdict
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -22,6 +24,7 @@ from workers.quantization import quantization_config
 _FORMATS = {"fp8": "fp8", "mxfp4": "mxfp4", "compressed-tensors": "compressed"}
 _FILE_NAMES = ["model.safetensors", "model.safetensors.index.json"]
 _FILE_NAMES += ["pytorch_model.bin", "pytorch_model.bin.index.json"]
+_LLAMA4_EXPERT = re.compile(r"(.*\.feed_forward\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
 
 
 class WidenedWeight:
@@ -30,9 +33,10 @@ class WidenedWeight:
     def __init__(self, weight: QuantizedWeight, stored: Tensors, device: torch.device) -> None:
         self._weight, self._device = weight, device
         self._parts = [stored[name] for name in weight.parts]
+        self.shape = weight.shape
 
     def get_shape(self) -> list[int]:
-        return list(self._weight.shape)
+        return list(self.shape)
 
     def __getitem__(self, index: Any) -> Tensor:
         whole = self._weight.dequantize(*(part.to(self._device) for part in self._parts))
@@ -42,9 +46,23 @@ class WidenedWeight:
         return whole[index].clone(memory_format=torch.contiguous_format)
 
 
-def widened_state(
-    checkpoint: Checkpoint, model: Any, device: torch.device
-) -> dict[str, Tensor | WidenedWeight]:
+class StackedExperts:
+    """The same for a stack [experts, inputs, outputs], given each expert's linear layers."""
+
+    def __init__(self, experts: list[list[Tensor | WidenedWeight]]) -> None:
+        self._experts = experts
+
+    def get_shape(self) -> list[int]:
+        layers = self._experts[0]
+        return [len(self._experts), layers[0].shape[1], sum(layer.shape[0] for layer in layers)]
+
+    def __getitem__(self, index: Any) -> Tensor:
+        chosen, *within = (slice(None),) if index is ... else index
+        joined = (torch.cat([layer[...] for layer in own]).T for own in self._experts[chosen])
+        return torch.stack([weight[tuple(within)].contiguous() for weight in joined])
+
+
+def widened_state(checkpoint: Checkpoint, model: Any, device: torch.device) -> dict[str, Any]:
     """The checkpoint's tensors for `from_pretrained`. `model` is its class on the meta device."""
     assert checkpoint.quantization is not None
     stored = _stored_tensors(checkpoint)
@@ -58,7 +76,26 @@ def widened_state(
         if is_quantized and "scale" not in last and "zero_point" not in last:
             raise FormatError(f"its checkpoint lacks the scale of {name}")
     # The plain ones come first: where the config names no precision, the first float's is taken.
-    return plain | {weight.name: WidenedWeight(weight, stored, device) for weight in weights}
+    state = plain | {weight.name: WidenedWeight(weight, stored, device) for weight in weights}
+    is_llama4 = checkpoint.config.get_text_config().model_type == "llama4_text"
+    return _with_stacked_experts(state) if is_llama4 else state
+
+
+def _with_stacked_experts(state: dict[str, Any]) -> dict[str, Any]:
+    """Llama 4's experts are linear layers only in its quantised checkpoints, so transformers does
+    not stack them as it does other models'."""
+    others: dict[str, Any] = {}
+    stacks: dict[str, dict[int, list[Any]]] = defaultdict(lambda: defaultdict(list))
+    for name, weight in state.items():
+        if match := _LLAMA4_EXPERT.fullmatch(name):
+            stack = f"{match[1]}.{'down' if match[3] == 'down' else 'gate_up'}_proj"
+            stacks[stack][int(match[2])].insert(match[3] == "up", weight)  # the gate comes first
+        else:
+            others[name] = weight
+    return others | {
+        name: StackedExperts([experts[number] for number in sorted(experts)])
+        for name, experts in stacks.items()
+    }
 
 
 def _stored_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
