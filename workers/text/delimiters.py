@@ -85,9 +85,11 @@ class Delimiters:
             value = parse_response(text, self._for_calls, prefix="", tools=tools)["tool_calls"]
             while isinstance(value, list) and len(value) == 1:
                 value = value[0]
-            return [_call(own, body) for own in (value if isinstance(value, list) else [value])]
+            calls = [_call(own, body) for own in (value if isinstance(value, list) else [value])]
         except Exception:  # the parsers raise what they like
             return []
+        has_tags = self.template.fields["tool_calls"].content == "xml-inline"
+        return [] if has_tags and any(_is_cut(c, tool) for c in calls for tool in tools) else calls
 
 
 @lru_cache(16)
@@ -138,8 +140,27 @@ def with_plain_types(tool: dict[str, Any]) -> dict[str, Any]:
     schemas = defaultdict(list)
     for key, schema in (pair for each in listed for pair in each.items()):
         schemas[key].append(schema)
-    properties = {key: {"type": types_of({"anyOf": own}, root)} for key, own in schemas.items()}
-    return {"name": function["name"], "parameters": {"properties": properties}}
+    properties = {
+        # The first type that fits is taken, and `1` would fit a boolean.
+        key: {"type": sorted(types_of({"anyOf": own}, root), key=lambda name: name == "boolean")}
+        for key, own in schemas.items()
+    }
+    parameters = {"properties": properties, "required": root.get("required", [])}
+    return {"name": function["name"], "parameters": parameters, "strict": function.get("strict")}
+
+
+def _is_cut(call: Call, tool: dict[str, Any]) -> bool:
+    """Whether a closing tag has cut a strict call short, from within an argument that is JSON.
+    That is the one place where its grammar cannot rule such a tag out."""
+    if not (tool["strict"] and tool["name"] == call.name):
+        return False
+    arguments, schema = json.loads(call.arguments), tool["parameters"]
+    return not arguments.keys() >= set(schema["required"]) or any(
+        isinstance(value := arguments.get(key), str)
+        and value.lstrip().startswith(("[", "{"))
+        and {"object", "array"}.intersection(own["type"])
+        for key, own in schema["properties"].items()
+    )
 
 
 def _call(value: Any, body: str) -> Call:

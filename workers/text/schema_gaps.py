@@ -14,6 +14,7 @@ _UNENFORCED = frozenset(
     }
 )
 _ENCODINGS = frozenset({"contentEncoding", "contentSchema"})  # which llguidance passes over
+_ASKING_NOTHING = (("uniqueItems", False), ("propertyNames", {"type": "string"}))  # Zod's records
 _ANY_TEXT = frozenset({"password", "binary", "path"})  # formats that ask nothing of a string
 _FORMATS = frozenset(
     {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"}
@@ -81,8 +82,7 @@ def make_enforceable(schema: Any) -> None:
 
 def _gaps(schema: Schema) -> list[str]:
     gaps = [keyword for keyword in schema if keyword in _UNENFORCED or keyword in _ENCODINGS]
-    if schema.get("uniqueItems") is False:
-        gaps.remove("uniqueItems")
+    gaps = [keyword for keyword in gaps if (keyword, schema[keyword]) not in _ASKING_NOTHING]
     name = _string_format(schema)
     if name not in (None, *_FORMATS, *_ANY_TEXT) and (name not in _UUIDS or "pattern" in schema):
         gaps.append("format")

@@ -1,7 +1,6 @@
 """The request fields that constrain output."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any, Literal
 
 import orjson
@@ -49,10 +48,8 @@ class StructuredOutputs(Fields):
 
 
 def unenforced(field: str, schema: Any) -> Iterator[str]:
-    """For `x-ignored-fields`. A schema that is no JSON is refused later."""
-    with suppress(ValueError):
-        parsed = orjson.loads(schema) if isinstance(schema, str) else schema
-        yield from (f"{field}.{keyword}" for keyword in unenforced_keywords(parsed))
+    """Names, for `x-ignored-fields`, the keywords that a schema without `strict` passes over."""
+    return (f"{field}.{keyword}" for keyword in unenforced_keywords(schema))
 
 
 def read_grammar(

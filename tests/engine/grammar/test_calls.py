@@ -5,16 +5,19 @@ The chat templates and the response templates are those of real models, which TR
 
 import json
 import re
+from datetime import date, datetime, timedelta
 from enum import Enum
 from functools import cache
+from ipaddress import IPv4Address
 from pathlib import Path
 from random import Random
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+from uuid import UUID
 
 import jsonschema
 import numpy as np
 import pytest
-from pydantic import BaseModel, Field
+from pydantic import AnyUrl, BaseModel, Field, PositiveInt, create_model
 from trl import chat_template_utils as trl
 
 from tests.support.models import sentencepiece_tokenizer
@@ -87,8 +90,8 @@ def matcher(name, schemas, is_free=False):
     return parts()[2].compile(Grammar("json", "", "tools", frame=frame))
 
 
-def parsed(name, text, schemas):
-    tools = [{"name": tool, "parameters": schema} for tool, schema in schemas.items()]
+def parsed(name, text, schemas, **more):
+    tools = [{"name": tool, "parameters": schema, **more} for tool, schema in schemas.items()]
     scanner = Scanner(Splitting(reply_format(name).template, tools=json.dumps(tools)))
     scanner.feed(text, text)
     scanner.finish("", is_cut=False)
@@ -121,7 +124,9 @@ def allows(own, text):
 def test_every_call_of_a_grammar_obeys_its_schema(name):
     start, random, keys = matcher(name, SCHEMAS), Random(0), set()
     for _ in range(40):
-        [(tool, arguments)] = parsed(name, text := walk(start.deep_copy(), random), SCHEMAS)
+        [(tool, arguments)] = parsed(
+            name, text := walk(start.deep_copy(), random), SCHEMAS, strict=True
+        )
         assert jsonschema.Draft202012Validator(SCHEMAS[tool]).is_valid(arguments), text
         keys |= {tool, *arguments}
     assert keys == {*SCHEMAS, *Trip.model_fields}
@@ -159,8 +164,8 @@ def test_a_thought_may_speak_of_a_call():
 @pytest.mark.parametrize(
     ("schema", "keyword"),
     [
-        ({"properties": {"a": {"type": "string", "format": "date"}}}, "format"),
-        ({"properties": {"a": {"anyOf": [{"type": "string", "pattern": "a"}]}}}, "pattern"),
+        ({"properties": {"a": {"type": "string", "format": "ipv6"}}}, "format"),
+        ({"properties": {"a": {"type": ["string", "integer"], "minimum": 1}}}, "minimum"),
         ({"properties": {"a": {"enum": ["1", 2]}}}, "enum"),
         ({"properties": {"a": {"allOf": [{"type": "string"}, {"maxLength": 1}]}}}, "allOf"),
         ({"properties": {"a": {}}, "required": ["b"]}, "required"),
@@ -172,6 +177,55 @@ def test_what_a_bare_value_cannot_be_kept_to_is_refused(schema, keyword):
         RequestError, match=f"the tool 'f', no grammar can enforce this `{keyword}`"
     ):
         matcher("qwen3_5_think", {"f": schema})
+
+
+def in_tags(name, **texts):
+    """A call of `f` with these texts as its arguments."""
+    if name == "glm4_7":
+        pairs = (
+            f"<arg_key>{k}</arg_key><arg_value>{text}</arg_value>" for k, text in texts.items()
+        )
+        return f"<tool_call>f{''.join(pairs)}</tool_call>"
+    pairs = (f"<parameter={key}>\n{text}\n</parameter>\n" for key, text in texts.items())
+    return f"<tool_call>\n<function=f>\n{''.join(pairs)}</function>\n</tool_call>"
+
+
+# For each type: the texts that a bare value may have, and some that it may not.
+BARE = {
+    "date": (date, ["2024-02-29", "1999-12-31"], ["2023-02-29", "2024-04-31", "soon"]),
+    "moment": (datetime | None, ["2024-01-30T23:59:59.5+01:00", "null"], ["2024-01-30"]),
+    "span": (timedelta, ["P1DT2H", "PT30S", "P2W"], ["P", "PT", "1 day"]),
+    "id": (UUID, [str(UUID(int=2**99))], ["0" * 32]),
+    "host": (IPv4Address, ["10.0.255.1"], ["10.0.256.1", "10.0.01.1"]),
+    "link": (AnyUrl, ["https://a.b:80/c%20d?e=f#g", "mailto:a@b.c"], ["a.b", "http://a b"]),
+    "mail": (Annotated[str, Field(json_schema_extra={"format": "email"})], ["a+b@c.d"], ["a@"]),
+    "code": (Annotated[str, Field(pattern=r"^\d{2}/a$")], ["07/a"], ["107/a", "07/ab", "٠٧/a"]),
+    "found": (Annotated[str, Field(pattern="a b|c ")], ["1 a b 2", "c 1"], ["ab", "c "]),
+    "size": (Literal["auto"] | PositiveInt, ["auto", "7"], ["big", "0"]),
+    "pick": (Literal["a", 2], ["a", "2"], ["3"]),
+}
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_think", "glm4_7"])
+def test_a_bare_value_keeps_to_its_format_its_pattern_and_its_union(name):
+    model = create_model("F", **{key: (kind, None) for key, (kind, *_) in BARE.items()})
+    schemas = {"f": model.model_json_schema()}
+    grammar = matcher(name, schemas)
+    for key, (_, right, wrong) in BARE.items():
+        calls = {text: in_tags(name, **{key: text}) for text in right + wrong}
+        assert [text for text, call in calls.items() if allows(grammar, call)] == right
+        for text in right:
+            [(_, arguments)] = parsed(name, calls[text], schemas, strict=True)
+            assert model.model_validate(arguments).model_fields_set == {key}
+
+
+@pytest.mark.parametrize("tag", ["</parameter>", "</tool_call>"])
+def test_a_strict_call_that_a_tag_in_a_nested_string_cuts_short_is_no_call(tag):
+    schemas = {"f": {"properties": {"a": {"type": "array"}}, "required": ["a"]}}
+    call = in_tags("qwen3_5_think", a=json.dumps([tag]))
+    assert parsed("qwen3_5_think", call, schemas, strict=True) == []
+    whole = call.replace(f'"{tag}"', '"</b>"')
+    assert parsed("qwen3_5_think", whole, schemas, strict=True) == [("f", {"a": ["</b>"]})]
 
 
 PLACE: dict[str, Any] = {"$ref": "#/$defs/Place"}
@@ -186,6 +240,7 @@ PLACE: dict[str, Any] = {"$ref": "#/$defs/Place"}
         ({"anyOf": [PLACE, {"type": "null"}]}, "null", None),
         (PLACE | {"nullable": True}, "None", None),
         ({"oneOf": [{"$ref": "#/$defs/Loop"}, {"enum": [1, 2]}]}, "2", 2),
+        ({"type": ["boolean", "integer"]}, "1", 1),  # which only `repr` tells from True
         ({"items": PLACE}, "[]", []),
         ({"$ref": "#/$defs/Code"}, "007", "007"),
         ({"$ref": "#/$defs/None"}, "{}", "{}"),
@@ -195,8 +250,5 @@ PLACE: dict[str, Any] = {"$ref": "#/$defs/Place"}
 def test_an_argument_between_tags_gets_the_type_of_its_schema(name, schema, text, value):
     table = {"Place": {"type": "object"}, "Code": {"type": "string"}}
     table["Loop"] = {"$ref": "#/$defs/Loop"}
-    call = f"<tool_call>f<arg_key>a</arg_key><arg_value>{text}</arg_value></tool_call>"
-    if name == "qwen3_5_think":
-        call = f"<tool_call><function=f><parameter=a>\n{text}\n</parameter></function></tool_call>"
     schemas = {"f": {"properties": {"a": schema}, "$defs": table}}
-    assert parsed(name, call, schemas) == [("f", {"a": value})]
+    assert repr(parsed(name, in_tags(name, a=text), schemas)) == repr([("f", {"a": value})])

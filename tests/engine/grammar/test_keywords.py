@@ -168,6 +168,7 @@ def test_what_only_looks_like_such_a_keyword_is_served():
         "not": {"type": "array", "uniqueItems": False},
         "format": {"type": "string", "format": "password", "default": {"if": 1}},
         "ratio": {"type": "number", "format": "double"},
+        "record": {"type": "object", "propertyNames": {"type": "string"}},
     }
     text = '{"not":[1,1],"format":"a","ratio":2.5}'
     assert accepted({"properties": properties, "minProperties": 0}, text) == [text]

@@ -9,6 +9,9 @@ import re
 from itertools import count
 from typing import Any
 
+from llguidance import regex_to_lark
+
+from workers.engine.grammar.formats import PATTERNS
 from workers.engine.grammar.lark import Rules, literal, spelled
 from workers.messages.replies import ParameterTags
 from workers.text.schemas import Schema, branches, literals, own_types, referred, subschemas
@@ -19,8 +22,11 @@ _OF_NUMBERS = frozenset(
     {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
 )
 _OF_STRINGS = frozenset({"minLength", "maxLength", "pattern", "format"})
+_OF_SCALARS = _OF_NUMBERS | {"const", "enum", "format"}
 _NARROWING = _COMBINING | _OF_NUMBERS | _OF_STRINGS | {"type", "const", "enum", "required"}
+_SPACE, _NOT_SPACE = r"[\s\x1c-\x1f]*", r"[^\s\x1c-\x1f]"  # as Python's `strip` sees them
 _SCALARS = frozenset({"integer", "number", "boolean"})
+_LIKE_A_SCALAR = re.compile(r"[-+.\d]|(true|false)$", re.IGNORECASE)
 _AS_PYTHON_PRINTS = {"boolean": ("True", "False"), "null": ("None",)}  # and so do the templates
 _KEY = r'[^<>"\s]+'
 _MOST_COPIED = 4 << 20  # characters of schemas, of which each parameter needs its own
@@ -78,29 +84,34 @@ class TaggedParameters:
         texts, others = ['"null"'] * ("null" in types), []
         for choice in choices:
             own = own_types(choice) or ["string"]
-            # The parser would read the string `7` as a number, which must then fit too.
-            for keyword in choice.keys() & (_OF_NUMBERS | {"const", "enum"}):
-                if types & _SCALARS:
-                    raise _unfit(keyword)
             texts += self._strings(choice) if "string" in own else []
             if rest := [name for name in own if name not in ("string", "null")]:
                 others.append(choice | {"type": rest})
+        # The parser would read the string `7` as a number, which must then fit too.
+        if types & _SCALARS and any(map(_may_look_like_a_scalar, choices)):
+            for keyword in {key for own in others for key in own} & _OF_SCALARS:
+                raise _unfit(keyword)
         if not texts:  # its references lead nowhere
             raise _unfit("$ref")
         text = f"({' | '.join(texts)})"
         if types & {"object", "array"}:
-            text += r" & ~/\s*[\[{](?s:.*)/"
+            text += rf" & ~/{_SPACE}[\[{{](?s:.*)/"
         return [self._text(text), *([self._json({"anyOf": others}, root)] if others else [])]
 
     def _strings(self, schema: Schema) -> list[str]:
         """Terminals for a schema's strings. A parser may strip the white space around them."""
-        for keyword in schema.keys() & {"pattern", "format"}:
-            raise _unfit(keyword)
+        patterns = [schema["pattern"]] if "pattern" in schema else []
+        if "format" in schema:
+            if (known := PATTERNS.get(str(schema["format"]))) is None:
+                raise _unfit("format")
+            patterns.append(known)
         least, most = schema.get("minLength", 0), schema.get("maxLength", "")
         if type(least) is not int or not (type(most) is int or "maxLength" not in schema):
             raise ValueError("`minLength` and `maxLength` must be integers.")
         text = f"VALUE & /(?s:.){{{least},{most}}}/" if least or most != "" else "VALUE"
-        text += r" & /\S((?s:.*)\S)?/" * bool(least)
+        text += "".join(f" & {_containing(pattern)}" for pattern in patterns)
+        if least or patterns:
+            text += f" & /({_NOT_SPACE}((?s:.*){_NOT_SPACE})?)?/"
         if (listed := literals(schema)) is None:
             return [text]
         words = [own for own in listed if isinstance(own, str)]
@@ -125,6 +136,21 @@ class TaggedParameters:
 
     def _name(self, kind: str) -> str:
         return f"{kind}{next(self._numbers)}"
+
+
+def _may_look_like_a_scalar(schema: Schema) -> bool:
+    if (listed := literals(schema)) is None:
+        return "string" in (own_types(schema) or ["string"])
+    return any(isinstance(word, str) and _LIKE_A_SCALAR.match(word) for word in listed)
+
+
+def _containing(pattern: Any) -> str:
+    """A terminal for the texts in which a search finds the pattern."""
+    if not isinstance(pattern, str):
+        raise ValueError("`pattern` must be a text.")
+    before = "" if pattern.startswith(("^", r"\A")) else "(?s:.*)"
+    after = "" if pattern.endswith(("$", r"\z")) else "(?s:.*)"
+    return f"/{before}({regex_to_lark(pattern, 'dw')}){after}/"
 
 
 def _entangling_keyword(forms: list[Schema]) -> str | None:

@@ -8,6 +8,7 @@ from typing import Any
 import orjson
 
 from workers.engine.grammar.bounds import rewrite_bounds
+from workers.engine.grammar.formats import CALENDAR
 from workers.text.schema_gaps import make_enforceable, require_enforceable
 from workers.text.schemas import subschemas
 
@@ -25,25 +26,16 @@ _ANNOTATIONS = frozenset(
 _TABLES = ("$defs", "definitions")
 _WALKED_TARGET = re.compile(r"#(/(\$defs|definitions)/[^/]+)?")
 
-# llguidance's formats allow the year 0, 29 February in any year, a 61st second and any length.
-_BY_FOUR = "(0[48]|[2468][048]|[13579][26])"
-_DAY = {
-    "pattern": "^(([1-9]...|.[1-9]..|..[1-9].|...[1-9])-((0[13-9]|1.)-|02-([01]|2[0-8]))"
-    f"|(..{_BY_FOUR}|{_BY_FOUR}00)-02-29)"
-}
-_SECOND = {"pattern": "^[^:]*:..:[0-5]"}
 _FORMAT_LIMITS: dict[str, list[dict[str, Any]]] = {
-    "date": [_DAY],
-    "time": [_SECOND],
-    "date-time": [_DAY, _SECOND],
-    "hostname": [{"maxLength": 253}],
+    **{name: [{"pattern": pattern}] for name, pattern in CALENDAR.items()},
+    "hostname": [{"maxLength": 253}],  # llguidance's has any length
 }
 
 
 def prepared(source: str, strict_param: str | None = None) -> Any:
     """The schema to give llguidance. Whatever fits it also fits `source`, but for the keywords
     that no grammar enforces. With `strict_param` those are refused, in the name of that field."""
-    root = parse_schema(source)
+    root = _parse(source)
     check_literals(root)
     if strict_param is not None:
         require_enforceable(root, strict_param)
@@ -111,7 +103,7 @@ def check_literals(root: Any) -> None:
             raise ValueError(f"{value} has too many digits to be generated; make it a string.")
 
 
-def parse_schema(source: str) -> Any:
+def _parse(source: str) -> Any:
     """orjson is strict about what is JSON, but rounds integers beyond 64 bits."""
     orjson.loads(source)
     return json.loads(source)
