@@ -29,7 +29,7 @@ class ModelFacts:
     name: str
     fingerprint: str
     window: int
-    start_id: int  # BOS, else EOS
+    start_id: int  # of the model's start token
     has_columns: bool  # whether the server has `/v1/logprobs`
 
 

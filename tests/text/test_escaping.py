@@ -4,7 +4,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
 
 from tests.support.models import SMOL, tiny_model
 from tests.support.oracle import hf_tokenizer
@@ -64,3 +64,12 @@ def test_neither_normaliser_nor_vocabulary_makes_a_control_token(tmp_path, norma
     prompt = encode(TextService(ModelOptions(model=str(tmp_path))), *[said("user", text)] * 2)
     assert made.convert_ids_to_tokens(prompt.ids.tolist()) == [*"a</s>", "</s>"] * 2
     assert prompt.text_offsets.tolist() == [0, 1, 2, 3, 4, 5, 9, 10, 11, 12, 13, 14]
+
+
+def test_a_letter_that_is_also_the_padding_token_is_not_lost(tmp_path):
+    template = "{{ messages[0].content }}<|endoftext|>"
+    made = AutoTokenizer.from_pretrained(SMOL, pad_token="!", chat_template=template)
+    made.save_pretrained(tmp_path)
+    AutoConfig.from_pretrained(SMOL).save_pretrained(tmp_path)
+    prompt = encode(TextService(ModelOptions(model=str(tmp_path))), said("user", "Hi!"))
+    assert made.convert_ids_to_tokens(prompt.ids.tolist()) == ["Hi", "!", "<|endoftext|>"]

@@ -9,7 +9,13 @@ _BRACKETED_THOUGHT_TAGS = ("[THINK]", "[/THINK]")  # Mistral's
 
 
 def find_escaper(tokenizer: Any, probes: Probes) -> Escaper:
-    added = tokenizer.backend_tokenizer.get_added_tokens_decoder().values()
+    backend = tokenizer.backend_tokenizer
+    # A letter of the model's alphabet, such as a `!` that pads, has no other spelling as text.
+    added = [
+        token
+        for token in backend.get_added_tokens_decoder().values()
+        if len(token.content) > 1 or backend.model.token_to_id(token.content) is None
+    ]
     special = {token.content for token in added if token.special and token.content.strip()}
     # Some turns are marked by added tokens that are not special. Others of those are only words,
     # signs or white space, which a template may well write too.
@@ -20,8 +26,8 @@ def find_escaper(tokenizer: Any, probes: Probes) -> Escaper:
         if THOUGHT_TAG.fullmatch(name) or name in _BRACKETED_THOUGHT_TAGS
     }
     written = {name for name in plain if name in probes.own_text}
-    around_tools = {name for name in plain if name in probes.text_around_tools}
-    return Escaper((special | written) - thought_tags, thought_tags, around_tools)
+    tool_tags = {name for name in plain if name in probes.text_around_tools}
+    return Escaper((special | written) - thought_tags, thought_tags | tool_tags)
 
 
 def _is_markup(name: str) -> bool:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from tokenizers import Tokenizer
 
-from workers.text.escaping import Escaper, any_of
+from workers.text.escaping import Escaper
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class _Encoding:
 class EscapedTokenizer:
     def __init__(self, tokenizer: Tokenizer, escaper: Escaper) -> None:
         self._tokenizer, self._escaper = tokenizer, escaper
-        self._names = re.compile(any_of(escaper.names))
+        self._names = escaper.finder
         self._ids = set(map(tokenizer.token_to_id, escaper.names))
         secret = secrets.token_hex(16)
         self._secret_names = {name: f"<{secret}{at}>" for at, name in enumerate(escaper.names)}

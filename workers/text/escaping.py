@@ -7,68 +7,103 @@ surrogates, which no request can hold, so all text can be escaped.
 
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
+from workers.messages.errors import RequestError
 from workers.text.requests import Conversation
 
 # JSON inside a message hardly ever spells the surrogates from here on: they lead to private use.
 _FIRST_STAND_IN = 0xDB80
+_OWN = ("assistant", "system", "developer")  # the roles in whose turns tags stay tokens
+
+Escape = Callable[[str], str]
 
 
 class Escaper:
-    def __init__(self, names: set[str], thought_tags: set[str], tool_tags: set[str]) -> None:
-        """`thought_tags` stay tokens in the assistant's turns, and `tool_tags` also in the
-        system's, which may teach them. Neither can begin or end a turn there."""
-        self.names = names | thought_tags | tool_tags
-        firsts = sorted({name[0] for name in self.names})
-        self._stand_ins = {first: chr(_FIRST_STAND_IN + at) for at, first in enumerate(firsts)}
-        self.text = self._escaping(self.names)
-        self.reply = self._escaping(names)
-        self._instruction = self._escaping(names | thought_tags)
+    def __init__(self, names: set[str], tags: set[str]) -> None:
+        """`tags`, around thoughts and calls, stay tokens in the assistant's turns, and in the
+        system's, which may teach them. They cannot begin or end a turn there."""
+        self.names = names | tags
+        self.finder = re.compile(any_of(self.names))
+        seconds = {name[1] for name in self.names if name[1:] and not name[1].isalnum()}  # for keys
+        escaped = sorted({name[0] for name in self.names} | seconds)
+        self._stand_ins = {own: chr(_FIRST_STAND_IN + at) for at, own in enumerate(escaped)}
+        self.text, self.reply = self._escaping(self.names), self._escaping(names)
+        signs = any_of({name[0] for name in self.names if not name[0].isalnum()})
+        self._lone_sign = re.compile(f"(?!{self.finder.pattern}){signs}")
 
     def restore(self, text: str) -> str:
         for character, stand_in in () if text.isascii() else self._stand_ins.items():
             text = text.replace(stand_in, character)
         return text
 
-    def conversation(self, conversation: Conversation, only_tools: bool = False) -> Conversation:
-        """Tools, calls and results are never the user's own words, so they are always text."""
-        by_role = {"assistant": self.reply, "system": self._instruction}
-        by_role["developer"] = self._instruction
+    def rendered(
+        self, render: Callable[[Conversation], str], source: Conversation, only_tools: bool
+    ) -> str:
+        """What `render` makes of the escaped conversation. Tools, calls and results are never the
+        user's own words, so they are always text."""
 
+        def text_of(conversation: Conversation) -> str:
+            text = render(conversation)
+            # A template that prints a list or an object with Python's `repr` spells a stand-in out.
+            for stand_in in self._stand_ins.values():
+                if (spelled := ascii(stand_in)[1:-1]) in text and spelled not in repr(source):
+                    text = text.replace(spelled, stand_in)
+            return text
+
+        text = text_of(escaped := self._conversation(source, self.text, self.reply, only_tools))
+        # A template that deletes words, such as `/think`, joins what stood around them. So it is
+        # tried with every sign escaped that could begin a name, which must give no fewer tokens.
+        wary = self._conversation(escaped, self._every_sign, self._every_sign, only_tools)
+        if wary != escaped:
+            with suppress(RequestError):
+                other = text_of(wary)
+                has_fewer = len(self.finder.findall(other)) < len(self.finder.findall(text))
+                if has_fewer and self.restore(other) == self.restore(text):
+                    return other
+        return text
+
+    def _conversation(
+        self, source: Conversation, text: Escape, reply: Escape, only_tools: bool
+    ) -> Conversation:
         def field(role: str, key: str, value: Any) -> Any:
             if key == "role" and role.isalpha():
                 return role
             if role == "tool" or key == "tool_calls":
-                return _within(value, self.text)
-            return value if only_tools else _within(value, by_role.get(role, self.text))
+                return self._within(value, text)
+            return value if only_tools else self._within(value, reply if role in _OWN else text)
 
         messages = (
             {key: field(message["role"], key, value) for key, value in message.items()}
-            for message in conversation.messages
+            for message in source.messages
         )
-        variables = conversation.template_arguments
+        variables = source.template_arguments
         return replace(
-            conversation,
+            source,
             messages=tuple(messages),
-            tools=tuple(_within(tool, self.text) for tool in conversation.tools),
-            template_arguments=variables if only_tools else _within(variables, self._instruction),
+            tools=tuple(self._within(tool, text) for tool in source.tools),
+            template_arguments=variables if only_tools else self._within(variables, reply),
         )
 
-    def rendered(
-        self, render: Callable[[Conversation], str], source: Conversation, only_tools: bool
-    ) -> str:
-        """What `render` makes of the escaped conversation."""
-        text = render(self.conversation(source, only_tools))
-        # A template that prints a list or an object with Python's `repr` spells a stand-in out.
-        for stand_in in self._stand_ins.values():
-            if (spelled := ascii(stand_in)[1:-1]) in text and spelled not in repr(source):
-                text = text.replace(spelled, stand_in)
-        return text
+    def _within(self, value: Any, escape: Escape) -> Any:
+        if isinstance(value, dict):
+            return {self._key(escape(key)): self._within(own, escape) for key, own in value.items()}
+        if isinstance(value, list):
+            return [self._within(item, escape) for item in value]
+        return escape(value) if isinstance(value, str) else value
 
-    def _escaping(self, names: set[str]) -> Callable[[str], str]:
+    def _key(self, key: str) -> str:
+        """Qwen3-Coder's template makes a tag of a schema's key, so `|im_end|` would be a token."""
+        is_inside = key[:1] in self._stand_ins and self.finder.match(f"<{key}>")
+        return self._stand_ins[key[0]] + key[1:] if is_inside else key
+
+    def _every_sign(self, text: str) -> str:
+        return self._lone_sign.sub(lambda found: self._stand_ins[found[0]], text)
+
+    def _escaping(self, names: set[str]) -> Escape:
         """A name that a text only begins is escaped too, since the next text may complete it."""
         steps = []
         for first, own in groupby(sorted(names), key=lambda name: name[0]):
@@ -100,11 +135,3 @@ def any_of(names: Iterable[str], or_end: bool = False) -> str:
     ]
     branches += [""] if names[:1] == [""] else [r"\Z"] if or_end else []
     return branches[0] if len(branches) == 1 else f"(?:{'|'.join(branches) or '(?!)'})"
-
-
-def _within(value: Any, escape: Callable[[str], str]) -> Any:
-    if isinstance(value, dict):
-        return {escape(key): _within(item, escape) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_within(item, escape) for item in value]
-    return escape(value) if isinstance(value, str) else value

@@ -124,7 +124,7 @@ def tool_with(**function):
     ],
 )
 def test_no_part_of_a_conversation_that_is_too_large_is_escaped(local, monkeypatch, fields):
-    monkeypatch.setattr(Escaper, "conversation", None)
+    monkeypatch.setattr(Escaper, "rendered", None)
     body = fields("<s> " * 600_000)
     assert local.refusal(CHAT, **body)["code"] == "context_length_exceeded"
     assert "2000000" in local.refusal("/tokenize", **body)["message"]
