@@ -32,8 +32,10 @@ class Escaper:
         escaped = sorted({name[0] for name in self.names} | seconds)
         self._stand_ins = {own: chr(_FIRST_STAND_IN + at) for at, own in enumerate(escaped)}
         self.text, self.reply = self._escaping(self.names), self._escaping(names)
-        signs = any_of({name[0] for name in self.names if not name[0].isalnum()})
-        self._lone_sign = re.compile(f"(?!{self.finder.pattern}){signs}")
+        self._lone_signs = {
+            sign: re.compile(f"(?!{self.finder.pattern}){re.escape(sign)}")
+            for sign in {name[0] for name in self.names if not name[0].isalnum()}
+        }
 
     def restore(self, text: str) -> str:
         for character, stand_in in () if text.isascii() else self._stand_ins.items():
@@ -101,7 +103,10 @@ class Escaper:
         return self._stand_ins[key[0]] + key[1:] if is_inside else key
 
     def _every_sign(self, text: str) -> str:
-        return self._lone_sign.sub(lambda found: self._stand_ins[found[0]], text)
+        for sign, pattern in self._lone_signs.items():
+            if sign in text:
+                text = pattern.sub(self._stand_ins[sign], text)
+        return text
 
     def _escaping(self, names: set[str]) -> Escape:
         """A name that a text only begins is escaped too, since the next text may complete it."""
