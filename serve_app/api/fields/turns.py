@@ -12,10 +12,7 @@ from serve_app.api.fields.generation import GenerationFields
 from serve_app.api.fields.messages import Messages
 from serve_app.api.fields.prompts import resolve_prompts
 from serve_app.api.fields.tool_choice import ToolChoiceFields
-from serve_app.api.fields.tools import (
-    name_of,
-    parameters_of,
-)
+from serve_app.api.fields.tools import name_of, parameters_of
 from serve_app.api.pipeline.entries import EntryWriter
 from serve_app.api.pipeline.generation import Generation
 from serve_app.api.pipeline.service import ServedModel, Service

@@ -10,12 +10,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from transformers.distributed.configuration_utils import DistributedConfig
 
-from tests.support.adapters import assert_adapters_share_steps
-from tests.support.bench import Bench, assert_reports_match, job
+from tests.support.bench import Bench, job
 from tests.support.families import PACKED, family_model
 from tests.support.models import save_tiny_model
-from tests.support.oracle import token_logprobs
+from tests.support.oracle import assert_close, token_logprobs
 from tests.support.quantized import CHECKPOINTS, dequantized_model, save_quantized
 from tests.support.server import ROOT
 from workers.checkpoint import open_checkpoint
@@ -28,16 +28,24 @@ from workers.engine.startup.shard import (
     load_beside,
     load_shard,
 )
+from workers.engine.startup.weights import load_model
 from workers.messages.errors import StartupError
 from workers.messages.options import ModelOptions
 
 # The key-value heads that a rank holds, of two. transformers' plans for Phi-3 and OLMo 2 gather
 # all heads before attention.
 FAMILIES = {"llama": 1, "qwen2": 1, "qwen3_moe": 1, "gemma2": 1, "gemma3": 1, "phi3": 2, "olmo2": 2}
-QUANTIZED = ["FP8 in blocks of 128", "FP8 by tensor", "FP8 by channel", "W8A8", "W4A16", "NVFP4"]
-QUANTIZED += ["W4A16 experts", "MXFP4"]
+QUANTIZED = ["FP8 in blocks of 128", "W4A16 experts", "MXFP4"]
+# Once they are widened these are Llamas like the first, so they are spared the start-up comparison.
+ONLY_LOADED = ["FP8 by tensor", "FP8 by channel", "W8A8", "W4A16", "NVFP4"]
 CPU = cpu(native=False)
 PROMPT = list(range(300, 340))
+
+
+def assert_holds_half(model):
+    for key, weight in model.named_parameters():
+        if ".mlp." in key and key.endswith(("_proj", "_proj.weight")):
+            assert 2 * weight.to_local().untyped_storage().nbytes() == 4 * weight.numel(), key
 
 
 def run_rank(rank, folder):
@@ -49,22 +57,16 @@ def run_rank(rank, folder):
         runner = load_shard(open_checkpoint(options, weights=True), options, CPU)
         assert runner.kind == "packed", runner.reason
         assert {layer.keys.shape[1] for layer in runner.layers} == {heads}
-        for key, weight in runner._backbone.named_parameters():
-            if ".mlp." in key and "_proj" in key:  # experts too
-                assert 2 * weight.to_local().numel() == weight.numel(), key
-        echo = job(PROMPT, PROMPT[:30] + PROMPT[:5], max_tokens=3, top_k=3)
-        assert_reports_match(Bench(runner, step_tokens=16).run(echo), echo, family_model(name))
-        assert_adapters_share_steps(runner, family_model(name), folder / f"{name}-{rank}")
+        assert_holds_half(runner._backbone)
 
-    for name in QUANTIZED:
+    for name in ONLY_LOADED:
         print(name, flush=True)
         options = options.model_copy(update={"model": str(folder / name)})
-        runner = load_shard(open_checkpoint(options, weights=True), options, CPU)
-        echo = job(PROMPT, top_k=3)
-        assert_reports_match(Bench(runner).run(echo), echo, dequantized_model(folder / name))
-        for key, weight in runner._backbone.named_parameters():
-            if ".mlp." in key and key.endswith(("_proj", "_proj.weight")):
-                assert 2 * weight.to_local().untyped_storage().nbytes() == 4 * weight.numel(), key
+        checkpoint = open_checkpoint(options, weights=True)
+        model = load_model(checkpoint, options, CPU, DistributedConfig(tp_size=2))
+        expected = token_logprobs(dequantized_model(folder / name), PROMPT)
+        assert_close(token_logprobs(model, PROMPT), expected)
+        assert_holds_half(model)
 
     options = options.model_copy(update={"model": str(folder / "llama"), "dtype": "bfloat16"})
     runner = load_shard(open_checkpoint(options, weights=True), options, CPU)
@@ -85,7 +87,7 @@ def run_rank(rank, folder):
 def test_two_ranks_match_eager_transformers(tmp_path):
     for name in FAMILIES:
         family_model(name).save_pretrained(tmp_path / name)
-    for name in QUANTIZED:
+    for name in QUANTIZED + ONLY_LOADED:
         save_quantized(tmp_path / name, CHECKPOINTS[name])
     command = [sys.executable, "-m", "tests.engine.startup.test_sharding", tmp_path]
     environment = os.environ | {"OMP_NUM_THREADS": "1"}

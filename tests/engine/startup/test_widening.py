@@ -27,6 +27,7 @@ from tests.support.quantized import (
 from workers.checkpoint import open_checkpoint
 from workers.engine.startup.hardware import cpu
 from workers.engine.startup.weights import load_model
+from workers.engine.startup.widening import StackedExperts
 from workers.messages.options import ModelOptions
 
 
@@ -58,6 +59,14 @@ def test_a_quantised_model_is_served_in_float32(tmp_path, name, method):
     with local_server(str(tmp_path)) as api:
         described = assert_serves(api, dequantized_model(tmp_path), "packed")
     assert (described["quantization"], described["dtype"]) == (method, "float32")
+
+
+def test_a_rank_reads_its_own_part_of_a_stack_of_experts():
+    stack = torch.arange(3 * 4 * 6).reshape(3, 4, 6)
+    lazy = StackedExperts([list(expert.T.chunk(2)) for expert in stack])
+    part = slice(1, 3), slice(0, 2), slice(2, 5)
+    assert lazy.get_shape() == [3, 4, 6]
+    assert torch.equal(lazy[part], stack[part])
 
 
 def test_a_weight_and_its_scale_may_lie_in_two_files(tmp_path):
