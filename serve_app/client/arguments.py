@@ -6,6 +6,7 @@ from numbers import Integral
 from typing import Any, TypeVar
 
 from serve_app.client.errors import InputError, LogprobeError
+from serve_app.client.stored import is_empty_cell
 
 Value = TypeVar("Value")
 
@@ -29,6 +30,8 @@ def each(given: list[Any], name: str, read: Callable[[Any], Value]) -> list[Valu
 
 
 def read_text(given: object) -> str:
+    if is_empty_cell(given):
+        raise InputError("The text is missing.")
     if not isinstance(given, str):
         raise InputError(f"A text is expected, not {type(given).__name__}.")
     try:

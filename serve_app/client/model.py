@@ -3,7 +3,7 @@
 import os
 import warnings
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, aclosing
 from functools import partial
 from typing import Any, Self, TypedDict, Unpack, overload
@@ -149,7 +149,7 @@ class Model:
         name = "context" if isinstance(text, str) else "text"
         pairs = paired(text=text, context=context)
         index = index_of(text=text, context=context)
-        return self._many(each(pairs, name, _passage), scorer, name, index, progress)
+        return self._many(pairs, _passage, scorer, name, index, progress)
 
     @overload
     def score_chat(
@@ -193,8 +193,7 @@ class Model:
             index = index_of(
                 messages=messages, tools=tools, chat_template_kwargs=chat_template_kwargs
             )
-            items = each(rows, "messages", lambda row: Conversation.of(*row))
-            result = self._many(items, scorer, "messages", index, progress)
+            result = self._many(rows, _conversation, scorer, "messages", index, progress)
         if tools is not None and "tools" in self._connection.ignored:
             warnings.warn(TOOLS_DROPPED, stacklevel=2)
         return result
@@ -238,7 +237,7 @@ class Model:
         options = [options] * len(prompts) if are_shared else options
         pairs = paired(prompt=prompts, choices=options)
         index = index_of(prompt=prompt, choices=None if are_shared else choices)
-        return self._many(each(pairs, "prompt", _question), scorer, "prompt", index, progress)
+        return self._many(pairs, _question, scorer, "prompt", index, progress)
 
     def _start(self, given: str | int) -> StartToken | None:
         check_start_token(given)
@@ -251,8 +250,16 @@ class Model:
         return self._background.run(lambda: scorer([item]), lambda: None)[0]
 
     def _many(
-        self, items: list[Item], scorer: Scorer[Item, Result], name: str, index: Any, progress: bool
+        self,
+        rows: list[Any],
+        read: Callable[[Any], Item],
+        scorer: Scorer[Item, Result],
+        name: str,
+        index: Any,
+        progress: bool,
     ) -> Results[Result]:
+        name = name if index is None else f"{name}.iloc"  # errors give a position, not a label
+        items = each(rows, name, read)
         results: Results[Result] = Results()
 
         async def collect() -> None:
@@ -285,6 +292,10 @@ def _for_each(given: object, name: str, count: int) -> list[Any]:
         return [given] * count
     values = as_list(given, name)
     return [values] * count if name == "tools" and (not values or _are_messages(values)) else values
+
+
+def _conversation(row: tuple[object, ...]) -> Conversation:
+    return Conversation.of(*row)
 
 
 def _passage(pair: tuple[object, object]) -> Passage:

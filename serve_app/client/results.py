@@ -226,6 +226,9 @@ class Answer:
         return display.table(("choice", "relative", "absolute"), rows, " ".join(self.warnings))
 
 
+# An empty list has no result to show its kind, and code that reads a column must not fail on it.
+_ANY_COLUMNS = ["text", *Measures.__annotations__, *Answer.__annotations__, "best_prob"]
+
 Result = TypeVar("Result", bound=Score | ChatScore | Answer)
 
 
@@ -257,7 +260,8 @@ class Results(list[Result]):
     def to_frame(self) -> Any:
         """A pandas data frame with a row for each result, under the index of the Series that was
         asked about."""
-        return _frame([result._row() for result in self], self._labels())
+        frame = _frame([result._row() for result in self], self._labels())
+        return frame if self else frame.reindex(columns=_ANY_COLUMNS)
 
     def _repr_html_(self) -> str:
         shown = [result._repr_html_() for result in self[: display.MOST_RESULTS]]

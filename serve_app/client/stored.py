@@ -1,8 +1,8 @@
 """Messages and tools, from the forms in which data sets store them.
 
 A table in Arrow, as behind `datasets` and `pandas.read_parquet`, gives every object the keys of all
-the others, with null where it had none. A chat template prints calls and tools as they are, so that
-padding would be scored.
+the others, with null where it had none, and makes floats of a key's integers if one row has a
+fraction there. A chat template prints calls and tools as they are, so both would be scored.
 """
 
 import math
@@ -22,25 +22,28 @@ _TAKE_NULL = ("default", "const")  # no other keyword of JSON Schema does
 
 
 def read_messages(given: object) -> list[Json]:
-    """OpenAI's form, from that or from ShareGPT's."""
+    """OpenAI's form, from that or from ShareGPT's. Each message may be JSON text."""
     if not isinstance(given, _LISTS):
         raise InputError("A conversation must be a list of messages.")
     is_padded, messages = has_padding(given), []
-    for place, message in enumerate(given):
-        fields = dict(message) if isinstance(message, Mapping) else {}
+    for place, message in enumerate(_plain(given)):
+        if isinstance(message, str) and message.startswith("{"):
+            message = _parsed(message, f"messages[{place}]")
+        fields = message if isinstance(message, dict) else {}
         if "role" not in fields and isinstance(speaker := fields.get("from"), str):
             fields = {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": fields.get("value")}
         if not (isinstance(fields.get("role"), str) and fields.keys() & _WHAT_IS_SAID):
             raise InputError(f"Message {place} is not an object with a role and a content.")
         if is_padded:
             fields = {name: _unpadded(value) for name, value in fields.items()}
+            _refuse_whole_floats(fields.get("tool_calls"))
         messages.append(fields)
     return messages
 
 
 def has_padding(messages: Any) -> bool:
     """Whether Arrow has padded them: only it gives a user's message `tool_calls`, as null."""
-    return isinstance(messages, np.ndarray) or any(
+    return any(
         isinstance(message, Mapping)
         and message.get("role") == "user"
         and message.get("tool_calls", ()) is None
@@ -50,17 +53,18 @@ def has_padding(messages: Any) -> bool:
 
 def read_tools(given: object, is_padded: bool) -> list[Json]:
     """The list may be JSON text, and so may each tool in it. `is_padded` is of the messages."""
-    tools = _parsed(given, "tools")
+    tools = _plain(_parsed(given, "tools"))
     if tools is None:
         return []
-    if not isinstance(tools, _LISTS):
+    if not isinstance(tools, list):
         raise InputError("`tools` must be a list of tools.")
     if isinstance(given, str):  # Arrow pads no text, unless that was made of a padded list
         is_padded = is_padded and _unpadded(tools, _TAKE_NULL) != tools
-    kept = () if is_padded or isinstance(tools, np.ndarray) else _TAKE_NULL
-    return [
-        _parsed(tool, "tools") if isinstance(tool, str) else _unpadded(tool, kept) for tool in tools
-    ]
+    is_padded |= isinstance(given, np.ndarray)  # as pandas reads Parquet
+    tools = _unpadded(tools, () if is_padded else _TAKE_NULL)
+    if is_padded:
+        _refuse_whole_floats(tools)
+    return [_parsed(tool, "tools") if isinstance(tool, str) else tool for tool in tools]
 
 
 def read_variables(given: object) -> Json:
@@ -86,21 +90,34 @@ def _parsed(given: object, name: str) -> Any:
         raise InputError(f"`{name}` is text that is not JSON.") from error
 
 
-def _unpadded(value: Any, kept: tuple[str, ...] = (), is_pandas: bool = False) -> Any:
-    """Without the nulls in its objects, except under the `kept` keys."""
+def _plain(value: Any) -> Any:
+    """With Python's lists and numbers for numpy's."""
+    if isinstance(value, np.ndarray | np.generic):
+        if value.dtype.kind == "f" and value.dtype != np.float64:
+            raise InputError(f"A number has lost digits as numpy's {value.dtype}; pass plain rows.")
+        return _plain(value.tolist())
     if isinstance(value, Mapping):
+        return {name: _plain(inner) for name, inner in value.items()}
+    return list(map(_plain, value)) if isinstance(value, list | tuple) else value
+
+
+def _unpadded(value: Any, kept: tuple[str, ...] = ()) -> Any:
+    """Without the nulls in its objects, except under the `kept` keys."""
+    if isinstance(value, dict):
         return {
-            name: inner if name in kept else _unpadded(inner, kept, is_pandas)
+            name: inner if name in kept else _unpadded(inner, kept)
             for name, inner in value.items()
             if inner is not None or name in kept
         }
-    if isinstance(value, _LISTS):
-        is_array = isinstance(value, np.ndarray)
-        items = value.tolist() if isinstance(value, np.ndarray) else value
-        return [_unpadded(item, kept, is_pandas or is_array) for item in items]
-    if is_pandas and isinstance(value, float) and value.is_integer():
+    return [_unpadded(item, kept) for item in value] if isinstance(value, list) else value
+
+
+def _refuse_whole_floats(value: Any) -> None:
+    if isinstance(value, dict | list):
+        for inner in value.values() if isinstance(value, dict) else value:
+            _refuse_whole_floats(inner)
+    elif isinstance(value, float) and value.is_integer():
         raise InputError(
-            f"pandas may have made {value} of {int(value)}. Read the file with "
-            'dtype_backend="pyarrow", or score it with `logprobe score`.'
+            f"The row comes from an Arrow table, which may have made {value} of {int(value)}. "
+            "Store tools and arguments as JSON text, or score the rows that the table was made of."
         )
-    return value

@@ -155,7 +155,9 @@ def test_inside_an_event_loop_and_from_threads(model, tiny_folder):
     ("call", "cause"),
     [
         (lambda m: m.score(""), "The text is empty"),
-        (lambda m: m.score(["a", float("nan")]), "`text[1]`: A text is expected, not float"),
+        (lambda m: m.score(["a", float("nan")]), "`text[1]`: The text is missing"),
+        (lambda m: m.score(["a", 1.5]), "`text[1]`: A text is expected, not float"),
+        (lambda m: m.score(pd.Series(["a", None], [1, 0])), "`text.iloc[1]`: The text is missing"),
         (lambda m: m.score(["a", "\ud800"]), "`text[1]`: The text has a lone surrogate"),
         (lambda m: m.score(pd.DataFrame({"text": ["a"]})), "must be a list, not DataFrame"),
         (lambda m: m.score(["a"], context=["a", "b"]), "`text` has 1 and `context` has 2"),
@@ -292,6 +294,7 @@ def test_a_series_index_is_kept(served, tiny_folder):
     scores = served.score(frame.text)
     frame["ll"] = scores.to_frame().log_likelihood
     assert_close(frame.ll.tolist(), expected.tolist())
+    assert served.score(frame.text[:0]).to_frame().log_likelihood.empty
     assert scores[2:].to_frame().index.tolist() == [3, 0]
     scores.sort(key=lambda score: score.text)
     assert pickle.loads(pickle.dumps(scores)).to_frame().index.tolist() == [1, 3, 4, 0]

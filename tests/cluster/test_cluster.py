@@ -280,8 +280,10 @@ def test_an_update_drains_streams_and_fails_no_request(cluster, pair, settings, 
     streams = streams_on_both(pair, 40)
     smaller = settings["models"][0] | {"cache_slots": 8192, "min_replicas": 1, "gpu_share": 0.5}
     with scoring_load(pair, tiny_folder):
-        cluster.deploy(settings | {"models": [smaller]}, False)
-        for name in (PAIR, "ingress"):
+        # A new ingress waits for its build's first engine, and that for the old ones to drain. So
+        # the ingress is replaced first, and then both drain at once.
+        for name, model in (("ingress", settings["models"][0]), (PAIR, smaller)):
+            cluster.deploy(settings | {"models": [model]}, False)
             wait_until(partial(is_draining, cluster, name), 300, f"{name} to drain")
         cluster.speed_up(PAIR, old)
         assert [stream.ending() for stream in streams] == ["length", "length"]

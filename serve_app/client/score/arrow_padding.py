@@ -139,5 +139,5 @@ def _parameters_by_name(tools: Any) -> dict[str, Any]:
 def _untold(path: Path, problem: str) -> InputError:
     return InputError(
         f"{'.'.join(path)[:200]} {problem}. Store tools and arguments as JSON text, or score the "
-        "rows as JSON Lines."
+        "rows that the table was made of."
     )

@@ -30,7 +30,11 @@ _IN_BRACES = re.compile(r"\{\w[\w .-]*\}")
 def check_flags(flags: Namespace) -> None:
     is_classifying = flags.choices or flags.choices_field
     if flags.messages_field:
-        others = ("choices", "choices_field", "field", "template", "template_file", "start_token")
+        in_python = (
+            "does not apply with --messages-field; the Python client's `choose` takes messages"
+        )
+        _refuse(flags, ("choices", "choices_field"), in_python)
+        others = ("field", "template", "template_file", "start_token")
         _refuse(flags, (*_OF_TEXTS, *others), "does not apply with --messages-field")
     if is_classifying:
         _refuse(flags, _OF_TEXTS, "does not apply with --choices or --choices-field")

@@ -46,7 +46,7 @@ class Layout:
         flags = self._flags
         if flags.messages_field:
             messages = _structure(fields, flags.messages_field, "--messages-field")
-            beside = (_optional(fields, name) for name in BESIDE_MESSAGES)
+            beside = (_beside(fields, name) for name in BESIDE_MESSAGES)
             return Conversation.of(*map(_with_plain_numbers, (messages, *beside)))
         if flags.choices or flags.choices_field:
             return Question(self._text(fields), self._options(fields).texts)
@@ -82,6 +82,13 @@ def has_field(fields: Fields, name: str) -> bool:
 
 def _optional(fields: Fields, name: str) -> Any:
     return value_of(fields, name, "--help") if has_field(fields, name) else None
+
+
+def _beside(fields: Fields, name: str) -> Any:
+    """JSON text stays text, which tells that Arrow has not padded it."""
+    value = _optional(fields, name)
+    is_python = isinstance(value, str) and value.lstrip("[").startswith("{'")
+    return _structure(fields, name, "--help") if is_python else value
 
 
 def _with_plain_numbers(value: object) -> object:

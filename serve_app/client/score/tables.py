@@ -3,7 +3,7 @@
 import csv
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 
 from serve_app.client.errors import LogprobeError
@@ -100,13 +100,17 @@ class Table:
         if self.quotes is None and not self.is_own_output:
             rows = islice(self._with_checked_quotes(chain([first], rows), header), 1, None)
         names = self._names(self._unguarded(header))
+        # R quotes every name and text, and leaves bare the NA of a missing value.
+        is_from_r = self.quotes != "none" and all(f'"{name}"' in first[0][0][1] for name in header)
         for taken, cells in rows:
             number = taken[0][0]
             if cells is None:
                 yield Record(number, {}, "A quote is not closed, or one in a cell is not doubled.")
             # Joined files repeat the header, but a lone cell like it may well be a row.
             elif "".join(cells).strip() and (cells != header or len(header) == 1):
-                yield self._record(number, self._unguarded(cells), names)
+                record = self._record(number, self._unguarded(cells), names)
+                has_gaps = is_from_r and not any('"NA"' in line for _, line in taken)
+                yield _with_gaps(record) if has_gaps and "NA" in cells else record
 
     def _with_checked_quotes(self, rows: Iterator[Split], header: list[str]) -> Iterator[Split]:
         width = max((at for at, name in enumerate(header, 1) if name.strip()), default=1)
@@ -137,6 +141,11 @@ class Table:
             return Record(number, {}, problem)
         columns = enumerate(zip(names, cells, strict=False))
         return Record(number, {name or _unnamed(at): c for at, (name, c) in columns if name or c})
+
+
+def _with_gaps(record: Record) -> Record:
+    scored = {name: None if cell == "NA" else cell for name, cell in record.fields.items()}
+    return replace(record, restored=scored)
 
 
 def _is_spaced(line: str, delimiter: str) -> bool:

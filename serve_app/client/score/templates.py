@@ -41,8 +41,8 @@ def value_of(fields: dict[str, Any], name: str, flag: str) -> Any:
 def texts_of(fields: dict[str, Any], names: list[str], flag: str) -> dict[str, str]:
     texts = {}
     for name in names:
-        if (text := as_text(value_of(fields, name, flag))) is None:
-            raise InputError(f"The field {name!r} is not text.")
+        if (text := as_text(value := value_of(fields, name, flag))) is None:
+            raise InputError(f"The field {name!r} is {'missing' if value is None else 'not text'}.")
         texts[name] = text
     return texts
 

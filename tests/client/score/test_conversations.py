@@ -5,6 +5,7 @@ import json
 import os
 from datetime import datetime
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
@@ -180,3 +181,26 @@ def test_rows_that_were_stored_without_their_tools_are_not_joined(score, api, js
     assert "get other numbers" in score(file, *flags, "-o", output, url=api.url).err
     output.write_text("".join(output.read_text().splitlines(keepends=True)[:9]))
     assert "Resuming after row 9" in score(file, *flags, "-o", output, url=api.url).err
+
+
+def test_an_integer_that_arrow_may_have_widened_is_not_scored(score, api, jsonl):
+    rows = [{"messages": calling("dim", level=level)} for level in (1, 0.5)]
+    padded = pa.array(rows).to_pylist()
+    whole, half = score(jsonl(*padded), "--messages-field", "messages", url=api.url).results
+    assert ("may have made 1.0 of 1" in whole["error"], "error" in half) == (True, False)
+    with logprobe.connect(api.url) as model:
+        with pytest.raises(logprobe.InputError, match=r"may have made 1\.0 of 1"):
+            model.score_chat(**padded[0])
+        with pytest.raises(logprobe.InputError, match="float32"):
+            model.score_chat(calling("dim", level=np.array(0.1, np.float32)))
+
+
+def test_other_spellings_of_a_row(score, api, write, tiny_folder):
+    total = expected(tiny_folder, ROWS[1])
+    file = write("rows.csv", pd.DataFrame(ROWS[1:2]).to_csv(index=False))
+    [result] = score(file, "--messages-field", "messages", url=api.url).results
+    assert_close(result["log_likelihood"], total)
+    spellings = [list(map(json.dumps, ROWS[1]["messages"])), calling("bell", times=np.array(2))]
+    with logprobe.connect(api.url) as model:
+        scores = model.score_chat(spellings, tools=ROWS[1]["tools"])
+    assert_close([own.log_likelihood for own in scores], [total] * 2)

@@ -47,3 +47,11 @@ def test_utf_16_without_a_mark_needs_its_byte_order(read):
 def test_a_nan_spoils_only_its_row():
     with pytest.raises(InputError, match="NaN"):
         read_reply(httpx.Response(500, json={"error": {"message": "NaN", "code": "not_finite"}}))
+
+
+def test_r_s_missing_value_is_no_text(score, write):
+    outcome = score(write("r.csv", '"","text","n"\n"1",NA,1\n"2","NA",2\n"3","yes",NA\n'))
+    errors = [result.get("error") for result in outcome.results]
+    assert errors == ["The field 'text' is missing.", None, None]
+    assert [row["text"] for row in outcome.rows] == ["NA", "NA", "yes"]
+    assert score(write("pandas.csv", "text,n\nNA,1\n")).status == 0
