@@ -44,7 +44,7 @@ spec:
             - {name: cache, persistentVolumeClaim: {claimName: logprobe-cache}}
           containers:
             - name: ray-head
-              image: logprobe:0.1.0
+              image: logprobe:0.2.0
               env: &environment
                 - name: LOGPROBE_API_KEY
                   valueFrom:
@@ -77,7 +77,7 @@ spec:
             volumes: *volumes
             containers:
               - name: ray-worker
-                image: logprobe:0.1.0
+                image: logprobe:0.2.0
                 env: *environment
                 volumeMounts: *mounts
                 livenessProbe: *node-probe

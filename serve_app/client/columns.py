@@ -1,4 +1,4 @@
-"""Sequences' scores as arrays: from `/v1/logprobs`, or from `/v1/choices` on an older server."""
+"""Sequences' scores as arrays, from `/v1/logprobs`."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 
 from serve_app.client.batches import all_of, grouped
 from serve_app.client.connection import Connection, Json
-from serve_app.client.errors import LogprobeError
 
 Columns = dict[str, NDArray[Any]]  # each has a row for every scored token
 
@@ -39,18 +38,13 @@ class ColumnReader:
         self.connection = connection
         self.pieces: dict[int, Piece] = {}  # of the ids that have been met
 
-    def require_columns(self, feature: str) -> None:
-        if not self.connection.model.has_columns:
-            raise LogprobeError(f"{feature} needs a newer server: this one has no /v1/logprobs.")
-
     async def read(
         self, sequences: Iterable[Json], details: Details, **fields: Any
     ) -> list[Columns]:
         """`sequences` and `fields` are those of `/v1/logprobs`. The sequences are taken only as
         they are sent."""
-        send = self._from_columns if self.connection.model.has_columns else self._from_choices
         requests = grouped(sequences, _REQUEST_SEQUENCES, _tokens_in, _REQUEST_TOKENS)
-        work = (send(request, details, **fields) for request in requests)
+        work = (self._request(request, details, **fields) for request in requests)
         return list(chain.from_iterable(await all_of(work, self.connection.concurrency)))
 
     def learn(self, entries: Iterable[Json]) -> None:
@@ -61,7 +55,7 @@ class ColumnReader:
     def pieces_in(self, columns: Columns) -> dict[int, Piece]:
         return {token: self.pieces[token] for token in _ids_in(columns)}
 
-    async def _from_columns(
+    async def _request(
         self, sequences: list[Json], details: Details, **fields: Any
     ) -> list[Columns]:
         reply = await self.connection.post(
@@ -84,28 +78,6 @@ class ColumnReader:
         return [
             {name: column[begin:end] for name, column in columns.items()}
             for begin, end in pairwise(reply["offsets"].tolist())
-        ]
-
-    async def _from_choices(
-        self, sequences: list[Json], _: Details, **fields: Any
-    ) -> list[Columns]:
-        items = [
-            {"prompt": own["ids"][: own["start"]], "choices": [own["ids"][own["start"] :]]}
-            if "ids" in own
-            else {"prompt": own["prompt"], "choices": [own["continuation"]]}
-            for own in sequences
-        ]
-        reply = await self.connection.post(
-            "/v1/choices", items=items, add_special_tokens=False, token_details=True, **fields
-        )
-        scored = [answer["choices"][0]["tokens"] for answer in reply["data"]]
-        self.learn(chain.from_iterable(scored))
-        return [
-            {
-                "ids": np.array([entry["id"] for entry in entries], np.int32),
-                "logprobs": np.array([entry["logprob"] for entry in entries], np.float32),
-            }
-            for entries in scored
         ]
 
 

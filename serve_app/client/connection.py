@@ -30,7 +30,6 @@ class ModelFacts:
     fingerprint: str
     window: int
     start_id: int  # of the model's start token
-    has_columns: bool  # whether the server has `/v1/logprobs`
 
 
 class Connection:
@@ -50,11 +49,7 @@ class Connection:
             reply = read_reply(await self._send("/v1/completions", probe))
             [start_id] = reply["choices"][0]["prompt_token_ids"]
             window = read_reply(await self._send("/tokenize", asked))["max_model_len"]
-            nothing = {"model": name, "sequences": [{"ids": [start_id]}]}
-            has_columns = (await self._send("/v1/logprobs", nothing)).status_code == 200
-            self.model = ModelFacts(
-                reply["model"], reply["system_fingerprint"], window, start_id, has_columns
-            )
+            self.model = ModelFacts(reply["model"], reply["system_fingerprint"], window, start_id)
         except InputError as error:
             raise LogprobeError(str(error)) from error
         except (LookupError, TypeError, ValueError) as error:

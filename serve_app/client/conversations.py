@@ -66,7 +66,6 @@ def text_of(message: Json) -> str:
 
 class Replies:
     def __init__(self, reader: ColumnReader, details: Details, time: str) -> None:
-        reader.require_columns("Scoring a conversation")
         self._reader, self._details, self._time = reader, details, time
 
     async def score(self, conversations: list[Conversation]) -> list[ChatScore]:

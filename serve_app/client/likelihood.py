@@ -63,9 +63,6 @@ class Likelihood:
             raise LogprobeError(f"`window` must be from 2 to the model's {model.window}.")
         if self.stride >= self.window:
             raise LogprobeError(f"`stride` must be less than the window, {self.window}.")
-        for name in ("words", "top_k", "entropy"):
-            if getattr(details, name):
-                reader.require_columns(f"`{name}`")
 
     async def score(self, passages: list[Passage]) -> list[Score]:
         distinct = list(dict.fromkeys(passages))

@@ -41,15 +41,3 @@ def relay(local):
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
-
-
-@pytest.fixture
-def older(relay):
-    """The address of a server like version 0.1.0's, which has no `/v1/logprobs`."""
-
-    def refuse_what_is_newer(request):
-        is_newer = request.path == "/v1/logprobs" or "return_pieces" in request.body
-        return (404, {}, {"error": {"message": "Not Found"}}) if is_newer else None
-
-    relay.intercept = refuse_what_is_newer
-    return relay.url

@@ -196,18 +196,3 @@ def test_a_text_is_shown_with_its_words(score, tiny_folder):
     for line, (text, *values) in zip(shown[-3:], words(tiny_folder, "The wren sings at")[2:]):  # noqa: B905
         assert line.split()[2] == repr(text)
         assert list(map(float, line.split()[:2])) == pytest.approx(values, abs=1e-3)
-
-
-def test_an_older_server(score, jsonl, older):
-    file = jsonl({"text": " Thé 🦜", "o": [" a", " a", " b"]}, {"text": CORPUS[0], "o": [" c"]})
-    for flags in (
-        ["--tokens", "--window", 16],
-        ["--context", "The owl", "--start-token", "none"],
-        ["--choices-field", "o"],
-    ):
-        expected, results = score(file, *flags).results, score(file, *flags, url=older).results
-        for result in (*expected, *results):
-            result.pop("perplexity", None)  # an exponential has no absolute tolerance
-        assert_same(results, expected)
-    assert "--words needs a newer server" in score(file, "--words", url=older).err
-    assert "needs a newer server" in score(file, "--messages-field", "o", url=older).err

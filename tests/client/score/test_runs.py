@@ -53,7 +53,7 @@ def test_batches_overlap_and_come_back_in_order(score, write, relay):
     relay.intercept = hold_until_four_are_here
     outcome = score(write("rows.jsonl", ROWS), "--batch-size", 5, url=relay.url)
     assert [row["id"] for row in outcome.rows] == list(range(40))
-    assert (len(scoring(relay)), len(relay.requests)) == (8, 12)
+    assert (len(scoring(relay)), len(relay.requests)) == (8, 11)
 
 
 def test_a_full_server_is_waited_for(score, write, relay, monkeypatch):
