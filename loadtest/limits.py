@@ -112,6 +112,11 @@ def cases(settings: Settings) -> list[Case]:
     def binary(size: int) -> Trial:
         return columns(settings.max_top_k, size // (_PROMPT_TOKENS * 8 * (1 + settings.max_top_k)))
 
+    def group(count: int) -> Trial:
+        return Trial(
+            {"sequences": [{"ids": [300, 301]}], "groups": [[300] * count]}, "/v1/logprobs"
+        )
+
     def held(count: int) -> Trial:
         return Trial(_small(), copies=count, pause=settings.request_timeout / 3)
 
@@ -134,6 +139,7 @@ def cases(settings: Settings) -> list[Case]:
         Case("max_top_logprobs", "alternatives", field("logprobs", int)),
         Case("max_top_k", "alternatives of 100 ids", columns),
         Case("max_watch_tokens", "ids", field("watch_tokens", lambda n: [300] * n)),
+        Case("max_group_ids", "one group", group),
         Case("max_choices", "numbers", choices),
         Case("max_search_nodes", "a choice of 60 characters", search),
         Case("max_grammar_bytes", "a regex of alternatives", grammar),

@@ -34,14 +34,15 @@ def test_the_teacher_benchmark_compares_the_two_routes(local, monkeypatch, capsy
 def test_every_limit_has_a_trial():
     bounds = {name for name in Settings.model_fields if name.startswith("max_")}
     tried = {case.limit for case in limits.cases(Settings())}
-    assert tried == bounds - {"max_ingress_replicas"} | {"request_timeout"}
+    of_the_server = {"max_ingress_replicas", "max_loras"}  # neither bounds the size of a request
+    assert tried == bounds - of_the_server | {"request_timeout"}
 
 
 def test_trials_fall_on_both_sides_of_each_limit(tiny_folder, capsys):
     low = {"max_body_bytes": 200_000, "max_text_chars": 5000, "max_prompts": 50, "max_n": 4}
     low |= {"max_choices": 8, "max_search_nodes": 16, "max_grammar_bytes": 400}
     low |= {"max_watch_tokens": 8, "max_top_logprobs": 9, "max_reported_values": 2000}
-    low |= {"max_top_k": 9, "max_binary_bytes": 20_000}
+    low |= {"max_top_k": 9, "max_binary_bytes": 20_000, "max_group_ids": 100}
     settings = Settings(**low)
     with local_server(tiny_folder, **low) as api:
         for case in limits.cases(settings):

@@ -94,6 +94,8 @@ class ToolChoiceFields(ToolFields):
             raise RequestError(message, "response_format")
         if not any(map(is_strict, self.tools)):
             return
+        if grammar is not None and grammar.kind == "choice":
+            return  # the caller has written each whole reply, with any call in it
         if grammar is not None and not has_format:
             raise RequestError(f"`tools` cannot be `strict` beside `{grammar.param}`.", "tools")
         # Calls that open in several ways can be caught only where no free text stands before them.
