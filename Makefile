@@ -13,6 +13,7 @@ test: $(VENV)/.installed-dev
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	mkdir -p build/names && ln -sfn ../../workers build/names/logprobe_workers
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 

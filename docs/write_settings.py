@@ -8,7 +8,7 @@ from pathlib import Path
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from serve_app.cli import create_parser
+from logprobe.cli import create_parser
 from serve_app.settings import KEY_VARIABLE, ModelSettings, Settings
 
 PAGE = Path(__file__).with_name("settings.md")

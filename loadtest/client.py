@@ -20,7 +20,7 @@ import numpy as np
 
 import logprobe
 from loadtest.text import question, sentences, solved_examples
-from workers.messages.options import DEFAULT_MODEL
+from logprobe_workers.messages.options import DEFAULT_MODEL
 
 _AGREEMENT = 2e-3  # nats, on the sum of a text's tokens
 _FIRST_SCORE = """

@@ -23,14 +23,14 @@ import transformers
 from numpy.typing import NDArray
 
 from loadtest.plain_loop import SIZES, WINDOW, build_model, generate_in_one_batch, score_in_batches
-from workers.engine.core import EngineCore
-from workers.engine.pools import Pools, table_rows
-from workers.engine.startup.hardware import Hardware, cpu, gpu
-from workers.engine.startup.overlap_check import run_to_the_end
-from workers.engine.startup.selection import build_runner
-from workers.engine.startup.tuning import allocate
-from workers.messages.jobs import GenerationJob, Ids, Sampling, Views
-from workers.messages.reports import Report
+from logprobe_workers.engine.core import EngineCore
+from logprobe_workers.engine.pools import Pools, table_rows
+from logprobe_workers.engine.startup.hardware import Hardware, cpu, gpu
+from logprobe_workers.engine.startup.overlap_check import run_to_the_end
+from logprobe_workers.engine.startup.selection import build_runner
+from logprobe_workers.engine.startup.tuning import allocate
+from logprobe_workers.messages.jobs import GenerationJob, Ids, Sampling, Views
+from logprobe_workers.messages.reports import Report
 
 _GREEDY, _TOP_P = Sampling(temperature=0), Sampling(temperature=0.7, top_p=0.9)
 _PASSAGE_TOKENS, _HEADER_TOKENS, _DECODING_PROMPT_TOKENS = 512, 400, 32
@@ -83,7 +83,7 @@ def matmul_ceiling(hardware: Hardware, dtype: torch.dtype) -> float:
     matrix = torch.randn(size, size, device=hardware.backend.device, dtype=dtype)
     products: list[Callable[[torch.Tensor], torch.Tensor]] = [matrix.matmul]
     if any(part.name == "native-layers" for part in hardware.parts):
-        from workers.engine.kernels.x86.linear import NativeLinear
+        from logprobe_workers.engine.kernels.x86.linear import NativeLinear
 
         products.append(NativeLinear(matrix, None))  # the engine's own, often the faster
 
@@ -287,8 +287,10 @@ def main(arguments: list[str] | None = None) -> int:
     if unknown := set(parsed.without or ()) - set(names):
         parser.error(f"{unknown.pop()} is not among this device's parts: {', '.join(names)}")
     if not on_gpu:
-        from workers.engine.startup.cpu import configure_cpu  # a GPU machine may lack psutil
-        from workers.machine import requested_threads
+        from logprobe_workers.engine.startup.cpu import (
+            configure_cpu,  # a GPU machine may lack psutil
+        )
+        from logprobe_workers.machine import requested_threads
 
         configure_cpu(requested_threads())
     model = build_model(parsed.size, device, getattr(torch, parsed.dtype))

@@ -16,17 +16,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workers.engine.batch import Feed
-from workers.engine.core import EngineCore
-from workers.engine.kernels.slot_table import SlotTable
-from workers.engine.pools import Pools, Traits, table_rows
-from workers.engine.scheduling.tasks import GenerationTask
-from workers.engine.startup.cpu import configure_cpu
-from workers.engine.startup.hardware import cpu
-from workers.engine.startup.parts import with_parts
-from workers.messages.jobs import GenerationJob, Sampling, Views
-from workers.messages.namespace import Namespace
-from workers.text.vocabulary import NO_VOCABULARY
+from logprobe_workers.engine.batch import Feed
+from logprobe_workers.engine.core import EngineCore
+from logprobe_workers.engine.kernels.slot_table import SlotTable
+from logprobe_workers.engine.pools import Pools, Traits, table_rows
+from logprobe_workers.engine.scheduling.tasks import GenerationTask
+from logprobe_workers.engine.startup.cpu import configure_cpu
+from logprobe_workers.engine.startup.hardware import cpu
+from logprobe_workers.engine.startup.parts import with_parts
+from logprobe_workers.messages.jobs import GenerationJob, Sampling, Views
+from logprobe_workers.messages.namespace import Namespace
+from logprobe_workers.text.tokens.vocabulary import NO_VOCABULARY
 
 _WINDOW, _STEP_TOKENS, _SEATS, _PASSAGE = 8192, 8192, 256, 1000
 _STEPS_PER_REPORT = 20  # of many streams, as at 10 ms a step; a lone one is told every token

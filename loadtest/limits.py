@@ -21,7 +21,7 @@ import orjson
 
 from loadtest import text, wire
 from loadtest.processes import memory_samples, own_server
-from serve_app.cli import create_parser, read_arguments
+from logprobe.cli import create_parser, read_arguments
 from serve_app.settings import Settings
 
 _TLS = httpx.create_ssl_context()  # unused, but each client would take long to make its own

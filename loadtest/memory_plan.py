@@ -12,14 +12,14 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig
 
-from workers.checkpoint import open_checkpoint
-from workers.engine.pools import Costs, Pools
-from workers.engine.runners.packed import PackedRunner
-from workers.engine.startup.hardware import cpu
-from workers.engine.startup.resources import DEVICE_MEMORY, plan_pools
-from workers.engine.startup.weights import empty_model
-from workers.messages.errors import StartupError
-from workers.messages.options import ModelOptions
+from logprobe_workers.checkpoints.checkpoint import open_checkpoint
+from logprobe_workers.engine.pools import Costs, Pools
+from logprobe_workers.engine.runners.packed import PackedRunner
+from logprobe_workers.engine.startup.hardware import cpu
+from logprobe_workers.engine.startup.resources import DEVICE_MEMORY, plan_pools
+from logprobe_workers.engine.startup.weights import empty_model
+from logprobe_workers.messages.errors import StartupError
+from logprobe_workers.messages.options import ModelOptions
 
 GIB = 1 << 30
 _CUDA_CONTEXT = GIB  # an allowance

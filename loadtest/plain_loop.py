@@ -7,7 +7,7 @@ import torch
 import transformers
 from numpy.typing import NDArray
 
-from workers.messages.jobs import Ids, Sampling
+from logprobe_workers.messages.jobs import Ids, Sampling
 
 # hidden size, feed-forward size, layers, heads, key-value heads, vocabulary
 SIZES = {

@@ -14,15 +14,15 @@ from pydoc_data.topics import topics
 import numpy as np
 
 from loadtest.device_benchmark import run_engine
-from workers.checkpoint import open_checkpoint
-from workers.engine.core import EngineCore
-from workers.engine.pools import Pools, table_rows
-from workers.engine.startup.hardware import find_hardware
-from workers.engine.startup.loading import load_runner
-from workers.engine.startup.tuning import allocate
-from workers.messages.options import ModelOptions
-from workers.messages.reports import Scores
-from workers.text.loading import load_tokenizer
+from logprobe_workers.checkpoints.checkpoint import open_checkpoint
+from logprobe_workers.engine.core import EngineCore
+from logprobe_workers.engine.pools import Pools, table_rows
+from logprobe_workers.engine.startup.hardware import find_hardware
+from logprobe_workers.engine.startup.loading import load_runner
+from logprobe_workers.engine.startup.tuning import allocate
+from logprobe_workers.messages.options import ModelOptions
+from logprobe_workers.messages.reports import Scores
+from logprobe_workers.text.tokens.loading import load_tokenizer
 
 _PASSAGE_TOKENS = 256
 

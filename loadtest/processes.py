@@ -35,7 +35,7 @@ def own_server(arguments: Sequence[str]) -> Iterator[tuple[str, int]]:
     """Yields the URL and the process id. The address comes last, so that no flag overrides it."""
     port = free_port()
     address = ("--host", "127.0.0.1", "--port", str(port))
-    command = [sys.executable, "-m", "serve_app", "serve", *arguments, *address]
+    command = [sys.executable, "-m", "logprobe", "serve", *arguments, *address]
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # or the server would outlive us
     with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen(

@@ -1,9 +1,8 @@
 """A language model's exact probabilities, from this process (`load`) or a server (`connect`)."""
 
-from serve_app import __version__
-from serve_app.client.errors import InputError, LogprobeError
-from serve_app.client.model import Model, connect, load
-from serve_app.client.results import (
+from logprobe.errors import InputError, LogprobeError
+from logprobe.model import Model, connect, load
+from logprobe.results import (
     Alternative,
     Answer,
     ChatScore,
@@ -14,6 +13,7 @@ from serve_app.client.results import (
     Turn,
     Word,
 )
+from serve_app import __version__
 
 __all__ = [
     "Alternative",

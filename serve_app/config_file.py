@@ -6,8 +6,8 @@ from typing import Any, Literal
 import yaml
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from logprobe_workers.messages.errors import StartupError
 from serve_app.settings import KEY_VARIABLE, Settings
-from workers.messages.errors import StartupError
 
 
 class _Section(BaseModel):

@@ -10,22 +10,22 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 from starlette.applications import Starlette
 from starlette.routing import BaseRoute
 
+from logprobe_workers.checkpoints.checkpoint import commit_of, fetch
+from logprobe_workers.checkpoints.contents import unchanged
+from logprobe_workers.engine.startup.loading import load_engine
+from logprobe_workers.machine import requested_threads
+from logprobe_workers.messages.adapters import Adapter
+from logprobe_workers.messages.jobs import Job
+from logprobe_workers.messages.options import ModelOptions
+from logprobe_workers.messages.reports import Report
+from logprobe_workers.text.requests import EncodeRequest, JoinedQuestion, JoinRequest
+from logprobe_workers.text.service import TextService
+from logprobe_workers.text.tokens.decoding import Prompt
 from serve_app.api.app import create_app
 from serve_app.api.dialects.lora import load_configured
 from serve_app.api.http.endpoint import Endpoint
-from serve_app.api.pipeline.service import ServedModel, Service
+from serve_app.api.planning.service import ServedModel, Service
 from serve_app.settings import Settings
-from workers.checkpoint import commit_of, fetch
-from workers.contents import unchanged
-from workers.engine.startup.loading import load_engine
-from workers.machine import requested_threads
-from workers.messages.adapters import Adapter
-from workers.messages.jobs import Job
-from workers.messages.options import ModelOptions
-from workers.messages.reports import Report
-from workers.text.decoding import Prompt
-from workers.text.requests import EncodeRequest, JoinedQuestion, JoinRequest
-from workers.text.service import TextService
 
 
 class LocalWorkers:

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, SecretStr, field_validator, model_validator
 
-from workers.machine import available_cores
-from workers.messages.options import ModelOptions
+from logprobe_workers.machine import available_cores
+from logprobe_workers.messages.options import ModelOptions
 
 logger = logging.getLogger(__name__)
 

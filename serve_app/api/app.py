@@ -12,16 +12,16 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
 
+from logprobe_workers.messages.errors import RequestError
 from serve_app.api.http.access import Guard, check_host, check_key, check_origin
 from serve_app.api.http.backlog import MeteredWorkers, RequestBacklog
 from serve_app.api.http.endpoint import Endpoint, EndpointApp, json_response
 from serve_app.api.http.errors import openai_error
 from serve_app.api.http.metrics import CONTENT_TYPE, Metrics
 from serve_app.api.http.request_log import RequestLog, current_request
-from serve_app.api.pipeline.service import Service
+from serve_app.api.planning.service import Service
 from serve_app.api.routes import endpoints
 from serve_app.settings import Settings
-from workers.messages.errors import RequestError
 
 
 class Pages(Protocol):

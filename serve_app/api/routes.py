@@ -30,7 +30,7 @@ def endpoints(settings: Settings) -> list[Endpoint]:
             _openai("/responses"),
             responses.respond,
             responses.ResponsesRequest,
-            responses.spell_error,
+            responses.format_error,
         ),
         Endpoint(_openai("/choices"), choices.compare, choices.ChoicesRequest),
         Endpoint(_openai("/decisions"), decisions.decide, decisions.DecisionRequest),
@@ -43,17 +43,17 @@ def endpoints(settings: Settings) -> list[Endpoint]:
         Endpoint(_openai("/models/{model:path}"), models.retrieve_model),
         Endpoint(("/health", "/v1/health", "/health_generate"), models.health),
         Endpoint(("/ready",), models.ready),
-        Endpoint(("/props",), server_facts.llamacpp_props, spell_error=llamacpp.spell_error),
-        Endpoint(("/info",), server_facts.tgi_info, spell_error=tgi.spell_error),
+        Endpoint(("/props",), server_facts.llamacpp_props, format_error=llamacpp.format_error),
+        Endpoint(("/info",), server_facts.tgi_info, format_error=tgi.format_error),
         Endpoint(("/apply-template",), tokenizer.apply_template, tokenizer.TemplateRequest),
         Endpoint(("/tokenize",), tokenizer.tokenize, tokenizer.TokenizeRequest),
         Endpoint(("/detokenize",), tokenizer.detokenize, tokenizer.DetokenizeRequest),
         Endpoint(
-            ("/completion",), llamacpp.complete, llamacpp.CompletionRequest, llamacpp.spell_error
+            ("/completion",), llamacpp.complete, llamacpp.CompletionRequest, llamacpp.format_error
         ),
-        Endpoint(("/generate",), tgi.generate, tgi.GenerateRequest, tgi.spell_error, sglangs),
-        Endpoint(("/generate_stream",), tgi.generate_stream, tgi.GenerateRequest, tgi.spell_error),
-        Endpoint(("/",), tgi.generate_or_stream, tgi.GenerateRequest, tgi.spell_error),
+        Endpoint(("/generate",), tgi.generate, tgi.GenerateRequest, tgi.format_error, sglangs),
+        Endpoint(("/generate_stream",), tgi.generate_stream, tgi.GenerateRequest, tgi.format_error),
+        Endpoint(("/",), tgi.generate_or_stream, tgi.GenerateRequest, tgi.format_error),
     ]
     if settings.enable_tokenizer_info_endpoint:
         table.append(Endpoint(("/tokenizer_info",), tokenizer.tokenizer_info))

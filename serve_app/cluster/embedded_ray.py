@@ -10,8 +10,8 @@ from typing import Any
 
 import psutil
 
+from logprobe_workers.messages.errors import StartupError
 from serve_app.cluster import private_ray
-from workers.messages.errors import StartupError
 
 _OBJECT_STORE_BYTES = 256 << 20  # messages travel over gRPC, so Ray's store is hardly used
 

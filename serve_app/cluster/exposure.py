@@ -3,9 +3,9 @@
 import os
 import secrets
 
+from logprobe_workers.messages.errors import StartupError
 from serve_app.cluster import private_ray
 from serve_app.settings import KEY_VARIABLE, Settings
-from workers.messages.errors import StartupError
 
 
 def needs_key(settings: Settings, on_loopback: bool) -> bool:

@@ -14,18 +14,18 @@ from ray.exceptions import ObjectLostError, RayActorError, RayTaskError, TaskCan
 from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
+from logprobe_workers.deployments.pinning import COMMIT, ENGINE, TOKENIZER, Pins
+from logprobe_workers.messages.adapters import Adapter
+from logprobe_workers.messages.errors import ENGINE_STOPPED, ENGINE_UNAVAILABLE, RequestError
+from logprobe_workers.messages.identity import MODEL_CHANGED
+from logprobe_workers.messages.jobs import Job
+from logprobe_workers.messages.reports import EngineInfo, ReplicaState
+from logprobe_workers.text.requests import EncodeRequest, JoinedQuestion, JoinRequest, TokenizerInfo
+from logprobe_workers.text.tokens.decoding import Prompt
 from serve_app.cluster import private_ray
 from serve_app.dispatch.dispatcher import Attempts, Batches, Dispatcher, ReplicaLostError
 from serve_app.dispatch.placement import Placement, Placer, Ticket
 from serve_app.settings import ModelSettings
-from workers.deployments.pinning import COMMIT, ENGINE, TOKENIZER, Pins
-from workers.messages.adapters import Adapter
-from workers.messages.errors import ENGINE_STOPPED, ENGINE_UNAVAILABLE, RequestError
-from workers.messages.identity import MODEL_CHANGED
-from workers.messages.jobs import Job
-from workers.messages.reports import EngineInfo, ReplicaState
-from workers.text.decoding import Prompt
-from workers.text.requests import EncodeRequest, JoinedQuestion, JoinRequest, TokenizerInfo
 
 Handle = DeploymentHandle[Any]
 

@@ -10,16 +10,16 @@ import ray
 from ray import serve
 from ray.serve.config import AutoscalingConfig
 
+from logprobe_workers.deployments.engine_replica import EngineReplica
+from logprobe_workers.deployments.pinning import Pins
+from logprobe_workers.deployments.tensor_parallel import deployment_options
+from logprobe_workers.deployments.tokenizer_service import TokenizerService
+from logprobe_workers.messages.errors import StartupError
 from serve_app import __version__
 from serve_app.cluster import exposure, private_ray
 from serve_app.cluster.ingress import Ingress
 from serve_app.cluster.listener import Loan
 from serve_app.settings import ModelSettings, Settings
-from workers.deployments.engine_replica import EngineReplica
-from workers.deployments.pinning import Pins
-from workers.deployments.tensor_parallel import deployment_options
-from workers.deployments.tokenizer_service import TokenizerService
-from workers.messages.errors import StartupError
 
 Options = dict[str, Any]
 

@@ -8,12 +8,15 @@ from prometheus_client.core import Metric
 from ray import serve
 from starlette.types import ASGIApp
 
+from logprobe_workers.deployments.pinning import Pins
+from logprobe_workers.messages.reports import EngineInfo
+from logprobe_workers.text.requests import TokenizerInfo
 from serve_app import web
 from serve_app.api.app import create_app
 from serve_app.api.dialects.lora import load_configured
 from serve_app.api.http.metrics import Metrics, engine_series
-from serve_app.api.pipeline.service import ServedModel, Service
-from serve_app.api.pipeline.shelf import Shelf
+from serve_app.api.planning.adapter_registry import AdapterRegistry
+from serve_app.api.planning.service import ServedModel, Service
 from serve_app.cluster import exposure, private_ray
 from serve_app.cluster.gateway import Gateway, Handle, survey
 from serve_app.cluster.listener import Listener, Loan
@@ -21,9 +24,6 @@ from serve_app.cluster.scaling import IngressLoad
 from serve_app.dispatch.placement import Placement
 from serve_app.dispatch.sharing import Announcer
 from serve_app.settings import ModelSettings, Settings, is_loopback
-from workers.deployments.pinning import Pins
-from workers.messages.reports import EngineInfo
-from workers.text.requests import TokenizerInfo
 
 
 class Ingress:
@@ -88,7 +88,7 @@ class Ingress:
         return self._metrics.own()
 
     async def adapters_in_use(self, model: str) -> list[str]:
-        return self._service.models[model].shelf.in_use
+        return self._service.models[model].registry.in_use
 
     async def _served(
         self, own: ModelSettings, text: TokenizerInfo, engine: EngineInfo, app: str
@@ -97,8 +97,10 @@ class Ingress:
         # Adapters stay through an update, unless it changes their base or those that it names.
         scope = repr((app, own.name, engine.contents, engine.dtype, own.lora_modules))
         elsewhere = None if peers is None else partial(survey, peers, "adapters_in_use", own.name)
-        shelf = Shelf(private_ray.ClusterStore(), scope, elsewhere, lineage=repr((app, own.name)))
-        model = ServedModel(own.name, text, engine, gateway, shelf=shelf)
+        registry = AdapterRegistry(
+            private_ray.ClusterStore(), scope, elsewhere, lineage=repr((app, own.name))
+        )
+        model = ServedModel(own.name, text, engine, gateway, registry=registry)
         await load_configured(model, own.adapter_folders)
         return model
 

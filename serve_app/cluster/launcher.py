@@ -12,14 +12,14 @@ import time
 from collections.abc import Iterator
 from typing import Any, TextIO
 
+from logprobe_workers.checkpoints.checkpoint import fetch
+from logprobe_workers.machine import requested_threads
+from logprobe_workers.messages.errors import StartupError
 from serve_app.cluster import embedded_ray, exposure, private_ray, quiet_ray
 from serve_app.cluster.listener import Loan
 from serve_app.cluster.port import Port
 from serve_app.config_file import ApplicationOptions
 from serve_app.settings import KEY_VARIABLE, ModelSettings, Settings
-from workers.checkpoint import fetch
-from workers.machine import requested_threads
-from workers.messages.errors import StartupError
 
 _APPLICATION = "logprobe"
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGALRM)

@@ -10,7 +10,7 @@ import uvicorn
 from starlette.responses import JSONResponse, PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from serve_app.api.pipeline.service import Admission
+from serve_app.api.planning.service import Admission
 
 _KEEP_ALIVE_SECONDS = 90  # as at Serve's proxy
 _SECONDS_TO_MOVE_ON = 2  # for busy connections, before those that are idle are closed

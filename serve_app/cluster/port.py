@@ -16,9 +16,9 @@ from pathlib import Path
 import uvicorn
 from starlette.responses import JSONResponse
 
+from logprobe_workers.messages.errors import RequestError, StartupError
 from serve_app.api.http.errors import openai_error
 from serve_app.settings import is_loopback
-from workers.messages.errors import RequestError, StartupError
 
 _BACKLOG = 4096
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ray.serve.config import AutoscalingContext
 
-    from serve_app.api.pipeline.service import Admission
+    from serve_app.api.planning.service import Admission
 
 _REQUESTS_PER_INGRESS = 128
 _CORES_PER_INGRESS = 0.6

@@ -8,12 +8,12 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 
-from serve_app.api.pipeline.offload import off_loop_if_large
+from logprobe_workers.messages.errors import RequestError
+from logprobe_workers.messages.jobs import Job
+from logprobe_workers.messages.reports import Report
+from serve_app.api.planning.offload import off_loop_if_large
 from serve_app.dispatch.placement import Placer, Ticket
 from serve_app.dispatch.splitting import Part, first_indices, prompts_of, select, split
-from workers.messages.errors import RequestError
-from workers.messages.jobs import Job
-from workers.messages.reports import Report
 
 Batches = AsyncGenerator[list[Report], None]
 

@@ -11,8 +11,8 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from logprobe_workers.messages.jobs import Ids
 from serve_app.dispatch.splitting import SMALLEST_PART, Part
-from workers.messages.jobs import Ids
 
 _SAMPLED_PROMPTS = 16
 _SHORTEST_PREFIX = 16

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from workers.messages.jobs import ChoicesJob, Ids, Job, shared_length
+from logprobe_workers.messages.jobs import ChoicesJob, Ids, Job, shared_length
 
 SMALLEST_PART = 1024  # tokens of work; below this a call costs more than it spreads
 _USUAL_REPLY = 256  # chat clients set no `max_tokens`, and seldom fill the window

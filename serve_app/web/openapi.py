@@ -11,7 +11,7 @@ from starlette.routing import compile_path
 
 from serve_app import __version__
 from serve_app.api.http.endpoint import Endpoint
-from serve_app.api.pipeline.entries import Json
+from serve_app.api.replies.entries import Json
 from serve_app.web.replies.openai import OpenaiError
 from serve_app.web.replies.table import ERRORS, REPLIES
 
@@ -68,7 +68,7 @@ def _dialects(endpoint: Endpoint) -> list[Endpoint]:
 
 def _kinds(endpoint: Endpoint) -> list[object]:
     replies = REPLIES[endpoint.handler]
-    return [endpoint.schema, replies.json, replies.event, ERRORS[endpoint.spell_error]]
+    return [endpoint.schema, replies.json, replies.event, ERRORS[endpoint.format_error]]
 
 
 def _operation(endpoint: Endpoint, path: str, parameters: list[str], schemas: _Schemas) -> Json:
@@ -92,7 +92,7 @@ def _operation(endpoint: Endpoint, path: str, parameters: list[str], schemas: _S
 
 def _responses(dialects: list[Endpoint], schemas: _Schemas) -> Json:
     replies = [REPLIES[own.handler] for own in dialects]
-    errors = [ERRORS[own.spell_error] for own in dialects]
+    errors = [ERRORS[own.format_error] for own in dialects]
     content = schemas.content(own.json for own in replies)
     content |= schemas.content((own.event for own in replies), "text/event-stream")
     content |= {

@@ -9,11 +9,11 @@ import sys
 
 import pytest
 
+from logprobe_workers.messages.options import DEFAULT_MODEL
 from tests.support.http import assert_same
 from tests.support.local import local_server
 from tests.support.server import ROOT
 from tests.support.talkers import save_talker
-from workers.messages.options import DEFAULT_MODEL
 
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
 TOOLS = "docs/tools.md"

@@ -13,9 +13,9 @@ import httpx
 import pytest
 
 import logprobe
-from serve_app.cli import main
-from serve_app.client import connection, patience
-from serve_app.client.address import proxy_for
+from logprobe import connection, patience
+from logprobe.address import proxy_for
+from logprobe.cli import main
 from serve_app.settings import DEADLINE_HEADER
 from tests.support.http import free_port
 

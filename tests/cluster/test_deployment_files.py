@@ -6,11 +6,11 @@ from importlib.metadata import version
 import pytest
 import yaml
 
+from logprobe_workers.messages.errors import StartupError
 from serve_app.cluster.launcher import check_gpus
 from serve_app.cluster.quiet_ray import FAST_ENVIRONMENT
 from serve_app.settings import KEY_VARIABLE, Settings
 from tests.support.server import ROOT
-from workers.messages.errors import StartupError
 
 RAY_SERVICE = yaml.safe_load((ROOT / "deploy/rayservice.yaml").read_text())["spec"]
 CONFIGS = [

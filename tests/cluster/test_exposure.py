@@ -7,12 +7,12 @@ import re
 import pytest
 import yaml
 
-from serve_app.cli import main
+from logprobe.cli import main
+from logprobe_workers.messages.errors import StartupError
 from serve_app.cluster import launcher, port, private_ray, quiet_ray
 from serve_app.cluster.ingress import Ingress
 from serve_app.settings import KEY_VARIABLE, Settings, is_loopback
 from tests.support.http import free_port
-from workers.messages.errors import StartupError
 
 
 @pytest.fixture(autouse=True)

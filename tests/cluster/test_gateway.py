@@ -4,9 +4,9 @@ import asyncio
 from dataclasses import replace
 from types import SimpleNamespace
 
+from logprobe_workers.deployments.pinning import COMMIT, ENGINE, TOKENIZER, Pins
 from serve_app.cluster.gateway import Gateway
 from serve_app.settings import ModelSettings
-from workers.deployments.pinning import COMMIT, ENGINE, TOKENIZER, Pins
 
 
 def handle_to(info):

@@ -6,15 +6,15 @@ from pathlib import Path
 
 import pytest
 
+from logprobe.cli import create_parser, read_arguments
+from logprobe_workers.messages.errors import StartupError
 from serve_app import build
-from serve_app.cli import create_parser, read_arguments
 from serve_app.cluster import private_ray
 from serve_app.cluster.graph import build_graph
 from serve_app.config_file import ApplicationOptions
 from serve_app.settings import Settings
 from tests.support.http import Api, free_port
 from tests.support.server import assert_all_ended, launched, write_config
-from workers.messages.errors import StartupError
 
 
 def failure_line(server):

@@ -9,7 +9,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from serve_app.api.pipeline.service import Admission
+from serve_app.api.planning.service import Admission
 from serve_app.cluster.listener import Listener, Loan
 from serve_app.cluster.port import Port
 from tests.support.http import free_port

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import pytest
 
+from logprobe_workers.checkpoints import contents
+from logprobe_workers.messages.errors import StartupError
+from logprobe_workers.messages.options import ModelOptions
 from serve_app import in_process
 from serve_app.settings import Settings
 from tests.support.models import tiny_model
-from workers import contents
-from workers.messages.errors import StartupError
-from workers.messages.options import ModelOptions
 
 
 def fingerprint(folder, **options):

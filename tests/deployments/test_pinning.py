@@ -7,14 +7,14 @@ from pathlib import Path
 
 import pytest
 
+from logprobe_workers.checkpoints.checkpoint import fetch
+from logprobe_workers.deployments import engine_replica
+from logprobe_workers.deployments.engine_replica import EngineReplica
+from logprobe_workers.deployments.pinning import ENGINE, FILES, TOKENIZER, Pins
+from logprobe_workers.deployments.tokenizer_service import TokenizerService
+from logprobe_workers.messages.errors import StartupError
+from logprobe_workers.messages.options import ModelOptions
 from tests.support.models import tiny_model
-from workers.checkpoint import fetch
-from workers.deployments import engine_replica
-from workers.deployments.engine_replica import EngineReplica
-from workers.deployments.pinning import ENGINE, FILES, TOKENIZER, Pins
-from workers.deployments.tokenizer_service import TokenizerService
-from workers.messages.errors import StartupError
-from workers.messages.options import ModelOptions
 
 REFUSAL = "changed after the server started"
 
@@ -146,9 +146,9 @@ def test_replicas_keep_to_the_first_commit_when_the_branch_moves(
         fetched.append(revision)
         return tmp_path / "snapshots" / revision
 
-    monkeypatch.setattr("workers.checkpoint.get_hf_file_metadata", str)
-    monkeypatch.setattr("workers.checkpoint.hf_hub_download", download_config)
-    monkeypatch.setattr("workers.checkpoint.snapshot_download", download)
+    monkeypatch.setattr("logprobe_workers.checkpoints.checkpoint.get_hf_file_metadata", str)
+    monkeypatch.setattr("logprobe_workers.checkpoints.checkpoint.hf_hub_download", download_config)
+    monkeypatch.setattr("logprobe_workers.checkpoints.checkpoint.snapshot_download", download)
     options = options.model_copy(update={"model": "someone/tiny"})
     for start in (TokenizerService, start_engine, TokenizerService):
         start(options, pins)
@@ -161,9 +161,9 @@ def test_without_the_hub_the_cache_is_used_at_once(tiny_folder, options, monkeyp
         raise ConnectionError
 
     asked = []
-    monkeypatch.setattr("workers.checkpoint.get_hf_file_metadata", unreachable)
+    monkeypatch.setattr("logprobe_workers.checkpoints.checkpoint.get_hf_file_metadata", unreachable)
     monkeypatch.setattr(
-        "workers.checkpoint.snapshot_download",
+        "logprobe_workers.checkpoints.checkpoint.snapshot_download",
         lambda model, revision, local_files_only, **_: (
             asked.append((revision, local_files_only)) or tiny_folder
         ),

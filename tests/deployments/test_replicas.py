@@ -11,13 +11,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from logprobe_workers.deployments.engine_replica import EngineReplica
+from logprobe_workers.deployments.pinning import ENGINE, TOKENIZER, Pins
+from logprobe_workers.deployments.tokenizer_service import TokenizerService
+from logprobe_workers.messages.jobs import GenerationJob
+from logprobe_workers.messages.options import ModelOptions
+from logprobe_workers.text.requests import EncodeRequest
 from tests.support.serving import held_steps
-from workers.deployments.engine_replica import EngineReplica
-from workers.deployments.pinning import ENGINE, TOKENIZER, Pins
-from workers.deployments.tokenizer_service import TokenizerService
-from workers.messages.jobs import GenerationJob
-from workers.messages.options import ModelOptions
-from workers.text.requests import EncodeRequest
 
 JOB = GenerationJob((np.array([5, 6]),), (2,))
 
@@ -139,7 +139,8 @@ def test_a_model_s_own_code_runs_only_when_trusted(options, tmp_path, monkeypatc
 def test_a_tokenizer_s_process_does_without_torch(tiny_folder):
     program = (
         "import sys\n"
-        "from workers.deployments.tokenizer_service import ModelOptions, TokenizerService\n"
+        "from logprobe_workers.deployments.tokenizer_service import (\n"
+        "    ModelOptions, TokenizerService)\n"
         f"TokenizerService(ModelOptions(model={tiny_folder!r}))\n"
         "sys.exit('torch' in sys.modules)"
     )

@@ -8,13 +8,13 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from logprobe_workers.messages.errors import RequestError
+from logprobe_workers.messages.jobs import ChoicesJob, GenerationJob, Question, Sampling, Views
+from logprobe_workers.messages.reports import Report, merge_reports
 from serve_app.dispatch.dispatcher import Dispatcher, ReplicaLostError
 from serve_app.dispatch.placement import Placer
 from tests.cluster.load import random_ids
 from tests.support.oracle import assert_close
-from workers.messages.errors import RequestError
-from workers.messages.jobs import ChoicesJob, GenerationJob, Question, Sampling, Views
-from workers.messages.reports import Report, merge_reports
 
 PROMPTS = tuple(np.array(random_ids(seed, 200)) for seed in range(18))
 GENERATION = GenerationJob(

@@ -9,13 +9,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from logprobe_workers.messages.jobs import GenerationJob
 from serve_app.cluster.scaling import BacklogPolicy
 from serve_app.dispatch.placement import Placer
 from serve_app.dispatch.sharing import Announcer
 from serve_app.dispatch.splitting import split
 from serve_app.settings import Settings
 from tests.cluster.load import random_ids
-from workers.messages.jobs import GenerationJob
 
 NAMES = ["a", "b"]
 

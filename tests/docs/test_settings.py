@@ -7,8 +7,8 @@ import pytest
 from pydantic import Field
 
 from docs import write_settings
+from logprobe.cli import main
 from serve_app import settings
-from serve_app.cli import main
 from tests.docs.source import nodes, value_of
 
 PAGE = write_settings.PAGE.read_text(encoding="utf-8")

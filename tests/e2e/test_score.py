@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import logsumexp
 
 import logprobe
-from serve_app.cli import main
+from logprobe.cli import main
 from tests.support.models import CORPUS, GPT2
 from tests.support.oracle import assert_close, distributions, hf_tokenizer, token_logprobs
 

@@ -2,13 +2,13 @@ from functools import cache
 
 import pytest
 
+from logprobe_workers.checkpoints.checkpoint import open_checkpoint
+from logprobe_workers.engine.startup.hardware import find_hardware
+from logprobe_workers.engine.startup.loading import load_runner
+from logprobe_workers.messages.options import ModelOptions
+from logprobe_workers.text.tokens.loading import load_tokenizer
 from tests.support.bench import cpu_runner
 from tests.support.models import tiny_model
-from workers.checkpoint import open_checkpoint
-from workers.engine.startup.hardware import find_hardware
-from workers.engine.startup.loading import load_runner
-from workers.messages.options import ModelOptions
-from workers.text.loading import load_tokenizer
 
 
 @pytest.fixture(scope="package")

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
+from logprobe_workers.messages.jobs import ChoicesJob, Question
 from tests.support.bench import Bench, assert_reports_match, distinct_prefixes, job
 from tests.support.models import GPT2, SMOL
 from tests.support.oracle import assert_scores_match, distributions, eager_model, hf_tokenizer
-from workers.messages.jobs import ChoicesJob, Question
 
 TEXT = "The ferry left at dawn, and by noon the island's lighthouse was a thin white line astern."
 OTHER = "Seven plus five is twelve; def add(a, b): return a + b  # 🦉 naïve"

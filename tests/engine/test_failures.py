@@ -5,14 +5,14 @@ import asyncio
 import pytest
 import torch
 
+from logprobe_workers.deployments.engine_replica import EngineReplica
+from logprobe_workers.engine.core import EngineBrokenError
+from logprobe_workers.engine.runners.packed import PackedRunner
+from logprobe_workers.messages.jobs import Sampling, StopRules
+from logprobe_workers.messages.options import ModelOptions
 from tests.support.bench import Bench, assert_reports_match, cpu_runner, job
 from tests.support.drawing import NeverTwice
 from tests.support.models import tiny_model
-from workers.deployments.engine_replica import EngineReplica
-from workers.engine.core import EngineBrokenError
-from workers.engine.runners.packed import PackedRunner
-from workers.messages.jobs import Sampling, StopRules
-from workers.messages.options import ModelOptions
 
 POISON = 400
 SHARED = [5, 6, 7, 8, 9, 10]

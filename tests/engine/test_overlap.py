@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from logprobe_workers.messages.jobs import ChoicesJob, Sampling
 from tests.support.bench import Bench, assert_reports_match, cpu_runner, job
 from tests.support.models import tiny_model
 from tests.support.oracle import assert_close
 from tests.support.traffic import ARRIVALS, SIZE, Faulty, play
-from workers.messages.jobs import ChoicesJob, Sampling
 
 
 @pytest.fixture(scope="module")

@@ -3,9 +3,9 @@ import threading
 
 import pytest
 
-from workers.engine.residents import Residents
-from workers.messages.adapters import Adapter, MemoryStore, unusable
-from workers.messages.errors import RequestError
+from logprobe_workers.engine.residents import Residents
+from logprobe_workers.messages.adapters import Adapter, MemoryStore, unusable
+from logprobe_workers.messages.errors import RequestError
 
 
 class Holder:

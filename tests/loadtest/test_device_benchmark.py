@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from loadtest import device_benchmark, host_step, precision
-from workers.engine.startup.hardware import cpu
+from logprobe_workers.engine.startup.hardware import cpu
 
 # What a bare GPU machine may lack.
 WITHOUT_THE_SERVER = """

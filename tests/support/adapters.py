@@ -7,10 +7,10 @@ import warnings
 import peft
 import torch
 
-from serve_app.api.pipeline.adapter_files import read_adapter
-from serve_app.api.pipeline.shelf import Shelf
+from logprobe_workers.engine.runners.adapter_weights import linear_layers
+from serve_app.api.planning.adapter_files import read_adapter
+from serve_app.api.planning.adapter_registry import AdapterRegistry
 from tests.support.bench import Bench, assert_reports_match, job
-from workers.engine.runners.adapter_weights import linear_layers
 
 
 def save_adapter(model, folder, seed=0, **settings):
@@ -26,9 +26,9 @@ def save_adapter(model, folder, seed=0, **settings):
 
 def stored_adapter(folder):
     async def store():
-        shelf = Shelf()
-        await shelf.put("name", read_adapter(str(folder)), False, lambda _: asyncio.sleep(0))
-        return (await shelf.find("name")).adapter
+        registry = AdapterRegistry()
+        await registry.put("name", read_adapter(str(folder)), False, lambda _: asyncio.sleep(0))
+        return (await registry.find("name")).adapter
 
     return asyncio.run(store())
 

@@ -3,9 +3,9 @@
 import numpy as np
 import torch
 
-from workers.engine.batch import Segment
-from workers.engine.kernels.interface import Layer
-from workers.engine.startup.kernel_checks import attend
+from logprobe_workers.engine.batch import Segment
+from logprobe_workers.engine.kernels.interface import Layer
+from logprobe_workers.engine.startup.kernel_checks import attend
 
 POOL = 400
 SLOTS = np.random.default_rng(0).permutation(POOL)

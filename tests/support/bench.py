@@ -5,17 +5,17 @@ from collections import defaultdict
 import numpy as np
 import torch
 
+from logprobe_workers.engine.core import EngineCore
+from logprobe_workers.engine.pools import Pools, table_rows
+from logprobe_workers.engine.scheduling.choices import ChoicesTask
+from logprobe_workers.engine.scheduling.tasks import GenerationTask
+from logprobe_workers.engine.startup.hardware import cpu
+from logprobe_workers.engine.startup.selection import build_runner
+from logprobe_workers.messages.jobs import ChoicesJob, GenerationJob, Sampling, Views
+from logprobe_workers.messages.namespace import Namespace
+from logprobe_workers.messages.reports import merge_reports
+from logprobe_workers.text.tokens.vocabulary import NO_VOCABULARY
 from tests.support.oracle import assert_scores_match, distributions
-from workers.engine.core import EngineCore
-from workers.engine.pools import Pools, table_rows
-from workers.engine.scheduling.choices import ChoicesTask
-from workers.engine.scheduling.tasks import GenerationTask
-from workers.engine.startup.hardware import cpu
-from workers.engine.startup.selection import build_runner
-from workers.messages.jobs import ChoicesJob, GenerationJob, Sampling, Views
-from workers.messages.namespace import Namespace
-from workers.messages.reports import merge_reports
-from workers.text.vocabulary import NO_VOCABULARY
 
 GREEDY = Sampling(temperature=0)
 

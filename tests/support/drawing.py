@@ -4,7 +4,7 @@ import copy
 
 import numpy as np
 
-from workers.engine.batch import SETTINGS
+from logprobe_workers.engine.batch import SETTINGS
 
 
 def settings_of(samplings, seeds=None):

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import torch
 
-from workers.engine.kernels.cuda.transfer import StagedTransfer
-from workers.engine.startup import hardware
+from logprobe_workers.engine.kernels.cuda.transfer import StagedTransfer
+from logprobe_workers.engine.startup import hardware
 
 
 def staged(device="cpu"):

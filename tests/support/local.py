@@ -45,7 +45,7 @@ def local_server(model, port=None, model_settings=None, **settings):
         assert thread.is_alive()
         time.sleep(0.01)
     api = Api(f"http://127.0.0.1:{port}", served.name)
-    api.workers, api.admission, api.shelf = workers, service.admission, served.shelf
+    api.workers, api.admission, api.registry = workers, service.admission, served.registry
     try:
         yield api
     finally:

@@ -91,7 +91,7 @@ def launched(*arguments, environment=None, port=None):
     command = [
         sys.executable,
         "-m",
-        "serve_app",
+        "logprobe",
         "serve",
         "--port",
         str(port),

@@ -7,8 +7,8 @@ from dataclasses import replace
 import numpy as np
 from tokenizers import AddedToken
 
+from logprobe_workers.messages.jobs import Grammar
 from tests.support.models import sentencepiece_tokenizer, tiny_model
-from workers.messages.jobs import Grammar
 
 CHAT, RESPONSES = "/v1/chat/completions", "/v1/responses"
 

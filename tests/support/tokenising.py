@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from workers.text.encoding import Encoder
+from logprobe_workers.text.tokens.encoding import Encoder
 
 
 @contextmanager

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from hypothesis import strategies as st
 
+from logprobe_workers.engine.scheduling import scheduler
+from logprobe_workers.messages.jobs import ChoicesJob, Question, Sampling, StopRules, Views
+from logprobe_workers.text.tokens.vocabulary import Vocabulary
 from tests.support.bench import Bench, job
 from tests.support.drawing import NeverTwice
 from tests.support.fake_gpu import staged
-from workers.engine.scheduling import scheduler
-from workers.messages.jobs import ChoicesJob, Question, Sampling, StopRules, Views
-from workers.text.vocabulary import Vocabulary
 
 # With so few tokens, sequences keep running into each other's.
 SIZE, POISON = 6, 5

@@ -2,9 +2,9 @@ from functools import cache
 
 import pytest
 
+from logprobe_workers.messages.options import ModelOptions
+from logprobe_workers.text.service import TextService
 from tests.support.models import GPT2, PYTHIA, SMOL
-from workers.messages.options import ModelOptions
-from workers.text.service import TextService
 
 
 @pytest.fixture(scope="package")

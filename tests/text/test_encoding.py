@@ -5,11 +5,11 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from logprobe_workers.messages.errors import RequestError
+from logprobe_workers.text.requests import Conversation, EncodeRequest
+from logprobe_workers.text.tokens.decoding import decode_prompt
 from tests.support.models import GPT2, PYTHIA, SMOL
 from tests.support.oracle import hf_tokenizer
-from workers.messages.errors import RequestError
-from workers.text.decoding import decode_prompt
-from workers.text.requests import Conversation, EncodeRequest
 
 # The space marker is the one character that SentencePiece cannot tell from a space.
 TEXTS = st.text(st.characters(codec="utf-8", exclude_characters="▁"), min_size=1, max_size=40)

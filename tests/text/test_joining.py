@@ -3,10 +3,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from logprobe_workers.messages.errors import RequestError
+from logprobe_workers.text.requests import Conversation, JoinRequest, QuestionText
 from tests.support.models import GPT2
 from tests.support.oracle import hf_tokenizer
-from workers.messages.errors import RequestError
-from workers.text.requests import Conversation, JoinRequest, QuestionText
 
 
 def join(service, prompt, *choices, **fields):

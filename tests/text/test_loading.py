@@ -8,12 +8,12 @@ import mistral_common
 import pytest
 import sentencepiece
 
+from logprobe_workers.messages.options import ModelOptions
+from logprobe_workers.text.requests import Conversation, EncodeRequest
+from logprobe_workers.text.service import TextService
 from tests.support.models import CORPUS, GPT2, save_tiny_model, tiny_model
 from tests.support.oracle import hf_tokenizer
 from tests.support.templates import PARTS_ONLY, QUESTION
-from workers.messages.options import ModelOptions
-from workers.text.requests import Conversation, EncodeRequest
-from workers.text.service import TextService
 
 TEXT = "The wren sings  at café"
 

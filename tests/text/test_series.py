@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from logprobe_workers.text.tokens.series import PromptSeries
 from tests.support.models import CORPUS
-from workers.text.series import PromptSeries
 
 PIECES = [*" ".join(CORPUS).split(), *" \n\t.'1aA中🦜é", "e\u0301", "\r\n", "</s>", "<|im_end|>"]
 RUNS = st.builds(str.__mul__, st.sampled_from(PIECES), st.sampled_from([1, 1, 2, 3, 40, 301]))

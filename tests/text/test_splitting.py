@@ -8,11 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers.utils.chat_parsing import parse_response
 
-from workers.messages.jobs import StopRules
-from workers.messages.replies import Splitting
-from workers.text.regions import Scanner, begun_by
-from workers.text.splitting import SplitStream
-from workers.text.vocabulary import Vocabulary
+from logprobe_workers.messages.jobs import StopRules
+from logprobe_workers.messages.replies import Splitting
+from logprobe_workers.text.replies.regions import Scanner, begun_by
+from logprobe_workers.text.replies.splitting import SplitStream
+from logprobe_workers.text.tokens.vocabulary import Vocabulary
 
 CALLS = {"content": "json", "repeats": True}
 LITERAL = {

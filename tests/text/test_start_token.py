@@ -1,10 +1,10 @@
 import pytest
 
+from logprobe_workers.messages.options import ModelOptions
+from logprobe_workers.text.requests import EncodeRequest
+from logprobe_workers.text.service import TextService
 from tests.support.models import GPT2, SMOL, sentencepiece_tokenizer, tiny_model
 from tests.support.templates import TURN_TOKENS
-from workers.messages.options import ModelOptions
-from workers.text.requests import EncodeRequest
-from workers.text.service import TextService
 
 OPENS_THE_CHAT = "<|turn|>{% for m in messages %}{{m.role}}: {{m.content}}\n{% endfor %}"
 

@@ -3,9 +3,9 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from workers.messages.jobs import StopRules
-from workers.text.stopping import TextStream
-from workers.text.vocabulary import Vocabulary
+from logprobe_workers.messages.jobs import StopRules
+from logprobe_workers.text.replies.stopping import TextStream
+from logprobe_workers.text.tokens.vocabulary import Vocabulary
 
 PIECES = (b"a", b"b", b"ab", b" a", b"\xc3", b"\xa9", b"\xa9b", b"a\xc3", b"\xc3\xa9", b"<s>", b"")
 VOCABULARY = Vocabulary(PIECES, frozenset([9]), frozenset(), False)

@@ -5,10 +5,10 @@ from importlib.metadata import distribution
 
 import pytest
 
+from logprobe_workers.messages.errors import RequestError
 from serve_app.api.fields.messages import Message, ToolFields
 from tests.support.templates import QUESTION, said
 from tests.text.test_conversations import renderer, tokenizer
-from workers.messages.errors import RequestError
 
 PORT = {"type": "string", "description": "Where."}
 PARAMETERS = {"type": "object", "properties": {"port": PORT}, "required": ["port"]}

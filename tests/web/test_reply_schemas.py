@@ -10,6 +10,7 @@ import safetensors.numpy
 from jsonschema import Draft202012Validator
 from starlette.routing import compile_path
 
+from logprobe_workers.messages.errors import RequestError
 from serve_app.api.http.endpoint import Endpoint
 from serve_app.api.routes import endpoints
 from serve_app.settings import Settings
@@ -18,7 +19,6 @@ from tests.support.adapters import save_adapter
 from tests.support.local import local_server
 from tests.support.models import tiny_model
 from tests.support.talkers import ASKED, CHAT, RESPONSES, TIDE, flat, save_talker, saying, written
-from workers.messages.errors import RequestError
 
 ENDPOINTS = endpoints(Settings(enable_tokenizer_info_endpoint=True, lora_root="adapters"))
 RERANKER = {

@@ -8,18 +8,18 @@ from contextlib import aclosing
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from workers.deployments.imports import lasting_imports
-from workers.deployments.pinning import ENGINE, WINDOW, Pins, load_pinned, pin, pin_window
-from workers.deployments.tensor_parallel import load_sharded_engine
-from workers.messages.adapters import Adapter
-from workers.messages.errors import ENGINE_UNAVAILABLE, RequestError, engine_stopped
-from workers.messages.identity import model_changed
-from workers.messages.jobs import Job
-from workers.messages.options import ModelOptions
-from workers.messages.reports import EngineInfo, EngineStats, ReplicaState, Report
+from logprobe_workers.deployments.imports import lasting_imports
+from logprobe_workers.deployments.pinning import ENGINE, WINDOW, Pins, load_pinned, pin, pin_window
+from logprobe_workers.deployments.tensor_parallel import load_sharded_engine
+from logprobe_workers.messages.adapters import Adapter
+from logprobe_workers.messages.errors import ENGINE_UNAVAILABLE, RequestError, engine_stopped
+from logprobe_workers.messages.identity import model_changed
+from logprobe_workers.messages.jobs import Job
+from logprobe_workers.messages.options import ModelOptions
+from logprobe_workers.messages.reports import EngineInfo, EngineStats, ReplicaState, Report
 
 if TYPE_CHECKING:
-    from workers.engine.loop import Engine
+    from logprobe_workers.engine.loop import Engine
 
 
 class EngineReplica:
@@ -134,6 +134,6 @@ def _load(options: ModelOptions) -> "Engine":
         return load_sharded_engine(options)
     # Imported here, so that whoever only builds the graph does not load torch.
     with lasting_imports():
-        from workers.engine.startup.loading import load_engine
+        from logprobe_workers.engine.startup.loading import load_engine
 
     return load_engine(options)

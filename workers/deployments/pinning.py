@@ -8,10 +8,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
-from workers.checkpoint import commit_of, fetch
-from workers.contents import read_contents, unchanged
-from workers.messages.errors import StartupError
-from workers.messages.options import ModelOptions
+from logprobe_workers.checkpoints.checkpoint import commit_of, fetch
+from logprobe_workers.checkpoints.contents import read_contents, unchanged
+from logprobe_workers.messages.errors import StartupError
+from logprobe_workers.messages.options import ModelOptions
 
 Loaded = TypeVar("Loaded")
 

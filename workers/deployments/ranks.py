@@ -18,16 +18,16 @@ from ray.exceptions import RayActorError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from torch import Tensor
 
-from workers.checkpoint import Checkpoint, open_checkpoint
-from workers.engine.batch import Feed
-from workers.engine.loop import Engine
-from workers.engine.pools import Pools
-from workers.engine.runners.allocator import release_free_memory
-from workers.engine.runners.runner import ModelRunner
-from workers.engine.startup.cpu import configure_cpu
-from workers.engine.startup.hardware import Hardware, find_hardware
-from workers.engine.startup.loading import describe_runner, pools_for, start_engine
-from workers.engine.startup.shard import (
+from logprobe_workers.checkpoints.checkpoint import Checkpoint, open_checkpoint
+from logprobe_workers.engine.batch import Feed
+from logprobe_workers.engine.loop import Engine
+from logprobe_workers.engine.pools import Pools
+from logprobe_workers.engine.runners.allocator import release_free_memory
+from logprobe_workers.engine.runners.runner import ModelRunner
+from logprobe_workers.engine.startup.cpu import configure_cpu
+from logprobe_workers.engine.startup.hardware import Hardware, find_hardware
+from logprobe_workers.engine.startup.loading import describe_runner, pools_for, start_engine
+from logprobe_workers.engine.startup.shard import (
     check_shardable,
     failure_reason,
     join_group,
@@ -36,9 +36,9 @@ from workers.engine.startup.shard import (
     rank_died,
     share_draws,
 )
-from workers.messages.adapters import Adapter
-from workers.messages.errors import StartupError, engine_stopped
-from workers.messages.options import ModelOptions
+from logprobe_workers.messages.adapters import Adapter
+from logprobe_workers.messages.errors import StartupError, engine_stopped
+from logprobe_workers.messages.options import ModelOptions
 
 logger = logging.getLogger(__name__)
 

@@ -2,11 +2,11 @@
 
 from typing import TYPE_CHECKING, Any
 
-from workers.deployments.imports import lasting_imports
-from workers.messages.options import ModelOptions
+from logprobe_workers.deployments.imports import lasting_imports
+from logprobe_workers.messages.options import ModelOptions
 
 if TYPE_CHECKING:
-    from workers.engine.loop import Engine
+    from logprobe_workers.engine.loop import Engine
 
 # Ray refuses an empty bundle, and whole cores would keep a small machine from starting.
 _TOKEN_CPU = 0.001
@@ -25,6 +25,6 @@ def deployment_options(size: int, on_gpu: bool) -> dict[str, Any]:
 def load_sharded_engine(options: ModelOptions) -> "Engine":
     """Start the other ranks in this replica's placement group, and load the model on all."""
     with lasting_imports():
-        from workers.deployments.ranks import load_engine
+        from logprobe_workers.deployments.ranks import load_engine
 
     return load_engine(options)

@@ -7,19 +7,19 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import TypeVar
 
-from workers.deployments.imports import import_transformers_without_torch, lasting_imports
-from workers.deployments.pinning import TOKENIZER, Pins, load_pinned, pin
-from workers.messages.errors import RequestError
-from workers.messages.identity import model_changed
-from workers.messages.options import ModelOptions
-from workers.text.decoding import Prompt
-from workers.text.requests import (
+from logprobe_workers.deployments.imports import import_transformers_without_torch, lasting_imports
+from logprobe_workers.deployments.pinning import TOKENIZER, Pins, load_pinned, pin
+from logprobe_workers.messages.errors import RequestError
+from logprobe_workers.messages.identity import model_changed
+from logprobe_workers.messages.options import ModelOptions
+from logprobe_workers.text.requests import (
     LANE_SIZES,
     EncodeRequest,
     JoinedQuestion,
     JoinRequest,
     TokenizerInfo,
 )
+from logprobe_workers.text.tokens.decoding import Prompt
 
 Request = TypeVar("Request", EncodeRequest, JoinRequest)
 Answer = TypeVar("Answer")
@@ -31,7 +31,7 @@ class TokenizerService:
         with lasting_imports():
             if not options.trust_remote_code:  # a model's own code may count on torch
                 import_transformers_without_torch()
-            from workers.text.service import TextService
+            from logprobe_workers.text.service import TextService
 
         self._pins = pins or Pins()
         self._text, files = load_pinned(TextService, options, self._pins, weights=False)

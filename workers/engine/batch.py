@@ -11,8 +11,8 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from workers.messages.jobs import Ids, Views
-from workers.messages.reports import Scores
+from logprobe_workers.messages.jobs import Ids, Views
+from logprobe_workers.messages.reports import Scores
 
 LAST_DRAWN = -1  # as a token: the one that its row drew last, which the host has not seen yet
 NO_TOKEN = -1  # as a draw: the settings allow no token at all

@@ -11,14 +11,14 @@ from dataclasses import replace
 
 import torch
 
-from workers.engine.batch import Batch
-from workers.engine.runners.runner import Runner
-from workers.engine.scheduling.delivery import Progress
-from workers.engine.scheduling.scheduler import Limits, Scheduler
-from workers.engine.scheduling.tasks import Task
-from workers.engine.worker import Pending, Worker
-from workers.messages.errors import RequestError
-from workers.messages.reports import EngineStats
+from logprobe_workers.engine.batch import Batch
+from logprobe_workers.engine.runners.runner import Runner
+from logprobe_workers.engine.scheduling.delivery import Progress
+from logprobe_workers.engine.scheduling.scheduler import Limits, Scheduler
+from logprobe_workers.engine.scheduling.tasks import Task
+from logprobe_workers.engine.worker import Pending, Worker
+from logprobe_workers.messages.errors import RequestError
+from logprobe_workers.messages.reports import EngineStats
 
 logger = logging.getLogger(__name__)
 

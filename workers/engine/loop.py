@@ -10,19 +10,19 @@ from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
 
-from workers.engine.core import EngineCore
-from workers.engine.grammar.compiler import GrammarCompiler
-from workers.engine.residents import Residents
-from workers.engine.runners.runner import AdapterHolder
-from workers.engine.scheduling.choices import ChoicesTask
-from workers.engine.scheduling.delivery import Progress
-from workers.engine.scheduling.tasks import GenerationTask, Task
-from workers.messages.adapters import Adapter
-from workers.messages.errors import engine_stopped
-from workers.messages.jobs import ChoicesJob, Job
-from workers.messages.namespace import Namespace
-from workers.messages.reports import EngineInfo, Report, merge_reports
-from workers.text.vocabulary import Vocabulary
+from logprobe_workers.engine.core import EngineCore
+from logprobe_workers.engine.grammar.compiler import GrammarCompiler
+from logprobe_workers.engine.residents import Residents
+from logprobe_workers.engine.runners.runner import AdapterHolder
+from logprobe_workers.engine.scheduling.choices import ChoicesTask
+from logprobe_workers.engine.scheduling.delivery import Progress
+from logprobe_workers.engine.scheduling.tasks import GenerationTask, Task
+from logprobe_workers.messages.adapters import Adapter
+from logprobe_workers.messages.errors import engine_stopped
+from logprobe_workers.messages.jobs import ChoicesJob, Job
+from logprobe_workers.messages.namespace import Namespace
+from logprobe_workers.messages.reports import EngineInfo, Report, merge_reports
+from logprobe_workers.text.tokens.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 

@@ -10,9 +10,9 @@ from itertools import count
 
 import torch
 
-from workers.engine.runners.runner import AdapterHolder
-from workers.messages.adapters import Adapter
-from workers.messages.errors import RequestError
+from logprobe_workers.engine.runners.runner import AdapterHolder
+from logprobe_workers.messages.adapters import Adapter
+from logprobe_workers.messages.errors import RequestError
 
 
 @dataclass

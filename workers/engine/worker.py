@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from workers.engine.batch import Batch, Outcome
-from workers.engine.head.head import Head
-from workers.engine.kernels.interface import Array
-from workers.engine.runners.runner import Runner
-from workers.messages.errors import RequestError
-from workers.messages.reports import Scores
+from logprobe_workers.engine.batch import Batch, Outcome
+from logprobe_workers.engine.head.head import Head
+from logprobe_workers.engine.kernels.interface import Array
+from logprobe_workers.engine.runners.runner import Runner
+from logprobe_workers.messages.errors import RequestError
+from logprobe_workers.messages.reports import Scores
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ import json
 from dataclasses import asdict, dataclass
 from typing import Protocol
 
-from workers.messages.errors import RequestError
-from workers.messages.layer_selection import LayerSelection
+from logprobe_workers.messages.errors import RequestError
+from logprobe_workers.messages.layer_selection import LayerSelection
 
 _PART_BYTES = 16 << 20
 

@@ -12,7 +12,7 @@ says which identity it means.
 import hashlib
 import json
 
-from workers.messages.errors import RequestError
+from logprobe_workers.messages.errors import RequestError
 
 MODEL_CHANGED = "model_changed"
 

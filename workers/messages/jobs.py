@@ -6,8 +6,8 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from workers.messages.adapters import Adapter
-from workers.messages.replies import Frame, Splitting
+from logprobe_workers.messages.adapters import Adapter
+from logprobe_workers.messages.replies import Frame, Splitting
 
 Ids = NDArray[np.int64]
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from workers.messages.identity import digest_of
+from logprobe_workers.messages.identity import digest_of
 
 Column = NDArray[Any]
 

@@ -6,16 +6,16 @@ from functools import cache, cached_property, partial
 
 import numpy as np
 
-from workers.messages.errors import RequestError, StartupError
-from workers.messages.jobs import Ids, Question
-from workers.text.chat_template import ChatTemplate
-from workers.text.decoding import Prompt
-from workers.text.reading import Reader
-from workers.text.requests import Conversation, Pair, without_thinking
-from workers.text.series import PromptSeries
-from workers.text.template_probes import Probes
-from workers.text.truncating import MARGIN_TOKENS, first_part
-from workers.text.vocabulary import Vocabulary
+from logprobe_workers.messages.errors import RequestError, StartupError
+from logprobe_workers.messages.jobs import Ids, Question
+from logprobe_workers.text.chat.probes import Probes
+from logprobe_workers.text.chat.template import ChatTemplate
+from logprobe_workers.text.reading import Reader
+from logprobe_workers.text.requests import Conversation, Pair, without_thinking
+from logprobe_workers.text.tokens.decoding import Prompt
+from logprobe_workers.text.tokens.series import PromptSeries
+from logprobe_workers.text.tokens.truncating import MARGIN_TOKENS, first_part
+from logprobe_workers.text.tokens.vocabulary import Vocabulary
 
 # What Qwen3-Reranker was trained on, for a chat template that knows nothing of queries.
 _SYSTEM = (

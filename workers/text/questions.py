@@ -4,20 +4,20 @@ from dataclasses import replace
 
 import numpy as np
 
-from workers.messages.errors import RequestError, too_long
-from workers.messages.jobs import Ids, Question, shared_length
-from workers.text.decoding import Prompt
-from workers.text.joining import join_choices
-from workers.text.reading import Reader
-from workers.text.requests import (
+from logprobe_workers.messages.errors import RequestError, too_long
+from logprobe_workers.messages.jobs import Ids, Question, shared_length
+from logprobe_workers.text.chat.probes import ReplyPlace
+from logprobe_workers.text.reading import Reader
+from logprobe_workers.text.requests import (
     Conversation,
     JoinedQuestion,
     JoinRequest,
     QuestionText,
     without_thinking,
 )
-from workers.text.series import PromptSeries
-from workers.text.template_probes import ReplyPlace
+from logprobe_workers.text.tokens.decoding import Prompt
+from logprobe_workers.text.tokens.joining import join_choices
+from logprobe_workers.text.tokens.series import PromptSeries
 
 
 class QuestionJoiner:

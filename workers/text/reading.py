@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from workers.messages.errors import RequestError, too_long
-from workers.messages.jobs import Ids
-from workers.text.conversations import Renderer
-from workers.text.decoding import Prompt
-from workers.text.encoding import Encoder
-from workers.text.escaping import Escaper
-from workers.text.requests import Conversation
+from logprobe_workers.messages.errors import RequestError, too_long
+from logprobe_workers.messages.jobs import Ids
+from logprobe_workers.text.chat.conversations import Renderer
+from logprobe_workers.text.requests import Conversation
+from logprobe_workers.text.tokens.decoding import Prompt
+from logprobe_workers.text.tokens.encoding import Encoder
+from logprobe_workers.text.tokens.escaping import Escaper
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from workers.messages.jobs import Ids, Question
-from workers.messages.replies import ReplyFormat
-from workers.text.vocabulary import Vocabulary
+from logprobe_workers.messages.jobs import Ids, Question
+from logprobe_workers.messages.replies import ReplyFormat
+from logprobe_workers.text.tokens.vocabulary import Vocabulary
 
 # Requests wait only behind those of about their own `size`: up to each of these, and beyond.
 LANE_SIZES = (16 << 10, 256 << 10)
@@ -31,7 +31,16 @@ class Conversation:
     continue_final_message: bool = False
     template_arguments: dict[str, Any] = field(default_factory=dict)
     tools: tuple[dict[str, Any], ...] = ()
-    is_split: bool = False  # whether its reply will be
+    is_split: bool = False  # whether its reply will be split into reasoning, content and calls
+    param: str = "messages"  # the request field that it came from
+    message_params: tuple[str, ...] = ()  # each message's field, unless that is `param[index]`
+    effort_param: str = "reasoning_effort"
+
+    def param_of(self, index: int, inner: str = "") -> str:
+        """The path of a message's field. A message that was made from other fields has theirs."""
+        if self.message_params:
+            return self.message_params[index]
+        return f"{self.param}[{index}].{inner}".removesuffix(".")
 
     @property
     def uses_tools(self) -> bool:

@@ -6,24 +6,22 @@ from functools import cache, cached_property
 
 import numpy as np
 
-from workers.checkpoint import open_checkpoint
-from workers.messages.errors import RequestError, naming_item, too_long
-from workers.messages.identity import digest_of
-from workers.messages.options import ModelOptions
-from workers.messages.replies import Begun
-from workers.text.chat_template import ChatTemplate
-from workers.text.control_tokens import find_escaper
-from workers.text.conversations import Renderer
-from workers.text.decoding import Prompt
-from workers.text.encoding import Encoder
-from workers.text.escaping import Escaper, masked
-from workers.text.loading import load_tokenizer
-from workers.text.pairs import Reranker
-from workers.text.questions import QuestionJoiner
-from workers.text.reading import Reader
-from workers.text.regions import begun_by
-from workers.text.reply_formats import find_format
-from workers.text.requests import (
+from logprobe_workers.checkpoints.checkpoint import open_checkpoint
+from logprobe_workers.messages.errors import RequestError, naming_item, too_long
+from logprobe_workers.messages.identity import digest_of
+from logprobe_workers.messages.options import ModelOptions
+from logprobe_workers.messages.replies import Begun
+from logprobe_workers.text.chat.control_tokens import find_escaper
+from logprobe_workers.text.chat.conversations import Renderer
+from logprobe_workers.text.chat.probes import ReplyPlace
+from logprobe_workers.text.chat.start_token import find_start_id
+from logprobe_workers.text.chat.template import ChatTemplate
+from logprobe_workers.text.pairs import Reranker
+from logprobe_workers.text.questions import QuestionJoiner
+from logprobe_workers.text.reading import Reader
+from logprobe_workers.text.replies.regions import begun_by
+from logprobe_workers.text.replies.reply_formats import find_format
+from logprobe_workers.text.requests import (
     Conversation,
     EncodeRequest,
     JoinedQuestion,
@@ -32,9 +30,11 @@ from workers.text.requests import (
     QuestionText,
     TokenizerInfo,
 )
-from workers.text.start_token import find_start_id
-from workers.text.template_probes import ReplyPlace
-from workers.text.truncating import shortened
+from logprobe_workers.text.tokens.decoding import Prompt
+from logprobe_workers.text.tokens.encoding import Encoder
+from logprobe_workers.text.tokens.escaping import Escaper, masked
+from logprobe_workers.text.tokens.loading import load_tokenizer
+from logprobe_workers.text.tokens.truncating import shortened
 
 
 class TextService:

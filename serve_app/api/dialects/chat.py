@@ -2,17 +2,17 @@
 
 from dataclasses import dataclass, field
 
+from logprobe_workers.text.replies.delimiters import Call, Region
+from logprobe_workers.text.replies.splitting import Share
 from serve_app.api.dialects.replies import envelope, generation_usage, new_id, stream_chunks
 from serve_app.api.fields.turns import TurnFields
 from serve_app.api.http.endpoint import Reply
 from serve_app.api.http.request_log import current_request
-from serve_app.api.pipeline.entries import EntryWriter, Json
-from serve_app.api.pipeline.generation import Piece
-from serve_app.api.pipeline.lazy_json import LazyList
-from serve_app.api.pipeline.segments import Tokens, segments
-from serve_app.api.pipeline.service import Service
-from workers.text.delimiters import Call, Region
-from workers.text.splitting import Share
+from serve_app.api.planning.generation import Piece
+from serve_app.api.planning.service import Service
+from serve_app.api.replies.entries import EntryWriter, Json
+from serve_app.api.replies.lazy_json import LazyList
+from serve_app.api.replies.segments import Tokens, segments
 
 
 class ChatRequest(TurnFields):

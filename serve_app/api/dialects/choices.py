@@ -9,28 +9,28 @@ from typing import Annotated, Any, ClassVar, Literal
 import numpy as np
 from pydantic import Field, StrictInt, field_validator
 
+from logprobe_workers.messages.errors import RequestError
+from logprobe_workers.messages.jobs import ChoicesJob, Ids, Search
+from logprobe_workers.text.requests import JoinRequest, QuestionText
+from logprobe_workers.text.tokens.decoding import decode_prompt
 from serve_app.api.dialects.replies import usage
 from serve_app.api.fields.body import Fields, check_limit, refuse_inside
 from serve_app.api.fields.generation import GenerationFields
 from serve_app.api.fields.messages import Message, Messages, TemplateFields
 from serve_app.api.fields.prompts import Source, TextOrIds, check_ids
 from serve_app.api.fields.views import ViewFields
-from serve_app.api.pipeline.alternatives import MINUS_INFINITY
-from serve_app.api.pipeline.choice_scoring import (
+from serve_app.api.planning.choice_scoring import (
     ScoredQuestion,
     naming,
     score_questions,
     shares,
     token_counts,
 )
-from serve_app.api.pipeline.entries import EntryWriter, Json
-from serve_app.api.pipeline.lazy_json import LazyList
-from serve_app.api.pipeline.offload import off_loop_if_large
-from serve_app.api.pipeline.service import ServedModel, Service
-from workers.messages.errors import RequestError
-from workers.messages.jobs import ChoicesJob, Ids, Search
-from workers.text.decoding import decode_prompt
-from workers.text.requests import JoinRequest, QuestionText
+from serve_app.api.planning.offload import off_loop_if_large
+from serve_app.api.planning.service import ServedModel, Service
+from serve_app.api.replies.alternatives import MINUS_INFINITY
+from serve_app.api.replies.entries import EntryWriter, Json
+from serve_app.api.replies.lazy_json import LazyList
 
 # Bounds on the work of validation; the limits that settings can change are checked after it.
 _MOST_VALIDATED = 1 << 17

@@ -6,17 +6,17 @@ from itertools import chain
 
 from pydantic import Field
 
+from logprobe_workers.messages.errors import RequestError
+from logprobe_workers.messages.reports import Scores
 from serve_app.api.dialects.replies import envelope, generation_usage, stream_chunks
 from serve_app.api.fields.body import check_limit
 from serve_app.api.fields.generation import GenerationFields
 from serve_app.api.fields.prompts import RawPrompts, prompt_sources, resolve_prompts
 from serve_app.api.http.endpoint import Reply
-from serve_app.api.pipeline.entries import EntryWriter, Json, json_floats
-from serve_app.api.pipeline.generation import Generation, Piece
-from serve_app.api.pipeline.lazy_json import LazyList
-from serve_app.api.pipeline.service import Service
-from workers.messages.errors import RequestError
-from workers.messages.reports import Scores
+from serve_app.api.planning.generation import Generation, Piece
+from serve_app.api.planning.service import Service
+from serve_app.api.replies.entries import EntryWriter, Json, json_floats
+from serve_app.api.replies.lazy_json import LazyList
 
 
 class CompletionRequest(GenerationFields):

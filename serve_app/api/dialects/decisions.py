@@ -6,15 +6,15 @@ from typing import Annotated, Any, ClassVar, Literal
 import orjson
 from pydantic import BeforeValidator, Field, StrictBool, StrictStr
 
+from logprobe_workers.messages.errors import RequestError
+from logprobe_workers.messages.jobs import ChoicesJob, Views
+from logprobe_workers.text.requests import Conversation, JoinRequest, QuestionText
 from serve_app.api.fields.body import Fields, check_limit
 from serve_app.api.fields.prompts import resolve_prompts
 from serve_app.api.fields.views import ModelFields
-from serve_app.api.pipeline.choice_scoring import naming, score_questions, shares, token_counts
-from serve_app.api.pipeline.entries import Json
-from serve_app.api.pipeline.service import Service
-from workers.messages.errors import RequestError
-from workers.messages.jobs import ChoicesJob, Views
-from workers.text.requests import Conversation, JoinRequest, QuestionText
+from serve_app.api.planning.choice_scoring import naming, score_questions, shares, token_counts
+from serve_app.api.planning.service import Service
+from serve_app.api.replies.entries import Json
 
 _TEXT_KEYS = {"input_text": "text", "output_text": "text", "refusal": "refusal"}
 

@@ -13,19 +13,19 @@ import numpy as np
 import orjson
 from pydantic import AliasChoices, Field, PlainValidator
 
+from logprobe_workers.messages.errors import RequestError, too_long
+from logprobe_workers.messages.jobs import GenerationJob, Grammar, Sampling, StopRules, Views
+from logprobe_workers.messages.reports import Scores
+from logprobe_workers.text.tokens.decoding import Prompt
 from serve_app.api.fields.body import check_limit
 from serve_app.api.fields.prompts import Source, check_ids, parse_ids, resolve_prompts
 from serve_app.api.fields.sampling import StopStrings, checked_stop_strings
 from serve_app.api.fields.views import ModelFields
 from serve_app.api.http.endpoint import EventStream, Reply
-from serve_app.api.pipeline.entries import Json, json_floats
-from serve_app.api.pipeline.generation import Generation, Piece, plan_generation
-from serve_app.api.pipeline.lazy_json import LazyList, score_blocks, score_runs
-from serve_app.api.pipeline.service import ServedModel, Service
-from workers.messages.errors import RequestError, too_long
-from workers.messages.jobs import GenerationJob, Grammar, Sampling, StopRules, Views
-from workers.messages.reports import Scores
-from workers.text.decoding import Prompt
+from serve_app.api.planning.generation import Generation, Piece, plan_generation
+from serve_app.api.planning.service import ServedModel, Service
+from serve_app.api.replies.entries import Json, json_floats
+from serve_app.api.replies.lazy_json import LazyList, score_blocks, score_runs
 
 _RANDOM_SEEDS = (-1, 2**32 - 1)
 _LARGEST_BIAS = 1e9  # sums of them stay finite in float32
@@ -141,7 +141,7 @@ async def complete(body: CompletionRequest, service: Service) -> Reply:
     return LazyList(map(writer.reply, pieces)) if body.has_many_prompts else writer.reply(pieces[0])
 
 
-def spell_error(error: RequestError) -> Json:
+def format_error(error: RequestError) -> Json:
     usual = "server_error" if error.status >= 500 else "invalid_request_error"
     overflows = error.code == "context_length_exceeded"
     kind = "exceed_context_size_error" if overflows else _ERROR_TYPES.get(error.status, usual)

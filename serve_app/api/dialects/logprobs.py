@@ -8,6 +8,10 @@ import numpy as np
 import orjson
 from pydantic import BeforeValidator, Field, PlainValidator, StrictInt, field_validator
 
+from logprobe_workers.messages.errors import RequestError, too_long
+from logprobe_workers.messages.jobs import GenerationJob, IdLists, Ids, Views
+from logprobe_workers.messages.reports import Column, Report
+from logprobe_workers.text.requests import JoinRequest, QuestionText
 from serve_app.api.dialects.replies import usage
 from serve_app.api.fields.body import Fields, check_limit, refuse_inside
 from serve_app.api.fields.id_lists import IdRows, Rows
@@ -16,14 +20,10 @@ from serve_app.api.fields.prompts import TextOrIds, TokenIds, check_ids, parse_i
 from serve_app.api.fields.views import LogprobsTemperature, ModelFields
 from serve_app.api.http.endpoint import Document, Reply
 from serve_app.api.http.request_log import current_request
-from serve_app.api.pipeline.columns import as_json, as_safetensors, check_binary_size
-from serve_app.api.pipeline.generation import check_reply_size
-from serve_app.api.pipeline.offload import off_loop_if_large
-from serve_app.api.pipeline.service import ServedModel, Service
-from workers.messages.errors import RequestError, too_long
-from workers.messages.jobs import GenerationJob, IdLists, Ids, Views
-from workers.messages.reports import Column, Report
-from workers.text.requests import JoinRequest, QuestionText
+from serve_app.api.planning.generation import check_reply_size
+from serve_app.api.planning.offload import off_loop_if_large
+from serve_app.api.planning.service import ServedModel, Service
+from serve_app.api.replies.columns import as_json, as_safetensors, check_binary_size
 
 _MOST_GROUPS = 64
 

@@ -4,13 +4,13 @@ import asyncio
 
 from pydantic import Field
 
+from logprobe_workers.messages.errors import RequestError, StartupError
 from serve_app.api.fields.body import Body
 from serve_app.api.http.endpoint import Document
-from serve_app.api.pipeline.adapter_files import read_adapter
-from serve_app.api.pipeline.service import ServedModel, Service
-from serve_app.api.pipeline.shelf import already_loaded
+from serve_app.api.planning.adapter_files import read_adapter
+from serve_app.api.planning.adapter_registry import already_loaded
+from serve_app.api.planning.service import ServedModel, Service
 from serve_app.settings import AdapterName
-from workers.messages.errors import RequestError, StartupError
 
 
 class UnloadRequest(Body):
@@ -38,34 +38,34 @@ async def load(body: LoadRequest, service: Service) -> Document:
             raise already_loaded(name)
     files = await asyncio.to_thread(read_adapter, body.lora_path, service.settings.lora_root)
     most = service.settings.max_loras
-    await base.shelf.put(name, files, body.load_inplace, base.workers.prepare, most)
+    await base.registry.put(name, files, body.load_inplace, base.workers.prepare, most)
     return _line(f"Success: the adapter {name!r} is loaded.")
 
 
 async def unload(body: UnloadRequest, service: Service) -> Document:
     """Stop serving an adapter. Its running requests finish."""
     name = body.lora_name
-    if not any([await base.shelf.remove(name) for base in service.models.values()]):
+    if not any([await base.registry.remove(name) for base in service.models.values()]):
         raise RequestError(f"No adapter is named {name!r}.", "lora_name", 404, "model_not_found")
     return _line(f"Success: the adapter {name!r} is unloaded.")
 
 
 async def load_configured(base: ServedModel, paths: dict[str, str]) -> None:
-    """Those of `lora_modules`, before the server answers. Only once for a shelf: a later ingress
+    """Those of `lora_modules`, before the server answers. Only once for a registry: a later ingress
     must not read changed files, or undo a load or an unload."""
-    if paths and not await base.shelf.is_stocked():
+    if paths and not await base.registry.is_stocked():
         await _stock(base, paths)
-    await base.shelf.open()
+    await base.registry.open()
 
 
 async def _stock(base: ServedModel, paths: dict[str, str]) -> None:
     for name, path in paths.items():
         try:
             files = await asyncio.to_thread(read_adapter, path)
-            await base.shelf.put(name, files, True, base.workers.prepare)
+            await base.registry.put(name, files, True, base.workers.prepare)
         except RequestError as error:
             raise StartupError(f"lora_modules: {name}={path}: {error}") from error
-    await base.shelf.mark_stocked()
+    await base.registry.mark_stocked()
 
 
 def _line(text: str) -> Document:

@@ -2,9 +2,9 @@
 
 import asyncio
 
-from serve_app.api.pipeline.entries import Json
-from serve_app.api.pipeline.service import ServedModel, Service
-from workers.messages.errors import RequestError, shutting_down
+from logprobe_workers.messages.errors import RequestError, shutting_down
+from serve_app.api.planning.service import ServedModel, Service
+from serve_app.api.replies.entries import Json
 
 
 async def list_models(_: dict[str, str], service: Service) -> Json:

@@ -7,9 +7,9 @@ from contextlib import aclosing
 
 from serve_app.api.fields.generation import StreamOptions
 from serve_app.api.http.endpoint import EventStream
-from serve_app.api.pipeline.entries import Json
-from serve_app.api.pipeline.generation import Generation, Piece
-from serve_app.api.pipeline.service import ServedModel
+from serve_app.api.planning.generation import Generation, Piece
+from serve_app.api.planning.service import ServedModel
+from serve_app.api.replies.entries import Json
 
 
 def new_id(prefix: str) -> str:

@@ -6,16 +6,16 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BeforeValidator, Field, PlainValidator
 
+from logprobe_workers.messages.errors import RequestError
+from logprobe_workers.messages.jobs import ChoicesJob
+from logprobe_workers.text.requests import JoinRequest, Pair, QuestionText
 from serve_app.api.dialects.replies import new_id
 from serve_app.api.fields.body import check_limit
 from serve_app.api.fields.prompts import KeptTokens
 from serve_app.api.fields.views import ModelFields
-from serve_app.api.pipeline.choice_scoring import score_questions
-from serve_app.api.pipeline.entries import Json
-from serve_app.api.pipeline.service import ServedModel, Service
-from workers.messages.errors import RequestError
-from workers.messages.jobs import ChoicesJob
-from workers.text.requests import JoinRequest, Pair, QuestionText
+from serve_app.api.planning.choice_scoring import score_questions
+from serve_app.api.planning.service import ServedModel, Service
+from serve_app.api.replies.entries import Json
 
 _SHARES_OF_THE_BACKLOG = 8
 _SCORE_PAIRS = (

@@ -4,14 +4,14 @@ import time
 from dataclasses import dataclass, field
 from itertools import chain, count
 
+from logprobe_workers.messages.errors import RequestError
+from logprobe_workers.messages.reports import Scores
+from logprobe_workers.text.replies.splitting import Share
 from serve_app.api.dialects.replies import new_id
-from serve_app.api.pipeline.entries import EntryWriter, Json
-from serve_app.api.pipeline.generation import Generation, Piece
-from serve_app.api.pipeline.lazy_json import LazyList
-from serve_app.api.pipeline.segments import Segment, Tokens, segments
-from workers.messages.errors import RequestError
-from workers.messages.reports import Scores
-from workers.text.splitting import Share
+from serve_app.api.planning.generation import Generation, Piece
+from serve_app.api.replies.entries import EntryWriter, Json
+from serve_app.api.replies.lazy_json import LazyList
+from serve_app.api.replies.segments import Segment, Tokens, segments
 
 _PREFIXES = {"content": "msg_", "reasoning": "rs_", "tool_call": "fc_"}
 _PARTS = {"content": "output_text", "reasoning": "reasoning_text"}

@@ -7,6 +7,8 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
 
+from logprobe_workers.messages.errors import RequestError
+from logprobe_workers.text.chat.turn_forms import wrapped
 from serve_app.api.dialects.response_items import ResponseWriter
 from serve_app.api.fields.body import Fields
 from serve_app.api.fields.generation import GenerationFields
@@ -20,11 +22,9 @@ from serve_app.api.fields.views import ModelFields
 from serve_app.api.http.endpoint import EventStream, Reply
 from serve_app.api.http.errors import openai_error
 from serve_app.api.http.request_log import current_request
-from serve_app.api.pipeline.entries import Json
-from serve_app.api.pipeline.generation import Generation
-from serve_app.api.pipeline.service import Service
-from workers.messages.errors import RequestError
-from workers.text.turn_forms import wrapped
+from serve_app.api.planning.generation import Generation
+from serve_app.api.planning.service import Service
+from serve_app.api.replies.entries import Json
 
 _LOGPROBS = "message.output_text.logprobs"
 _OWN_NAMES = {
@@ -199,7 +199,7 @@ async def _events(
             unsent = []
 
 
-def spell_error(error: RequestError) -> Json:
+def format_error(error: RequestError) -> Json:
     """With this API's names for the fields of chat."""
     message, param = error.message, error.param
     for name, own in _OWN_NAMES.items() if error.code != "unsupported_parameter" else ():

@@ -2,8 +2,8 @@
 
 from serve_app import __version__
 from serve_app.api.dialects.llamacpp import CompletionRequest
-from serve_app.api.pipeline.entries import Json
-from serve_app.api.pipeline.service import Service
+from serve_app.api.planning.service import Service
+from serve_app.api.replies.entries import Json
 
 
 async def llamacpp_props(parameters: dict[str, str], service: Service) -> Json:

@@ -9,6 +9,10 @@ from typing import Any, ClassVar
 import numpy as np
 from pydantic import Field, field_validator, model_validator
 
+from logprobe_workers.messages.errors import RequestError, naming_item
+from logprobe_workers.messages.jobs import GenerationJob, Ids, Views
+from logprobe_workers.messages.reports import Column, Scores
+from logprobe_workers.text.tokens.decoding import Prompt
 from serve_app.api.fields.body import check_limit
 from serve_app.api.fields.id_lists import IdRows
 from serve_app.api.fields.prompts import (
@@ -21,15 +25,11 @@ from serve_app.api.fields.prompts import (
 from serve_app.api.fields.sampling import SamplerFields
 from serve_app.api.fields.views import LogprobsTemperature, ModelFields, prompt_temperature
 from serve_app.api.http.endpoint import Reply
-from serve_app.api.pipeline.columns import as_base64, as_json, check_binary_size
-from serve_app.api.pipeline.entries import Json, json_floats
-from serve_app.api.pipeline.generation import Generation, Piece, plan_generation
-from serve_app.api.pipeline.lazy_json import LazyList, as_run, blocks
-from serve_app.api.pipeline.service import ServedModel, Service
-from workers.messages.errors import RequestError, naming_item
-from workers.messages.jobs import GenerationJob, Ids, Views
-from workers.messages.reports import Column, Scores
-from workers.text.decoding import Prompt
+from serve_app.api.planning.generation import Generation, Piece, plan_generation
+from serve_app.api.planning.service import ServedModel, Service
+from serve_app.api.replies.columns import as_base64, as_json, check_binary_size
+from serve_app.api.replies.entries import Json, json_floats
+from serve_app.api.replies.lazy_json import LazyList, as_run, blocks
 
 _ROWS = "token_ids_logprob_rows"
 

@@ -8,19 +8,19 @@ from typing import Any, ClassVar, Literal
 import orjson
 from pydantic import Field
 
+from logprobe_workers.messages.errors import RequestError
+from logprobe_workers.messages.jobs import GenerationJob, Grammar, Sampling, StopRules, Views
+from logprobe_workers.messages.reports import Scores
+from logprobe_workers.text.requests import Truncation
 from serve_app.api.fields.body import Body, Fields, check_limit
 from serve_app.api.fields.prompts import resolve_prompts
 from serve_app.api.fields.sampling import StopStrings, checked_stop_strings
 from serve_app.api.fields.views import ModelFields
 from serve_app.api.http.endpoint import EventStream, Reply
-from serve_app.api.pipeline.entries import Json, json_floats
-from serve_app.api.pipeline.generation import Generation, Piece, plan_generation
-from serve_app.api.pipeline.lazy_json import LazyList, score_runs
-from serve_app.api.pipeline.service import Service
-from workers.messages.errors import RequestError
-from workers.messages.jobs import GenerationJob, Grammar, Sampling, StopRules, Views
-from workers.messages.reports import Scores
-from workers.text.requests import Truncation
+from serve_app.api.planning.generation import Generation, Piece, plan_generation
+from serve_app.api.planning.service import Service
+from serve_app.api.replies.entries import Json, json_floats
+from serve_app.api.replies.lazy_json import LazyList, score_runs
 
 _ERROR_TYPES = {401: "unauthorized", 429: "overloaded"}
 
@@ -118,7 +118,7 @@ async def generate_or_stream(body: GenerateRequest, service: Service) -> Reply:
     return await generate_stream(body, service) if body.stream else [await generate(body, service)]
 
 
-def spell_error(error: RequestError) -> Json:
+def format_error(error: RequestError) -> Json:
     usual = "generation" if error.status >= 500 else "validation"
     return {"error": error.message, "error_type": _ERROR_TYPES.get(error.status, usual)}
 

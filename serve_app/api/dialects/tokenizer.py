@@ -5,19 +5,19 @@ from dataclasses import replace
 
 import numpy as np
 
+from logprobe_workers.messages.errors import RequestError
+from logprobe_workers.messages.jobs import Ids
+from logprobe_workers.text.requests import Conversation, EncodeRequest
+from logprobe_workers.text.tokens.decoding import Prompt
 from serve_app.api.fields.body import Body, check_limit
 from serve_app.api.fields.messages import Messages, ToolFields
 from serve_app.api.fields.prompts import TokenIds, check_ids
 from serve_app.api.http.request_log import current_request
-from serve_app.api.pipeline.entries import Json
-from serve_app.api.pipeline.generation import check_reply_size
-from serve_app.api.pipeline.lazy_json import LazyList, as_run, blocks
-from serve_app.api.pipeline.offload import off_loop_if_large
-from serve_app.api.pipeline.service import ServedModel, Service
-from workers.messages.errors import RequestError
-from workers.messages.jobs import Ids
-from workers.text.decoding import Prompt
-from workers.text.requests import Conversation, EncodeRequest
+from serve_app.api.planning.generation import check_reply_size
+from serve_app.api.planning.offload import off_loop_if_large
+from serve_app.api.planning.service import ServedModel, Service
+from serve_app.api.replies.entries import Json
+from serve_app.api.replies.lazy_json import LazyList, as_run, blocks
 
 _VALUES_PER_PIECE = 5
 _BYTES_PER_CHARACTER = 4  # at most, in UTF-8

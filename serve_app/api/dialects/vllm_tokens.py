@@ -9,21 +9,21 @@ from typing import Any, ClassVar
 import numpy as np
 from pydantic import Field
 
+from logprobe_workers.messages.errors import RequestError
+from logprobe_workers.messages.jobs import GenerationJob, Views
+from logprobe_workers.messages.reports import Column, Scores
 from serve_app.api.dialects.replies import generation_usage
 from serve_app.api.fields.body import check_limit
 from serve_app.api.fields.generation import GenerationFields
 from serve_app.api.fields.id_lists import IdRows, Rows
 from serve_app.api.fields.prompts import TokenIds, resolve_prompts
 from serve_app.api.fields.views import LogprobsTemperature, ModelFields
-from serve_app.api.pipeline.columns import as_base64, check_binary_size
-from serve_app.api.pipeline.entries import Json, json_floats
-from serve_app.api.pipeline.generation import Generation, Piece
-from serve_app.api.pipeline.lazy_json import LazyList, score_runs
-from serve_app.api.pipeline.offload import off_loop_if_large
-from serve_app.api.pipeline.service import ServedModel, Service
-from workers.messages.errors import RequestError
-from workers.messages.jobs import GenerationJob, Views
-from workers.messages.reports import Column, Scores
+from serve_app.api.planning.generation import Generation, Piece
+from serve_app.api.planning.offload import off_loop_if_large
+from serve_app.api.planning.service import ServedModel, Service
+from serve_app.api.replies.columns import as_base64, check_binary_size
+from serve_app.api.replies.entries import Json, json_floats
+from serve_app.api.replies.lazy_json import LazyList, score_runs
 
 _LISTS = "sampling_params.prompt_logprob_token_ids"
 # Of completions' fields, those that this route's reply has no place for, or takes at the top level.

@@ -9,8 +9,8 @@ import numpy as np
 import orjson
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
+from logprobe_workers.messages.errors import RequestError
 from serve_app.api.fields.long_arrays import loads_in_slices
-from workers.messages.errors import RequestError
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _PARSED_AT_ONCE = 2 << 20  # bytes

@@ -6,19 +6,19 @@ from typing import ClassVar, Literal
 import numpy as np
 from pydantic import Field
 
+from logprobe_workers.messages.errors import RequestError
+from logprobe_workers.messages.jobs import GenerationJob, Views
+from logprobe_workers.text.requests import Truncation
+from logprobe_workers.text.tokens.decoding import Prompt
 from serve_app.api.fields.body import Fields, check_limit
 from serve_app.api.fields.grammar import ResponseFormat, StructuredOutputs, read_grammar
 from serve_app.api.fields.named_ids import NamedIds, listed_ids, listing_views
 from serve_app.api.fields.prompts import KeptTokens, check_ids
 from serve_app.api.fields.sampling import SamplerFields
 from serve_app.api.fields.views import LogprobsTemperature, ViewFields, prompt_temperature
-from serve_app.api.pipeline.entries import EntryWriter
-from serve_app.api.pipeline.generation import Generation, plan_generation
-from serve_app.api.pipeline.service import ServedModel, Service
-from workers.messages.errors import RequestError
-from workers.messages.jobs import GenerationJob, Views
-from workers.text.decoding import Prompt
-from workers.text.requests import Truncation
+from serve_app.api.planning.generation import Generation, plan_generation
+from serve_app.api.planning.service import ServedModel, Service
+from serve_app.api.replies.entries import EntryWriter
 
 
 class StreamOptions(Fields):

@@ -6,10 +6,10 @@ from typing import Any, Literal
 import orjson
 from pydantic import ConfigDict, Field
 
+from logprobe_workers.messages.errors import RequestError
+from logprobe_workers.messages.jobs import Grammar
+from logprobe_workers.text.replies.schema_gaps import unenforced_keywords
 from serve_app.api.fields.body import Fields, check_limit
-from workers.messages.errors import RequestError
-from workers.messages.jobs import Grammar
-from workers.text.schema_gaps import unenforced_keywords
 
 _ANY_OBJECT = '{"type":"object"}'
 

@@ -7,11 +7,11 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import PlainValidator
 
+from logprobe_workers.messages.errors import RequestError
+from logprobe_workers.messages.jobs import IdLists, Ids
 from serve_app.api.fields.body import check_limit
 from serve_app.api.fields.prompts import check_ids, parse_ids
-from serve_app.api.pipeline.service import ServedModel, Service
-from workers.messages.errors import RequestError
-from workers.messages.jobs import IdLists, Ids
+from serve_app.api.planning.service import ServedModel, Service
 
 
 @dataclass(frozen=True)

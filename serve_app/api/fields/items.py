@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from logprobe_workers.messages.errors import RequestError
 from serve_app.api.fields.body import validate
 from serve_app.api.fields.messages import MOST_MESSAGES, Message
 from serve_app.api.fields.tools import CalledFunction
-from workers.messages.errors import RequestError
 
 _TEXT_KEYS = dict.fromkeys(("input_text", "output_text", "reasoning_text"), "text")
 _TEXT_KEYS["refusal"] = "refusal"

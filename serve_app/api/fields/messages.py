@@ -6,11 +6,11 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
+from logprobe_workers.messages.errors import RequestError
+from logprobe_workers.text.requests import Conversation, with_thinking
 from serve_app.api.fields.body import Fields
 from serve_app.api.fields.tools import ToolCall, Tools
-from serve_app.api.pipeline.service import ServedModel
-from workers.messages.errors import RequestError
-from workers.text.requests import Conversation, with_thinking
+from serve_app.api.planning.service import ServedModel
 
 MOST_MESSAGES = 65_536
 _THOUGHT_FIELDS = ("reasoning_content", "reasoning", "thinking")

@@ -6,12 +6,12 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import PlainValidator
 
+from logprobe_workers.messages.errors import RequestError
+from logprobe_workers.messages.jobs import Ids, Views
+from logprobe_workers.text.tokens.decoding import Prompt
 from serve_app.api.fields.body import check_limit
 from serve_app.api.fields.prompts import check_ids, parse_ids
-from serve_app.api.pipeline.service import ServedModel, Service
-from workers.messages.errors import RequestError
-from workers.messages.jobs import Ids, Views
-from workers.text.decoding import Prompt
+from serve_app.api.planning.service import ServedModel, Service
 
 _PARAM = "logprob_token_ids"
 

@@ -7,13 +7,13 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import AfterValidator, PlainValidator
 
+from logprobe_workers.messages.errors import RequestError, naming_item, too_long
+from logprobe_workers.messages.jobs import Ids
+from logprobe_workers.text.requests import Conversation, EncodeRequest, Truncation
+from logprobe_workers.text.tokens.decoding import Prompt, decode_prompt
 from serve_app.api.fields.body import check_limit
-from serve_app.api.pipeline.offload import off_loop_if_large
-from serve_app.api.pipeline.service import ServedModel, Service
-from workers.messages.errors import RequestError, naming_item, too_long
-from workers.messages.jobs import Ids
-from workers.text.decoding import Prompt, decode_prompt
-from workers.text.requests import Conversation, EncodeRequest, Truncation
+from serve_app.api.planning.offload import off_loop_if_large
+from serve_app.api.planning.service import ServedModel, Service
 
 Source = str | Conversation | Ids
 

@@ -4,11 +4,11 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, PlainValidator
 
+from logprobe_workers.messages.errors import RequestError
+from logprobe_workers.messages.jobs import Sampling, StopRules
 from serve_app.api.fields.body import Body, check_limit
 from serve_app.api.fields.prompts import TokenIds, check_ids
-from serve_app.api.pipeline.service import ServedModel, Service
-from workers.messages.errors import RequestError
-from workers.messages.jobs import Sampling, StopRules
+from serve_app.api.planning.service import ServedModel, Service
 
 StopStrings = Annotated[
     list[str],

@@ -5,6 +5,10 @@ from typing import Any
 
 import orjson
 
+from logprobe_workers.messages.errors import RequestError
+from logprobe_workers.messages.jobs import Grammar
+from logprobe_workers.messages.replies import ReplyFormat
+from logprobe_workers.text.replies.schema_gaps import require_enforceable
 from serve_app.api.fields.body import check_limit
 from serve_app.api.fields.grammar import unenforced
 from serve_app.api.fields.messages import ToolFields
@@ -16,11 +20,7 @@ from serve_app.api.fields.tools import (
     name_of,
     parameters_of,
 )
-from serve_app.api.pipeline.service import ServedModel, Service
-from workers.messages.errors import RequestError
-from workers.messages.jobs import Grammar
-from workers.messages.replies import ReplyFormat
-from workers.text.schema_gaps import require_enforceable
+from serve_app.api.planning.service import ServedModel, Service
 
 _NO_GRAMMAR = "no grammar is known for this model's calls"
 

@@ -7,21 +7,21 @@ from typing import ClassVar, Literal
 import orjson
 from pydantic import Field
 
+from logprobe_workers.messages.errors import RequestError
+from logprobe_workers.messages.jobs import GenerationJob, Grammar
+from logprobe_workers.messages.replies import Begun, Frame, ReplyFormat, Splitting
+from logprobe_workers.text.replies.delimiters import compile_template
+from logprobe_workers.text.replies.regions import Scanner
+from logprobe_workers.text.requests import Conversation
 from serve_app.api.fields.body import check_limit
 from serve_app.api.fields.generation import GenerationFields
 from serve_app.api.fields.messages import Messages
 from serve_app.api.fields.prompts import resolve_prompts
 from serve_app.api.fields.tool_choice import ToolChoiceFields
 from serve_app.api.fields.tools import name_of, parameters_of
-from serve_app.api.pipeline.entries import EntryWriter
-from serve_app.api.pipeline.generation import Generation
-from serve_app.api.pipeline.service import ServedModel, Service
-from workers.messages.errors import RequestError
-from workers.messages.jobs import GenerationJob, Grammar
-from workers.messages.replies import Begun, Frame, ReplyFormat, Splitting
-from workers.text.delimiters import compile_template
-from workers.text.regions import Scanner
-from workers.text.requests import Conversation
+from serve_app.api.planning.generation import Generation
+from serve_app.api.planning.service import ServedModel, Service
+from serve_app.api.replies.entries import EntryWriter
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 

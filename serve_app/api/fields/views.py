@@ -4,12 +4,12 @@ from typing import Annotated
 
 from pydantic import Field, StrictInt, StrictStr
 
+from logprobe_workers.messages.errors import RequestError
+from logprobe_workers.messages.jobs import Views
+from logprobe_workers.text.requests import EncodeRequest
 from serve_app.api.fields.body import Body, check_limit
 from serve_app.api.fields.prompts import check_ids
-from serve_app.api.pipeline.service import ServedModel, Service
-from workers.messages.errors import RequestError
-from workers.messages.jobs import Views
-from workers.text.requests import EncodeRequest
+from serve_app.api.planning.service import ServedModel, Service
 
 Int64 = Annotated[StrictInt, Field(ge=-(2**63), lt=2**63)]
 LogprobsTemperature = Annotated[float, Field(gt=0, le=100)]

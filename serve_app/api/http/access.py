@@ -10,12 +10,12 @@ from starlette.datastructures import Headers
 from starlette.routing import BaseRoute, Match, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from logprobe_workers.messages.errors import RequestError
 from serve_app.api.http.endpoint import EndpointApp, json_response
 from serve_app.api.http.errors import error_headers, openai_error
 from serve_app.api.http.request_log import current_request
-from serve_app.api.pipeline.entries import Json
+from serve_app.api.replies.entries import Json
 from serve_app.settings import is_this_machine
-from workers.messages.errors import RequestError
 
 Check = Callable[[Scope], RequestError | None]
 
@@ -36,7 +36,7 @@ class Guard:
         for route in self._routes:
             is_match = isinstance(route, Route) and route.matches(scope)[0] is Match.FULL
             if is_match and isinstance(target := getattr(route, "endpoint", None), EndpointApp):
-                spell = target.endpoint.spell_error
+                spell = target.endpoint.format_error
                 current_request().route = target.endpoint.paths[0]
                 break
         await json_response(spell(error), error.status, error_headers(error))(scope, receive, send)

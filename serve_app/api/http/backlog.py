@@ -11,15 +11,15 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 
+from logprobe_workers.messages.adapters import Adapter
+from logprobe_workers.messages.errors import RequestError, shutting_down
+from logprobe_workers.messages.jobs import ChoicesJob, Job
+from logprobe_workers.messages.reports import Report
+from logprobe_workers.text.requests import EncodeRequest, JoinedQuestion, JoinRequest
+from logprobe_workers.text.tokens.decoding import Prompt
 from serve_app.api.http.metrics import Metrics
 from serve_app.api.http.request_log import current_request
-from serve_app.api.pipeline.service import Admission, ServedModel
-from workers.messages.adapters import Adapter
-from workers.messages.errors import RequestError, shutting_down
-from workers.messages.jobs import ChoicesJob, Job
-from workers.messages.reports import Report
-from workers.text.decoding import Prompt
-from workers.text.requests import EncodeRequest, JoinedQuestion, JoinRequest
+from serve_app.api.planning.service import Admission, ServedModel
 
 
 class RequestBacklog:

@@ -14,15 +14,15 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from logprobe_workers.messages.errors import RequestError
 from serve_app.api.fields.body import Body, parse_object, validate
 from serve_app.api.http.errors import error_headers, openai_error
 from serve_app.api.http.request_log import HUNG_UP, current_request
 from serve_app.api.http.writes import as_events, gathered, sliced
-from serve_app.api.pipeline.entries import Json
-from serve_app.api.pipeline.lazy_json import LazyList, encode
-from serve_app.api.pipeline.service import Service
+from serve_app.api.planning.service import Service
+from serve_app.api.replies.entries import Json
+from serve_app.api.replies.lazy_json import LazyList, encode
 from serve_app.settings import DEADLINE_HEADER
-from workers.messages.errors import RequestError
 
 logger = logging.getLogger(__name__)
 
@@ -61,7 +61,7 @@ class Endpoint:
     paths: tuple[str, ...]
     handler: Callable[[Any, Service], Awaitable[Reply]]
     schema: type[Body] | None = None
-    spell_error: Callable[[RequestError], Json] = openai_error
+    format_error: Callable[[RequestError], Json] = openai_error
     # Another dialect's route at the same path, and which bodies are its.
     twin: "tuple[Callable[[Json], bool], Endpoint] | None" = None
 
@@ -126,7 +126,7 @@ class EndpointApp:
             opening = [] if isinstance(reply, EventStream) else list(islice(writes, 2))
         except Exception as raised:
             error = self._as_request_error(raised)
-            spelled = endpoint.spell_error(error)
+            spelled = endpoint.format_error(error)
             response = json_response(spelled, error.status, error_headers(error))
             await response(request.scope, request.receive, send)
             return
@@ -183,7 +183,7 @@ class EndpointApp:
             except Exception as raised:
                 error = self._as_request_error(raised)
                 current_request().status = error.status
-                event = (stream.spell_failure or self.endpoint.spell_error)(error)
+                event = (stream.spell_failure or self.endpoint.format_error)(error)
                 ending = b"".join(as_events([event], stream.names_events))
                 break
         ending += b"data: [DONE]\n\n" if stream.ends_with_done else b""

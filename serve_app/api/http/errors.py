@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from workers.messages.errors import RequestError
+from logprobe_workers.messages.errors import RequestError
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}

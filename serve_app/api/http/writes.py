@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator
 from itertools import chain
 
-from serve_app.api.pipeline.entries import Json
-from serve_app.api.pipeline.lazy_json import encode
+from serve_app.api.replies.entries import Json
+from serve_app.api.replies.lazy_json import encode
 
 _WRITE_BYTES = 256 << 10
 

@@ -4,7 +4,7 @@ from typing import Literal, NotRequired
 
 from typing_extensions import TypedDict
 
-from workers.text.delimiters import Region
+from logprobe_workers.text.replies.delimiters import Region
 
 FinishReason = Literal["stop", "length"]
 

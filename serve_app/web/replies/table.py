@@ -21,7 +21,7 @@ from serve_app.api.dialects import (
     vllm_tokens,
 )
 from serve_app.api.http.errors import openai_error
-from serve_app.api.pipeline.entries import Json
+from serve_app.api.replies.entries import Json
 from serve_app.web.replies.llamacpp import LlamaCompletion, LlamaError, LlamaProps, LlamaTokenEvent
 from serve_app.web.replies.models import Healthy, ModelCard, ModelCards, Ready
 from serve_app.web.replies.openai import (
@@ -95,7 +95,7 @@ REPLIES: dict[Callable[..., object], Replies] = {
 }
 ERRORS: dict[Callable[..., object], object] = {
     openai_error: OpenaiError,
-    responses.spell_error: OpenaiError,
-    llamacpp.spell_error: LlamaError,
-    tgi.spell_error: TgiError,
+    responses.format_error: OpenaiError,
+    llamacpp.format_error: LlamaError,
+    tgi.format_error: TgiError,
 }

@@ -7,13 +7,13 @@ from functools import cache
 import pytest
 from tokenizers import AddedToken
 
+from logprobe_workers.text.requests import Conversation, JoinRequest, QuestionText
 from tests.support import templates
 from tests.support.http import join_chunks
 from tests.support.local import local_server
 from tests.support.models import sentencepiece_tokenizer, tiny_model
 from tests.support.oracle import assert_close, token_logprobs
 from tests.support.templates import QUESTION, said
-from workers.text.requests import Conversation, JoinRequest, QuestionText
 
 CHAT = "/v1/chat/completions"
 

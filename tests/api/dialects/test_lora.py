@@ -6,13 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 import peft
 import pytest
 
+from logprobe_workers.messages.errors import StartupError
 from tests.support.adapters import save_adapter
 from tests.support.http import Api
 from tests.support.local import local_server
 from tests.support.models import tiny_model
 from tests.support.oracle import assert_close, token_logprobs
 from tests.support.serving import held_steps
-from workers.messages.errors import StartupError
 
 IDS = [1, 300, 301, 302, 303]
 LOAD, UNLOAD = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
@@ -149,7 +149,7 @@ def test_a_running_request_keeps_its_weights_and_they_go_afterwards(api, merged)
     def stored():
         gc.collect()
         api.send(UNLOAD, lora_name="none")  # any change sweeps
-        return len({key.split("/")[2] for key in api.shelf._store.keys("/weights/")})
+        return len({key.split("/")[2] for key in api.registry._store.keys("/weights/")})
 
     scores(api, None)  # an engine in this process still refers to its latest job
     before = stored()

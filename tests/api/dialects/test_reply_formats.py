@@ -5,6 +5,9 @@ import re
 
 import pytest
 
+from logprobe_workers.messages.errors import StartupError
+from logprobe_workers.messages.options import ModelOptions
+from logprobe_workers.text.service import TextService
 from tests.api.dialects.test_tools import CALLED, OFFER, RESULT, answer, calls, eager_for
 from tests.support.local import local_server
 from tests.support.server import ROOT
@@ -19,9 +22,6 @@ from tests.support.talkers import (
     strict,
     tool,
 )
-from workers.messages.errors import StartupError
-from workers.messages.options import ModelOptions
-from workers.text.service import TextService
 
 THOUGHT = "<|channel|>analysis<|message|> Owl<|end|><|start|>assistant"
 FINAL = "<|channel|>final<|message|>"

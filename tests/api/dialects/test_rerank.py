@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 from scipy.special import expit
 
+from logprobe_workers.messages.errors import StartupError
+from logprobe_workers.messages.options import ModelOptions
+from logprobe_workers.text.requests import JoinRequest, Pair, QuestionText
+from logprobe_workers.text.service import TextService
 from tests.support.local import local_server
 from tests.support.models import save_tiny_model
 from tests.support.oracle import assert_close, distributions
 from tests.support.serving import Scrape, held_steps
 from tests.support.tokenising import tokenised_characters
-from workers.messages.errors import StartupError
-from workers.messages.options import ModelOptions
-from workers.text.requests import JoinRequest, Pair, QuestionText
-from workers.text.service import TextService
 
 TEMPLATE = (
     "<s>{{ instruction | default('Answer') }}: {{ messages[-2].content }}</s>"

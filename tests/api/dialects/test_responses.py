@@ -5,12 +5,12 @@ import pydantic
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
+from logprobe_workers.messages.errors import RequestError
 from tests.api.dialects.test_tools import CALLED, HULL, RESULT, answer
 from tests.support.http import assert_same
 from tests.support.local import local_server
 from tests.support.oracle import hf_tokenizer
 from tests.support.talkers import ASKED, CHAT, RESPONSES, TAGGED, TIDE, flat, save_talker, saying
-from workers.messages.errors import RequestError
 
 LOGPROBS = {"include": ["message.output_text.logprobs"], "top_logprobs": 2}
 OFFER = {"input": ASKED[0]["content"], "tools": [flat(TIDE)]}

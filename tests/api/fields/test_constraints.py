@@ -9,8 +9,8 @@ from typing import Literal
 import pytest
 from pydantic import UUID4, BaseModel, Field
 
+from logprobe_workers.engine.grammar.schema import prepared
 from tests.support.oracle import assert_close, token_logprobs
-from workers.engine.grammar.schema import prepared
 
 OPEN = {
     "type": "object",

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
+from logprobe_workers.text.tokens.escaping import Escaper
 from tests.support.local import local_server
 from tests.support.tokenising import tokenised_characters
-from workers.text.escaping import Escaper
 
 LIMITS = {
     "max_body_bytes": 4000,

@@ -1,11 +1,11 @@
 import pytest
 from pydantic import ValidationError
 
-from serve_app import cli
+from logprobe import cli
+from logprobe_workers.messages.errors import RequestError
 from serve_app.api.routes import endpoints
 from serve_app.settings import Settings
 from tests.support.local import local_server
-from workers.messages.errors import RequestError
 
 KEY = "wren-and-robin"
 ORIGIN = "https://notebook.example"
@@ -30,7 +30,7 @@ def test_every_route_refuses_in_its_own_shape(guarded, endpoint, path):
     assert response.headers["www-authenticate"] == "Bearer"
     message = guarded.http.get("/v1/models").json()["error"]["message"]
     error = RequestError(message, status=401, code="invalid_api_key")
-    assert response.json() == endpoint.spell_error(error)
+    assert response.json() == endpoint.format_error(error)
 
 
 @pytest.mark.parametrize("path", ["/metrics", "/openapi.json", "/v1/models"])

@@ -6,12 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from logprobe_workers.messages.errors import RequestError
 from serve_app.api.routes import endpoints
 from serve_app.settings import Settings
 from tests.support.local import local_server
 from tests.support.server import wait_until
 from tests.support.serving import Scrape, held_steps, open_request
-from workers.messages.errors import RequestError
 
 ROUTE = "/v1/completions"
 LONG = {"prompt": [5, 6, 7], "max_tokens": 250, "ignore_eos": True}
@@ -37,7 +37,7 @@ def test_a_full_backlog_answers_429_on_every_route_and_then_recovers(narrow):
                 response = narrow.http.post(endpoint.paths[0], content=b"not even read")
                 assert (response.status_code, response.headers["retry-after"]) == (429, "1")
                 error = RequestError(message, status=429, code="backlog_full")
-                assert response.json() == endpoint.spell_error(error)
+                assert response.json() == endpoint.format_error(error)
         assert narrow.http.get("/health").status_code == 200
     assert [reply.result().status_code for reply in admitted] == [200, 200]
     wait_for_backlog(narrow, "requests", 0)

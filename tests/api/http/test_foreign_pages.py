@@ -4,12 +4,12 @@ import pytest
 from pydantic import ValidationError
 from starlette.testclient import TestClient
 
+from logprobe_workers.messages.errors import RequestError
 from serve_app import web
 from serve_app.api.app import create_app
-from serve_app.api.pipeline.service import Service
+from serve_app.api.planning.service import Service
 from serve_app.api.routes import endpoints
 from serve_app.settings import KEY_VARIABLE, Settings
-from workers.messages.errors import RequestError
 
 EVIL = "https://evil.example"
 ROUTES = [(endpoint, path) for endpoint in endpoints(Settings()) for path in endpoint.paths]
@@ -51,7 +51,7 @@ def test_every_route_refuses_in_its_own_shape(local, header, value, code):
     error = RequestError(refusal["message"], status=403, code=code)
     for endpoint, path in ROUTES:
         response = ask(endpoint.method, path.replace("{model:path}", "x"))
-        assert (response.status_code, response.json()) == (403, endpoint.spell_error(error))
+        assert (response.status_code, response.json()) == (403, endpoint.format_error(error))
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ from functools import partial
 
 import pytest
 
+from logprobe.cli import main
 from serve_app import in_process
-from serve_app.cli import main
 from tests.support.http import strict_json
 
 

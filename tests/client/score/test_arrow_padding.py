@@ -7,12 +7,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from serve_app.client.errors import InputError
-from serve_app.client.score.formats import open_records
-from serve_app.client.score.records import dump_json
-from serve_app.client.score.source import open_source
-from serve_app.client.score.tables import Dialect
-from serve_app.client.score.templates import value_of
+from logprobe.errors import InputError
+from logprobe.files.formats import open_records
+from logprobe.files.records import dump_json
+from logprobe.files.source import open_source
+from logprobe.files.tables import Dialect
+from logprobe.files.templates import value_of
 from tests.client.score.test_conversations import api, expected, set_day  # noqa: F401  # fixtures
 from tests.support.oracle import assert_close
 

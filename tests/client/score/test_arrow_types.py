@@ -14,8 +14,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from serve_app.client.score.arrow_values import values_of
-from serve_app.client.score.records import spell
+from logprobe.files.arrow_values import values_of
+from logprobe.files.records import spell
 from tests.support.http import assert_same
 from tests.support.server import ROOT
 
@@ -71,7 +71,7 @@ def test_nanoseconds_and_periods_need_no_pandas(local, tmp_path):
         "    def find_spec(name, *_):\n"
         "        if name == 'pandas': raise ModuleNotFoundError(name)\n"
         "sys.meta_path.insert(0, Absent)\n"
-        "from serve_app.cli import main\n"
+        "from logprobe.cli import main\n"
         "for form in ('jsonl', 'csv', 'parquet'):\n"
         f"    flags = ['-o', {str(tmp_path)!r} + '/' + form, '--output-format', form]\n"
         f"    assert main(['score', {str(file)!r}, '--url', {local.url!r}, *flags]) == 0\n"

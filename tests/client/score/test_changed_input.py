@@ -10,9 +10,9 @@ import pyarrow.csv as pcsv
 import pyarrow.parquet as pq
 import pytest
 
-from serve_app.client.errors import LogprobeError
-from serve_app.client.score import first_reading
-from serve_app.client.score.source import open_source
+from logprobe.errors import LogprobeError
+from logprobe.files import first_reading
+from logprobe.files.source import open_source
 from tests.support.http import assert_same
 from tests.support.server import wait_until
 

@@ -13,9 +13,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from serve_app.client.score import json_arrays
-from serve_app.client.score.records import dump_json
-from serve_app.client.score.source import open_source
+from logprobe.files import json_arrays
+from logprobe.files.records import dump_json
+from logprobe.files.source import open_source
 from tests.support.http import assert_same
 
 SAMPLES = Path(__file__).with_name("samples")

@@ -3,10 +3,10 @@
 import httpx
 import pytest
 
-from serve_app.client.connection import read_reply
-from serve_app.client.errors import InputError, LogprobeError
-from serve_app.client.score.source import open_source
-from serve_app.client.score.tables import Dialect, Table
+from logprobe.connection import read_reply
+from logprobe.errors import InputError, LogprobeError
+from logprobe.files.source import open_source
+from logprobe.files.tables import Dialect, Table
 
 
 @pytest.fixture

@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from serve_app.client.errors import InputError, LogprobeError
-from serve_app.client.score.labels import Label, Labels, Options
-from serve_app.client.score.layout import Layout
-from serve_app.client.spacing import spacing_warnings
+from logprobe.errors import InputError, LogprobeError
+from logprobe.files.labels import Label, Labels, Options
+from logprobe.files.layout import Layout
+from logprobe.spacing import spacing_warnings
 from tests.client.support import after
 
 STARS = Options([" 1", " 2", " 3"])

@@ -9,8 +9,8 @@ import pyarrow.csv as pcsv
 import pyarrow.parquet as pq
 import pytest
 
-from serve_app.client.score import files, migration
-from serve_app.client.score.output import Output
+from logprobe.files import files, migration
+from logprobe.files.output import Output
 from tests.client.support import after
 from tests.support.local import local_server
 from tests.support.models import sentencepiece_tokenizer, tiny_model

@@ -18,7 +18,7 @@ import pyarrow.csv as pcsv
 import pyarrow.parquet as pq
 import pytest
 
-from serve_app.client import connection
+from logprobe import connection
 from tests.support.http import assert_same, free_port
 from tests.support.server import ROOT, wait_until
 
@@ -26,7 +26,7 @@ ROWS = "".join(f'{{"id": {n}, "text": "{"" if n == 2 else f"wren {n}"}"}}\n' for
 FULL = {"error": {"message": "Full."}}
 
 
-def start(url, *arguments, before=("-m", "serve_app"), **options):
+def start(url, *arguments, before=("-m", "logprobe"), **options):
     command = [sys.executable, *before, "score", "--url", url, *map(str, arguments)]
     return subprocess.Popen(command, cwd=ROOT, **options)
 
@@ -96,7 +96,7 @@ def test_the_key_is_sent_and_a_refusal_is_explained(score, relay, monkeypatch):
 
 
 def test_a_fault_of_our_own_does_not_say_that_the_run_is_complete(score, monkeypatch):
-    monkeypatch.setattr("serve_app.client.score.command.Layout", None)
+    monkeypatch.setattr("logprobe.files.command.Layout", None)
     outcome = score("yes")
     assert (outcome.status, "TypeError" in outcome.err) == (2, True)
 
@@ -185,7 +185,7 @@ def test_only_the_same_run_is_resumed(score, write, relay, local, tmp_path, monk
 
 def test_standard_input_needs_no_heavy_imports(local):
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    with start(local.url, before=("-X", "importtime", "-m", "serve_app"), **pipes) as process:
+    with start(local.url, before=("-X", "importtime", "-m", "logprobe"), **pipes) as process:
         out, err = process.communicate(ROWS.encode("utf-16"), timeout=120)
     assert [json.loads(line)["id"] for line in out.splitlines()] == list(range(40))
     imported = {line.split("|")[-1].strip() for line in err.decode().splitlines()}
@@ -278,7 +278,7 @@ def test_memory_stays_flat(relay, local, tmp_path, monkeypatch, suffix, form):
     monkeypatch.setenv("ARROW_DEFAULT_MEMORY_POOL", "system")
     # A child's own `ru_maxrss` would start from this large process's.
     measured = (
-        "from serve_app.cli import main; assert main() == 0;"
+        "from logprobe.cli import main; assert main() == 0;"
         "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
     )
     peaks = []

@@ -12,8 +12,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from serve_app.client.score import json_shapes, parquet_input, parquet_output
-from serve_app.client.score.source import open_source
+from logprobe.files import json_shapes, parquet_input, parquet_output
+from logprobe.files.source import open_source
 from tests.support.http import assert_same
 
 

@@ -20,17 +20,17 @@ import pytest
 from pydantic import AnyUrl, BaseModel, Field, PositiveInt, create_model
 from trl import chat_template_utils as trl
 
+from logprobe_workers.engine.grammar.compiler import GrammarCompiler
+from logprobe_workers.messages.errors import RequestError
+from logprobe_workers.messages.jobs import Grammar
+from logprobe_workers.messages.replies import Frame, Splitting
+from logprobe_workers.text.chat.probes import Probes
+from logprobe_workers.text.chat.template import ChatTemplate
+from logprobe_workers.text.replies.regions import Scanner
+from logprobe_workers.text.replies.reply_formats import find_format
+from logprobe_workers.text.tokens.vocabulary import read_vocabulary
 from tests.support.models import sentencepiece_tokenizer
 from tests.text.test_turn_forms import real
-from workers.engine.grammar.compiler import GrammarCompiler
-from workers.messages.errors import RequestError
-from workers.messages.jobs import Grammar
-from workers.messages.replies import Frame, Splitting
-from workers.text.chat_template import ChatTemplate
-from workers.text.regions import Scanner
-from workers.text.reply_formats import find_format
-from workers.text.template_probes import Probes
-from workers.text.vocabulary import read_vocabulary
 
 SPECIAL = ["<|eot_id|>", "<arg_value>", "</arg_value>"]
 FORMATS = {

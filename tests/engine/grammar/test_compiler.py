@@ -3,11 +3,11 @@ import threading
 
 import pytest
 
+from logprobe_workers.engine.grammar.compiler import GrammarCompiler
+from logprobe_workers.messages.errors import RequestError
+from logprobe_workers.messages.jobs import Grammar
+from logprobe_workers.text.tokens.vocabulary import read_vocabulary
 from tests.support.models import sentencepiece_tokenizer
-from workers.engine.grammar.compiler import GrammarCompiler
-from workers.messages.errors import RequestError
-from workers.messages.jobs import Grammar
-from workers.text.vocabulary import read_vocabulary
 
 
 class HeldCompiler(GrammarCompiler):

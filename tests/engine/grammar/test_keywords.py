@@ -9,9 +9,9 @@ import jsonschema
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
-from workers.engine.grammar.lark import json_grammar
-from workers.engine.grammar.schema import prepared
-from workers.messages.errors import RequestError
+from logprobe_workers.engine.grammar.lark import json_grammar
+from logprobe_workers.engine.grammar.schema import prepared
+from logprobe_workers.messages.errors import RequestError
 
 BYTES = LLTokenizer("byte")
 

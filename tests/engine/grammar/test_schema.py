@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from workers.engine.grammar.schema import check_literals, prepared
+from logprobe_workers.engine.grammar.schema import check_literals, prepared
 
 LONG = 2**64 + 1
 

@@ -10,12 +10,12 @@ from transformers import (
     TopPLogitsWarper,
 )
 
+from logprobe_workers.engine.kernels.reference.draw import draw, probabilities
+from logprobe_workers.engine.kernels.reference.transfer import SharedMemory
+from logprobe_workers.messages.jobs import Sampling, StopRules, Views
 from tests.support.bench import Bench, cpu_runner, job
 from tests.support.drawing import settings_of
 from tests.support.models import tiny_model
-from workers.engine.kernels.reference.draw import draw, probabilities
-from workers.engine.kernels.reference.transfer import SharedMemory
-from workers.messages.jobs import Sampling, StopRules, Views
 
 SIZE = 3001
 PROMPT = [1, 7, 7, 30]

@@ -8,6 +8,18 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
+from logprobe_workers.engine.kernels.cuda import attention
+from logprobe_workers.engine.kernels.interface import AttentionRule
+from logprobe_workers.engine.kernels.reference.draw import probabilities
+from logprobe_workers.engine.kernels.reference.transfer import SharedMemory
+from logprobe_workers.engine.pools import Pools
+from logprobe_workers.engine.runners import graphs
+from logprobe_workers.engine.startup.hardware import find_hardware
+from logprobe_workers.engine.startup.parts import with_parts
+from logprobe_workers.engine.startup.selection import build_runner
+from logprobe_workers.engine.startup.tuning import allocate
+from logprobe_workers.messages.jobs import Sampling, Views
+from logprobe_workers.messages.options import ModelOptions
 from tests.support.adapters import assert_adapters_share_steps
 from tests.support.attention import attention_error, segment
 from tests.support.bench import Bench, assert_reports_match, job
@@ -15,18 +27,6 @@ from tests.support.drawing import settings_of
 from tests.support.fake_gpu import fake_capture, fake_gpu, only
 from tests.support.families import PACKED, WINDOW
 from tests.support.models import tiny_model
-from workers.engine.kernels.cuda import attention
-from workers.engine.kernels.interface import AttentionRule
-from workers.engine.kernels.reference.draw import probabilities
-from workers.engine.kernels.reference.transfer import SharedMemory
-from workers.engine.pools import Pools
-from workers.engine.runners import graphs
-from workers.engine.startup.hardware import find_hardware
-from workers.engine.startup.parts import with_parts
-from workers.engine.startup.selection import build_runner
-from workers.engine.startup.tuning import allocate
-from workers.messages.jobs import Sampling, Views
-from workers.messages.options import ModelOptions
 
 ON_GPU = torch.cuda.is_available()
 HARDWARE = find_hardware(ModelOptions()) if ON_GPU else fake_gpu()

@@ -12,22 +12,22 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
+from logprobe_workers.engine.kernels.interface import AttentionRule, Layer
+from logprobe_workers.engine.pools import Pools
+from logprobe_workers.engine.runners.latent import latent_of
+from logprobe_workers.engine.runners.packed import PackedRunner
+from logprobe_workers.engine.scheduling.scheduler import Limits
+from logprobe_workers.engine.startup.hardware import cpu
+from logprobe_workers.engine.startup.kernel_checks import attend
+from logprobe_workers.engine.startup.parts import with_parts
+from logprobe_workers.engine.startup.selection import build_runner
+from logprobe_workers.messages.jobs import Sampling, StopRules, Views
 from tests.support.adapters import save_adapter, stored_adapter
 from tests.support.attention import segment
 from tests.support.bench import Bench, job
 from tests.support.drawing import NeverTwice, settings_of
 from tests.support.fake_gpu import fake_gpu, staged
 from tests.support.families import PACKED, WINDOW, family_model
-from workers.engine.kernels.interface import AttentionRule, Layer
-from workers.engine.pools import Pools
-from workers.engine.runners.latent import latent_of
-from workers.engine.runners.packed import PackedRunner
-from workers.engine.scheduling.scheduler import Limits
-from workers.engine.startup.hardware import cpu
-from workers.engine.startup.kernel_checks import attend
-from workers.engine.startup.parts import with_parts
-from workers.engine.startup.selection import build_runner
-from workers.messages.jobs import Sampling, StopRules, Views
 
 triton = pytest.importorskip("triton")
 

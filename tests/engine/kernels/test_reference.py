@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 import torch
 
-from workers.engine.head.views import raw_views
-from workers.engine.kernels.distributions import Distributions, best_tokens
-from workers.engine.kernels.reference.transfer import SharedMemory
-from workers.messages.jobs import Views
+from logprobe_workers.engine.head.views import raw_views
+from logprobe_workers.engine.kernels.distributions import Distributions, best_tokens
+from logprobe_workers.engine.kernels.reference.transfer import SharedMemory
+from logprobe_workers.messages.jobs import Views
 
 UPLOAD = SharedMemory().upload
 

@@ -10,29 +10,29 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from logprobe_workers.engine.kernels.interface import AttentionRule
+from logprobe_workers.engine.kernels.reference import draw as reference
+from logprobe_workers.engine.kernels.reference.attention import ReferenceAttention
+from logprobe_workers.engine.startup.hardware import cpu, find_hardware
+from logprobe_workers.engine.startup.parts import with_parts
+from logprobe_workers.messages.jobs import Sampling
+from logprobe_workers.messages.options import ModelOptions
 from tests.support.attention import attention_error, segment
 from tests.support.bench import Bench, assert_reports_match, cpu_runner, job
 from tests.support.drawing import settings_of
 from tests.support.families import family_model
 from tests.support.models import tiny_model
 from tests.support.server import ROOT
-from workers.engine.kernels.interface import AttentionRule
-from workers.engine.kernels.reference import draw as reference
-from workers.engine.kernels.reference.attention import ReferenceAttention
-from workers.engine.startup.hardware import cpu, find_hardware
-from workers.engine.startup.parts import with_parts
-from workers.messages.jobs import Sampling
-from workers.messages.options import ModelOptions
 
 numba = pytest.importorskip("numba")
 pytest.importorskip("numba.np.ufunc.omppool", exc_type=ImportError)  # needs libgomp
 
-from workers.engine.kernels.x86 import functions, simd  # noqa: E402
-from workers.engine.kernels.x86.attention import NativeAttention  # noqa: E402
-from workers.engine.kernels.x86.linear import NativeLinear  # noqa: E402
-from workers.engine.kernels.x86.llama import FusedLlamaLayer  # noqa: E402
-from workers.engine.kernels.x86.noise import fill_uniform  # noqa: E402
-from workers.engine.kernels.x86.summary import summarise  # noqa: E402
+from logprobe_workers.engine.kernels.x86 import functions, simd  # noqa: E402
+from logprobe_workers.engine.kernels.x86.attention import NativeAttention  # noqa: E402
+from logprobe_workers.engine.kernels.x86.linear import NativeLinear  # noqa: E402
+from logprobe_workers.engine.kernels.x86.llama import FusedLlamaLayer  # noqa: E402
+from logprobe_workers.engine.kernels.x86.noise import fill_uniform  # noqa: E402
+from logprobe_workers.engine.kernels.x86.summary import summarise  # noqa: E402
 
 pytestmark = pytest.mark.skipif(not cpu().parts, reason="needs AVX2")
 
@@ -196,7 +196,7 @@ def test_a_layer_that_the_fused_kernels_do_not_suit_keeps_its_own_code(odd):
 def test_the_kernels_keep_to_torchs_thread_count():
     code = (
         "import torch; torch.set_num_threads(1);"
-        "from workers.engine.kernels.x86.linear import NativeLinear; import numba;"
+        "from logprobe_workers.engine.kernels.x86.linear import NativeLinear; import numba;"
         "NativeLinear(torch.ones(4, 4), None)(torch.ones(1, 4));"
         "print(torch.get_num_threads(), numba.get_num_threads())"
     )
@@ -206,13 +206,13 @@ def test_the_kernels_keep_to_torchs_thread_count():
 def test_the_other_vector_width_computes_the_same(tmp_path):
     """AVX-512's or AVX2's, in a copy of the kernels. LLVM fits it to this CPU's registers."""
     shutil.copytree(
-        ROOT / "workers", tmp_path / "workers", ignore=shutil.ignore_patterns("__py*__")
+        ROOT / "workers", tmp_path / "logprobe_workers", ignore=shutil.ignore_patterns("__py*__")
     )
-    source = tmp_path / "workers/engine/kernels/x86/simd.py"
+    source = tmp_path / "logprobe_workers/engine/kernels/x86/simd.py"
     source.write_text(source.read_text().replace('"+avx512f" in', '"+avx512f" not in'))
     code = f"""
 import sys, pytest
-from workers.engine.kernels.x86 import simd
+from logprobe_workers.engine.kernels.x86 import simd
 assert simd.LANES != {simd.LANES}
 chosen = "any_shape or float64 or (bit and bfloat16)"
 sys.exit(pytest.main(["-q", "-k", chosen, "-p", "no:cacheprovider", {__file__!r}]))

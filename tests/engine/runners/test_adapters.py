@@ -9,12 +9,12 @@ import safetensors.torch
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
+from logprobe_workers.messages.errors import RequestError
+from logprobe_workers.messages.layer_selection import LayerSelection
 from tests.support.adapters import assert_adapters_share_steps, save_adapter, stored_adapter
 from tests.support.bench import Bench, assert_reports_match, cpu_runner, job
 from tests.support.families import WINDOW, family_model
 from tests.support.models import tiny_model
-from workers.messages.errors import RequestError
-from workers.messages.layer_selection import LayerSelection
 
 FAMILIES = [
     *("llama", "qwen2", "gpt2", "opt", "phi3", "gemma3", "qwen2_moe", "gpt_oss", "deepseek_v3"),
@@ -136,7 +136,7 @@ def test_only_the_layers_that_the_config_selects_are_changed(runner, tmp_path, n
 
 
 def test_a_pattern_that_never_ends_is_refused(monkeypatch):
-    monkeypatch.setattr("workers.messages.layer_selection._MATCH_SECONDS", 0.01)
+    monkeypatch.setattr("logprobe_workers.messages.layer_selection._MATCH_SECONDS", 0.01)
     with pytest.raises(ValueError, match=r"target_modules.*timed out"):
         LayerSelection(r"(.|\w)*(.|\w)*\1\2\d").selects("model_layers_self_attn_q_proj" * 3)
 

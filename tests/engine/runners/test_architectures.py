@@ -7,6 +7,10 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, Gemma3Config
 
+from logprobe_workers.engine.pools import Pools
+from logprobe_workers.engine.runners.plain import PlainRunner
+from logprobe_workers.engine.startup.hardware import cpu
+from logprobe_workers.messages.jobs import ChoicesJob, Question, Sampling
 from tests.support.bench import Bench, assert_reports_match, cpu_runner, distinct_prefixes, job
 from tests.support.families import (
     GEMMA,
@@ -19,10 +23,6 @@ from tests.support.families import (
 )
 from tests.support.models import tiny_model
 from tests.support.oracle import assert_scores_match, distributions
-from workers.engine.pools import Pools
-from workers.engine.runners.plain import PlainRunner
-from workers.engine.startup.hardware import cpu
-from workers.messages.jobs import ChoicesJob, Question, Sampling
 
 TRUNK, OTHER = np.random.default_rng(1).integers(3, 500, (2, 45)).tolist()
 PROMPTS = [TRUNK, TRUNK[:3] + OTHER[:9], TRUNK[:33] + OTHER[:5], OTHER[:1]]

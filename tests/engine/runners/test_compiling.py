@@ -3,11 +3,15 @@
 import pytest
 import torch
 
+from logprobe_workers.engine.runners.joining import (
+    JoinedProjection,
+    join_projections,
+    separate_projections,
+)
+from logprobe_workers.engine.startup.selection import build_runner
 from tests.support.bench import Bench, assert_reports_match, job
 from tests.support.fake_gpu import fake_gpu, only
 from tests.support.families import PACKED, WINDOW, family_model
-from workers.engine.runners.joining import JoinedProjection, join_projections, separate_projections
-from workers.engine.startup.selection import build_runner
 
 
 @pytest.mark.parametrize("name", PACKED)

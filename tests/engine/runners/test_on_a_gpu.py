@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 import torch
 
+from logprobe_workers.engine.startup.hardware import gpu
+from logprobe_workers.engine.startup.selection import build_runner
+from logprobe_workers.messages.jobs import Sampling
 from tests.support.adapters import assert_adapters_share_steps
 from tests.support.bench import Bench, assert_reports_match, job
 from tests.support.families import PACKED, PLAIN, RECURRENT, WINDOW, family_model
 from tests.support.oracle import token_logprobs
-from workers.engine.startup.hardware import gpu
-from workers.engine.startup.selection import build_runner
-from workers.messages.jobs import Sampling
 
 pytestmark = pytest.mark.gpu
 

@@ -8,14 +8,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from logprobe_workers.engine.scheduling.forks import Forks
+from logprobe_workers.engine.scheduling.tasks import tree_order
+from logprobe_workers.messages.jobs import ChoicesJob, Question, Sampling
 from tests.support.bench import Bench, assert_reports_match, cpu_runner, distinct_prefixes, job
 from tests.support.families import PACKED, RECURRENT, family_model, long_rope
 from tests.support.models import tiny_model
 from tests.support.oracle import assert_scores_match, distributions
 from tests.support.traffic import ARRIVALS, SIZE, Faulty, play
-from workers.engine.scheduling.forks import Forks
-from workers.engine.scheduling.tasks import tree_order
-from workers.messages.jobs import ChoicesJob, Question, Sampling
 
 RANDOM = np.random.default_rng(0)
 TRUNK, OTHER = RANDOM.integers(3, 500, (2, 120)).tolist()

@@ -5,12 +5,12 @@ import pytest
 import torch
 from scipy.special import logsumexp
 
+from logprobe_workers.engine.scheduling.sequence import Sequence
+from logprobe_workers.messages.jobs import ChoicesJob, Question, Search
+from logprobe_workers.text.tokens.vocabulary import Vocabulary
 from tests.support.bench import Bench, cpu_runner
 from tests.support.models import GPT2, tiny_model
 from tests.support.oracle import TOLERANCE, eager_model, hf_tokenizer
-from workers.engine.scheduling.sequence import Sequence
-from workers.messages.jobs import ChoicesJob, Question, Search
-from workers.text.vocabulary import Vocabulary
 
 PROMPT = "Where is Anna?"
 EOS = 50256

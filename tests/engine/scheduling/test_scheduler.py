@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from logprobe_workers.messages.jobs import ChoicesJob, Question, Sampling, Views
 from tests.support.bench import Bench, assert_reports_match, cpu_runner, distinct_prefixes, job
 from tests.support.models import tiny_model
-from workers.messages.jobs import ChoicesJob, Question, Sampling, Views
 
 
 def random_prompts(count, length, seed=0):

@@ -2,8 +2,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from workers.engine.scheduling.tree import PrefixTree
-from workers.messages.namespace import Namespace
+from logprobe_workers.engine.scheduling.tree import PrefixTree
+from logprobe_workers.messages.namespace import Namespace
 
 BASE = Namespace()
 

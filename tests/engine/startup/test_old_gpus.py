@@ -6,13 +6,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from logprobe_workers.engine.startup import hardware
+from logprobe_workers.engine.startup.selection import build_runner
 from tests.support.bench import Bench, job
 from tests.support.fake_gpu import fake_gpu, only
 from tests.support.families import WINDOW
 from tests.support.models import tiny_model
 from tests.support.oracle import token_logprobs
-from workers.engine.startup import hardware
-from workers.engine.startup.selection import build_runner
 
 PROMPT = list(range(300, 340))
 

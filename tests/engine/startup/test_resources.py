@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 
 from loadtest import memory_plan
 from loadtest.memory_plan import GIB
+from logprobe_workers.engine.pools import Costs
+from logprobe_workers.engine.startup.resources import DEVICE_MEMORY, plan_pools
+from logprobe_workers.messages.errors import StartupError
+from logprobe_workers.messages.options import ModelOptions
 from tests.support.local import local_server
-from workers.engine.pools import Costs
-from workers.engine.startup.resources import DEVICE_MEMORY, plan_pools
-from workers.messages.errors import StartupError
-from workers.messages.options import ModelOptions
 
 published = cache(memory_plan.published)
 

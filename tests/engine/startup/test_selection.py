@@ -6,16 +6,16 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForMaskedLM, AutoModelForSequenceClassification
 
+from logprobe_workers.engine.runners.runner import UnsupportedModelError
+from logprobe_workers.engine.startup import hardware
+from logprobe_workers.engine.startup.loading import load_engine
+from logprobe_workers.messages.errors import StartupError
+from logprobe_workers.messages.options import ModelOptions
 from tests.support.bench import Bench, assert_reports_match, cpu_runner, job
 from tests.support.families import WINDOW
 from tests.support.local import local_server
 from tests.support.models import save_tiny_model, sentencepiece_tokenizer, tiny_model
 from tests.support.oracle import assert_close, token_logprobs
-from workers.engine.runners.runner import UnsupportedModelError
-from workers.engine.startup import hardware
-from workers.engine.startup.loading import load_engine
-from workers.messages.errors import StartupError
-from workers.messages.options import ModelOptions
 
 PROMPT = list(range(300, 330))
 

@@ -12,25 +12,25 @@ import pytest
 import torch
 from transformers.distributed.configuration_utils import DistributedConfig
 
-from tests.support.bench import Bench, job
-from tests.support.families import PACKED, family_model
-from tests.support.models import save_tiny_model
-from tests.support.oracle import assert_close, token_logprobs
-from tests.support.quantized import CHECKPOINTS, dequantized_model, save_quantized
-from tests.support.server import ROOT
-from workers.checkpoint import open_checkpoint
-from workers.engine.startup.hardware import cpu
-from workers.engine.startup.parts import Part
-from workers.engine.startup.shard import (
+from logprobe_workers.checkpoints.checkpoint import open_checkpoint
+from logprobe_workers.engine.startup.hardware import cpu
+from logprobe_workers.engine.startup.parts import Part
+from logprobe_workers.engine.startup.shard import (
     check_shardable,
     failure_reason,
     join_group,
     load_beside,
     load_shard,
 )
-from workers.engine.startup.weights import load_model
-from workers.messages.errors import StartupError
-from workers.messages.options import ModelOptions
+from logprobe_workers.engine.startup.weights import load_model
+from logprobe_workers.messages.errors import StartupError
+from logprobe_workers.messages.options import ModelOptions
+from tests.support.bench import Bench, job
+from tests.support.families import PACKED, family_model
+from tests.support.models import save_tiny_model
+from tests.support.oracle import assert_close, token_logprobs
+from tests.support.quantized import CHECKPOINTS, dequantized_model, save_quantized
+from tests.support.server import ROOT
 
 # The key-value heads that a rank holds, of two. transformers' plans for Phi-3 and OLMo 2 gather
 # all heads before attention.

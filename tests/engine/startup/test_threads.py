@@ -6,16 +6,16 @@ import numba
 import pytest
 import torch
 
+from logprobe_workers.engine.runners.packed import PackedRunner
+from logprobe_workers.engine.startup import cpu
+from logprobe_workers.engine.startup.loading import load_engine
+from logprobe_workers.machine import requested_threads
+from logprobe_workers.messages.options import ModelOptions
 from serve_app.cluster import launcher
 from serve_app.in_process import load_workers
 from serve_app.settings import ModelSettings
 from tests.support.bench import job
 from tests.support.models import save_tiny_model
-from workers.engine.runners.packed import PackedRunner
-from workers.engine.startup import cpu
-from workers.engine.startup.loading import load_engine
-from workers.machine import requested_threads
-from workers.messages.options import ModelOptions
 
 
 @pytest.fixture(scope="module")

@@ -6,19 +6,19 @@ from dataclasses import replace
 import pytest
 import torch
 
-from serve_app.cli import create_parser, read_arguments
+from logprobe.cli import create_parser, read_arguments
+from logprobe_workers.engine.kernels.interface import AttentionRule
+from logprobe_workers.engine.kernels.reference.attention import ReferenceAttention
+from logprobe_workers.engine.kernels.reference.draw import draw
+from logprobe_workers.engine.kernels.reference.summary import summarise
+from logprobe_workers.engine.kernels.slot_table import SlotTable
+from logprobe_workers.engine.runners import joining
+from logprobe_workers.engine.startup import comparison, hardware
+from logprobe_workers.engine.startup.selection import build_runner
+from logprobe_workers.messages.options import PartName
 from tests.support.bench import Bench, assert_reports_match, cpu_runner, job
 from tests.support.fake_gpu import fake_gpu, only
 from tests.support.families import PACKED, PLAIN, WINDOW, family_model
-from workers.engine.kernels.interface import AttentionRule
-from workers.engine.kernels.reference.attention import ReferenceAttention
-from workers.engine.kernels.reference.draw import draw
-from workers.engine.kernels.reference.summary import summarise
-from workers.engine.kernels.slot_table import SlotTable
-from workers.engine.runners import joining
-from workers.engine.startup import comparison, hardware
-from workers.engine.startup.selection import build_runner
-from workers.messages.options import PartName
 
 ECHO = job(list(range(300, 330)), max_tokens=3, top_k=2)
 

@@ -8,6 +8,11 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
+from logprobe_workers.checkpoints.checkpoint import open_checkpoint
+from logprobe_workers.checkpoints.widening import StackedExperts
+from logprobe_workers.engine.startup.hardware import cpu
+from logprobe_workers.engine.startup.weights import load_model
+from logprobe_workers.messages.options import ModelOptions
 from tests.engine.startup.test_selection import assert_serves, refusal
 from tests.support.families import DELTA, HEADS
 from tests.support.local import local_server
@@ -24,11 +29,6 @@ from tests.support.quantized import (
     quantize_folder,
     save_quantized,
 )
-from workers.checkpoint import open_checkpoint
-from workers.engine.startup.hardware import cpu
-from workers.engine.startup.weights import load_model
-from workers.engine.startup.widening import StackedExperts
-from workers.messages.options import ModelOptions
 
 
 def loaded(folder, dtype="float32", hardware=None):

@@ -10,14 +10,14 @@ from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, regex_to_lark
 
-from workers.engine.grammar import trial as grammar_trial
-from workers.engine.grammar.frames import add_frame
-from workers.engine.grammar.lark import Rules, json_grammar
-from workers.engine.grammar.schema import prepared
-from workers.engine.grammar.tokens import grammar_tokenizer
-from workers.messages.errors import RequestError
-from workers.messages.jobs import Grammar
-from workers.text.vocabulary import Vocabulary
+from logprobe_workers.engine.grammar import trial as grammar_trial
+from logprobe_workers.engine.grammar.frames import add_frame
+from logprobe_workers.engine.grammar.lark import Rules, json_grammar
+from logprobe_workers.engine.grammar.schema import prepared
+from logprobe_workers.engine.grammar.tokens import grammar_tokenizer
+from logprobe_workers.messages.errors import RequestError
+from logprobe_workers.messages.jobs import Grammar
+from logprobe_workers.text.tokens.vocabulary import Vocabulary
 
 _KEPT_GRAMMARS = 32
 _COMPILING_THREADS = 2

@@ -2,10 +2,10 @@
 
 import re
 
-from workers.engine.grammar.lark import ANY_TOKEN, Rules, literal, spelled
-from workers.engine.grammar.parameters import TaggedParameters
-from workers.engine.grammar.schema import prepared
-from workers.messages.replies import CallSyntax, Frame
+from logprobe_workers.engine.grammar.lark import ANY_TOKEN, Rules, literal, spelled
+from logprobe_workers.engine.grammar.parameters import TaggedParameters
+from logprobe_workers.engine.grammar.schema import prepared
+from logprobe_workers.messages.replies import CallSyntax, Frame
 
 _PLAIN_NAME = re.compile(r"[\w.-]+")
 

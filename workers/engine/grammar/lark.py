@@ -6,8 +6,8 @@ from typing import Any
 
 from llguidance import LLMatcher
 
-from workers.engine.grammar.schema import has_open_keys, tighten
-from workers.messages.replies import Mark
+from logprobe_workers.engine.grammar.schema import has_open_keys, tighten
+from logprobe_workers.messages.replies import Mark
 
 # Unbounded whitespace lets a weak model pad its JSON until the window is full.
 _JSON_WHITESPACE = r"[\x20\x0A\x0D\x09]{1,16}"

@@ -11,10 +11,17 @@ from typing import Any
 
 from llguidance import regex_to_lark
 
-from workers.engine.grammar.formats import PATTERNS
-from workers.engine.grammar.lark import Rules, literal, spelled
-from workers.messages.replies import ParameterTags
-from workers.text.schemas import Schema, branches, literals, own_types, referred, subschemas
+from logprobe_workers.engine.grammar.formats import PATTERNS
+from logprobe_workers.engine.grammar.lark import Rules, literal, spelled
+from logprobe_workers.messages.replies import ParameterTags
+from logprobe_workers.text.replies.schemas import (
+    Schema,
+    branches,
+    literals,
+    own_types,
+    referred,
+    subschemas,
+)
 
 _COMBINING = frozenset({"$ref", "anyOf", "allOf", "oneOf"})
 _OF_OBJECTS = frozenset({"patternProperties", "minProperties", "maxProperties", "const", "enum"})

@@ -7,10 +7,10 @@ from typing import Any
 
 import orjson
 
-from workers.engine.grammar.bounds import rewrite_bounds
-from workers.engine.grammar.formats import CALENDAR
-from workers.text.schema_gaps import make_enforceable, require_enforceable
-from workers.text.schemas import subschemas
+from logprobe_workers.engine.grammar.bounds import rewrite_bounds
+from logprobe_workers.engine.grammar.formats import CALENDAR
+from logprobe_workers.text.replies.schema_gaps import make_enforceable, require_enforceable
+from logprobe_workers.text.replies.schemas import subschemas
 
 # With one of these anywhere, closing an object could make a schema unsatisfiable, or looser.
 _ENTANGLING = frozenset(

@@ -9,8 +9,8 @@ from typing import Any
 
 from llguidance import LLTokenizer, TokenizerWrapper
 
-from workers.text.encoding import Encoder
-from workers.text.vocabulary import Vocabulary
+from logprobe_workers.text.tokens.encoding import Encoder
+from logprobe_workers.text.tokens.vocabulary import Vocabulary
 
 _NO_TEXT = b"\xff"  # llguidance's mark of a special token
 

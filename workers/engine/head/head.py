@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from workers.engine.batch import Batch, Picks
-from workers.engine.head import sampler
-from workers.engine.head.views import Columns, listed_views, raw_views, sampled_views
-from workers.engine.kernels.distributions import Distributions
-from workers.engine.runners.runner import Runner
+from logprobe_workers.engine.batch import Batch, Picks
+from logprobe_workers.engine.head import sampler
+from logprobe_workers.engine.head.views import Columns, listed_views, raw_views, sampled_views
+from logprobe_workers.engine.kernels.distributions import Distributions
+from logprobe_workers.engine.runners.runner import Runner
 
 Parts = list[Columns]  # whose rows follow one another
 

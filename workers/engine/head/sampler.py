@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workers.engine.batch import Edit, Settings
-from workers.engine.kernels.interface import Backend, Upload
-from workers.engine.kernels.reference.draw import probabilities
-from workers.engine.kernels.slot_table import SlotTable
+from logprobe_workers.engine.batch import Edit, Settings
+from logprobe_workers.engine.kernels.interface import Backend, Upload
+from logprobe_workers.engine.kernels.reference.draw import probabilities
+from logprobe_workers.engine.kernels.slot_table import SlotTable
 
 
 def apply_edits(logits: Tensor, edits: Sequence[Edit | None], upload: Upload) -> None:

@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workers.engine.kernels.distributions import Distributions, best_tokens, nucleus
-from workers.engine.kernels.interface import Upload
-from workers.messages.jobs import Views
+from logprobe_workers.engine.kernels.distributions import Distributions, best_tokens, nucleus
+from logprobe_workers.engine.kernels.interface import Upload
+from logprobe_workers.messages.jobs import Views
 
 Columns = dict[str, Tensor]
 

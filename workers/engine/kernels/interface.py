@@ -8,9 +8,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from workers.engine.batch import Feed, Settings
-from workers.engine.kernels.distributions import Distributions
-from workers.engine.kernels.slot_table import SlotTable
+from logprobe_workers.engine.batch import Feed, Settings
+from logprobe_workers.engine.kernels.distributions import Distributions
+from logprobe_workers.engine.kernels.slot_table import SlotTable
 
 Array = NDArray[Any]
 Upload = Callable[[Sequence[Array]], list[Tensor]]

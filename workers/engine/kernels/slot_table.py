@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workers.engine.batch import Feed, Segment
-from workers.messages.jobs import Ids
+from logprobe_workers.engine.batch import Feed, Segment
+from logprobe_workers.messages.jobs import Ids
 
 
 class SlotTable:

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from workers.engine.batch import Feed, spread
-from workers.messages.jobs import Ids
+from logprobe_workers.engine.batch import Feed, spread
+from logprobe_workers.messages.jobs import Ids
 
 TILE_COLUMNS = 5
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from workers.messages.adapters import Adapter, unusable
-from workers.messages.layer_selection import LayerSelection
+from logprobe_workers.messages.adapters import Adapter, unusable
+from logprobe_workers.messages.layer_selection import LayerSelection
 
 _FACTOR = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
 _OF_A_LAYER = re.compile(r"base_model\.model\.(.+?)\.(lora_|base_layer\.)")

@@ -15,16 +15,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from workers.engine.runners.adapter_weights import (
+from logprobe_workers.engine.runners.adapter_weights import (
     Factors,
     Target,
     linear_layers,
     parts_for_media,
     read_factors,
 )
-from workers.engine.runners.allocator import release_free_memory
-from workers.engine.runners.runner import holding
-from workers.messages.adapters import Adapter
+from logprobe_workers.engine.runners.allocator import release_free_memory
+from logprobe_workers.engine.runners.runner import holding
+from logprobe_workers.messages.adapters import Adapter
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from workers.engine.runners.recurrence import mixers_of
-from workers.engine.runners.runner import UnsupportedModelError
+from logprobe_workers.engine.runners.recurrence import mixers_of
+from logprobe_workers.engine.runners.runner import UnsupportedModelError
 
 MaskRule = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # batch, head, query, key -> visible
 

@@ -10,7 +10,7 @@ from torch._inductor import config as inductor_config
 from torch.fx.experimental import _config as shape_config
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from workers.engine.runners.runner import UnsupportedModelError
+from logprobe_workers.engine.runners.runner import UnsupportedModelError
 
 
 def compile_layers(model: nn.Module, compiler: str | Callable[..., Any]) -> None:

@@ -7,7 +7,7 @@ from bisect import bisect_left
 
 import numpy as np
 
-from workers.engine.batch import Feed, Segment
+from logprobe_workers.engine.batch import Feed, Segment
 
 BUCKETS = (4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 320, 384, 448, 512, 640, 768, 896, 1024)
 

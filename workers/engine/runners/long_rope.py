@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workers.engine.runners.packed_attention import IMPLEMENTATIONS
-from workers.engine.runners.runner import UnsupportedModelError
+from logprobe_workers.engine.runners.packed_attention import IMPLEMENTATIONS
+from logprobe_workers.engine.runners.runner import UnsupportedModelError
 
 Angles = tuple[Tensor, ...]  # cosines and sines, [1, tokens, dim]
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from workers.engine.runners.runner import UnsupportedModelError
+from logprobe_workers.engine.runners.runner import UnsupportedModelError
 
 
 class _BackboneOutput:

@@ -13,17 +13,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workers.engine.batch import Feed
-from workers.engine.kernels.interface import Array, Backend, Graphs, Layer
-from workers.engine.kernels.slot_table import SlotTable
-from workers.engine.pools import Costs, Pools, Traits
-from workers.engine.runners import compiling, joining, long_rope, recurrence
-from workers.engine.runners.adapters import Adapters
-from workers.engine.runners.architecture import freeze_rope, rope_switch
-from workers.engine.runners.graphs import bucket_for, buckets_within, sample_feed
-from workers.engine.runners.output_head import OutputHead, backbone_of
-from workers.engine.runners.packed_attention import Call, adopt, attending
-from workers.engine.runners.runner import GraphError, UnsupportedModelError
+from logprobe_workers.engine.batch import Feed
+from logprobe_workers.engine.kernels.interface import Array, Backend, Graphs, Layer
+from logprobe_workers.engine.kernels.slot_table import SlotTable
+from logprobe_workers.engine.pools import Costs, Pools, Traits
+from logprobe_workers.engine.runners import compiling, joining, long_rope, recurrence
+from logprobe_workers.engine.runners.adapters import Adapters
+from logprobe_workers.engine.runners.architecture import freeze_rope, rope_switch
+from logprobe_workers.engine.runners.graphs import bucket_for, buckets_within, sample_feed
+from logprobe_workers.engine.runners.output_head import OutputHead, backbone_of
+from logprobe_workers.engine.runners.packed_attention import Call, adopt, attending
+from logprobe_workers.engine.runners.runner import GraphError, UnsupportedModelError
 
 _COMPILED_FOR = 96  # tokens; the code serves any number above 1
 

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from workers.engine.kernels.interface import Attention, AttentionRule, Layer
-from workers.engine.runners.architecture import MaskRule, sliding_window
-from workers.engine.runners.latent import keep_latent, latent_of
-from workers.engine.runners.output_head import backbone_of
-from workers.engine.runners.runner import UnsupportedModelError, holding
+from logprobe_workers.engine.kernels.interface import Attention, AttentionRule, Layer
+from logprobe_workers.engine.runners.architecture import MaskRule, sliding_window
+from logprobe_workers.engine.runners.latent import keep_latent, latent_of
+from logprobe_workers.engine.runners.output_head import backbone_of
+from logprobe_workers.engine.runners.runner import UnsupportedModelError, holding
 
 _IMPLEMENTATION = "logprobe_packed"
 _FIRST_PASS = "logprobe_first_pass"

@@ -14,14 +14,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workers.engine.batch import Feed, Segment
-from workers.engine.kernels.interface import Backend
-from workers.engine.kernels.slot_table import SlotTable
-from workers.engine.pools import Costs, Pools, Traits
-from workers.engine.runners.adapters import Adapters
-from workers.engine.runners.architecture import rope_switch
-from workers.engine.runners.output_head import OutputHead, backbone_of
-from workers.messages.jobs import Ids
+from logprobe_workers.engine.batch import Feed, Segment
+from logprobe_workers.engine.kernels.interface import Backend
+from logprobe_workers.engine.kernels.slot_table import SlotTable
+from logprobe_workers.engine.pools import Costs, Pools, Traits
+from logprobe_workers.engine.runners.adapters import Adapters
+from logprobe_workers.engine.runners.architecture import rope_switch
+from logprobe_workers.engine.runners.output_head import OutputHead, backbone_of
+from logprobe_workers.messages.jobs import Ids
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 # A cache is measured at this length. Recurrent states do not grow, so shorter ones cost as much.

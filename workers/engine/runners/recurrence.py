@@ -14,10 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from workers.engine.batch import NO_STATE, Feed
-from workers.engine.kernels.interface import Array
-from workers.engine.runners.adapters import in_pieces
-from workers.engine.runners.runner import holding
+from logprobe_workers.engine.batch import NO_STATE, Feed
+from logprobe_workers.engine.kernels.interface import Array
+from logprobe_workers.engine.runners.adapters import in_pieces
+from logprobe_workers.engine.runners.runner import holding
 
 _Key = tuple[str, int]  # the kind of a state, and its number in the mixer
 _TRIED_TOKENS = 8

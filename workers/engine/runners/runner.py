@@ -8,11 +8,11 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from workers.engine.batch import Feed
-from workers.engine.kernels.interface import Backend
-from workers.engine.kernels.slot_table import SlotTable
-from workers.engine.pools import Costs, Pools, Traits
-from workers.messages.adapters import Adapter
+from logprobe_workers.engine.batch import Feed
+from logprobe_workers.engine.kernels.interface import Backend
+from logprobe_workers.engine.kernels.slot_table import SlotTable
+from logprobe_workers.engine.pools import Costs, Pools, Traits
+from logprobe_workers.messages.adapters import Adapter
 
 
 class Runner(Protocol):

@@ -6,14 +6,14 @@ from functools import partial
 
 import numpy as np
 
-from workers.engine.scheduling.forks import Forks
-from workers.engine.scheduling.lattice import Lattice, Probe
-from workers.engine.scheduling.sequence import Sequence
-from workers.engine.scheduling.tasks import Task, tree_order
-from workers.messages.jobs import ChoicesJob, Ids, Question, Views
-from workers.messages.namespace import Namespace
-from workers.messages.reports import Report, Scores
-from workers.text.vocabulary import Vocabulary
+from logprobe_workers.engine.scheduling.forks import Forks
+from logprobe_workers.engine.scheduling.lattice import Lattice, Probe
+from logprobe_workers.engine.scheduling.sequence import Sequence
+from logprobe_workers.engine.scheduling.tasks import Task, tree_order
+from logprobe_workers.messages.jobs import ChoicesJob, Ids, Question, Views
+from logprobe_workers.messages.namespace import Namespace
+from logprobe_workers.messages.reports import Report, Scores
+from logprobe_workers.text.tokens.vocabulary import Vocabulary
 
 
 @dataclass

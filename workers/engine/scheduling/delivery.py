@@ -5,17 +5,17 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from workers.engine.batch import NO_TOKEN, Batch, Outcome, Picks
-from workers.engine.scheduling.paths import Paths
-from workers.engine.scheduling.plan import Plan, Reading
-from workers.engine.scheduling.score_cache import CACHED_ALTERNATIVES, ScoreCache
-from workers.engine.scheduling.seating import Seating
-from workers.engine.scheduling.sequence import Sequence
-from workers.engine.scheduling.table import SequenceTable
-from workers.engine.scheduling.tasks import Task
-from workers.engine.scheduling.tree import PrefixTree
-from workers.messages.jobs import Ids, Views
-from workers.messages.reports import Report, Scores
+from logprobe_workers.engine.batch import NO_TOKEN, Batch, Outcome, Picks
+from logprobe_workers.engine.scheduling.paths import Paths
+from logprobe_workers.engine.scheduling.plan import Plan, Reading
+from logprobe_workers.engine.scheduling.score_cache import CACHED_ALTERNATIVES, ScoreCache
+from logprobe_workers.engine.scheduling.seating import Seating
+from logprobe_workers.engine.scheduling.sequence import Sequence
+from logprobe_workers.engine.scheduling.table import SequenceTable
+from logprobe_workers.engine.scheduling.tasks import Task
+from logprobe_workers.engine.scheduling.tree import PrefixTree
+from logprobe_workers.messages.jobs import Ids, Views
+from logprobe_workers.messages.reports import Report, Scores
 
 
 @dataclass

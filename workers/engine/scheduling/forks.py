@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from functools import cached_property
 from itertools import pairwise
 
-from workers.messages.jobs import Ids, shared_length
+from logprobe_workers.messages.jobs import Ids, shared_length
 
 
 class Forks:

@@ -6,10 +6,10 @@ slots that they have, from the last position at which it is there.
 
 from typing import Protocol
 
-from workers.engine.batch import Feed
-from workers.engine.scheduling.sequence import Sequence
-from workers.messages.jobs import Ids
-from workers.messages.reports import Column
+from logprobe_workers.engine.batch import Feed
+from logprobe_workers.engine.scheduling.sequence import Sequence
+from logprobe_workers.messages.jobs import Ids
+from logprobe_workers.messages.reports import Column
 
 
 class History(Protocol):

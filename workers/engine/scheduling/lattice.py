@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from workers.messages.jobs import Ids, Search
-from workers.messages.reports import Bounds, Column, Scores
-from workers.text.vocabulary import Vocabulary
+from logprobe_workers.messages.jobs import Ids, Search
+from logprobe_workers.messages.reports import Bounds, Column, Scores
+from logprobe_workers.text.tokens.vocabulary import Vocabulary
 
 _BATCH = 8
 _CANONICAL_STRETCH = 32

@@ -8,12 +8,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from workers.engine.batch import Feed, spread
-from workers.engine.scheduling.sequence import Sequence
-from workers.engine.scheduling.table import SequenceTable
-from workers.engine.scheduling.tree import PrefixTree
-from workers.messages.jobs import Ids
-from workers.messages.reports import Column
+from logprobe_workers.engine.batch import Feed, spread
+from logprobe_workers.engine.scheduling.sequence import Sequence
+from logprobe_workers.engine.scheduling.table import SequenceTable
+from logprobe_workers.engine.scheduling.tree import PrefixTree
+from logprobe_workers.messages.jobs import Ids
+from logprobe_workers.messages.reports import Column
 
 _NONE = -1
 _EVICTED_TOGETHER = 16  # as a part of the pool, since choosing means looking at all of it

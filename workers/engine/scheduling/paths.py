@@ -6,12 +6,12 @@ attached as one run when it ends, or when another sequence arrives at the point 
 
 from dataclasses import replace
 
-from workers.engine.scheduling.history import History
-from workers.engine.scheduling.score_cache import ScoreCache
-from workers.engine.scheduling.sequence import Sequence
-from workers.engine.scheduling.table import SequenceTable
-from workers.engine.scheduling.tree import PrefixTree, Run
-from workers.messages.jobs import Ids
+from logprobe_workers.engine.scheduling.history import History
+from logprobe_workers.engine.scheduling.score_cache import ScoreCache
+from logprobe_workers.engine.scheduling.sequence import Sequence
+from logprobe_workers.engine.scheduling.table import SequenceTable
+from logprobe_workers.engine.scheduling.tree import PrefixTree, Run
+from logprobe_workers.messages.jobs import Ids
 
 
 class Paths:

@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from workers.engine.batch import Batch, Edit, Feed, Picks
-from workers.engine.scheduling.history import History
-from workers.engine.scheduling.sequence import Sequence
-from workers.engine.scheduling.table import SequenceTable
-from workers.messages.jobs import Ids, Views
+from logprobe_workers.engine.batch import Batch, Edit, Feed, Picks
+from logprobe_workers.engine.scheduling.history import History
+from logprobe_workers.engine.scheduling.sequence import Sequence
+from logprobe_workers.engine.scheduling.table import SequenceTable
+from logprobe_workers.messages.jobs import Ids, Views
 
 _NOTHING = np.empty(0, np.int64)
 

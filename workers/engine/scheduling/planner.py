@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from workers.engine.scheduling.paths import Paths
-from workers.engine.scheduling.plan import Given, Plan, Reading
-from workers.engine.scheduling.score_cache import ScoreCache, is_cacheable
-from workers.engine.scheduling.sequence import Sequence
-from workers.engine.scheduling.table import SequenceTable
+from logprobe_workers.engine.scheduling.paths import Paths
+from logprobe_workers.engine.scheduling.plan import Given, Plan, Reading
+from logprobe_workers.engine.scheduling.score_cache import ScoreCache, is_cacheable
+from logprobe_workers.engine.scheduling.sequence import Sequence
+from logprobe_workers.engine.scheduling.table import SequenceTable
 
 
 @dataclass

@@ -9,20 +9,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from workers.engine.batch import PROBE_TOKEN, Batch, Feed, Outcome, Picks, Segment
-from workers.engine.pools import Pools, Traits
-from workers.engine.scheduling.delivery import Delivery, Progress
-from workers.engine.scheduling.history import History
-from workers.engine.scheduling.near_slots import NearSlots
-from workers.engine.scheduling.paths import Paths
-from workers.engine.scheduling.plan import Plan
-from workers.engine.scheduling.planner import Allowance, Planner
-from workers.engine.scheduling.score_cache import CACHED_ALTERNATIVES, ScoreCache
-from workers.engine.scheduling.seating import Seating
-from workers.engine.scheduling.snapshots import Snapshots
-from workers.engine.scheduling.table import SequenceTable
-from workers.engine.scheduling.tasks import Task
-from workers.engine.scheduling.tree import PrefixTree
+from logprobe_workers.engine.batch import PROBE_TOKEN, Batch, Feed, Outcome, Picks, Segment
+from logprobe_workers.engine.pools import Pools, Traits
+from logprobe_workers.engine.scheduling.delivery import Delivery, Progress
+from logprobe_workers.engine.scheduling.history import History
+from logprobe_workers.engine.scheduling.near_slots import NearSlots
+from logprobe_workers.engine.scheduling.paths import Paths
+from logprobe_workers.engine.scheduling.plan import Plan
+from logprobe_workers.engine.scheduling.planner import Allowance, Planner
+from logprobe_workers.engine.scheduling.score_cache import CACHED_ALTERNATIVES, ScoreCache
+from logprobe_workers.engine.scheduling.seating import Seating
+from logprobe_workers.engine.scheduling.snapshots import Snapshots
+from logprobe_workers.engine.scheduling.table import SequenceTable
+from logprobe_workers.engine.scheduling.tasks import Task
+from logprobe_workers.engine.scheduling.tree import PrefixTree
 
 _SMALLEST_SHARE = 32
 

@@ -8,8 +8,8 @@ here only then, so whatever is due needs no second request.
 import numpy as np
 from numpy.typing import NDArray
 
-from workers.messages.jobs import Ids, Views
-from workers.messages.reports import Column, Scores
+from logprobe_workers.messages.jobs import Ids, Views
+from logprobe_workers.messages.reports import Column, Scores
 
 CACHED_ALTERNATIVES = 20
 BYTES_PER_SLOT = CACHED_ALTERNATIVES * 8 + 8

@@ -7,11 +7,11 @@ whatever the tree still holds. The oldest request always keeps one, so there is 
 
 from collections.abc import Iterable
 
-from workers.engine.scheduling.paths import Paths
-from workers.engine.scheduling.sequence import Sequence
-from workers.engine.scheduling.table import SequenceTable
-from workers.engine.scheduling.tasks import Task
-from workers.engine.scheduling.tree import PrefixTree
+from logprobe_workers.engine.scheduling.paths import Paths
+from logprobe_workers.engine.scheduling.sequence import Sequence
+from logprobe_workers.engine.scheduling.table import SequenceTable
+from logprobe_workers.engine.scheduling.tasks import Task
+from logprobe_workers.engine.scheduling.tree import PrefixTree
 
 # For this many steps a request that does not fit lets later ones pass; then room is kept for it.
 _PATIENCE = 32

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from workers.engine.batch import Edit
-from workers.messages.errors import RequestError
-from workers.messages.jobs import GenerationJob, IdLists, Ids, Views
-from workers.messages.namespace import Namespace
-from workers.messages.reports import Column, Scores
-from workers.text.splitting import SplitStream
-from workers.text.stopping import TextStream
+from logprobe_workers.engine.batch import Edit
+from logprobe_workers.messages.errors import RequestError
+from logprobe_workers.messages.jobs import GenerationJob, IdLists, Ids, Views
+from logprobe_workers.messages.namespace import Namespace
+from logprobe_workers.messages.reports import Column, Scores
+from logprobe_workers.text.replies.splitting import SplitStream
+from logprobe_workers.text.replies.stopping import TextStream
 
 
 @dataclass(eq=False)

@@ -9,12 +9,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from workers.engine.batch import NO_STATE, Feed, StateMoves
-from workers.engine.scheduling.sequence import Sequence
-from workers.engine.scheduling.table import SequenceTable
-from workers.engine.scheduling.tree import PrefixTree
-from workers.messages.jobs import Ids
-from workers.messages.reports import Column
+from logprobe_workers.engine.batch import NO_STATE, Feed, StateMoves
+from logprobe_workers.engine.scheduling.sequence import Sequence
+from logprobe_workers.engine.scheduling.table import SequenceTable
+from logprobe_workers.engine.scheduling.tree import PrefixTree
+from logprobe_workers.messages.jobs import Ids
+from logprobe_workers.messages.reports import Column
 
 # Other requests part from a prompt at places that we cannot know, most often near its end: a chat
 # template writes an earlier turn otherwise than it wrote the last.

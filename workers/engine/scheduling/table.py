@@ -5,11 +5,11 @@ Python looks at a generation only at the lengths in `wake_at`, and when it draws
 
 import numpy as np
 
-from workers.engine.batch import LAST_DRAWN, NO_TOKEN, SETTINGS, spread
-from workers.engine.scheduling.score_cache import Floats, is_cacheable
-from workers.engine.scheduling.sequence import Continuation, Sequence
-from workers.messages.jobs import Ids
-from workers.messages.reports import Column, Scores
+from logprobe_workers.engine.batch import LAST_DRAWN, NO_TOKEN, SETTINGS, spread
+from logprobe_workers.engine.scheduling.score_cache import Floats, is_cacheable
+from logprobe_workers.engine.scheduling.sequence import Continuation, Sequence
+from logprobe_workers.messages.jobs import Ids
+from logprobe_workers.messages.reports import Column, Scores
 
 NEVER = 1 << 62
 _HELD_TOKENS = 64  # whose scores a row holds before they must be collected

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from workers.engine.scheduling.forks import Forks
-from workers.engine.scheduling.sequence import Continuation, Sequence
-from workers.messages.jobs import GenerationJob, Ids, StopRules, Views
-from workers.messages.namespace import Namespace
-from workers.messages.reports import Report, Scores
-from workers.text.splitting import SplitStream
-from workers.text.stopping import TextStream
-from workers.text.vocabulary import Vocabulary
+from logprobe_workers.engine.scheduling.forks import Forks
+from logprobe_workers.engine.scheduling.sequence import Continuation, Sequence
+from logprobe_workers.messages.jobs import GenerationJob, Ids, StopRules, Views
+from logprobe_workers.messages.namespace import Namespace
+from logprobe_workers.messages.reports import Report, Scores
+from logprobe_workers.text.replies.splitting import SplitStream
+from logprobe_workers.text.replies.stopping import TextStream
+from logprobe_workers.text.tokens.vocabulary import Vocabulary
 
 
 class Task(ABC):

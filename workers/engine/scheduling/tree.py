@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from workers.messages.jobs import Ids
-from workers.messages.namespace import Namespace
+from logprobe_workers.messages.jobs import Ids
+from logprobe_workers.messages.namespace import Namespace
 
 _NO_SLOTS = np.empty(0, np.int64)
 _TOKEN_BYTES = 8

@@ -14,10 +14,10 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
-from workers.engine.batch import NO_STATE, PROBE_TOKEN, Feed, Segment, StateMoves
-from workers.engine.pools import Pools
-from workers.engine.runners.architecture import rope_switch
-from workers.engine.runners.runner import ModelRunner, Runner
+from logprobe_workers.engine.batch import NO_STATE, PROBE_TOKEN, Feed, Segment, StateMoves
+from logprobe_workers.engine.pools import Pools
+from logprobe_workers.engine.runners.architecture import rope_switch
+from logprobe_workers.engine.runners.runner import ModelRunner, Runner
 
 logger = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ import sys
 
 import torch
 
-from workers.machine import available_cores
+from logprobe_workers.machine import available_cores
 
 
 def configure_cpu(threads: int | None) -> None:

@@ -16,21 +16,21 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
-from workers.engine.kernels.cuda import projection as cuda_projection
-from workers.engine.kernels.cuda.graphs import BufferedGraphs, CudaCapture, Work
-from workers.engine.kernels.cuda.transfer import StagedTransfer
-from workers.engine.kernels.interface import Backend
-from workers.engine.kernels.reference import draw, projection, summary
-from workers.engine.kernels.reference.attention import ReferenceAttention
-from workers.engine.kernels.reference.transfer import SharedMemory
-from workers.engine.startup import kernel_checks
-from workers.engine.startup.overlap_check import check_overlap
-from workers.engine.startup.parts import Part, kernel
-from workers.engine.startup.resources import DEVICE_MEMORY, HOST_MEMORY, Memory
-from workers.messages.errors import StartupError
+from logprobe_workers.engine.kernels.cuda import projection as cuda_projection
+from logprobe_workers.engine.kernels.cuda.graphs import BufferedGraphs, CudaCapture, Work
+from logprobe_workers.engine.kernels.cuda.transfer import StagedTransfer
+from logprobe_workers.engine.kernels.interface import Backend
+from logprobe_workers.engine.kernels.reference import draw, projection, summary
+from logprobe_workers.engine.kernels.reference.attention import ReferenceAttention
+from logprobe_workers.engine.kernels.reference.transfer import SharedMemory
+from logprobe_workers.engine.startup import kernel_checks
+from logprobe_workers.engine.startup.overlap_check import check_overlap
+from logprobe_workers.engine.startup.parts import Part, kernel
+from logprobe_workers.engine.startup.resources import DEVICE_MEMORY, HOST_MEMORY, Memory
+from logprobe_workers.messages.errors import StartupError
 
 if TYPE_CHECKING:  # the device benchmark runs without pydantic
-    from workers.messages.options import ModelOptions
+    from logprobe_workers.messages.options import ModelOptions
 
 _X86_FEATURES = frozenset({"+avx2", "+fma", "+f16c"})
 
@@ -173,14 +173,14 @@ def _has_x86_kernels() -> bool:
     if sys.platform != "linux" or platform.machine() != "x86_64":
         return False
     try:
-        from workers.engine.kernels.x86.simd import FEATURES
+        from logprobe_workers.engine.kernels.x86.simd import FEATURES
     except ImportError:
         return True  # the parts then fail, and say why
     return _X86_FEATURES <= FEATURES
 
 
 def _install_native_layers(model: Any) -> None:
-    from workers.engine.kernels.x86.layers import install_native_layers
+    from logprobe_workers.engine.kernels.x86.layers import install_native_layers
 
     install_native_layers(model)
 

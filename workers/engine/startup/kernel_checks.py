@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workers.engine.batch import SETTINGS, Feed, Segment
-from workers.engine.kernels.interface import AttentionFactory, Backend, Layer
-from workers.engine.kernels.reference import draw as reference_draw
-from workers.engine.kernels.reference.attention import ReferenceAttention
-from workers.engine.kernels.reference.transfer import SharedMemory
-from workers.engine.kernels.slot_table import SlotTable
-from workers.engine.runners.packed import PackedRunner
-from workers.engine.runners.runner import Runner, UnsupportedModelError
+from logprobe_workers.engine.batch import SETTINGS, Feed, Segment
+from logprobe_workers.engine.kernels.interface import AttentionFactory, Backend, Layer
+from logprobe_workers.engine.kernels.reference import draw as reference_draw
+from logprobe_workers.engine.kernels.reference.attention import ReferenceAttention
+from logprobe_workers.engine.kernels.reference.transfer import SharedMemory
+from logprobe_workers.engine.kernels.slot_table import SlotTable
+from logprobe_workers.engine.runners.packed import PackedRunner
+from logprobe_workers.engine.runners.runner import Runner, UnsupportedModelError
 
 # The largest error of an output, where values have a spread of 1.
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
@@ -112,7 +112,7 @@ def check_draw(backend: Backend, runner: Runner, same_as_reference: bool = False
 
 def check_native_product(backend: Backend, runner: Runner) -> None:
     """Before the model's own layers are given up for it."""
-    from workers.engine.kernels.x86.linear import NativeLinear
+    from logprobe_workers.engine.kernels.x86.linear import NativeLinear
 
     weight, inputs = _normal(101, 512).bfloat16().float(), _normal(127, 512) / 8
     if not torch.allclose(NativeLinear(weight, None)(inputs), inputs @ weight.T, 0, 1e-4):

@@ -5,25 +5,30 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from workers.checkpoint import Checkpoint, open_checkpoint
-from workers.engine.core import EngineCore, is_out_of_memory
-from workers.engine.grammar.compiler import GrammarCompiler
-from workers.engine.loop import Engine
-from workers.engine.pools import Pools
-from workers.engine.runners.allocator import release_free_memory
-from workers.engine.runners.runner import AdapterHolder, ModelRunner, Runner, UnsupportedModelError
-from workers.engine.startup.cpu import configure_cpu
-from workers.engine.startup.hardware import Hardware, find_hardware
-from workers.engine.startup.resources import plan_pools
-from workers.engine.startup.selection import build_runner
-from workers.engine.startup.tuning import RewriteError, allocate, describe
-from workers.engine.startup.weights import load_model
-from workers.messages.errors import StartupError
-from workers.messages.identity import digest_of
-from workers.messages.namespace import Namespace
-from workers.messages.options import ModelOptions
-from workers.messages.reports import EngineInfo
-from workers.text.loading import load_tokenizer
+from logprobe_workers.checkpoints.checkpoint import Checkpoint, open_checkpoint
+from logprobe_workers.engine.core import EngineCore, is_out_of_memory
+from logprobe_workers.engine.grammar.compiler import GrammarCompiler
+from logprobe_workers.engine.loop import Engine
+from logprobe_workers.engine.pools import Pools
+from logprobe_workers.engine.runners.allocator import release_free_memory
+from logprobe_workers.engine.runners.runner import (
+    AdapterHolder,
+    ModelRunner,
+    Runner,
+    UnsupportedModelError,
+)
+from logprobe_workers.engine.startup.cpu import configure_cpu
+from logprobe_workers.engine.startup.hardware import Hardware, find_hardware
+from logprobe_workers.engine.startup.resources import plan_pools
+from logprobe_workers.engine.startup.selection import build_runner
+from logprobe_workers.engine.startup.tuning import RewriteError, allocate, describe
+from logprobe_workers.engine.startup.weights import load_model
+from logprobe_workers.messages.errors import StartupError
+from logprobe_workers.messages.identity import digest_of
+from logprobe_workers.messages.namespace import Namespace
+from logprobe_workers.messages.options import ModelOptions
+from logprobe_workers.messages.reports import EngineInfo
+from logprobe_workers.text.tokens.loading import load_tokenizer
 
 logger = logging.getLogger(__name__)
 

@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from workers.engine.core import EngineCore
-from workers.engine.runners.runner import ModelRunner, UnsupportedModelError
-from workers.engine.scheduling.tasks import GenerationTask
-from workers.messages.jobs import GenerationJob, Sampling
-from workers.messages.namespace import Namespace
-from workers.messages.reports import Report, Scores
-from workers.text.vocabulary import NO_VOCABULARY
+from logprobe_workers.engine.core import EngineCore
+from logprobe_workers.engine.runners.runner import ModelRunner, UnsupportedModelError
+from logprobe_workers.engine.scheduling.tasks import GenerationTask
+from logprobe_workers.messages.jobs import GenerationJob, Sampling
+from logprobe_workers.messages.namespace import Namespace
+from logprobe_workers.messages.reports import Report, Scores
+from logprobe_workers.text.tokens.vocabulary import NO_VOCABULARY
 
 _TOKENS = 6
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from workers.engine.kernels.interface import Backend
-from workers.engine.runners.runner import ModelRunner
+from logprobe_workers.engine.kernels.interface import Backend
+from logprobe_workers.engine.runners.runner import ModelRunner
 
 if TYPE_CHECKING:  # the device benchmark runs without pydantic
-    from workers.messages.options import PartName
+    from logprobe_workers.messages.options import PartName
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ def kernel(module: str, **fields: str) -> Callable[[], dict[str, Any]]:
     tried, so that a missing Triton or numba costs that part alone."""
 
     def changes() -> dict[str, Any]:
-        imported = import_module(f"workers.engine.kernels.{module}")
+        imported = import_module(f"logprobe_workers.engine.kernels.{module}")
         return {field: getattr(imported, name) for field, name in fields.items()}
 
     return changes

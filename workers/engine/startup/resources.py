@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from workers.engine.pools import Costs, Pools, table_rows
-from workers.engine.scheduling import score_cache
-from workers.machine import cgroup_numbers
-from workers.messages.errors import StartupError
+from logprobe_workers.engine.pools import Costs, Pools, table_rows
+from logprobe_workers.engine.scheduling import score_cache
+from logprobe_workers.machine import cgroup_numbers
+from logprobe_workers.messages.errors import StartupError
 
 if TYPE_CHECKING:  # the device benchmark runs without pydantic
-    from workers.messages.options import ModelOptions
+    from logprobe_workers.messages.options import ModelOptions
 
 _MOST_SLOTS = 2_000_000
 _MOST_FOR_A_WINDOW = 0.85  # of the free memory, unless the options name a fraction

@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 
-from workers.engine.core import is_out_of_memory
-from workers.engine.runners.architecture import packing_obstacle
-from workers.engine.runners.consistency import make_consistent
-from workers.engine.runners.packed import PackedRunner
-from workers.engine.runners.plain import PlainRunner
-from workers.engine.runners.runner import ModelRunner, UnsupportedModelError
-from workers.engine.startup.comparison import Comparison
-from workers.engine.startup.hardware import Hardware
-from workers.engine.startup.tuning import describe, tune
+from logprobe_workers.engine.core import is_out_of_memory
+from logprobe_workers.engine.runners.architecture import packing_obstacle
+from logprobe_workers.engine.runners.consistency import make_consistent
+from logprobe_workers.engine.runners.packed import PackedRunner
+from logprobe_workers.engine.runners.plain import PlainRunner
+from logprobe_workers.engine.runners.runner import ModelRunner, UnsupportedModelError
+from logprobe_workers.engine.startup.comparison import Comparison
+from logprobe_workers.engine.startup.hardware import Hardware
+from logprobe_workers.engine.startup.tuning import describe, tune
 
 
 def build_runner(model: Any, window: int, hardware: Hardware) -> ModelRunner:

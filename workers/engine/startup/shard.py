@@ -15,17 +15,17 @@ from torch import distributed, nn
 from torch.distributed.tensor import DTensor
 from transformers.distributed.configuration_utils import DistributedConfig
 
-from workers.checkpoint import Checkpoint
-from workers.engine.batch import LAST_DRAWN, Feed
-from workers.engine.core import is_out_of_memory
-from workers.engine.runners.runner import ModelRunner
-from workers.engine.startup.hardware import Hardware
-from workers.engine.startup.loading import refusing
-from workers.engine.startup.selection import build_runner
-from workers.engine.startup.tuning import describe
-from workers.engine.startup.weights import load_model
-from workers.messages.errors import StartupError
-from workers.messages.options import ModelOptions
+from logprobe_workers.checkpoints.checkpoint import Checkpoint
+from logprobe_workers.engine.batch import LAST_DRAWN, Feed
+from logprobe_workers.engine.core import is_out_of_memory
+from logprobe_workers.engine.runners.runner import ModelRunner
+from logprobe_workers.engine.startup.hardware import Hardware
+from logprobe_workers.engine.startup.loading import refusing
+from logprobe_workers.engine.startup.selection import build_runner
+from logprobe_workers.engine.startup.tuning import describe
+from logprobe_workers.engine.startup.weights import load_model
+from logprobe_workers.messages.errors import StartupError
+from logprobe_workers.messages.options import ModelOptions
 
 _PATIENCE = timedelta(minutes=30)  # for the slowest rank to read its weights
 # These would have to see through sharded weights, and through the collectives between layers.

@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from workers.engine.pools import Pools
-from workers.engine.runners.runner import GraphError, ModelRunner, UnsupportedModelError
-from workers.engine.startup.hardware import Hardware
-from workers.engine.startup.parts import Part, with_parts
+from logprobe_workers.engine.pools import Pools
+from logprobe_workers.engine.runners.runner import GraphError, ModelRunner, UnsupportedModelError
+from logprobe_workers.engine.startup.hardware import Hardware
+from logprobe_workers.engine.startup.parts import Part, with_parts
 
 logger = logging.getLogger(__name__)
 

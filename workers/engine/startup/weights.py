@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-from workers.checkpoint import Checkpoint, has_causal_class
-from workers.engine.startup.formats.weight import FormatError
-from workers.engine.startup.hardware import Hardware
-from workers.engine.startup.widening import widened_state
-from workers.messages.errors import StartupError
-from workers.messages.options import ModelOptions
-from workers.quantization import without_quantization
+from logprobe_workers.checkpoints.checkpoint import Checkpoint, has_causal_class
+from logprobe_workers.checkpoints.formats.weight import FormatError
+from logprobe_workers.checkpoints.quantization import without_quantization
+from logprobe_workers.checkpoints.widening import widened_state
+from logprobe_workers.engine.startup.hardware import Hardware
+from logprobe_workers.messages.errors import StartupError
+from logprobe_workers.messages.options import ModelOptions
 
 logger = logging.getLogger(__name__)
 

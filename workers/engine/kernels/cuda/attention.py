@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workers.engine.batch import Feed
-from workers.engine.kernels.cuda import attention_kernels as kernels
-from workers.engine.kernels.interface import Array, Layer
-from workers.engine.kernels.slot_table import SlotTable
-from workers.engine.kernels.tiles import TILE_COLUMNS, cut_tiles
+from logprobe_workers.engine.batch import Feed
+from logprobe_workers.engine.kernels.cuda import attention_kernels as kernels
+from logprobe_workers.engine.kernels.interface import Array, Layer
+from logprobe_workers.engine.kernels.slot_table import SlotTable
+from logprobe_workers.engine.kernels.tiles import TILE_COLUMNS, cut_tiles
 
 _NO_WINDOW = 2**31 - 1
 _SMALL_PAIRS = 16  # the fewest rows of a Triton matrix product

@@ -8,7 +8,7 @@ read. Scores are kept in base 2, which the hardware exponentiates directly.
 import triton
 import triton.language as tl
 
-from workers.engine.kernels import tiles
+from logprobe_workers.engine.kernels import tiles
 
 TILE_COLUMNS = tl.constexpr(tiles.TILE_COLUMNS)
 LOG2_E = tl.constexpr(1.4426950408889634)

@@ -5,11 +5,11 @@ import torch
 import triton
 from torch import Tensor
 
-from workers.engine.batch import Settings
-from workers.engine.kernels.cuda import head_kernels as kernels
-from workers.engine.kernels.distributions import best_tokens
-from workers.engine.kernels.interface import Array, Upload
-from workers.engine.kernels.reference.draw import kept_counts, temperatures
+from logprobe_workers.engine.batch import Settings
+from logprobe_workers.engine.kernels.cuda import head_kernels as kernels
+from logprobe_workers.engine.kernels.distributions import best_tokens
+from logprobe_workers.engine.kernels.interface import Array, Upload
+from logprobe_workers.engine.kernels.reference.draw import kept_counts, temperatures
 
 LARGEST_CHUNK = 4096
 WARPS = 16

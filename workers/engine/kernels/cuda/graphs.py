@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from workers.engine.kernels.cuda.transfer import StagedTransfer, views_of
-from workers.engine.kernels.interface import Array
+from logprobe_workers.engine.kernels.cuda.transfer import StagedTransfer, views_of
+from logprobe_workers.engine.kernels.interface import Array
 
 Work = Callable[[], Tensor]
 Shapes = tuple[tuple[int, ...], ...]

@@ -4,8 +4,8 @@ import torch
 import triton
 from torch import Tensor
 
-from workers.engine.kernels.cuda import head_kernels as kernels
-from workers.engine.kernels.distributions import Distributions
+from logprobe_workers.engine.kernels.cuda import head_kernels as kernels
+from logprobe_workers.engine.kernels.distributions import Distributions
 
 BLOCK = 128
 BLOCKS_AT_ONCE = 32

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workers.engine.kernels.interface import Array
+from logprobe_workers.engine.kernels.interface import Array
 
 _ALIGNMENT = 16  # or Triton would compile a kernel again
 _DTYPES = {

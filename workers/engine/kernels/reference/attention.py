@@ -5,10 +5,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from workers.engine.batch import Feed
-from workers.engine.kernels.interface import Array, Layer
-from workers.engine.kernels.reference.attention_plan import plan_attention
-from workers.engine.kernels.slot_table import SlotTable
+from logprobe_workers.engine.batch import Feed
+from logprobe_workers.engine.kernels.interface import Array, Layer
+from logprobe_workers.engine.kernels.reference.attention_plan import plan_attention
+from logprobe_workers.engine.kernels.slot_table import SlotTable
 
 
 class ReferenceAttention:

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from workers.engine.batch import Segment
-from workers.messages.jobs import Ids
+from logprobe_workers.engine.batch import Segment
+from logprobe_workers.messages.jobs import Ids
 
 # Costs are in query-key pairs.
 _CALL_COST = 6000

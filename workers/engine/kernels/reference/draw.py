@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workers.engine.batch import NO_TOKEN, Settings
-from workers.engine.kernels.distributions import nucleus, sort_descending
-from workers.engine.kernels.interface import Array, Upload
+from logprobe_workers.engine.batch import NO_TOKEN, Settings
+from logprobe_workers.engine.kernels.distributions import nucleus, sort_descending
+from logprobe_workers.engine.kernels.interface import Array, Upload
 
 BLOCK = 256
 SMALLEST_TEMPERATURE = 1e-30  # still positive in float32

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from workers.engine.kernels.distributions import Distributions, best_tokens
+from logprobe_workers.engine.kernels.distributions import Distributions, best_tokens
 
 
 def summarise(logits: Tensor, count: int) -> tuple[Distributions, Tensor, Tensor]:

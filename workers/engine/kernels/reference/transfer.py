@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from workers.engine.kernels.interface import Array
+from logprobe_workers.engine.kernels.interface import Array
 
 
 class SharedMemory:

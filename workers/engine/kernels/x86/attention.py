@@ -12,14 +12,14 @@ import torch
 from numba import prange
 from torch import Tensor
 
-from workers.engine.batch import Feed
-from workers.engine.kernels.interface import Array, Layer
-from workers.engine.kernels.reference.attention import ReferenceAttention
-from workers.engine.kernels.slot_table import SlotTable
-from workers.engine.kernels.tiles import cut_tiles
-from workers.engine.kernels.x86.compiling import inlined, parallel, serial
-from workers.engine.kernels.x86.functions import exp, larger
-from workers.engine.kernels.x86.simd import (
+from logprobe_workers.engine.batch import Feed
+from logprobe_workers.engine.kernels.interface import Array, Layer
+from logprobe_workers.engine.kernels.reference.attention import ReferenceAttention
+from logprobe_workers.engine.kernels.slot_table import SlotTable
+from logprobe_workers.engine.kernels.tiles import cut_tiles
+from logprobe_workers.engine.kernels.x86.compiling import inlined, parallel, serial
+from logprobe_workers.engine.kernels.x86.functions import exp, larger
+from logprobe_workers.engine.kernels.x86.simd import (
     LANES,
     add_outer,
     add_to_rows,

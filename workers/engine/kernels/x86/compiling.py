@@ -7,7 +7,7 @@ from typing import Any
 import numba
 import torch
 
-from workers.engine.kernels.x86.disk_cache import cached_njit
+from logprobe_workers.engine.kernels.x86.disk_cache import cached_njit
 
 Kernel = Callable[..., Any]
 

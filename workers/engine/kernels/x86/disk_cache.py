@@ -14,7 +14,7 @@ from typing import Any
 
 import numba
 
-from workers.engine.kernels.x86.simd import FEATURES
+from logprobe_workers.engine.kernels.x86.simd import FEATURES
 
 
 def _writable_folder() -> Path | None:

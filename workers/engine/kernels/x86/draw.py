@@ -7,13 +7,13 @@ import torch
 from numba import prange
 from torch import Tensor
 
-from workers.engine.batch import NO_TOKEN, Settings
-from workers.engine.kernels.interface import Upload
-from workers.engine.kernels.reference.draw import BLOCK, SMALLEST_TEMPERATURE
-from workers.engine.kernels.x86.compiling import inlined, parallel, serial
-from workers.engine.kernels.x86.functions import exp, larger, total
-from workers.engine.kernels.x86.noise import fill_uniform
-from workers.engine.kernels.x86.simd import LANES, address, ahead, lane, load, splat, store
+from logprobe_workers.engine.batch import NO_TOKEN, Settings
+from logprobe_workers.engine.kernels.interface import Upload
+from logprobe_workers.engine.kernels.reference.draw import BLOCK, SMALLEST_TEMPERATURE
+from logprobe_workers.engine.kernels.x86.compiling import inlined, parallel, serial
+from logprobe_workers.engine.kernels.x86.functions import exp, larger, total
+from logprobe_workers.engine.kernels.x86.noise import fill_uniform
+from logprobe_workers.engine.kernels.x86.simd import LANES, address, ahead, lane, load, splat, store
 
 
 def draw(logits: Tensor, settings: Settings, upload: Upload) -> Tensor:

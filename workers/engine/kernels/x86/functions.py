@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-from workers.engine.kernels.x86.compiling import inlined
-from workers.engine.kernels.x86.simd import LANES, as_exponent, fma, if_less, lane, splat
+from logprobe_workers.engine.kernels.x86.compiling import inlined
+from logprobe_workers.engine.kernels.x86.simd import LANES, as_exponent, fma, if_less, lane, splat
 
 _LOG2_E = 1 / math.log(2)
 _LN2_HIGH = 355 / 512  # so few bits that its product with an exponent is exact

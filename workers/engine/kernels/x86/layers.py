@@ -6,8 +6,8 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from workers.engine.kernels.x86.linear import NativeLinear
-from workers.engine.kernels.x86.llama import fuse_llama_layers
+from logprobe_workers.engine.kernels.x86.linear import NativeLinear
+from logprobe_workers.engine.kernels.x86.llama import fuse_llama_layers
 
 
 @torch.no_grad()

@@ -12,8 +12,8 @@ import torch
 from numba import prange
 from torch import Tensor, nn
 
-from workers.engine.kernels.x86.compiling import inlined, parallel, serial, spread
-from workers.engine.kernels.x86.simd import (
+from logprobe_workers.engine.kernels.x86.compiling import inlined, parallel, serial, spread
+from logprobe_workers.engine.kernels.x86.simd import (
     LANES,
     TILE_ROWS,
     add_outer,

@@ -12,10 +12,19 @@ from numba import prange
 from torch import Tensor, nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from workers.engine.kernels.x86.compiling import inlined, parallel, spread
-from workers.engine.kernels.x86.functions import exp, total
-from workers.engine.kernels.x86.linear import NativeColumns, lay_out, multiply
-from workers.engine.kernels.x86.simd import LANES, address, ahead, fma, if_less, load, splat, store
+from logprobe_workers.engine.kernels.x86.compiling import inlined, parallel, spread
+from logprobe_workers.engine.kernels.x86.functions import exp, total
+from logprobe_workers.engine.kernels.x86.linear import NativeColumns, lay_out, multiply
+from logprobe_workers.engine.kernels.x86.simd import (
+    LANES,
+    address,
+    ahead,
+    fma,
+    if_less,
+    load,
+    splat,
+    store,
+)
 
 _FAMILIES = [
     f"transformers.models.{name}.modeling_{name}" for name in ("llama", "mistral", "qwen2")

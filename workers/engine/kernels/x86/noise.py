@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy import uint32, uint64
 
-from workers.engine.kernels.x86.compiling import inlined, serial
-from workers.engine.kernels.x86.simd import high_product
+from logprobe_workers.engine.kernels.x86.compiling import inlined, serial
+from logprobe_workers.engine.kernels.x86.simd import high_product
 
 _POOL = 4
 _PCG_HIGH, _PCG_LOW = uint64(0x2360ED051FC65DA4), uint64(0x4385DF649FCCF645)

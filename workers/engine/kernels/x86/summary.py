@@ -7,10 +7,10 @@ import torch
 from numba import prange
 from torch import Tensor
 
-from workers.engine.kernels.distributions import Distributions, best_tokens
-from workers.engine.kernels.x86.compiling import inlined, parallel, serial
-from workers.engine.kernels.x86.functions import exp, larger, total
-from workers.engine.kernels.x86.simd import (
+from logprobe_workers.engine.kernels.distributions import Distributions, best_tokens
+from logprobe_workers.engine.kernels.x86.compiling import inlined, parallel, serial
+from logprobe_workers.engine.kernels.x86.functions import exp, larger, total
+from logprobe_workers.engine.kernels.x86.simd import (
     LANES,
     address,
     ahead,

@@ -1,0 +1,128 @@
+"""The `logprobe` command."""
+
+import argparse
+import sys
+import types
+import typing
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from logprobe.files.flags import add_score_flags
+from logprobe_workers.messages.errors import StartupError
+from logprobe_workers.messages.options import DEFAULT_MODEL
+from serve_app import __version__
+from serve_app.config_file import Config, read_config
+from serve_app.settings import ModelSettings, Settings, migrated
+
+_ADDRESS: dict[str, Any] = {"host": "127.0.0.1", "port": 8000}
+
+
+def main(arguments: list[str] | None = None) -> int:
+    parsed = create_parser().parse_args(arguments)
+    status: int = parsed.run(parsed)
+    return status
+
+
+def create_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="logprobe", description="Exact logprobs over HTTP.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    # An abbreviation that works today would break when a flag is added.
+    serve = commands.add_parser("serve", help="serve a model", allow_abbrev=False)
+    serve.set_defaults(run=_serve)
+    serve.argument_default = argparse.SUPPRESS  # only what was typed overrides a config
+    serve.add_argument("model", nargs="?", help=f"Hugging Face id or folder ({DEFAULT_MODEL})")
+    serve.add_argument("--config", type=Path, help="read settings from a Serve config.yaml")
+    serve.add_argument("--host", help=f"address to listen on ({_ADDRESS['host']})")
+    serve.add_argument("--port", type=_port, help=f"port to listen on ({_ADDRESS['port']})")
+    _add_flags(serve.add_argument_group("model"), ModelSettings, but="model")
+    _add_flags(serve.add_argument_group("server and limits"), Settings, but="models")
+    score = commands.add_parser("score", help="score a text or a file", allow_abbrev=False)
+    score.set_defaults(run=_score)
+    add_score_flags(score)
+    return parser
+
+
+def read_arguments(parsed: argparse.Namespace) -> tuple[Settings, str, int]:
+    """Settings, host and port. Flags override the config; model flags do so for every model."""
+    typed = vars(parsed)
+    config = _config(parsed)
+    stored = migrated(config.application.args.model_dump())
+
+    def flags(schema: type[BaseModel]) -> dict[str, Any]:
+        return {name: value for name, value in typed.items() if name in schema.model_fields}
+
+    models = [model | flags(ModelSettings) for model in stored.get("models", [{}])]
+    try:
+        settings = Settings.model_validate(stored | flags(Settings) | {"models": models})
+    except ValidationError as error:
+        first = error.errors()[0]
+        names = [part for part in first["loc"] if isinstance(part, str)] or ["settings"]
+        where = _flag(names[-1]) if names[-1] in typed else names[-1]
+        raise StartupError(f"{where}: {first['msg'].removeprefix('Value error, ')}.") from error
+    address = _ADDRESS | config.address | typed
+    return settings, address["host"], address["port"]
+
+
+def _config(parsed: argparse.Namespace) -> Config:
+    if "stored" not in parsed:  # it may be a pipe, which can be read only once
+        parsed.stored = (
+            read_config(parsed.config) if "config" in parsed else Config.model_validate({})
+        )
+    config: Config = parsed.stored
+    return config
+
+
+def _serve(parsed: argparse.Namespace) -> int:
+    from serve_app.cluster.launcher import (
+        serve_until_stopped,  # other commands start without its imports
+    )
+
+    try:
+        if ignored := ", ".join(_config(parsed).ignored):
+            print(f"Warning: `logprobe serve` ignores the config's {ignored}.", file=sys.stderr)
+        serve_until_stopped(*read_arguments(parsed), _config(parsed).application)
+    except StartupError as error:
+        print(f"logprobe: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _score(parsed: argparse.Namespace) -> int:
+    from logprobe.files.command import score
+
+    return score(parsed)
+
+
+def _add_flags(group: argparse._ArgumentGroup, schema: type[BaseModel], but: str) -> None:
+    """One flag per setting. Values stay text: the settings validate them, as they do YAML's."""
+    for name, field in schema.model_fields.items():
+        if name == but:
+            continue
+        kind = field.annotation
+        if isinstance(kind, types.UnionType):
+            kind = typing.get_args(kind)[0]
+        options: dict[str, Any] = {"metavar": "N" if kind in (int, float) else "TEXT"}
+        if kind is bool:
+            options = {"action": "store_true"}
+        elif typing.get_origin(kind) is typing.Literal:
+            options = {"choices": typing.get_args(kind)}
+        elif typing.get_origin(kind) is list:
+            options |= {"nargs": "+", "action": "extend"}  # a flag that is given twice adds up
+            if choices := typing.get_args(typing.get_args(kind)[0]):
+                options = {"nargs": "+", "action": "extend", "choices": choices}
+        default = f" ({field.default})" if field.default and not field.default_factory else ""
+        text = f"{field.description}{default}"
+        group.add_argument(_flag(name), help=text, **options)
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _port(text: str) -> int:
+    if not text.isdecimal() or not 1 <= int(text) <= 65535:
+        raise argparse.ArgumentTypeError("must be a number from 1 to 65535")
+    return int(text)

@@ -1,0 +1,314 @@
+"""The Python client."""
+
+import os
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, aclosing
+from functools import partial
+from typing import Any, Self, TypedDict, Unpack, overload
+
+from tqdm import tqdm  # type: ignore[import-untyped]
+
+from logprobe import arguments
+from logprobe.arguments import as_list, each, paired, read_text
+from logprobe.background import Background
+from logprobe.batches import Item, Scorer, score_in_batches
+from logprobe.classifier import Classifier, Question, Start
+from logprobe.columns import ColumnReader, Details
+from logprobe.connection import Connection, open_connection
+from logprobe.conversations import TOOLS_DROPPED, Conversation, Replies, present_time
+from logprobe.defaults import BATCH_SIZE, CONCURRENCY, URL
+from logprobe.errors import InputError
+from logprobe.likelihood import Likelihood, Passage
+from logprobe.local import load_local
+from logprobe.results import Answer, ChatScore, Result, Results, Score
+from logprobe.series import index_of
+from logprobe.start_token import StartToken, check_start_token, find_start_token
+from logprobe.stored import read_messages
+from logprobe_workers.messages.options import DEFAULT_MODEL
+
+Messages = Sequence[Mapping[str, Any]]
+
+PROGRESS_AFTER_SECONDS = 1.0
+
+
+class _Options(TypedDict, total=False):
+    tokens: bool
+    top_k: int
+    entropy: bool
+    progress: bool
+
+
+class ConversationOptions(_Options, total=False):
+    tools: Iterable[Any] | None
+    chat_template_kwargs: Iterable[Any] | None
+
+
+class ScoreOptions(_Options, total=False):
+    words: bool
+    start_token: str | int
+    window: int | None
+    stride: int | None
+
+
+class ChooseOptions(TypedDict, total=False):
+    chat: bool
+    terminator: str
+    require_eos: bool
+    start_token: str | int
+    tokens: bool
+    progress: bool
+
+
+def load(
+    model: str | os.PathLike[str] = DEFAULT_MODEL,
+    *,
+    batch_size: int = BATCH_SIZE,
+    concurrency: int = CONCURRENCY,
+    **options: Any,
+) -> "Model":
+    """Run a Hugging Face model or a folder in this process. `options` are the model's flags of
+    `logprobe serve`, such as `dtype`, `device` and `revision`."""
+    arguments.check_counts(1, batch_size=batch_size or 0, concurrency=concurrency or 0)
+    return Model(load_local(os.fspath(model), options, concurrency), batch_size)
+
+
+def connect(
+    url: str = URL,
+    *,
+    model: str | None = None,
+    api_key: str | None = None,
+    batch_size: int = BATCH_SIZE,
+    concurrency: int = CONCURRENCY,
+) -> "Model":
+    """Use a running server. `model` is needed if it has several; the key defaults to
+    $LOGPROBE_API_KEY."""
+    arguments.check_counts(1, batch_size=batch_size or 0, concurrency=concurrency or 0)
+    return Model(open_connection(url, model, api_key, concurrency), batch_size)
+
+
+class Model:
+    """Made by `load` or `connect`. Each method takes one thing and gives its result, or takes a
+    list and gives a list."""
+
+    def __init__(self, opening: AbstractAsyncContextManager[Connection], batch_size: int) -> None:
+        self._background = Background(opening)
+        self._finalize = weakref.finalize(self, self._background.close)
+        self._connection = self._background.connection
+        self._reader = ColumnReader(self._connection)
+        self._batch_size = batch_size
+        self._starts: dict[str | int, StartToken | None] = {}
+        self.name = self._connection.model.name
+        self.fingerprint = self._connection.model.fingerprint
+        self.window = self._connection.model.window
+
+    def close(self) -> None:
+        self._finalize()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<logprobe.Model {self.name!r}>"
+
+    @overload
+    def score(  # type: ignore[overload-overlap]  # a text is also an iterable of texts
+        self, text: str, context: str = "", **options: Unpack[ScoreOptions]
+    ) -> Score: ...
+
+    @overload
+    def score(
+        self, text: Iterable[str], context: Iterable[str] = "", **options: Unpack[ScoreOptions]
+    ) -> Results[Score]: ...
+
+    def score(
+        self,
+        text: Iterable[str],
+        context: Iterable[str] = "",
+        *,
+        tokens: bool = True,
+        words: bool = False,
+        top_k: int = 0,
+        entropy: bool = False,
+        start_token: str | int = "auto",
+        window: int | None = None,
+        stride: int | None = None,
+        progress: bool = True,
+    ) -> Score | Results[Score]:
+        """The likelihood of a text, after the start token and `context`. Either may be a list;
+        two lists are paired."""
+        arguments.check_counts(1, window=window, stride=stride)
+        details = _details(tokens, words, top_k, entropy)
+        scorer = Likelihood(self._reader, details, self._start(start_token), window, stride).score
+        if isinstance(text, str) and isinstance(context, str):
+            return self._one(_passage((text, context)), scorer)
+        name = "context" if isinstance(text, str) else "text"
+        pairs = paired(text=text, context=context)
+        index = index_of(text=text, context=context)
+        return self._many(pairs, _passage, scorer, name, index, progress)
+
+    @overload
+    def score_chat(
+        self, messages: Messages, **options: Unpack[ConversationOptions]
+    ) -> ChatScore: ...
+
+    @overload
+    def score_chat(
+        self, messages: Iterable[Messages], **options: Unpack[ConversationOptions]
+    ) -> Results[ChatScore]: ...
+
+    def score_chat(
+        self,
+        messages: Messages | Iterable[Messages],
+        *,
+        tools: Iterable[Any] | None = None,
+        chat_template_kwargs: Iterable[Any] | None = None,
+        tokens: bool = True,
+        top_k: int = 0,
+        entropy: bool = False,
+        progress: bool = True,
+    ) -> ChatScore | Results[ChatScore]:
+        """The likelihood of the assistant's turns, each with its end-of-turn token. A list of
+        conversations takes the same `tools` and `chat_template_kwargs` for all, or a list with each
+        one's own."""
+        scorer = Replies(
+            self._reader, _details(tokens, False, top_k, entropy), present_time()
+        ).score
+        given = as_list(messages, "messages")
+        result: ChatScore | Results[ChatScore]
+        if _are_messages(given):
+            result = self._one(Conversation.of(given, tools, chat_template_kwargs), scorer)
+        else:
+            rows = paired(
+                messages=given,
+                tools=_for_each(tools, "tools", len(given)),
+                chat_template_kwargs=_for_each(
+                    chat_template_kwargs, "chat_template_kwargs", len(given)
+                ),
+            )
+            index = index_of(
+                messages=messages, tools=tools, chat_template_kwargs=chat_template_kwargs
+            )
+            result = self._many(rows, _conversation, scorer, "messages", index, progress)
+        if tools is not None and "tools" in self._connection.ignored:
+            warnings.warn(TOOLS_DROPPED, stacklevel=2)
+        return result
+
+    @overload
+    def choose(  # type: ignore[overload-overlap]
+        self, prompt: str | Messages, choices: Iterable[str], **options: Unpack[ChooseOptions]
+    ) -> Answer: ...
+
+    @overload
+    def choose(
+        self,
+        prompt: Iterable[str | Messages],
+        choices: Iterable[Iterable[str]],
+        **options: Unpack[ChooseOptions],
+    ) -> Results[Answer]: ...
+
+    def choose(
+        self,
+        prompt: str | Messages | Iterable[str | Messages],
+        choices: Iterable[Iterable[str]],
+        *,
+        chat: bool = False,
+        terminator: str = "",
+        require_eos: bool = False,
+        start_token: str | int = "auto",
+        tokens: bool = False,
+        progress: bool = True,
+    ) -> Answer | Results[Answer]:
+        """How likely each choice is to follow a prompt, which is a text or messages. A list of
+        prompts takes the same choices for all, or a list of them for each."""
+        start: Start = "auto" if start_token == "auto" else self._start(start_token)
+        scorer = Classifier(
+            self._connection, chat, terminator, require_eos, start, tokens, present_time()
+        ).score
+        prompts = prompt if isinstance(prompt, str) else as_list(prompt, "prompt")
+        options = as_list(choices, "choices")
+        if isinstance(prompts, str) or _are_messages(prompts):
+            return self._one(_question((prompts, options)), scorer)
+        are_shared = all(isinstance(option, str) for option in options)
+        options = [options] * len(prompts) if are_shared else options
+        pairs = paired(prompt=prompts, choices=options)
+        index = index_of(prompt=prompt, choices=None if are_shared else choices)
+        return self._many(pairs, _question, scorer, "prompt", index, progress)
+
+    def _start(self, given: str | int) -> StartToken | None:
+        check_start_token(given)
+        if given not in self._starts:
+            finding = partial(find_start_token, self._connection, given)
+            self._starts[given] = self._background.run(finding, lambda: None)
+        return self._starts[given]
+
+    def _one(self, item: Item, scorer: Scorer[Item, Result]) -> Result:
+        return self._background.run(lambda: scorer([item]), lambda: None)[0]
+
+    def _many(
+        self,
+        rows: list[Any],
+        read: Callable[[Any], Item],
+        scorer: Scorer[Item, Result],
+        name: str,
+        index: Any,
+        progress: bool,
+    ) -> Results[Result]:
+        name = name if index is None else f"{name}.iloc"  # errors give a position, not a label
+        items = each(rows, name, read)
+        results: Results[Result] = Results()
+
+        async def collect() -> None:
+            concurrency = self._connection.concurrency
+            batches = score_in_batches(items, scorer, self._batch_size, concurrency)
+            async with aclosing(batches):
+                async for batch in batches:
+                    for result in batch:
+                        if isinstance(result, InputError):
+                            raise InputError(f"`{name}[{len(results)}]`: {result}")
+                        results.append(result)
+
+        with tqdm(total=len(items), delay=PROGRESS_AFTER_SECONDS, disable=not progress) as bar:
+            self._background.run(collect, lambda: bar.update(len(results) - bar.n))
+        return results._with_index(index)
+
+
+def _details(tokens: bool, words: bool, top_k: int, entropy: bool) -> Details:
+    arguments.check_counts(0, top_k=top_k)
+    return Details(tokens, words, top_k, entropy)
+
+
+def _are_messages(given: list[Any]) -> bool:
+    return bool(given) and isinstance(given[0], Mapping)
+
+
+def _for_each(given: object, name: str, count: int) -> list[Any]:
+    """A value for each conversation. Objects in a list of tools are tools, which all share."""
+    if isinstance(given, str | Mapping | None):
+        return [given] * count
+    values = as_list(given, name)
+    return [values] * count if name == "tools" and (not values or _are_messages(values)) else values
+
+
+def _conversation(row: tuple[object, ...]) -> Conversation:
+    return Conversation.of(*row)
+
+
+def _passage(pair: tuple[object, object]) -> Passage:
+    passage = Passage(*map(read_text, pair))
+    if not passage.text:
+        raise InputError("The text is empty.")
+    return passage
+
+
+def _question(pair: tuple[object, object]) -> Question:
+    prompt, choices = pair
+    texts = each(as_list(choices, "choices"), "choices", read_text)
+    if not (texts and all(texts)):
+        raise InputError("There is no choice, or an empty one.")
+    is_text = isinstance(prompt, str) or not isinstance(prompt, Iterable)
+    return Question(read_text(prompt) if is_text else read_messages(prompt), texts)

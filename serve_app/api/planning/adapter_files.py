@@ -1,0 +1,82 @@
+"""Reads a PEFT folder, and refuses a kind of adapter that is more than a sum of two factors."""
+
+import json
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from logprobe_workers.messages.adapters import unusable
+from logprobe_workers.messages.errors import RequestError
+from logprobe_workers.messages.layer_selection import LayerSelection
+
+_CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_LARGEST_FILE = 4 << 30
+# Any other key must be unset, so that a later PEFT's variants are refused too.
+_UNDERSTOOD = frozenset(
+    {
+        *("r", "lora_alpha", "use_rslora", "task_type", "auto_mapping", "peft_version"),
+        *("base_model_name_or_path", "revision", "inference_mode", "lora_dropout"),
+        *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+        *("fan_in_fan_out", "megatron_core", "qalora_group_size", "eva_config"),
+        *("ensure_weight_tying", "runtime_config", "corda_config", "astra_config"),
+    }
+)
+_ALLOWED_VALUES = {
+    "peft_type": ("LORA",),
+    "bias": ("none",),
+    # The others also change the base weights, unless PEFT converted the adapter as it saved it.
+    "init_lora_weights": (True, "gaussian", "eva", "orthogonal", "mica", "nora"),
+}
+
+
+@dataclass(frozen=True)
+class AdapterFiles:
+    rank: int
+    scale: float
+    selection: LayerSelection
+    weights: bytes
+
+
+def read_adapter(path: str, root: str | None = None) -> AdapterFiles:
+    """With a `root`, the path starts there, and may not lead out of it."""
+    try:
+        config, weights = (
+            _read(Path(root or "", path, name), root) for name in (_CONFIG, _WEIGHTS)
+        )
+        settings = json.loads(config)
+    except OSError as error:
+        raise unusable(f"its files cannot be read ({error.strerror})") from error
+    except (ValueError, RecursionError) as error:
+        raise unusable(f"{_CONFIG} cannot be read ({error})") from error
+    rank, scale = _rank_and_scale(settings)
+    try:
+        return AdapterFiles(rank, scale, LayerSelection.from_config(settings), weights)
+    except ValueError as error:
+        raise unusable(str(error)) from error
+
+
+def _read(path: Path, root: str | None) -> bytes:
+    real = Path(os.path.realpath(path))
+    if root is not None and not real.is_relative_to(os.path.realpath(root)):
+        raise RequestError("`lora_path` leads outside --lora-root.", "lora_path")
+    if not real.is_file():
+        raise unusable(f"there is no {path.name} in its folder")
+    if real.stat().st_size > _LARGEST_FILE:
+        raise unusable(f"{path.name} is larger than {_LARGEST_FILE >> 30} GiB")
+    return real.read_bytes()
+
+
+def _rank_and_scale(settings: Any) -> tuple[int, float]:
+    if not isinstance(settings, dict):
+        raise unusable(f"{_CONFIG} holds no JSON object")
+    for name, value in settings.items():
+        if value and name not in _UNDERSTOOD and value not in _ALLOWED_VALUES.get(name, ()):
+            raise unusable(f"`{name[:64]}` of {json.dumps(value)[:100]} is not supported")
+    rank, alpha = settings.get("r"), settings.get("lora_alpha")
+    if type(rank) is not int or not 0 < rank < 2**31:
+        raise unusable("`r` must be a whole number above 0")
+    if not isinstance(alpha, int | float) or not abs(alpha) < 1e30:
+        raise unusable("`lora_alpha` must be a number")
+    return rank, alpha / (math.sqrt(rank) if settings.get("use_rslora") else rank)

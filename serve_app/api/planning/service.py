@@ -1,0 +1,123 @@
+"""What routes can reach: the settings, and the served models with their workers."""
+
+import time
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Protocol
+
+from logprobe_workers.messages.adapters import Adapter
+from logprobe_workers.messages.errors import RequestError
+from logprobe_workers.messages.identity import fingerprint
+from logprobe_workers.messages.jobs import Job
+from logprobe_workers.messages.reports import EngineInfo, Report
+from logprobe_workers.text.requests import EncodeRequest, JoinedQuestion, JoinRequest, TokenizerInfo
+from logprobe_workers.text.tokens.decoding import Prompt
+from logprobe_workers.text.tokens.vocabulary import Vocabulary
+from serve_app.api.planning.adapter_registry import AdapterRegistry, RegisteredAdapter
+from serve_app.api.replies.spelling import Spelling
+from serve_app.settings import LONGEST_ADAPTER_NAME, Settings
+
+
+class Workers(Protocol):
+    """One model's tokenizer service and engine. Each method may raise `RequestError`."""
+
+    async def encode(self, request: EncodeRequest) -> list[Prompt]: ...
+
+    async def join(self, request: JoinRequest) -> list[JoinedQuestion]: ...
+
+    def run(self, job: Job) -> AsyncGenerator[list[Report], None]: ...
+
+    async def prepare(self, adapter: Adapter) -> None:
+        """Have the engine's replicas load it."""
+
+    async def can_answer(self) -> bool: ...
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    name: str
+    tokenizer: TokenizerInfo
+    engine: EngineInfo
+    workers: Workers
+    created: int = field(default_factory=lambda: int(time.time()))
+    registry: AdapterRegistry = field(default_factory=AdapterRegistry)
+    # If it is an adapter of another:
+    adapter: Adapter | None = None
+    base: "ServedModel | None" = None
+
+    def adapted(self, registered: RegisteredAdapter) -> "ServedModel":
+        own = registered.adapter
+        return replace(
+            self, name=registered.name, created=registered.created, adapter=own, base=self
+        )
+
+    def run(self, job: Job) -> AsyncGenerator[list[Report], None]:
+        return self.workers.run(job if self.adapter is None else replace(job, adapter=self.adapter))
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return self.tokenizer.vocabulary
+
+    @property
+    def window(self) -> int:
+        return self.engine.window
+
+    @cached_property
+    def spelling(self) -> Spelling:
+        return self.base.spelling if self.base else Spelling(self.vocabulary)
+
+    @cached_property
+    def id_spelling(self) -> Spelling:
+        return self.base.id_spelling if self.base else Spelling(self.vocabulary, as_ids=True)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        adapter = self.adapter.digest if self.adapter else None
+        return fingerprint(self.tokenizer.identity, self.engine.identity, adapter)
+
+
+@dataclass
+class Admission:
+    requests: int = 0  # admitted and unfinished
+    is_draining: bool = False
+
+
+@dataclass(frozen=True)
+class Service:
+    settings: Settings
+    models: dict[str, ServedModel]
+    admission: Admission = field(default_factory=Admission)
+
+    async def resolve(self, name: str | None) -> ServedModel:
+        """A base model, or an adapter with the weights that its name has now."""
+        if name is None or name in self.models:
+            return self.model(name)
+        return await self.find_adapter(name) or self.model(name)
+
+    async def find_adapter(self, name: str) -> ServedModel | None:
+        if self.settings.has_adapters and len(name) <= LONGEST_ADAPTER_NAME:
+            for base in self.models.values():
+                if (registered := await base.registry.find(name)) is not None:
+                    return base.adapted(registered)
+        return None
+
+    async def adapters(self) -> list[ServedModel]:
+        bases = self.models.values() if self.settings.has_adapters else ()
+        return [base.adapted(own) for base in bases for own in await base.registry.all()]
+
+    def model(self, name: str | None) -> ServedModel:
+        """A base model."""
+        if name is None and len(self.models) == 1:
+            return next(iter(self.models.values()))
+        if name is not None and name in self.models:
+            return self.models[name]
+        served = ", ".join(self.models)
+        if name is None:
+            raise RequestError(f"`model` is required; this server has: {served}.", "model")
+        raise RequestError(
+            f"The model {name[:200]!r} does not exist; this server has: {served}.",
+            "model",
+            status=404,
+            code="model_not_found",
+        )

@@ -1,0 +1,1 @@
+"""Writes scores as JSON or binary columns, for every dialect."""

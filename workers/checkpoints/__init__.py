@@ -1,0 +1,1 @@
+"""A model's files: finding, reading and identifying them, and the quantised formats."""

@@ -1,0 +1,148 @@
+"""Finds a model's files and reads the facts that the tokenizer and the engine must agree on."""
+
+import importlib
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, snapshot_download
+from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, RevisionNotFoundError
+
+from logprobe_workers.checkpoints.contents import Contents, read_contents
+from logprobe_workers.checkpoints.quantization import served_quantization
+from logprobe_workers.messages.errors import StartupError
+from logprobe_workers.messages.options import ModelOptions
+
+WINDOW_WITHOUT_POSITION_LIMIT = 2048
+_WINDOW_NAMES = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    commit: str | None
+    contents: Contents
+    config: Any  # a transformers configuration
+    window: int
+    vocab_size: int
+    quantization: str | None = None
+
+
+def fetch(options: ModelOptions, *, weights: bool) -> Path:
+    """The model's local folder, downloaded first if need be."""
+    if Path(options.model).is_dir():
+        folder = Path(options.model)
+    else:
+        patterns = _SMALL_FILES + (["*.py"] if options.trust_remote_code else [])
+        folder = _download(options, patterns + (["*.safetensors"] if weights else []))
+        if weights and not any(folder.glob("*.safetensors")):
+            _download(options, ["pytorch_model*.bin"])
+    if not (folder / "config.json").is_file():
+        raise StartupError(f"{options.model!r} has no config.json: it is no transformers model.")
+    return folder
+
+
+def commit_of(folder: Path) -> str | None:
+    """The commit, if the folder is a snapshot in the Hub's cache."""
+    is_snapshot = folder.parent.name == "snapshots" and re.fullmatch("[0-9a-f]{40}", folder.name)
+    return folder.name if is_snapshot else None
+
+
+def _source(options: ModelOptions) -> dict[str, Any]:
+    """The config's commit, since a mirror's listing may name a newer one than it holds."""
+    try:
+        get_hf_file_metadata(hf_hub_url(options.model, "config.json", revision=options.revision))
+    except HfHubHTTPError:  # the download says what is wrong, unless the cache serves it
+        return {"revision": options.revision}
+    except Exception:  # no answer, so it would only retry for half a minute
+        return {"revision": options.revision, "local_files_only": True}
+    config = hf_hub_download(options.model, "config.json", revision=options.revision)
+    return {"revision": Path(config).parent.name}
+
+
+def _download(options: ModelOptions, patterns: list[str]) -> Path:
+    try:
+        return Path(
+            snapshot_download(
+                options.model,
+                allow_patterns=patterns,
+                # Subfolders and consolidated files repeat the weights in other formats.
+                ignore_patterns=["*/*", "consolidated*"],
+                **_source(options),
+            )
+        )
+    except GatedRepoError as error:
+        raise StartupError(
+            f"Model {options.model!r} is gated: accept its terms and set HF_TOKEN."
+        ) from error
+    except RevisionNotFoundError as error:
+        raise StartupError(
+            f"Model {options.model!r} has no revision {options.revision!r}."
+        ) from error
+    except Exception as error:
+        raise StartupError(
+            f"Model {options.model!r} is not a folder and could not be fetched from the "
+            f"Hugging Face Hub ({type(error).__name__}). Check the name and the connection."
+        ) from error
+
+
+def open_checkpoint(options: ModelOptions, *, weights: bool) -> Checkpoint:
+    from transformers import AutoConfig  # slow to import, and `fetch` alone has no use for it
+
+    folder = fetch(options, weights=weights)
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=options.trust_remote_code)
+    except Exception as error:
+        raise StartupError(f"Cannot read the config of {options.model!r}: {error}") from error
+    text_config = config.get_text_config()
+    if not hasattr(text_config, "vocab_size"):
+        raise StartupError(f"{options.model!r} is not a language model.")
+    if (kind := _other_kind(config)) is not None:
+        raise StartupError(f"{options.model!r} is {kind}; only causal language models are served.")
+    vocab_size = getattr(text_config, "unpadded_vocab_size", None) or text_config.vocab_size
+    window = _window(text_config, options)
+    quantization = served_quantization(config, folder, options.model)
+    contents = read_contents(folder, weights=weights, code=options.trust_remote_code)
+    return Checkpoint(folder, commit_of(folder), contents, config, window, vocab_size, quantization)
+
+
+def has_causal_class(config: Any) -> bool:
+    known = config.model_type in _auto_names().MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    return known or "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+
+
+def _auto_names() -> Any:
+    # By its full name: as an attribute of its package it would insist on torch.
+    return importlib.import_module("transformers.models.auto.modeling_auto")
+
+
+def _other_kind(config: Any) -> str | None:
+    """What the model is, if no causal language model. transformers loads many of these as one."""
+    if config.is_encoder_decoder:
+        return "an encoder-decoder model"
+    fills_masks = config.model_type in _auto_names().MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    if fills_masks and not any(getattr(config, name, False) for name in ("is_decoder", "causal")):
+        return "an encoder"
+    # With tied embeddings, a classifier would load whole and give plausible numbers.
+    for name in config.architectures or ():
+        if name.endswith(("Classification", "QuestionAnswering")):
+            return f"a {name}"
+    # A model that also sees pictures is served for its text.
+    sees = config.model_type in _auto_names().MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    if not (has_causal_class(config) or (sees and config.get_text_config() is not config)):
+        return f"a {config.model_type} model, for which transformers has no causal class"
+    return None
+
+
+def _window(config: Any, options: ModelOptions) -> int:
+    limits = (getattr(config, name, None) for name in _WINDOW_NAMES)
+    own = next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
+    if options.max_model_len is None:
+        return own or WINDOW_WITHOUT_POSITION_LIMIT
+    if own is not None and options.max_model_len > own:
+        raise StartupError(
+            f"max_model_len is {options.max_model_len}, but {options.model!r} has {own} positions."
+        )
+    return options.max_model_len

@@ -1,0 +1,121 @@
+"""Digests of what a model's files hold. Their times and the folder's place play no part."""
+
+import hashlib
+import json
+import os
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from logprobe_workers.messages.errors import StartupError
+from logprobe_workers.messages.identity import digest_of
+
+# Only what loading reads: results, notes and optimiser states may come and go beside it.
+_DESCRIPTIONS = (
+    *("config.json", "generation_config.json", "adapter_config.json", "tokenizer*.json"),
+    *("special_tokens_map.json", "added_tokens.json", "vocab*.json", "vocab*.txt", "merges.txt"),
+    *("*.model", "*.tiktoken", "tekken.json", "chat_template*", "additional_chat_templates/*"),
+)
+# transformers takes the first of these that is there.
+_WEIGHTS = (
+    *("model.safetensors", "model.safetensors.index.json"),
+    *("pytorch_model.bin", "pytorch_model.bin.index.json"),
+)
+_READERS = 8
+_REMEMBERED_BYTES = 16 << 20  # a smaller file is quick to read again
+# File times are coarse, so a file this young could be written again and keep its times.
+_SETTLED_NANOSECONDS = 2 * 10**9
+
+
+@dataclass(frozen=True)
+class Contents:
+    descriptions: str  # config, tokenizer, chat templates and trusted code
+    weights: str | None  # None if they were not asked for
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "logprobe")
+
+
+def read_contents(folder: Path, *, weights: bool, code: bool) -> Contents:
+    return Contents(
+        _digest_files(folder, _description_names(folder, code)),
+        _digest_files(folder, _weight_names(folder)) if weights else None,
+    )
+
+
+@contextmanager
+def unchanged(folder: Path, model: str, *, weights: bool, code: bool) -> Iterator[None]:
+    """Refuses a model whose files are written during the block, since what was loaded from them
+    may then not be what their digests say."""
+
+    def survey() -> dict[str, tuple[int, ...]]:
+        names = _description_names(folder, code) + (_weight_names(folder) if weights else [])
+        return {name: _state(folder / name) for name in names}
+
+    before = survey()
+    try:
+        yield
+    finally:  # a half-written file explains any failure better than its reader can
+        if survey() != before:
+            raise StartupError(f"The files of {model!r} changed while they were loaded.")
+
+
+def _description_names(folder: Path, code: bool) -> list[str]:
+    patterns = (*_DESCRIPTIONS, "*.py") if code else _DESCRIPTIONS
+    paths = {path for pattern in patterns for path in folder.glob(pattern) if path.is_file()}
+    return sorted(path.relative_to(folder).as_posix() for path in paths)
+
+
+def _weight_names(folder: Path) -> list[str]:
+    """The files that transformers loads, and no copy in another format that lies beside them."""
+    names = {path.name for path in folder.glob("adapter_model.*")}
+    # Loading says what is wrong with a config or an index that cannot be read.
+    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError, StopIteration):
+        named = json.loads((folder / "config.json").read_bytes()).get("transformers_weights")
+        first = named or next(name for name in _WEIGHTS if (folder / name).is_file())
+        names.add(os.fspath(first))
+        if first.endswith(".index.json"):
+            shards = json.loads((folder / first).read_bytes())["weight_map"]
+            names.update(map(os.fspath, shards.values()))
+    return sorted(name for name in names if (folder / name).is_file())
+
+
+def _state(path: Path) -> tuple[int, ...]:
+    """What any write to the file changes. Its change time comes last."""
+    state = path.stat()
+    return state.st_ino, state.st_size, state.st_mtime_ns, state.st_ctime_ns
+
+
+def _digest_files(folder: Path, names: list[str]) -> str:
+    try:
+        with ThreadPoolExecutor(_READERS) as readers:
+            digests = readers.map(_digest_file, (folder / name for name in names))
+            return digest_of(*zip(names, digests, strict=True))
+    except OSError as error:
+        raise StartupError(f"Cannot read {error.filename}: {error.strerror}.") from error
+
+
+def _digest_file(path: Path) -> str:
+    """A large file's SHA-256 is kept on disk until the file is written again.
+
+    The Hub's cache names a file by that digest too, but a model that is saved into a snapshot's
+    folder is written through its links, under the old names."""
+    state = _state(path)
+    memo = cache_folder() / "digests" / digest_of(str(path.resolve()))
+    with suppress(OSError, ValueError):
+        known_state, known = json.loads(memo.read_bytes())
+        if tuple(known_state) == state:
+            return str(known)
+    is_settled = time.time_ns() - state[-1] > _SETTLED_NANOSECONDS
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+        is_large = file.tell() >= _REMEMBERED_BYTES
+    if is_large and is_settled:
+        with suppress(OSError):  # the home folder may be read-only
+            memo.parent.mkdir(parents=True, exist_ok=True)
+            memo.write_text(json.dumps([state, digest]))
+    return digest

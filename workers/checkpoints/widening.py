@@ -1,0 +1,118 @@
+"""Shows transformers a quantised checkpoint as a plain one, whose weights are widened as they are
+read. So it renames, stacks and shards only whole weights, and never sees a scale.
+
+Its quantised layers would fetch their kernels from the Hub, and some round a token by what shares
+its step. Its own widening cuts scales as if they were weights, and leaves some of them out.
+"""
+
+import json
+import re
+from collections import defaultdict
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.modeling_utils import load_state_dict
+
+from logprobe_workers.checkpoints.checkpoint import Checkpoint
+from logprobe_workers.checkpoints.formats.weight import (
+    FormatError,
+    QuantizedWeight,
+    Tensors,
+    is_code,
+)
+from logprobe_workers.checkpoints.quantization import quantization_config
+
+# Imported on demand, since compressed-tensors is an extra.
+_FORMATS = {"fp8": "fp8", "mxfp4": "mxfp4", "compressed-tensors": "compressed"}
+_FILE_NAMES = ["model.safetensors", "model.safetensors.index.json"]
+_FILE_NAMES += ["pytorch_model.bin", "pytorch_model.bin.index.json"]
+_LLAMA4_EXPERT = re.compile(r"(.*\.feed_forward\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
+
+
+class WidenedWeight:
+    """Stands where transformers expects a slice of a safetensors file, and is read as lazily."""
+
+    def __init__(self, weight: QuantizedWeight, stored: Tensors, device: torch.device) -> None:
+        self._weight, self._device = weight, device
+        self._parts = [stored[name] for name in weight.parts]
+        self.shape = weight.shape
+
+    def get_shape(self) -> list[int]:
+        return list(self.shape)
+
+    def __getitem__(self, index: Any) -> Tensor:
+        whole = self._weight.dequantize(*(part.to(self._device) for part in self._parts))
+        if index is ...:
+            return whole.contiguous()
+        # A rank's share is copied, or it would keep the whole weight in memory.
+        return whole[index].clone(memory_format=torch.contiguous_format)
+
+
+class StackedExperts:
+    """The same for a stack [experts, inputs, outputs], given each expert's linear layers."""
+
+    def __init__(self, experts: list[list[Tensor | WidenedWeight]]) -> None:
+        self._experts = experts
+
+    def get_shape(self) -> list[int]:
+        layers = self._experts[0]
+        return [len(self._experts), layers[0].shape[1], sum(layer.shape[0] for layer in layers)]
+
+    def __getitem__(self, index: Any) -> Tensor:
+        chosen, *within = (slice(None),) if index is ... else index
+        joined = (torch.cat([layer[...] for layer in own]).T for own in self._experts[chosen])
+        return torch.stack([weight[tuple(within)].contiguous() for weight in joined])
+
+
+def widened_state(checkpoint: Checkpoint, model: Any, device: torch.device) -> dict[str, Any]:
+    """The checkpoint's tensors for `from_pretrained`. `model` is its class on the meta device."""
+    assert checkpoint.quantization is not None
+    stored = _stored_tensors(checkpoint)
+    form = import_module(
+        f"logprobe_workers.checkpoints.formats.{_FORMATS[checkpoint.quantization]}"
+    )
+    weights = list(form.quantized_weights(stored, quantization_config(checkpoint.config), model))
+    used = {name for weight in weights for name in weight.parts}
+    plain = {name: tensor for name, tensor in stored.items() if name not in used}
+    for name, tensor in plain.items():
+        last = name.rpartition(".")[2]
+        is_quantized = is_code(tensor) or last.endswith(("_packed", "_blocks"))
+        if is_quantized and "scale" not in last and "zero_point" not in last:
+            raise FormatError(f"its checkpoint lacks the scale of {name}")
+    # The plain ones come first: where the config names no precision, the first float's is taken.
+    state = plain | {weight.name: WidenedWeight(weight, stored, device) for weight in weights}
+    is_llama4 = checkpoint.config.get_text_config().model_type == "llama4_text"
+    return _with_stacked_experts(state) if is_llama4 else state
+
+
+def _with_stacked_experts(state: dict[str, Any]) -> dict[str, Any]:
+    """Llama 4's experts are linear layers only in its quantised checkpoints, so transformers does
+    not stack them as it does other models'."""
+    others: dict[str, Any] = {}
+    stacks: dict[str, dict[int, list[Any]]] = defaultdict(lambda: defaultdict(list))
+    for name, weight in state.items():
+        if match := _LLAMA4_EXPERT.fullmatch(name):
+            stack = f"{match[1]}.{'down' if match[3] == 'down' else 'gate_up'}_proj"
+            stacks[stack][int(match[2])].insert(match[3] == "up", weight)  # the gate comes first
+        else:
+            others[name] = weight
+    return others | {
+        name: StackedExperts([experts[number] for number in sorted(experts)])
+        for name, experts in stacks.items()
+    }
+
+
+def _stored_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """The tensors of the files that transformers would read, mapped and not yet in memory."""
+    folder, named = checkpoint.folder, getattr(checkpoint.config, "transformers_weights", None)
+    names = [Path(named).name] if named else _FILE_NAMES
+    if (found := next((name for name in names if (folder / name).is_file()), None)) is None:
+        raise FormatError(f"it has no {names[0]}")
+    files = {found}
+    if found.endswith(".index.json"):
+        files = set(json.loads((folder / found).read_bytes())["weight_map"].values())
+    states = (load_state_dict(str(folder / file)) for file in sorted(files))
+    return {name: tensor for state in states for name, tensor in state.items()}

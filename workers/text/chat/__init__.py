@@ -1,0 +1,1 @@
+"""Chat templates: rendering conversations, and probing what a template does."""

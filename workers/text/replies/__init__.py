@@ -1,0 +1,1 @@
+"""Generated text: stop strings, and its split into reasoning, content and tool calls."""

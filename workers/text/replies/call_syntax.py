@@ -1,0 +1,62 @@
+"""Learns how a model writes a call from one that its chat template has written."""
+
+import json
+import os
+import re
+from collections.abc import Callable
+
+from logprobe_workers.messages.replies import CallSyntax, Mark, ParameterTags
+from logprobe_workers.text.chat.probes import PROBE_CALL
+
+_NAME = str(PROBE_CALL["name"])
+SAMPLE_CALL = {"name": _NAME, "arguments": {"ka4086": "va4086", "kb4086": "vb4086"}}
+
+_IN_JSON = re.compile(
+    rf'(.*){_NAME}(.+)\{{"ka4086": ?"va4086", ?"kb4086": ?"vb4086"\}}(.+)', re.DOTALL
+)
+_IN_TAGS = re.compile(rf"(.*){_NAME}(.+)ka4086(.+)va4086(.+)kb4086\3vb4086(.+)", re.DOTALL)
+_CLOSING_TAG = re.compile(r"</[^<>\s]+")
+
+
+def sample_in_json(before_name: str, after_name: str, closing: str) -> str:
+    return before_name + _NAME + after_name + json.dumps(SAMPLE_CALL["arguments"]) + closing
+
+
+def read_syntax(sample: str, mark: Callable[[str], Mark]) -> CallSyntax | None:
+    """The syntax of `SAMPLE_CALL` as it is written after its opening, if a grammar can follow it.
+    `mark` finds the special tokens in a text."""
+    if match := _IN_JSON.fullmatch(sample):
+        before_name, after_name, closing = map(mark, match.groups())
+        return CallSyntax(before_name, after_name, closing)
+    if not (match := _IN_TAGS.fullmatch(sample)) or not _CLOSING_TAG.match(match[4].lstrip()):
+        return None
+    # What both parameters have before their key is a parameter's own; the rest ends what precedes.
+    first, second, last = (_atoms(mark(match[group])) for group in (2, 4, 5))
+    size = len(os.path.commonprefix([first[::-1], second[::-1]]))  # noqa: RUF071  # no paths
+    after_value = second[:-size]
+    if not (size and after_value) or last[: len(after_value)] != after_value:
+        return None
+    tags = ParameterTags(
+        before_key=_joined(first[-size:]),
+        after_key=mark(match[3]),
+        after_value=_joined(after_value),
+        closing_tags=tuple(dict.fromkeys(_CLOSING_TAG.findall(match[5]))),
+    )
+    return CallSyntax(
+        mark(match[1]), _joined(first[:-size]), _joined(last[len(after_value) :]), tags
+    )
+
+
+def _atoms(mark: Mark) -> list[str | int]:
+    """Characters and special tokens, between any two of which the mark may be cut."""
+    return [atom for part in mark for atom in (part if isinstance(part, str) else [part])]
+
+
+def _joined(atoms: list[str | int]) -> Mark:
+    parts: list[str | int] = []
+    for atom in atoms:
+        if isinstance(atom, str) and parts and isinstance(last := parts[-1], str):
+            parts[-1] = last + atom
+        else:
+            parts.append(atom)
+    return tuple(parts)

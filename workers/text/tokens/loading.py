@@ -1,0 +1,57 @@
+"""Loads a checkpoint's tokenizer and its vocabulary table."""
+
+import json
+from typing import Any
+
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+from logprobe_workers.checkpoints.checkpoint import Checkpoint
+from logprobe_workers.messages.errors import StartupError
+from logprobe_workers.messages.options import ModelOptions
+from logprobe_workers.text.tokens.vocabulary import Vocabulary, read_vocabulary
+
+
+def load_tokenizer(checkpoint: Checkpoint, options: ModelOptions) -> tuple[Any, Vocabulary]:
+    tokenizer = _load(AutoTokenizer, checkpoint, options)
+    if _loses_spaces(tokenizer) and (checkpoint.folder / "tokenizer.json").is_file():
+        # A class such as LlamaTokenizer builds its own steps, whatever the file describes.
+        tokenizer = _load(PreTrainedTokenizerFast, checkpoint, options)
+    if _loses_spaces(tokenizer):
+        raise StartupError(f"The tokenizer of {options.model!r} loses the spaces of a text.")
+    backend = tokenizer.backend_tokenizer
+    eos_ids = [*_configured_eos_ids(checkpoint), *_as_list(tokenizer.eos_token_id)]
+    return tokenizer, read_vocabulary(backend, checkpoint.vocab_size, eos_ids)
+
+
+def _load(kind: Any, checkpoint: Checkpoint, options: ModelOptions) -> Any:
+    # With mistral-common installed, a tekken.json would win, whose tokenizer gives no offsets.
+    only = {"mistral_format": False} if kind is AutoTokenizer else {}
+    try:
+        tokenizer = kind.from_pretrained(
+            checkpoint.folder, trust_remote_code=options.trust_remote_code, **only
+        )
+    except Exception as error:
+        raise StartupError(f"Cannot load the tokenizer of {options.model!r}: {error}") from error
+    if (backend := getattr(tokenizer, "backend_tokenizer", None)) is not None:
+        backend.no_padding()
+        backend.no_truncation()
+    # Without tokenizer files transformers builds an empty tokenizer instead of failing.
+    if backend is None or not backend.encode("a", add_special_tokens=False).ids:
+        raise StartupError(f"{options.model!r} has no usable tokenizer.json or tokenizer.model.")
+    return tokenizer
+
+
+def _loses_spaces(tokenizer: Any) -> bool:
+    backend = tokenizer.backend_tokenizer
+    return " " not in backend.decode(backend.encode("a a", add_special_tokens=False).ids).strip()
+
+
+def _configured_eos_ids(checkpoint: Checkpoint) -> list[int]:
+    path = checkpoint.folder / "generation_config.json"
+    if path.is_file():
+        return _as_list(json.loads(path.read_bytes()).get("eos_token_id"))
+    return _as_list(getattr(checkpoint.config.get_text_config(), "eos_token_id", None))
+
+
+def _as_list(ids: int | list[int] | None) -> list[int]:
+    return [] if ids is None else [ids] if isinstance(ids, int) else ids
