@@ -165,7 +165,7 @@ class Delivery:
 
     def _look_at(self, sequence: Sequence, token: int) -> str | None:
         """Returns why the generation ends with this token, if it does."""
-        table, row, own = self._table, sequence.row, sequence.continuation
+        table, row, own = self._table, sequence.row, sequence.generation
         assert own is not None
         if token == NO_TOKEN:
             raise own.no_token_allowed()

@@ -112,7 +112,7 @@ class Plan:
         groups = (lengths < table.best_from[rows]).astype(np.int64)  # odd ones need the sampler
         is_rich = table.rich[rows]
         for place in np.flatnonzero(is_rich).tolist():
-            own = table.sequences[rows[place]].continuation
+            own = table.sequences[rows[place]].generation
             assert own is not None
             groups[place] += 2 * kinds.setdefault(own.job.views, len(kinds))
         self.width = int(table.top_k[rows].max(initial=self.width, where=~is_rich))
@@ -150,6 +150,6 @@ def _edits(table: SequenceTable, rows: Ids, lengths: Ids) -> tuple[Edit | None, 
     edits: list[Edit | None] = [None] * len(rows) if edited else []
     for place in edited:
         sequence = table.sequences[rows[place]]
-        assert sequence.continuation is not None
-        edits[place] = sequence.continuation.edit(int(lengths[place]) - sequence.given)
+        assert sequence.generation is not None
+        edits[place] = sequence.generation.edit(int(lengths[place]) - sequence.given)
     return tuple(edits)

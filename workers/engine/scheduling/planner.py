@@ -71,7 +71,7 @@ class Planner:
             self._score(plan, sequence, sequence.given if end == wanted else end, allowance)
         if end < wanted or sequence.next_to_score < sequence.given:
             return False
-        if sequence.continuation is None:
+        if sequence.generation is None:
             plan.scored.append(sequence)
             return True
         return self._draw(plan, row, allowance)

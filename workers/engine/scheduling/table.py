@@ -6,8 +6,9 @@ Python looks at a generation only at the lengths in `wake_at`, and when it draws
 import numpy as np
 
 from logprobe_workers.engine.batch import LAST_DRAWN, NO_TOKEN, SETTINGS, spread
+from logprobe_workers.engine.scheduling.generation import GenerationState
 from logprobe_workers.engine.scheduling.score_cache import Floats, is_cacheable
-from logprobe_workers.engine.scheduling.sequence import Continuation, Sequence
+from logprobe_workers.engine.scheduling.sequence import Sequence
 from logprobe_workers.messages.jobs import Ids
 from logprobe_workers.messages.reports import Column, Scores
 
@@ -72,8 +73,8 @@ class SequenceTable:
         self.adapted += sequence.namespace.adapter_number > 0
         switch = self.rope_switch or NEVER
         self.last_on_its_side[row] = switch if length <= switch else NEVER
-        if sequence.continuation is not None:
-            self._enter_generation(row, sequence.given, sequence.continuation)
+        if sequence.generation is not None:
+            self._enter_generation(row, sequence.given, sequence.generation)
         return row
 
     def leave(self, sequence: Sequence) -> None:
@@ -155,7 +156,7 @@ class SequenceTable:
 
     def sleep(self, sequence: Sequence) -> None:
         """Leave a generation alone for as long as nothing but arrays is needed."""
-        row, own = sequence.row, sequence.continuation
+        row, own = sequence.row, sequence.generation
         assert own is not None
         if self.length[row] - self._collected[row] >= _HELD_TOKENS:
             self.collect(sequence)
@@ -169,7 +170,7 @@ class SequenceTable:
         crossed = self.last_on_its_side[row] + 1
         self.wake_at[row] = 0 if is_watched else min(self.last[row], full, crossed)
 
-    def _enter_generation(self, row: int, given: int, own: Continuation) -> None:
+    def _enter_generation(self, row: int, given: int, own: GenerationState) -> None:
         sampling, stops, views = own.job.sampling, own.job.stops, own.job.views
         self.last[row] = given + own.max_tokens
         self.runs_ahead[row] = own.matcher is None

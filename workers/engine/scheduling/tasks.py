@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from logprobe_workers.engine.scheduling.forks import Forks
-from logprobe_workers.engine.scheduling.sequence import Continuation, Sequence
+from logprobe_workers.engine.scheduling.generation import GenerationState
+from logprobe_workers.engine.scheduling.sequence import Sequence
 from logprobe_workers.messages.jobs import GenerationJob, Ids, StopRules, Views
 from logprobe_workers.messages.namespace import Namespace
 from logprobe_workers.messages.reports import Report, Scores
@@ -81,18 +82,18 @@ class GenerationTask(Task):
                 listed = job.lists[place] if job.lists and not sample else job.listed
                 if views is not None and views.listed and listed is None:
                     views = replace(views, listed=0)
-                continuation = None
+                generation = None
                 if max_tokens:
                     text = _text_to_watch(job.stops, vocabulary, max_tokens)
                     own_matcher = None if matcher is None else matcher.deep_copy()
-                    continuation = Continuation(job, sample, max_tokens, text, own_matcher, ends)
+                    generation = GenerationState(job, sample, max_tokens, text, own_matcher, ends)
                 yield Sequence(
                     place * job.samples + sample,
                     np.asarray(prompt, np.int64),
                     self._namespace,
                     score_from=len(prompt) if views is None else start,
                     views=views or Views(),
-                    continuation=continuation,
+                    generation=generation,
                     forks=partial(forks.of, turn),
                     listed=listed,
                 )
