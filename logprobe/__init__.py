@@ -2,17 +2,9 @@
 
 from logprobe.errors import InputError, LogprobeError
 from logprobe.model import Model, connect, load
-from logprobe.results import (
-    Alternative,
-    Answer,
-    ChatScore,
-    Choice,
-    Results,
-    Score,
-    Token,
-    Turn,
-    Word,
-)
+from logprobe.results.lists import Results
+from logprobe.results.scores import Answer, ChatScore, Choice, Score, Turn
+from logprobe.results.tokens import Alternative, Token, Word
 from serve_app import __version__
 
 __all__ = [

@@ -6,7 +6,7 @@ from numbers import Integral
 from typing import Any, TypeVar
 
 from logprobe.errors import InputError, LogprobeError
-from logprobe.stored import is_empty_cell
+from logprobe.scoring.messages import is_empty_cell
 
 Value = TypeVar("Value")
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from logprobe.files.flags import add_score_flags
+from logprobe.command.flags import add_score_flags
 from logprobe_workers.messages.errors import StartupError
 from logprobe_workers.messages.options import DEFAULT_MODEL
 from serve_app import __version__
@@ -91,7 +91,7 @@ def _serve(parsed: argparse.Namespace) -> int:
 
 
 def _score(parsed: argparse.Namespace) -> int:
-    from logprobe.files.command import score
+    from logprobe.command.score import score
 
     return score(parsed)
 

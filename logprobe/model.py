@@ -8,28 +8,30 @@ from contextlib import AbstractAsyncContextManager, aclosing
 from functools import partial
 from typing import Any, Self, TypedDict, Unpack, overload
 
-from tqdm import tqdm  # type: ignore[import-untyped]
+from tqdm import tqdm
 
 from logprobe import arguments
 from logprobe.arguments import as_list, each, paired, read_text
-from logprobe.background import Background
-from logprobe.batches import Item, Scorer, score_in_batches
-from logprobe.classifier import Classifier, Question, Start
-from logprobe.columns import ColumnReader, Details
-from logprobe.connection import Connection, open_connection
-from logprobe.conversations import TOOLS_DROPPED, Conversation, Replies, present_time
-from logprobe.defaults import BATCH_SIZE, CONCURRENCY, URL
 from logprobe.errors import InputError
-from logprobe.likelihood import Likelihood, Passage
-from logprobe.local import load_local
-from logprobe.results import Answer, ChatScore, Result, Results, Score
-from logprobe.series import index_of
-from logprobe.start_token import StartToken, check_start_token, find_start_token
-from logprobe.stored import read_messages
+from logprobe.results.lists import Result, Results, index_of
+from logprobe.results.scores import Answer, ChatScore, Score
+from logprobe.scoring.batches import Item, Scorer, score_in_batches
+from logprobe.scoring.choices import Classifier, Question, Start
+from logprobe.scoring.columns import ColumnReader, Details
+from logprobe.scoring.conversations import TOOLS_DROPPED, Conversation, Replies, present_time
+from logprobe.scoring.messages import read_messages
+from logprobe.scoring.start_token import StartToken, check_start_token, find_start_token
+from logprobe.scoring.texts import Likelihood, Passage
+from logprobe.transport.background import Background
+from logprobe.transport.connection import Connection, open_connection
+from logprobe.transport.local import load_local
 from logprobe_workers.messages.options import DEFAULT_MODEL
 
 Messages = Sequence[Mapping[str, Any]]
 
+URL = "http://127.0.0.1:8000"
+BATCH_SIZE = 32
+CONCURRENCY = 4
 PROGRESS_AFTER_SECONDS = 1.0
 
 

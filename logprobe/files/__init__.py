@@ -1,1 +1,1 @@
-"""`logprobe score`: files in and out of the client."""
+"""The files of `logprobe score`: reading rows, writing results and resuming a run."""

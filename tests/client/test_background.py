@@ -6,7 +6,7 @@ from contextlib import closing, nullcontext
 
 import pytest
 
-from logprobe.background import Background
+from logprobe.transport.background import Background
 
 
 def test_ctrl_c_while_work_is_handed_over_ends_the_work(monkeypatch):

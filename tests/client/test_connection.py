@@ -13,9 +13,10 @@ import httpx
 import pytest
 
 import logprobe
-from logprobe import connection, patience
-from logprobe.address import proxy_for
 from logprobe.cli import main
+from logprobe.transport import connection
+from logprobe.transport import retries as patience
+from logprobe.transport.address import proxy_for
 from serve_app.settings import DEADLINE_HEADER
 from tests.support.http import free_port
 

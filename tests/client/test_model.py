@@ -17,9 +17,9 @@ import pytest
 import safetensors.numpy
 
 import logprobe
-from logprobe import connection
 from logprobe import model as model_module
-from logprobe.words import words_of
+from logprobe.scoring.words import words_of
+from logprobe.transport import connection
 from tests.client.support import CHAT, after, ids_of, reply_logprobs, words
 from tests.support.http import free_port
 from tests.support.models import CORPUS

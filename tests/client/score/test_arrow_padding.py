@@ -8,11 +8,11 @@ import pyarrow.parquet as pq
 import pytest
 
 from logprobe.errors import InputError
-from logprobe.files.formats import open_records
-from logprobe.files.records import dump_json
-from logprobe.files.source import open_source
-from logprobe.files.tables import Dialect
-from logprobe.files.templates import value_of
+from logprobe.files.items.templates import value_of
+from logprobe.files.readers.formats import open_records
+from logprobe.files.readers.records import dump_json
+from logprobe.files.readers.source import open_source
+from logprobe.files.readers.tables import Dialect
 from tests.client.score.test_conversations import api, expected, set_day  # noqa: F401  # fixtures
 from tests.support.oracle import assert_close
 

@@ -14,8 +14,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from logprobe.files.arrow_values import values_of
-from logprobe.files.records import spell
+from logprobe.files.readers.arrow_values import values_of
+from logprobe.files.readers.records import spell
 from tests.support.http import assert_same
 from tests.support.server import ROOT
 

@@ -11,8 +11,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from logprobe.errors import LogprobeError
-from logprobe.files import first_reading
-from logprobe.files.source import open_source
+from logprobe.files.readers import checksums as first_reading
+from logprobe.files.readers.source import open_source
 from tests.support.http import assert_same
 from tests.support.server import wait_until
 

@@ -11,8 +11,8 @@ import pyarrow as pa
 import pytest
 
 import logprobe
-from logprobe import conversations
-from logprobe.files.output import Output
+from logprobe.files.resuming.output import Output
+from logprobe.scoring import conversations
 from tests.client.support import CHAT, reply_logprobs
 from tests.support.local import local_server
 from tests.support.oracle import assert_close, hf_tokenizer, token_logprobs

@@ -13,9 +13,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from logprobe.files import json_arrays
-from logprobe.files.records import dump_json
-from logprobe.files.source import open_source
+from logprobe.files.readers import json_arrays
+from logprobe.files.readers.records import dump_json
+from logprobe.files.readers.source import open_source
 from tests.support.http import assert_same
 
 SAMPLES = Path(__file__).with_name("samples")

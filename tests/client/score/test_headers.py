@@ -3,10 +3,10 @@
 import httpx
 import pytest
 
-from logprobe.connection import read_reply
 from logprobe.errors import InputError, LogprobeError
-from logprobe.files.source import open_source
-from logprobe.files.tables import Dialect, Table
+from logprobe.files.readers.source import open_source
+from logprobe.files.readers.tables import Dialect, Table
+from logprobe.transport.connection import read_reply
 
 
 @pytest.fixture

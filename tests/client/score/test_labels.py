@@ -9,9 +9,9 @@ import pandas as pd
 import pytest
 
 from logprobe.errors import InputError, LogprobeError
-from logprobe.files.labels import Label, Labels, Options
-from logprobe.files.layout import Layout
-from logprobe.spacing import spacing_warnings
+from logprobe.files.items.builder import Layout
+from logprobe.files.items.labels import Label, Labels, Options
+from logprobe.scoring.spacing import spacing_warnings
 from tests.client.support import after
 
 STARS = Options([" 1", " 2", " 3"])

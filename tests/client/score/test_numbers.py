@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from logprobe.likelihood import windows
+from logprobe.scoring.texts import windows
 from tests.client.support import ids_of
 from tests.support.models import CORPUS
 from tests.support.oracle import assert_close, distributions, token_logprobs

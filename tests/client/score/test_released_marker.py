@@ -9,8 +9,9 @@ import pyarrow.csv as pcsv
 import pyarrow.parquet as pq
 import pytest
 
-from logprobe.files import files, migration
-from logprobe.files.output import Output
+from logprobe.command import file_run as files
+from logprobe.command import migration
+from logprobe.files.resuming.output import Output
 from tests.client.support import after
 from tests.support.local import local_server
 from tests.support.models import sentencepiece_tokenizer, tiny_model
@@ -82,7 +83,7 @@ def test_tables_resume(score, write, tiny_folder, form):
     table = pcsv.read_csv(output) if form == "csv" else pq.read_table(output).flatten()
     sums = table["logprobe.log_likelihood"].to_pylist()
     assert_close(sums, [after(tiny_folder, "", text).sum() for text in TEXTS])
-    assert table["logprobe.start_token"].to_pylist() == ["<s>"] * 3
+    assert table["logprobe.scoring.start_token"].to_pylist() == ["<s>"] * 3
 
 
 def test_rows_of_another_model_are_not_joined(score, write):

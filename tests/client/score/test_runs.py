@@ -18,7 +18,7 @@ import pyarrow.csv as pcsv
 import pyarrow.parquet as pq
 import pytest
 
-from logprobe import connection
+from logprobe.transport import connection
 from tests.support.http import assert_same, free_port
 from tests.support.server import ROOT, wait_until
 
@@ -96,7 +96,7 @@ def test_the_key_is_sent_and_a_refusal_is_explained(score, relay, monkeypatch):
 
 
 def test_a_fault_of_our_own_does_not_say_that_the_run_is_complete(score, monkeypatch):
-    monkeypatch.setattr("logprobe.files.command.Layout", None)
+    monkeypatch.setattr("logprobe.command.score.Layout", None)
     outcome = score("yes")
     assert (outcome.status, "TypeError" in outcome.err) == (2, True)
 

@@ -12,8 +12,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from logprobe.files import json_shapes, parquet_input, parquet_output
-from logprobe.files.source import open_source
+from logprobe.files.readers import parquet as parquet_input
+from logprobe.files.readers.source import open_source
+from logprobe.files.writers import arrow_types as json_shapes
+from logprobe.files.writers import parquet as parquet_output
 from tests.support.http import assert_same
 
 
@@ -25,7 +27,7 @@ def test_csv_has_a_column_for_each_result(score, jsonl):
     assert list(good) == ["text", "id", "deep", *results]
     assert list(good.values())[:3] == ['Thé, "a"\nb', "1.5", '{"a":[1]}']
     assert_same(float(good["logprobe.log_likelihood"]), expected["log_likelihood"])
-    assert_same(json.loads(good["logprobe.words"]), expected["words"])
+    assert_same(json.loads(good["logprobe.scoring.words"]), expected["words"])
     assert [cell for cell in bad.values() if cell] == ["The text is empty.", "1"]
 
 

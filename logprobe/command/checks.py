@@ -1,0 +1,91 @@
+"""Flags that do not go together, and those that are likely a mistake."""
+
+import re
+from argparse import Namespace
+from collections.abc import Iterator
+from pathlib import Path
+
+from logprobe.command.terminal import say
+from logprobe.errors import LogprobeError
+from logprobe.files.readers.source import is_unicode, open_source
+from logprobe.scoring.start_token import check_start_token
+
+_TEXT_FLAGS = (
+    "template",
+    "context",
+    "terminator",
+    "model",
+    "local",
+    "field",
+    "result_field",
+    "start_token",
+)
+_FIELD_FLAGS = ("choices_field", "label_field", "messages_field")
+_FILE_FLAGS = ("output", "output_format", "overwrite", "format", "field", "encoding", "delimiter")
+_OF_TEXTS = ("window", "stride", "context", "context_file", "words")
+_OF_CHOICES = ("chat", "terminator", "require_eos", "label_field")
+_IN_BRACES = re.compile(r"\{\w[\w .-]*\}")
+
+
+def check_flags(flags: Namespace) -> None:
+    is_classifying = flags.choices or flags.choices_field
+    if flags.messages_field:
+        in_python = (
+            "does not apply with --messages-field; the Python client's `choose` takes messages"
+        )
+        _refuse(flags, ("choices", "choices_field"), in_python)
+        others = ("field", "template", "template_file", "start_token")
+        _refuse(flags, (*_OF_TEXTS, *others), "does not apply with --messages-field")
+    if is_classifying:
+        _refuse(flags, _OF_TEXTS, "does not apply with --choices or --choices-field")
+    else:
+        _refuse(flags, _OF_CHOICES, "needs --choices or --choices-field")
+    if flags.chat:
+        _refuse(flags, ("start_token",), "does not apply with --chat")
+    if not flags.label_field:
+        _refuse(flags, ("label_type",), "needs --label-field")
+    if flags.local:
+        _refuse(flags, ("model", "api_key"), "does not apply with --local")
+    else:
+        _refuse(flags, ("dtype", "device"), "needs --local")
+    if flags.field is not None and (flags.template is not None or flags.template_file):
+        raise LogprobeError("Give --field or --template, not both; a template names its {fields}.")
+    typed = [getattr(flags, name) or "" for name in (*_TEXT_FLAGS, *_FIELD_FLAGS)]
+    if not is_unicode("".join([*typed, *(flags.choices or ())])):
+        raise LogprobeError("An argument is not valid UTF-8.")
+    if flags.start_token is not None:
+        check_start_token(flags.start_token)
+    if flags.choices and len(set(flags.choices)) < len(flags.choices):
+        raise LogprobeError("--choices has duplicates.")
+
+
+def refuse_file_flags(flags: Namespace) -> None:
+    names = (*_FILE_FLAGS, "quotes", *_FIELD_FLAGS)
+    _refuse(flags, names, "applies to a file or standard input, not to a text")
+
+
+def warnings_for(flags: Namespace) -> Iterator[str]:
+    if braced := next(filter(_IN_BRACES.search, flags.choices or ()), None):
+        yield (
+            f"Warning: the choice {braced!r} is scored as typed, braces and all. For each row's "
+            "own options, give --choices-field."
+        )
+    if _IN_BRACES.search(flags.terminator):
+        yield "Warning: --terminator is scored as typed, braces and all."
+
+
+def read_template(path: Path) -> str:
+    """Without the line end that an editor puts after the last line."""
+    with open_source(path, None) as source:
+        text = "".join(line for _, line in source.lines())
+        if source.check(text) or not source.is_text():
+            raise LogprobeError(f"{path} is not text in UTF-8; save it so.")
+    if text.endswith("\n\n"):
+        say(f"Warning: {path} ends in a blank line, which is part of the template.")
+    return text.removesuffix("\n")
+
+
+def _refuse(flags: Namespace, names: tuple[str, ...], reason: str) -> None:
+    for name in names:
+        if getattr(flags, name):
+            raise LogprobeError(f"--{name.replace('_', '-')} {reason}.")

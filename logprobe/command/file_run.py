@@ -1,0 +1,166 @@
+"""A run over a file: its rows through the client, and into the output."""
+
+import asyncio
+import os
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import AbstractAsyncContextManager, aclosing
+from dataclasses import replace
+from functools import partial
+from itertools import islice, tee
+from pathlib import Path
+
+from tqdm import tqdm
+
+from logprobe.aliases import Json
+from logprobe.command.migration import migrate
+from logprobe.command.scorers import begin, connection_for, scoring_for
+from logprobe.command.terminal import say
+from logprobe.command.totals import Totals
+from logprobe.errors import InputError, LogprobeError
+from logprobe.files.items.builder import Layout
+from logprobe.files.items.labels import Labels
+from logprobe.files.items.rows import Row, Rows, taken
+from logprobe.files.readers.formats import open_records
+from logprobe.files.readers.source import Source, open_source
+from logprobe.files.readers.tables import Dialect
+from logprobe.files.resuming.marker import MODEL, Marker
+from logprobe.files.resuming.output import TableWriter, open_output, output_format
+from logprobe.files.writers.csv import write_csv
+from logprobe.results.scores import Answer, Measures
+from logprobe.scoring.batches import score_in_batches
+from logprobe.scoring.conversations import TOOLS_DROPPED
+from logprobe.transport.connection import Connection
+
+# One that is not set must be null in the marker, since a stored marker may lack it.
+_DECIDING_FLAGS = (
+    *("delimiter", "field", "template", "result_field", "context", "tokens", "words"),
+    *("messages_field", "choices_field", "label_field", "label_type"),
+)
+
+
+def score_file(path: Path | None, layout: Layout, flags: Namespace) -> Totals:
+    if flags.output and flags.output.is_file():
+        given = path.stat() if path else os.fstat(sys.stdin.fileno())
+        if os.path.samestat(given, flags.output.stat()):
+            raise LogprobeError("The output would overwrite the input.")
+    flags.output_format = output_format(flags.output, flags.output_format, flags.overwrite)
+    with open_source(path, flags.encoding) as source:
+        rows = _read_rows(source, layout, flags)
+        table = _table_writer(source, rows, flags)
+        totals = asyncio.run(_write_rows(source, rows, table, connection_for(flags), flags))
+    for line in totals.lines():
+        say(line)
+    return totals
+
+
+def _read_rows(source: Source, layout: Layout, flags: Namespace) -> Rows:
+    dialect = Dialect(flags.delimiter, flags.quotes)
+    records = open_records(
+        source, flags.format, layout.names, dialect, bool(flags.template), bool(flags.field)
+    )
+    rows = Rows(records, layout, Labels(flags.label_type), flags.result_field)
+    if not rows.count:
+        raise LogprobeError(f"{source.name} has no rows.")
+    for note in rows.records.notes:
+        say(note)
+    if rows.lacks_spaces and not flags.chat:
+        say("Warning: options follow their prompt with no space. A --template can end in one.")
+    return rows
+
+
+def _table_writer(source: Source, rows: Rows, flags: Namespace) -> TableWriter | None:
+    if flags.output_format in ("csv", "tsv"):
+        if rows.dotted_name is not None:
+            raise taken(source.name, rows.dotted_name)
+        delimiter = "," if flags.output_format == "csv" else "\t"
+        return partial(write_csv, rows.records, flags.result_field, delimiter=delimiter)
+    if flags.output_format == "parquet":
+        if not flags.output and sys.stdout.isatty():
+            raise LogprobeError("Parquet is not for a terminal; name a file with --output.")
+        from logprobe.files.writers.parquet import write_parquet  # pyarrow is slow to load
+
+        return partial(write_parquet, source, rows.records, flags.result_field)
+    return None
+
+
+async def _write_rows(
+    source: Source,
+    rows: Rows,
+    table: TableWriter | None,
+    opening: AbstractAsyncContextManager[Connection],
+    flags: Namespace,
+) -> Totals:
+    totals = Totals()
+
+    def record(result: Json) -> None:
+        totals.add(result)
+        if "error" in result:
+            say(f"{source.name}, line {result['line']}: {result['error']}")
+
+    async with opening as connection:
+        kept = begin(flags, connection)
+        scoring = await scoring_for(flags, connection, kept, flags.tokens)
+        marker = Marker(scoring.resolved | _describe_run(source, rows, connection, flags), kept)
+        with open_output(
+            flags.output, flags.result_field, marker, flags.overwrite, table
+        ) as output:
+            if output.earlier is not None:
+                if output.earlier.kept is None:
+                    kept = await migrate(output.finished(iter(rows)), kept, flags, connection)
+                    replace(marker, kept=kept).write(flags.output)
+                else:
+                    kept = output.earlier.kept
+                scoring = await scoring_for(flags, connection, kept, flags.tokens)
+            totals.start_token = output.start_token = scoring.start and scoring.start.name
+            remaining = iter(rows)
+            for _, result in output.finished(remaining):
+                record(result)
+            if output.earlier is not None:
+                say(f"Resuming after row {totals.rows} of {rows.count}.")
+            # Rows that are written to the terminal are their own sign of progress.
+            is_shown = not (flags.output or table) and sys.stdout.isatty()
+            hidden = is_shown or not sys.stderr.isatty()
+            ahead, waiting = tee(remaining)
+            items = (row.item for row in ahead)
+            batches = score_in_batches(items, scoring.score, flags.batch_size, flags.concurrency)
+            with tqdm(total=rows.count, initial=totals.rows, unit="row", disable=hidden) as bar:
+                async with aclosing(batches):
+                    async for batch in batches:
+                        source.check_unchanged()
+                        output.write(scored := _with_rows(batch, waiting, bool(flags.label_field)))
+                        bar.update(len(scored))
+                        for _, result in scored:
+                            record(result)
+        if "tools" in connection.ignored:
+            say(f"Warning: {TOOLS_DROPPED}")
+    return totals
+
+
+def _describe_run(source: Source, rows: Rows, connection: Connection, flags: Namespace) -> Json:
+    typed = {f"--{name.replace('_', '-')}": getattr(flags, name) for name in _DECIDING_FLAGS}
+    return {
+        "the input": source.digest(),
+        MODEL: connection.model.fingerprint,
+        "--format": rows.records.format,
+        "--encoding": source.encoding,
+        "--start-token": None if flags.start_token == "auto" else flags.start_token,
+        "--quotes": "none" if flags.quotes == "none" else None,
+        "--output-format": None if flags.output_format == "jsonl" else flags.output_format,
+    } | {flag: None if value is False else value for flag, value in typed.items()}
+
+
+def _with_rows(
+    results: list[Measures | Answer | InputError], rows: Iterator[Row], has_labels: bool
+) -> list[tuple[Row, Json]]:
+    def spelled(row: Row, result: Measures | Answer | InputError) -> Json:
+        if isinstance(result, InputError):
+            return {"error": str(result), "line": row.line}
+        if isinstance(result, Answer) and has_labels:
+            correct = None if row.right_option is None else result.best_text == row.right_option
+            return result.to_dict() | {"correct": correct}
+        return result.to_dict()
+
+    pairs = zip(islice(rows, len(results)), results, strict=True)
+    return [(row, spelled(row, result)) for row, result in pairs]

@@ -1,0 +1,124 @@
+"""The flags of `logprobe score`."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from logprobe.model import BATCH_SIZE, CONCURRENCY, URL
+
+_INSTEAD = {
+    "field": "To score two as one text, give --template '{a} {b}'; to score each, run twice.",
+    "choices": "List all choices after one --choices.",
+}
+
+
+class _Once(argparse.Action):
+    """Stores a flag's value, and refuses a second one, which argparse would let replace it."""
+
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        flags: argparse.Namespace,
+        value: Any,
+        flag: Any = None,
+    ) -> None:
+        if getattr(flags, self.dest) not in (self.default, value):
+            parser.error(f"{flag} is given twice. {_INSTEAD.get(self.dest, 'It takes one value.')}")
+        setattr(flags, self.dest, value)
+
+
+def add_score_flags(parser: argparse.ArgumentParser) -> None:
+    parser.register("action", None, _Once)
+    given = parser.add_mutually_exclusive_group()
+    given.add_argument("input", nargs="?", help="a text, a file, or - for standard input (default)")
+    given.add_argument("--text", help="a text, even if it looks like a file's name")
+    _add_model_flags(parser.add_argument_group("model"))
+    _add_input_flags(parser.add_argument_group("input"))
+    _add_output_flags(parser.add_argument_group("output"))
+    _add_text_flags(parser.add_argument_group("scoring texts"))
+    _add_choice_flags(parser.add_argument_group("classifying"))
+
+
+def _add_model_flags(group: argparse._ArgumentGroup) -> None:
+    add = group.add_mutually_exclusive_group().add_argument
+    add("--url", default=URL, help="the server's address (%(default)s)")
+    add("--local", metavar="MODEL", help="run this Hugging Face model or folder, with no server")
+    add = group.add_argument
+    add("--model", help="which model, if the server has several")
+    add("--api-key", metavar="KEY", help="the server's key (default: $LOGPROBE_API_KEY)")
+    add("--dtype", choices=("auto", "float32", "bfloat16", "float16"), help="for --local")
+    add("--device", choices=("auto", "cpu", "cuda"), help="for --local")
+    for flag, default, meaning in (
+        ("--batch-size", BATCH_SIZE, "rows per request"),
+        ("--concurrency", CONCURRENCY, "requests at a time"),
+    ):
+        add(flag, type=_positive, default=default, metavar="N", help=f"{meaning} ({default})")
+
+
+def _add_input_flags(group: argparse._ArgumentGroup) -> None:
+    add = group.add_argument
+    add(
+        "--format",
+        choices=("txt", "jsonl", "json", "csv", "parquet", "document"),
+        help="txt is a text per line, document is one text (default: by the file's name)",
+    )
+    add("--field", metavar="NAME", help="the field or column with the text (text)")
+    _add_template(group, "--template", r"build each text from {fields}; \n is a line break")
+    add(
+        "--encoding",
+        metavar="NAME",
+        help="such as cp1252 or utf-16-le (default: by the byte-order mark, else UTF-8)",
+    )
+    add("--delimiter", metavar="CHARACTER", help="between CSV cells (default: as in the header)")
+    add("--quotes", choices=("csv", "none"), help="none: a table's quotes belong to its texts")
+
+
+def _add_output_flags(group: argparse._ArgumentGroup) -> None:
+    add = group.add_argument
+    add("-o", "--output", type=Path, metavar="FILE", help="write here, and resume if interrupted")
+    add(
+        "--output-format",
+        choices=("jsonl", "csv", "tsv", "parquet"),
+        help="(default: by the output's name, else jsonl)",
+    )
+    add("--overwrite", action="store_true", help="start again although the output exists")
+    add("--result-field", default="logprobe", metavar="NAME", help="where results go (logprobe)")
+    add("--tokens", action="store_true", help="add each token's logprob and offset")
+    add("--words", action="store_true", help="add each word's logprob, plain and corrected")
+
+
+def _add_text_flags(group: argparse._ArgumentGroup) -> None:
+    add = group.add_argument
+    _add_template(group, "--context", "score each text after this, built from {fields}")
+    add("--start-token", metavar="TOKEN", help="auto, none, a token's text or token_id:N (auto)")
+    add("--messages-field", metavar="NAME", help="score the assistant's turns in this field")
+    add("--window", type=_positive, metavar="N", help="tokens per window (default: the model's)")
+    add("--stride", type=_positive, metavar="N", help="new tokens per window (default: half of it)")
+
+
+def _add_choice_flags(group: argparse._ArgumentGroup) -> None:
+    add = group.add_mutually_exclusive_group().add_argument
+    add("--choices", nargs="+", metavar="TEXT", help="compare these continuations of each text")
+    add("--choices-field", metavar="NAME", help="compare each row's own, listed in this field")
+    add = group.add_argument
+    add("--label-field", metavar="NAME", help="the right option's index or text; gives accuracy")
+    add(
+        "--label-type",
+        choices=("index", "position", "text"),
+        help="index counts from 0, position from 1 (default: index or text, as the labels show)",
+    )
+    add("--chat", action="store_true", help="send the text as a user's message")
+    add("--terminator", default="", metavar="TEXT", help="score this text after every choice")
+    add("--require-eos", action="store_true", help="score the end of text after every choice")
+
+
+def _add_template(group: argparse._ArgumentGroup, flag: str, meaning: str) -> None:
+    add = group.add_mutually_exclusive_group().add_argument
+    add(flag, metavar="TEXT", help=meaning)
+    add(f"{flag}-file", type=Path, metavar="FILE", help="the same, from a file")
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError("must be a whole number above 0")
+    return int(text)

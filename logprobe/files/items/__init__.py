@@ -1,0 +1,1 @@
+"""Turns records into the items that are scored, with their labels."""

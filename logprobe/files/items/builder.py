@@ -1,0 +1,116 @@
+"""How the flags make a row's fields into what is scored."""
+
+import ast
+from argparse import Namespace
+from contextlib import suppress
+from typing import Any
+
+import orjson
+
+from logprobe.errors import InputError, LogprobeError
+from logprobe.files.items.labels import Label, Options
+from logprobe.files.items.templates import as_text, fill, names_in, texts_of, value_of
+from logprobe.files.readers.formats import BESIDE_MESSAGES
+from logprobe.files.readers.records import dump_json, load_json
+from logprobe.files.readers.tables import plain_name
+from logprobe.scoring.choices import Question
+from logprobe.scoring.conversations import Conversation
+from logprobe.scoring.texts import Passage
+
+Fields = dict[str, Any]
+Item = Passage | Question | Conversation
+
+
+class Layout:
+    def __init__(self, flags: Namespace) -> None:
+        self._flags = flags
+        self.has_own_choices = bool(flags.choices_field)
+        self.label_field: str | None = flags.label_field
+        self._text_names = [flags.field or "text"]
+        if flags.template is not None:
+            self._text_names = names_in(flags.template)
+        if not self._text_names:
+            raise LogprobeError("--template needs a field in braces, such as {text}.")
+        self._context_names = names_in(flags.context or "")
+
+    @property
+    def names(self) -> list[str]:
+        """The fields that every row needs."""
+        flags = self._flags
+        if flags.messages_field:
+            return [flags.messages_field]
+        others = filter(None, (flags.choices_field, flags.label_field))
+        return list(dict.fromkeys([*self._text_names, *self._context_names, *others]))
+
+    def item(self, fields: Fields) -> Item:
+        flags = self._flags
+        if flags.messages_field:
+            messages = _structure(fields, flags.messages_field, "--messages-field")
+            beside = (_beside(fields, name) for name in BESIDE_MESSAGES)
+            return Conversation.of(*map(_with_plain_numbers, (messages, *beside)))
+        if flags.choices or flags.choices_field:
+            return Question(self._text(fields), self._options(fields).texts)
+        text, values = self._text(fields), texts_of(fields, self._context_names, "--context")
+        return Passage(text, fill(flags.context or "", values))
+
+    def label(self, fields: Fields) -> Label | None:
+        if self.label_field:
+            return Label.of(_optional(fields, self.label_field), self._options(fields))
+        return None
+
+    def _text(self, fields: Fields) -> str:
+        values = texts_of(fields, self._text_names, "--field")
+        if not any(value.strip() for value in values.values()):
+            raise InputError("The text is empty.")
+        pattern = self._flags.template
+        return values[self._text_names[0]] if pattern is None else fill(pattern, values)
+
+    def _options(self, fields: Fields) -> Options:
+        if not (name := self._flags.choices_field):
+            return Options(self._flags.choices)
+        given, names = _structure(fields, name, "--choices-field"), None
+        if isinstance(given, dict):  # as ARC, OpenBookQA and CommonsenseQA are published
+            names, given = given.get("label"), given.get("text")
+        if not (texts := _texts(given)):
+            raise InputError(f"The field {name!r} is not a list of texts, or one of them is empty.")
+        return Options(texts, _texts(names))
+
+
+def has_field(fields: Fields, name: str) -> bool:
+    return plain_name(name) in map(plain_name, fields)
+
+
+def _optional(fields: Fields, name: str) -> Any:
+    return value_of(fields, name, "--help") if has_field(fields, name) else None
+
+
+def _beside(fields: Fields, name: str) -> Any:
+    """JSON text stays text, which tells that Arrow has not padded it."""
+    value = _optional(fields, name)
+    is_python = isinstance(value, str) and value.lstrip("[").startswith("{'")
+    return _structure(fields, name, "--help") if is_python else value
+
+
+def _with_plain_numbers(value: object) -> object:
+    try:
+        return orjson.loads(dump_json(value))
+    except ValueError as error:
+        raise InputError("A message holds a number that is too large.") from error
+
+
+def _texts(given: object) -> list[str]:
+    texts = [as_text(own) or "" for own in given] if isinstance(given, list) else []
+    return texts if all(texts) else []
+
+
+def _structure(fields: Fields, name: str, flag: str) -> Any:
+    """A table's cell spells it: in JSON, or in Python as pandas does."""
+    if not isinstance(value := value_of(fields, name, flag), str):
+        return value
+    with suppress(ValueError, RecursionError, orjson.JSONEncodeError):
+        return load_json(value)
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        # Only an exact spelling, since Python would read numpy's ['a' 'b'] as ['ab'].
+        if repr(parsed := ast.literal_eval(value.strip())) == value.strip():
+            return load_json(dump_json(parsed).decode())
+    raise InputError(f'The field {name!r} is not a list in JSON, such as ["a", "b"].')

@@ -1,0 +1,119 @@
+"""Which option a row's label names. A number may be an index or a text, so the whole column is
+looked at before any row is decided."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from logprobe.errors import InputError, LogprobeError
+from logprobe.files.items.templates import as_text
+from logprobe.scoring.messages import is_empty_cell
+
+
+@dataclass(frozen=True)
+class Options:
+    texts: list[str]
+    names: list[str] = field(default_factory=list)  # such as A, B and C, if the row gives them
+
+
+@dataclass(frozen=True)
+class Label:
+    spelling: str
+    is_number: bool  # in a file that has types
+    options: Options
+
+    @classmethod
+    def of(cls, value: object, options: Options) -> "Label | None":
+        """None for a row that has no label."""
+        if is_empty_cell(value):
+            return None
+        spelling = str(value).lower() if isinstance(value, bool) else as_text(value)
+        if spelling is None:
+            raise InputError("The label is neither a number nor a text.")
+        label = cls(spelling, not isinstance(value, str), options)
+        is_missing = spelling.strip() == "NA" and not label.readings  # as R writes it
+        return None if is_missing or not spelling.strip() else label
+
+    @property
+    def number(self) -> int | None:
+        try:
+            value = float(self.spelling)  # pandas makes floats of a column with a gap
+        except ValueError:
+            return None
+        return int(value) if value.is_integer() else None
+
+    def counted_from(self, first: int) -> str | None:
+        texts, place = self.options.texts, -1 if self.number is None else self.number - first
+        return texts[place] if 0 <= place < len(texts) else None
+
+    @property
+    def readings(self) -> dict[str, str]:
+        """The option for each way in which it names one; in doubt the first counts."""
+        found = {"name": self.by_name(), "index": self.counted_from(0), "text": self.by_text()}
+        return {kind: option for kind, option in found.items() if option is not None}
+
+    def by_name(self) -> str | None:
+        return dict(zip(self.options.names, self.options.texts, strict=False)).get(self.spelling)
+
+    def by_text(self) -> str | None:
+        """White space and letter case count only where they tell options apart."""
+        for plain in (str, str.strip, lambda text: text.strip().casefold()):
+            matches = {text for text in self.options.texts if plain(text) == plain(self.spelling)}
+            if len(matches) == 1:
+                return matches.pop()
+        return None
+
+
+class Labels:
+    def __init__(self, kind: str | None) -> None:
+        self._kind = kind
+        self._seen: Counter[str] = Counter()
+
+    def survey(self, label: Label) -> None:
+        if self._kind is not None:
+            return
+        readings = label.readings
+        if len(readings) == 1:
+            self._seen[f"only {next(iter(readings))}"] += 1
+        if label.is_number and len(set(readings.values())) > 1:
+            self._seen["either"] += 1
+        self._seen["zero"] += label.number == 0
+        self._seen["past the end"] += label.number == len(label.options.texts) and not readings
+
+    def settle(self) -> None:
+        """After the survey, stops the run if the column does not show what its numbers mean."""
+        if self._seen["past the end"] and not self._seen["zero"]:
+            raise LogprobeError(
+                "No label is 0 and some equal the number of options, so they seem to count from 1. "
+                "Give --label-type position if they do, or --label-type index if not."
+            )
+        if self._seen["either"] and self._usual is None:
+            raise LogprobeError(
+                "Some labels are one option's index and another's text or name, and the others do "
+                "not tell which is meant. Give --label-type index, position or text."
+            )
+
+    def right_option(self, label: Label) -> str:
+        readings = label.readings
+        if self._kind is not None:
+            option = label.counted_from(1) if self._kind == "position" else readings.get(self._kind)
+        elif self._usual is not None and self._usual in readings:
+            option = readings[self._usual]
+        else:
+            option = next(iter(readings.values()), None)
+            if len(set(readings.values())) > 1 and not (label.is_number or "name" in readings):
+                raise InputError(
+                    f"The label {label.spelling!r} is one option's index and another's text; "
+                    "say which is meant with --label-type."
+                )
+        if option is None:
+            raise InputError(
+                f"The label {label.spelling[:100]!r} is not the {self._kind or 'index or text'} of "
+                f"one of the {len(label.options.texts)} options."
+            )
+        return option
+
+    @property
+    def _usual(self) -> str | None:
+        """The kind of all labels that can be read in only one way."""
+        kinds = [kind for kind in ("name", "index", "text") if self._seen[f"only {kind}"]]
+        return kinds[0] if len(kinds) == 1 else None

@@ -1,0 +1,1 @@
+"""Reads text, JSON, CSV and Parquet files as records."""

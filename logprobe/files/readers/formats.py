@@ -1,0 +1,107 @@
+"""Which format an input has, and its records in that format."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from logprobe.errors import LogprobeError
+from logprobe.files.readers.json_arrays import array_records
+from logprobe.files.readers.records import Record, document_records, json_records, text_records
+from logprobe.files.readers.source import Source
+from logprobe.files.readers.tables import Dialect, Table, plain_name
+
+BESIDE_MESSAGES = ("tools", "chat_template_kwargs")  # optional fields, scored with a conversation
+
+_BY_SUFFIX = {
+    ".txt": "txt",
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
+    **dict.fromkeys((".csv", ".tsv"), "csv"),
+    ".parquet": "parquet",
+}
+_ARRAY = re.compile(r"\[\s*(\{\s*\"|\]\s*$)|\[[^\S\n]*\n")
+_OBJECT = re.compile(r"\{[^\S\n]*(\"|\n|$)")
+
+
+@dataclass(frozen=True)
+class Records:
+    """Can be iterated more than once, one pass at a time."""
+
+    format: str
+    read: Callable[[], Iterator[Record]]
+    notes: list[str] = field(default_factory=list)  # what was assumed; whole after a pass
+    scored: list[str] = field(default_factory=list)  # the fields that results may depend on
+
+    def __iter__(self) -> Iterator[Record]:
+        return self.read()
+
+
+def open_records(
+    source: Source,
+    named: str | None,
+    wanted: list[str],
+    dialect: Dialect,
+    has_template: bool,
+    names_field: bool,
+) -> Records:
+    scored = [*wanted, *BESIDE_MESSAGES]
+    records = _open(source, named, wanted, scored, dialect, has_template, names_field)
+    return replace(records, scored=scored)
+
+
+def _open(
+    source: Source,
+    named: str | None,
+    wanted: list[str],
+    scored: list[str],
+    dialect: Dialect,
+    has_template: bool,
+    names_field: bool,
+) -> Records:
+    """Lines have the field `text` too, so a template says less of a table than `--field` does."""
+    known = named or ("parquet" if source.is_parquet else _BY_SUFFIX.get(source.suffix))
+    if known == "parquet":
+        from logprobe.files.readers.parquet import parquet_records  # pyarrow is slow to load
+
+        return Records(known, partial(parquet_records, source, scored))
+    if source.is_parquet:
+        raise LogprobeError(f"{source.name} is a Parquet file, not {known}.")
+    if not source.is_text():
+        raise LogprobeError(
+            f"{source.name} is not text in {source.encoding}: it is full of control characters. "
+            "If it has another encoding, name that, as in --encoding utf-16-le or utf-16-be."
+        )
+    if known == "csv":
+        return _table_records(Table.find(source, wanted, dialect))
+    opening = source.opening()
+    is_array = _ARRAY.match(opening) or (source.suffix == ".json" and opening.startswith("["))
+    if known == "json" or (known in (None, "jsonl") and is_array):
+        return Records("json", partial(array_records, source))
+    if known == "jsonl" or (known is None and _OBJECT.match(opening)):
+        return Records("jsonl", partial(json_records, source))
+    is_only_text = set(map(plain_name, wanted)) == {"text"}
+    if known is None and not is_only_text:
+        return _table_records(Table.find(source, wanted, dialect))
+    is_hinted = names_field or not is_only_text or dialect != Dialect()
+    if named is None and (is_hinted or (has_template and known is None)):
+        with suppress(LogprobeError):
+            table = Table.find(source, wanted, dialect)
+            # Further down, a cell with the name may be just a word in a line of text.
+            may_have_title = is_hinted and (known is None or not is_only_text)
+            if table.width > 1 and (table.header_line == 1 or may_have_title):
+                return _table_records(table)
+            if known is None and table.header_line == 1:
+                return _table_records(table)
+    if not is_only_text:
+        raise LogprobeError(f"As {known}, the only field is 'text'; see --format.")
+    if known == "document":
+        return Records(known, partial(document_records, source))
+    notes = [] if known else ["Taking each line as a text; --format chooses otherwise."]
+    return Records("txt", partial(text_records, source), notes)
+
+
+def _table_records(table: Table) -> Records:
+    if table.header_line > 1:
+        table.notes.append(f"Taking line {table.header_line} as the header.")
+    return Records("csv", table.records, table.notes)

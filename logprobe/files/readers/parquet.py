@@ -1,0 +1,119 @@
+"""The records of a Parquet file, read a few at a time."""
+
+from collections.abc import Iterator
+from typing import IO, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from logprobe.errors import LogprobeError
+from logprobe.files.readers.arrow_padding import Unpadding, fractions_in, has_printed_floats
+from logprobe.files.readers.arrow_values import values_of
+from logprobe.files.readers.records import Record
+from logprobe.files.readers.source import Source
+from logprobe.files.readers.tables import plain_name
+
+BATCH_BYTES = 1 << 20
+# A row group's size tells neither of rows far above its average nor of values that repeat.
+_MOST_ROWS = 32
+# Every batch has a copy of a categorical column's categories, so there should be fewer batches.
+_MOST_ROWS_WITH_CATEGORIES = 512
+_NANOSECONDS_REACH = (2**63 - 1) // 1000 - 1  # in microseconds from 1970
+
+
+def parquet_batches(source: Source) -> Iterator[pa.RecordBatch]:
+    with source.binary() as data:
+        try:
+            file = _open(data, _int96_unit(data, source.name))
+            if len(set(names := file.schema_arrow.names)) < len(names):
+                raise LogprobeError(f"{source.name}: two columns have the same name.")
+            yield from _batches(file)
+        except (pa.ArrowException, OSError) as error:
+            raise _unreadable(source, error) from error
+
+
+def parquet_records(source: Source, scored: list[str]) -> Iterator[Record]:
+    """A row's number stands for its line."""
+    number, unpadded = 0, None
+    for batch in parquet_batches(source):
+        unpadded = unpadded or _unpadding(source, batch.schema, scored)
+        for fields in _rows(source, batch):
+            yield Record(number := number + 1, fields, restored=unpadded(fields))
+
+
+def _unpadding(source: Source, schema: pa.Schema, scored: list[str]) -> Unpadding:
+    names = set(map(plain_name, scored))
+    fields = [field for field in schema if plain_name(field.name) in names]
+    floats = [field for field in fields if has_printed_floats(field.type, (field.name,))]
+    fractions = {
+        path
+        for batch in (parquet_batches(source) if floats else ())
+        for row in _rows(source, batch.select([field.name for field in floats]))
+        for field in floats
+        for path in fractions_in(row[field.name], field.type, (field.name,))
+    }
+    return Unpadding(fields, fractions)
+
+
+def _rows(source: Source, batch: pa.RecordBatch) -> list[dict[str, Any]]:
+    try:
+        columns = list(map(values_of, batch.columns, batch.schema))
+    except (pa.ArrowException, ValueError, KeyError) as error:
+        raise _unreadable(source, error) from error
+    names = batch.schema.names
+    return [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
+
+
+def _open(data: IO[bytes], int96_unit: str) -> pq.ParquetFile:
+    # Without the first two it holds a whole row group, which may be the whole file.
+    return pq.ParquetFile(
+        data, buffer_size=1 << 16, pre_buffer=False, coerce_int96_timestamp_unit=int96_unit
+    )
+
+
+def _batches(file: pq.ParquetFile, columns: list[str] | None = None) -> Iterator[pa.RecordBatch]:
+    has_categories = any(map(pa.types.is_dictionary, file.schema_arrow.types))
+    most = _MOST_ROWS_WITH_CATEGORIES if has_categories else _MOST_ROWS
+    for index in range(file.num_row_groups):
+        group = file.metadata.row_group(index)
+        fitting = BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1)
+        yield from file.iter_batches(min(max(fitting, 1), most), [index], columns, False)
+
+
+def _int96_unit(data: IO[bytes], name: str) -> str:
+    """The unit that holds all of the file's INT96 times. They count nanoseconds in any year, while
+    Arrow's nanoseconds wrap around outside 1677 to 2262, as at Spark's usual 9999-12-31."""
+    coarse = _open(data, "us")
+    columns = [column.path for column in coarse.schema if column.physical_type == "INT96"]
+    if not columns:
+        return "ns"
+    is_far = is_fine = False
+    for micro, nano in zip(
+        _counts(coarse, columns), _counts(_open(data, "ns"), columns), strict=True
+    ):
+        is_far = is_far or bool((np.abs(micro) > _NANOSECONDS_REACH).any())
+        is_fine = is_fine or bool((micro * 1000 != nano).any())  # both sides wrap alike
+    if is_far and is_fine:
+        raise LogprobeError(
+            f"{name} has INT96 times with nanoseconds, and some outside the years 1677 to 2262. "
+            "No Arrow type holds both; save them as microseconds or as text."
+        )
+    return "us" if is_far else "ns"
+
+
+def _counts(file: pq.ParquetFile, columns: list[str]) -> Iterator[Any]:
+    """The times in these columns, at any depth, as arrays of int64."""
+    for batch in _batches(file, columns):
+        arrays = list(batch.columns)
+        while arrays:
+            if pa.types.is_struct((array := arrays.pop()).type):
+                arrays += array.flatten()
+            elif pa.types.is_nested(array.type):
+                arrays.append(array.values)
+            elif pa.types.is_timestamp(array.type):
+                yield np.array(array.drop_null().view(pa.int64()).to_pylist(), np.int64)
+
+
+def _unreadable(source: Source, error: Exception) -> LogprobeError:
+    return LogprobeError(f"{source.name} cannot be read as Parquet: {error}")

@@ -1,0 +1,126 @@
+"""The records of text and JSON Lines files."""
+
+import base64
+import json
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any
+
+import orjson
+
+from logprobe.errors import LogprobeError
+from logprobe.files.readers.source import Source
+
+
+@dataclass(frozen=True)
+class Record:
+    line: int
+    fields: dict[str, Any]
+    error: str | None = None
+    restored: dict[str, Any] | None = None  # the fields without what their format added
+
+    @property
+    def scored(self) -> dict[str, Any]:
+        """The fields to score, while `fields` go to the output. Read them with `value_of`."""
+        return self.fields if self.restored is None else self.restored
+
+
+@dataclass(frozen=True)
+class Number:
+    """A JSON number as it was written: through a float it could lose digits."""
+
+    spelling: str
+
+
+def dump_json(value: object) -> bytes:
+    return orjson.dumps(
+        value,
+        default=_as_json,
+        option=orjson.OPT_PASSTHROUGH_DATACLASS | orjson.OPT_NON_STR_KEYS,
+    )
+
+
+def load_json(text: str) -> Any:
+    value = _DECODER.decode(text)
+    dump_json([value])  # a lone surrogate or too deep a nest could not be written again
+    return value
+
+
+def spell(value: object) -> str | None:
+    """For a column of text: a string as it is, and anything else as JSON."""
+    if isinstance(value, str):
+        return value
+    text = dump_json(value).decode()
+    return None if text == "null" else orjson.loads(text) if text[0] == '"' else text
+
+
+def _as_json(value: object) -> object:
+    """Parquet has more types than JSON."""
+    if isinstance(value, Number | Decimal):
+        return orjson.Fragment(value.spelling if isinstance(value, Number) else f"{value:f}")
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    return str(value)
+
+
+def text_records(source: Source) -> Iterator[Record]:
+    for number, line in source.lines():
+        if line.strip():
+            yield _text_record(number, line.removesuffix("\n"), source)
+
+
+def document_records(source: Source) -> Iterator[Record]:
+    yield _text_record(1, "".join(line for _, line in source.lines()), source)
+
+
+def json_records(source: Source) -> Iterator[Record]:
+    lines = ((number, line.strip()) for number, line in source.lines() if line.strip())
+    for place, (number, line) in enumerate(lines):
+        if place == 0 and line == "{":
+            raise LogprobeError(
+                f"{source.name} is an indented object, not JSON Lines or an array of rows. "
+                "`jq -c .` puts each object on a line, and `jq .NAME` takes an array out of one."
+            )
+        if place == 1 and line == "[":
+            raise LogprobeError(
+                f"{source.name} has a line before the JSON array of line {number}. Delete it."
+            )
+        if problem := source.check(line):
+            yield Record(number, {}, problem)
+        else:
+            yield json_record(number, line)
+
+
+def _text_record(number: int, text: str, source: Source) -> Record:
+    problem = source.check(text)
+    return Record(number, {} if problem else {"text": text}, problem)
+
+
+def json_record(number: int, line: str) -> Record:
+    try:
+        fields = load_json(line)
+    except json.JSONDecodeError as error:
+        return Record(number, {}, f"Not valid JSON: {error.msg} (column {error.colno}).")
+    except (ValueError, RecursionError, orjson.JSONEncodeError) as error:
+        return Record(number, {}, f"Not valid JSON: {error}.")
+    if not isinstance(fields, dict):
+        return Record(number, {}, 'Not a JSON object such as {"text": "..."}.')
+    return Record(number, fields)
+
+
+def _unique_fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        [(name, _)] = Counter(name for name, _ in pairs).most_common(1)
+        raise ValueError(f"the field {name!r} appears twice")
+    return fields
+
+
+_DECODER = json.JSONDecoder(
+    object_pairs_hook=_unique_fields,
+    parse_int=Number,
+    parse_float=Number,
+    parse_constant=lambda _: None,  # Python writes NaN and Infinity, which JSON lacks
+)

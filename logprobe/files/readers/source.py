@@ -1,0 +1,154 @@
+"""An input file or standard input, as numbered lines of text that can be read more than once."""
+
+import codecs
+import gzip
+import re
+import shutil
+import sys
+import tempfile
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from io import BufferedReader, TextIOWrapper
+from pathlib import Path
+from typing import IO, TextIO, cast
+
+from logprobe.errors import LogprobeError
+from logprobe.files.readers.checksums import FirstReading
+
+Line = tuple[int, str]
+
+# Bytes that cannot be decoded become a lone surrogate, so that they spoil only their own row.
+_SURROGATE = re.compile("[\ud800-\udfff]")
+codecs.register_error(
+    "logprobe.mark", lambda error: ("\udcff", cast(UnicodeDecodeError, error).end)
+)
+
+_BY_MARK = {
+    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",  # begins like UTF-16's, so it comes first
+    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
+    (codecs.BOM_UTF8,): "utf-8-sig",
+}
+_OPENING = 1 << 16
+_CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f]")
+_GZIP, _PARQUET = b"\x1f\x8b", b"PAR1\x15"
+_NOT_TEXT = {
+    (_GZIP, b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh91AY"): (
+        "is compressed. Unpack it, or pipe it in"
+    ),
+    (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"): "is a workbook or an archive. Save it as CSV",
+    (b"ARROW1\0", b"\xff\xff\xff\xff"): "is an Arrow file. Save it as Parquet",
+    (b"%PDF-", b"{\\rtf"): "is not plain text. Save it as text, JSON Lines or CSV",
+}
+
+
+def is_unicode(text: str) -> bool:
+    return not _SURROGATE.search(text)
+
+
+class Source:
+    """Every pass gets the same bytes, or raises because the input has changed."""
+
+    def __init__(
+        self, name: str, content: FirstReading, encoding: str | None, given: FirstReading
+    ) -> None:
+        """`content` is the `given` file, unpacked if it is compressed."""
+        self.name = name
+        self.suffix = Path(name.lower().removesuffix(".gz")).suffix
+        self._content, self._given = content, given
+        with content.open() as data:
+            head = data.read(8)
+        for signatures, problem in _NOT_TEXT.items():
+            if head.startswith(signatures):
+                raise LogprobeError(f"{name} {problem}.")
+        self.is_parquet = head.startswith(_PARQUET)
+        marked = (known for marks, known in _BY_MARK.items() if head.startswith(marks))
+        self.encoding = next(marked, encoding or "utf-8")
+
+    def check_unchanged(self) -> None:
+        """Raises if the input was saved again with other content. It is cheap enough for every
+        batch, and every pass begins and ends with it."""
+        self._given.check_unchanged()
+
+    @contextmanager
+    def binary(self) -> Iterator[BufferedReader]:
+        self.check_unchanged()
+        with self._content.open() as data:
+            yield data
+        self.check_unchanged()
+
+    @contextmanager
+    def text(self, keeps_line_ends: bool = False) -> Iterator[TextIO]:
+        """Line ends of every system become \\n, unless they are kept."""
+        try:
+            with self.binary() as data:
+                newline = "" if keeps_line_ends else None
+                with TextIOWrapper(data, self.encoding, "logprobe.mark", newline) as text:
+                    yield text
+        except LookupError as error:
+            raise LogprobeError(
+                f"--encoding: {self.encoding!r} is not a known encoding."
+            ) from error
+        except UnicodeError as error:
+            named = f"{self.encoding}-le or {self.encoding}-be"
+            raise LogprobeError(
+                f"{self.name} has no byte-order mark, so give --encoding {named}."
+            ) from error
+
+    def digest(self) -> str:
+        return self._content.digest
+
+    def is_text(self) -> bool:
+        """Whether it begins as text does. Read in another encoding, UTF-16 has a NUL at every line
+        end, and in most alphabets a control character for every letter."""
+        with self.text() as text:
+            opening = text.read(_OPENING)
+        has_nuls = 2 * opening.count("\0") > opening.count("\n")
+        return not has_nuls and len(_CONTROL.findall(opening)) <= 0.4 * len(opening)
+
+    def opening(self) -> str:
+        """Its first characters that are not white space."""
+        with self.text() as text:
+            return text.read(_OPENING).lstrip("\ufeff").lstrip()
+
+    def lines(self) -> Iterator[Line]:
+        with self.text() as text:
+            for number, line in enumerate(text, 1):
+                if line != "\x1a":  # DOS's end-of-file mark
+                    yield number, line.lstrip("\ufeff")  # joined files have marks further down
+
+    def exact_lines(self) -> Iterator[Line]:
+        """The lines with nothing tidied, of a file that no editor has been at."""
+        with self.text(keeps_line_ends=True) as text:
+            yield from enumerate(text, 1)
+
+    def check(self, text: str) -> str | None:
+        """What is wrong with this part of the file, if anything."""
+        if not is_unicode(text):
+            encoding = self.encoding.removesuffix("-sig")
+            return f"Not valid {encoding}; name the encoding, as in --encoding cp1252 or utf-16-le."
+        if "\0" in text:
+            return "Holds a NUL byte: the file is damaged, or needs --encoding."
+        return None
+
+
+@contextmanager
+def open_source(path: Path | None, encoding: str | None) -> Iterator[Source]:
+    name = str(path or "standard input")
+    with ExitStack() as stack:
+
+        def kept(stream: IO[bytes] | gzip.GzipFile) -> FirstReading:
+            """On disk, to be counted and compared with an interrupted run's input."""
+            copy = stack.enter_context(tempfile.TemporaryFile())
+            shutil.copyfileobj(stream, copy)
+            return FirstReading(name, copy)
+
+        file: IO[bytes] = stack.enter_context(path.open("rb")) if path else sys.stdin.buffer
+        content = given = FirstReading(name, file, path) if path and path.is_file() else kept(file)
+        with given.open() as data:
+            try:
+                if data.peek().startswith(_GZIP):
+                    content = kept(gzip.GzipFile(fileobj=data, mode="rb"))
+            except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+                raise LogprobeError(f"{name} is a damaged gzip file: {error}.") from error
+        yield Source(name, content, encoding, given)

@@ -1,0 +1,1 @@
+"""The output of a run, and the marker with which an interrupted run resumes."""

@@ -1,0 +1,161 @@
+"""The output: one JSON line per row. A file of them is its own record of how far a run got.
+
+A table cannot be written so, for its columns are known only at the end and half a Parquet file is
+none. Its results go to such a file beside it, from which it is made at last.
+"""
+
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO
+
+import orjson
+
+from logprobe.aliases import Json
+from logprobe.errors import LogprobeError
+from logprobe.files.items.rows import Row
+from logprobe.files.readers.records import dump_json
+from logprobe.files.resuming.marker import START_AGAIN, Marker
+
+_BY_SUFFIX = {".csv": "csv", ".tsv": "tsv", ".parquet": "parquet", ".pq": "parquet"}
+_NOT_WRITTEN = (".xlsx", ".xls", ".ods", ".arrow", ".feather", ".gz", ".zst", ".bz2", ".xz", ".zip")
+
+# Writes the whole table, given a way to read all results.
+TableWriter = Callable[[Callable[[], Iterator[Json]], IO[bytes]], None]
+
+
+def output_format(path: Path | None, named: str | None, overwrite: bool) -> str:
+    """As named, or else by the file's name."""
+    if named is not None or path is None:
+        return named or "jsonl"
+    earlier = None if overwrite or not _size(path) else Marker.read(path)
+    if earlier is not None and earlier.run.get("--output-format") is None:
+        return "jsonl"  # an interrupted run goes on as it began
+    if (suffix := path.suffix.lower()) in _NOT_WRITTEN:
+        raise LogprobeError(
+            f"No {suffix} file is written. End the name of --output in .jsonl, .csv, .tsv or "
+            ".parquet, or give --output-format."
+        )
+    return _BY_SUFFIX.get(suffix, "jsonl")
+
+
+class Output:
+    def __init__(self, file: IO[bytes], result_field: str | None, earlier: Marker | None) -> None:
+        """Without a `result_field`, a line has only the result and the row's line number.
+        `earlier` is the marker of the run that is resumed."""
+        self.earlier = earlier
+        self.start_token: str | None = None
+        self._file = file
+        self._result_field = result_field
+
+    def write(self, scored: list[tuple[Row, Json]]) -> None:
+        self._file.write(b"".join(self._line(row, result) for row, result in scored))
+        self._file.flush()
+
+    def finished(self, rows: Iterator[Row]) -> Iterator[tuple[Row, Json]]:
+        """The rows of an interrupted run, which are taken off `rows`, with their results."""
+        if self.earlier is None:
+            return
+        self._file.seek(0)
+        end = 0
+        for number, line in enumerate(self._file, 1):
+            if not line.endswith(b"\n"):
+                break  # the run ended while writing it
+            yield self._stored(line, next(rows, None), number)
+            end += len(line)
+        self._file.seek(end)
+        self._file.truncate()
+
+    def results(self) -> Iterator[Json]:
+        self._file.seek(0)
+        for line in self._file:
+            result = orjson.loads(line)[self._result_field or "result"]
+            if self.start_token is not None and "error" not in result:
+                # Rows from version 1 name none, and an empty cell would say that they had none.
+                result.setdefault("start_token", self.start_token)
+            yield result
+
+    def _line(self, row: Row, result: object) -> bytes:
+        if self._result_field is None:
+            return dump_json({"line": row.line, "result": result}) + b"\n"
+        return dump_json(row.fields | {self._result_field: result}) + b"\n"
+
+    def _stored(self, line: bytes, row: Row | None, number: int) -> tuple[Row, Json]:
+        changed = LogprobeError(f"Line {number} of the output is not its row's. {START_AGAIN}")
+        if row is None:
+            raise changed
+        try:
+            if line.startswith(own := self._line(row, 0).removesuffix(b"0}\n")):
+                return row, orjson.loads(line[len(own) :].removesuffix(b"}\n"))
+            stored = orjson.loads(line)
+            result = stored.pop(self._result_field)
+        except (ValueError, KeyError, AttributeError, TypeError) as error:
+            raise changed from error
+        # Version 1 spelled some of Parquet's types otherwise, but not its texts and integers.
+        exact = {name: value for name, value in row.fields.items() if isinstance(value, str | int)}
+        if not exact or list(stored) != list(row.fields) or stored != stored | exact:
+            raise changed
+        return row, result
+
+
+@contextmanager
+def open_output(
+    path: Path | None, result_field: str, marker: Marker, overwrite: bool, table: TableWriter | None
+) -> Iterator[Output]:
+    """The marker lies beside the output until that is complete."""
+    field = None if table else result_field
+    with ExitStack() as stack:
+        if path is None or (path.exists() and not path.is_file()):
+            stream = stack.enter_context(path.open("wb")) if path else sys.stdout.buffer
+            lines = stack.enter_context(tempfile.TemporaryFile()) if table else stream
+            yield (output := Output(lines, field, None))
+            if table:
+                table(output.results, stream)
+                stream.flush()
+            return
+        journal = path.with_name(f"{path.name}.unfinished-rows")
+        file = stack.enter_context(path.open("a+b"))
+        _lock(file, path)
+        is_marked, earlier = Marker.beside(path).exists(), None
+        if not overwrite and (_size(path) > 0 or (is_marked and _size(journal) > 0)):
+            if (earlier := Marker.read(path)) is None:
+                raise LogprobeError(f"{path} exists and is no interrupted run. {START_AGAIN}")
+            marker.check_resumes(earlier, path)
+        else:
+            file.truncate(0)
+            journal.unlink(missing_ok=True)
+            marker.write(path)
+        lines = stack.enter_context(journal.open("a+b")) if table else file
+        yield (output := Output(lines, field, earlier))
+        if table:
+            file.truncate(0)  # an earlier run may have ended while writing it
+            file.seek(0)
+            try:
+                table(output.results, file)
+            except BaseException:
+                file.truncate(0)  # Parquet's writer closes half a table as a valid one
+                raise
+            file.flush()
+        os.fsync(file.fileno())
+        Marker.beside(path).unlink(missing_ok=True)
+    journal.unlink(missing_ok=True)
+
+
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0
+
+
+def _lock(file: IO[bytes], path: Path) -> None:
+    if sys.platform == "win32":
+        return
+    import fcntl
+
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError as error:
+        raise LogprobeError(f"Another run is writing {path}.") from error
+    except OSError:
+        pass  # some network file systems have no locks

@@ -1,0 +1,1 @@
+"""Writes rows and their results as a CSV or Parquet table."""

@@ -1,0 +1,1 @@
+"""Turns texts, conversations and choices into requests, and the replies into results."""

@@ -1,0 +1,99 @@
+"""Which of some choices follows a prompt."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from logprobe.aliases import Json
+from logprobe.errors import LogprobeError
+from logprobe.results.scores import Answer, Choice
+from logprobe.results.tokens import Token
+from logprobe.scoring.conversations import text_of
+from logprobe.scoring.spacing import spacing_warnings
+from logprobe.scoring.start_token import StartToken
+from logprobe.transport.connection import Connection
+
+Start = StartToken | Literal["auto"] | None  # auto: only what the tokenizer adds
+
+_CHOICE_NUMBER = re.compile(r"(?<=[Cc]hoice )\d+")
+
+
+@dataclass(frozen=True)
+class Question:
+    prompt: str | list[Json]  # a text, or messages
+    choices: list[str]
+
+    @property
+    def characters(self) -> int:
+        texts = [self.prompt] if isinstance(self.prompt, str) else map(text_of, self.prompt)
+        return sum(map(len, texts)) + sum(map(len, self.choices))
+
+    @property
+    def distinct(self) -> list[str]:
+        return list(dict.fromkeys(self.choices))
+
+
+@dataclass(frozen=True)
+class Classifier:
+    connection: Connection
+    chat: bool
+    terminator: str
+    require_eos: bool
+    start: Start
+    tokens: bool
+    time: str  # which a chat template reads as the present
+
+    async def score(self, questions: list[Question]) -> list[Answer]:
+        prompts = [self._prompt(question.prompt) for question in questions]
+        reply = await self.connection.post(
+            "/v1/choices",
+            items=[
+                {
+                    "prompt" if isinstance(prompt, str) else "messages": prompt,
+                    "choices": own.distinct,
+                }
+                for prompt, own in zip(prompts, questions, strict=True)
+            ],
+            terminator=self.terminator,
+            require_eos=self.require_eos,
+            add_special_tokens=None if self.start == "auto" else False,
+            start_token_id=self.start.id if isinstance(self.start, StartToken) else None,
+            chat_template_kwargs={"template_time": self.time},
+            token_details=self.tokens,
+        )
+        if isinstance(self.start, StartToken) and "start_token_id" in self.connection.ignored:
+            raise LogprobeError("`start_token` with choices needs a newer server.")
+        return list(map(self._answer, questions, prompts, reply["data"]))
+
+    def _prompt(self, prompt: str | list[Json]) -> str | list[Json]:
+        is_message = self.chat and isinstance(prompt, str)
+        return [{"role": "user", "content": prompt}] if is_message else prompt
+
+    def _answer(self, question: Question, prompt: str | list[Json], answer: Json) -> Answer:
+        """The server has seen each choice once. Its numbers for them become the caller's."""
+        distinct = question.distinct
+        by_text = dict(zip(distinct, map(self._choice, answer["choices"]), strict=True))
+
+        def place(number: int | str) -> int:
+            return question.choices.index(distinct[int(number)])
+
+        warnings = [
+            _CHOICE_NUMBER.sub(lambda n: str(place(n[0])), own) for own in answer["warnings"]
+        ]
+        return Answer(
+            answer["best_text"],
+            place(answer["best_index"]),
+            answer["total_prob"],
+            answer["prompt_tail"],
+            warnings + spacing_warnings(prompt, distinct, answer["total_prob"]),
+            [by_text[text] for text in question.choices],
+            self.start.name if isinstance(self.start, StartToken) else None,
+        )
+
+    def _choice(self, choice: Json) -> Choice:
+        tokens = [
+            Token(own["token"], own["id"], own["logprob"], own["text_offset"], bytes(own["bytes"]))
+            for own in (choice["tokens"] if self.tokens else ())
+        ]
+        shares = choice["absolute_prob"], choice["relative_prob"]
+        return Choice(choice["text"], choice["logprob"], *shares, tokens or None)

@@ -1,0 +1,88 @@
+"""Sequences' scores as arrays, from `/v1/logprobs`."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import chain, pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from logprobe.aliases import Json
+from logprobe.results.tokens import Piece
+from logprobe.scoring.batches import all_of, grouped
+from logprobe.transport.connection import Connection
+
+Columns = dict[str, NDArray[Any]]  # each has a row for every scored token
+
+RULED_OUT = -9999.0  # as in the API's JSON
+_COLUMNS = ("ids", "logprobs", "top_ids", "top_logprobs", "entropy", "group_logprobs")
+_REQUEST_SEQUENCES, _REQUEST_TOKENS = 32, 8192
+
+
+@dataclass(frozen=True)
+class Details:
+    """What a result holds besides ids and logprobs."""
+
+    tokens: bool = False
+    words: bool = False
+    top_k: int = 0
+    entropy: bool = False
+
+
+class ColumnReader:
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+        self.pieces: dict[int, Piece] = {}  # of the ids that have been met
+
+    async def read(
+        self, sequences: Iterable[Json], details: Details, **fields: Any
+    ) -> list[Columns]:
+        """`sequences` and `fields` are those of `/v1/logprobs`. The sequences are taken only as
+        they are sent."""
+        requests = grouped(sequences, _REQUEST_SEQUENCES, _tokens_in, _REQUEST_TOKENS)
+        work = (self._request(request, details, **fields) for request in requests)
+        return list(chain.from_iterable(await all_of(work, self.connection.concurrency)))
+
+    def learn(self, entries: Iterable[Json]) -> None:
+        for entry in entries:
+            if entry["id"] not in self.pieces:
+                self.pieces[entry["id"]] = Piece(entry["token"], bytes(entry["bytes"]))
+
+    def pieces_in(self, columns: Columns) -> dict[int, Piece]:
+        return {token: self.pieces[token] for token in _ids_in(columns)}
+
+    async def _request(
+        self, sequences: list[Json], details: Details, **fields: Any
+    ) -> list[Columns]:
+        reply = await self.connection.post(
+            "/v1/logprobs",
+            sequences=sequences,
+            add_special_tokens=False,
+            top_k=details.top_k,
+            entropy=details.entropy,
+            groups=["word_start"] if details.words else [],
+            format="safetensors",
+            **fields,
+        )
+        columns: Columns = {name: reply[name] for name in _COLUMNS if name in reply}
+        for name, column in columns.items():
+            if name.endswith("logprobs"):
+                columns[name] = np.where(column == -np.inf, RULED_OUT, column)
+        if details.tokens and (unknown := _ids_in(columns) - self.pieces.keys()):
+            asked = {"tokens": sorted(unknown), "return_pieces": True}
+            self.learn((await self.connection.post("/detokenize", **asked))["pieces"])
+        return [
+            {name: column[begin:end] for name, column in columns.items()}
+            for begin, end in pairwise(reply["offsets"].tolist())
+        ]
+
+
+def _ids_in(columns: Columns) -> set[int]:
+    named = [columns[name].ravel() for name in ("ids", "top_ids") if name in columns]
+    return set(np.concatenate(named).tolist())
+
+
+def _tokens_in(sequence: Json) -> int:
+    """Roughly. The batch that they come from bounds the size of texts."""
+    return len(sequence.get("ids", ())) + 16 * len(sequence.get("messages", ()))

@@ -1,0 +1,47 @@
+"""Words' logprobs from their tokens'.
+
+A token carries the space before its word, so the tokens' sum is the chance that a word begins so,
+and includes the chance that the word before it has ended. The correction moves that chance to the
+word which ends (Pimentel and Meister 2024; Oh and Schuler 2024).
+"""
+
+import math
+import re
+from bisect import bisect_left
+from collections.abc import Iterator
+
+from logprobe.aliases import Floats, Ids
+from logprobe.results.tokens import Word
+
+
+def words_of(
+    text: str, text_offsets: Ids, pieces: list[bytes], logprobs: Floats, masses: Floats
+) -> list[Word]:
+    """`masses` has the log mass of word-starting tokens at each token, and after the last."""
+
+    def boundary(token: int) -> float:
+        """Nothing where the next word brings no space: the chance of that is spent already."""
+        if token == len(pieces):
+            return 0 if text[-1].isspace() else float(masses[token])
+        return float(masses[token]) if pieces[token].decode(errors="replace")[:1].isspace() else 0
+
+    words = []
+    for begin, end, first, last in _spans(text, text_offsets.tolist()):
+        total = math.fsum(logprobs[first:last].tolist())
+        words.append(Word(text[begin:end], total, total + boundary(last) - boundary(first)))
+    return words
+
+
+def _spans(text: str, offsets: list[int]) -> Iterator[tuple[int, int, int, int]]:
+    """Each word's range of characters and of tokens. White space goes with the word after it, and
+    words that share a token are one."""
+    found = [match.span() for match in re.finditer(r"\S+", text)]
+    begin, first = None, 0
+    for place, (start, end) in enumerate(found):
+        begin = start if begin is None else begin
+        last = bisect_left(offsets, end)
+        if place + 1 == len(found) or (
+            last < len(offsets) and offsets[last] <= found[place + 1][0]
+        ):
+            yield begin, end, first, last
+            begin, first = None, last

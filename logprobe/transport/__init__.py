@@ -1,0 +1,1 @@
+"""HTTP to one model's API, on a server or in this process."""

@@ -1,0 +1,116 @@
+"""The API of one model: what is known of it, and its replies as values or errors."""
+
+import asyncio
+import os
+import re
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import httpx
+import orjson
+import safetensors.numpy
+
+from logprobe.aliases import Json
+from logprobe.errors import InputError, LogprobeError
+from logprobe.transport.address import http_client, shown
+from logprobe.transport.retries import Sender, error_field, error_message
+
+RETRY_SECONDS: tuple[float, ...] = (1, 2, 4, 8, 15)
+_WITH_ARRAYS = orjson.OPT_SERIALIZE_NUMPY
+# A place in one of our requests means nothing to the caller.
+_ITEM_NAME = re.compile(r"^`(items|sequences)\[\d+\]`: |(?<=^`)(items|sequences)\[\d+\]\.")
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    name: str
+    fingerprint: str
+    window: int
+    start_id: int  # of the model's start token
+
+
+class Connection:
+    model: ModelFacts
+
+    def __init__(self, sender: Sender, concurrency: int) -> None:
+        self.concurrency = concurrency
+        self.ignored: set[str] = set()  # the fields that the server has said it ignored
+        self._sender = sender
+        self._slots = asyncio.Semaphore(concurrency)
+
+    async def choose_model(self, name: str | None) -> None:
+        asked = {"model": name, "prompt": "", "add_special_tokens": False}
+        try:
+            # The server starts an empty prompt from the model's start token.
+            probe = asked | {"max_tokens": 0, "return_token_ids": True}
+            reply = read_reply(await self._send("/v1/completions", probe))
+            [start_id] = reply["choices"][0]["prompt_token_ids"]
+            window = read_reply(await self._send("/tokenize", asked))["max_model_len"]
+            self.model = ModelFacts(reply["model"], reply["system_fingerprint"], window, start_id)
+        except InputError as error:
+            raise LogprobeError(str(error)) from error
+        except (LookupError, TypeError, ValueError) as error:
+            raise LogprobeError(f"{self._sender.address} is not a logprobe server.") from error
+
+    async def post(self, path: str, **fields: Any) -> Json:
+        """Raises `InputError` if the server refuses what was sent."""
+        body = {"model": self.model.name} | fields
+        response = await self._send(path, body)
+        reply = read_reply(response)
+        self.ignored.update(response.headers.get("x-ignored-fields", "").replace(",", " ").split())
+        if reply.get("system_fingerprint", self.model.fingerprint) != self.model.fingerprint:
+            raise LogprobeError("The server's model changed during the run.")
+        return reply
+
+    async def get(self, path: str, **query: str) -> Json:
+        return read_reply(await self._send(str(httpx.URL(path, params=query)), None))
+
+    async def _send(self, path: str, body: Json | None) -> httpx.Response:
+        try:
+            content = None if body is None else orjson.dumps(body, option=_WITH_ARRAYS)
+        except orjson.JSONEncodeError as error:
+            raise InputError(f"It cannot be sent as JSON: {error}.") from error
+        async with self._slots:
+            return await self._sender.send(path, content, RETRY_SECONDS)
+
+
+@asynccontextmanager
+async def open_connection(
+    url: str,
+    model: str | None,
+    api_key: str | None,
+    concurrency: int,
+    transport: httpx.AsyncBaseTransport | None = None,
+) -> AsyncIterator[Connection]:
+    """`transport` leads to an API in this process."""
+    key = (api_key or os.environ.get("LOGPROBE_API_KEY", "")).strip()
+    async with http_client(url, key, transport) as http:
+        connection = Connection(Sender(http, is_remote=transport is None), concurrency)
+        await connection.choose_model(model)
+        yield connection
+
+
+def read_reply(response: httpx.Response) -> Json:
+    """A binary reply gives its columns as arrays, beside its metadata."""
+    if response.status_code == 200:
+        is_binary = response.headers.get("content-type") == "application/octet-stream"
+        try:
+            reply: Json = (_read_safetensors if is_binary else orjson.loads)(response.content)
+        except (ValueError, safetensors.SafetensorError) as error:
+            form = "safetensors" if is_binary else "JSON"
+            raise LogprobeError(f"{shown(response.url)} did not answer in {form}.") from error
+        return reply
+    message = error_message(response)
+    if response.status_code in (400, 413) or error_field(response, "code") == "not_finite":
+        raise InputError(_ITEM_NAME.sub("", message))
+    hint = " Give `api_key` or set LOGPROBE_API_KEY." if response.status_code == 401 else ""
+    raise LogprobeError(message + hint)
+
+
+def _read_safetensors(data: bytes) -> Json:
+    # The library reads metadata only from a file. It is in the JSON after the first eight bytes.
+    header = orjson.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
+    metadata: Json = header.get("__metadata__", {})
+    return metadata | safetensors.numpy.load(data)

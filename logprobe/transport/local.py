@@ -1,0 +1,65 @@
+"""A connection to a model in this process."""
+
+import gc
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
+from typing import Any
+
+import httpx
+from pydantic import ValidationError
+
+from logprobe.errors import LogprobeError
+from logprobe.transport.connection import Connection, open_connection
+from logprobe_workers.messages.errors import StartupError
+from logprobe_workers.messages.options import ModelOptions
+from serve_app.settings import ModelSettings, Settings
+
+_NO_DEADLINE = 1e9  # seconds: nobody else waits for this engine
+
+
+def load_local(
+    model: str, options: dict[str, Any], concurrency: int
+) -> AbstractAsyncContextManager[Connection]:
+    """Loads at once, on the caller's thread, where Ctrl+C can end a download."""
+    settings = _settings(model, options)
+    try:
+        with _collector_paused():
+            from serve_app.in_process import load_workers, local_app  # which imports torch
+
+            workers = load_workers(settings.models[0].options())
+    except StartupError as error:
+        raise LogprobeError(str(error)) from error
+
+    @asynccontextmanager
+    async def connected() -> AsyncIterator[Connection]:
+        async with (
+            local_app(settings, workers) as app,
+            open_connection("localhost", None, None, concurrency, httpx.ASGITransport(app)) as own,
+        ):
+            yield own
+
+    return connected()
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """It would walk the objects of torch and transformers again and again as they are imported."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _settings(model: str, options: dict[str, Any]) -> Settings:
+    try:
+        checked = ModelOptions.model_validate(options | {"model": model})
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise LogprobeError(f"`{first['loc'][0]}`: {first['msg']}.") from error
+    if checked.tensor_parallel_size > 1:
+        raise LogprobeError("`tensor_parallel_size` above 1 needs `logprobe serve`.")
+    fields = {"request_timeout": _NO_DEADLINE, "wait_when_full": True, "log_requests": "errors"}
+    return Settings.model_validate(fields | {"models": [ModelSettings(**checked.model_dump())]})
