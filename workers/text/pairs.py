@@ -8,10 +8,11 @@ import numpy as np
 
 from logprobe_workers.messages.errors import RequestError, StartupError
 from logprobe_workers.messages.jobs import Ids, Question
+from logprobe_workers.text.chat.conversation import Conversation, without_thinking
 from logprobe_workers.text.chat.probes import Probes
 from logprobe_workers.text.chat.template import ChatTemplate
 from logprobe_workers.text.reading import Reader
-from logprobe_workers.text.requests import Conversation, Pair, without_thinking
+from logprobe_workers.text.requests import Pair
 from logprobe_workers.text.tokens.decoding import Prompt
 from logprobe_workers.text.tokens.series import PromptSeries
 from logprobe_workers.text.tokens.truncating import MARGIN_TOKENS, first_part

@@ -6,15 +6,10 @@ import numpy as np
 
 from logprobe_workers.messages.errors import RequestError, too_long
 from logprobe_workers.messages.jobs import Ids, Question, shared_length
+from logprobe_workers.text.chat.conversation import Conversation, without_thinking
 from logprobe_workers.text.chat.probes import ReplyPlace
 from logprobe_workers.text.reading import Reader
-from logprobe_workers.text.requests import (
-    Conversation,
-    JoinedQuestion,
-    JoinRequest,
-    QuestionText,
-    without_thinking,
-)
+from logprobe_workers.text.requests import JoinedQuestion, JoinRequest, QuestionText
 from logprobe_workers.text.tokens.decoding import Prompt
 from logprobe_workers.text.tokens.joining import join_choices
 from logprobe_workers.text.tokens.series import PromptSeries

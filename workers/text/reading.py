@@ -7,8 +7,9 @@ import numpy as np
 
 from logprobe_workers.messages.errors import RequestError, too_long
 from logprobe_workers.messages.jobs import Ids
-from logprobe_workers.text.chat.conversations import Renderer
-from logprobe_workers.text.requests import Conversation
+from logprobe_workers.text.chat.conversation import Conversation
+from logprobe_workers.text.chat.escaping import render_escaped
+from logprobe_workers.text.chat.rendering import Renderer
 from logprobe_workers.text.tokens.decoding import Prompt
 from logprobe_workers.text.tokens.encoding import Encoder
 from logprobe_workers.text.tokens.escaping import Escaper
@@ -40,7 +41,7 @@ class Reader:
     def _rendered(self, render: Callable[[Conversation], str], source: Conversation) -> str:
         if self.escaper is None:
             return render(source)
-        return self.escaper.rendered(render, source, self.only_tools)
+        return render_escaped(self.escaper, render, source, self.only_tools)
 
     def check_size(self, source: str | Conversation, param: str, must_fit: bool = True) -> None:
         """Costs no tokenising. A conversation is held only to the limit on characters, since the

@@ -1,77 +1,15 @@
 """What the ingress asks of the tokenizer service, and its answers."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from logprobe_workers.messages.jobs import Ids, Question
 from logprobe_workers.messages.replies import ReplyFormat
+from logprobe_workers.text.chat.conversation import Conversation
+from logprobe_workers.text.tokens.truncating import Truncation
 from logprobe_workers.text.tokens.vocabulary import Vocabulary
 
 # Requests wait only behind those of about their own `size`: up to each of these, and beyond.
 LANE_SIZES = (16 << 10, 256 << 10)
-THINKING_SWITCHES = ("enable_thinking", "thinking")  # template variables
-
-
-def without_thinking(variables: dict[str, Any]) -> dict[str, Any]:
-    return with_thinking(variables, False)
-
-
-def with_thinking(variables: dict[str, Any], is_on: bool) -> dict[str, Any]:
-    """A caller's own switch wins."""
-    if variables.keys() & THINKING_SWITCHES:
-        return variables
-    return variables | dict.fromkeys(THINKING_SWITCHES, is_on)
-
-
-@dataclass(frozen=True)
-class Conversation:
-    # Each has role and content, and perhaps name, reasoning, tool_calls and tool_call_id.
-    messages: tuple[dict[str, Any], ...]
-    add_generation_prompt: bool = True
-    continue_final_message: bool = False
-    template_arguments: dict[str, Any] = field(default_factory=dict)
-    tools: tuple[dict[str, Any], ...] = ()
-    is_split: bool = False  # whether its reply will be split into reasoning, content and calls
-    param: str = "messages"  # the request field that it came from
-    message_params: tuple[str, ...] = ()  # each message's field, unless that is `param[index]`
-    effort_param: str = "reasoning_effort"
-
-    def param_of(self, index: int, inner: str = "") -> str:
-        """The path of a message's field. A message that was made from other fields has theirs."""
-        if self.message_params:
-            return self.message_params[index]
-        return f"{self.param}[{index}].{inner}".removesuffix(".")
-
-    @property
-    def uses_tools(self) -> bool:
-        return bool(self.tools) or any("tool_calls" in message for message in self.messages)
-
-    @property
-    def awaits_reply(self) -> bool:
-        return self.add_generation_prompt and not self.continue_final_message
-
-    def characters(self, most: int) -> int:
-        """Counts all that the template is given, and stops once that is more than `most`. Each item
-        of a list or an object counts as one character more."""
-        size = len(self.messages)
-        waiting: list[Any] = [value for turn in self.messages for value in turn.values()]
-        waiting += [*self.tools, *self.template_arguments.values()]
-        while waiting and size <= most:
-            if isinstance(value := waiting.pop(), str):
-                size += len(value)
-            elif isinstance(value, dict | list):
-                size += 1 + len(value)
-                waiting += [*value, *value.values()] if isinstance(value, dict) else value
-        return size
-
-
-@dataclass(frozen=True)
-class Truncation:
-    tokens: int
-    keeps_end: bool = True
-
-    def of(self, ids: Ids) -> Ids:
-        return ids[-self.tokens :] if self.keeps_end else ids[: self.tokens]
 
 
 @dataclass(frozen=True)

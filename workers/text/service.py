@@ -11,9 +11,10 @@ from logprobe_workers.messages.errors import RequestError, naming_item, too_long
 from logprobe_workers.messages.identity import digest_of
 from logprobe_workers.messages.options import ModelOptions
 from logprobe_workers.messages.replies import Begun
-from logprobe_workers.text.chat.control_tokens import find_escaper
-from logprobe_workers.text.chat.conversations import Renderer
+from logprobe_workers.text.chat.conversation import Conversation
+from logprobe_workers.text.chat.escaping import find_escaper
 from logprobe_workers.text.chat.probes import ReplyPlace
+from logprobe_workers.text.chat.rendering import Renderer
 from logprobe_workers.text.chat.start_token import find_start_id
 from logprobe_workers.text.chat.template import ChatTemplate
 from logprobe_workers.text.pairs import Reranker
@@ -22,7 +23,6 @@ from logprobe_workers.text.reading import Reader
 from logprobe_workers.text.replies.regions import begun_by
 from logprobe_workers.text.replies.reply_formats import find_format
 from logprobe_workers.text.requests import (
-    Conversation,
     EncodeRequest,
     JoinedQuestion,
     JoinRequest,

@@ -8,7 +8,8 @@ from pydantic import BeforeValidator, Field, StrictBool, StrictStr
 
 from logprobe_workers.messages.errors import RequestError
 from logprobe_workers.messages.jobs import ChoicesJob, Views
-from logprobe_workers.text.requests import Conversation, JoinRequest, QuestionText
+from logprobe_workers.text.chat.conversation import Conversation
+from logprobe_workers.text.requests import JoinRequest, QuestionText
 from serve_app.api.fields.body import Fields, check_limit
 from serve_app.api.fields.prompts import resolve_prompts
 from serve_app.api.fields.views import ModelFields

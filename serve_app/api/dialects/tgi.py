@@ -11,7 +11,7 @@ from pydantic import Field
 from logprobe_workers.messages.errors import RequestError
 from logprobe_workers.messages.jobs import GenerationJob, Grammar, Sampling, StopRules, Views
 from logprobe_workers.messages.reports import Scores
-from logprobe_workers.text.requests import Truncation
+from logprobe_workers.text.tokens.truncating import Truncation
 from serve_app.api.fields.body import Body, Fields, check_limit
 from serve_app.api.fields.prompts import resolve_prompts
 from serve_app.api.fields.sampling import StopStrings, checked_stop_strings

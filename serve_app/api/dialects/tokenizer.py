@@ -7,7 +7,8 @@ import numpy as np
 
 from logprobe_workers.messages.errors import RequestError
 from logprobe_workers.messages.jobs import Ids
-from logprobe_workers.text.requests import Conversation, EncodeRequest
+from logprobe_workers.text.chat.conversation import Conversation
+from logprobe_workers.text.requests import EncodeRequest
 from logprobe_workers.text.tokens.decoding import Prompt
 from serve_app.api.fields.body import Body, check_limit
 from serve_app.api.fields.messages import Messages, ToolFields

@@ -8,8 +8,8 @@ from pydantic import Field
 
 from logprobe_workers.messages.errors import RequestError
 from logprobe_workers.messages.jobs import GenerationJob, Views
-from logprobe_workers.text.requests import Truncation
 from logprobe_workers.text.tokens.decoding import Prompt
+from logprobe_workers.text.tokens.truncating import Truncation
 from serve_app.api.fields.body import Fields, check_limit
 from serve_app.api.fields.grammar import ResponseFormat, StructuredOutputs, read_grammar
 from serve_app.api.fields.named_ids import NamedIds, listed_ids, listing_views

@@ -6,9 +6,9 @@ from typing import Any, Literal
 import orjson
 from pydantic import ConfigDict, Field
 
+from logprobe_workers.json_schema.checks import unenforced_keywords
 from logprobe_workers.messages.errors import RequestError
 from logprobe_workers.messages.jobs import Grammar
-from logprobe_workers.text.replies.schema_gaps import unenforced_keywords
 from serve_app.api.fields.body import Fields, check_limit
 
 _ANY_OBJECT = '{"type":"object"}'

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from logprobe_workers.messages.errors import RequestError
-from logprobe_workers.text.requests import Conversation, with_thinking
+from logprobe_workers.text.chat.conversation import Conversation, with_thinking
 from serve_app.api.fields.body import Fields
 from serve_app.api.fields.tools import ToolCall, Tools
 from serve_app.api.planning.service import ServedModel

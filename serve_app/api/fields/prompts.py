@@ -9,8 +9,10 @@ from pydantic import AfterValidator, PlainValidator
 
 from logprobe_workers.messages.errors import RequestError, naming_item, too_long
 from logprobe_workers.messages.jobs import Ids
-from logprobe_workers.text.requests import Conversation, EncodeRequest, Truncation
+from logprobe_workers.text.chat.conversation import Conversation
+from logprobe_workers.text.requests import EncodeRequest
 from logprobe_workers.text.tokens.decoding import Prompt, decode_prompt
+from logprobe_workers.text.tokens.truncating import Truncation
 from serve_app.api.fields.body import check_limit
 from serve_app.api.planning.offload import off_loop_if_large
 from serve_app.api.planning.service import ServedModel, Service

@@ -5,10 +5,10 @@ from typing import Any
 
 import orjson
 
+from logprobe_workers.json_schema.checks import require_enforceable
 from logprobe_workers.messages.errors import RequestError
 from logprobe_workers.messages.jobs import Grammar
 from logprobe_workers.messages.replies import ReplyFormat
-from logprobe_workers.text.replies.schema_gaps import require_enforceable
 from serve_app.api.fields.body import check_limit
 from serve_app.api.fields.grammar import unenforced
 from serve_app.api.fields.messages import ToolFields

@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PlainValidator, PrivateAttr, model_validator
 
+from logprobe_workers.json_schema.checks import schema_fault
 from logprobe_workers.messages.errors import RequestError
 from logprobe_workers.text.chat.turn_forms import function_of
-from logprobe_workers.text.replies.schema_gaps import schema_fault
 from serve_app.api.fields.body import Fields, parse_object
 
 Tool = dict[str, Any]

@@ -10,9 +10,9 @@ from pydantic import Field
 from logprobe_workers.messages.errors import RequestError
 from logprobe_workers.messages.jobs import GenerationJob, Grammar
 from logprobe_workers.messages.replies import Begun, Frame, ReplyFormat, Splitting
+from logprobe_workers.text.chat.conversation import Conversation
 from logprobe_workers.text.replies.delimiters import compile_template
 from logprobe_workers.text.replies.regions import Scanner
-from logprobe_workers.text.requests import Conversation
 from serve_app.api.fields.body import check_limit
 from serve_app.api.fields.generation import GenerationFields
 from serve_app.api.fields.messages import Messages

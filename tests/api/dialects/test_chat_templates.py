@@ -7,7 +7,8 @@ from functools import cache
 import pytest
 from tokenizers import AddedToken
 
-from logprobe_workers.text.requests import Conversation, JoinRequest, QuestionText
+from logprobe_workers.text.chat.conversation import Conversation
+from logprobe_workers.text.requests import JoinRequest, QuestionText
 from tests.support import templates
 from tests.support.http import join_chunks
 from tests.support.local import local_server

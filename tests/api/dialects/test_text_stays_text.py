@@ -2,7 +2,8 @@
 
 import pytest
 
-from logprobe_workers.text.requests import Conversation, EncodeRequest
+from logprobe_workers.text.chat.conversation import Conversation
+from logprobe_workers.text.requests import EncodeRequest
 from tests.support.local import local_server
 from tests.support.talkers import CHAT, RESPONSES, save_talker, tool
 from tests.support.templates import said

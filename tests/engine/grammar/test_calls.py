@@ -30,7 +30,7 @@ from logprobe_workers.text.replies.regions import Scanner
 from logprobe_workers.text.replies.reply_formats import find_format
 from logprobe_workers.text.tokens.vocabulary import read_vocabulary
 from tests.support.models import sentencepiece_tokenizer
-from tests.text.test_turn_forms import real
+from tests.text.chat.test_turn_forms import real
 
 SPECIAL = ["<|eot_id|>", "<arg_value>", "</arg_value>"]
 FORMATS = {

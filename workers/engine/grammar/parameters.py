@@ -13,8 +13,7 @@ from llguidance import regex_to_lark
 
 from logprobe_workers.engine.grammar.formats import PATTERNS
 from logprobe_workers.engine.grammar.lark import Rules, literal, spelled
-from logprobe_workers.messages.replies import ParameterTags
-from logprobe_workers.text.replies.schemas import (
+from logprobe_workers.json_schema.traversal import (
     Schema,
     branches,
     literals,
@@ -22,6 +21,7 @@ from logprobe_workers.text.replies.schemas import (
     referred,
     subschemas,
 )
+from logprobe_workers.messages.replies import ParameterTags
 
 _COMBINING = frozenset({"$ref", "anyOf", "allOf", "oneOf"})
 _OF_OBJECTS = frozenset({"patternProperties", "minProperties", "maxProperties", "const", "enum"})

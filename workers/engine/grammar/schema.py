@@ -9,8 +9,8 @@ import orjson
 
 from logprobe_workers.engine.grammar.bounds import rewrite_bounds
 from logprobe_workers.engine.grammar.formats import CALENDAR
-from logprobe_workers.text.replies.schema_gaps import make_enforceable, require_enforceable
-from logprobe_workers.text.replies.schemas import subschemas
+from logprobe_workers.json_schema.checks import make_enforceable, require_enforceable
+from logprobe_workers.json_schema.traversal import subschemas
 
 # With one of these anywhere, closing an object could make a schema unsatisfiable, or looser.
 _ENTANGLING = frozenset(

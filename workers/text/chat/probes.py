@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
 from logprobe_workers.messages.errors import RequestError
+from logprobe_workers.text.chat.conversation import THINKING_SWITCHES
 from logprobe_workers.text.chat.template import ChatTemplate, Turn
 from logprobe_workers.text.chat.turn_forms import INSTRUCTING_ROLES, with_arguments
-from logprobe_workers.text.requests import THINKING_SWITCHES
 
 # Digits survive a template that changes the case, or escapes.
 _ASKED, _SAID = "7301948265", "5928471036"

@@ -8,8 +8,8 @@ from functools import lru_cache
 from itertools import islice
 from typing import Any, Literal, NamedTuple
 
+from logprobe_workers.json_schema.traversal import branches, types_of
 from logprobe_workers.text.chat.turn_forms import function_of
-from logprobe_workers.text.replies.schemas import branches, types_of
 
 Region = Literal["content", "reasoning", "tool_call", "markup"]
 

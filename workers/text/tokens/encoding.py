@@ -9,11 +9,11 @@ import numpy as np
 from tokenizers import Tokenizer, models
 
 from logprobe_workers.messages.jobs import Ids
-from logprobe_workers.text.requests import Truncation
 from logprobe_workers.text.tokens.decoding import Prompt, character_offsets, decode_prompt
 from logprobe_workers.text.tokens.escaped_tokenizer import EscapedTokenizer
 from logprobe_workers.text.tokens.escaping import Escaper
 from logprobe_workers.text.tokens.offsets import Aligner
+from logprobe_workers.text.tokens.truncating import Truncation
 from logprobe_workers.text.tokens.vocabulary import Vocabulary
 
 # Unicode composition folds at most this many code points into one.

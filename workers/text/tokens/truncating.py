@@ -6,8 +6,9 @@ like characters, whose tokens can depend on its far end: there the cut moves to 
 
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
 
-from logprobe_workers.text.requests import Truncation
+from logprobe_workers.messages.jobs import Ids
 from logprobe_workers.text.tokens.decoding import Prompt
 
 MARGIN_TOKENS = 64
@@ -19,6 +20,15 @@ _DEPENDS_ON_ITS_END = re.compile(r"\d+|\s+|")
 _DEPENDS_ON_ITS_START = re.compile(r"[^\W_]+|[\W_]+|")
 
 Encode = Callable[[str], Prompt]
+
+
+@dataclass(frozen=True)
+class Truncation:
+    tokens: int
+    keeps_end: bool = True
+
+    def of(self, ids: Ids) -> Ids:
+        return ids[-self.tokens :] if self.keeps_end else ids[: self.tokens]
 
 
 def first_part(text: str, tokens: int, encode: Encode) -> tuple[str, Prompt]:

@@ -4,7 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from logprobe_workers.messages.errors import RequestError
-from logprobe_workers.text.requests import Conversation, JoinRequest, QuestionText
+from logprobe_workers.text.chat.conversation import Conversation
+from logprobe_workers.text.requests import JoinRequest, QuestionText
 from tests.support.models import GPT2
 from tests.support.oracle import hf_tokenizer
 

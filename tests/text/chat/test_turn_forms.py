@@ -8,7 +8,7 @@ import pytest
 from logprobe_workers.messages.errors import RequestError
 from serve_app.api.fields.messages import Message, ToolFields
 from tests.support.templates import QUESTION, said
-from tests.text.test_conversations import renderer, tokenizer
+from tests.text.chat.test_rendering import renderer, tokenizer
 
 PORT = {"type": "string", "description": "Where."}
 PARAMETERS = {"type": "object", "properties": {"port": PORT}, "required": ["port"]}

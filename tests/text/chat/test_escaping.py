@@ -7,7 +7,8 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre
 from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
 
 from logprobe_workers.messages.options import ModelOptions
-from logprobe_workers.text.requests import Conversation, EncodeRequest
+from logprobe_workers.text.chat.conversation import Conversation
+from logprobe_workers.text.requests import EncodeRequest
 from logprobe_workers.text.service import TextService
 from tests.support.models import SMOL, tiny_model
 from tests.support.oracle import hf_tokenizer

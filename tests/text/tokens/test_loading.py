@@ -9,7 +9,8 @@ import pytest
 import sentencepiece
 
 from logprobe_workers.messages.options import ModelOptions
-from logprobe_workers.text.requests import Conversation, EncodeRequest
+from logprobe_workers.text.chat.conversation import Conversation
+from logprobe_workers.text.requests import EncodeRequest
 from logprobe_workers.text.service import TextService
 from tests.support.models import CORPUS, GPT2, save_tiny_model, tiny_model
 from tests.support.oracle import hf_tokenizer

@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from logprobe_workers.messages.errors import RequestError
-from logprobe_workers.text.chat.conversations import Renderer
+from logprobe_workers.text.chat.conversation import Conversation
+from logprobe_workers.text.chat.rendering import Renderer
 from logprobe_workers.text.chat.template import ChatTemplate
-from logprobe_workers.text.requests import Conversation
 from tests.support import templates
 from tests.support.models import sentencepiece_tokenizer
 from tests.support.templates import QUESTION, said

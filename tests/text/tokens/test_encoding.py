@@ -6,7 +6,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from logprobe_workers.messages.errors import RequestError
-from logprobe_workers.text.requests import Conversation, EncodeRequest
+from logprobe_workers.text.chat.conversation import Conversation
+from logprobe_workers.text.requests import EncodeRequest
 from logprobe_workers.text.tokens.decoding import decode_prompt
 from tests.support.models import GPT2, PYTHIA, SMOL
 from tests.support.oracle import hf_tokenizer

@@ -9,6 +9,7 @@ from itertools import takewhile
 from typing import Any
 
 from logprobe_workers.messages.errors import RequestError
+from logprobe_workers.text.chat.conversation import Conversation
 from logprobe_workers.text.chat.probes import Probes
 from logprobe_workers.text.chat.template import ChatTemplate, Turn
 from logprobe_workers.text.chat.turn_forms import (
@@ -20,7 +21,6 @@ from logprobe_workers.text.chat.turn_forms import (
     with_one_text,
     wrapped,
 )
-from logprobe_workers.text.requests import Conversation
 
 Message = dict[str, Any]
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from logprobe_workers.json_schema.traversal import Schema, own_types, subschemas
 from logprobe_workers.messages.errors import RequestError
-from logprobe_workers.text.replies.schemas import Schema, own_types, subschemas
 
 _UNENFORCED = frozenset(
     {

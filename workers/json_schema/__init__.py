@@ -1,0 +1,1 @@
+"""JSON schemas: walking them, and checking what a grammar can enforce."""
