@@ -4,7 +4,7 @@ import threading
 import pytest
 
 from logprobe_workers.engine.residents import Residents
-from logprobe_workers.messages.adapters import Adapter, MemoryStore, unusable
+from logprobe_workers.messages.adapters import Adapter, MemoryStore, adapter_error
 from logprobe_workers.messages.errors import RequestError
 
 
@@ -17,7 +17,7 @@ class Holder:
         self.loads += 1
         self.may_load.wait(60)
         if adapter.digest == "bad":
-            raise unusable("it is bad")
+            raise adapter_error("it is bad")
         self.held[number] = adapter.digest
 
     def drop(self, number):

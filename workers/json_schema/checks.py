@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from logprobe_workers.json_schema.traversal import Schema, own_types, subschemas
+from logprobe_workers.json_schema.traversal import Schema, direct_types, subschemas
 from logprobe_workers.messages.errors import RequestError
 
 _UNENFORCED = frozenset(
@@ -35,7 +35,7 @@ _SHAPES: dict[str, tuple[type, type | tuple[type, ...], str]] = {
 }
 
 
-def schema_fault(schema: Any) -> str | None:
+def find_schema_error(schema: Any) -> str | None:
     """Only what is wrong in every draft since the fourth, for clients write in all of them."""
     for inner in subschemas(schema):
         types = inner.get("type", [])
@@ -98,7 +98,9 @@ def _gaps(schema: Schema) -> list[str]:
 
 def _string_format(schema: Schema) -> str | None:
     name = schema.get("format")
-    return name if isinstance(name, str) and "string" in (own_types(schema) or ["string"]) else None
+    return (
+        name if isinstance(name, str) and "string" in (direct_types(schema) or ["string"]) else None
+    )
 
 
 def _counts_free_keys(schema: Schema) -> bool:

@@ -26,10 +26,10 @@ def subschemas(root: Any, follows_references: bool = True) -> Iterator[Schema]:
             for name in ("items", "prefixItems", "additionalItems", "additionalProperties"):
                 pending.append(schema.get(name))
             pending += map(schema.get, _COMBINING)
-            pending.append(referred(schema, root) if follows_references else None)
+            pending.append(resolve_ref(schema, root) if follows_references else None)
 
 
-def referred(schema: Schema, root: Any) -> Any:
+def resolve_ref(schema: Schema, root: Any) -> Any:
     """What the schema's `$ref` points to within `root`, or None."""
     pointer = schema.get("$ref")
     if not isinstance(pointer, str) or not f"{pointer}/".startswith("#/"):
@@ -53,16 +53,16 @@ def branches(schema: Any, root: Schema) -> Iterator[Schema]:
             yield branch
             combined = (branch[name] for name in _COMBINING if isinstance(branch.get(name), list))
             pending += reversed(
-                [referred(branch, root), *(own for each in combined for own in each)]
+                [resolve_ref(branch, root), *(own for each in combined for own in each)]
             )
 
 
 def types_of(schema: Any, root: Schema) -> list[str]:
     """The types that the schema names or implies, in their order; none if it is silent."""
-    return list(dict.fromkeys(name for own in branches(schema, root) for name in own_types(own)))
+    return list(dict.fromkeys(name for own in branches(schema, root) for name in direct_types(own)))
 
 
-def own_types(schema: Schema) -> list[str]:
+def direct_types(schema: Schema) -> list[str]:
     """The same without following references and combinations."""
     if (declared := schema.get("type")) is not None:
         types = list(map(str, declared)) if isinstance(declared, list) else [str(declared)]

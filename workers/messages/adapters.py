@@ -69,5 +69,5 @@ class Adapter:
         return LayerSelection.from_config(json.loads(layers)), weights
 
 
-def unusable(reason: str) -> RequestError:
+def adapter_error(reason: str) -> RequestError:
     return RequestError(f"The adapter cannot be used: {reason}.", "lora_path")

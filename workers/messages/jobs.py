@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from logprobe_workers.messages.adapters import Adapter
-from logprobe_workers.messages.replies import Frame, Splitting
+from logprobe_workers.messages.replies import ReplyStructure, Splitting
 
 Ids = NDArray[np.int64]
 
@@ -102,7 +102,7 @@ class Grammar:
     source: str
     param: str  # the request field to blame if it does not compile
     after_space: bool = False  # a first space belongs to the chat template, not to the text
-    frame: Frame | None = None  # with one, `source` is the schema of the content, or empty
+    frame: ReplyStructure | None = None  # with one, `source` is the schema of the content, or empty
     is_strict: bool = True  # whether a keyword that no grammar enforces is refused, or passed over
 
 

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass, field
 
-Mark = tuple[str | int, ...]  # a delimiter for a grammar: text, and the ids of special tokens
+GrammarLiteral = tuple[
+    str | int, ...
+]  # a delimiter for a grammar: text, and the ids of special tokens
 
 NO_DELIMITERS = '{"start_anchor_pattern": "^", "fields": {"content": {}}}'
 
@@ -11,9 +13,9 @@ NO_DELIMITERS = '{"start_anchor_pattern": "^", "fields": {"content": {}}}'
 class ParameterTags:
     """What stands around each argument of a call that is not JSON."""
 
-    before_key: Mark
-    after_key: Mark
-    after_value: Mark
+    before_key: GrammarLiteral
+    after_key: GrammarLiteral
+    after_value: GrammarLiteral
     closing_tags: tuple[str, ...]  # any of these in a value would end it, or the call
 
 
@@ -21,9 +23,9 @@ class ParameterTags:
 class CallSyntax:
     """What follows a call's opening, where the name stands before the arguments."""
 
-    before_name: Mark
-    after_name: Mark
-    closing: Mark
+    before_name: GrammarLiteral
+    after_name: GrammarLiteral
+    closing: GrammarLiteral
     parameter: ParameterTags | None = None  # without, the arguments are one JSON object
 
 
@@ -34,10 +36,10 @@ class ReplyFormat:
     has_calls: bool = False
     end_ids: frozenset[int] = frozenset()  # tokens of its own that end a turn
     # Its delimiters as far as they are fixed, which is what a grammar can write.
-    thought: tuple[Mark, Mark] | None = None
-    content_opening: Mark = ()
-    call_opening: Mark = ()
-    call_closing: Mark = ()  # only where a call is JSON between the two
+    thought: tuple[GrammarLiteral, GrammarLiteral] | None = None
+    content_opening: GrammarLiteral = ()
+    call_opening: GrammarLiteral = ()
+    call_closing: GrammarLiteral = ()  # only where a call is JSON between the two
     call_syntax: CallSyntax | None = None  # of any other call that a grammar can write
     calls_open_alike: bool = False  # whether every call begins with `call_opening`
 
@@ -47,7 +49,7 @@ class ReplyFormat:
 
 
 @dataclass(frozen=True)
-class Begun:
+class ParserState:
     """Where the prompt leaves a reply."""
 
     span: int | None = None  # the open one, by the place of its delimiter
@@ -61,7 +63,7 @@ class Splitting:
     """How one request's replies are split."""
 
     template: str
-    begun: Begun = field(default_factory=Begun)
+    initial_state: ParserState = field(default_factory=ParserState)
     tools: str = "[]"  # JSON
     takes_calls: bool = True
     ends_with_a_call: bool = False
@@ -71,13 +73,15 @@ class Splitting:
 
 
 @dataclass(frozen=True)
-class Frame:
+class ReplyStructure:
     """A grammar's reply: perhaps a thought, and then content or calls."""
 
-    thought: tuple[Mark, Mark] | None  # with an empty opening, the prompt has opened it
-    content_opening: Mark | None  # None if the reply must be calls
-    call_opening: Mark = ()  # empty if it cannot be
-    call_closing: Mark = ()
+    thought: (
+        tuple[GrammarLiteral, GrammarLiteral] | None
+    )  # with an empty opening, the prompt has opened it
+    content_opening: GrammarLiteral | None  # None if the reply must be calls
+    call_opening: GrammarLiteral = ()  # empty if it cannot be
+    call_closing: GrammarLiteral = ()
     call_syntax: CallSyntax | None = None  # with neither of these, all after the opening is free
     tools: tuple[tuple[str, str], ...] = ()  # each one's name, and the schema of its arguments
     has_one_call: bool = False

@@ -14,7 +14,7 @@ from logprobe_workers.text.chat.template import ChatTemplate
 from logprobe_workers.text.reading import Reader
 from logprobe_workers.text.requests import Pair
 from logprobe_workers.text.tokens.decoding import Prompt
-from logprobe_workers.text.tokens.series import PromptSeries
+from logprobe_workers.text.tokens.prefix_reuse import PrefixReusingEncoder
 from logprobe_workers.text.tokens.truncating import MARGIN_TOKENS, first_part
 from logprobe_workers.text.tokens.vocabulary import Vocabulary
 
@@ -50,10 +50,10 @@ class Reranker:
 
     def asker(self, reader: Reader) -> Callable[[Pair], Question]:
         """For one request, whose pairs may share a long query. The choices are no and yes."""
-        series = PromptSeries(reader.encoder)
+        encoder = PrefixReusingEncoder(reader.encoder)
 
         def ids(pair: Pair) -> Ids:
-            return series.encode(self._text(pair, reader), special_tokens=False).ids
+            return encoder.encode(self._text(pair, reader), special_tokens=False).ids
 
         beginning, length = cache(partial(_beginning, reader)), cache(lambda pair: len(ids(pair)))
         return partial(self._question, reader, beginning, ids, length)

@@ -7,12 +7,12 @@ import numpy as np
 from logprobe_workers.messages.errors import RequestError, too_long
 from logprobe_workers.messages.jobs import Ids, Question, shared_length
 from logprobe_workers.text.chat.conversation import Conversation, without_thinking
-from logprobe_workers.text.chat.probes import ReplyPlace
+from logprobe_workers.text.chat.probes import PromptAdjustment
 from logprobe_workers.text.reading import Reader
 from logprobe_workers.text.requests import JoinedQuestion, JoinRequest, QuestionText
 from logprobe_workers.text.tokens.decoding import Prompt
 from logprobe_workers.text.tokens.joining import join_choices
-from logprobe_workers.text.tokens.series import PromptSeries
+from logprobe_workers.text.tokens.prefix_reuse import PrefixReusingEncoder
 
 
 class QuestionJoiner:
@@ -21,8 +21,8 @@ class QuestionJoiner:
     ) -> None:
         """`end_ids` are the tokens that end a text, and a chat's reply."""
         self._request, self._reader, self._end_ids = request, reader, end_ids
-        self._prompts = PromptSeries(reader.encoder)
-        self._place: ReplyPlace | None = None
+        self._prompts = PrefixReusingEncoder(reader.encoder)
+        self._place: PromptAdjustment | None = None
 
     def join(self, question: QuestionText) -> JoinedQuestion:
         request, reader, window = self._request, self._reader, self._reader.window
@@ -116,7 +116,9 @@ class QuestionJoiner:
             return self._reader.text(source), ""
         variables = without_thinking(source.template_arguments)
         text = self._reader.text(replace(source, template_arguments=variables))
-        place = self._place = self._place or self._reader.renderer.probes.reply_place(variables)
+        place = self._place = self._place or self._reader.renderer.probes.prompt_adjustment(
+            variables
+        )
         text = place.after(text)
         return (text[:-1], " ") if place.added.endswith(" ") and text[-1:] == " " else (text, "")
 

@@ -35,8 +35,8 @@ class Reader:
             return source
         return self.escaper.reply(source) if is_reply else self.escaper.text(source)
 
-    def begun(self, conversation: Conversation) -> str:
-        return self._rendered(self.renderer.begun, conversation)
+    def reply_prefix(self, conversation: Conversation) -> str:
+        return self._rendered(self.renderer.reply_prefix, conversation)
 
     def _rendered(self, render: Callable[[Conversation], str], source: Conversation) -> str:
         if self.escaper is None:

@@ -10,17 +10,17 @@ from logprobe_workers.checkpoints.checkpoint import open_checkpoint
 from logprobe_workers.messages.errors import RequestError, naming_item, too_long
 from logprobe_workers.messages.identity import digest_of
 from logprobe_workers.messages.options import ModelOptions
-from logprobe_workers.messages.replies import Begun
+from logprobe_workers.messages.replies import ParserState
 from logprobe_workers.text.chat.conversation import Conversation
 from logprobe_workers.text.chat.escaping import find_escaper
-from logprobe_workers.text.chat.probes import ReplyPlace
+from logprobe_workers.text.chat.probes import PromptAdjustment
 from logprobe_workers.text.chat.rendering import Renderer
 from logprobe_workers.text.chat.start_token import find_start_id
 from logprobe_workers.text.chat.template import ChatTemplate
 from logprobe_workers.text.pairs import Reranker
 from logprobe_workers.text.questions import QuestionJoiner
 from logprobe_workers.text.reading import Reader
-from logprobe_workers.text.replies.regions import begun_by
+from logprobe_workers.text.replies.regions import state_after
 from logprobe_workers.text.replies.reply_formats import find_format
 from logprobe_workers.text.requests import (
     EncodeRequest,
@@ -32,9 +32,9 @@ from logprobe_workers.text.requests import (
 )
 from logprobe_workers.text.tokens.decoding import Prompt
 from logprobe_workers.text.tokens.encoding import Encoder
-from logprobe_workers.text.tokens.escaping import Escaper, masked
+from logprobe_workers.text.tokens.escaping import Escaper, mask_stand_ins
 from logprobe_workers.text.tokens.loading import load_tokenizer
-from logprobe_workers.text.tokens.truncating import shortened
+from logprobe_workers.text.tokens.truncating import pretruncate
 
 
 class TextService:
@@ -101,8 +101,8 @@ class TextService:
                 prompt = _fit(prompt, request, reader) if request.model_input else prompt
             cut = request.truncation if len(prompt.ids) < len(whole.ids) else None
             if isinstance(source, Conversation) and source.is_split and (not cut or cut.keeps_end):
-                turn = reader.begun(source)[-len(prompt.text) if cut else 0 :]
-                prompt = replace(prompt, begun=self._begun(turn, reader))
+                turn = reader.reply_prefix(source)[-len(prompt.text) if cut else 0 :]
+                prompt = replace(prompt, parser_state=self._parser_state(turn, reader))
             prompts.append(prompt)
         return prompts
 
@@ -135,10 +135,10 @@ class TextService:
                 break
         return answer
 
-    def _begun(self, turn: str, reader: Reader) -> Begun:
+    def _parser_state(self, turn: str, reader: Reader) -> ParserState:
         """What was escaped is no delimiter, but may be part of an open call."""
-        begun = begun_by(masked(turn), self.info.reply_format.template)
-        return replace(begun, text=reader.encoder.restore(turn[len(turn) - len(begun.text) :]))
+        state = state_after(mask_stand_ins(turn), self.info.reply_format.template)
+        return replace(state, text=reader.encoder.restore(turn[len(turn) - len(state.text) :]))
 
     def _reader(
         self, request: EncodeRequest | JoinRequest, as_text: bool, uses_tools: bool = False
@@ -177,8 +177,12 @@ class TextService:
     def _spaces_replies(self) -> bool:
         """The template may write that space, or the tokenizer add it after a special token."""
         probes = self._renderer.probes
-        prompt, place = probes.generation_prompt, probes.reply_place({})
-        if not prompt or prompt.endswith(" ") or place not in (ReplyPlace(), ReplyPlace(added=" ")):
+        prompt, place = probes.generation_prompt, probes.prompt_adjustment({})
+        if (
+            not prompt
+            or prompt.endswith(" ")
+            or place not in (PromptAdjustment(), PromptAdjustment(added=" "))
+        ):
             return False
         [whole] = self._encoder.encode(
             [f"{prompt}{place.added}a"], special_tokens=False, offsets=False
@@ -209,7 +213,7 @@ def _text_to_encode(source: str | Conversation, request: EncodeRequest, reader: 
     reader.check_size(text := reader.text(source), request.param, must_fit)
     if not (request.model_input and request.truncation):
         return text
-    return shortened(text, request.truncation, reader.encode_alone)
+    return pretruncate(text, request.truncation, reader.encode_alone)
 
 
 def _fit(prompt: Prompt, request: EncodeRequest, reader: Reader) -> Prompt:

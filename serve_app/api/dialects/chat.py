@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from logprobe_workers.text.replies.delimiters import Call, Region
-from logprobe_workers.text.replies.splitting import Share
+from logprobe_workers.text.replies.splitting import Delta
 from serve_app.api.dialects.replies import envelope, generation_usage, new_id, stream_chunks
 from serve_app.api.fields.turns import TurnFields
 from serve_app.api.http.endpoint import Reply
@@ -118,7 +118,7 @@ class _SplitChoiceWriter(_ChoiceWriter):
         lists_all = self.body.return_token_ids or self.body.asks_for_views
         return [pair for pair in deltas if pair[0] or lists_all or piece.finish_reason]
 
-    def _delta(self, share: Share) -> Json:
+    def _delta(self, share: Delta) -> Json:
         if share.call is not None:
             return {"tool_calls": [{"index": share.call_index} | _call(share.call)]}
         return {"content": share.text} if share.region == "content" else self._thought(share.text)

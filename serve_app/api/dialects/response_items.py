@@ -6,7 +6,7 @@ from itertools import chain, count
 
 from logprobe_workers.messages.errors import RequestError
 from logprobe_workers.messages.reports import Scores
-from logprobe_workers.text.replies.splitting import Share
+from logprobe_workers.text.replies.splitting import Delta
 from serve_app.api.dialects.replies import new_id
 from serve_app.api.planning.generation import Generation, Piece
 from serve_app.api.replies.entries import EntryWriter, Json
@@ -19,7 +19,7 @@ _PARTS = {"content": "output_text", "reasoning": "reasoning_text"}
 
 @dataclass
 class _Item:
-    first: Share
+    first: Delta
     id: str
     entries: EntryWriter | None
     call_id: str = field(default_factory=lambda: new_id("call_"))
@@ -93,7 +93,7 @@ class ResponseWriter:
     def _is_open(self) -> bool:
         return bool(self._items) and self._items[-1].status == "in_progress"
 
-    def _open(self, share: Share) -> list[Json]:
+    def _open(self, share: Delta) -> list[Json]:
         self._items.append(item := _Item(share, new_id(_PREFIXES[share.region]), self._entries))
         events = [self._of_item("output_item.added", item=item.spelled())]
         if share.call is None:

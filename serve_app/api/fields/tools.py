@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PlainValidator, PrivateAttr, model_validator
 
-from logprobe_workers.json_schema.checks import schema_fault
+from logprobe_workers.json_schema.checks import find_schema_error
 from logprobe_workers.messages.errors import RequestError
 from logprobe_workers.text.chat.turn_forms import function_of
 from serve_app.api.fields.body import Fields, parse_object
@@ -59,7 +59,7 @@ def _function_fault(function: dict[str, Any], taken: set[str]) -> tuple[str, str
         return None
     if not isinstance(schema, dict) or schema.get("type", "object") != "object":
         return ".parameters", "must be the JSON Schema of an object"
-    fault = schema_fault(schema)
+    fault = find_schema_error(schema)
     return None if fault is None else (".parameters", f"is no JSON Schema: {fault}")
 
 

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from logprobe_workers.messages.errors import RequestError
 from logprobe_workers.messages.jobs import GenerationJob, Grammar
-from logprobe_workers.messages.replies import Begun, Frame, ReplyFormat, Splitting
+from logprobe_workers.messages.replies import ParserState, ReplyFormat, ReplyStructure, Splitting
 from logprobe_workers.text.chat.conversation import Conversation
 from logprobe_workers.text.replies.delimiters import compile_template
 from logprobe_workers.text.replies.regions import Scanner
@@ -74,7 +74,7 @@ class TurnFields(GenerationFields, ToolChoiceFields):
         if is_split:
             await _compile_off_loop(form.template)
             job, splitting = await self._split(
-                job, prompts[0].begun or Begun(), conversation, model
+                job, prompts[0].parser_state or ParserState(), conversation, model
             )
         generation, entries = self.plan(job, prompts, max_tokens, model, service, "messages")
         generation.splitting = splitting
@@ -94,7 +94,7 @@ class TurnFields(GenerationFields, ToolChoiceFields):
         return replace(job, stops=stops, grammar=grammar)
 
     async def _split(
-        self, job: GenerationJob, begun: Begun, conversation: Conversation, model: ServedModel
+        self, job: GenerationJob, begun: ParserState, conversation: Conversation, model: ServedModel
     ) -> tuple[GenerationJob, Splitting]:
         form, grammar = model.tokenizer.reply_format, job.grammar
         binds_content = grammar is not None and grammar.param == "response_format"
@@ -111,21 +111,21 @@ class TurnFields(GenerationFields, ToolChoiceFields):
             grammar = Grammar("json", "", "tools", job.stops.drops_first_space)
         if grammar is not None and grammar.param != "structured_outputs":
             frame = await asyncio.to_thread(self._frame, form, splitting, conversation, grammar)
-            is_plain = frame == Frame(None, ()) and binds_content
+            is_plain = frame == ReplyStructure(None, ()) and binds_content
             grammar = replace(grammar, frame=None if is_plain else frame)
         stops = replace(job.stops, splitting=splitting if splitting.ends_with_a_call else None)
         return replace(job, grammar=grammar, stops=stops), splitting
 
     def _frame(
         self, form: ReplyFormat, splitting: Splitting, conversation: Conversation, grammar: Grammar
-    ) -> Frame:
+    ) -> ReplyStructure:
         scanner = Scanner(splitting)
         scanner.feed("\0", "\0")  # settles a delimiter at the prompt's end
         region = scanner.span and scanner.span.region
         thought = (
-            form.thought if conversation.awaits_reply and not scanner.begun.has_thought else None
+            form.thought if conversation.awaits_reply and not scanner.state.has_thought else None
         )
-        is_calling = region == "tool_call" or _begins_a_call(splitting.begun, form)
+        is_calling = region == "tool_call" or _begins_a_call(splitting.initial_state, form)
         if is_calling or (region == "reasoning" and form.thought is None):
             param = "tool_choice" if self.forces_a_call else grammar.param
             what = "a call" if is_calling else "a thought that no fixed tag closes"
@@ -134,13 +134,13 @@ class TurnFields(GenerationFields, ToolChoiceFields):
             thought = ((), form.thought[1]) if region == "reasoning" and form.thought else None
         content = () if region == "content" else form.content_opening
         if not self.takes_calls or region == "content":
-            return Frame(thought, content)
+            return ReplyStructure(thought, content)
         schemas = [
             (name_of(tool), parameters_of(tool) if self.binds(tool) else {"type": "object"})
             for tool in self.tools
             if self.binds(tool) or not self.names_a_tool
         ]
-        return Frame(
+        return ReplyStructure(
             thought,
             None if self.forces_a_call else content,
             form.call_opening,
@@ -151,7 +151,7 @@ class TurnFields(GenerationFields, ToolChoiceFields):
         )
 
 
-def _begins_a_call(begun: Begun, form: ReplyFormat) -> bool:
+def _begins_a_call(begun: ParserState, form: ReplyFormat) -> bool:
     """Whether the prompt ends in a part of a call's opening, which a grammar would not see."""
     opening, text = form.call_opening[:1], begun.text.strip()
     if begun.span is not None or not (text and opening and isinstance(opening[0], str)):

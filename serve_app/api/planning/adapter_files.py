@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from logprobe_workers.messages.adapters import unusable
+from logprobe_workers.messages.adapters import adapter_error
 from logprobe_workers.messages.errors import RequestError
 from logprobe_workers.messages.layer_selection import LayerSelection
 
@@ -47,14 +47,14 @@ def read_adapter(path: str, root: str | None = None) -> AdapterFiles:
         )
         settings = json.loads(config)
     except OSError as error:
-        raise unusable(f"its files cannot be read ({error.strerror})") from error
+        raise adapter_error(f"its files cannot be read ({error.strerror})") from error
     except (ValueError, RecursionError) as error:
-        raise unusable(f"{_CONFIG} cannot be read ({error})") from error
+        raise adapter_error(f"{_CONFIG} cannot be read ({error})") from error
     rank, scale = _rank_and_scale(settings)
     try:
         return AdapterFiles(rank, scale, LayerSelection.from_config(settings), weights)
     except ValueError as error:
-        raise unusable(str(error)) from error
+        raise adapter_error(str(error)) from error
 
 
 def _read(path: Path, root: str | None) -> bytes:
@@ -62,21 +62,21 @@ def _read(path: Path, root: str | None) -> bytes:
     if root is not None and not real.is_relative_to(os.path.realpath(root)):
         raise RequestError("`lora_path` leads outside --lora-root.", "lora_path")
     if not real.is_file():
-        raise unusable(f"there is no {path.name} in its folder")
+        raise adapter_error(f"there is no {path.name} in its folder")
     if real.stat().st_size > _LARGEST_FILE:
-        raise unusable(f"{path.name} is larger than {_LARGEST_FILE >> 30} GiB")
+        raise adapter_error(f"{path.name} is larger than {_LARGEST_FILE >> 30} GiB")
     return real.read_bytes()
 
 
 def _rank_and_scale(settings: Any) -> tuple[int, float]:
     if not isinstance(settings, dict):
-        raise unusable(f"{_CONFIG} holds no JSON object")
+        raise adapter_error(f"{_CONFIG} holds no JSON object")
     for name, value in settings.items():
         if value and name not in _UNDERSTOOD and value not in _ALLOWED_VALUES.get(name, ()):
-            raise unusable(f"`{name[:64]}` of {json.dumps(value)[:100]} is not supported")
+            raise adapter_error(f"`{name[:64]}` of {json.dumps(value)[:100]} is not supported")
     rank, alpha = settings.get("r"), settings.get("lora_alpha")
     if type(rank) is not int or not 0 < rank < 2**31:
-        raise unusable("`r` must be a whole number above 0")
+        raise adapter_error("`r` must be a whole number above 0")
     if not isinstance(alpha, int | float) or not abs(alpha) < 1e30:
-        raise unusable("`lora_alpha` must be a number")
+        raise adapter_error("`lora_alpha` must be a number")
     return rank, alpha / (math.sqrt(rank) if settings.get("use_rslora") else rank)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from logprobe_workers.messages.reports import Scores
-from logprobe_workers.text.replies.splitting import Share, SplitToken
+from logprobe_workers.text.replies.splitting import Delta, SplitToken
 from logprobe_workers.text.replies.stopping import PlacedToken
 from serve_app.api.replies.entries import EntryWriter, Json
 from serve_app.api.replies.lazy_json import LazyList
@@ -32,13 +32,13 @@ class Tokens(NamedTuple):
 
 
 class Segment(NamedTuple):
-    share: Share  # with the text of all its tokens
+    share: Delta  # with the text of all its tokens
     tokens: Tokens
 
 
 @dataclass
 class _Growing:
-    first: Share
+    first: Delta
     start: int | None = None  # the first token that belongs to it
     texts: list[str] = field(default_factory=list)
 
@@ -50,7 +50,7 @@ def segments(tokens: Tokens) -> list[Segment]:
     for place, token in enumerate(tokens.placed):
         assert isinstance(token, SplitToken)
         home = None
-        for share in token.shares:
+        for share in token.deltas:
             if not found or share.call or share.region != found[-1].first.region:
                 found.append(_Growing(share))
             found[-1].texts.append(share.text)
@@ -59,7 +59,7 @@ def segments(tokens: Tokens) -> list[Segment]:
         if home is not None and home.start is None:
             home.start = place
     if not found:
-        return [Segment(Share("markup"), tokens)]
+        return [Segment(Delta("markup"), tokens)]
     if len(found) == 1:
         return [Segment(found[0].first._replace(text="".join(found[0].texts)), tokens)]
     starts = [len(tokens.placed)]

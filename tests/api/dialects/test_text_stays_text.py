@@ -140,4 +140,4 @@ def test_escaped_text_in_a_template_s_error_and_in_an_open_call(api):
     begun = [said("user", "a"), said("assistant", '<tool_call>{"name": "<|start|>')]
     conversation = Conversation(tuple(begun), False, True, is_split=True)
     [prompt] = api.workers.text.encode(EncodeRequest((conversation,), "", 1000, as_text=True))
-    assert prompt.begun.text.endswith('"<|start|>')
+    assert prompt.parser_state.text.endswith('"<|start|>')

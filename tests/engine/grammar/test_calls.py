@@ -23,7 +23,7 @@ from trl import chat_template_utils as trl
 from logprobe_workers.engine.grammar.compiler import GrammarCompiler
 from logprobe_workers.messages.errors import RequestError
 from logprobe_workers.messages.jobs import Grammar
-from logprobe_workers.messages.replies import Frame, Splitting
+from logprobe_workers.messages.replies import ReplyStructure, Splitting
 from logprobe_workers.text.chat.probes import Probes
 from logprobe_workers.text.chat.template import ChatTemplate
 from logprobe_workers.text.replies.regions import Scanner
@@ -86,7 +86,9 @@ def matcher(name, schemas, is_free=False):
     form = reply_format(name)
     tools = tuple((tool, json.dumps(schema)) for tool, schema in schemas.items())
     marks = form.call_opening, form.call_closing, form.call_syntax
-    frame = Frame(form.thought if is_free else None, () if is_free else None, *marks, tools, True)
+    frame = ReplyStructure(
+        form.thought if is_free else None, () if is_free else None, *marks, tools, True
+    )
     return parts()[2].compile(Grammar("json", "", "tools", frame=frame))
 
 

@@ -10,7 +10,7 @@ from transformers.utils.chat_parsing import parse_response
 
 from logprobe_workers.messages.jobs import StopRules
 from logprobe_workers.messages.replies import Splitting
-from logprobe_workers.text.replies.regions import Scanner, begun_by
+from logprobe_workers.text.replies.regions import Scanner, state_after
 from logprobe_workers.text.replies.splitting import SplitStream
 from logprobe_workers.text.tokens.vocabulary import Vocabulary
 
@@ -35,7 +35,7 @@ def template(fields):
 def split(pieces, fields=LITERAL, rules=None, special=(), begun="", **options):
     vocabulary = Vocabulary(tuple(pieces), frozenset(special), frozenset(), False)
     source = json.dumps(template(fields))
-    splitting = Splitting(source, begun_by(begun, source), **options)
+    splitting = Splitting(source, state_after(begun, source), **options)
     stream, tokens = SplitStream(vocabulary, rules or StopRules(), splitting, 10**6), []
     for token in range(len(pieces)):
         tokens += stream.push(token, last=token == len(pieces) - 1)
@@ -45,7 +45,7 @@ def split(pieces, fields=LITERAL, rules=None, special=(), begun="", **options):
 
 
 def message(tokens):
-    shares = [share for token in tokens for share in token.shares]
+    shares = [share for token in tokens for share in token.deltas]
     texts = ("".join(s.text for s in shares if s.region == own) for own in ORDER[:2])
     return *texts, [tuple(share.call) for share in shares if share.call]
 
@@ -199,7 +199,7 @@ def test_the_text_that_is_searched_grows_with_the_reply_and_no_faster(monkeypatc
 
     monkeypatch.setattr(Scanner, "_search", counting)
     prefill = '<tool_call>{"name":"a"}</tool_call>' * 1000
-    assert begun_by(prefill, json.dumps(template(LITERAL))).text == ""
+    assert state_after(prefill, json.dumps(template(LITERAL))).text == ""
     assert sum(searched) < 20 * len(prefill)
     searched.clear()
     split([b"word "] * 4000, {"thinking": {"open_pattern": r"^(?=.*END)", "close": "END"}})

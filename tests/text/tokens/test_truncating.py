@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from logprobe_workers.text.requests import EncodeRequest
 from logprobe_workers.text.tokens.truncating import Truncation
 from tests.support.tokenising import tokenised_characters
-from tests.text.tokens.test_series import PIECES
+from tests.text.tokens.test_prefix_reuse import PIECES
 
 RUNS = st.builds(str.__mul__, st.sampled_from(PIECES), st.sampled_from([1, 2, 3, 41, 301, 1501]))
 TEXTS = st.lists(RUNS, min_size=3, max_size=8).map("".join)

@@ -5,12 +5,12 @@ import re
 from logprobe_workers.engine.grammar.lark import ANY_TOKEN, Rules, literal, spelled
 from logprobe_workers.engine.grammar.parameters import TaggedParameters
 from logprobe_workers.engine.grammar.schema import prepared
-from logprobe_workers.messages.replies import CallSyntax, Frame
+from logprobe_workers.messages.replies import CallSyntax, ReplyStructure
 
 _PLAIN_NAME = re.compile(r"[\w.-]+")
 
 
-def add_frame(rules: Rules, frame: Frame, content: str | None, after_space: bool) -> None:
+def add_frame(rules: Rules, frame: ReplyStructure, content: str | None, after_space: bool) -> None:
     """Adds the whole grammar to `rules`. `content` is the content's rule, or None for any text."""
     rules.add("SPACE", r"/[ \n]{1,4}/")
     call = _call(rules, frame) if frame.call_opening else ""
@@ -32,7 +32,7 @@ def add_frame(rules: Rules, frame: Frame, content: str | None, after_space: bool
     rules.add("start", f"{start} reply")
 
 
-def _add_free_reply(rules: Rules, frame: Frame, call: str) -> None:
+def _add_free_reply(rules: Rules, frame: ReplyStructure, call: str) -> None:
     """Any text, in which a call that has opened goes on by its rule, unless it is in a thought."""
     spans = [f"{rules.until('calling', 'TEXT', frame.call_opening)} {call}"]
     ending, start = "TEXT", "reply"
@@ -48,7 +48,7 @@ def _add_free_reply(rules: Rules, frame: Frame, call: str) -> None:
     rules.add("start", start)
 
 
-def _call(rules: Rules, frame: Frame) -> str:
+def _call(rules: Rules, frame: ReplyStructure) -> str:
     """The rule for all of a call that follows its opening."""
     if (syntax := frame.call_syntax) is not None:
         tools = rules.add("tool", " | ".join(_named_first(rules, frame, syntax)))
@@ -63,7 +63,7 @@ def _call(rules: Rules, frame: Frame) -> str:
     return rf'SPACE? /\{{"name": ?/ tool "}}" SPACE? {spelled(frame.call_closing)}'
 
 
-def _named_first(rules: Rules, frame: Frame, syntax: CallSyntax) -> list[str]:
+def _named_first(rules: Rules, frame: ReplyStructure, syntax: CallSyntax) -> list[str]:
     """Each tool's rule, where the name stands before the arguments and outside any JSON."""
     tagged, tools = syntax.parameter and TaggedParameters(rules, syntax.parameter), []
     for name, source in frame.tools:

@@ -7,7 +7,7 @@ from typing import Any
 from llguidance import LLMatcher
 
 from logprobe_workers.engine.grammar.schema import has_open_keys, tighten
-from logprobe_workers.messages.replies import Mark
+from logprobe_workers.messages.replies import GrammarLiteral
 
 # Unbounded whitespace lets a weak model pad its JSON until the window is full.
 _JSON_WHITESPACE = r"[\x20\x0A\x0D\x09]{1,16}"
@@ -26,7 +26,7 @@ class Rules:
         self._lines.append(f"{name}: {body}")
         return name
 
-    def until(self, name: str, text: str, end: Mark) -> str:
+    def until(self, name: str, text: str, end: GrammarLiteral) -> str:
         """Adds a rule for the terminal `text`, up to and with the first `end`."""
         if not isinstance(end[0], str):
             return self.add(name, f"{text} {spelled(end)}")
@@ -51,7 +51,7 @@ def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def spelled(mark: Mark) -> str:
+def spelled(mark: GrammarLiteral) -> str:
     return " ".join(literal(p) if isinstance(p, str) else f"{_TOKEN}{p}{_TOKEN}" for p in mark)
 
 

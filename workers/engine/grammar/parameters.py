@@ -16,9 +16,9 @@ from logprobe_workers.engine.grammar.lark import Rules, literal, spelled
 from logprobe_workers.json_schema.traversal import (
     Schema,
     branches,
+    direct_types,
     literals,
-    own_types,
-    referred,
+    resolve_ref,
     subschemas,
 )
 from logprobe_workers.messages.replies import ParameterTags
@@ -71,8 +71,8 @@ class TaggedParameters:
             raise ValueError(f"the key {key[:64]!r} cannot stand in a tag.")
         tags, forms = self._tags, list(branches(schema, root))
         plain = [own for own in forms if not own.keys() & _COMBINING]
-        is_open = any(not own_types(own) and not own.keys() & _NARROWING for own in plain)
-        types = {name for own in forms for name in own_types(own)}
+        is_open = any(not direct_types(own) and not own.keys() & _NARROWING for own in plain)
+        types = {name for own in forms for name in direct_types(own)}
         entangling = _entangling_keyword(forms)
         if types and "string" not in types and not is_open:
             values = [self._json(schema, root)]
@@ -80,7 +80,7 @@ class TaggedParameters:
             values = self._text_or_others(plain, types, root)
         else:
             raise _unfit(entangling)
-        whole = {name for own in plain if literals(own) is None for name in own_types(own)}
+        whole = {name for own in plain if literals(own) is None for name in direct_types(own)}
         for name in sorted(whole & _AS_PYTHON_PRINTS.keys()) if entangling is None else ():
             values += [spelled((word, *tags.after_value)) for word in _AS_PYTHON_PRINTS[name]]
         start = f"{spelled(tags.before_key)} {literal(key)} {spelled(tags.after_key)}"
@@ -90,7 +90,7 @@ class TaggedParameters:
         """The rules for a value that may be a string."""
         texts, others = ['"null"'] * ("null" in types), []
         for choice in choices:
-            own = own_types(choice) or ["string"]
+            own = direct_types(choice) or ["string"]
             texts += self._strings(choice) if "string" in own else []
             if rest := [name for name in own if name not in ("string", "null")]:
                 others.append(choice | {"type": rest})
@@ -147,7 +147,7 @@ class TaggedParameters:
 
 def _may_look_like_a_scalar(schema: Schema) -> bool:
     if (listed := literals(schema)) is None:
-        return "string" in (own_types(schema) or ["string"])
+        return "string" in (direct_types(schema) or ["string"])
     return any(isinstance(word, str) and _LIKE_A_SCALAR.match(word) for word in listed)
 
 
@@ -179,7 +179,7 @@ def _standing_alone(schema: Schema, root: Schema) -> str:
     while pending:
         copy = pending.pop()
         for own in [own for own in subschemas(copy, follows_references=False) if "$ref" in own]:
-            if (target := referred(own, root)) is None:
+            if (target := resolve_ref(own, root)) is None:
                 raise _unfit("$ref")
             if (name := names.setdefault(own["$ref"], str(len(names)))) not in table:
                 table[name] = json.loads(json.dumps(target))

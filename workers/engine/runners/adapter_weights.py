@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from logprobe_workers.messages.adapters import Adapter, unusable
+from logprobe_workers.messages.adapters import Adapter, adapter_error
 from logprobe_workers.messages.layer_selection import LayerSelection
 
 _FACTOR = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
@@ -80,22 +80,24 @@ def read_factors(
         match = _FACTOR.fullmatch(name)
         target = by_path.get(_text_path(match[1])) if match else None
         if match is None or target is None or match[2] in found.get(target, ()):
-            raise unusable(
+            raise adapter_error(
                 f"{name[:200]} is no factor of a linear layer that can be adapted in this model"
             )
         is_up = match[2] == "B"
         shape = [target.outputs, adapter.rank] if is_up else [adapter.rank, target.inputs]
         if list(tensor.shape) != shape:
-            raise unusable(f"{name} has the shape {list(tensor.shape)}, and should have {shape}")
+            raise adapter_error(
+                f"{name} has the shape {list(tensor.shape)}, and should have {shape}"
+            )
         factor = (tensor.float() * (adapter.scale if is_up else 1)).to(dtype)
         if not (tensor.is_floating_point() and factor.isfinite().all()):
-            raise unusable(f"{name} holds values that are no finite numbers of type {dtype}")
+            raise adapter_error(f"{name} holds values that are no finite numbers of type {dtype}")
         found.setdefault(target, {})[match[2]] = factor
     for target, pair in found.items():
         if len(pair) < 2:
-            raise unusable(f"{target.path} has only lora_{min(pair)}")
+            raise adapter_error(f"{target.path} has only lora_{min(pair)}")
     if not found:
-        raise unusable("it changes no layer of the language model")
+        raise adapter_error("it changes no layer of the language model")
     return {target: Factors(pair["A"], pair["B"]) for target, pair in found.items()}
 
 
@@ -104,7 +106,7 @@ def _read(adapter: Adapter) -> tuple[LayerSelection, dict[str, Tensor]]:
     try:
         return selection, safetensors.torch.load(weights)
     except Exception as error:
-        raise unusable(f"adapter_model.safetensors is unreadable ({error})") from error
+        raise adapter_error(f"adapter_model.safetensors is unreadable ({error})") from error
 
 
 def _is_unused(name: str, selection: LayerSelection) -> bool:
@@ -112,7 +114,7 @@ def _is_unused(name: str, selection: LayerSelection) -> bool:
     try:
         return layer is not None and not selection.selects(layer[1])
     except ValueError as error:
-        raise unusable(str(error)[:300]) from error
+        raise adapter_error(str(error)[:300]) from error
 
 
 def _text_path(path: str) -> str:

@@ -36,7 +36,7 @@ class Form:
 
 
 @dataclass(frozen=True)
-class ReplyPlace:
+class PromptAdjustment:
     """How the generation prompt must end for a reply to stand where the template puts one."""
 
     cut: str = ""
@@ -113,29 +113,29 @@ class Probes:
         """The turn in which the assistant has made this call of `PROBE_CALL`'s function."""
         return self._written_call(self.wants_arguments_as_text, call)
 
-    def reply_place(self, variables: Turn) -> ReplyPlace:
+    def prompt_adjustment(self, variables: Turn) -> PromptAdjustment:
         prompt = self._render([self._question], True, variables)
         before, found, _ = self._with_reply(variables).partition(_SAID)
         if _OPEN_THOUGHT.search(before):  # the template takes a last reply for one to be continued
             turns = [self._question, self.form("assistant").turn(_SAID), self._question]
             before, found, _ = self._render(turns, False, variables).partition(_SAID)
         if not (found and prompt):
-            return ReplyPlace()
+            return PromptAdjustment()
         shared = len(os.path.commonprefix([prompt, before]))  # noqa: RUF071  # they are no paths
-        place = ReplyPlace(prompt[shared:], before[shared:])
+        place = PromptAdjustment(prompt[shared:], before[shared:])
         switches = {name: variables[name] for name in THINKING_SWITCHES if name in variables}
         if any(switches.values()):
-            return place if place == ReplyPlace(added=" ") else ReplyPlace()
+            return place if place == PromptAdjustment(added=" ") else PromptAdjustment()
         if not place.cut:
             return place
         if not self._render([self._question], True, switches).endswith(place.cut):
-            return ReplyPlace()  # the caller's other variables have asked for it
+            return PromptAdjustment()  # the caller's other variables have asked for it
         # The prompt has more than an earlier turn would. That is an open thought, unless a switch
         # has closed it, or the turns before are written otherwise too.
         thinking = variables | dict.fromkeys(THINKING_SWITCHES, True)
         has_switch = self._render([self._question], True, thinking) != prompt
         is_thought = place.cut.strip() and _ASKED not in place.cut + place.added and not has_switch
-        return place if is_thought else ReplyPlace()
+        return place if is_thought else PromptAdjustment()
 
     @property
     def _question(self) -> Turn:

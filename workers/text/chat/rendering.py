@@ -45,7 +45,7 @@ class Renderer:
             self._check_calls_shown(conversation)
         return text
 
-    def begun(self, conversation: Conversation) -> str:
+    def reply_prefix(self, conversation: Conversation) -> str:
         """What follows the last message that is no prefill, and so holds nothing from others."""
         messages, mark = list(self._arranged(conversation, conversation.messages)), _mark()
         goes_on = conversation.continue_final_message and messages[-1]["role"] == "assistant"

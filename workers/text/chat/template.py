@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from logprobe_workers.messages.errors import RequestError, StartupError
-from logprobe_workers.text.tokens.escaping import masked
+from logprobe_workers.text.tokens.escaping import mask_stand_ins
 
 Turn = dict[str, Any]
 
@@ -80,7 +80,7 @@ class ChatTemplate:
                 **variables,
             )
         except Exception as error:  # templates raise what they like
-            reason = masked(str(error))  # it may quote a message
+            reason = mask_stand_ins(str(error))  # it may quote a message
             if (effort := (others := dict(variables)).pop("reasoning_effort", None)) is not None:
                 text = self.apply(turns, add_generation_prompt, others, tools, param)
                 if effort == "none":  # the switches say the same

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Callable
 
-from logprobe_workers.messages.replies import CallSyntax, Mark, ParameterTags
+from logprobe_workers.messages.replies import CallSyntax, GrammarLiteral, ParameterTags
 from logprobe_workers.text.chat.probes import PROBE_CALL
 
 _NAME = str(PROBE_CALL["name"])
@@ -22,7 +22,7 @@ def sample_in_json(before_name: str, after_name: str, closing: str) -> str:
     return before_name + _NAME + after_name + json.dumps(SAMPLE_CALL["arguments"]) + closing
 
 
-def read_syntax(sample: str, mark: Callable[[str], Mark]) -> CallSyntax | None:
+def read_syntax(sample: str, mark: Callable[[str], GrammarLiteral]) -> CallSyntax | None:
     """The syntax of `SAMPLE_CALL` as it is written after its opening, if a grammar can follow it.
     `mark` finds the special tokens in a text."""
     if match := _IN_JSON.fullmatch(sample):
@@ -47,12 +47,12 @@ def read_syntax(sample: str, mark: Callable[[str], Mark]) -> CallSyntax | None:
     )
 
 
-def _atoms(mark: Mark) -> list[str | int]:
+def _atoms(mark: GrammarLiteral) -> list[str | int]:
     """Characters and special tokens, between any two of which the mark may be cut."""
     return [atom for part in mark for atom in (part if isinstance(part, str) else [part])]
 
 
-def _joined(atoms: list[str | int]) -> Mark:
+def _joined(atoms: list[str | int]) -> GrammarLiteral:
     parts: list[str | int] = []
     for atom in atoms:
         if isinstance(atom, str) and parts and isinstance(last := parts[-1], str):

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from logprobe_workers.messages.replies import Begun, Splitting
+from logprobe_workers.messages.replies import ParserState, Splitting
 from logprobe_workers.text.replies.delimiters import (
     SPACE,
     Call,
@@ -62,23 +62,23 @@ class Scanner:
         self._space = 0  # bytes of white space, which a delimiter may yet claim
         self._searched_again_at = 0  # the length of `_text`
         self._has_moved, self._ending = True, ""
-        begun = splitting.begun
-        self._follows_delimiter, self._has_thought = begun.follows_delimiter, begun.has_thought
-        self.span = None if begun.span is None else self._format.outside[begun.span].opens
+        state = splitting.initial_state
+        self._follows_delimiter, self._has_thought = state.follows_delimiter, state.has_thought
+        self.span = None if state.span is None else self._format.outside[state.span].opens
         self.runs: deque[Run] = deque()
         self.placed = 0  # bytes in all runs so far
         self.has_ended = False
-        self.prompt_bytes = byte_size(begun.text)
-        self.feed(begun.text, begun.text)
+        self.prompt_bytes = byte_size(state.text)
+        self.feed(state.text, state.text)
 
     @property
-    def begun(self) -> Begun:
+    def state(self) -> ParserState:
         """From which another scanner goes on as this one would."""
         span, text = self.span, self._text
         if self._call is not None:
             span, text = None, "".join([self._call.opening, *self._call.body, text])
         place = span and [delimiter.opens for delimiter in self._format.outside].index(span)
-        return Begun(place, text, self._follows_delimiter, self._has_thought)
+        return ParserState(place, text, self._follows_delimiter, self._has_thought)
 
     @property
     def plain_pieces(self) -> PlainPieces | None:
@@ -219,11 +219,11 @@ class Scanner:
             self.placed += size
 
 
-def begun_by(prompt: str, template: str) -> Begun:
+def state_after(prompt: str, template: str) -> ParserState:
     scanner = Scanner(Splitting(template))
     turn = compile_template(template).template.truncate_past_last_anchor(prompt)
     scanner.feed(turn, turn)
-    return scanner.begun
+    return scanner.state
 
 
 def byte_size(text: str) -> int:

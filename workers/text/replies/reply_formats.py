@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from logprobe_workers.messages.errors import StartupError
-from logprobe_workers.messages.replies import NO_DELIMITERS, Mark, ReplyFormat, Splitting
+from logprobe_workers.messages.replies import NO_DELIMITERS, GrammarLiteral, ReplyFormat, Splitting
 from logprobe_workers.text.chat.probes import PROBE_CALL, Probes
 from logprobe_workers.text.replies.call_syntax import SAMPLE_CALL, read_syntax, sample_in_json
 from logprobe_workers.text.replies.delimiters import REGIONS, compile_template
@@ -124,7 +124,7 @@ def _described(template: Template, vocabulary: Vocabulary, written: str) -> Repl
         by_region.get(own, {}) for own in ("reasoning", "content", "tool_call")
     )
 
-    def mark(text: str) -> Mark:
+    def mark(text: str) -> GrammarLiteral:
         return _with_ids(text, vocabulary)
 
     content_opening, marks = _fixed(content, "open"), None
@@ -189,7 +189,7 @@ def _fixed(field: Template, key: str, or_its_start: bool = False) -> str:
     return re.sub(r"\\(.)", lambda own: own[1].replace("n", "\n"), match[1], flags=re.DOTALL)
 
 
-def _with_ids(text: str, vocabulary: Vocabulary) -> Mark:
+def _with_ids(text: str, vocabulary: Vocabulary) -> GrammarLiteral:
     ids = {
         vocabulary.pieces[token].decode(errors="replace"): token
         for token in vocabulary.special_ids

@@ -1,4 +1,4 @@
-"""Generated tokens, each with its region and its share of the content, reasoning and calls."""
+"""Generated tokens, each with its region and its delta of the content, reasoning and calls."""
 
 import codecs
 from collections import deque
@@ -17,7 +17,7 @@ _MASK = "\ufdd2"  # a noncharacter
 _PRECEDENCE: tuple[Region, ...] = ("content", "reasoning", "tool_call", "markup")
 
 
-class Share(NamedTuple):
+class Delta(NamedTuple):
     region: Region
     text: str = ""
     call: Call | None = None  # whole, from the token that completes it
@@ -30,7 +30,7 @@ class SplitToken(PlacedToken):
 
     region: Region
     call_index: int  # of the call that is open, or would be next
-    shares: list[Share]
+    deltas: list[Delta]
 
 
 class _Waiting(NamedTuple):
@@ -91,12 +91,12 @@ class SplitStream:
         """What `_place` would do, at a fifth of the cost: most tokens are far from any markup."""
         region, byte_offset, self._recent = self._region, self._content_bytes, ""
         offset, text = self._decoders[region].push(data)
-        shares = [Share(region, text)]
+        deltas = [Delta(region, text)]
         if region == "content":
             self._content_bytes += len(data)
         else:
             offset, text = self._decoders["content"].length, ""
-        return SplitToken(text, offset, byte_offset, region == "content", b"", region, 0, shares)
+        return SplitToken(text, offset, byte_offset, region == "content", b"", region, 0, deltas)
 
     def _scan(self, token: int, data: bytes) -> str:
         """Returns the token's spelling if it ends the turn."""
@@ -147,7 +147,7 @@ class SplitStream:
 
     def _place(self, token: _Waiting, last: bool) -> SplitToken:
         data, content = token.data, self._decoders["content"]
-        shares: list[Share] = []
+        deltas: list[Delta] = []
         own: Region = "markup"
         offset, byte_offset, call_index = None, self._content_bytes, self._calls
         while data:
@@ -157,26 +157,26 @@ class SplitStream:
             if token.is_hidden and region != "tool_call":
                 region = region if run.is_verbatim and not token.ends_turn else "markup"
             if region != self._region:
-                shares += self._leave_region()
+                deltas += self._leave_region()
                 self._region = region
             if _PRECEDENCE.index(region) < _PRECEDENCE.index(own):
                 own, call_index = region, self._calls
             if region in self._decoders:
                 start, text = self._decoders[region].push(part)
-                shares.append(Share(region, text))
+                deltas.append(Delta(region, text))
                 if region == "content":
                     offset = start if offset is None else offset
                     self._content_bytes += size
             for call in () if run.size else run.calls:
-                shares.append(Share("tool_call", "", call, self._calls))
+                deltas.append(Delta("tool_call", "", call, self._calls))
                 self._calls += 1
         if last:
-            shares += self._leave_region()
-        text = "".join([share.text for share in shares if share.region == "content"])
+            deltas += self._leave_region()
+        text = "".join([delta.text for delta in deltas if delta.region == "content"])
         offset = content.length if offset is None else offset
-        return SplitToken(text, offset, byte_offset, own == "content", b"", own, call_index, shares)
+        return SplitToken(text, offset, byte_offset, own == "content", b"", own, call_index, deltas)
 
-    def _leave_region(self) -> list[Share]:
+    def _leave_region(self) -> list[Delta]:
         """A character that is still open there is broken off."""
         decoder = self._decoders.get(self._region)
-        return [Share(self._region, decoder.finish())] if decoder and decoder.unfinished else []
+        return [Delta(self._region, decoder.finish())] if decoder and decoder.unfinished else []

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from logprobe_workers.messages.jobs import Ids
-from logprobe_workers.messages.replies import Begun
+from logprobe_workers.messages.replies import ParserState
 from logprobe_workers.text.tokens.vocabulary import Vocabulary
 
 
@@ -19,7 +19,7 @@ class Prompt:
     text_offsets: Ids | None = None  # in code points; pieces of one character share its offset
     byte_offsets: Ids | None = None
     byte_length: int = 0  # for ids, of their own bytes: U+FFFD in `text` may be longer
-    begun: Begun | None = None  # if its reply will be split
+    parser_state: ParserState | None = None  # if its reply will be split
 
 
 class Decoder:

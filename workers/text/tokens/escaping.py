@@ -71,7 +71,7 @@ class Escaper:
         return escape
 
 
-def masked(text: str) -> str:
+def mask_stand_ins(text: str) -> str:
     """With a question mark for each stand-in, for what takes only valid Unicode."""
     return text.encode(errors="replace").decode()
 

@@ -36,7 +36,7 @@ def first_part(text: str, tokens: int, encode: Encode) -> tuple[str, Prompt]:
     return _part(text, tokens, encode, lambda size: text[: _after(_DEPENDS_ON_ITS_END, text, size)])
 
 
-def shortened(text: str, truncation: Truncation, encode: Encode) -> str:
+def pretruncate(text: str, truncation: Truncation, encode: Encode) -> str:
     """A text that is truncated to the same ids."""
     tokens = truncation.tokens
     if len(text) < 4 * _CHARS_PER_TOKEN * (tokens + MARGIN_TOKENS):  # the search would not pay

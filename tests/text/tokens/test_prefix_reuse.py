@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from logprobe_workers.text.tokens.series import PromptSeries
+from logprobe_workers.text.tokens.prefix_reuse import PrefixReusingEncoder
 from tests.support.models import CORPUS
 
 PIECES = [*" ".join(CORPUS).split(), *" \n\t.'1aA中🦜é", "e\u0301", "\r\n", "</s>", "<|im_end|>"]
@@ -15,7 +15,7 @@ TEXTS = st.lists(RUNS, max_size=12).map("".join)
 @given(TEXTS, st.lists(st.tuples(TEXTS, st.booleans()), min_size=2, max_size=4))
 def test_a_series_has_the_tokens_of_its_texts_alone(service_for, kind, shared, endings):
     encoder = service_for(kind)._encoder
-    series = PromptSeries(encoder)
+    series = PrefixReusingEncoder(encoder)
     for ending, special in endings:
         text = " ".join(CORPUS * 3) + shared + ending
         [alone] = encoder.encode([text], special_tokens=special, offsets=True, closed=False)

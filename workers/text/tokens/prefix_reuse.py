@@ -11,7 +11,7 @@ _ANCHOR_TOKENS = 32
 _LAST_TOKENS = 2  # of the shared text, which often join what follows
 
 
-class PromptSeries:
+class PrefixReusingEncoder:
     def __init__(self, encoder: Encoder) -> None:
         self._encoder = encoder
         self._latest: dict[bool, Prompt] = {}
