@@ -90,13 +90,13 @@ def needs(config: Any, window: int) -> Needs:
     with _Agreeing():  # type: ignore[no-untyped-call]
         runner = PackedRunner(model, window, backend)
     weights = sum(weight.nbytes for weight in model.parameters())
-    return Needs(weights, runner.costs, runner.traits.span, window)
+    return Needs(weights, runner.costs, runner.traits.sliding_window, window)
 
 
 def row(name: str, own: Needs, sizes: Sequence[int]) -> str:
     costs = [f"{own.costs.slot / 1024:.0f} KiB a token"]
-    if own.costs.near_slot:
-        costs.append(f"{own.costs.near_slot / 1024:.0f} KiB a near one")
+    if own.costs.sliding_slot:
+        costs.append(f"{own.costs.sliding_slot / 1024:.0f} KiB a near one")
     if own.costs.state:
         costs.append(f"{own.costs.state / 2**20:.0f} MiB a state")
     cells = [name, f"{own.weights / GIB:.1f} GiB", ", ".join(costs), f"{own.window:,}"]

@@ -42,7 +42,7 @@ class Faulty:
             raise ValueError
         if is_poisoned and self._fault == "NaN":
             for layer in self._runner.layers[:1]:
-                layer.keys[(feed.near or feed).slots] = torch.nan
+                layer.keys[(feed.sliding or feed).slots] = torch.nan
             return torch.tensor(False)
         return finite
 

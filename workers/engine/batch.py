@@ -1,7 +1,7 @@
 """All that the device is told of a step, and all that it answers: frozen, and arrays only.
 
-A running sequence has a row in the runner's table of slots. The table stays on the device, so a
-step sends only what is new in it.
+A running sequence has a row in the runner's table of slots (a block table with blocks of one
+token). The table stays on the device, so a step sends only what is new in it.
 """
 
 from collections.abc import Sequence
@@ -28,7 +28,7 @@ SETTINGS = np.dtype(
         ("temperature_last", np.int64),
         ("seed", np.uint64),
         ("sample", np.int64),
-        ("given", np.int64),  # tokens that were not generated
+        ("prompt_length", np.int64),
         ("length", np.int64),  # tokens before the draw
     ]
 )
@@ -36,7 +36,7 @@ Settings = NDArray[np.void]  # [draws], of SETTINGS
 
 
 def spread(starts: Ids, counts: Ids) -> Ids:
-    """`counts[i]` numbers from `starts[i]` on, for each i in turn."""
+    """The ranges of `counts[i]` numbers from `starts[i]` on, concatenated."""
     ends = counts.cumsum()
     numbers: Ids = np.arange(ends[-1] if len(ends) else 0) + (starts + counts - ends).repeat(counts)
     return numbers
@@ -56,7 +56,7 @@ class Segment:
 
 @dataclass(frozen=True)
 class StateMoves:
-    """For recurrent layers. A segment may begin with a state that an earlier one saves."""
+    """The recurrent states to load and to save. A segment may load what an earlier one saves."""
 
     sources: Ids  # [segments], the state before each, or none at a sequence's beginning
     saves: Ids  # [tokens], where to keep the state after each, if anywhere
@@ -64,7 +64,7 @@ class StateMoves:
 
 @dataclass(frozen=True)
 class Feed:
-    """The backbone's work. A segment's context may be new in another segment of the same feed."""
+    """The input of a forward pass. A segment's context may be new in another segment of it."""
 
     tokens: Ids  # [tokens], segment after segment
     slots: Ids  # [tokens]
@@ -73,13 +73,13 @@ class Feed:
     counts: Ids  # [segments]
     known: Ids  # [3, cells]: row, position and slot of cached tokens that the table lacks
     states: StateMoves | None = None
-    near: "Feed | None" = None  # the same in the sliding layers' own slots, if they have any
+    sliding: "Feed | None" = None  # the same, with the slots of the sliding-window pool
     is_long: NDArray[np.bool_] | None = None  # [segments], beyond the model's RoPE switch
     adapters: Ids | None = None  # [segments], their numbers; 0 is the base model
 
     @classmethod
     def of(cls, segments: Sequence[Segment], tokens: Ids) -> "Feed":
-        """For a table that holds nothing yet. Segment i takes row i."""
+        """A feed for a table that holds nothing yet. Segment i takes row i."""
         rows, starts = np.arange(len(segments)), np.array([s.start for s in segments])
         cached = np.concatenate([s.slots[: s.start] for s in segments])
         known = np.stack([rows.repeat(starts), spread(0 * starts, starts), cached])
@@ -97,7 +97,7 @@ class Feed:
 
 @dataclass(frozen=True)
 class Edit:
-    """What one draw's logits undergo, besides what its settings say."""
+    """The logit biases and the token mask of one draw."""
 
     bias_ids: Ids
     biases: NDArray[np.float32]
@@ -106,8 +106,8 @@ class Edit:
 
 @dataclass(frozen=True)
 class Picks:
-    """Positions that want the same columns, each for one token: a given one, one that the sampler
-    draws, or else the best."""
+    """Positions that want the same columns, each for one token: the prompt's, one that the
+    sampler draws, or else the best."""
 
     places: Ids  # in `Batch.head_slots`, rising
     views: Views | None = None  # None wants only `ids` and `logprobs`
@@ -129,7 +129,7 @@ class Batch:
 
 @dataclass(frozen=True)
 class Outcome:
-    """The arrays may be views of one large buffer: whoever keeps rows copies them."""
+    """A batch's results. The arrays may be views of one buffer: whoever keeps rows copies them."""
 
     best: Scores  # `top_ids` and `top_logprobs` [head slots, width]
     picks: tuple[Scores, ...]

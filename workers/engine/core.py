@@ -13,7 +13,7 @@ import torch
 
 from logprobe_workers.engine.batch import Batch
 from logprobe_workers.engine.runners.runner import Runner
-from logprobe_workers.engine.scheduling.delivery import Progress
+from logprobe_workers.engine.scheduling.commit import Progress
 from logprobe_workers.engine.scheduling.scheduler import Limits, Scheduler
 from logprobe_workers.engine.scheduling.tasks import Task
 from logprobe_workers.engine.worker import Pending, Worker
@@ -34,44 +34,46 @@ class EngineCore:
         self._worker = Worker(runner)
         self._runner = runner
         self._scheduler = Scheduler(runner.pools, runner.traits, runner.vocab_size)
-        self._seating = self._scheduler.seating
+        self._admission = self._scheduler.admission
         self._overlaps = runner.backend.overlaps
-        self._full_limits = self._limits = Limits(step_tokens, runner.pools.seats(max_sequences))
+        self._full_limits = self._limits = Limits(
+            step_tokens, runner.pools.max_running(max_sequences)
+        )
         self._launched: deque[tuple[Batch, Pending]] = deque()
-        self._suspects: list[Task] = []
+        self._suspects: list[Task] = []  # those of a failed step, each to be run alone
         self._totals = EngineStats(slots=runner.pools.slots)
         self._repeated_before = runner.repeated_tokens
 
     @property
-    def unheld_tasks(self) -> int:
-        return len(self._seating.tasks) - len(self._seating.held)
+    def schedulable_tasks(self) -> int:
+        return len(self._admission.tasks) - len(self._admission.backpressured)
 
     @property
     def has_work(self) -> bool:
-        return bool(self.unheld_tasks or self._launched)
+        return bool(self.schedulable_tasks or self._launched)
 
     def add(self, task: Task) -> None:
-        self._seating.add(task)
+        self._admission.add(task)
 
     def remove(self, task: Task) -> None:
-        if task in self._seating.tasks:
-            self._seating.remove(task)
+        if task in self._admission.tasks:
+            self._admission.remove(task)
 
-    def hold(self, task: Task) -> None:
-        """Its sequences pause, as they do when slots run out, until it is released."""
-        self._seating.hold(task)
+    def apply_backpressure(self, task: Task) -> None:
+        """Stop running a task whose reader has fallen behind. Its slots become evictable."""
+        self._admission.apply_backpressure(task)
 
-    def release(self, task: Task) -> None:
-        self._seating.held.discard(task)
+    def release_backpressure(self, task: Task) -> None:
+        self._admission.backpressured.discard(task)
 
     def stats(self) -> EngineStats:
-        tasks, tree = self._seating.tasks, self._scheduler.tree
+        tasks, tree = self._admission.tasks, self._scheduler.tree
         repeated = self._runner.repeated_tokens - self._repeated_before
         return replace(
             self._totals,
             computed_tokens=self._totals.computed_tokens + repeated,
-            generated_tokens=self._scheduler.delivery.generated_tokens,
-            pauses=self._seating.pauses,
+            generated_tokens=self._scheduler.committer.generated_tokens,
+            pauses=self._admission.preemptions,
             requests=len(tasks),
             backlog_tokens=sum([task.backlog_tokens for task in tasks]),
             free_slots=tree.free,
@@ -80,27 +82,27 @@ class EngineCore:
         )
 
     def step(self, flush: bool = True) -> dict[Task, Progress]:
-        """Without `flush`, a stream is told only of its first token and its end."""
+        """Run one step. Without `flush`, a stream is told only of its first token and its end."""
         if self._suspects:
             progress = self._step_suspect()
         elif not self._launched:
             self._launch()
-            progress = {} if self._overlaps else self._land()
+            progress = {} if self._overlaps else self._commit()
         else:
             if self._launched[0][1].error is None and self._scheduler.can_plan_ahead:
                 self._launch()
-            progress = self._land()
+            progress = self._commit()
         if flush:
-            self._scheduler.delivery.flush(progress)
-        for own in progress.values():
-            own.error = own.error and _for_the_client(own.error)
+            self._scheduler.committer.flush(progress)
+        for update in progress.values():
+            update.error = update.error and _for_the_client(update.error)
         return progress
 
     def _launch(self, only: Task | None = None) -> None:
         batch = self._scheduler.plan(self._limits, only)
         self._launched.append((batch, self._worker.launch(batch)))
 
-    def _land(self) -> dict[Task, Progress]:
+    def _commit(self) -> dict[Task, Progress]:
         batch, pending = self._launched.popleft()
         try:
             outcome = pending.result()
@@ -119,13 +121,13 @@ class EngineCore:
     def _step_suspect(self) -> dict[Task, Progress]:
         suspect, steps = self._suspects[0], self._totals.steps
         progress = {}
-        if suspect in self._seating.tasks:
+        if suspect in self._admission.tasks:
             self._launch(suspect)
-            progress = self._land()
-        if self._totals.steps > steps or suspect not in self._seating.tasks:
+            progress = self._commit()
+        if self._totals.steps > steps or suspect not in self._admission.tasks:
             self._suspects.pop(0)
-            if self._suspects:  # the next must find the slots and seats free
-                self._seating.pause_all()
+            if self._suspects:  # the next must find the slots and rows free
+                self._admission.preempt_all()
         return progress
 
     def _recover(self, error: Exception) -> dict[Task, Progress]:
@@ -146,12 +148,12 @@ class EngineCore:
         if not failed.is_certain:
             self._suspects = failed.tasks
             return {}
-        return {task: self._scheduler.delivery.fail(task, error) for task in failed.tasks}
+        return {task: self._scheduler.committer.fail(task, error) for task in failed.tasks}
 
 
 def _halved(limits: Limits, used: Limits) -> Limits:
-    """Half of a step's prompt tokens or of its generations, whichever were more. With fewer seats
-    a prompt that is too large would only wait, and never be found out."""
+    """Halve the limit on prefill tokens or on sequences, whichever the step used more. Always
+    halving the sequences would leave a prompt that is too large waiting, never to be found out."""
 
     def half(limit: int, amount: int) -> int:
         return max(1, min(limit, amount) // 2) if amount > 1 else limit
@@ -170,6 +172,5 @@ def _for_the_client(error: Exception) -> RequestError:
 
 def is_out_of_memory(error: BaseException) -> bool:
     # The CPU allocator raises a plain RuntimeError.
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(
-        error
-    )
+    is_typed = isinstance(error, MemoryError | torch.OutOfMemoryError)
+    return is_typed or "allocate memory" in str(error)

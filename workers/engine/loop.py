@@ -12,10 +12,10 @@ from functools import partial
 
 from logprobe_workers.engine.core import EngineCore
 from logprobe_workers.engine.grammar.compiler import GrammarCompiler
-from logprobe_workers.engine.residents import Residents
-from logprobe_workers.engine.runners.runner import AdapterHolder
+from logprobe_workers.engine.loaded_adapters import LoadedAdapters
+from logprobe_workers.engine.runners.runner import AdapterLoader
 from logprobe_workers.engine.scheduling.choices import ChoicesTask
-from logprobe_workers.engine.scheduling.delivery import Progress
+from logprobe_workers.engine.scheduling.commit import Progress
 from logprobe_workers.engine.scheduling.tasks import GenerationTask, Task
 from logprobe_workers.messages.adapters import Adapter
 from logprobe_workers.messages.errors import engine_stopped
@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 # more at a time; the first and the last message never wait.
 _SECONDS_PER_STREAM = 0.012
 _LONGEST_WAIT = 0.2
-_MOST_UNREAD_VALUES = 1 << 16  # of a stream, beyond which it waits for its reader
+_MOST_UNREAD_VALUES = 1 << 16  # of a stream, beyond which it is backpressured
 
 
 class _Mailbox:
@@ -47,7 +47,7 @@ class _Mailbox:
         self._last_woken = -float("inf")
 
     def put(self, progress: Progress) -> bool:
-        """Returns whether it is full. One large batch does not show that its reader is slow."""
+        """Add progress. Returns whether the mailbox was full already, so its reader is slow."""
         values = sum(map(_values_in, progress.reports)) if self._stream else 0
         with self._lock:
             self._is_full = is_full = self._unread_values > _MOST_UNREAD_VALUES
@@ -64,7 +64,7 @@ class _Mailbox:
         return is_full
 
     async def take(self) -> tuple[Progress, bool]:
-        """Also whether it was full."""
+        """Wait for progress. Returns all that is unread, and whether the mailbox was full."""
         await self._ready.wait()
         self._ready.clear()
         with self._lock:
@@ -87,7 +87,7 @@ class Engine:
         window: int,
         namespace: Namespace,
         info: EngineInfo,
-        adapters: AdapterHolder,
+        adapters: AdapterLoader,
         idle_adapters: int,
     ) -> None:
         self.info = info
@@ -98,8 +98,8 @@ class Engine:
         self._window = window
         self._namespace = namespace
         # What the thread is to do between two steps; None stops it.
-        self._orders: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._residents = Residents(adapters, idle_adapters, self._orders.put)
+        self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._adapters = LoadedAdapters(adapters, idle_adapters, self._commands.put)
         self._mailboxes: dict[Task, _Mailbox] = {}
         self._step_began: float | None = None
         self._stopped = False
@@ -112,17 +112,17 @@ class Engine:
         namespace = replace(self._namespace, salt=job.salt)
         if job.adapter is None:
             return self._run(job, namespace)
-        return self._run_adapted(job, job.adapter, namespace)
+        return self._run_with_adapter(job, job.adapter, namespace)
 
     async def prepare(self, adapter: Adapter) -> None:
-        """Load it ahead of its first job, which also shows whether it suits the model."""
-        async with self._residents.holding(adapter):
+        """Load an adapter before its first job, which also shows whether it suits the model."""
+        async with self._adapters.use(adapter):
             pass
 
-    async def _run_adapted(
+    async def _run_with_adapter(
         self, job: Job, adapter: Adapter, namespace: Namespace
     ) -> AsyncGenerator[list[Report], None]:
-        async with self._residents.holding(adapter) as number:
+        async with self._adapters.use(adapter) as number:
             namespace = replace(namespace, adapter=adapter.digest, adapter_number=number)
             async with aclosing(self._run(job, namespace)) as batches:
                 async for reports in batches:
@@ -130,25 +130,25 @@ class Engine:
 
     async def _run(self, job: Job, namespace: Namespace) -> AsyncGenerator[list[Report], None]:
         task = await self._task(job, namespace)
-        mailbox = _Mailbox(stream=not isinstance(job, ChoicesJob) and job.stream)
+        mailbox = _Mailbox(task.streams)
         with self._stopping:
             if self._stopped:
                 raise engine_stopped()
             self._mailboxes[task] = mailbox
-            self._orders.put(partial(self._core.add, task))
+            self._commands.put(partial(self._core.add, task))
         progress = Progress()
         try:
             while not progress.done:
                 progress, was_full = await mailbox.take()
                 if was_full:
-                    self._orders.put(partial(self._core.release, task))
+                    self._commands.put(partial(self._core.release_backpressure, task))
                 if progress.reports:
                     yield merge_reports(progress.reports)
                 if progress.error is not None:
                     raise progress.error
         finally:
             if not progress.done:
-                self._orders.put(partial(self._cancel, task))
+                self._commands.put(partial(self._cancel, task))
 
     def check_health(self, longest_step: float) -> None:
         if not self._thread.is_alive():
@@ -158,7 +158,7 @@ class Engine:
             raise RuntimeError(f"An engine step has run for more than {longest_step:g} seconds.")
 
     def close(self) -> None:
-        self._orders.put(None)
+        self._commands.put(None)
         self._thread.join()
 
     async def _task(self, job: Job, namespace: Namespace) -> Task:
@@ -170,9 +170,11 @@ class Engine:
     def _serve(self) -> None:
         flushed = -float("inf")
         try:
-            while self._follow_orders():
+            while self._run_commands():
                 self._step_began = now = time.monotonic()
-                interval = min(_SECONDS_PER_STREAM * (self._core.unheld_tasks - 1), _LONGEST_WAIT)
+                interval = min(
+                    _SECONDS_PER_STREAM * (self._core.schedulable_tasks - 1), _LONGEST_WAIT
+                )
                 if flush := now - flushed >= interval:
                     flushed = now
                 updates = self._core.step(flush)
@@ -183,20 +185,20 @@ class Engine:
                     if progress.done:
                         del self._mailboxes[task]
                     elif is_full:
-                        self._core.hold(task)
+                        self._core.apply_backpressure(task)
                         self.stats = self._core.stats()
         except Exception:
             logger.exception("The engine thread has died.")
         finally:
-            self._fail_everyone()
+            self._fail_all_tasks()
 
-    def _follow_orders(self) -> bool:
-        """Take all orders, waiting for one while there is no work. Returns whether to go on."""
-        while not (self._core.has_work and self._orders.empty()):
-            order = self._orders.get()
-            if order is None:
+    def _run_commands(self) -> bool:
+        """Run all commands, waiting for one while there is no work. Returns whether to go on."""
+        while not (self._core.has_work and self._commands.empty()):
+            command = self._commands.get()
+            if command is None:
                 return False
-            order()
+            command()
         return True
 
     def _cancel(self, task: Task) -> None:
@@ -204,7 +206,7 @@ class Engine:
         self._mailboxes.pop(task, None)
         self.stats = self._core.stats()
 
-    def _fail_everyone(self) -> None:
+    def _fail_all_tasks(self) -> None:
         with self._stopping:
             self._stopped = True
         for mailbox in self._mailboxes.values():

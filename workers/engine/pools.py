@@ -8,33 +8,33 @@ class Costs:
     """In bytes."""
 
     slot: int
-    near_slot: int = 0  # a token's keys and values in the sliding layers, which `slot` leaves out
+    sliding_slot: int = 0  # a token's keys and values in sliding layers, which `slot` leaves out
     state: int = 0  # of all recurrent layers, for one place in one sequence
 
 
 @dataclass(frozen=True)
 class Pools:
-    slots: int
+    slots: int  # the KV cache's size in tokens
     rows: int  # of the table of running sequences
     window: int
-    near_slots: int = 0  # with none, the sliding layers use the slots as the others do
-    states: int = 0
+    sliding_slots: int = 0  # the sliding-window pool; with 0, those layers use `slots` too
+    states: int = 0  # of recurrent layers
 
-    def seats(self, max_sequences: int) -> int:
-        """In a step each sequence may read one state and write another."""
+    def max_running(self, max_sequences: int) -> int:
+        """The limit on running sequences: each may read one recurrent state and write another."""
         return min(max_sequences, self.states // 2 - 1) if self.states else max_sequences
 
 
 @dataclass(frozen=True)
 class Traits:
-    """What the scheduler must allow for."""
+    """Properties of a model and its runner that the scheduler must allow for."""
 
     whole_prompts: bool = False  # a prompt is computed from its beginning, in one piece
     shares_prefixes: bool = True
     rope_switch: int | None = None  # a longer sequence has other values at all its positions
-    span: int = 0  # positions that a sliding layer sees, if the model has any
+    sliding_window: int = 0  # positions that a sliding layer sees, if the model has any
 
 
 def table_rows(max_sequences: int, window: int) -> int:
-    """Sequences that only score take no seat, but they need rows: as many as 64 MiB hold."""
+    """Rows for `max_sequences`, and for sequences that only score as many more as 64 MiB hold."""
     return max_sequences + min(1024, max(64, (1 << 24) // window))

@@ -17,8 +17,10 @@ from logprobe_workers.messages.reports import Scores
 
 @dataclass(frozen=True)
 class Pending:
+    """A launched step, whose outcome may still be on the device."""
+
     names: list[list[list[str]]]  # of the columns of each part of each of the head's results
-    fetch: Callable[[], list[Array]]  # those columns, and then the backbone's verdict
+    fetch: Callable[[], list[Array]]  # those columns, and then whether all states were finite
     error: Exception | None = None
 
     def result(self) -> Outcome:

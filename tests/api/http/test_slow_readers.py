@@ -14,7 +14,10 @@ LARGE = {"prompt": [5, 6], "n": 12, "max_tokens": 250, "logprobs": 250, "ignore_
 
 
 def is_held(api):
-    return bool(api.workers.engine._core._seating.held) and not api.workers.engine._core.has_work
+    return (
+        bool(api.workers.engine._core._admission.backpressured)
+        and not api.workers.engine._core.has_work
+    )
 
 
 def test_a_paused_stream_equals_the_plain_reply_though_its_cache_was_evicted(tiny_folder):
@@ -50,7 +53,7 @@ def test_a_reader_that_stays_away_is_dropped_at_its_deadline(tiny_folder, stream
 def test_one_large_batch_does_not_pause_a_stream(tiny_folder):
     with local_server(tiny_folder) as api:
         held = []
-        api.workers.engine._core.hold = held.append
+        api.workers.engine._core.apply_backpressure = held.append
         prompt = list(range(5, 205))
         streamed = api.complete_streamed(prompt, echo=True, logprobs=250, max_tokens=2)
         assert len(streamed["logprobs"]["tokens"]) > 200

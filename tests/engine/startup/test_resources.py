@@ -18,8 +18,8 @@ published = cache(memory_plan.published)
 
 
 def taken(pools, costs):
-    near = pools.near_slots or pools.slots
-    return pools.slots * costs.slot + near * costs.near_slot + pools.states * costs.state
+    near = pools.sliding_slots or pools.slots
+    return pools.slots * costs.slot + near * costs.sliding_slot + pools.states * costs.state
 
 
 @pytest.mark.parametrize(("share", "unused", "slots"), [(1, 70, 70), (0.5, 70, 30), (0.5, 20, 20)])
@@ -32,7 +32,7 @@ def test_a_gpu_pool_keeps_to_its_share_and_to_what_is_unused(monkeypatch, share,
 
 # In bfloat16: layers * heads * width * (keys and values), and the final hidden state.
 @pytest.mark.parametrize(
-    ("name", "billions", "slot", "near_slot"),
+    ("name", "billions", "slot", "sliding_slot"),
     [
         ("Llama 3.1 8B", 8.03, 32 * 8 * 128 * 2 + 4096, 0),
         ("Gemma 3 27B", 27.43, 10 * 16 * 128 * 2 + 5376, 52 * 16 * 128 * 2),
@@ -41,10 +41,10 @@ def test_a_gpu_pool_keeps_to_its_share_and_to_what_is_unused(monkeypatch, share,
         ("DeepSeek-V2-Lite", 15.71, 27 * (512 + 64) + 2048, 0),
     ],
 )
-def test_what_a_token_costs_a_published_model(name, billions, slot, near_slot):
+def test_what_a_token_costs_a_published_model(name, billions, slot, sliding_slot):
     needs = published(name)
     assert round(needs.weights / 2e9, 2) == billions
-    assert (needs.costs.slot, needs.costs.near_slot) == (2 * slot, 2 * near_slot)
+    assert (needs.costs.slot, needs.costs.sliding_slot) == (2 * slot, 2 * sliding_slot)
 
 
 @pytest.mark.parametrize(
@@ -88,7 +88,7 @@ def test_a_window_that_was_asked_for_is_refused_with_the_longest():
 )
 def test_the_memory_fraction_always_holds(sizes, free, window, fraction):
     costs, memory = Costs(sizes[0], *sizes[1]), replace(DEVICE_MEMORY, free=lambda _: free)
-    span = 128 * bool(costs.near_slot)
+    span = 128 * bool(costs.sliding_slot)
     try:
         pools = plan_pools(ModelOptions(memory_fraction=fraction), memory, costs, span, window)
     except StartupError:

@@ -36,7 +36,7 @@ def apply_penalties(
         return
     own = settings[(penalised := np.flatnonzero(penalties.any(axis=0)))]
     factors = np.array([own["presence"], own["frequency"], own["repetition"]], np.float32)
-    counts = np.array([penalised, own["given"], own["length"]])
+    counts = np.array([penalised, own["prompt_length"], own["length"]])
     (presence, frequency, repetition), (places, given, length) = upload(
         [factors[:, :, None], counts[:, :, None]]
     )

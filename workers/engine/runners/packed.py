@@ -48,7 +48,7 @@ class PackedRunner:
         self._backbone = backbone_of(model)
         self._head = OutputHead(model)
         self._graphs: Graphs | None = None
-        self._near_table: SlotTable | None = None
+        self._sliding_table: SlotTable | None = None
         if (switch := rope_switch(model.config.get_text_config(), window)) is None:
             freeze_rope(model)
         else:
@@ -61,14 +61,16 @@ class PackedRunner:
             raise UnsupportedModelError("it does not use transformers' attention interface")
         # A sequence resumes by one kind of history only.
         spans = [layer.rule.window or 0 for layer in self.layers if self._recurrence is None]
-        self.traits = Traits(rope_switch=switch, span=max(spans, default=0))
+        self.traits = Traits(rope_switch=switch, sliding_window=max(spans, default=0))
         self.vocab_size: int = self._head(self._hidden).shape[1]
 
     @property
     def costs(self) -> Costs:
-        near = sum(_slot_bytes(layer) for layer in self.layers if self._slides(layer))
+        sliding = sum(_slot_bytes(layer) for layer in self.layers if self._slides(layer))
         whole = self._hidden[0].nbytes + sum(map(_slot_bytes, self.layers))
-        return Costs(whole - near, near, self._recurrence.state_bytes if self._recurrence else 0)
+        return Costs(
+            whole - sliding, sliding, self._recurrence.state_bytes if self._recurrence else 0
+        )
 
     @torch.inference_mode()
     def use(self, backend: Backend) -> None:
@@ -92,18 +94,20 @@ class PackedRunner:
             return pool.new_zeros((slots + 1, *pool.shape[1:]))  # the last slot takes padding
 
         def with_pools(layer: Layer) -> Layer:
-            slots = pools.near_slots if pools.near_slots and self._slides(layer) else pools.slots
+            slots = (
+                pools.sliding_slots if pools.sliding_slots and self._slides(layer) else pools.slots
+            )
             keys = resized(layer.keys, slots)
             values = keys if layer.values is layer.keys else resized(layer.values, slots)
             return replace(layer, keys=keys, values=values)
 
-        self._graphs, self._near_table, self.pools = None, None, pools
+        self._graphs, self._sliding_table, self.pools = None, None, pools
         self.layers = list(map(with_pools, self.layers))
         self._hidden = resized(self._hidden, pools.slots)
         shape = pools.rows, pools.window, self.backend.device
         self.table = SlotTable(pools.slots, *shape)
-        if pools.near_slots:
-            self._near_table = SlotTable(pools.near_slots, *shape, self.traits.span)
+        if pools.sliding_slots:
+            self._sliding_table = SlotTable(pools.sliding_slots, *shape, self.traits.sliding_window)
         if self._recurrence is not None:
             self._recurrence.allocate(pools.states)
         try:
@@ -143,15 +147,15 @@ class PackedRunner:
             return self._run_directly(self._prepare(feed, None))
 
     def _slides(self, layer: Layer) -> bool:
-        return self.traits.span > 0 and layer.rule.window is not None
+        return self.traits.sliding_window > 0 and layer.rule.window is not None
 
     def _groups(self, feed: Feed) -> list[tuple[SlotTable, Feed, list[Layer]]]:
         """Layers that share a table of slots."""
-        if self._near_table is None:
+        if self._sliding_table is None:
             return [(self.table, feed, self.layers)]
         return [
             (self.table, feed, [layer for layer in self.layers if not self._slides(layer)]),
-            (self._near_table, feed.near or feed, list(filter(self._slides, self.layers))),
+            (self._sliding_table, feed.sliding or feed, list(filter(self._slides, self.layers))),
         ]
 
     def _prepare(self, feed: Feed, padded: int | None) -> _Pass:
@@ -205,7 +209,7 @@ class PackedRunner:
         return ((hidden.abs().amax(-1) < torch.inf) | (slots == self.pools.slots)).all()
 
     def _sample(self, tokens: int, longest: int, seed: int) -> Feed:
-        tokens = min(tokens, self.pools.near_slots or self.pools.slots)
+        tokens = min(tokens, self.pools.sliding_slots or self.pools.slots)
         return sample_feed(tokens, longest, self.pools.rows, self.vocab_size, seed)
 
     def _as_compiled(self) -> Any:

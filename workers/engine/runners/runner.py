@@ -31,7 +31,7 @@ class Runner(Protocol):
         """The model's own logits after the slots' tokens: float32 [slots, vocabulary]."""
 
 
-class AdapterHolder(Protocol):
+class AdapterLoader(Protocol):
     def load(self, number: int, adapter: Adapter) -> None:
         """From any thread. Feeds may then use the number."""
 
@@ -49,7 +49,7 @@ class ModelRunner(Runner, Protocol):
     def costs(self) -> Costs: ...
 
     @property
-    def adapters(self) -> AdapterHolder: ...
+    def adapters(self) -> AdapterLoader: ...
 
     def use(self, backend: Backend) -> None: ...
 

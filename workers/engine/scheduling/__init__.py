@@ -1,1 +1,1 @@
-"""Who runs in a step, and what is kept of it. Nothing here imports torch."""
+"""The scheduler and the prefix cache. Begin with scheduler.py. Nothing here imports torch."""

@@ -45,7 +45,7 @@ class ChoicesTask(Task):
             search.report = replace(
                 search.report, computed=search.report.computed + sequence.computed
             )
-            return None if search.probes else self._search_on(search)
+            return None if search.probes else self._continue_search(search)
         place = int(self._first_index.searchsorted(index, side="right")) - 1
         question, is_first = self._job.questions[place], index == self._first_index[place]
         self.backlog_tokens -= len(scores) + (len(question.context) if is_first else 0)
@@ -55,9 +55,9 @@ class ChoicesTask(Task):
         room = self._window - len(question.context)
         lattice = Lattice(self._vocabulary, scores, question.ends_with_eos, self._job.search, room)
         self._searches[index] = search = _Search(question, lattice, report)
-        return self._search_on(search)
+        return self._continue_search(search)
 
-    def _search_on(self, search: _Search) -> Report | None:
+    def _continue_search(self, search: _Search) -> Report | None:
         index = search.report.index
         for probe in search.lattice.next_probes():
             views = Views(named=probe.candidates)
@@ -86,8 +86,7 @@ class ChoicesTask(Task):
     def _sequence(
         self, index: int, question: Question, path: Ids, scored: int, views: Views
     ) -> Sequence:
-        given = np.concatenate([question.context, path], dtype=np.int64)
-        score_from = len(given) - scored
+        tokens = np.concatenate([question.context, path], dtype=np.int64)
         return Sequence(
-            index, given, self._namespace, score_from=score_from, views=views, feed_last=False
+            index, tokens, self._namespace, len(tokens) - scored, views, feed_last=False
         )

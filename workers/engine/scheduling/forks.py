@@ -1,4 +1,4 @@
-"""Where a request's sequences part ways, for layers that cannot resume just anywhere."""
+"""Where a request's sequences branch off from each other, so recurrent states are saved there."""
 
 from collections.abc import Callable, Iterable
 from functools import cached_property
@@ -22,9 +22,9 @@ class Forks:
         forks: list[list[int]] = []
         ahead: list[int] = []  # rising: what the later paths share with the present one
         for length in reversed(shared):
-            own = []
+            popped = []
             while ahead and ahead[-1] >= length:
-                own.append(ahead.pop())
-            forks.append([fork for fork in reversed(own) if fork > length])
+                popped.append(ahead.pop())
+            forks.append([fork for fork in reversed(popped) if fork > length])
             ahead.append(length)
         return forks[::-1]

@@ -23,7 +23,7 @@ class GenerationState:
     max_tokens: int
     text: TextStream | SplitStream | None  # only where a stop string or a call would end it
     matcher: Any | None  # an llguidance matcher
-    special_stops: tuple[int, ...] = ()  # the stop ids that are no text
+    special_stops: tuple[int, ...] = ()  # the stop ids that are special tokens
     seed: int = field(init=False)
     _failure: Exception | None = None
 
@@ -52,7 +52,7 @@ class GenerationState:
         )
 
     def edit(self, generated: int) -> Edit:
-        """For the draw after this many tokens, all of which the matcher must have seen."""
+        """The biases and the mask for the next draw. The matcher must have seen all tokens."""
         sampling, stops = self.job.sampling, self.job.stops
         ids, biases = sampling.bias_arrays
         if generated < stops.min_tokens:
@@ -60,13 +60,13 @@ class GenerationState:
             ids, biases = np.concatenate([ids, stops.token_array]), np.concatenate([biases, bans])
         allowed = sampling.allowed_bits
         if self.matcher is not None:
-            grammatical = self._grammatical(self.matcher)
-            size = min(len(allowed), len(grammatical))
-            allowed = allowed[:size] & grammatical[:size] if size else grammatical
+            mask = self._grammar_mask(self.matcher)
+            size = min(len(allowed), len(mask))
+            allowed = allowed[:size] & mask[:size] if size else mask
         return Edit(ids, biases, allowed)
 
-    def _grammatical(self, matcher: Any) -> NDArray[np.uint8]:
-        """A matcher that fails allows nothing. Raising here would end everyone's step."""
+    def _grammar_mask(self, matcher: Any) -> NDArray[np.uint8]:
+        """The grammar's token bitmask. A failed matcher allows nothing: raising fails the step."""
         try:
             bits = np.frombuffer(matcher.compute_bitmask(), np.uint8).copy()
         except Exception as error:
@@ -75,7 +75,7 @@ class GenerationState:
         if matcher.is_error():
             return np.zeros_like(bits)
         stops = self.job.stops.token_array
-        if matcher.is_accepting():  # as at the end of the text, so at the end of a turn
+        if matcher.is_accepting():  # a token that ends the turn is allowed wherever EOS is
             ends = np.array(self.special_stops, np.int64)
             if not self.job.stops.include_in_output:
                 np.bitwise_or.at(bits, ends >> 3, (1 << (ends & 7)).astype(np.uint8))
@@ -90,7 +90,7 @@ class GenerationState:
         return others
 
     def stops_at(self, token: int) -> bool:
-        """Take a generated token. With stop strings or a grammar, every one must come here."""
+        """Whether this token ends the sample. Stop strings and grammars must see every token."""
         stopped = token in self.job.stops.token_ids
         if self.text is not None:
             self.text.push(token)

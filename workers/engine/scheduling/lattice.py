@@ -22,7 +22,7 @@ _CANONICAL_STRETCH = 32
 
 
 class Node(NamedTuple):
-    """A path, in room that does not grow with the canonical tokens that it begins with."""
+    """A path of tokens. Its canonical beginning is only counted, so that nodes stay small."""
 
     cost: float  # minus its log mass, so that a heap gives the likeliest first
     trunk: int  # how many canonical tokens it begins with
@@ -66,7 +66,7 @@ class Lattice:
         self._nodes = 0
 
     def next_probes(self) -> list[Probe]:
-        """What to read next, once all earlier probes are expanded. Nothing ends the search."""
+        """What to score next, once all earlier probes are expanded; empty when the search ends."""
         # The canonical path's own nodes come first, outside the budget.
         if depths := range(self._canonical_probed, len(self._canonical))[:_CANONICAL_STRETCH]:
             self._canonical_probed = depths.stop

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from logprobe_workers.engine.batch import Batch, Edit, Feed, Picks
-from logprobe_workers.engine.scheduling.history import History
+from logprobe_workers.engine.scheduling.hybrid_cache import HybridCache
 from logprobe_workers.engine.scheduling.sequence import Sequence
 from logprobe_workers.engine.scheduling.table import SequenceTable
 from logprobe_workers.messages.jobs import Ids, Views
@@ -14,11 +14,11 @@ _NOTHING = np.empty(0, np.int64)
 
 
 @dataclass
-class Given:
-    """Given tokens that need the head for the same views; None stands for the cacheable ones."""
+class PromptScoring:
+    """Prompt tokens that the head scores with the same views; None means cacheable views."""
 
     views: Views | None
-    parts: list[tuple[Ids, Ids, Ids]] = field(default_factory=list)  # parents, own slots, tokens
+    parts: list[tuple[Ids, Ids, Ids]] = field(default_factory=list)  # parents, slots, tokens
     listed: list[Ids] = field(default_factory=list)  # for each part, if the views list ids
     count: int = 0
     # Once the batch is built:
@@ -32,67 +32,66 @@ class Given:
 
 
 @dataclass(frozen=True)
-class Reading:
-    """A stretch of one sequence's given tokens."""
+class ScoredChunk:
+    """The part of one sequence's prompt that a step scores, from the cache or by the head."""
 
     sequence: Sequence
     epoch: int
     start: int
     slots: Ids  # from the position before `start`
     views: Views | None
-    asked: slice  # its part of the `Given` for these views
-    slotless: float | None  # the cached logprob of a last token without a slot
+    part: slice  # its tokens in the `PromptScoring` for these views
+    last_logprob: float | None  # the cached logprob of a last token without a slot
 
 
 @dataclass
 class Plan:
     number: int
-    is_ahead: bool  # of a step whose results are not in yet
-    prompt_tokens: int = 0  # and head rows for prompts, whichever is more
+    is_ahead: bool  # planned before the previous step was committed
+    prefill_tokens: int = 0  # or head rows for prefill, whichever is more
     # Tokens for the backbone:
     decoded: tuple[Ids, Ids, Ids] = (_NOTHING, _NOTHING, _NOTHING)  # rows, positions, slots
     segments: list[tuple[int, int, int]] = field(default_factory=list)  # row, start, end
-    computed: list[tuple[Sequence, int]] = field(default_factory=list)  # given tokens among them
+    computed: list[tuple[Sequence, int]] = field(default_factory=list)  # prompt tokens among them
     # Positions for the head:
-    width: int = 1
-    given: dict[Views | None, Given] = field(default_factory=dict)
-    readings: list[Reading] = field(default_factory=list)
+    width: int = 1  # how many top logprobs
+    scoring: dict[Views | None, PromptScoring] = field(default_factory=dict)
+    chunks: list[ScoredChunk] = field(default_factory=list)
     drawing: list[int] = field(default_factory=list)  # rows, besides those of `decoded`
-    recalling: list[int] = field(default_factory=list)  # rows whose token the cache will have
-    # Sequences that end with their last reading:
-    scored: list[Sequence] = field(default_factory=list)
-    advanced: list[Sequence] = field(default_factory=list)  # besides those of `decoded`
-    epochs: Ids = field(init=False)  # of all rows
+    cached_draws: list[int] = field(default_factory=list)  # greedy rows that need no head
+    score_only: list[Sequence] = field(default_factory=list)  # those that end with this step
+    scheduled: list[Sequence] = field(default_factory=list)  # besides those of `decoded`
+    epochs: Ids = field(init=False)  # of all rows, when it was built
 
-    def build(self, table: SequenceTable, history: History | None) -> Batch:
-        """The picks are those of `given`, in its order, and then the draws."""
+    def build(self, table: SequenceTable, hybrid: HybridCache | None) -> Batch:
+        """Make the device's batch. Its picks are those of `scoring`, and then the draws."""
         self.epochs = table.epoch.copy()
         rows = self.decoded[0]
         drawing = np.concatenate([rows, self.drawing]) if self.drawing else rows
-        feed = self._feed(table, history)
-        if self.recalling:
-            table.await_draws(np.array(self.recalling))
+        feed = self._feed(table, hybrid)
+        if self.cached_draws:
+            table.await_draws(np.array(self.cached_draws))
         lengths = table.await_draws(drawing)
         last_slots = table.slots[drawing, lengths - 1]
-        given = [(own, np.concatenate(own.parts, axis=1)) for own in self.given.values()]
-        head_slots = np.concatenate([last_slots, *(columns[0] for _, columns in given)])
+        prompts = [(group, np.concatenate(group.parts, axis=1)) for group in self.scoring.values()]
+        head_slots = np.concatenate([last_slots, *(columns[0] for _, columns in prompts)])
         head_slots.sort()
-        if given or self.drawing:  # private rows share no slot
+        if prompts or self.drawing:  # private rows share no slot
             head_slots = head_slots[np.flatnonzero(np.diff(head_slots, append=-1))]
-        picks = [_given_picks(own, columns, head_slots) for own, columns in given]
+        picks = [_prompt_picks(group, columns, head_slots) for group, columns in prompts]
         if len(drawing):
             order = last_slots.argsort(kind="stable")
             places = head_slots.searchsorted(last_slots[order])
             picks += self._draw_picks(table, drawing[order], lengths[order], places)
         return Batch(self.number, feed, head_slots, self.width, tuple(picks))
 
-    def _feed(self, table: SequenceTable, history: History | None) -> Feed | None:
+    def _feed(self, table: SequenceTable, hybrid: HybridCache | None) -> Feed | None:
         rows, starts, slots = self.decoded
         tokens, ends = table.tokens[rows, starts], starts + 1
         if self.segments:
             cells = [(row, slice(start, end)) for row, start, end in self.segments]
-            tokens = np.concatenate([tokens, *(table.tokens[own] for own in cells)])
-            slots = np.concatenate([slots, *(table.slots[own] for own in cells)])
+            tokens = np.concatenate([tokens, *(table.tokens[part] for part in cells)])
+            slots = np.concatenate([slots, *(table.slots[part] for part in cells)])
             rows, starts, ends = np.hstack([[rows, starts, ends], np.array(self.segments).T])
         if not len(rows):
             return None
@@ -101,47 +100,49 @@ class Plan:
         has_new = slice(None) if counts.all() else counts > 0
         rows, starts, counts = rows[has_new], starts[has_new], counts[has_new]
         is_long = None if table.rope_switch is None else table.is_long(rows)
-        adapters = table.adapters[rows] if table.adapted else None
+        adapters = table.adapters[rows] if table.adapter_rows else None
         feed = Feed(tokens, slots, rows, starts, counts, known, is_long=is_long, adapters=adapters)
-        return feed if history is None else history.describe(feed)
+        return feed if hybrid is None else hybrid.describe(feed)
 
     def _draw_picks(
         self, table: SequenceTable, rows: Ids, lengths: Ids, places: Ids
     ) -> list[Picks]:
         kinds: dict[Views | None, int] = {None: 0}
-        groups = (lengths < table.best_from[rows]).astype(np.int64)  # odd ones need the sampler
-        is_rich = table.rich[rows]
-        for place in np.flatnonzero(is_rich).tolist():
-            own = table.sequences[rows[place]].generation
-            assert own is not None
-            groups[place] += 2 * kinds.setdefault(own.job.views, len(kinds))
-        self.width = int(table.top_k[rows].max(initial=self.width, where=~is_rich))
+        groups = (lengths < table.greedy_from[rows]).astype(np.int64)  # odd ones need the sampler
+        has_extra_views = table.extra_views[rows]
+        for place in np.flatnonzero(has_extra_views).tolist():
+            generation = table.sequences[rows[place]].generation
+            assert generation is not None
+            groups[place] += 2 * kinds.setdefault(generation.job.views, len(kinds))
+        self.width = int(table.top_k[rows].max(initial=self.width, where=~has_extra_views))
         picks, views = [], list(kinds)
         for group in (distinct := sorted(set(groups.tolist()))):
             inside = slice(None) if len(distinct) == 1 else groups == group
-            own_rows, settings = rows[inside], None
+            group_rows, settings = rows[inside], None
             edits: tuple[Edit | None, ...] = ()
             if group % 2:
-                settings = table.settings[own_rows]
+                settings = table.settings[group_rows]
                 settings["length"] = lengths[inside]
-                edits = _edits(table, own_rows, lengths[inside])
-            picks.append(Picks(places[inside], views[group // 2], None, own_rows, settings, edits))
+                edits = _edits(table, group_rows, lengths[inside])
+            picks.append(
+                Picks(places[inside], views[group // 2], None, group_rows, settings, edits)
+            )
         return picks
 
 
-def _given_picks(given: Given, columns: Ids, head_slots: Ids) -> Picks:
+def _prompt_picks(scoring: PromptScoring, columns: Ids, head_slots: Ids) -> Picks:
     order = columns[0].argsort(kind="stable")
-    parents, given.slots, tokens = columns.take(order, axis=1)
-    given.picked_at = np.empty_like(order)
-    given.picked_at[order] = np.arange(len(order))
-    listed = _stacked(given.listed)[order] if given.listed else None
-    return Picks(head_slots.searchsorted(parents), given.views, tokens, listed=listed)
+    parents, scoring.slots, tokens = columns.take(order, axis=1)
+    scoring.picked_at = np.empty_like(order)
+    scoring.picked_at[order] = np.arange(len(order))
+    listed = _stacked(scoring.listed)[order] if scoring.listed else None
+    return Picks(head_slots.searchsorted(parents), scoring.views, tokens, listed=listed)
 
 
 def _stacked(tables: list[Ids]) -> Ids:
     width = max(table.shape[1] for table in tables)
     return np.concatenate(
-        [np.pad(own, ((0, 0), (0, width - own.shape[1])), constant_values=-1) for own in tables]
+        [np.pad(ids, ((0, 0), (0, width - ids.shape[1])), constant_values=-1) for ids in tables]
     )
 
 
@@ -151,5 +152,5 @@ def _edits(table: SequenceTable, rows: Ids, lengths: Ids) -> tuple[Edit | None, 
     for place in edited:
         sequence = table.sequences[rows[place]]
         assert sequence.generation is not None
-        edits[place] = sequence.generation.edit(int(lengths[place]) - sequence.given)
+        edits[place] = sequence.generation.edit(int(lengths[place]) - sequence.prompt_length)
     return tuple(edits)

@@ -1,7 +1,9 @@
-"""Decides who runs in a step: generations first, then prompts, shared evenly between requests.
+"""Continuous batching: each step decodes, and shares a budget of chunked prefill between requests.
 
-Up to two steps are planned and not yet committed. Whatever leaves its row meanwhile changes the
-row's epoch, and its results are dropped when they come.
+`plan` preempts and admits (`Admission`), schedules decode and then prefill (`Planner`), and builds
+the `Batch` for the device. `commit` takes that batch's outcome to the cache and to the requests
+(`Committer`). Up to two steps are planned and not yet committed. A sequence that stops running in
+between changes its row's epoch, so its results are dropped when they come.
 """
 
 from collections import deque
@@ -11,15 +13,15 @@ import numpy as np
 
 from logprobe_workers.engine.batch import PROBE_TOKEN, Batch, Feed, Outcome, Picks, Segment
 from logprobe_workers.engine.pools import Pools, Traits
-from logprobe_workers.engine.scheduling.delivery import Delivery, Progress
-from logprobe_workers.engine.scheduling.history import History
-from logprobe_workers.engine.scheduling.near_slots import NearSlots
+from logprobe_workers.engine.scheduling.admission import Admission
+from logprobe_workers.engine.scheduling.commit import Committer, Progress
+from logprobe_workers.engine.scheduling.hybrid_cache import HybridCache
 from logprobe_workers.engine.scheduling.paths import Paths
 from logprobe_workers.engine.scheduling.plan import Plan
-from logprobe_workers.engine.scheduling.planner import Allowance, Planner
+from logprobe_workers.engine.scheduling.planner import Budget, Planner
 from logprobe_workers.engine.scheduling.score_cache import CACHED_ALTERNATIVES, ScoreCache
-from logprobe_workers.engine.scheduling.seating import Seating
-from logprobe_workers.engine.scheduling.snapshots import Snapshots
+from logprobe_workers.engine.scheduling.sliding_window_pool import SlidingWindowPool
+from logprobe_workers.engine.scheduling.state_pool import RecurrentStatePool
 from logprobe_workers.engine.scheduling.table import SequenceTable
 from logprobe_workers.engine.scheduling.tasks import Task
 from logprobe_workers.engine.scheduling.tree import PrefixTree
@@ -29,17 +31,15 @@ _SMALLEST_SHARE = 32
 
 @dataclass(frozen=True)
 class Limits:
-    tokens: int  # of prompts in a step, and head rows for them
-    sequences: int  # that generate
+    tokens: int  # the most prefill tokens in a step, and the most head rows for scoring them
+    sequences: int  # the most that run
 
 
 @dataclass(frozen=True)
-class Failed:
-    """A step that was taken back."""
-
+class FailedStep:
     size: Limits
     tasks: list[Task]  # that had a part in it and are still there
-    is_certain: bool  # that the one task caused it
+    is_certain: bool  # whether a single task must have caused the failure
 
 
 class Scheduler:
@@ -48,15 +48,17 @@ class Scheduler:
         self.tree = PrefixTree(pools.slots)
         self._cache = ScoreCache(pools.slots, alternatives)
         self._table = SequenceTable(pools.rows, pools.window, alternatives, traits.rope_switch)
-        self._history: History | None = None
+        self._hybrid: HybridCache | None = None
         if pools.states:
-            self._history = Snapshots(pools.states, self.tree, self._table)
-        elif pools.near_slots:
-            self._history = NearSlots(pools.near_slots, traits.span, self.tree, self._table)
-        paths = Paths(self.tree, self._cache, self._table, traits.shares_prefixes, self._history)
-        self.seating = Seating(self.tree, self._table, paths)
-        self.delivery = Delivery(self.tree, self._cache, self._table, paths, self.seating)
-        self._planner = Planner(self._table, paths, self._cache, traits.whole_prompts)
+            self._hybrid = RecurrentStatePool(pools.states, self.tree, self._table)
+        elif pools.sliding_slots:
+            self._hybrid = SlidingWindowPool(
+                pools.sliding_slots, traits.sliding_window, self.tree, self._table
+            )
+        paths = Paths(self.tree, self._cache, self._table, traits.shares_prefixes, self._hybrid)
+        self.admission = Admission(paths)
+        self.committer = Committer(paths, self.admission)
+        self._planner = Planner(paths, traits.whole_prompts)
         self._plans: deque[tuple[Plan, Batch]] = deque()
 
     @property
@@ -64,86 +66,84 @@ class Scheduler:
         """Whether there is more to do, and none of it needs a token that is still being drawn."""
         table = self._table
         rows = np.flatnonzero(table.decoding)
-        waits = (table.wanted[rows] > table.length[rows]) & ~(table.private & table.runs_ahead)[
-            rows
-        ]
-        has_work = len(rows) > 0 or bool(self.seating.hungry())
-        return has_work and not waits.any() and not self.seating.lacks_room()
+        is_drawing = table.wanted[rows] > table.length[rows]
+        waits = is_drawing & ~(table.private & table.can_overlap)[rows]
+        has_work = len(rows) > 0 or bool(self.admission.tasks_to_prefill())
+        return has_work and not waits.any() and not self.admission.lacks_room()
 
     def plan(self, limits: Limits, only: Task | None = None) -> Batch:
-        """Plan a step for all tasks, or for `only` one while the others are paused."""
+        """Plan a step for all tasks, or for `only` one while the others are preempted."""
         self.tree.step += 1
         plan = Plan(self.tree.step, is_ahead=bool(self._plans))
-        # All pausing happens before anything is planned, so a plan never has to be taken apart.
-        hungry = self.seating.begin_step(plan.number, limits.sequences, only)
+        # All preemption happens before anything is planned, so a plan never has to be taken apart.
+        to_prefill = self.admission.begin_step(plan.number, limits.sequences, only)
         self._planner.decode(plan, limits.tokens)
-        if hungry:
-            self._share(plan, deque(hungry), limits.tokens)
-        batch = plan.build(self._table, self._history)
+        if to_prefill:
+            self._prefill(plan, deque(to_prefill), limits.tokens)
+        batch = plan.build(self._table, self._hybrid)
         self._plans.append((plan, batch))
-        self.seating.end_step(plan.advanced)
+        self.admission.end_step(plan.scheduled)
         return batch
 
     def commit(self, batch: Batch, outcome: Outcome) -> dict[Task, Progress]:
         plan, oldest = self._plans.popleft()
         assert batch is oldest
         self.tree.confirm(plan.number)
-        return self.delivery.deliver(plan, batch, outcome)
+        return self.committer.commit(plan, batch, outcome)
 
-    def undo(self) -> Failed:
-        """Take back all that is planned, since the oldest step failed. Sequences find their way
-        again through the tree."""
+    def undo(self) -> FailedStep:
+        """Take back all planned steps, since the oldest failed, and preempt every sequence."""
         plan, table = self._plans[0][0], self._table
         decoded = plan.decoded[0]
         staying = decoded[table.epoch[decoded] == plan.epochs[decoded]].tolist()
-        sequences = [*(table.sequences[row] for row in staying), *plan.advanced]
-        owners = list(dict.fromkeys(map(self.seating.owners.get, sequences)))
+        sequences = [*(table.sequences[row] for row in staying), *plan.scheduled]
+        owners = list(dict.fromkeys(map(self.admission.task_of.get, sequences)))
         is_certain = len(owners) == 1 and len(staying) == len(decoded) and not plan.is_ahead
         drawing = len(decoded) + len(plan.drawing)
-        self.seating.pause_all()
+        self.admission.preempt_all()
         self.tree.discard(plan.number)
-        if self._history is not None:
-            self._history.discard(plan.number)
+        if self._hybrid is not None:
+            self._hybrid.discard(plan.number)
         table.forget_sent()
         for planned, batch in self._plans:
-            own_slots = [given.slots for given in planned.given.values()]
-            self._cache.withdraw(batch.head_slots, np.concatenate([decoded[:0], *own_slots]))
+            scored = [scoring.slots for scoring in planned.scoring.values()]
+            self._cache.withdraw(batch.head_slots, np.concatenate([decoded[:0], *scored]))
         self._plans.clear()
         tasks = [task for task in owners if task is not None]
-        return Failed(Limits(plan.prompt_tokens, drawing), tasks, is_certain)
+        return FailedStep(Limits(plan.prefill_tokens, drawing), tasks, is_certain)
 
     def probe(self) -> Batch:
-        """A step that no request has a part in. Nothing may be running."""
+        """A step of one token for no request, to check the device. Nothing may be running."""
         slots = self.tree.reserve(1)
-        self.tree.give_back(slots)
+        self.tree.free_loose(slots)
         feed = Feed.of([Segment(slots, 0)], np.array([PROBE_TOKEN]))
-        if self._history is not None:
-            self._history.forget(slots)
-            feed = self._history.describe_probe(feed)
+        if self._hybrid is not None:
+            self._hybrid.forget(slots)
+            feed = self._hybrid.describe_probe(feed)
         return Batch(self.tree.step, feed, slots, 1, (Picks(feed.rows, rows=feed.rows),))
 
-    def _share(self, plan: Plan, hungry: deque[Task], budget: int) -> None:
-        """In rounds: what some leave of their share is shared evenly between the others."""
-        left, turns, even = Allowance(budget, budget), 0, 0
-        while hungry and left.tokens > 0 and left.rows > 0:
+    def _prefill(self, plan: Plan, tasks: deque[Task], budget: int) -> None:
+        """Share the budget evenly, in rounds: what some tasks leave goes to the others."""
+        left, turns, even = Budget(budget, budget), 0, 0
+        while tasks and left.tokens > 0 and left.rows > 0:
             if not turns:
-                turns = len(hungry)
+                turns = len(tasks)
                 even = max(min(left.tokens, left.rows) // turns, _SMALLEST_SHARE)
             turns -= 1
-            granted = Allowance(min(even, left.tokens), min(even, left.rows))
-            share = Allowance(granted.tokens, granted.rows)
-            task = hungry.popleft()
-            if self._serve(plan, task, share) and share != granted:
-                hungry.append(task)
+            granted = Budget(min(even, left.tokens), min(even, left.rows))
+            share = Budget(granted.tokens, granted.rows)
+            task = tasks.popleft()
+            if self._prefill_task(plan, task, share) and share != granted:
+                tasks.append(task)
             left.tokens -= granted.tokens - share.tokens
             left.rows -= granted.rows - share.rows
-        plan.prompt_tokens = budget - min(left.tokens, left.rows)
+        plan.prefill_tokens = budget - min(left.tokens, left.rows)
 
-    def _serve(self, plan: Plan, task: Task, share: Allowance) -> bool:
-        """Spend a share on a task's prompts; return whether the task could use more."""
-        while task.prompting or self.seating.admit_another(task):
-            task.last_served = plan.number
-            if not self._planner.advance(plan, task.prompting[0], share):
+    def _prefill_task(self, plan: Plan, task: Task, share: Budget) -> bool:
+        """Spend a share on a task's prompts, and admit more. Returns whether it could use more."""
+        while task.prefilling or self.admission.admit_another(task):
+            task.last_scheduled = plan.number
+            if not self._planner.schedule(plan, task.prefilling[0], share):
                 return True
-            task.prompting.popleft()
+            task.prefilling.popleft()
         return False

@@ -1,6 +1,6 @@
 """Raw scores kept with the tree's slots, so that a repeated echo needs not even the head.
 
-The best alternatives belong to the slot they follow; a token's own logprob belongs to its slot.
+The best alternatives belong to the slot they follow; a token's logprob belongs to its slot.
 A score is *due* from when a step is planned to compute it. Steps are committed in order and read
 here only then, so whatever is due needs no second request.
 """
@@ -53,8 +53,8 @@ class ScoreCache:
         return bool(self._top_due[slot] >= count)
 
     def missing(self, parents: Ids, slots: Ids, tokens: Ids, top_k: int) -> tuple[Ids, float]:
-        """The places of the tokens that need the head; and the logprob of the last token, in case
-        it has no slot and does not."""
+        """Returns the places of the tokens whose scores need the head, and the cached logprob of
+        the last token in case it has no slot."""
         self._logprob_due[self.no_slot] = False
         known = self._logprob_due[slots]
         # A token among its parent's best has its value there.
@@ -74,7 +74,7 @@ class ScoreCache:
         self._logprob_due[slots] = True
 
     def withdraw(self, head_slots: Ids, slots: Ids) -> None:
-        """Nothing is due any longer from a step that failed."""
+        """Mark the scores of a failed step as no longer due."""
         self._top_due[head_slots] = self._top_count[head_slots]
         self._logprob_due[slots] = False
 
@@ -94,9 +94,11 @@ class ScoreCache:
     def best(self, slots: Ids, count: int) -> tuple[Column, Floats]:
         return self._top_ids[slots, :count], self._top_logprobs[slots, :count]
 
-    def read(self, parents: Ids, slots: Ids, tokens: Ids, top_k: int, slotless: float) -> Scores:
-        """`slotless` is the logprob of a token that has no slot."""
-        self._logprobs[self.no_slot] = slotless
+    def read(
+        self, parents: Ids, slots: Ids, tokens: Ids, top_k: int, last_logprob: float
+    ) -> Scores:
+        """The tokens' cached scores. `last_logprob` is for a last token that has no slot."""
+        self._logprobs[self.no_slot] = last_logprob
         logprobs = self._logprobs[slots]
         top_ids, top_logprobs = self.best(parents, top_k)
         # Two head runs differ by float noise, but a token must equal its twin exactly.

@@ -1,6 +1,7 @@
-"""One path through the prefix tree: given tokens to score, then perhaps tokens to generate."""
+"""One path through the prefix tree: a prompt to score, then perhaps tokens to generate."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -10,38 +11,26 @@ from logprobe_workers.messages.namespace import Namespace
 from logprobe_workers.messages.reports import Column, Scores
 
 
+@dataclass(eq=False)
 class Sequence:
     """While it runs, its tokens and slots are in a row of the `SequenceTable`."""
 
-    def __init__(
-        self,
-        index: int,
-        given: Ids,
-        namespace: Namespace,
-        *,
-        score_from: int,
-        views: Views,
-        generation: GenerationState | None = None,
-        feed_last: bool = True,
-        forks: Callable[[], list[int]] = list,
-        listed: Ids | IdLists | None = None,
-    ) -> None:
-        """Positions from `score_from` are scored. `feed_last=False` spares the last token's
-        forward pass, which only a successor would need. `forks` gives the lengths at which the
-        task's later sequences part from this one."""
-        self.index = index
-        self.namespace = namespace
-        self.views = views
-        self.generation = generation
-        self.feed_last = feed_last
-        self.forks = forks
-        self.listed = listed
-        self.given = len(given)
-        self.tokens = given  # with those generated until it last left its row
-        self.row = -1
-        self.scored_to = self.next_to_score = score_from  # as committed, and as planned
-        self.computed = 0
-        self.scored: list[Scores] = []
+    index: int  # of its reports
+    tokens: Ids  # the prompt, and what it had generated when it last stopped running
+    namespace: Namespace
+    scored_to: int  # the first prompt position whose score is wanted and not yet committed
+    views: Views
+    generation: GenerationState | None = None
+    feed_last: bool = True  # False spares the last token's pass, which only a successor needs
+    forks: Callable[[], list[int]] = list  # lengths at which the task's later sequences branch off
+    listed: Ids | IdLists | None = None
+
+    def __post_init__(self) -> None:
+        self.prompt_length = len(self.tokens)
+        self.row = -1  # unless it is running
+        self.next_to_score = self.scored_to  # counts planned steps too
+        self.computed = 0  # prompt tokens that were not found in the cache
+        self.scored: list[Scores] = []  # this and the next two: committed, and not yet reported
         self.listed_logprobs: list[Column] = []  # of `IdLists`, without padding
         self.generated: list[Scores] = []
         self.reported = False
@@ -52,7 +41,7 @@ class Sequence:
         return 0 if self.generation is None else self.generation.max_tokens
 
     def take_scored(self, scores: Scores) -> None:
-        """A step pads all lists to its longest, and the sequence keeps only its own share."""
+        """Keep a chunk's scores, without the padding that the step added to its lists of ids."""
         columns = dict(scores.columns)
         names = [name for name in columns if name.startswith("listed_")]
         if isinstance(self.listed, np.ndarray):

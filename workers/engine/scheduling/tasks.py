@@ -1,4 +1,4 @@
-"""A job inside the engine: it hands out sequences, and turns their progress into reports."""
+"""A task is a request's job in the engine: it makes sequences, and reports their progress."""
 
 from abc import ABC, abstractmethod
 from collections import deque
@@ -24,13 +24,13 @@ class Task(ABC):
     streams = False  # whether it reports sequences before they end
 
     def __init__(self, upcoming: Iterator[Sequence], backlog_tokens: int) -> None:
-        self.active: dict[Sequence, None] = {}  # oldest first
-        self.prompting: deque[Sequence] = deque()  # those of them with given tokens left to plan
-        self.closing: dict[Sequence, None] = {}  # their last work is planned
-        self.waiting: deque[Sequence] = deque()
-        self.last_served = -1
-        self.idle_since: int | None = None  # the step since which none of its sequences has run
-        self.backlog_tokens = backlog_tokens  # given tokens of unfinished prompts and choices
+        self.running: dict[Sequence, None] = {}  # oldest first
+        self.prefilling: deque[Sequence] = deque()  # those running with prompt tokens left to plan
+        self.finishing: dict[Sequence, None] = {}  # their last work is planned
+        self.waiting: deque[Sequence] = deque()  # preempted ones first
+        self.last_scheduled = -1  # the last step that prefilled for it
+        self.waiting_since: int | None = None  # the step since which none of its sequences has run
+        self.backlog_tokens = backlog_tokens  # tokens of unfinished prompts and choices
         self._upcoming = upcoming  # made on demand: a job may stand for very many sequences
 
     def next_waiting(self) -> Sequence | None:
@@ -40,19 +40,19 @@ class Task(ABC):
 
     @property
     def is_done(self) -> bool:
-        return not (self.active or self.closing) and self.next_waiting() is None
+        return not (self.running or self.finishing) and self.next_waiting() is None
 
     @abstractmethod
     def report(self, sequence: Sequence) -> Report | None:
-        """What to tell the client of `sequence` that it has not been told."""
+        """The sequence's results since its last report, if there are any."""
 
 
 def tree_order(prompts: list[Ids]) -> list[int]:
-    """Prompts with a common prefix run next to each other, while that prefix is still cached."""
+    """The prompts' indices, sorted so that those with a common prefix run while it is cached."""
     return sorted(range(len(prompts)), key=lambda index: prompts[index].tobytes())
 
 
-def _text_to_watch(
+def _stop_checker(
     stops: StopRules, vocabulary: Vocabulary, max_tokens: int
 ) -> TextStream | SplitStream | None:
     if stops.splitting is not None:
@@ -84,14 +84,14 @@ class GenerationTask(Task):
                     views = replace(views, listed=0)
                 generation = None
                 if max_tokens:
-                    text = _text_to_watch(job.stops, vocabulary, max_tokens)
-                    own_matcher = None if matcher is None else matcher.deep_copy()
-                    generation = GenerationState(job, sample, max_tokens, text, own_matcher, ends)
+                    text = _stop_checker(job.stops, vocabulary, max_tokens)
+                    matcher_copy = None if matcher is None else matcher.deep_copy()
+                    generation = GenerationState(job, sample, max_tokens, text, matcher_copy, ends)
                 yield Sequence(
                     place * job.samples + sample,
                     np.asarray(prompt, np.int64),
                     self._namespace,
-                    score_from=len(prompt) if views is None else start,
+                    scored_to=len(prompt) if views is None else start,
                     views=views or Views(),
                     generation=generation,
                     forks=partial(forks.of, turn),
@@ -103,7 +103,7 @@ class GenerationTask(Task):
         if not finished and not sequence.generated:
             return None
         if not sequence.reported and sequence.index % self._job.samples == 0:
-            self.backlog_tokens -= sequence.given
+            self.backlog_tokens -= sequence.prompt_length
         wants_prompt = self._job.prompt_views is not None and not sequence.reported
         report = Report(
             sequence.index,

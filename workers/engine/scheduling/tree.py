@@ -1,7 +1,8 @@
-"""The prefix tree: one slot per distinct (prefix, token), held in runs without a branch.
+"""The prefix cache: a radix tree with one slot per distinct (prefix, token), and LRU eviction.
 
+A *run* is a node: tokens without a branch. A sequence's *tip* is the last run of its path.
 Invariants: a slot is free, in one run, or loose (reserved and not yet attached). A run is pinned
-while it is someone's tip or a child of it is pinned. So a run comes loose after its children, and
+while it is someone's tip or a child of it is pinned. So a run is unpinned after its children, and
 the run that has been unpinned longest is always a leaf.
 """
 
@@ -23,7 +24,7 @@ class Run:
     tokens: bytes  # of int64, since bytes compare faster than arrays
     slots: Ids
     end: int  # the length of the path up to its last token
-    pins: int = 0
+    pins: int = 0  # its reference count
     children: dict[bytes, "Run"] = field(default_factory=dict)  # by their first token
     namespace: Namespace | None = None  # of a root that others can find
     writer: int | None = None  # the row whose loose slots continue it
@@ -40,10 +41,10 @@ class PrefixTree:
         self.pinned = 0  # loose slots too
         self.step = 0  # that is being planned
         # The step that computes each slot. The last entry stands for "no slot".
-        self.born = np.zeros(capacity + 1, np.int64)
+        self.computed_in = np.zeros(capacity + 1, np.int64)
         self._free = np.arange(capacity)[::-1].copy()  # a stack
         self._roots: dict[Namespace | None, Run] = {}
-        self._unpinned: OrderedDict[Run, None] = OrderedDict()  # the longest so first
+        self._unpinned: OrderedDict[Run, None] = OrderedDict()  # least recently used first
         self._unconfirmed: dict[Run, int] = {}  # with the latest step that they may wait for
 
     def __len__(self) -> int:
@@ -55,7 +56,7 @@ class PrefixTree:
         return self.capacity - self.pinned
 
     def root(self, namespace: Namespace | None) -> Run:
-        """Pinned. Without a namespace it is one that nobody else will find."""
+        """Pin and return a namespace's root. Without a namespace it is a new, unshared one."""
         root = self._roots.get(namespace) or Run(None, b"", _NO_SLOTS, 0, namespace=namespace)
         if namespace is not None:
             self._roots[namespace] = root
@@ -63,7 +64,7 @@ class PrefixTree:
         return root
 
     def descend(self, tip: Run, tokens: Ids) -> tuple[Run, Ids]:
-        """Move a pin down from `tip` along as many tokens as the tree holds; give their slots."""
+        """Match a prefix of `tokens` below `tip`. Returns the new, pinned tip and the slots."""
         if tokens[:1].tobytes() not in tip.children:
             return tip, _NO_SLOTS
         wanted, at, run, slots = tokens.tobytes(), 0, tip, []
@@ -80,7 +81,7 @@ class PrefixTree:
         return run, np.concatenate(slots)
 
     def reserve(self, count: int) -> Ids:
-        """Loose slots for this step to compute."""
+        """Allocate loose slots for this step to compute, evicting if need be."""
         while self.free < count:
             if not self._unpinned:
                 raise RuntimeError("every slot is pinned")
@@ -89,25 +90,24 @@ class PrefixTree:
         self.free -= count
         self.pinned += count
         slots = self._free[self.free : self.free + count][::-1].copy()
-        self.born[slots] = self.step
+        self.computed_in[slots] = self.step
         return slots
 
     def attach(self, tip: Run, tokens: Ids, slots: Ids) -> Run:
         """Put loose slots below `tip`, where their first token is new. The pin moves to the end."""
-        spelled = tokens.tobytes()
+        key = tokens.tobytes()
         if tip.is_private:
-            tip.tokens += spelled
+            tip.tokens += key
             tip.slots = np.concatenate([tip.slots, slots])
             tip.end += len(slots)
         else:  # the new run's pin on its parent takes the place of the caller's
-            child = Run(tip, spelled, slots.copy(), tip.end + len(slots), pins=1)
-            tip.children[spelled[:_TOKEN_BYTES]] = child
+            child = Run(tip, key, slots.copy(), tip.end + len(slots), pins=1)
+            tip.children[key[:_TOKEN_BYTES]] = child
             tip = child
         self._unconfirmed[tip] = self.step
         return tip
 
-    def give_back(self, slots: Ids) -> None:
-        """Free loose slots."""
+    def free_loose(self, slots: Ids) -> None:
         self.pinned -= len(slots)
         self._set_free(slots)
 
@@ -122,14 +122,14 @@ class PrefixTree:
         self._drop_if_bare(run)
 
     def confirm(self, step: int) -> None:
-        """All slots born up to this step now hold their values."""
+        """Note that all steps up to this one have succeeded."""
         if self._unconfirmed:
             self._unconfirmed = {run: at for run, at in self._unconfirmed.items() if at > step}
 
     def discard(self, step: int) -> None:
-        """Forget the slots born from this step on, which failed. Nothing may pin them."""
+        """Free the slots of this step, which failed, and of later ones. Nothing may pin them."""
         for run in list(self._unconfirmed):
-            self._trim(run, int(np.count_nonzero(self.born[run.slots] < step)))
+            self._trim(run, int(np.count_nonzero(self.computed_in[run.slots] < step)))
         self._unconfirmed.clear()
 
     def _pin(self, run: Run) -> None:
@@ -148,11 +148,8 @@ class PrefixTree:
         upper = Run(lower.parent, lower.tokens[:cut], lower.slots[:count].copy(), end)
         upper.pins = int(lower.pins > 0)
         lower.parent.children[upper.tokens[:_TOKEN_BYTES]] = upper
-        lower.parent, lower.tokens, lower.slots = (
-            upper,
-            lower.tokens[cut:],
-            lower.slots[count:].copy(),
-        )
+        lower.parent = upper
+        lower.tokens, lower.slots = lower.tokens[cut:], lower.slots[count:].copy()
         upper.children[lower.tokens[:_TOKEN_BYTES]] = lower
         if lower in self._unconfirmed:
             self._unconfirmed[upper] = self._unconfirmed[lower]

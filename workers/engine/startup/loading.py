@@ -12,7 +12,7 @@ from logprobe_workers.engine.loop import Engine
 from logprobe_workers.engine.pools import Pools
 from logprobe_workers.engine.runners.allocator import release_free_memory
 from logprobe_workers.engine.runners.runner import (
-    AdapterHolder,
+    AdapterLoader,
     ModelRunner,
     Runner,
     UnsupportedModelError,
@@ -46,7 +46,9 @@ def load_engine(options: ModelOptions, hardware: Hardware | None = None) -> Engi
 def pools_for(
     runner: ModelRunner, checkpoint: Checkpoint, options: ModelOptions, hardware: Hardware
 ) -> Pools:
-    return plan_pools(options, hardware.memory, runner.costs, runner.traits.span, checkpoint.window)
+    return plan_pools(
+        options, hardware.memory, runner.costs, runner.traits.sliding_window, checkpoint.window
+    )
 
 
 def describe_runner(runner: ModelRunner, checkpoint: Checkpoint) -> EngineInfo:
@@ -66,7 +68,7 @@ def describe_runner(runner: ModelRunner, checkpoint: Checkpoint) -> EngineInfo:
 
 def start_engine(
     runner: Runner,
-    adapters: AdapterHolder,
+    adapters: AdapterLoader,
     info: EngineInfo,
     checkpoint: Checkpoint,
     options: ModelOptions,

@@ -19,8 +19,8 @@ _MOST_SLOTS = 2_000_000
 _MOST_FOR_A_WINDOW = 0.85  # of the free memory, unless the options name a fraction
 # The window is in the fingerprint, which a little more memory should not change.
 _WINDOW_STEP = 1024
-_SLOTS_PER_NEAR_SLOT = 4
-_SPANS_KEPT = 16  # in the near slots at least, where memory allows
+_SLOTS_PER_SLIDING_SLOT = 4
+_SPANS_KEPT = 16  # in the sliding-window pool at least, where memory allows
 _FEWEST_STATES = 6
 _HOST_BYTES_PER_SLOT = 48 + score_cache.BYTES_PER_SLOT  # the tree's, and the tables'
 
@@ -66,17 +66,17 @@ def plan_pools(
     most = free if options.cache_slots else most
     costs = replace(costs, slot=costs.slot + memory.extra_per_slot)
     if memory.usual_bytes is not None and options.memory_fraction is None:
-        four_windows = 4 * window * (costs.slot + costs.near_slot)
+        four_windows = 4 * window * (costs.slot + costs.sliding_slot)
         budget = min(budget, max(memory.usual_bytes, four_windows))
     states = _state_count(options.max_sequences, costs.state, budget)
     budget, most = (size - (states + 2) * costs.state for size in (budget, most))
-    fewest_near = max(2 * span, min(_SPANS_KEPT * span, most // 2 // max(1, costs.near_slot)))
+    fewest_sliding = max(2 * span, min(_SPANS_KEPT * span, most // 2 // max(1, costs.sliding_slot)))
 
-    def near_slots(slots: int) -> int:
-        return min(slots, max(slots // _SLOTS_PER_NEAR_SLOT, fewest_near))
+    def sliding_slots(slots: int) -> int:
+        return min(slots, max(slots // _SLOTS_PER_SLIDING_SLOT, fewest_sliding))
 
     def least_bytes(slots: int) -> int:
-        return slots * costs.slot + min(slots, fewest_near) * costs.near_slot
+        return slots * costs.slot + min(slots, fewest_sliding) * costs.sliding_slot
 
     longest = _most_within(most, least_bytes)
     if (options.cache_slots or 2) > longest:
@@ -85,16 +85,16 @@ def plan_pools(
             f"{longest} tokens" + ("; lower cache_slots." if options.cache_slots else ".")
         )
     window = _fitting_window(options, window, options.cache_slots or longest, free)
-    usual = _most_within(budget, lambda n: n * costs.slot + near_slots(n) * costs.near_slot)
+    usual = _most_within(budget, lambda n: n * costs.slot + sliding_slots(n) * costs.sliding_slot)
     slots = options.cache_slots or max(window, usual)
     left = (most if options.cache_slots else budget) - slots * costs.slot
-    near = min(near_slots(slots), max(fewest_near, left // max(1, costs.near_slot)))
+    sliding = min(sliding_slots(slots), max(fewest_sliding, left // max(1, costs.sliding_slot)))
     rows = table_rows(options.max_sequences, window)
-    return Pools(slots, rows, window, near if span and near < slots else 0, states)
+    return Pools(slots, rows, window, sliding if span and sliding < slots else 0, states)
 
 
 def _state_count(max_sequences: int, state_bytes: int, budget: int) -> int:
-    """Two for each seat and some for snapshots, within a third of the budget."""
+    """Two for each running sequence and some for snapshots, within a third of the budget."""
     if not state_bytes:
         return 0
     return max(_FEWEST_STATES, min(2 * max_sequences + 64, budget // 3 // state_bytes))

@@ -3,12 +3,12 @@ import threading
 
 import pytest
 
-from logprobe_workers.engine.residents import Residents
+from logprobe_workers.engine.loaded_adapters import LoadedAdapters
 from logprobe_workers.messages.adapters import Adapter, MemoryStore, adapter_error
 from logprobe_workers.messages.errors import RequestError
 
 
-class Holder:
+class Loader:
     def __init__(self):
         self.held, self.loads, self.may_load = {}, 0, threading.Event()
         self.may_load.set()
@@ -24,8 +24,8 @@ class Holder:
         self.held.pop(number, None)
 
 
-async def use(residents, digest):
-    async with residents.holding(named(digest)):
+async def use(adapters, digest):
+    async with adapters.use(named(digest)):
         pass
 
 
@@ -35,29 +35,29 @@ def named(digest):
 
 def test_those_in_use_stay_and_so_do_the_latest_idle_ones():
     async def scenario():
-        residents = Residents(holder := Holder(), 2, lambda order: order())
-        async with residents.holding(named("busy")):
+        adapters = LoadedAdapters(loader := Loader(), 2, lambda order: order())
+        async with adapters.use(named("busy")):
             for digest in ("a", "b", "a", "c"):
-                await use(residents, digest)
+                await use(adapters, digest)
             for _ in range(2):
                 with pytest.raises(RequestError):
-                    await use(residents, "bad")
-            assert set(holder.held.values()) == {"busy", "a", "c"}
-        assert holder.loads == 6
+                    await use(adapters, "bad")
+            assert set(loader.held.values()) == {"busy", "a", "c"}
+        assert loader.loads == 6
 
     asyncio.run(scenario())
 
 
 def test_a_load_serves_all_who_wait_for_it_even_if_the_first_leaves():
     async def scenario():
-        residents = Residents(holder := Holder(), 0, lambda order: order())
-        holder.may_load.clear()
-        first, second = (asyncio.create_task(use(residents, "a")) for _ in range(2))
+        adapters = LoadedAdapters(loader := Loader(), 0, lambda order: order())
+        loader.may_load.clear()
+        first, second = (asyncio.create_task(use(adapters, "a")) for _ in range(2))
         await asyncio.sleep(0)
         first.cancel()
         await asyncio.wait([first])
-        holder.may_load.set()
+        loader.may_load.set()
         await second
-        assert (holder.loads, holder.held) == (1, {})
+        assert (loader.loads, loader.held) == (1, {})
 
     asyncio.run(scenario())

@@ -1,8 +1,8 @@
-"""The `History` of recurrent layers: a small pool of states, each the one after a slot's token.
+"""The `HybridCache` of recurrent layers: a small pool of states, each saved after a token.
 
 A state is saved where a step leaves a sequence, at a prompt's end, and where the request's later
-sequences will part from it. A private generation updates its own in place. No state is given away
-while a sequence will go on from it, nor in a step that uses it.
+sequences will branch off. A private generation updates its state in place. No state is evicted
+while a sequence will resume from it, nor in a step that uses it.
 """
 
 from dataclasses import replace
@@ -16,14 +16,14 @@ from logprobe_workers.engine.scheduling.tree import PrefixTree
 from logprobe_workers.messages.jobs import Ids
 from logprobe_workers.messages.reports import Column
 
-# Other requests part from a prompt at places that we cannot know, most often near its end: a chat
+# Other requests branch off a prompt at places that we cannot know, most often near its end: a chat
 # template writes an earlier turn otherwise than it wrote the last.
 _BEFORE_THE_END = (8, 64, 512, 4096, 32768)
 _LEAST_SAVING = 16  # tokens, for such a guess
 
 
-class Snapshots:
-    is_crowded = False  # the seats are limited instead
+class RecurrentStatePool:
+    lacks_room = False  # `Pools.max_running` limits the sequences instead
 
     def __init__(self, count: int, tree: PrefixTree, table: SequenceTable) -> None:
         self._count, self._tree, self._table = count, tree, table
@@ -33,9 +33,9 @@ class Snapshots:
         self._written_in = np.zeros(count, np.int64)
         self._slot = np.full(count, -1)
         self._is_shared = np.zeros(count, np.bool_)  # others may want it, so it is never updated
-        self._worth = np.full(count, -1)  # the least is given away first
+        self._priority = np.full(count, -1)  # the lowest is evicted first
         self._clock = 0  # counts the states that were saved
-        self._held = np.full(len(table.fed), NO_STATE)  # by row: the one that it goes on from
+        self._of_row = np.full(len(table.fed), NO_STATE)  # by row: the state it resumes from
         self._sources: list[int] = []  # by segment of this step, which may feed a row twice
         self._forks: list[int] = []  # of the sequence that is being planned
 
@@ -53,7 +53,7 @@ class Snapshots:
             self._used_in[source] = self._tree.step
         elif start:
             lacks_source = True
-        room, fed = len(self._spare()) - lacks_source, int(self._table.fed[sequence.row])
+        room, fed = len(self._evictable()) - lacks_source, int(self._table.fed[sequence.row])
         # Where it leaves the cached path, others are likely to.
         self._forks = sorted({fork for fork in (*sequence.forks(), fed) if fork > start})
         stops = [*(fork for fork in self._forks if fork < end), end]
@@ -65,24 +65,24 @@ class Snapshots:
         if start and self._before(row, start) == NO_STATE:
             self._save(path[start - 1])
         self._sources.append(source := self._before(row, start))
-        if source not in (NO_STATE, self._held[row]):
-            self._is_shared[source], self._worth[source] = True, self._clock + self._count
+        if source not in (NO_STATE, self._of_row[row]):
+            self._is_shared[source], self._priority[source] = True, self._clock + self._count
         elif source != NO_STATE and not self._is_shared[source]:
-            self._worth[source] = -1
+            self._priority[source] = -1
         self._fed_in[path[start:end]] = self._tree.step
         forks = [fork for fork in self._forks if fork <= end]
         for fork in forks:
-            self._worth[self._save(path[fork - 1])] += self._count
-        self._held[row] = NO_STATE
+            self._priority[self._save(path[fork - 1])] += self._count
+        self._of_row[row] = NO_STATE
         if end < table.wanted[row] or sequence.max_tokens > 1:
-            self._held[row] = self._save(path[end - 1], is_shared=end == sequence.given)
-        guesses = [sequence.given]
+            self._of_row[row] = self._save(path[end - 1], is_shared=end == sequence.prompt_length)
+        guesses = [sequence.prompt_length]
         if not sequence.forks():
-            places = (sequence.given - back for back in _BEFORE_THE_END)
+            places = (sequence.prompt_length - back for back in _BEFORE_THE_END)
             guesses += [place for place in places if place >= start + _LEAST_SAVING]
         for place in guesses if sequence.feed_last else ():
             # Half of the pool is left for what the step cannot do without.
-            if start < place <= end and len(self._spare()) > self._count // 2:
+            if start < place <= end and len(self._evictable()) > self._count // 2:
                 self._save(path[place - 1])
 
     def can_decode(self, rows: Ids) -> Column:
@@ -95,11 +95,11 @@ class Snapshots:
         self._sources += states.tolist()
         self._used_in[states] = self._tree.step
         if (shared := np.flatnonzero(self._is_shared[states])).size:
-            spare = self._spare()
-            copies = spare[self._worth[spare].argsort(kind="stable")[: len(shared)]]
+            evictable = self._evictable()
+            copies = evictable[self._priority[evictable].argsort(kind="stable")[: len(shared)]]
             states[shared[: len(copies)]] = copies  # the rest are given up, which costs only time
         self._move(states, slots)
-        self._held[rows], self._is_shared[states] = states, False
+        self._of_row[rows], self._is_shared[states] = states, False
 
     def describe(self, feed: Feed) -> Feed:
         sources, self._sources = np.array(self._sources, np.int64), []
@@ -109,7 +109,7 @@ class Snapshots:
         return feed
 
     def leave(self, row: int) -> None:
-        self._held[row] = NO_STATE
+        self._of_row[row] = NO_STATE
 
     def forget(self, slots: Ids) -> None:
         states = self._of_slot[slots]
@@ -125,15 +125,15 @@ class Snapshots:
         slots: Ids = self._table.slots[rows, self._table.fed[rows] - 1]
         return slots
 
-    def _spare(self) -> Ids:
-        is_spare = self._used_in < self._tree.step
-        is_spare[self._held[self._held != NO_STATE]] = False
-        return np.flatnonzero(is_spare)
+    def _evictable(self) -> Ids:
+        is_evictable = self._used_in < self._tree.step
+        is_evictable[self._of_row[self._of_row != NO_STATE]] = False
+        return np.flatnonzero(is_evictable)
 
     def _save(self, slot: int, is_shared: bool = True) -> int:
         if (state := int(self._of_slot[slot])) == NO_STATE:
-            spare = self._spare()
-            state = int(spare[self._worth[spare].argmin()])
+            evictable = self._evictable()
+            state = int(evictable[self._priority[evictable].argmin()])
             self._clock += 1
             self._move(np.array([state]), np.array([slot]))
             self._is_shared[state] = is_shared
@@ -141,10 +141,14 @@ class Snapshots:
 
     def _move(self, states: Ids, slots: Ids) -> None:
         self._drop(states)
-        self._slot[states], self._of_slot[slots], self._worth[states] = slots, states, self._clock
+        self._slot[states], self._of_slot[slots], self._priority[states] = (
+            slots,
+            states,
+            self._clock,
+        )
         self._used_in[states] = self._written_in[states] = self._tree.step
 
     def _drop(self, states: Ids) -> None:
         slots = self._slot[states]
         self._of_slot[slots[slots >= 0]] = NO_STATE
-        self._slot[states] = self._worth[states] = -1
+        self._slot[states] = self._priority[states] = -1

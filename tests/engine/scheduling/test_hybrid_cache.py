@@ -21,8 +21,8 @@ RANDOM = np.random.default_rng(0)
 TRUNK, OTHER = RANDOM.integers(3, 500, (2, 120)).tolist()
 SMALL = {
     "recurrent": (RECURRENT["qwen3_5"], {"states": st.integers(4, 12)}),
-    "sliding": (PACKED["gpt_oss"], {"near_slots": st.integers(8, 16)}),
-    "all sliding": (PACKED["mistral"], {"near_slots": st.integers(8, 16)}),
+    "sliding": (PACKED["gpt_oss"], {"sliding_slots": st.integers(8, 16)}),
+    "all sliding": (PACKED["mistral"], {"sliding_slots": st.integers(8, 16)}),
     "LongRoPE": (("phi3", long_rope(7)), {}),
 }
 
@@ -84,7 +84,7 @@ def test_any_traffic_in_pools_that_are_too_small(name, data, arrivals, room, fau
 @pytest.mark.parametrize("name", ["qwen3_5", "gpt_oss"])
 def test_a_prompt_that_gets_a_second_share_of_one_step(name):
     model, runner = long_windowed(name)
-    bench = Bench(runner, step_tokens=100, near_slots=256 * (name == "gpt_oss"))
+    bench = Bench(runner, step_tokens=100, sliding_slots=256 * (name == "gpt_oss"))
     bench.run(job(TRUNK[:20], max_tokens=1))
     task = bench.add(asked := job(TRUNK, top_k=1))
     bench.add(job(OTHER[:5], top_k=1))
@@ -108,7 +108,7 @@ def test_branches_whose_snapshots_are_evicted(name):
 @pytest.mark.parametrize("name", ["qwen3_5", "qwen3_next", "gpt_oss"])
 def test_five_more_tokens_cost_five(name):
     model, runner = long_windowed(name)
-    bench = Bench(runner, slots=2048, near_slots=256 * (name == "gpt_oss"))
+    bench = Bench(runner, slots=2048, sliding_slots=256 * (name == "gpt_oss"))
     bench.run(job([7] * 1000, max_tokens=1))
     asked = job([7] * 1000 + OTHER[:5], max_tokens=1, top_k=1)
     [report] = bench.run(asked)
@@ -154,7 +154,7 @@ def test_recurrent_sequences_decode_as_one_batch():
 def test_sliding_layers_hold_only_their_near_slots():
     model = family_model("gemma3")
     runner = cpu_runner(copy.deepcopy(model))
-    bench = Bench(runner, near_slots=16)
+    bench = Bench(runner, sliding_slots=16)
     assert [len(layer.keys) - 1 for layer in runner.layers] == [16, 512]
     asked = job(TRUNK, OTHER, max_tokens=40, top_k=2)
     assert_reports_match(bench.run(asked), asked, model)

@@ -1,7 +1,7 @@
-"""What some layers need of a sequence's past, beyond its slots.
+"""The second cache of a hybrid model: a sliding-window pool, or a pool of recurrent states.
 
-It is only ever a cache. Where it is missing, the sequence's own tokens are fed again, into the
-slots that they have, from the last position at which it is there.
+Its entries can be evicted while the prefix tree still holds their tokens. Those tokens are then
+recomputed, into the slots that they have, from the last position that this cache can resume at.
 """
 
 from typing import Protocol
@@ -12,10 +12,10 @@ from logprobe_workers.messages.jobs import Ids
 from logprobe_workers.messages.reports import Column
 
 
-class History(Protocol):
+class HybridCache(Protocol):
     @property
-    def is_crowded(self) -> bool:
-        """Whether the running sequences need more than there is, so that one must pause."""
+    def lacks_room(self) -> bool:
+        """Whether the running sequences need more than there is, so that one is preempted."""
 
     def resume(self, row: int) -> int:
         """The last position, up to the row's first without a slot, from which it can be fed."""
@@ -24,25 +24,25 @@ class History(Protocol):
         """How far towards `end` this step has room to feed it."""
 
     def record(self, sequence: Sequence, start: int, end: int) -> None:
-        """This step feeds what `fit` allowed. All of it has slots by now."""
+        """Allocate for the tokens that `fit` allowed. All of them have slots by now."""
 
     def can_decode(self, rows: Ids) -> Column:
         """Which of these private rows can be fed their next token at once."""
 
     def decode(self, rows: Ids, positions: Ids, slots: Ids) -> None:
-        """This step feeds them. It comes before the step's other work."""
+        """Allocate for these decoding rows. It is called before the step's prefill."""
 
     def describe(self, feed: Feed) -> Feed:
-        """Add what the runner must know."""
+        """Add this cache's part of the step to the feed."""
 
     def describe_probe(self, feed: Feed) -> Feed:
         """The same for one token that belongs to nobody, and of which nothing is kept."""
 
     def leave(self, row: int) -> None:
-        """The row's path has ended, or changed."""
+        """Release what the row holds, since its path has ended or changed."""
 
     def forget(self, slots: Ids) -> None:
-        """These slots go to other tokens."""
+        """Drop the entries of these slots, which go to other tokens."""
 
     def discard(self, step: int) -> None:
-        """Forget what was written from this step on, which failed."""
+        """Drop what this step, which failed, and later ones wrote."""

@@ -1,0 +1,172 @@
+"""Commits a step: its outcome goes to the score cache, to the sequences, and into reports."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from logprobe_workers.engine.batch import NO_TOKEN, Batch, Outcome, Picks
+from logprobe_workers.engine.scheduling.admission import Admission
+from logprobe_workers.engine.scheduling.paths import Paths
+from logprobe_workers.engine.scheduling.plan import Plan, ScoredChunk
+from logprobe_workers.engine.scheduling.score_cache import CACHED_ALTERNATIVES
+from logprobe_workers.engine.scheduling.sequence import Sequence
+from logprobe_workers.engine.scheduling.tasks import Task
+from logprobe_workers.messages.jobs import Ids, Views
+from logprobe_workers.messages.reports import Report, Scores
+
+
+@dataclass
+class Progress:
+    """What one task's client has not been told yet."""
+
+    reports: list[Report] = field(default_factory=list)
+    error: Exception | None = None
+    done: bool = False
+
+
+class Committer:
+    def __init__(self, paths: Paths, admission: Admission) -> None:
+        self._paths, self._admission = paths, admission
+        self._tree, self._cache, self._table = paths.tree, paths.cache, paths.table
+        self._progress: dict[Task, Progress] = defaultdict(Progress)
+        self.generated_tokens = 0
+
+    def commit(self, plan: Plan, batch: Batch, outcome: Outcome) -> dict[Task, Progress]:
+        """Returns reports for the sequences that ended, and for the first token of a stream."""
+        self._progress = defaultdict(Progress)
+        table, count = self._table, len(plan.scoring)
+        scored = dict(zip(plan.scoring, outcome.picks[:count], strict=True))
+        self._store(plan, batch, outcome.best, scored)
+        for sequence, tokens in plan.computed:
+            sequence.computed = min(sequence.prompt_length, sequence.computed + tokens)
+        for chunk in plan.chunks:
+            if (row := chunk.sequence.row) >= 0 and table.epoch[row] == chunk.epoch:
+                self._commit_chunk(plan, chunk, scored)
+        for picks, scores in zip(batch.picks[count:], outcome.picks[count:], strict=True):
+            self._commit_draws(plan, picks, scores, outcome.best)
+        if plan.cached_draws:
+            self._commit_cached_draws(plan)
+        for sequence in plan.score_only:
+            if sequence.row >= 0:  # it is never preempted, so it cannot have come back
+                self._postprocess(sequence, None)
+        for task, progress in self._progress.items():
+            if progress.error is None and task.is_done:
+                progress.done = True
+                self._admission.remove(task)
+        return self._progress
+
+    def flush(self, progress: dict[Task, Progress]) -> None:
+        """Add what the streams have generated since their last reports."""
+        for sequence, task in self._admission.task_of.items():
+            if task.streams:
+                if sequence.row >= 0:
+                    self._table.drain_scores(sequence)
+                if (report := task.report(sequence)) is not None:
+                    progress.setdefault(task, Progress()).reports.append(report)
+
+    def fail(self, task: Task, error: Exception) -> Progress:
+        """End a task with an error. A stream first gets the tokens that it has generated."""
+        begun = [*task.running, *task.finishing, *task.waiting] if task.streams else []
+        self._admission.remove(task)
+        return Progress([*filter(None, map(task.report, begun))], error, done=True)
+
+    def _store(
+        self, plan: Plan, batch: Batch, best: Scores, scored: dict[Views | None, Scores]
+    ) -> None:
+        def still_ours(slots: Ids) -> Ids | slice:
+            """The slots that the next step has not evicted and reused meanwhile."""
+            if self._tree.step == plan.number:
+                return slice(None)
+            return np.flatnonzero(self._tree.computed_in[slots] <= plan.number)
+
+        if len(batch.head_slots):
+            ours = still_ours(batch.head_slots)
+            top_ids, top_logprobs = best["top_ids"][ours], best["top_logprobs"][ours]
+            self._cache.store_best(batch.head_slots[ours], top_ids, top_logprobs)
+        for views, scores in scored.items():
+            ours = still_ours(slots := plan.scoring[views].slots)
+            self._cache.store_logprobs(slots[ours], scores.raw_logprobs[ours])
+
+    def _commit_chunk(
+        self, plan: Plan, chunk: ScoredChunk, scored: dict[Views | None, Scores]
+    ) -> None:
+        sequence, slots, views = chunk.sequence, chunk.slots, chunk.views
+        sequence.scored_to = chunk.start + len(slots) - 1
+        if views is not None:
+            sequence.take_scored(scored[views].rows(plan.scoring[views].picked_at[chunk.part]))
+            return
+        if (last := chunk.last_logprob) is None:
+            last = scored[None]["logprobs"][plan.scoring[None].picked_at[chunk.part.stop - 1]]
+        tokens, top_k = sequence.tokens[chunk.start : sequence.scored_to], sequence.views.top_k
+        sequence.scored.append(self._cache.read(slots[:-1], slots[1:], tokens, top_k, last))
+
+    def _commit_draws(self, plan: Plan, picks: Picks, scores: Scores, best: Scores) -> None:
+        table, rows, places = self._table, picks.rows, picks.places
+        assert rows is not None
+        if not (stays := table.epoch[rows] == plan.epochs[rows]).all():
+            rows, places, scores = rows[stays], places[stays], scores.rows(stays)
+        if picks.views is None:
+            top_ids, top_logprobs = best["top_ids"][places], best["top_logprobs"][places]
+            table.buffer_scores(rows, scores["logprobs"], top_ids, top_logprobs)
+        else:
+            for place, row in enumerate(rows.tolist()):
+                table.sequences[row].generated.append(scores.rows(np.array([place])))
+        self._append(rows, scores["ids"])
+
+    def _commit_cached_draws(self, plan: Plan) -> None:
+        table, rows = self._table, np.array(plan.cached_draws)
+        rows = rows[table.epoch[rows] == plan.epochs[rows]]
+        parents = table.slots[rows, table.length[rows] - 1]
+        top_ids, top_logprobs = self._cache.best(parents, CACHED_ALTERNATIVES)
+        table.buffer_scores(rows, top_logprobs[:, 0], top_ids, top_logprobs)
+        self._append(rows, top_ids[:, 0])
+
+    def _append(self, rows: Ids, ids: Ids) -> None:
+        self.generated_tokens += len(rows)
+        for place in self._table.append_drawn(rows, ids).tolist():
+            # A failure takes all of its task's rows along.
+            if (sequence := self._table.sequences.get(int(rows[place]))) is not None:
+                self._postprocess(sequence, int(ids[place]))
+
+    def _postprocess(self, sequence: Sequence, token: int | None) -> None:
+        """Finish the sequence if it has ended, and report it. An error fails only its task."""
+        task = self._admission.task_of[sequence]
+        try:
+            sequence.finish_reason = "length" if token is None else self._inspect(sequence, token)
+            if sequence.finish_reason is not None:
+                self._admission.finish(sequence)
+            elif task.streams and not sequence.reported:
+                if sequence.row >= 0:
+                    self._table.drain_scores(sequence)
+            else:
+                return
+            reports, report = self._progress[task].reports, task.report(sequence)
+            reports += () if report is None else (report,)
+            if task.waiting:
+                self._admission.note_waiting(task)
+        except Exception as error:
+            if sequence.row >= 0 and token is not None:
+                self._table.drain_scores(sequence)
+                kept = Scores.join(sequence.generated).rows(slice(-1))  # without the failed draw
+                sequence.generated = [kept] if len(kept) else []
+            failure = self.fail(task, error)
+            failure.reports[:0] = self._progress[task].reports
+            self._progress[task] = failure
+
+    def _inspect(self, sequence: Sequence, token: int) -> str | None:
+        """Returns why the generation ends with this token, if it does."""
+        table, row, generation = self._table, sequence.row, sequence.generation
+        assert generation is not None
+        if token == NO_TOKEN:
+            raise generation.no_token_allowed()
+        if generation.stops_at(token):
+            return "stop"
+        if table.length[row] == table.max_length[row]:
+            return "length"
+        if table.length[row] > table.rope_limit[row]:
+            self._admission.requeue(sequence)  # it is recomputed with the other frequencies
+        else:
+            self._paths.attach_drawn(row)
+            table.plan_inspection(sequence)
+        return None
