@@ -16,7 +16,6 @@ PAGE = Path(__file__).with_name("settings.md")
 VARIABLES = {
     KEY_VARIABLE: "the server's key, unless `api_key` is set; also the key that `logprobe score` "
     "sends",
-    "LOGPROBE_NATIVE_KERNELS": "`0` switches off all of the x86 kernels",
     "OMP_NUM_THREADS": "the default of `threads` under `logprobe serve` and `logprobe.load`",
     "XDG_CACHE_HOME": "compiled code and the digests of weights are kept in its folder `logprobe` "
     "(default: `~/.cache`)",

@@ -27,6 +27,11 @@ def requested_threads() -> int | None:
     return (int(outermost) or None) if outermost.isdecimal() else None
 
 
+def cache_folder() -> Path:
+    """Where compiled code and digests are kept between starts. It may be missing or read-only."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "logprobe")
+
+
 def cgroup_numbers(name: str) -> list[int]:
     try:
         return [int(word) for word in (_CGROUP / name).read_text().split()]

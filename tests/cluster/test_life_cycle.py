@@ -31,7 +31,7 @@ def config(tiny_folder, tmp_path_factory):
     model |= {"min_replicas": 2, "max_tokenizer_replicas": 2, "upscale_delay": 0}
     application = {
         "route_prefix": PREFIX,
-        "runtime_env": {"env_vars": {"LOGPROBE_NATIVE_KERNELS": "0"}},
+        "runtime_env": {"env_vars": {"NUMBA_CPU_NAME": "generic"}},  # which lacks AVX2
         "args": {"models": [model], "max_ingress_replicas": 2, "max_reported_values": 10**7},
         "deployments": [
             {"name": "tokenizer-0", "autoscaling_config": {"target_ongoing_requests": 2}}

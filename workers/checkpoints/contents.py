@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from logprobe_workers.machine import cache_folder
 from logprobe_workers.messages.errors import StartupError
 from logprobe_workers.messages.identity import digest_of
 
@@ -34,10 +35,6 @@ _SETTLED_NANOSECONDS = 2 * 10**9
 class Contents:
     descriptions: str  # config, tokenizer, chat templates and trusted code
     weights: str | None  # None if they were not asked for
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "logprobe")
 
 
 def read_contents(folder: Path, *, weights: bool, code: bool) -> Contents:

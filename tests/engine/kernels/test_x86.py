@@ -1,8 +1,9 @@
 """The native CPU kernels."""
 
-import shutil
-import subprocess
-import sys
+from dataclasses import replace
+from importlib import import_module
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -22,12 +23,10 @@ from tests.support.bench import Bench, assert_reports_match, cpu_runner, job
 from tests.support.drawing import settings_of
 from tests.support.families import family_model
 from tests.support.models import tiny_model
-from tests.support.server import ROOT
 
 numba = pytest.importorskip("numba")
-pytest.importorskip("numba.np.ufunc.omppool", exc_type=ImportError)  # needs libgomp
 
-from logprobe_workers.engine.kernels.x86 import functions, simd  # noqa: E402
+from logprobe_workers.engine.kernels.x86 import compiling, disk_cache, functions, simd  # noqa: E402
 from logprobe_workers.engine.kernels.x86.attention import NativeAttention  # noqa: E402
 from logprobe_workers.engine.kernels.x86.linear import NativeLinear  # noqa: E402
 from logprobe_workers.engine.kernels.x86.llama import FusedLlamaLayer  # noqa: E402
@@ -39,23 +38,42 @@ pytestmark = pytest.mark.skipif(not cpu().parts, reason="needs AVX2")
 NATIVE = with_parts(cpu().backend, cpu().parts)
 
 
+@pytest.fixture(scope="module", params=["own width", "other width"])
+def x86(request, tmp_path_factory):
+    """The kernels with AVX-512's and with AVX2's vectors. The width that this CPU does not have is
+    a copy of their package, which LLVM fits to its registers."""
+    package = simd.__package__
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param == "other width":
+            (copy := tmp_path_factory.mktemp("kernels") / "other_x86").mkdir()
+            for path in Path(simd.__file__).parent.glob("*.py"):
+                source = path.read_text().replace('"+avx512f" in', '"+avx512f" not in')
+                (copy / path.name).write_text(source.replace(package, copy.name))
+            patch.syspath_prepend(copy.parent)
+            package = copy.name
+        names = ("simd", "linear", "attention", "summary")
+        modules = SimpleNamespace(**{name: import_module(f"{package}.{name}") for name in names})
+    assert (modules.simd.LANES == simd.LANES) == (request.param == "own width")
+    return modules
+
+
 def normal(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
 
 
 @pytest.mark.parametrize("saved_as", [torch.bfloat16, torch.float16, torch.float32], ids=str)
-def test_weights_and_inputs_keep_every_bit(saved_as):
+def test_weights_and_inputs_keep_every_bit(x86, saved_as):
     weight = (normal(40, 24) * 10 ** torch.linspace(-9, 1, 40)[:, None]).to(saved_as).float()
     inputs = torch.eye(24) * (1 + 2**-12)  # not representable in half precision
-    layer = NativeLinear(weight, None)
+    layer = x86.linear.NativeLinear(weight, None)
     assert layer._panels.itemsize == saved_as.itemsize
     assert torch.equal(layer(inputs), inputs @ weight.T)
 
 
 @pytest.mark.parametrize(("width", "depth"), [(1, 1), (33, 7), (64, 192), (517, 400)])
-def test_products_of_any_shape_and_rows_that_ignore_their_company(width, depth):
+def test_products_of_any_shape_and_rows_that_ignore_their_company(x86, width, depth):
     weight, bias, inputs = normal(width, depth) / depth**0.5, normal(width), normal(211, depth)
-    layer = NativeLinear(weight, bias)
+    layer = x86.linear.NativeLinear(weight, bias)
     together = layer(inputs)
     expected = inputs.double() @ weight.double().T + bias
     torch.testing.assert_close(together.double(), expected, rtol=0, atol=1e-5)
@@ -74,7 +92,7 @@ def test_exp_is_as_good_as_float32():
     @numba.njit
     def in_place(values):
         for at in range(0, len(values), simd.LANES):
-            pointer = simd.ahead(simd.address(values), at)
+            pointer = simd.offset(simd.address(values), at)
             simd.store(pointer, functions.exp(simd.load(pointer)))
 
     inputs = np.linspace(-87, 0, 1 << 20, dtype=np.float32)
@@ -92,7 +110,7 @@ def test_exp_is_as_good_as_float32():
     [(2, 2, 64, 64), (9, 3, 80, 80), (35, 1, 6, 4), (2, 1, 256, 128), (2, 2, 6, 6)],
 )
 @pytest.mark.parametrize("has_sinks", [False, True])
-def test_attention_matches_float64(heads, kv_heads, dim, value_dim, window, has_sinks):
+def test_attention_matches_float64(x86, heads, kv_heads, dim, value_dim, window, has_sinks):
     segments = [
         segment(150, (0, 200)),
         segment(3, (0, 127), (200, 203)),
@@ -102,18 +120,19 @@ def test_attention_matches_float64(heads, kv_heads, dim, value_dim, window, has_
     ]
     rule = AttentionRule(2 * dim**-0.5, window)
     shape = heads, kv_heads, dim, value_dim
-    assert attention_error(NATIVE, segments, shape, rule, has_sinks=has_sinks) <= 2e-5
+    backend = replace(NATIVE, attention=x86.attention.NativeAttention)
+    assert attention_error(backend, segments, shape, rule, has_sinks=has_sinks) <= 2e-5
 
 
 @pytest.mark.parametrize("size", [5, 640, 50_257])
 @pytest.mark.parametrize("count", [1, 20, 32, 256])
-def test_summaries_equal_a_stable_sort_and_float64(size, count):
+def test_summaries_equal_a_stable_sort_and_float64(x86, size, count):
     logits = (3 * normal(6, size + 3) - 100)[:, :size]  # with gaps, as the native head leaves
     logits[1] = (logits[1] + 100).round()  # ties, with zeros of both signs
     logits[2, 3:] = -torch.inf
     logits[3, -1] = 99
     logits[4] = logits[4].sort().values
-    rows, best, ids = summarise(logits, count)
+    rows, best, ids = x86.summary.summarise(logits, count)
     expected = logits.sort(descending=True, stable=True)
     assert torch.equal(ids, expected.indices[:, :count])
     assert torch.equal(best, expected.values[:, :count])
@@ -129,9 +148,14 @@ def test_a_broken_logit_shows_in_the_normaliser(place, value):
     assert summarise(logits, 3)[0].log_sums.isfinite().ravel().tolist() == [False, True]
 
 
+@numba.njit
+def uniform(seed, sample, length, numbers):
+    fill_uniform(seed, sample, length, numbers)
+
+
 @given(st.integers(0, 2**64 - 1), st.integers(0, 10**6), st.integers(0, 10**7))
 def test_the_noise_is_numpys(seed, sample, length):
-    fill_uniform(np.uint64(seed), sample, length, numbers := np.empty(300))
+    uniform(np.uint64(seed), sample, length, numbers := np.empty(300))
     expected = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(sample, length)))
     np.testing.assert_array_equal(numbers, expected.random(300))
 
@@ -193,45 +217,46 @@ def test_a_layer_that_the_fused_kernels_do_not_suit_keeps_its_own_code(odd):
     assert not any(isinstance(module, FusedLlamaLayer) for module in served.modules())
 
 
-def test_the_kernels_keep_to_torchs_thread_count():
-    code = (
-        "import torch; torch.set_num_threads(1);"
-        "from logprobe_workers.engine.kernels.x86.linear import NativeLinear; import numba;"
-        "NativeLinear(torch.ones(4, 4), None)(torch.ones(1, 4));"
-        "print(torch.get_num_threads(), numba.get_num_threads())"
-    )
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["1", "1"]
+@pytest.fixture(scope="module")
+def note_threads():
+    """A kernel that notes which thread got each row, and raises on the thread that it is told."""
+
+    def noting(rows, failing):
+        for row in compiling.thread_rows(len(rows)):
+            rows[row] = compiling.thread_id()
+        if compiling.thread_id() == failing:
+            raise ValueError
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(disk_cache, "_FOLDER", None)  # its key knows nothing of this file
+        patch.setitem(globals(), "noting", kernel := compiling.parallel(noting))
+        yield kernel
 
 
-def test_the_other_vector_width_computes_the_same(tmp_path):
-    """AVX-512's or AVX2's, in a copy of the kernels. LLVM fits it to this CPU's registers."""
-    shutil.copytree(
-        ROOT / "workers", tmp_path / "logprobe_workers", ignore=shutil.ignore_patterns("__py*__")
-    )
-    source = tmp_path / "logprobe_workers/engine/kernels/x86/simd.py"
-    source.write_text(source.read_text().replace('"+avx512f" in', '"+avx512f" not in'))
-    code = f"""
-import sys, pytest
-from logprobe_workers.engine.kernels.x86 import simd
-assert simd.LANES != {simd.LANES}
-chosen = "any_shape or float64 or (bit and bfloat16)"
-sys.exit(pytest.main(["-q", "-k", chosen, "-p", "no:cacheprovider", {__file__!r}]))
-"""
-    done = subprocess.run(
-        [sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
+@pytest.mark.parametrize(
+    ("threads", "expected"), [(1, [0] * 5), (2, [0, 0, 1, 1, 1]), (7, [1, 2, 4, 5, 6])]
+)
+def test_a_kernel_runs_on_the_threads_that_it_is_given(note_threads, threads, expected):
+    before = torch.get_num_threads()
+    note_threads(threads, rows := np.full(5, -1), -1)
+    assert rows.tolist() == expected
+    assert torch.get_num_threads() == before
 
 
-def test_the_choice_depends_on_the_switches_and_the_precision(monkeypatch):
+@pytest.mark.parametrize("failing", [0, 1])
+def test_an_error_on_any_thread_reaches_the_caller(note_threads, failing):
+    with pytest.raises(RuntimeError, match="kernel failed"):
+        note_threads(2, np.full(5, -1), failing)
+
+
+def test_the_choice_depends_on_the_switches_and_the_precision():
     def parts(**options):
         return [part.name for part in find_hardware(ModelOptions(device="cpu", **options)).parts]
 
     assert parts() == ["attention", "native-layers", "head", "sampler"]
     assert parts(without=["head", "graphs"]) == ["attention", "native-layers", "sampler"]
     assert parts(dtype="bfloat16") == parts(tensor_parallel_size=2) == []
-    monkeypatch.setenv("LOGPROBE_NATIVE_KERNELS", "0")
-    assert parts() == []
+    assert parts(without=["attention", "native-layers", "head", "sampler"]) == []
 
 
 def test_wrong_products_leave_the_models_own_layers(monkeypatch):

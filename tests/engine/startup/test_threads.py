@@ -2,11 +2,10 @@
 
 import asyncio
 
-import numba
 import pytest
 import torch
 
-from logprobe_workers.engine.runners.packed import PackedRunner
+from logprobe_workers.engine.kernels.x86 import linear
 from logprobe_workers.engine.startup import cpu
 from logprobe_workers.engine.startup.loading import load_engine
 from logprobe_workers.machine import requested_threads
@@ -33,18 +32,17 @@ def one_of_two_cores(monkeypatch):
 
 
 def threads_in_a_step(engine, monkeypatch):
-    """torch's and numba's, as the engine's own thread has them."""
-    seen, forward = set(), PackedRunner.forward
+    """torch's, as the engine's own thread has them, and those that a native kernel runs on."""
+    seen, kernel = set(), linear._linear
 
-    def noting(runner, feed):
-        finite = forward(runner, feed)
-        seen.add((torch.get_num_threads(), numba.get_num_threads()))
-        return finite
+    def noting(threads, *arguments):
+        seen.add((torch.get_num_threads(), threads))
+        kernel(threads, *arguments)
 
     async def score():
         return [reports async for reports in engine.run(job([5, 6, 7], top_k=1))]
 
-    monkeypatch.setattr(PackedRunner, "forward", noting)
+    monkeypatch.setattr(linear, "_linear", noting)
     try:
         asyncio.run(score())
     finally:
@@ -57,7 +55,7 @@ def threads_in_a_step(engine, monkeypatch):
 def test_in_process(folder, monkeypatch, option, expected):
     options = ModelOptions(model=folder, device="cpu", cache_slots=256, threads=option)
     threads = threads_in_a_step(load_workers(options).engine, monkeypatch)
-    assert threads == (expected, min(expected, numba.config.NUMBA_NUM_THREADS))
+    assert threads == (expected, expected)
 
 
 @pytest.mark.parametrize(("option", "expected"), [(None, 1), (2, 2)])

@@ -10,7 +10,6 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -27,6 +26,7 @@ from logprobe_workers.engine.startup import kernel_checks
 from logprobe_workers.engine.startup.overlap_check import check_overlap
 from logprobe_workers.engine.startup.parts import Part, kernel
 from logprobe_workers.engine.startup.resources import DEVICE_MEMORY, HOST_MEMORY, Memory
+from logprobe_workers.machine import cache_folder
 from logprobe_workers.messages.errors import StartupError
 
 if TYPE_CHECKING:  # the device benchmark runs without pydantic
@@ -168,8 +168,6 @@ def cuda(
 
 
 def _has_x86_kernels() -> bool:
-    if os.environ.get("LOGPROBE_NATIVE_KERNELS") == "0":
-        return False
     if sys.platform != "linux" or platform.machine() != "x86_64":
         return False
     try:
@@ -187,7 +185,7 @@ def _install_native_layers(model: Any) -> None:
 
 def _keep_compiled_code() -> None:
     """torch's default is the temporary folder, which a reboot or a new container empties."""
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "logprobe"
+    folder = cache_folder()
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError:

@@ -1,13 +1,12 @@
 """Keeps compiled kernels between starts.
 
 numba would key a kernel on its own file alone, though the helpers of other files are compiled into
-it, and it lets two processes that compile at once file one's code under the other's signature.
+it. And if two processes compile at once, it may store one's code under the other's signature.
 """
 
 import contextlib
 import fcntl
 import hashlib
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -15,18 +14,18 @@ from typing import Any
 import numba
 
 from logprobe_workers.engine.kernels.x86.simd import FEATURES
+from logprobe_workers.machine import cache_folder
 
 
 def _writable_folder() -> Path | None:
     package = Path(__file__).parent
     sources = b"".join(path.read_bytes() for path in sorted(package.glob("*.py")))
     digest = hashlib.sha256(sources + repr(sorted(FEATURES)).encode()).hexdigest()
-    users = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    for parent in (package / "__pycache__", Path(users) / "logprobe"):
+    for parent in (package / "__pycache__", cache_folder()):
         folder = parent / f"kernels-{digest[:16]}"
         with contextlib.suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True)
-            (folder / "lock").touch()
+            (folder / "writable").touch()
             return folder
     return None
 
@@ -39,7 +38,7 @@ def cached_njit(function: Callable[..., Any], **options: Any) -> Any:
         return numba.njit(function, **options)
     numba.config.CACHE_DIR = str(_FOLDER)
     kernel = numba.njit(function, cache=True, **options)
-    compile_or_load, lock = kernel.compile, _FOLDER / "lock"
+    compile_or_load, lock = kernel.compile, _FOLDER / f"{function.__qualname__}.lock"
 
     def one_process_at_a_time(signature: Any) -> Any:
         with lock.open("a") as file:

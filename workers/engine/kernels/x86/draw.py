@@ -1,57 +1,62 @@
-"""The reference's draws, from the same noise, with selection in place of a sort."""
+"""Draws the reference sampler's tokens from its noise, with quickselect in place of a sort."""
 
 from typing import Any
 
 import numpy as np
 import torch
-from numba import prange
 from torch import Tensor
 
 from logprobe_workers.engine.batch import NO_TOKEN, Settings
 from logprobe_workers.engine.kernels.interface import Upload
 from logprobe_workers.engine.kernels.reference.draw import BLOCK, SMALLEST_TEMPERATURE
-from logprobe_workers.engine.kernels.x86.compiling import inlined, parallel, serial
-from logprobe_workers.engine.kernels.x86.functions import exp, larger, total
+from logprobe_workers.engine.kernels.x86.compiling import (
+    inlined,
+    parallel,
+    serial,
+    thread_count,
+    thread_id,
+)
+from logprobe_workers.engine.kernels.x86.functions import exp, max_lane, maximum, sum_lanes
 from logprobe_workers.engine.kernels.x86.noise import fill_uniform
-from logprobe_workers.engine.kernels.x86.simd import LANES, address, ahead, lane, load, splat, store
+from logprobe_workers.engine.kernels.x86.simd import LANES, address, load, offset, splat, store
 
 
 def draw(logits: Tensor, settings: Settings, upload: Upload) -> Tensor:
-    tokens = np.empty(len(settings), np.int64)
-    threads = min(torch.get_num_threads(), len(settings))
-    _draw(np.ascontiguousarray(logits.numpy()), settings, tokens, threads)
+    (rows, size), threads = logits.shape, torch.get_num_threads()
+    blocks, busy, tokens = -(-size // BLOCK), min(threads, rows), np.empty(rows, np.int64)
+    scratch = (  # for each thread that has a row
+        np.empty((busy, 2, blocks * BLOCK), np.float32),
+        np.empty((busy, 2, size + 1), np.int32),
+        np.empty((busy, BLOCK + 2 * blocks)),
+    )
+    _draw(threads, np.ascontiguousarray(logits.numpy()), settings, scratch, tokens)
     return torch.from_numpy(tokens)
 
 
 @parallel
-def _draw(logits: Any, settings: Any, tokens: Any, threads: int) -> None:
-    for thread in prange(threads):
-        _draw_rows(logits, settings, tokens, np.int64(thread), threads)
-
-
-@serial
-def _draw_rows(logits: Any, settings: Any, tokens: Any, first: int, step: int) -> None:
-    size = logits.shape[1]
+def _draw(logits: Any, all_settings: Any, scratch: Any, tokens: Any) -> None:
+    thread, size, (floats, integers, doubles) = thread_id(), logits.shape[1], scratch
     blocks = -(-size // BLOCK)
-    scores, weights = np.empty(blocks * BLOCK, np.float32), np.empty(blocks * BLOCK, np.float32)
-    ids, spare = np.empty(size + 1, np.int32), np.empty(size + 1, np.int32)
-    noise, masses = np.empty(BLOCK + blocks), np.empty(blocks)
-    for row in range(first, len(logits), step):
-        own = settings[row]
-        temperature = max(own.temperature, SMALLEST_TEMPERATURE)
+    for row in range(thread, len(logits), thread_count()):
+        scores, weights = floats[thread, 0], floats[thread, 1]
+        ids, spare = integers[thread, 0], integers[thread, 1]
+        noise, masses = doubles[thread, :-blocks], doubles[thread, -blocks:]
+        settings = all_settings[row]
+        temperature = max(settings.temperature, SMALLEST_TEMPERATURE)
         for token in range(len(scores)):
             scores[token] = logits[row, token] if token < size else -np.inf
         peak = _peak(scores)
         if not np.isfinite(peak):
             tokens[row] = NO_TOKEN
-        elif own.temperature == 0:
+        elif settings.temperature == 0:
             tokens[row] = np.argmax(scores)
         else:
-            mass = _weigh(scores, peak, 1 if own.temperature_last else temperature, weights)
-            count = _truncate(scores, weights, mass, own, ids, spare)
-            if own.temperature_last:
-                _weigh(scores, 0, temperature, weights)
-            fill_uniform(own.seed, own.sample, own.length, noise)
+            before = 1 if settings.temperature_last else temperature
+            mass = _exponentiate(scores, peak, before, weights)
+            count = _truncate(scores, weights, mass, settings, ids, spare)
+            if settings.temperature_last:
+                _exponentiate(scores, np.float32(0), temperature, weights)
+            fill_uniform(settings.seed, settings.sample, settings.length, noise)
             tokens[row] = _gumbel_max(weights, ids[:count], noise, masses)
 
 
@@ -59,51 +64,49 @@ def _draw_rows(logits: Any, settings: Any, tokens: Any, first: int, step: int) -
 def _peak(scores: Any) -> Any:
     peaks = splat(-np.inf)
     for at in range(0, len(scores), LANES):
-        peaks = larger(peaks, load(ahead(address(scores), at)))
-    peak = lane(peaks, 0)
-    for place in range(1, LANES):
-        peak = max(peak, lane(peaks, place))
-    return peak
+        peaks = maximum(peaks, load(offset(address(scores), at)))
+    return max_lane(peaks)
 
 
 @inlined
-def _weigh(scores: Any, peak: float, temperature: float, weights: Any) -> float:
+def _exponentiate(scores: Any, peak: float, temperature: float, weights: Any) -> float:
     """Shifts and scales the scores, and returns the sum of their exponentials."""
     mass = 0.0
     for begin in range(0, len(scores), BLOCK):
         sums = splat(0)
         for at in range(begin, begin + BLOCK, LANES):
-            place = ahead(address(scores), at)
+            place = offset(address(scores), at)
             score = (load(place) - splat(peak)) / splat(temperature)
             store(place, score)
             weight = exp(score)
-            store(ahead(address(weights), at), weight)
+            store(offset(address(weights), at), weight)
             sums = sums + weight
-        mass += total(sums)
+        mass += sum_lanes(sums)
     return mass
 
 
 @inlined
-def _truncate(scores: Any, weights: Any, mass: float, own: Any, ids: Any, spare: Any) -> int:
-    """Lists the tokens that stay in `ids`, rising, and returns how many they are."""
+def _truncate(scores: Any, weights: Any, mass: float, settings: Any, ids: Any, spare: Any) -> int:
+    """Lists the tokens that stay in `ids`, in order, and returns how many they are."""
     size = len(ids) - 1
-    has_top_k = 0 < own.top_k < size
+    has_top_k = 0 < settings.top_k < size
     floor = np.float32(-np.inf)
-    if own.top_p < 1 and not has_top_k:  # all tokens below this hold less than the nucleus leaves
-        floor = np.float32(np.log(0.5 * (1 - own.top_p) * mass / size))
-    count = 0
+    if settings.top_p < 1 and not has_top_k:
+        # All tokens below this together hold less than top-p drops.
+        floor = np.float32(np.log(0.5 * (1 - settings.top_p) * mass / size))
+    count = np.int64(0)  # for a literal, numba would compile `_keep_best` once more
     for token in range(size):
         ids[count] = token
         count += scores[token] > floor
-    if has_top_k and own.top_k < count:
-        count = _keep_best(scores, None, ids, count, own.top_k, spare)
+    if has_top_k and settings.top_k < count:
+        count = _keep_best(scores, None, ids, count, settings.top_k, spare)
         mass = 0.0
         for token in ids[:count]:
             mass += weights[token]
-    if own.top_p < 1:
-        count = _keep_best(scores, weights, ids, count, own.top_p * mass, spare)
-    if own.min_p > 0:
-        floor, kept = np.log(np.float32(own.min_p)), 0
+    if settings.top_p < 1:
+        count = _keep_best(scores, weights, ids, count, settings.top_p * mass, spare)
+    if settings.min_p > 0:
+        floor, kept = np.log(np.float32(settings.min_p)), 0
         for token in ids[:count]:
             ids[kept] = token
             kept += scores[token] >= floor
@@ -114,21 +117,21 @@ def _truncate(scores: Any, weights: Any, mass: float, own: Any, ids: Any, spare:
 @serial
 def _keep_best(scores: Any, weights: Any, ids: Any, count: int, needed: float, left: Any) -> int:
     """Keeps the fewest best of `ids` whose weights (1 each, without any) reach what is needed.
-    Quickselect finds the last score to stay; of the tokens level with it, the lowest ids do."""
+    Quickselect finds the last score to stay; of the tokens that tie with it, the lowest ids do."""
     source, size, missing = ids, count, float(needed)
     while True:
         pivot = source[np.random.randint(size)]
-        cut, above, level, lower = scores[pivot], 0.0, 0.0, 0
+        cut, above, tied, lower = scores[pivot], 0.0, 0.0, 0
         for place in range(size):
             score = scores[source[place]]
             weight = 1.0 if weights is None else np.float64(weights[source[place]])
             above += weight * (score > cut)
-            level += weight * (score == cut)
+            tied += weight * (score == cut)
             lower += score < cut
         goes_up = above > 0 and above >= missing
-        if not goes_up and (above + level >= missing or not lower):
+        if not goes_up and (above + tied >= missing or not lower):
             break
-        missing -= 0.0 if goes_up else above + level
+        missing -= 0.0 if goes_up else above + tied
         kept, sign = 0, np.float32(1 if goes_up else -1)
         for place in range(size):
             left[kept] = token = source[place]
@@ -146,26 +149,27 @@ def _keep_best(scores: Any, weights: Any, ids: Any, count: int, needed: float, l
 
 @inlined
 def _gumbel_max(weights: Any, ids: Any, noise: Any, masses: Any) -> int:
-    """numpy's Gumbel noise is -log(-log(1 - u)), so the most weight / -log(1 - u) wins."""
+    """Draws a block and then a token in it. numpy's Gumbel noise is -log(-log(1 - u)), so the
+    largest weight / -log(1 - u) wins."""
     masses[:] = 0
     for token in ids:
         masses[token // BLOCK] += weights[token]
-    block, lead = 0, 0.0
+    block, best = 0, 0.0
     for place in range(len(masses)):
-        pace = _pace(masses[place], noise[BLOCK + place], lead)
-        if pace > lead:
-            block, lead = place, pace
-    winner, lead = NO_TOKEN, 0.0
+        score = _race_score(masses[place], noise[BLOCK + place], best)
+        if score > best:
+            block, best = place, score
+    winner, best = NO_TOKEN, 0.0
     for token in ids[np.searchsorted(ids, block * BLOCK) :]:
         if token >= (block + 1) * BLOCK:
             break
-        pace = _pace(weights[token], noise[token % BLOCK], lead)
-        if pace > lead:
-            winner, lead = token, pace
+        score = _race_score(weights[token], noise[token % BLOCK], best)
+        if score > best:
+            winner, best = token, score
     return winner
 
 
 @inlined
-def _pace(weight: float, uniform: float, lead: float) -> float:
+def _race_score(weight: float, uniform: float, best: float) -> float:
     # -log(1 - u) is at least u, which spares most of the logarithms.
-    return float(weight / -np.log1p(-uniform)) if weight > lead * uniform else 0.0
+    return float(weight / -np.log1p(-uniform)) if weight > best * uniform else 0.0

@@ -4,7 +4,14 @@ import math
 from typing import Any
 
 from logprobe_workers.engine.kernels.x86.compiling import inlined
-from logprobe_workers.engine.kernels.x86.simd import LANES, as_exponent, fma, if_less, lane, splat
+from logprobe_workers.engine.kernels.x86.simd import (
+    LANES,
+    as_exponent,
+    fma,
+    lane,
+    splat,
+    where_less,
+)
 
 _LOG2_E = 1 / math.log(2)
 _LN2_HIGH = 355 / 512  # so few bits that its product with an exponent is exact
@@ -16,25 +23,33 @@ _SERIES = tuple(1 / math.factorial(power) for power in range(7, -1, -1))
 
 @inlined
 def exp(x: Any) -> Any:
-    """For x <= 0, to float32's last bit or so. Below -87, where normal floats end, it is 0."""
+    """e**x for x <= 0, to about float32's last bit. Below -87, where normal floats end, it is 0."""
     rounded = fma(x, splat(_LOG2_E), splat(_ROUNDER))
     power = rounded - splat(_ROUNDER)
     rest = fma(power, splat(-_LN2_LOW), fma(power, splat(-_LN2_HIGH), x))
     series = splat(_SERIES[0])
-    for place in range(1, len(_SERIES)):
-        series = fma(series, rest, splat(_SERIES[place]))
-    return if_less(x, splat(-87), splat(0), series * as_exponent(rounded))
+    for index in range(1, len(_SERIES)):
+        series = fma(series, rest, splat(_SERIES[index]))
+    return where_less(x, splat(-87), splat(0), series * as_exponent(rounded))
 
 
 @inlined
-def larger(left: Any, right: Any) -> Any:
-    return if_less(left, right, right, left)
+def maximum(left: Any, right: Any) -> Any:
+    return where_less(left, right, right, left)
 
 
 @inlined
-def total(vector: Any) -> Any:
-    """In float64."""
+def max_lane(vector: Any) -> Any:
+    result = lane(vector, 0)
+    for index in range(1, LANES):
+        result = max(result, lane(vector, index))
+    return result
+
+
+@inlined
+def sum_lanes(vector: Any) -> Any:
+    """The sum of the lanes, in float64."""
     result = 0.0
-    for place in range(LANES):
-        result += lane(vector, place)
+    for index in range(LANES):
+        result += lane(vector, index)
     return result

@@ -1,4 +1,4 @@
-"""Replaces a model's layers by the native ones. Their weights take the originals' place."""
+"""Replaces a model's layers by the native ones, whose packed weights replace the originals."""
 
 from typing import Any
 

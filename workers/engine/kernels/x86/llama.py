@@ -8,22 +8,21 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import prange
 from torch import Tensor, nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from logprobe_workers.engine.kernels.x86.compiling import inlined, parallel, spread
-from logprobe_workers.engine.kernels.x86.functions import exp, total
-from logprobe_workers.engine.kernels.x86.linear import NativeColumns, lay_out, multiply
+from logprobe_workers.engine.kernels.x86.compiling import barrier, inlined, parallel, thread_rows
+from logprobe_workers.engine.kernels.x86.functions import exp, sum_lanes
+from logprobe_workers.engine.kernels.x86.linear import NativeColumns, matmul, pack_weights
 from logprobe_workers.engine.kernels.x86.simd import (
     LANES,
     address,
-    ahead,
     fma,
-    if_less,
     load,
+    offset,
     splat,
     store,
+    where_less,
 )
 
 _FAMILIES = [
@@ -36,9 +35,9 @@ class FusedLlamaLayer(nn.Module):
         super().__init__()
         attention, mlp = layer.self_attn, layer.mlp
         self._attend = ALL_ATTENTION_FUNCTIONS[attention.config._attn_implementation]
-        self._dim = attention.head_dim
-        inward = attention.q_proj, attention.k_proj, attention.v_proj
-        self._heads = [projection.out_features // self._dim for projection in inward]
+        self._dim, self._mlp_width = attention.head_dim, mlp.up_proj.out_features
+        qkv = attention.q_proj, attention.k_proj, attention.v_proj
+        self._heads = [projection.out_features // self._dim for projection in qkv]
         self._projections: list[nn.Module] = []
         self._before = (
             *_norm(layer.input_layernorm),
@@ -57,7 +56,7 @@ class FusedLlamaLayer(nn.Module):
     def _join(self, parent: nn.Module, *names: str) -> tuple[Any, Any]:
         layers, first = [getattr(parent, name) for name in names], 0
         bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
-        panels, biases = lay_out(torch.cat([layer.weight for layer in layers]), bias)
+        panels, biases = pack_weights(torch.cat([layer.weight for layer in layers]), bias)
         for name, layer in zip(names, layers, strict=True):
             self._projections.append(NativeColumns(panels, biases, first, layer.out_features))
             setattr(parent, name, self._projections[-1])
@@ -78,14 +77,18 @@ class FusedLlamaLayer(nn.Module):
             return unfused
         threads, rows = torch.get_num_threads(), np.ascontiguousarray(hidden.numpy()[0])
         cos, sin = (np.ascontiguousarray(angles.numpy()[0]) for angles in position_embeddings)
-        queried, turned = self._heads[0], self._heads[0] + self._heads[1]
+        query_end, key_end = self._heads[0], self._heads[0] + self._heads[1]
         heads = np.empty((len(rows), sum(self._heads), self._dim), np.float32)
-        _before_attention(rows, *self._before, cos, sin, turned, heads, threads)
+        normed, outputs, counters = np.empty_like(rows), np.empty_like(rows), np.zeros(4, int)
+        buffers = normed, heads.reshape(len(rows), -1), heads, counters
+        _before_attention(threads, rows, self._before, (cos, sin, key_end), buffers)
         by_head = heads.transpose(1, 0, 2)[None]
-        parts = by_head[:, :queried], by_head[:, queried:turned], by_head[:, turned:]
-        mixed, _ = self._attend(self, *map(torch.from_numpy, parts), attention_mask, **others)
-        outputs = np.empty_like(rows)
-        _after_attention(rows, mixed.numpy().reshape(len(rows), -1), *self._after, outputs, threads)
+        parts = by_head[:, :query_end], by_head[:, query_end:key_end], by_head[:, key_end:]
+        attended, _ = self._attend(self, *map(torch.from_numpy, parts), attention_mask, **others)
+        gate_up = np.empty((len(rows), 2 * self._mlp_width), np.float32)
+        buffers = normed, gate_up, np.empty((len(rows), self._mlp_width), np.float32), counters
+        attended = attended.numpy().reshape(len(rows), -1)
+        _after_attention(threads, rows, attended, self._after, buffers, outputs)
         return torch.from_numpy(outputs[None])
 
 
@@ -93,12 +96,12 @@ def fuse_llama_layers(model: Any) -> None:
     if type(model).__module__ in _FAMILIES and model.config.hidden_act == "silu":
         layers = model.base_model.layers
         for place, layer in enumerate(layers):
-            if _suits(layer.self_attn, layer.mlp):
+            if _is_supported(layer.self_attn, layer.mlp):
                 layers[place] = FusedLlamaLayer(layer)
 
 
-def _suits(attention: Any, mlp: Any) -> bool:
-    """The kernels take whole vectors, and begin two of the sums at the residual, not at a bias."""
+def _is_supported(attention: Any, mlp: Any) -> bool:
+    """Whether the kernels fit: they take whole vectors, and add the residual in place of a bias."""
     heads = attention.q_proj.out_features + 2 * attention.k_proj.out_features
     has_bias = attention.o_proj.bias is not None or mlp.down_proj.bias is not None
     return not has_bias and all(size % LANES == 0 for size in (heads, *mlp.up_proj.weight.shape))
@@ -109,66 +112,47 @@ def _norm(norm: Any) -> tuple[Any, float]:
 
 
 @parallel
-def _before_attention(
-    rows: Any,
-    gain: Any,
-    epsilon: float,
-    panels: Any,
-    biases: Any,
-    cos: Any,  # [tokens, dim]
-    sin: Any,
-    turned: int,  # the heads that RoPE applies to
-    heads: Any,  # [tokens, query, key and value heads, dim]
-    threads: int,
-) -> None:
-    flat = heads.reshape(len(rows), biases.shape[1])
-    multiply(_normalised(rows, gain, epsilon), panels, biases, flat, threads)
-    for token in prange(len(heads)):
-        _rotate(heads[token, :turned], cos[token], sin[token])
+def _before_attention(rows: Any, weights: Any, rope: Any, buffers: Any) -> None:
+    (gain, epsilon, qkv_proj, biases), (cos, sin, key_end) = weights, rope
+    normed, qkv, heads, counters = buffers  # heads is qkv as [tokens, all heads, dim]
+    _rms_norm(rows, gain, epsilon, normed)
+    barrier()
+    matmul(normed, qkv_proj, biases, qkv, address(counters))
+    barrier()
+    for token in thread_rows(len(qkv)):
+        _apply_rope(heads[token, :key_end], cos[token], sin[token])
 
 
 @parallel
-def _after_attention(
-    rows: Any,
-    mixed: Any,
-    outward: Any,
-    gain: Any,
-    epsilon: float,
-    widening: Any,
-    biases: Any,
-    narrowing: Any,
-    outputs: Any,
-    threads: int,
-) -> None:
-    multiply(mixed, outward, rows, outputs, threads)
-    both = np.empty((len(rows), biases.shape[1]), np.float32)
-    multiply(_normalised(outputs, gain, epsilon), widening, biases, both, threads)
-    gated = np.empty((len(rows), biases.shape[1] // 2), np.float32)
-    for row in prange(len(both)):
-        _gate_row(address(both[row]), gated.shape[1], address(gated[row]))
-    multiply(gated, narrowing, outputs, outputs, threads)
-
-
-@spread
-def _normalised(rows: Any, gain: Any, epsilon: float) -> Any:
-    outputs = np.empty(rows.shape, np.float32)
-    for row in prange(len(rows)):
-        _normalise_row(address(rows[row]), address(gain), len(gain), epsilon, address(outputs[row]))
-    return outputs
+def _after_attention(rows: Any, attended: Any, weights: Any, buffers: Any, outputs: Any) -> None:
+    o_proj, gain, epsilon, gate_up_proj, biases, down_proj = weights
+    normed, gate_up, gated, counters = buffers
+    matmul(attended, o_proj, rows, outputs, offset(address(counters), 1))
+    barrier()
+    _rms_norm(outputs, gain, epsilon, normed)
+    barrier()
+    matmul(normed, gate_up_proj, biases, gate_up, offset(address(counters), 2))
+    barrier()
+    for row in thread_rows(len(gated)):
+        _silu_and_mul(address(gate_up[row]), gated.shape[1], address(gated[row]))
+    barrier()
+    matmul(gated, down_proj, outputs, outputs, offset(address(counters), 3))
 
 
 @inlined
-def _normalise_row(row: Any, gain: Any, width: int, epsilon: float, output: Any) -> None:
-    squares = splat(0)
-    for at in range(0, width, LANES):
-        squares = fma(load(ahead(row, at)), load(ahead(row, at)), squares)
-    factor = splat(1 / np.sqrt(total(squares) / width + epsilon))
-    for at in range(0, width, LANES):
-        store(ahead(output, at), load(ahead(row, at)) * factor * load(ahead(gain, at)))
+def _rms_norm(rows: Any, gain: Any, epsilon: float, outputs: Any) -> None:
+    for index in thread_rows(len(rows)):
+        row, output, squares = address(rows[index]), address(outputs[index]), splat(0)
+        for at in range(0, len(gain), LANES):
+            squares = fma(load(offset(row, at)), load(offset(row, at)), squares)
+        factor = splat(1 / np.sqrt(sum_lanes(squares) / len(gain) + epsilon))
+        for at in range(0, len(gain), LANES):
+            scaled = load(offset(row, at)) * factor
+            store(offset(output, at), scaled * load(offset(address(gain), at)))
 
 
 @inlined
-def _rotate(heads: Any, cos: Any, sin: Any) -> None:
+def _apply_rope(heads: Any, cos: Any, sin: Any) -> None:
     half = heads.shape[1] // 2
     for head in range(len(heads)):
         lows, highs = heads[head, :half], heads[head, half:]
@@ -179,11 +163,11 @@ def _rotate(heads: Any, cos: Any, sin: Any) -> None:
 
 
 @inlined
-def _gate_row(both: Any, width: int, output: Any) -> None:
+def _silu_and_mul(gate_up: Any, width: int, output: Any) -> None:
     """silu(first half of a row) * its second half"""
     zero, one = splat(0), splat(1)
     for at in range(0, width, LANES):
-        gate = load(ahead(both, at))
-        decay = exp(if_less(gate, zero, gate, zero - gate))
-        silu = gate * if_less(gate, zero, decay, one) / (one + decay)
-        store(ahead(output, at), silu * load(ahead(both, width + at)))
+        gate = load(offset(gate_up, at))
+        decay = exp(where_less(gate, zero, gate, zero - gate))
+        silu = gate * where_less(gate, zero, decay, one) / (one + decay)
+        store(offset(output, at), silu * load(offset(gate_up, width + at)))

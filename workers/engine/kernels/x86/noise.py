@@ -7,6 +7,7 @@ the draws with the reference's, which does use numpy.
 from typing import Any
 
 import numpy as np
+from numba.cpython.unsafe.tuple import tuple_setitem
 from numpy import uint32, uint64
 
 from logprobe_workers.engine.kernels.x86.compiling import inlined, serial
@@ -22,16 +23,16 @@ def fill_uniform(seed: Any, sample: int, length: int, numbers: Any) -> None:
     one = uint64(1)
     step = (stream_high << one) | (stream_low >> uint64(63)), (stream_low << one) | one
     high, low = _advance(_add(step, (state_high, state_low)), step)
-    for place in range(len(numbers)):
+    for index in range(len(numbers)):
         high, low = _advance((high, low), step)
-        folded, turn = high ^ low, high >> uint64(58)
-        bits = (folded >> turn) | (folded << ((uint64(64) - turn) & uint64(63)))
-        numbers[place] = np.int64(bits >> uint64(11)) * 2.0**-53
+        folded, rotation = high ^ low, high >> uint64(58)
+        bits = (folded >> rotation) | (folded << ((uint64(64) - rotation) & uint64(63)))
+        numbers[index] = np.int64(bits >> uint64(11)) * 2.0**-53
 
 
 @inlined
 def _add(left: Any, right: Any) -> Any:
-    """Of 128-bit numbers as (high, low)."""
+    """Adds two 128-bit numbers, each given as (high, low)."""
     low = left[1] + right[1]
     return left[0] + right[0] + uint64(low < right[1]), low
 
@@ -45,22 +46,25 @@ def _advance(state: Any, step: Any) -> Any:
 
 @inlined
 def _seed_words(seed: Any, sample: int, length: int) -> Any:
-    entropy = uint32(seed), uint32(seed >> uint64(32)), uint32(0), uint32(0)
-    pool, factor = np.empty(_POOL, uint32), uint32(0x43B0D7E5)
-    for place in range(_POOL):
-        pool[place], factor = _hash(entropy[place], factor, 0x931E8875)
+    """`SeedSequence.generate_state(4, uint64)`."""
+    pool = uint32(seed), uint32(seed >> uint64(32)), uint32(0), uint32(0)
+    factor = uint32(0x43B0D7E5)
+    for index in range(_POOL):
+        hashed, factor = _hash(pool[index], factor, 0x931E8875)
+        pool = tuple_setitem(pool, index, hashed)
     for source in range(_POOL + 2):
         for target in range(_POOL):
             if source != target:
                 word = pool[source] if source < _POOL else uint32((sample, length)[source - _POOL])
                 hashed, factor = _hash(word, factor, 0x931E8875)
                 mixed = uint32(uint32(0xCA01F9DD) * pool[target] - uint32(0x4973F715) * hashed)
-                pool[target] = mixed ^ (mixed >> uint32(16))
-    words, factor = np.zeros(_POOL, uint64), uint32(0x8B51F9DD)
-    for place in range(2 * _POOL):
-        hashed, factor = _hash(pool[place % _POOL], factor, 0x58F38DED)
-        words[place // 2] |= uint64(hashed) << uint64(32 * (place % 2))
-    return words[0], words[1], words[2], words[3]
+                pool = tuple_setitem(pool, target, uint32(mixed ^ (mixed >> uint32(16))))
+    words, factor = (uint64(0), uint64(0), uint64(0), uint64(0)), uint32(0x8B51F9DD)
+    for index in range(_POOL):
+        low, factor = _hash(pool[2 * index % _POOL], factor, 0x58F38DED)
+        high, factor = _hash(pool[2 * index % _POOL + 1], factor, 0x58F38DED)
+        words = tuple_setitem(words, index, uint64(low) | uint64(high) << uint64(32))
+    return words
 
 
 @inlined

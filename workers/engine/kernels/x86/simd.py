@@ -11,7 +11,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.core.registry import cpu_target
-from numba.extending import intrinsic, models, overload, register_model
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 FEATURES = frozenset(cpu_target.target_context.codegen().magic_tuple()[2].split(","))
 _HAS_AVX512 = "+avx512f" in FEATURES
@@ -41,13 +41,14 @@ def _emits(signature: Any, emit: Callable[..., Any]) -> tuple[Any, Any]:
     return signature, lambda _context, builder, _signature, values: emit(builder, *values)
 
 
-def _call(builder: Any, name: str, result: Any, *values: Any) -> Any:
+def call_function(builder: Any, name: str, result: Any, *values: Any) -> Any:
+    """Emits a call of an LLVM intrinsic or a C function."""
     kind = ir.FunctionType(result, [value.type for value in values])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values)
 
 
 def _fma(builder: Any, *values: Any) -> Any:
-    return _call(builder, f"llvm.fma.v{LANES}f32", _FLOATS, *values)
+    return call_function(builder, f"llvm.fma.v{LANES}f32", _FLOATS, *values)
 
 
 def _splat(builder: Any, value: Any) -> Any:
@@ -70,14 +71,14 @@ def address(_: Any, array: Any) -> Any:
 
 
 @intrinsic
-def ahead(_: Any, pointer: Any, elements: Any) -> Any:
+def offset(_: Any, pointer: Any, elements: Any) -> Any:
     return _emits(pointer(pointer, types.int64), lambda builder, at, by: builder.gep(at, [by]))
 
 
 @intrinsic
 def load(_: Any, pointer: Any) -> Any:
-    """numba has no 16-bit floats, so int16 stands for float16 and uint16 for bfloat16. Those lie
-    in pairs, lane i beside lane i + LANES / 2, so that a shift and a mask widen them."""
+    """Loads a vector as float32. numba has no 16-bit floats, so int16 stands for float16 and
+    uint16 for bfloat16, stored with lane i beside lane i + LANES / 2 to widen quickly."""
 
     def emit(builder: Any, at: Any) -> Any:
         if pointer.dtype == types.float32:
@@ -104,18 +105,18 @@ def store(_: Any, pointer: Any, vector: Any) -> Any:
 
 @intrinsic
 def prefetch(_: Any, pointer: Any) -> Any:
-    """Into the second-level cache. Any address is harmless."""
+    """Prefetches into the L2 cache. An invalid address is harmless."""
 
     def emit(builder: Any, at: Any) -> None:
         byte = builder.bitcast(at, cgutils.voidptr_t)
-        _call(builder, "llvm.prefetch.p0", ir.VoidType(), byte, _INT(0), _INT(2), _INT(1))
+        call_function(builder, "llvm.prefetch.p0", ir.VoidType(), byte, _INT(0), _INT(2), _INT(1))
 
     return _emits(types.void(pointer), emit)
 
 
 @intrinsic
-def claim(_: Any, counter: Any) -> Any:
-    """Take the next number from an int64 that threads share."""
+def atomic_increment(_: Any, counter: Any) -> Any:
+    """Atomically increments an int64 that threads share, and returns its old value."""
 
     def emit(builder: Any, at: Any) -> Any:
         return builder.atomic_rmw("add", at, ir.IntType(64)(1), "monotonic")
@@ -146,8 +147,8 @@ def fma(_: Any, left: Any, right: Any, added: Any) -> Any:
 
 
 @intrinsic
-def if_less(_: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
-    """Lane by lane. A NaN is not less than anything."""
+def where_less(_: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
+    """`np.where(left < right, then, otherwise)`. A NaN is not less than anything."""
 
     def emit(builder: Any, low: Any, high: Any, *choices: Any) -> Any:
         return builder.select(builder.fcmp_ordered("<", low, high), *choices)
@@ -157,7 +158,7 @@ def if_less(_: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
 
 @intrinsic
 def lanes_less(_: Any, left: Any, right: Any) -> Any:
-    """An integer with one bit for each lane."""
+    """A bit mask of the lanes in which `left < right`."""
 
     def emit(builder: Any, low: Any, high: Any) -> Any:
         bits = builder.bitcast(builder.fcmp_ordered("<", low, high), ir.IntType(LANES))
@@ -221,17 +222,12 @@ def add_to_rows(_: Any, pointer: Any, stride: Any, tile: Any) -> Any:
     return _emits(types.void(pointer, types.int64, tile), emit)
 
 
-def _define(symbol: Callable[[Any, Any], Any], instruction: Callable[..., Any]) -> None:
-    @intrinsic
-    def apply(_: Any, left: Any, right: Any) -> Any:
-        return _emits(_VECTOR(_VECTOR, _VECTOR), instruction)
-
-    @overload(symbol, strict=False)
-    def choose(left: Any, right: Any) -> Any:
-        return (lambda left, right: apply(left, right)) if left == right == _VECTOR else None
+def _define_operator(symbol: Callable[[Any, Any], Any], instruction: Callable[..., Any]) -> None:
+    type_callable(symbol)(lambda _: lambda left, right: left if left == right == _VECTOR else None)
+    lower_builtin(symbol, _Vector, _Vector)(_emits(None, instruction)[1])
 
 
-_define(operator.add, ir.IRBuilder.fadd)
-_define(operator.sub, ir.IRBuilder.fsub)
-_define(operator.mul, ir.IRBuilder.fmul)
-_define(operator.truediv, ir.IRBuilder.fdiv)
+_define_operator(operator.add, ir.IRBuilder.fadd)
+_define_operator(operator.sub, ir.IRBuilder.fsub)
+_define_operator(operator.mul, ir.IRBuilder.fmul)
+_define_operator(operator.truediv, ir.IRBuilder.fdiv)

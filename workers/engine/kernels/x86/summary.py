@@ -1,28 +1,27 @@
-"""What every row of logits is reduced to, in three passes while the row is in cache."""
+"""The top-k and log-sum-exp of each row of logits, in three passes while the row is in cache."""
 
 from typing import Any
 
 import numpy as np
 import torch
-from numba import prange
 from torch import Tensor
 
 from logprobe_workers.engine.kernels.distributions import Distributions, best_tokens
-from logprobe_workers.engine.kernels.x86.compiling import inlined, parallel, serial
-from logprobe_workers.engine.kernels.x86.functions import exp, larger, total
+from logprobe_workers.engine.kernels.x86.compiling import inlined, parallel, serial, thread_rows
+from logprobe_workers.engine.kernels.x86.functions import exp, max_lane, maximum, sum_lanes
 from logprobe_workers.engine.kernels.x86.simd import (
     LANES,
     address,
-    ahead,
     count_bits,
     lane,
     lanes_less,
     load,
+    offset,
     splat,
 )
 
 _MOST_INSERTED = 32  # a longer list is found faster by sorting
-_RUN = 16 * LANES  # summed in float32; a longer sum would drop the smallest terms
+_PARTIAL_SUM = 16 * LANES  # summed in float32; a longer sum would drop the smallest terms
 
 
 def summarise(logits: Tensor, count: int) -> tuple[Distributions, Tensor, Tensor]:
@@ -32,7 +31,7 @@ def summarise(logits: Tensor, count: int) -> tuple[Distributions, Tensor, Tensor
     log_sums = np.empty((rows, 1), np.float32)
     logits = logits if logits.stride(1) == 1 else logits.contiguous()
     memory = logits.as_strided([(rows - 1) * logits.stride(0) + size], [1]).numpy()
-    _summarise(memory, logits.stride(0), size, *arrays, log_sums)
+    _summarise(torch.get_num_threads(), memory, logits.stride(0), size, *arrays, log_sums)
     best, ids = map(torch.from_numpy, arrays)
     if count > _MOST_INSERTED:
         best, ids = best_tokens(logits, count)
@@ -41,8 +40,8 @@ def summarise(logits: Tensor, count: int) -> tuple[Distributions, Tensor, Tensor
 
 @parallel
 def _summarise(memory: Any, stride: int, size: int, best: Any, ids: Any, log_sums: Any) -> None:
-    for row in prange(len(best)):
-        logits = memory[np.int64(row) * stride :][:size]
+    for row in thread_rows(len(best)):
+        logits = memory[row * stride :][:size]
         _find_best(logits, best[row], ids[row])
         log_sums[row, 0] = _log_sum(logits, best[row, 0])
 
@@ -53,7 +52,7 @@ def _find_best(row: Any, best: Any, ids: Any) -> None:
     for begin in range(0, len(row), LANES):
         candidates = (1 << min(LANES, len(row) - begin)) - 1  # a bit for each lane
         if begin + LANES <= len(row):
-            logits = load(ahead(address(row), begin))
+            logits = load(offset(address(row), begin))
             if found > last:
                 candidates = lanes_less(splat(best[last]), logits)
             else:
@@ -72,19 +71,16 @@ def _find_best(row: Any, best: Any, ids: Any) -> None:
 
 @inlined
 def _floor(row: Any, count: int) -> Any:
-    """A value that `count` logits reach, and few more: the row is dealt into 4 * LANES groups,
-    and this is the largest that `count` of their peaks reach."""
+    """Returns a lower bound on the `count` best logits that few others reach: the row is split
+    into 4 * LANES groups, and this is the `count`-th largest of their maxima."""
     a = b = c = d = splat(-np.inf)
     for begin in range(0, len(row) - 4 * LANES + 1, 4 * LANES):
-        at = ahead(address(row), begin)
-        a, b = larger(a, load(at)), larger(b, load(ahead(at, LANES)))
-        c, d = larger(c, load(ahead(at, 2 * LANES))), larger(d, load(ahead(at, 3 * LANES)))
-    floor = np.float32(-np.inf)
+        at = offset(address(row), begin)
+        a, b = maximum(a, load(at)), maximum(b, load(offset(at, LANES)))
+        c, d = maximum(c, load(offset(at, 2 * LANES))), maximum(d, load(offset(at, 3 * LANES)))
     if count == 1:
-        peaks = larger(larger(a, b), larger(c, d))
-        for place in range(LANES):
-            floor = max(floor, lane(peaks, place))
-        return floor
+        return max_lane(maximum(maximum(a, b), maximum(c, d)))
+    floor = np.float32(-np.inf)
     for peaks in (a, b, c, d):
         for place in range(LANES):
             peak, below = lane(peaks, place), 0
@@ -97,11 +93,11 @@ def _floor(row: Any, count: int) -> Any:
 @serial
 def _log_sum(row: Any, peak: float) -> float:
     whole, mass = len(row) - len(row) % LANES, 0.0
-    for begin in range(0, whole, _RUN):
+    for begin in range(0, whole, _PARTIAL_SUM):
         sums = splat(0)
-        for at in range(begin, min(begin + _RUN, whole), LANES):
-            sums = sums + exp(load(ahead(address(row), at)) - splat(peak))
-        mass += total(sums)
+        for at in range(begin, min(begin + _PARTIAL_SUM, whole), LANES):
+            sums = sums + exp(load(offset(address(row), at)) - splat(peak))
+        mass += sum_lanes(sums)
     for token in range(whole, len(row)):
         mass += np.exp(row[token] - peak)
     return float(np.log(mass))
