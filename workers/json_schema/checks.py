@@ -14,7 +14,7 @@ _UNENFORCED = frozenset(
     }
 )
 _ENCODINGS = frozenset({"contentEncoding", "contentSchema"})  # which llguidance passes over
-_ASKING_NOTHING = (("uniqueItems", False), ("propertyNames", {"type": "string"}))  # Zod's records
+_ALWAYS_MET = (("uniqueItems", False), ("propertyNames", {"type": "string"}))  # Zod's records
 _ANY_TEXT = frozenset({"password", "binary", "path"})  # formats that ask nothing of a string
 _FORMATS = frozenset(
     {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"}
@@ -24,8 +24,6 @@ _UUIDS = {  # pydantic's names
     f"uuid{n}": f"^{_HEX}{{8}}-{_HEX}{{4}}-{n}{_HEX}{{3}}-[89ab]{_HEX}{{3}}-{_HEX}{{12}}$"
     for n in range(1, 9)
 }
-
-
 _TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 _SHAPES: dict[str, tuple[type, type | tuple[type, ...], str]] = {
     **dict.fromkeys(("properties", "$defs"), (dict, (dict, bool), "an object of schemas")),
@@ -36,7 +34,7 @@ _SHAPES: dict[str, tuple[type, type | tuple[type, ...], str]] = {
 
 
 def find_schema_error(schema: Any) -> str | None:
-    """Only what is wrong in every draft since the fourth, for clients write in all of them."""
+    """Describes what is invalid in every draft since the fourth, as clients use all of them."""
     for inner in subschemas(schema):
         types = inner.get("type", [])
         for name in types if isinstance(types, list) else [types]:
@@ -54,13 +52,13 @@ def find_schema_error(schema: Any) -> str | None:
 
 def unenforced_keywords(schema: Any) -> list[str]:
     """The keywords that a reply could break in spite of its grammar."""
-    return sorted({keyword for inner in subschemas(schema) for keyword in _gaps(inner)})
+    return sorted({keyword for inner in subschemas(schema) for keyword in _unenforced(inner)})
 
 
 def require_enforceable(schema: Any, param: str) -> None:
     """Refuses a schema that promises more than a grammar can keep."""
     for inner in subschemas(schema):
-        for keyword in _gaps(inner):
+        for keyword in _unenforced(inner):
             value = f": {str(inner[keyword])[:40]}" if keyword == "format" else ""
             raise RequestError(
                 f"`{param}` has `{keyword}{value}`, which no grammar can enforce. Remove it, and "
@@ -80,20 +78,20 @@ def make_enforceable(schema: Any) -> None:
                 inner.setdefault("pattern", _UUIDS[name])
 
 
-def _gaps(schema: Schema) -> list[str]:
-    gaps = [keyword for keyword in schema if keyword in _UNENFORCED or keyword in _ENCODINGS]
-    gaps = [keyword for keyword in gaps if (keyword, schema[keyword]) not in _ASKING_NOTHING]
+def _unenforced(schema: Schema) -> list[str]:
+    found = [keyword for keyword in schema if keyword in _UNENFORCED or keyword in _ENCODINGS]
+    found = [keyword for keyword in found if (keyword, schema[keyword]) not in _ALWAYS_MET]
     name = _string_format(schema)
     if name not in (None, *_FORMATS, *_ANY_TEXT) and (name not in _UUIDS or "pattern" in schema):
-        gaps.append("format")
+        found.append("format")
     if "json" in str(schema.get("contentMediaType")):
-        gaps.append("contentMediaType")
+        found.append("contentMediaType")
     if _counts_free_keys(schema):
-        gaps.append("minProperties")
+        found.append("minProperties")
     options = schema.get("x-guidance")  # llguidance's own, with which it skips what it cannot do
     if isinstance(options, dict) and (options.get("lenient") or options.get("coerce_one_of")):
-        gaps.append("x-guidance")
-    return gaps
+        found.append("x-guidance")
+    return found
 
 
 def _string_format(schema: Schema) -> str | None:
@@ -104,7 +102,7 @@ def _string_format(schema: Schema) -> str | None:
 
 
 def _counts_free_keys(schema: Schema) -> bool:
-    """A grammar would count a key twice if the model wrote it twice."""
+    """Whether `minProperties` could be met by writing a key twice, which a grammar would count."""
     least, required = schema.get("minProperties"), schema.get("required")
     fixed = len(required) if isinstance(required, list) else 0
     return isinstance(least, int) and least > fixed + 1

@@ -1,6 +1,7 @@
 """Walks a JSON schema, follows its references, and says which types it allows."""
 
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 from urllib.parse import unquote
 
@@ -13,7 +14,7 @@ _IMPLIED_TYPES = {"properties": "object", "items": "array", "prefixItems": "arra
 
 
 def subschemas(root: Any, follows_references: bool = True) -> Iterator[Schema]:
-    """Each schema within `root` once, and any other that a reference points to."""
+    """Yields each schema within `root` once, and any other that a reference points to."""
     pending, seen = [root], set()
     while pending:
         if isinstance(schema := pending.pop(), list):
@@ -45,25 +46,23 @@ def resolve_ref(schema: Schema, root: Any) -> Any:
 
 
 def branches(schema: Any, root: Schema) -> Iterator[Schema]:
-    """The schema, and once each of those that it refers to or combines for the same value."""
+    """Yields the schema, and once each of those that it refers to or combines for one value."""
     pending, seen = [schema], set()
     while pending:
         if isinstance(branch := pending.pop(), dict) and id(branch) not in seen:
             seen.add(id(branch))
             yield branch
             combined = (branch[name] for name in _COMBINING if isinstance(branch.get(name), list))
-            pending += reversed(
-                [resolve_ref(branch, root), *(own for each in combined for own in each)]
-            )
+            pending += reversed([resolve_ref(branch, root), *chain.from_iterable(combined)])
 
 
 def types_of(schema: Any, root: Schema) -> list[str]:
     """The types that the schema names or implies, in their order; none if it is silent."""
-    return list(dict.fromkeys(name for own in branches(schema, root) for name in direct_types(own)))
+    return list(dict.fromkeys(chain.from_iterable(map(direct_types, branches(schema, root)))))
 
 
 def direct_types(schema: Schema) -> list[str]:
-    """The same without following references and combinations."""
+    """The types that the schema itself names or implies, without references or combinations."""
     if (declared := schema.get("type")) is not None:
         types = list(map(str, declared)) if isinstance(declared, list) else [str(declared)]
     elif (values := literals(schema)) is not None:

@@ -11,21 +11,21 @@ _PART_BYTES = 16 << 20
 
 
 class ByteStore(Protocol):
-    """A server's store outlives its replicas. Any call may block."""
+    """A key-value store that outlives a server's replicas. Any call may block."""
 
     def read(self, key: str) -> bytes | None: ...
 
     def write(self, key: str, value: bytes, overwrite: bool = True) -> bool:
-        """Returns whether the key is new."""
+        """Stores the value, and returns whether the key is new."""
 
     def delete(self, key: str) -> bool:
-        """Returns whether it was there."""
+        """Deletes the key, and returns whether it was there."""
 
     def keys(self, prefix: str) -> list[str]: ...
 
 
 class MemoryStore:
-    """For a server in one process."""
+    """A `ByteStore` for a server in one process."""
 
     def __init__(self) -> None:
         self._values: dict[str, bytes] = {}

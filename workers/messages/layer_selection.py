@@ -21,7 +21,7 @@ class LayerSelection:
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "LayerSelection":
-        """Raises `ValueError`. Names are sorted, since PEFT writes them in any order."""
+        """Reads a config, or raises `ValueError`. Sorts names, which PEFT writes in any order."""
         targets, excluded = _modules(config, "target_modules"), _modules(config, "exclude_modules")
         numbers = _items(config, "layers_to_transform", int, "a layer's number")
         if not targets:  # PEFT would take the model family's defaults from a table of its own
@@ -32,7 +32,7 @@ class LayerSelection:
         return cls(targets, excluded, tuple(sorted(set(numbers))), patterns)
 
     def selects(self, path: str) -> bool:
-        """Raises `ValueError` for a pattern that is invalid, or takes too long."""
+        """Whether the layer is selected. Raises `ValueError` for an invalid or slow pattern."""
         targets = self.target_modules
         if _matches(self.exclude_modules, path, "exclude_modules"):
             return False
@@ -47,9 +47,9 @@ class LayerSelection:
         return path in targets
 
     def _layer_number(self, path: str) -> int | None:
-        openings = [rf"(?:^|.*?\.){own}" for own in self.layers_pattern] or [r".*?\.[^.]*"]
-        for opening in openings:
-            if found := _match(regex.match, rf"{opening}\.(?P<at>\d+)\.", path, "layers_pattern"):
+        prefixes = [rf"(?:^|.*?\.){name}" for name in self.layers_pattern] or [r".*?\.[^.]*"]
+        for prefix in prefixes:
+            if found := _match(regex.match, rf"{prefix}\.(?P<at>\d+)\.", path, "layers_pattern"):
                 return None if found["at"] is None else int(found["at"])
         return None
 
@@ -74,7 +74,7 @@ def _matches(modules: str | tuple[str, ...], path: str, key: str) -> bool:
 
 
 def _match(how: Any, pattern: str, path: str, key: str) -> Any:
-    """Python's own `re` has no time limit, and would stop the engine's thread while it ran."""
+    """Matches with a time limit. Python's `re` has none, and would block the engine's thread."""
     try:
         return how(pattern, path, timeout=_MATCH_SECONDS, concurrent=True)
     except (regex.error, TimeoutError, RecursionError) as error:

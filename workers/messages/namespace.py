@@ -11,4 +11,4 @@ class Namespace:
     adapter: str | None = None  # its digest
     salt: str = ""
     is_long: bool = False  # beyond the length at which the model changes its RoPE
-    adapter_number: int = field(default=0, compare=False)  # by which the runner knows it for now
+    adapter_number: int = field(default=0, compare=False)  # the runner's number for it while loaded

@@ -2,9 +2,7 @@
 
 from dataclasses import dataclass, field
 
-GrammarLiteral = tuple[
-    str | int, ...
-]  # a delimiter for a grammar: text, and the ids of special tokens
+GrammarLiteral = tuple[str | int, ...]  # a fixed delimiter: text, and ids of special tokens
 
 NO_DELIMITERS = '{"start_anchor_pattern": "^", "fields": {"content": {}}}'
 
@@ -26,7 +24,7 @@ class CallSyntax:
     before_name: GrammarLiteral
     after_name: GrammarLiteral
     closing: GrammarLiteral
-    parameter: ParameterTags | None = None  # without, the arguments are one JSON object
+    parameter: ParameterTags | None = None  # if None, the arguments are one JSON object
 
 
 @dataclass(frozen=True)
@@ -34,7 +32,7 @@ class ReplyFormat:
     template: str = NO_DELIMITERS  # a response template of transformers, as JSON
     is_always_used: bool = False
     has_calls: bool = False
-    end_ids: frozenset[int] = frozenset()  # tokens of its own that end a turn
+    end_ids: frozenset[int] = frozenset()  # further tokens that end a turn
     # Its delimiters as far as they are fixed, which is what a grammar can write.
     thought: tuple[GrammarLiteral, GrammarLiteral] | None = None
     content_opening: GrammarLiteral = ()
@@ -50,9 +48,9 @@ class ReplyFormat:
 
 @dataclass(frozen=True)
 class ParserState:
-    """Where the prompt leaves a reply."""
+    """The reply parser's state at the end of the prompt."""
 
-    span: int | None = None  # the open one, by the place of its delimiter
+    span: int | None = None  # the open span, as the index of its delimiter
     text: str = ""  # what is still undecided: an open call, or the start of a delimiter
     follows_delimiter: bool = False
     has_thought: bool = False
@@ -60,7 +58,7 @@ class ParserState:
 
 @dataclass(frozen=True)
 class Splitting:
-    """How one request's replies are split."""
+    """How one request's replies are split into content, reasoning and tool calls."""
 
     template: str
     initial_state: ParserState = field(default_factory=ParserState)
@@ -74,11 +72,9 @@ class Splitting:
 
 @dataclass(frozen=True)
 class ReplyStructure:
-    """A grammar's reply: perhaps a thought, and then content or calls."""
+    """The structure that a grammar gives a reply: perhaps a thought, and then content or calls."""
 
-    thought: (
-        tuple[GrammarLiteral, GrammarLiteral] | None
-    )  # with an empty opening, the prompt has opened it
+    thought: tuple[GrammarLiteral, GrammarLiteral] | None  # no opening if the prompt has it
     content_opening: GrammarLiteral | None  # None if the reply must be calls
     call_opening: GrammarLiteral = ()  # empty if it cannot be
     call_closing: GrammarLiteral = ()

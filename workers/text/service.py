@@ -187,8 +187,7 @@ class TextService:
         [whole] = self._encoder.encode(
             [f"{prompt}{place.added}a"], special_tokens=False, offsets=False
         )
-        pieces = self._encoder.vocabulary.pieces
-        return b"".join(pieces[t] for t in whole.ids[-2:] if t < len(pieces)).endswith(b" a")
+        return self._encoder.vocabulary.known_bytes(whole.ids[-2:]).endswith(b" a")
 
 
 def _naming(request: EncodeRequest, at: int) -> AbstractContextManager[None]:

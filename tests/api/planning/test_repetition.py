@@ -63,7 +63,7 @@ def test_the_input_is_sent_and_tokenised_once_for_all_questions(wide):
         service = wide.workers.text
         with (
             spying(service, "join") as joins,
-            spying(service._escaped_encoder, "_byte_offsets") as texts,
+            spying(service._escaped_encoder._aligner, "byte_offsets") as texts,
         ):
             wide.post(DECISIONS, input=text, questions=predicates(30))
         return sum(len(pickle.dumps(sent)) for sent, _ in joins), sum(len(t) for t, _ in texts)

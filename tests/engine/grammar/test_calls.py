@@ -28,7 +28,7 @@ from logprobe_workers.text.chat.probes import Probes
 from logprobe_workers.text.chat.template import ChatTemplate
 from logprobe_workers.text.replies.regions import Scanner
 from logprobe_workers.text.replies.reply_formats import find_format
-from logprobe_workers.text.tokens.vocabulary import read_vocabulary
+from logprobe_workers.text.tokens.loading import read_vocabulary
 from tests.support.models import sentencepiece_tokenizer
 from tests.text.chat.test_turn_forms import real
 

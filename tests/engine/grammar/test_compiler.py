@@ -6,7 +6,7 @@ import pytest
 from logprobe_workers.engine.grammar.compiler import GrammarCompiler
 from logprobe_workers.messages.errors import RequestError
 from logprobe_workers.messages.jobs import Grammar
-from logprobe_workers.text.tokens.vocabulary import read_vocabulary
+from logprobe_workers.text.tokens.loading import read_vocabulary
 from tests.support.models import sentencepiece_tokenizer
 
 

@@ -3,15 +3,17 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+Json = dict[str, Any]  # a message, a tool, a call, or template variables
+
 THINKING_SWITCHES = ("enable_thinking", "thinking")  # template variables
 
 
-def without_thinking(variables: dict[str, Any]) -> dict[str, Any]:
+def without_thinking(variables: Json) -> Json:
     return with_thinking(variables, False)
 
 
-def with_thinking(variables: dict[str, Any], is_on: bool) -> dict[str, Any]:
-    """A caller's own switch wins."""
+def with_thinking(variables: Json, is_on: bool) -> Json:
+    """Turns thinking on or off in the template variables, unless the caller has set a switch."""
     if variables.keys() & THINKING_SWITCHES:
         return variables
     return variables | dict.fromkeys(THINKING_SWITCHES, is_on)
@@ -20,11 +22,11 @@ def with_thinking(variables: dict[str, Any], is_on: bool) -> dict[str, Any]:
 @dataclass(frozen=True)
 class Conversation:
     # Each has role and content, and perhaps name, reasoning, tool_calls and tool_call_id.
-    messages: tuple[dict[str, Any], ...]
+    messages: tuple[Json, ...]
     add_generation_prompt: bool = True
     continue_final_message: bool = False
-    template_arguments: dict[str, Any] = field(default_factory=dict)
-    tools: tuple[dict[str, Any], ...] = ()
+    template_arguments: Json = field(default_factory=dict)
+    tools: tuple[Json, ...] = ()
     is_split: bool = False  # whether its reply will be split into reasoning, content and calls
     param: str = "messages"  # the request field that it came from
     message_params: tuple[str, ...] = ()  # each message's field, unless that is `param[index]`
@@ -48,12 +50,12 @@ class Conversation:
         """Counts all that the template is given, and stops once that is more than `most`. Each item
         of a list or an object counts as one character more."""
         size = len(self.messages)
-        waiting: list[Any] = [value for turn in self.messages for value in turn.values()]
-        waiting += [*self.tools, *self.template_arguments.values()]
-        while waiting and size <= most:
-            if isinstance(value := waiting.pop(), str):
+        pending: list[Any] = [value for turn in self.messages for value in turn.values()]
+        pending += [*self.tools, *self.template_arguments.values()]
+        while pending and size <= most:
+            if isinstance(value := pending.pop(), str):
                 size += len(value)
             elif isinstance(value, dict | list):
                 size += 1 + len(value)
-                waiting += [*value, *value.values()] if isinstance(value, dict) else value
+                pending += [*value, *value.values()] if isinstance(value, dict) else value
         return size

@@ -31,7 +31,7 @@ def find_escaper(tokenizer: Any, probes: Probes) -> Escaper:
         for name in special | plain
         if THOUGHT_TAG.fullmatch(name) or name in _BRACKETED_THOUGHT_TAGS
     }
-    written = {name for name in plain if name in probes.own_text}
+    written = {name for name in plain if name in probes.markup_sample}
     tool_tags = {name for name in plain if name in probes.text_around_tools}
     return Escaper((special | written) - thought_tags, thought_tags | tool_tags)
 

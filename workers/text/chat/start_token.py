@@ -12,8 +12,8 @@ _CHATML = ("<|im_start|>", "<|im_end|>")
 
 
 def find_start_id(tokenizer: Any, vocabulary: Vocabulary, probes: Probes) -> int | None:
-    """The BOS, or else the EOS. Chat models often give those names to the tokens that open and
-    close a turn, after which plain text is unlikely. Unless the tokenizer itself puts such a token
+    """Returns the BOS, or else the EOS. Chat models often give those names to the tokens that
+    mark a turn, after which plain text is unlikely. Unless the tokenizer itself puts such a token
     in front of every text, the document separator takes its place."""
     named = (tokenizer.bos_token_id, tokenizer.eos_token_id, *sorted(vocabulary.eos_ids))
     candidates = [token for token in named if token is not None]

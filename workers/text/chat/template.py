@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from logprobe_workers.messages.errors import RequestError, StartupError
+from logprobe_workers.text.chat.conversation import Json
 from logprobe_workers.text.tokens.escaping import mask_stand_ins
-
-Turn = dict[str, Any]
 
 # Arguments of transformers' own function: a caller may set template variables, not these.
 _RESERVED = frozenset(
@@ -40,17 +39,17 @@ class ChatTemplate:
         self, tokenizer: Any, folder: Path, override: str | None, setting: str = "chat_template"
     ) -> None:
         self._tokenizer = tokenizer
-        own = _own_sources(tokenizer, folder) if override is None else _read(override, setting)
-        named = own if isinstance(own, dict) else {"default": own}
+        found = _saved_sources(tokenizer, folder) if override is None else _read(override, setting)
+        named = found if isinstance(found, dict) else {"default": found}
         self.source: str | None = named.get("default")
         self.source_for_tools: str | None = named.get("tool_use", self.source)
 
     def apply(
         self,
-        turns: list[Turn],
+        turns: list[Json],
         add_generation_prompt: bool,
-        variables: Turn,
-        tools: Sequence[Turn] = (),
+        variables: Json,
+        tools: Sequence[Json] = (),
         param: str = "messages",
         effort_param: str = "reasoning_effort",
     ) -> str:
@@ -79,11 +78,11 @@ class ChatTemplate:
                 add_generation_prompt=add_generation_prompt,
                 **variables,
             )
-        except Exception as error:  # templates raise what they like
+        except Exception as error:  # a template can raise any exception
             reason = mask_stand_ins(str(error))  # it may quote a message
             if (effort := (others := dict(variables)).pop("reasoning_effort", None)) is not None:
                 text = self.apply(turns, add_generation_prompt, others, tools, param)
-                if effort == "none":  # the switches say the same
+                if effort == "none":  # the thinking switches already say so
                     return text
                 message = f"The model's chat template rejects this `{effort_param}`: {reason}"
                 raise RequestError(message, effort_param) from error
@@ -101,15 +100,15 @@ def _directives(date: str) -> list[tuple[str, str]]:
     return []
 
 
-def _own_sources(tokenizer: Any, folder: Path) -> Any:
-    own = tokenizer.chat_template
+def _saved_sources(tokenizer: Any, folder: Path) -> Any:
+    sources = tokenizer.chat_template
     # Multimodal checkpoints keep it for their processor, and the tokenizer does not look there.
-    if own is None and (path := folder / "chat_template.json").is_file():
+    if sources is None and (path := folder / "chat_template.json").is_file():
         try:
-            own = json.loads(path.read_bytes())["chat_template"]
+            sources = json.loads(path.read_bytes())["chat_template"]
         except (ValueError, KeyError, TypeError) as error:
             raise StartupError(f"{path} holds no chat template.") from error
-    return own
+    return sources
 
 
 def _read(override: str, setting: str) -> str:

@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Callable
+from itertools import chain, groupby
 
 from logprobe_workers.messages.replies import CallSyntax, GrammarLiteral, ParameterTags
 from logprobe_workers.text.chat.probes import PROBE_CALL
@@ -22,41 +23,37 @@ def sample_in_json(before_name: str, after_name: str, closing: str) -> str:
     return before_name + _NAME + after_name + json.dumps(SAMPLE_CALL["arguments"]) + closing
 
 
-def read_syntax(sample: str, mark: Callable[[str], GrammarLiteral]) -> CallSyntax | None:
-    """The syntax of `SAMPLE_CALL` as it is written after its opening, if a grammar can follow it.
-    `mark` finds the special tokens in a text."""
+def read_syntax(sample: str, literal: Callable[[str], GrammarLiteral]) -> CallSyntax | None:
+    """Infers the syntax from `SAMPLE_CALL` as written after its opening, if a grammar can follow
+    it. `literal` finds the special tokens in a text."""
     if match := _IN_JSON.fullmatch(sample):
-        before_name, after_name, closing = map(mark, match.groups())
+        before_name, after_name, closing = map(literal, match.groups())
         return CallSyntax(before_name, after_name, closing)
     if not (match := _IN_TAGS.fullmatch(sample)) or not _CLOSING_TAG.match(match[4].lstrip()):
         return None
-    # What both parameters have before their key is a parameter's own; the rest ends what precedes.
-    first, second, last = (_atoms(mark(match[group])) for group in (2, 4, 5))
-    size = len(os.path.commonprefix([first[::-1], second[::-1]]))  # noqa: RUF071  # no paths
+    # What both parameters have before their key opens a parameter; the rest ends what precedes.
+    first, second, last = (_atoms(literal(match[group])) for group in (2, 4, 5))
+    size = len(os.path.commonprefix([first[::-1], second[::-1]]))  # noqa: RUF071  # not paths
     after_value = second[:-size]
     if not (size and after_value) or last[: len(after_value)] != after_value:
         return None
     tags = ParameterTags(
         before_key=_joined(first[-size:]),
-        after_key=mark(match[3]),
+        after_key=literal(match[3]),
         after_value=_joined(after_value),
         closing_tags=tuple(dict.fromkeys(_CLOSING_TAG.findall(match[5]))),
     )
     return CallSyntax(
-        mark(match[1]), _joined(first[:-size]), _joined(last[len(after_value) :]), tags
+        literal(match[1]), _joined(first[:-size]), _joined(last[len(after_value) :]), tags
     )
 
 
-def _atoms(mark: GrammarLiteral) -> list[str | int]:
-    """Characters and special tokens, between any two of which the mark may be cut."""
-    return [atom for part in mark for atom in (part if isinstance(part, str) else [part])]
+def _atoms(literal: GrammarLiteral) -> list[str | int]:
+    """Splits a literal into single characters and special tokens."""
+    return [atom for part in literal for atom in (part if isinstance(part, str) else [part])]
 
 
 def _joined(atoms: list[str | int]) -> GrammarLiteral:
-    parts: list[str | int] = []
-    for atom in atoms:
-        if isinstance(atom, str) and parts and isinstance(last := parts[-1], str):
-            parts[-1] = last + atom
-        else:
-            parts.append(atom)
-    return tuple(parts)
+    runs = ((kind, list(run)) for kind, run in groupby(atoms, type))
+    parts = (["".join(map(str, run))] if kind is str else run for kind, run in runs)
+    return tuple(chain.from_iterable(parts))

@@ -1,4 +1,4 @@
-"""A response template, compiled by transformers, whose parser also reads the calls."""
+"""Compiles a response template into delimiters, and parses tool calls, both with transformers."""
 
 import json
 import re
@@ -29,7 +29,7 @@ class Call(NamedTuple):
 
 
 class Delimiter(NamedTuple):
-    pattern: Any  # of the `regex` package, which can match a beginning
+    pattern: Any  # of the `regex` package, which can match partially
     may_grow: bool  # whether more text could lengthen a match
     opens: "Span | None" = None
 
@@ -43,7 +43,7 @@ class Span(NamedTuple):
 
 
 class PlainPieces(dict[bytes, bool]):
-    """Whether a token's bytes are surely text, and hold no beginning of any of the patterns."""
+    """Caches whether a token's bytes are plain text, in which none of the patterns can begin."""
 
     def __init__(self, patterns: list[Any]) -> None:
         self._patterns = patterns
@@ -69,24 +69,24 @@ class Delimiters:
     _for_calls: Any
     _plain: dict[Span | None, PlainPieces] = field(default_factory=dict)
 
-    def watched(self, span: Span | None) -> tuple[Delimiter, ...]:
+    def expected(self, span: Span | None) -> tuple[Delimiter, ...]:
         return self.outside if span is None else (span.closing,) if span.closing else ()
 
     def plain_pieces(self, span: Span | None) -> PlainPieces:
         if span not in self._plain:
-            self._plain[span] = PlainPieces([own.pattern for own in self.watched(span)])
+            self._plain[span] = PlainPieces([each.pattern for each in self.expected(span)])
         return self._plain[span]
 
     def calls(self, text: str, body: str, tools: list[Any]) -> list[Call]:
-        """Those in `text`, which is `body` between its delimiters; none if it does not parse."""
+        """Parses `text`, which is `body` with its delimiters. Returns no calls if that fails."""
         from transformers.utils.chat_parsing import parse_response
 
         try:
             value = parse_response(text, self._for_calls, prefix="", tools=tools)["tool_calls"]
             while isinstance(value, list) and len(value) == 1:
                 value = value[0]
-            calls = [_call(own, body) for own in (value if isinstance(value, list) else [value])]
-        except Exception:  # the parsers raise what they like
+            calls = [_call(item, body) for item in (value if isinstance(value, list) else [value])]
+        except Exception:  # the parsers can raise any exception
             return []
         has_tags = self.template.fields["tool_calls"].content == "xml-inline"
         return [] if has_tags and any(_is_cut(c, tool) for c in calls for tool in tools) else calls
@@ -94,21 +94,18 @@ class Delimiters:
 
 @lru_cache(16)
 def compile_template(source: str) -> Delimiters:
-    """The first call imports transformers, which takes a second."""
+    """Compiles a response template. The first call imports transformers, which takes a second."""
     from transformers.utils.chat_parsing.response_templates import load_response_template
 
     spec = json.loads(source)
     template, outside = load_response_template(spec), []
-    for name, own in template.fields.items():
-        closing = None
-        if own.close_re is not None:
-            closing = Delimiter(
-                own.close_re, not own.close_literals or own.close_literal_can_extend
-            )
-        if own.open_re is not None:
-            span = Span(REGIONS[name], closing, own.content == "json" and not own.content_args)
-            may_grow = not own.open_literals or own.open_literal_can_extend
-            outside.append(Delimiter(own.open_re, may_grow, span))
+    for name, part in template.fields.items():
+        may_grow = not part.close_literals or part.close_literal_can_extend
+        closing = None if part.close_re is None else Delimiter(part.close_re, may_grow)
+        if part.open_re is not None:
+            span = Span(REGIONS[name], closing, part.content == "json" and not part.content_args)
+            may_grow = not part.open_literals or part.open_literal_can_extend
+            outside.append(Delimiter(part.open_re, may_grow, span))
         elif closing is not None:
             outside.append(closing)
     if "content" in template.fields and template.implicit is None:
@@ -118,9 +115,7 @@ def compile_template(source: str) -> Delimiters:
     if calls := spec["fields"].get("tool_calls"):
         # The text is one call, and its last closing delimiter is the true one.
         closing_pattern = template.fields["tool_calls"].close_re
-        alone = {
-            key: value for key, value in calls.items() if key not in ("close", "close_pattern")
-        }
+        alone = {key: calls[key] for key in calls if key not in ("close", "close_pattern")}
         if closing_pattern is not None:
             alone["close_pattern"] = rf"(?:{closing_pattern.pattern})\Z"
         # transformers gives arguments their types only in a call that has OpenAI's wrapper.
@@ -132,18 +127,18 @@ def compile_template(source: str) -> Delimiters:
 
 
 def with_plain_types(tool: dict[str, Any]) -> dict[str, Any]:
-    """The tool with each parameter's types spelled out, since transformers, which converts the
+    """Spells out the types of each of a tool's parameters, since transformers, which converts the
     texts of a call's arguments by them, follows no `$ref` or `allOf` and reads no `enum`."""
     function = function_of(tool)
     root = function.get("parameters") or {}
-    listed = (own["properties"] for own in branches(root, root) if "properties" in own)
+    listed = (branch["properties"] for branch in branches(root, root) if "properties" in branch)
     schemas = defaultdict(list)
     for key, schema in (pair for each in listed for pair in each.items()):
         schemas[key].append(schema)
     properties = {
         # The first type that fits is taken, and `1` would fit a boolean.
-        key: {"type": sorted(types_of({"anyOf": own}, root), key=lambda name: name == "boolean")}
-        for key, own in schemas.items()
+        key: {"type": sorted(types_of({"anyOf": forms}, root), key=lambda name: name == "boolean")}
+        for key, forms in schemas.items()
     }
     parameters = {"properties": properties, "required": root.get("required", [])}
     return {"name": function["name"], "parameters": parameters, "strict": function.get("strict")}
@@ -158,8 +153,8 @@ def _is_cut(call: Call, tool: dict[str, Any]) -> bool:
     return not arguments.keys() >= set(schema["required"]) or any(
         isinstance(value := arguments.get(key), str)
         and value.lstrip().startswith(("[", "{"))
-        and {"object", "array"}.intersection(own["type"])
-        for key, own in schema["properties"].items()
+        and {"object", "array"}.intersection(parameter["type"])
+        for key, parameter in schema["properties"].items()
     )
 
 
@@ -175,7 +170,7 @@ def _call(value: Any, body: str) -> Call:
 
 
 def _as_written(arguments: dict[str, Any], body: str) -> str:
-    """The model's own text where that is JSON, so that no number is rounded."""
+    """Returns the arguments as the model wrote them if that is JSON, so no number is rounded."""
     starts = [match.end() for match in islice(_ARGUMENTS.finditer(body), 4)]
     for start in (*starts, len(body) - len(body.lstrip())):
         try:

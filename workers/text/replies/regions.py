@@ -1,4 +1,4 @@
-"""Says of each byte of a reply which region it is in, as soon as that is certain.
+"""Assigns each byte of a reply to content, reasoning, a tool call or markup, as early as it can.
 
 transformers' streaming parser gives no offsets, and keeps the whole reply. So its patterns are
 searched here, in only the text that could still be part of a delimiter.
@@ -52,11 +52,11 @@ class _OpenCall:
 
 
 class Scanner:
-    """Text comes with each invalid byte as a lone surrogate, so that sizes are exact."""
+    """Turns a reply's text into `runs`. Invalid bytes come as lone surrogates, to keep sizes."""
 
     def __init__(self, splitting: Splitting) -> None:
         self._splitting, self._format = splitting, compile_template(splitting.template)
-        self._text = ""  # not yet placed
+        self._text = ""  # not yet assigned to a region
         self._searched = ""  # the same as delimiters see it, after some context
         self._call: _OpenCall | None = None
         self._space = 0  # bytes of white space, which a delimiter may yet claim
@@ -68,37 +68,37 @@ class Scanner:
         self.runs: deque[Run] = deque()
         self.placed = 0  # bytes in all runs so far
         self.has_ended = False
-        self.prompt_bytes = byte_size(state.text)
-        self.feed(state.text, state.text)
+        self.prompt_bytes = _byte_size(state.text)
+        self.feed(state.text)
 
     @property
     def state(self) -> ParserState:
-        """From which another scanner goes on as this one would."""
+        """The state from which another scanner continues as this one would."""
         span, text = self.span, self._text
         if self._call is not None:
             span, text = None, "".join([self._call.opening, *self._call.body, text])
-        place = span and [delimiter.opens for delimiter in self._format.outside].index(span)
-        return ParserState(place, text, self._follows_delimiter, self._has_thought)
+        index = span and [delimiter.opens for delimiter in self._format.outside].index(span)
+        return ParserState(index, text, self._follows_delimiter, self._has_thought)
 
     @property
     def plain_pieces(self) -> PlainPieces | None:
-        """While nothing is undecided: the pieces that would only lengthen the last run."""
+        """The pieces that would only lengthen the last run; None while any text is undecided."""
         if self._text or self._call or self._space or self._follows_delimiter or self.has_ended:
             return None
         return self._format.plain_pieces(self.span)
 
-    def feed(self, text: str, searched: str) -> None:
-        """`searched` is the text with any characters masked that may match no delimiter."""
+    def feed(self, text: str, masked: str | None = None) -> None:
+        """Scans more text. In `masked`, what must not match a delimiter has been replaced."""
         for start in range(0, len(text), _SLICE):
             self._text += text[start : start + _SLICE]
-            self._searched += searched[start : start + _SLICE]
+            self._searched += (masked or text)[start : start + _SLICE]
             if len(self._text) >= self._searched_again_at:
                 self._scan(is_final=False)
                 # A pattern that looks far ahead can hold any length of text.
                 self._searched_again_at = 2 * len(self._text) * (len(self._text) > _SLICE)
 
     def finish(self, ending: str, is_cut: bool) -> None:
-        """`ending` is the text of the token that has ended the turn, which has been fed."""
+        """Scans the rest. `ending` is the text, already fed, of the token that ended the turn."""
         self._ending = ending
         self._scan(is_final=True)
         if self.span is not None and self._call is not None:
@@ -116,13 +116,13 @@ class Scanner:
                 self._take_text(self._cut(1))
             else:
                 self._take_delimiter(self._cut(len(match[0])), delimiter.opens, match)
-        self._add("markup", byte_size(self._cut(len(self._text))))
+        self._add("markup", _byte_size(self._cut(len(self._text))))
 
     def _search(self, start: int, is_final: bool) -> tuple[Any, Delimiter | None, int]:
-        """The first delimiter that is certain, and from where on one may still be coming."""
+        """Finds the first delimiter that is certain, and the offset from which one may yet come."""
         text, best, found = self._searched, None, None
         held = len(text)
-        for delimiter in self._format.watched(self.span):
+        for delimiter in self._format.expected(self.span):
             match = delimiter.pattern.search(text, start, partial=not is_final)
             if match is None:
                 continue
@@ -161,12 +161,12 @@ class Scanner:
             return
         if self._follows_delimiter:
             whole, text = text, text.lstrip(SPACE)
-            self._add("markup", byte_size(whole) - byte_size(text))
+            self._add("markup", _byte_size(whole) - _byte_size(text))
         if words := text.rstrip(SPACE) if self._format.outside else text:
             region = self.span.region if self.span else "content"
-            self._add(region, self._space + byte_size(words), is_verbatim)
+            self._add(region, self._space + _byte_size(words), is_verbatim)
             self._space, self._follows_delimiter = 0, False
-        self._space += byte_size(text[len(words) :])
+        self._space += _byte_size(text[len(words) :])
 
     def _take_delimiter(self, text: str, opens: Span | None, match: Any) -> None:
         if self._call is not None:
@@ -175,7 +175,7 @@ class Scanner:
             name = match.span("name") if match.groupdict().get("name") else (match.start(),) * 2
             self._call = _OpenCall(text, (name[0] - match.start(), name[1] - match.start()), [])
         else:
-            self._add("markup", self._space + byte_size(text))
+            self._add("markup", self._space + _byte_size(text))
             self._space, self._follows_delimiter = 0, True
             self._has_thought |= self.span is not None and self.span.region == "reasoning"
         self._has_moved &= bool(text) or opens is None
@@ -194,19 +194,17 @@ class Scanner:
             self._take_text(call.opening + body + closing + ending, is_verbatim=True)
             return
         (start, end), inner = call.name, body.strip(SPACE)
-        before, after = (
-            body[: len(body) - len(body.lstrip(SPACE))],
-            body.lstrip(SPACE)[len(inner) :],
-        )
-        self._add("markup", self._space + byte_size(call.opening[:start]))
-        self._add("tool_call", byte_size(call.opening[start:end]))
-        self._add("markup", byte_size(call.opening[end:] + before))
-        self._add("tool_call", byte_size(inner))
-        self._add("markup", byte_size(after + closing.rstrip(SPACE)))
+        before = body[: len(body) - len(body.lstrip(SPACE))]
+        after = body[len(before) + len(inner) :]
+        self._add("markup", self._space + _byte_size(call.opening[:start]))
+        self._add("tool_call", _byte_size(call.opening[start:end]))
+        self._add("markup", _byte_size(call.opening[end:] + before))
+        self._add("tool_call", _byte_size(inner))
+        self._add("markup", _byte_size(after + closing.rstrip(SPACE)))
         if self.placed > self.prompt_bytes:
             self.has_ended = self._splitting.ends_with_a_call
             self.runs[-1].calls = tuple(calls[:1] if self.has_ended else calls)
-        self._add("markup", byte_size(closing[len(closing.rstrip(SPACE)) :] + ending))
+        self._add("markup", _byte_size(closing[len(closing.rstrip(SPACE)) :] + ending))
         self._space, self._follows_delimiter = 0, True
 
     @cached_property
@@ -221,12 +219,11 @@ class Scanner:
 
 def state_after(prompt: str, template: str) -> ParserState:
     scanner = Scanner(Splitting(template))
-    turn = compile_template(template).template.truncate_past_last_anchor(prompt)
-    scanner.feed(turn, turn)
+    scanner.feed(compile_template(template).template.truncate_past_last_anchor(prompt))
     return scanner.state
 
 
-def byte_size(text: str) -> int:
+def _byte_size(text: str) -> int:
     return len(text) if text.isascii() else len(text.encode(errors="surrogateescape"))
 
 

@@ -5,6 +5,7 @@ import os
 import re
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -61,18 +62,18 @@ _FIXED = re.compile(rf"{_SPACES}((?:(?:\\[\Wn]|[^\\.^$*+?()\[{{|])(?![*?{{]))*){
 def find_format(
     setting: str | None, tokenizer: Any, source: str, probes: Probes, vocabulary: Vocabulary
 ) -> ReplyFormat:
-    """`source` is the chat template's."""
+    """Returns the model's reply format. `source` is the text of its chat template."""
     has_channels = "<|channel|>" in source and "<|message|>" in source
     found, written = None, probes.written(SAMPLE_CALL)
     if setting not in (None, "auto"):
         found = _configured(setting or "", vocabulary, written)
-    elif isinstance(own := getattr(tokenizer, "response_template", None), dict):
+    elif isinstance(saved := getattr(tokenizer, "response_template", None), dict):
         with suppress(Exception):  # the model must still serve all else
-            fields = {name: field for name, field in own["fields"].items() if name in REGIONS}
-            found = _described(own | {"fields": fields}, vocabulary, written)
+            fields = {name: field for name, field in saved["fields"].items() if name in REGIONS}
+            found = _describe(saved | {"fields": fields}, vocabulary, written)
     if found is None and has_channels:
-        found = _described(_CHANNELS, vocabulary, _CHANNEL_CALL)
-    found = found or _described(_tagged(source, probes), vocabulary, written)
+        found = _describe(_CHANNELS, vocabulary, _CHANNEL_CALL)
+    found = found or _describe(_tagged(source, probes), vocabulary, written)
     ends = vocabulary.ids_by_piece.get(b"<|call|>", ()) if has_channels else ()
     is_always_used = has_channels or setting is not None
     return replace(found, is_always_used=is_always_used, end_ids=frozenset(ends))
@@ -84,7 +85,7 @@ def _configured(setting: str, vocabulary: Vocabulary, written: str) -> ReplyForm
         raise StartupError(f"response_template {setting!r} is neither a file, JSON nor `auto`.")
     try:
         template = json.loads(Path(setting).read_bytes() if is_file else setting)
-        return _described(template, vocabulary, written)
+        return _describe(template, vocabulary, written)
     except (OSError, ValueError, TypeError) as error:
         raise StartupError(f"response_template is not usable: {error}") from error
 
@@ -103,14 +104,14 @@ def _tagged(source: str, probes: Probes) -> Template:
 
 def _finds_the_call(template: Template, text: str, call: Template = PROBE_CALL) -> bool:
     scanner = Scanner(Splitting(json.dumps(template)))
-    scanner.feed(text, text)
+    scanner.feed(text)
     scanner.finish("", is_cut=False)
-    calls = [own for run in scanner.runs for own in run.calls]
+    calls = [found for run in scanner.runs for found in run.calls]
     return [{"name": c.name, "arguments": json.loads(c.arguments)} for c in calls] == [call]
 
 
-def _described(template: Template, vocabulary: Vocabulary, written: str) -> ReplyFormat:
-    """`written` is a turn with `SAMPLE_CALL`, as the model would write it."""
+def _describe(template: Template, vocabulary: Vocabulary, written: str) -> ReplyFormat:
+    """Checks a response template and describes it. `written` is a turn with `SAMPLE_CALL`."""
     fields = template.get("fields") if isinstance(template, dict) else None
     for name, field in fields.items() if isinstance(fields, dict) else ():
         if name not in REGIONS:
@@ -118,30 +119,25 @@ def _described(template: Template, vocabulary: Vocabulary, written: str) -> Repl
         if name != "content" and not {"open", "open_pattern"} & set(field):
             raise ValueError(f"its field {name!r} has no `open`.")
     compile_template(json.dumps(template))
-    source = json.dumps(template := _without_foresight(template))
+    source = json.dumps(template := _without_lookahead(template))
     by_region = {REGIONS[name]: field for name, field in template["fields"].items()}
-    thought, content, call = (
-        by_region.get(own, {}) for own in ("reasoning", "content", "tool_call")
-    )
-
-    def mark(text: str) -> GrammarLiteral:
-        return _with_ids(text, vocabulary)
-
-    content_opening, marks = _fixed(content, "open"), None
-    if (opening := _fixed(thought, "open")) and (closing := _fixed(thought, "close")):
-        anchor = _fixed(template, "start_anchor") if content_opening else ""
-        marks = mark(opening), mark(closing + anchor)
-    opening, closing = _fixed(call, "open", or_its_start=True), _fixed(call, "close")
+    thought, content = by_region.get("reasoning", {}), by_region.get("content", {})
+    call, literal = by_region.get("tool_call", {}), partial(_with_ids, vocabulary)
+    content_opening, tags = _fixed_text(content, "open"), None
+    if (opening := _fixed_text(thought, "open")) and (closing := _fixed_text(thought, "close")):
+        anchor = _fixed_text(template, "start_anchor") if content_opening else ""
+        tags = literal(opening), literal(closing + anchor)
+    opening, closing = _fixed_text(call, "open", or_its_start=True), _fixed_text(call, "close")
     is_json = opening and _finds_the_call(template, opening + json.dumps(PROBE_CALL) + closing)
     sample = _after_opening(template, written, opening) if opening and not is_json else ""
     return ReplyFormat(
         source,
         has_calls=bool(call),
-        thought=marks,
-        content_opening=mark(content_opening),
-        call_opening=mark(opening),
-        call_closing=mark(closing) if is_json else (),
-        call_syntax=read_syntax(sample, mark),
+        thought=tags,
+        content_opening=literal(content_opening),
+        call_opening=literal(opening),
+        call_closing=literal(closing) if is_json else (),
+        call_syntax=read_syntax(sample, literal),
         calls_open_alike=bool(opening) and not _has_other_openings(call),
     )
 
@@ -168,33 +164,30 @@ def _has_other_openings(field: Template) -> bool:
     return False
 
 
-def _without_foresight(template: Template) -> Template:
-    """Where the prompt opens a thought, some templates take any text for one if its closing tag
-    is yet to come. A stream cannot wait for that, and the prompt itself says the same."""
+def _without_lookahead(template: Template) -> Template:
+    """Replaces an opening that looks ahead for its closing tag with the plain opening tag.
+    A stream cannot wait that long, and the prompt shows anyway whether a thought is open."""
     for name, field in template["fields"].items():
-        closing = _fixed(field, "close")
+        closing = _fixed_text(field, "close")
         if r"(?=[\s\S]*" in field.get("open_pattern", "") and closing.startswith("</"):
             fixed = {"open": closing.replace("/", "", 1), "close": closing}
             return {"start_anchor_pattern": "^", "fields": template["fields"] | {name: fixed}}
     return template
 
 
-def _fixed(field: Template, key: str, or_its_start: bool = False) -> str:
+def _fixed_text(field: Template, key: str, or_its_start: bool = False) -> str:
     """One text that the delimiter matches, if its pattern begins with that as a literal."""
     if literal := field.get(key):
         return literal if isinstance(literal, str) else str(literal[0])
     match = _FIXED.match(field.get(f"{key}_pattern", ""))
     if match is None or not (or_its_start or match[2] in "|"):
         return ""
-    return re.sub(r"\\(.)", lambda own: own[1].replace("n", "\n"), match[1], flags=re.DOTALL)
+    return re.sub(r"\\(.)", lambda pair: pair[1].replace("n", "\n"), match[1], flags=re.DOTALL)
 
 
-def _with_ids(text: str, vocabulary: Vocabulary) -> GrammarLiteral:
-    ids = {
-        vocabulary.pieces[token].decode(errors="replace"): token
-        for token in vocabulary.special_ids
-        if token < len(vocabulary)
-    }
-    spelled = [re.escape(own) for own in vocabulary.special_spellings if own in text]
+def _with_ids(vocabulary: Vocabulary, text: str) -> GrammarLiteral:
+    """Splits a text at the special tokens that it spells, and gives those as ids."""
+    ids = {vocabulary.known_bytes([t]).decode(errors="replace"): t for t in vocabulary.special_ids}
+    spelled = [re.escape(name) for name in vocabulary.special_spellings if name in text]
     parts = re.split(f"({'|'.join(spelled)})", text) if spelled else [text]
     return tuple(ids.get(part, part) for part in parts if part)

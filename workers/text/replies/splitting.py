@@ -1,4 +1,4 @@
-"""Generated tokens, each with its region and its delta of the content, reasoning and calls."""
+"""Splits generated tokens into deltas of content, reasoning and tool calls."""
 
 import codecs
 from collections import deque
@@ -26,14 +26,14 @@ class Delta(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class SplitToken(PlacedToken):
-    """Its text and offsets are those of the content."""
+    """A token with its region and its deltas. Its text and offsets are those of the content."""
 
     region: Region
     call_index: int  # of the call that is open, or would be next
     deltas: list[Delta]
 
 
-class _Waiting(NamedTuple):
+class _Pending(NamedTuple):
     data: bytes
     is_hidden: bool = False
     ends_turn: bool = False
@@ -52,7 +52,7 @@ class SplitStream:
         self._unplaced: deque[int] = deque()  # the ids that `_stream` holds
         self._recent = ""  # the end of what ordinary tokens have spelled
         self._prompt_bytes, self._taken = self._scanner.prompt_bytes, 0
-        self._waiting: deque[_Waiting] = deque()
+        self._pending: deque[_Pending] = deque()
         self._decoders: dict[Region, Decoder] = {"content": Decoder(), "reasoning": Decoder()}
         self._region: Region = "markup"  # of the last byte
         self._content_bytes = self._calls = 0
@@ -80,15 +80,15 @@ class SplitStream:
             ending = self._scan(self._unplaced.popleft(), placed.data)
         if last := last or self._stream.is_stopped:
             rest = self._utf8.decode(b"", final=True)
-            self._scanner.feed(rest, rest)
+            self._scanner.feed(rest)
             self._scanner.finish(ending, not (self._tokens_left or self._stream.is_stopped))
         released, span = self._release(last), self._scanner.span
-        goes_on = self._region == (span.region if span else "content") and not self._waiting
-        self._plain = self._scanner.plain_pieces if goes_on and not self._rules.strings else None
+        is_steady = self._region == (span.region if span else "content") and not self._pending
+        self._plain = self._scanner.plain_pieces if is_steady and not self._rules.strings else None
         return released
 
     def _place_plainly(self, data: bytes) -> SplitToken:
-        """What `_place` would do, at a fifth of the cost: most tokens are far from any markup."""
+        """The fast path of `_place`, at a fifth of the cost: most tokens are far from markup."""
         region, byte_offset, self._recent = self._region, self._content_bytes, ""
         offset, text = self._decoders[region].push(data)
         deltas = [Delta(region, text)]
@@ -99,20 +99,20 @@ class SplitStream:
         return SplitToken(text, offset, byte_offset, region == "content", b"", region, 0, deltas)
 
     def _scan(self, token: int, data: bytes) -> str:
-        """Returns the token's spelling if it ends the turn."""
+        """Feeds the token to the scanner, and returns its text if it ends the turn."""
         if token not in self._vocabulary.special_ids:
-            self._waiting.append(_Waiting(data))
+            self._pending.append(_Pending(data))
             text = self._utf8.decode(data)
             self._scanner.feed(text, self._masked(text))
             return ""
         spelled, ends_turn = self._vocabulary.pieces[token], token in self._rules.token_ids
-        self._waiting.append(_Waiting(data or spelled, not data, ends_turn))
+        self._pending.append(_Pending(data or spelled, not data, ends_turn))
         text, self._recent = self._utf8.decode(data or spelled), ""
-        self._scanner.feed(text, text)
+        self._scanner.feed(text)
         return text if ends_turn else ""
 
     def _masked(self, text: str) -> str:
-        """A special token that ordinary ones spell is text, and so no delimiter."""
+        """Masks what must match no delimiter, such as a special token that ordinary ones spell."""
         if self._splitting.content_is_last and self._content_bytes:
             return _MASK * len(text)
         if self._splitting.spelled_tokens_count:
@@ -128,11 +128,11 @@ class SplitStream:
         scanner, released = self._scanner, []
         while self._taken < self._prompt_bytes and scanner.runs:
             self._take(self._prompt_bytes - self._taken)
-        while self._waiting:
-            if max(self._taken, self._prompt_bytes) + len(self._waiting[0].data) > scanner.placed:
+        while self._pending:
+            if max(self._taken, self._prompt_bytes) + len(self._pending[0].data) > scanner.placed:
                 break
-            token = self._waiting.popleft()
-            released.append(self._place(token, last and not self._waiting))
+            token = self._pending.popleft()
+            released.append(self._place(token, last and not self._pending))
         return released
 
     def _take(self, most: int) -> int:
@@ -145,10 +145,10 @@ class SplitStream:
             self._scanner.runs.popleft()
         return size
 
-    def _place(self, token: _Waiting, last: bool) -> SplitToken:
+    def _place(self, token: _Pending, last: bool) -> SplitToken:
         data, content = token.data, self._decoders["content"]
         deltas: list[Delta] = []
-        own: Region = "markup"
+        main: Region = "markup"
         offset, byte_offset, call_index = None, self._content_bytes, self._calls
         while data:
             run = self._scanner.runs[0]
@@ -159,8 +159,8 @@ class SplitStream:
             if region != self._region:
                 deltas += self._leave_region()
                 self._region = region
-            if _PRECEDENCE.index(region) < _PRECEDENCE.index(own):
-                own, call_index = region, self._calls
+            if _PRECEDENCE.index(region) < _PRECEDENCE.index(main):
+                main, call_index = region, self._calls
             if region in self._decoders:
                 start, text = self._decoders[region].push(part)
                 deltas.append(Delta(region, text))
@@ -174,9 +174,10 @@ class SplitStream:
             deltas += self._leave_region()
         text = "".join([delta.text for delta in deltas if delta.region == "content"])
         offset = content.length if offset is None else offset
-        return SplitToken(text, offset, byte_offset, own == "content", b"", own, call_index, deltas)
+        shown = main == "content"
+        return SplitToken(text, offset, byte_offset, shown, b"", main, call_index, deltas)
 
     def _leave_region(self) -> list[Delta]:
-        """A character that is still open there is broken off."""
+        """Flushes the region's incomplete character, if it has one."""
         decoder = self._decoders.get(self._region)
         return [Delta(self._region, decoder.finish())] if decoder and decoder.unfinished else []

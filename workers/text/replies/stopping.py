@@ -1,4 +1,4 @@
-"""Generated text under stop rules.
+"""Detokenises generated tokens incrementally, and applies stop strings and stop tokens.
 
 The engine and the ingress each feed the same tokens to a `TextStream`, one at a time, so they
 agree on where a generation stops, and the result cannot depend on how tokens were batched.
@@ -22,7 +22,7 @@ class PlacedToken:
 
 
 def with_hidden_stops(rules: StopRules, vocabulary: Vocabulary) -> StopRules:
-    """A special token that the text leaves out must still match a stop string that spells it."""
+    """Notes the stop strings that spell a special token: they match even if it is skipped."""
     pairs = []
     for string in rules.strings if rules.skip_special_tokens else ():
         part = string
@@ -51,7 +51,7 @@ class TextStream:
         return self.stopped_by is not None
 
     def push(self, token: int, last: bool = False) -> list[PlacedToken]:
-        """Take the next token; return those whose place in the text is now certain."""
+        """Takes the next token, and returns those whose place in the text is now certain."""
         self._count += 1
         if token in self._rules.token_ids:
             self.stopped_by = token
@@ -83,8 +83,8 @@ class TextStream:
                 cut = self._find_hidden_stop(len(earlier + text), len(new))
             if cut is not None:
                 return self._cut(start, earlier + text, cut)
-        opening = None if last else self._possible_opening(earlier + text)
-        count = sum(opening is None or end <= start + opening for _, end in self._held)
+        partial = None if last else self._partial_stop(earlier + text)
+        count = sum(partial is None or end <= start + partial for _, end in self._held)
         released, self._held = self._held[:count], self._held[count:]
         return [held for held, _ in released]
 
@@ -96,7 +96,7 @@ class TextStream:
         return self._vocabulary.pieces[token]
 
     def _find_stop(self, text: str, new_from: int) -> int | None:
-        """Where to cut `text`, if a stop string ends in its new part."""
+        """Returns where to cut `text`, if a stop string ends in its new part."""
         matches = [
             (found, len(string), string)
             for string in self._rules.strings
@@ -108,7 +108,7 @@ class TextStream:
         return found + length if self._rules.include_in_output else found
 
     def _find_hidden_stop(self, held_length: int, new_length: int) -> int | None:
-        """The same for a stop string that spells a hidden token."""
+        """Returns where to cut the held text, if a stop string that spells a hidden token ends."""
         old_length = len(self._spelled) - new_length
         for string, part in self._rules.partly_hidden:
             if (found := self._spelled.find(string, max(0, old_length - len(string) + 1))) >= 0:
@@ -117,7 +117,7 @@ class TextStream:
                 return max(0, end if self._rules.include_in_output else end - len(part))
         return None
 
-    def _possible_opening(self, text: str) -> int | None:
+    def _partial_stop(self, text: str) -> int | None:
         """The first offset in `text` from which a stop string may still be completed."""
         tail = text.encode() + self._decoder.unfinished
         stops = self._rules.sorted_bytes
@@ -129,14 +129,13 @@ class TextStream:
         return None
 
     def _cut(self, start: int, text: str, length: int) -> list[PlacedToken]:
-        """Release all held tokens, of whose `text` (from offset `start`) only a beginning stays."""
+        """Releases all held tokens, cutting their `text` (from offset `start`) to `length`."""
         end, kept, first = start + length, text[:length], self._held[0][0]
         data = b"".join(held.data for held, _ in self._held).removesuffix(self._decoder.unfinished)
         # Found by decoding, since U+FFFD stands for any number of invalid bytes.
         cuts = range(len(data), 0, -1)
-        kept_bytes = next(
-            (n for n in cuts if data[n:].decode(errors="replace") == text[length:]), 0
-        )
+        kept_size = next((n for n in cuts if data[n:].decode(errors="replace") == text[length:]), 0)
+        byte_end = first.byte_offset + kept_size
         released = []
         for held, _ in self._held:
             text, kept = kept[: len(held.text)], kept[len(held.text) :]
@@ -146,9 +145,9 @@ class TextStream:
                     held,
                     text=text,
                     text_offset=min(held.text_offset, end),
-                    byte_offset=min(held.byte_offset, first.byte_offset + kept_bytes),
+                    byte_offset=min(held.byte_offset, byte_end),
                     shown=held.shown and inside,
-                    data=held.data[: max(0, first.byte_offset + kept_bytes - held.byte_offset)],
+                    data=held.data[: max(0, byte_end - held.byte_offset)],
                 )
             )
         self._held = []

@@ -18,8 +18,8 @@ class Prompt:
     text: str = ""
     text_offsets: Ids | None = None  # in code points; pieces of one character share its offset
     byte_offsets: Ids | None = None
-    byte_length: int = 0  # for ids, of their own bytes: U+FFFD in `text` may be longer
-    parser_state: ParserState | None = None  # if its reply will be split
+    byte_length: int = 0  # of the tokens' bytes; a U+FFFD in `text` may stand for fewer
+    parser_state: ParserState | None = None  # set if its reply will be parsed
 
 
 class Decoder:
@@ -31,11 +31,11 @@ class Decoder:
 
     @property
     def unfinished(self) -> bytes:
-        """The bytes of a character that has begun but not ended."""
+        """The bytes of an incomplete character at the end."""
         return self._utf8.getstate()[0]
 
     def push(self, piece: bytes) -> tuple[int, str]:
-        """The offset of the character that holds the piece's first byte, and the new text."""
+        """Returns the offset of the character with the piece's first byte, and the new text."""
         if not piece:
             return self.length, ""
         # The first byte goes alone: it either continues the open character or breaks it off.
@@ -52,17 +52,15 @@ class Decoder:
 
 
 def decode_prompt(ids: Ids, vocabulary: Vocabulary) -> Prompt:
-    """Text and offsets for a prompt that was given as ids."""
+    """Computes the text and offsets of a prompt that was given as ids."""
     pieces = [vocabulary.pieces[token] for token in ids.tolist()]
     data, byte_offsets = b"".join(pieces), piece_starts(pieces)
     try:
-        return Prompt(
-            ids, data.decode(), character_offsets(data, byte_offsets), byte_offsets, len(data)
-        )
+        text, offsets = data.decode(), character_offsets(data, byte_offsets)
     except UnicodeDecodeError:
-        decoder = Decoder()
+        text, decoder = data.decode(errors="replace"), Decoder()
         offsets = np.array([decoder.push(piece)[0] for piece in pieces], np.int64)
-        return Prompt(ids, data.decode(errors="replace"), offsets, byte_offsets, len(data))
+    return Prompt(ids, text, offsets, byte_offsets, len(data))
 
 
 def piece_starts(pieces: list[bytes]) -> Ids:

@@ -1,4 +1,4 @@
-"""Text to ids, with offsets into the text as it was sent."""
+"""Encodes text to ids, with offsets into the text as it was sent."""
 
 import copy
 from collections.abc import Callable, Iterable, Iterator
@@ -36,11 +36,11 @@ class Encoder:
         self.is_bpe = isinstance(self._bare.model, models.BPE)
         self._aligner = Aligner(vocabulary, self.is_bpe and self._bare.model.unk_token is None)
         self._tokenizer: Tokenizer | EscapedTokenizer = self._bare
-        self.restore: Callable[[str], str] = str  # gives a text as it was before it was escaped
-        plain, framed = self._bare.encode("a").ids, tokenizer("a")["input_ids"]
-        at = next(i for i in range(len(framed)) if framed[i : i + len(plain)] == plain)
-        self._opening: list[int] = framed[:at]
-        self._closing: list[int] = framed[at + len(plain) :]
+        self.restore: Callable[[str], str] = str  # undoes the escaping of a text
+        plain, whole = self._bare.encode("a").ids, tokenizer("a")["input_ids"]
+        at = next(i for i in range(len(whole)) if whole[i : i + len(plain)] == plain)
+        self._opening: list[int] = whole[:at]
+        self._closing: list[int] = whole[at + len(plain) :]
 
     def for_escaped_text(self, escaper: Escaper) -> "Encoder":
         escaped = copy.copy(self)
@@ -48,26 +48,19 @@ class Encoder:
         return escaped
 
     def truncate(self, ids: Ids, truncation: Truncation) -> Prompt:
-        """The special tokens at a text's two ends stay, unless nothing else would."""
+        """Truncates ids, keeping the special tokens at both ends if any other fits too."""
         opening = self._opening if ids[: len(self._opening)].tolist() == self._opening else []
-        closing = (
-            self._closing if ids[len(ids) - len(self._closing) :].tolist() == self._closing else []
-        )
+        end = len(ids) - len(self._closing)
+        closing = self._closing if ids[end:].tolist() == self._closing else []
         if (room := truncation.tokens - len(opening) - len(closing)) <= 0:
             return decode_prompt(truncation.of(ids), self.vocabulary)
         inner = replace(truncation, tokens=room).of(ids[len(opening) : len(ids) - len(closing)])
-        kept = decode_prompt(inner, self.vocabulary)
-
-        def framed(column: Ids | None, before: object, after: object) -> Ids:
-            assert column is not None
-            ends = np.full(len(opening), before, np.int64), np.full(len(closing), after, np.int64)
-            return np.concatenate([ends[0], column, ends[1]])
-
+        kept, before, after = decode_prompt(inner, self.vocabulary), len(opening), len(closing)
         return replace(
             kept,
-            ids=framed(inner, opening, closing),
-            text_offsets=framed(kept.text_offsets, 0, len(kept.text)),
-            byte_offsets=framed(kept.byte_offsets, 0, kept.byte_length),
+            ids=_with_ends(opening, inner, closing),
+            text_offsets=_with_ends([0] * before, kept.text_offsets, [len(kept.text)] * after),
+            byte_offsets=_with_ends([0] * before, kept.byte_offsets, [kept.byte_length] * after),
         )
 
     def fewest_tokens(self, characters: int) -> int:
@@ -78,8 +71,8 @@ class Encoder:
     def encode(
         self, texts: Iterable[str], *, special_tokens: bool, offsets: bool, closed: bool = True
     ) -> Iterator[Prompt]:
-        """Works a batch at a time, so that an overlong text can be refused before the rest is
-        paid for. `closed=False` leaves out special tokens that go at a text's end."""
+        """Encodes the texts lazily, in batches, so that an overlong one can be refused before the
+        rest are tokenised. `closed=False` omits the special tokens at a text's end."""
         for text, encoding in self._in_batches(texts):
             ids = encoding.ids
             opening = self._opening if special_tokens else []
@@ -93,13 +86,8 @@ class Encoder:
                 yield Prompt(all_ids)
                 continue
             data = self.restore(text).encode()
-            byte_offsets = np.concatenate(
-                [
-                    np.zeros(len(opening), np.int64),
-                    self._byte_offsets(data, ids, encoding),
-                    np.full(len(closing), len(data)),
-                ]
-            )
+            starts = self._aligner.byte_offsets(data, self.vocabulary.pieces_of(ids), encoding)
+            byte_offsets = _with_ends([0] * len(opening), starts, [len(data)] * len(closing))
             text_offsets = character_offsets(data, byte_offsets)
             yield Prompt(all_ids, text, text_offsets, byte_offsets, len(data))
 
@@ -114,21 +102,16 @@ class Encoder:
         yield from zip(batch, self._tokenizer.encode_batch(batch), strict=True)
 
     def encode_continuation(self, text: str) -> list[int]:
-        """Ids for text that follows other tokens, so without SentencePiece's leading space."""
+        """Encodes text that follows other tokens, and so without SentencePiece's leading space."""
         plain: list[int] = self._tokenizer.encode(text).ids
         data = self.restore(text).encode()
-        if not self.vocabulary.adds_leading_space or self._spelling(plain) == data:
+        if not self.vocabulary.adds_leading_space or self.vocabulary.known_bytes(plain) == data:
             return plain
         anchored: list[int] = self._tokenizer.encode("\n" + text).ids
         tails = (anchored[skipped:] for skipped in (1, 2))
-        return next((ids for ids in tails if self._spelling(ids) == data), plain)
+        return next((ids for ids in tails if self.vocabulary.known_bytes(ids) == data), plain)
 
-    def _pieces(self, ids: list[int]) -> list[bytes]:
-        pieces = self.vocabulary.pieces
-        return [pieces[token] if token < len(pieces) else b"" for token in ids]
 
-    def _spelling(self, ids: list[int]) -> bytes:
-        return b"".join(self._pieces(ids))
-
-    def _byte_offsets(self, data: bytes, ids: list[int], encoding: Any) -> Ids:
-        return self._aligner.byte_offsets(data, self._pieces(ids), encoding)
+def _with_ends(before: list[int], values: Ids | None, after: list[int]) -> Ids:
+    assert values is not None
+    return np.concatenate([np.array(before, np.int64), values, np.array(after, np.int64)])

@@ -19,15 +19,12 @@ from logprobe_workers.text.tokens.escaping import Escaper
 
 @dataclass(frozen=True)
 class _Encoding:
-    """As much of the library's `Encoding` as is used, for a text whose names were exchanged."""
+    """Stands in for the library's `Encoding`, with offsets into the text before its renaming."""
 
-    renamed: Any
-    ends: list[int]  # of the secret names in that text, after a 0
-    growths: list[int]  # of the text up to each of those places
-
-    @property
-    def ids(self) -> list[int]:
-        return list(self.renamed.ids)
+    ids: list[int]
+    renamed: Any  # the `Encoding` of the text with secret names
+    ends: list[int]  # 0, and then where each secret name ends in that text
+    growths: list[int]  # how much longer the text has become up to each of those ends
 
     @property
     def word_ids(self) -> list[int]:
@@ -35,8 +32,8 @@ class _Encoding:
 
     @property
     def offsets(self) -> Any:
-        places = np.array(self.renamed.offsets, np.int64).reshape(-1, 2)
-        return places - np.array(self.growths)[np.searchsorted(self.ends, places, "right") - 1]
+        offsets = np.array(self.renamed.offsets, np.int64).reshape(-1, 2)
+        return offsets - np.array(self.growths)[np.searchsorted(self.ends, offsets, "right") - 1]
 
 
 class EscapedTokenizer:
@@ -51,21 +48,16 @@ class EscapedTokenizer:
         return self.encode_batch([text])[0]
 
     def encode_batch(self, texts: list[str]) -> list[Any]:
-        is_plain = [self._escaper.restore(text) == text for text in texts]
-        plain = [text for text, own in zip(texts, is_plain, strict=True) if own]
-        usual, encodings = iter(self._tokenizer.encode_batch(plain)), []
-        for text, own in zip(texts, is_plain, strict=True):
-            encoding: Any = next(usual) if own else None
-            if encoding is None or self._has_unspelled(encoding.ids, text):
-                encoding = self._with_secret_names(text)
-            encodings.append(encoding)
-        return encodings
+        unescaped = [text for text in texts if self._escaper.restore(text) == text]
+        encoded = zip(unescaped, self._tokenizer.encode_batch(unescaped), strict=True)
+        usual = {text: found for text, found in encoded if not self._has_unspelled(found, text)}
+        return [usual[text] if text in usual else self._with_secret_names(text) for text in texts]
 
-    def _has_unspelled(self, ids: list[int], text: str) -> bool:
-        """A normaliser can make a control token of other characters, such as full-width ones."""
+    def _has_unspelled(self, encoding: Any, text: str) -> bool:
+        """Whether the normaliser made a control token of other characters, as full-width ones."""
         if self._tokenizer.normalizer is None:
             return False
-        return sum(map(self._ids.__contains__, ids)) > len(self._names.findall(text))
+        return sum(map(self._ids.__contains__, encoding.ids)) > len(self._names.findall(text))
 
     def _with_secret_names(self, text: str) -> _Encoding:
         ends, growths = [0], [0]
@@ -77,7 +69,8 @@ class EscapedTokenizer:
             return name
 
         renamed = self._escaper.restore(self._names.sub(rename, text))
-        return _Encoding(self._renamed.encode_batch([renamed])[0], ends, growths)
+        [encoding] = self._renamed.encode_batch([renamed])
+        return _Encoding(encoding.ids, encoding, ends, growths)
 
     @cached_property
     def _renamed(self) -> Tokenizer:

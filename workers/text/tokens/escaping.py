@@ -18,13 +18,13 @@ Escape = Callable[[str], str]
 
 class Escaper:
     def __init__(self, names: set[str], tags: set[str]) -> None:
-        """`tags`, around thoughts and calls, stay tokens in the assistant's turns, and in the
-        system's, which may teach them. They cannot begin or end a turn there."""
+        """`text` escapes both the `names` and the `tags` around reasoning and tool calls. `reply`
+        leaves the tags as tokens: they belong in replies, and cannot begin or end a turn."""
         self.names = names | tags
-        self.finder = re.compile(any_of(self.names))
+        self.finder = re.compile(_trie_regex(self.names))
         seconds = {name[1] for name in self.names if name[1:] and not name[1].isalnum()}  # for keys
         escaped = sorted({name[0] for name in self.names} | seconds)
-        self.stand_ins = {own: chr(_FIRST_STAND_IN + at) for at, own in enumerate(escaped)}
+        self.stand_ins = {sign: chr(_FIRST_STAND_IN + at) for at, sign in enumerate(escaped)}
         self.text, self.reply = self._escaping(self.names), self._escaping(names)
         self._lone_signs = {
             sign: re.compile(f"(?!{self.finder.pattern}){re.escape(sign)}")
@@ -38,13 +38,15 @@ class Escaper:
 
     def nested(self, value: Any, escape: Escape) -> Any:
         if isinstance(value, dict):
-            return {self._key(escape(key)): self.nested(own, escape) for key, own in value.items()}
+            return {
+                self._key(escape(key)): self.nested(item, escape) for key, item in value.items()
+            }
         if isinstance(value, list):
             return [self.nested(item, escape) for item in value]
         return escape(value) if isinstance(value, str) else value
 
     def _key(self, key: str) -> str:
-        """Qwen3-Coder's template makes a tag of a schema's key, so `|im_end|` would be a token."""
+        """Escapes a key such as `|im_end|`, of which Qwen3-Coder's template would make a tag."""
         is_inside = key[:1] in self.stand_ins and self.finder.match(f"<{key}>")
         return self.stand_ins[key[0]] + key[1:] if is_inside else key
 
@@ -55,14 +57,14 @@ class Escaper:
         return text
 
     def _escaping(self, names: set[str]) -> Escape:
-        """A name that a text only begins is escaped too, since the next text may complete it."""
+        """Makes a function that escapes the names, and a last partial one that may be completed."""
         steps = []
-        for first, own in groupby(sorted(names), key=lambda name: name[0]):
-            rest = any_of([name[1:] for name in own], or_end=not first.isalnum())
+        for first, group in groupby(sorted(names), key=lambda name: name[0]):
+            rest = _trie_regex([name[1:] for name in group], or_end=not first.isalnum())
             steps.append((re.compile(f"{re.escape(first)}(?={rest})"), self.stand_ins[first]))
 
         def escape(text: str) -> str:
-            body = text.rstrip()  # as a template may
+            body = text.rstrip()  # a template may strip it too
             spaces = text[len(body) :]
             for pattern, stand_in in steps:
                 body = pattern.sub(stand_in, body)
@@ -72,17 +74,17 @@ class Escaper:
 
 
 def mask_stand_ins(text: str) -> str:
-    """With a question mark for each stand-in, for what takes only valid Unicode."""
+    """Replaces each stand-in with a question mark, for code that takes only valid Unicode."""
     return text.encode(errors="replace").decode()
 
 
-def any_of(names: Iterable[str], or_end: bool = False) -> str:
+def _trie_regex(names: Iterable[str], or_end: bool = False) -> str:
     """A regex for the longest of these names, or with `or_end` for a text's end within one. It is
-    a trie, since a vocabulary may have thousands of names that begin alike."""
+    nested, since a vocabulary may have thousands of names that begin alike."""
     names = sorted(names)
     branches = [
-        re.escape(first) + any_of([name[1:] for name in own], or_end)
-        for first, own in groupby(filter(None, names), key=lambda name: name[0])
+        re.escape(first) + _trie_regex([name[1:] for name in group], or_end)
+        for first, group in groupby(filter(None, names), key=lambda name: name[0])
     ]
     branches += [""] if names[:1] == [""] else [r"\Z"] if or_end else []
     return branches[0] if len(branches) == 1 else f"(?:{'|'.join(branches) or '(?!)'})"

@@ -13,14 +13,9 @@ _ANCHOR_TOKENS = 32
 
 
 def join_choices(
-    encoder: Encoder,
-    prompt: Prompt,
-    choices: list[str],
-    special_tokens: bool,
-    window: int,
-    param: str = "choices",
+    encoder: Encoder, prompt: Prompt, choices: list[str], special: bool, window: int, param: str
 ) -> tuple[Ids, list[Ids], str]:
-    """The context shared by all choices, each choice's ids, and the prompt text in those ids."""
+    """Returns the ids that all choices share, each choice's ids, and the prompt text in those."""
     assert prompt.text_offsets is not None
     if len(prompt.ids) > 2 * _TAIL_TOKENS:
         tail = prompt.text[prompt.text_offsets[-_TAIL_TOKENS] :]
@@ -37,15 +32,15 @@ def join_choices(
         ):
             context = np.concatenate([prompt.ids[:-_ANCHOR_TOKENS], context[lead:]])
             return context, continuations, moved
-    return _join(encoder, prompt.text, choices, special_tokens, window, param)
+    return _join(encoder, prompt.text, choices, special, window, param)
 
 
 def _join(
-    encoder: Encoder, text: str, choices: list[str], special_tokens: bool, window: int, param: str
+    encoder: Encoder, text: str, choices: list[str], special: bool, window: int, param: str
 ) -> tuple[Ids, list[Ids], str]:
     first, prompt, rests = None, encoder.restore(text).encode(), []
     texts = (text + choice for choice in choices)
-    for whole in encoder.encode(texts, special_tokens=special_tokens, offsets=True, closed=False):
+    for whole in encoder.encode(texts, special_tokens=special, offsets=True, closed=False):
         if len(whole.ids) > window:
             raise too_long(f"(with its prompt) at least {len(whole.ids)}", window, param)
         if first is None:
@@ -66,8 +61,7 @@ def _tokens_before(encoder: Encoder, whole: Prompt, prompt: bytes) -> int:
     assert whole.byte_offsets is not None
     count = max(0, int(np.searchsorted(whole.byte_offsets, len(prompt), side="right")) - 1)
     # The next token starts later than this one ends if the tokenizer drops a choice's first bytes.
-    pieces = encoder.vocabulary.pieces
-    piece = b"".join(pieces[t] for t in whole.ids[count : count + 1] if t < len(pieces))
+    piece = encoder.vocabulary.known_bytes(whole.ids[count : count + 1])
     if piece and prompt.startswith(piece, int(whole.byte_offsets[count])):
         return count + 1
     # A lone dummy space has no width, and belongs to the text that follows it.

@@ -1,14 +1,19 @@
 """Loads a checkpoint's tokenizer and its vocabulary table."""
 
 import json
+import re
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from logprobe_workers.checkpoints.checkpoint import Checkpoint
 from logprobe_workers.messages.errors import StartupError
 from logprobe_workers.messages.options import ModelOptions
-from logprobe_workers.text.tokens.vocabulary import Vocabulary, read_vocabulary
+from logprobe_workers.text.tokens.vocabulary import Vocabulary
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
 def load_tokenizer(checkpoint: Checkpoint, options: ModelOptions) -> tuple[Any, Vocabulary]:
@@ -55,3 +60,48 @@ def _configured_eos_ids(checkpoint: Checkpoint) -> list[int]:
 
 def _as_list(ids: int | list[int] | None) -> list[int]:
     return [] if ids is None else [ids] if isinstance(ids, int) else ids
+
+
+def read_vocabulary(backend: Any, size: int, eos_ids: Iterable[int]) -> Vocabulary:
+    """Builds the table for a model with `size` logits from a `tokenizers.Tokenizer`."""
+    description = json.loads(backend.to_str())
+    decoders = {step["type"]: step for step in _steps(description["decoder"])}
+    byte_level = "ByteLevel" in decoders
+    if "WordPiece" in decoders or "BPEDecoder" in decoders or not decoders:
+        raise StartupError(
+            "The tokenizer is neither byte-level nor SentencePiece, so its tokens have no exact "
+            "bytes."
+        )
+    marker = decoders.get("Metaspace", {}).get("replacement", "▁")
+    byte_fallback = "ByteFallback" in decoders or description["model"].get("byte_fallback")
+    alphabet = {character: byte for byte, character in bytes_to_unicode().items()}
+    added = backend.get_added_tokens_decoder()
+
+    def spell(token: int, name: str) -> bytes:
+        if byte_level:
+            is_text = token in added or not alphabet.keys() >= set(name)
+            return name.encode() if is_text else bytes(map(alphabet.__getitem__, name))
+        if byte_fallback and (match := _BYTE_TOKEN.fullmatch(name)):
+            return bytes.fromhex(match[1])
+        if token in added and added[token].special:
+            return name.encode()
+        return name.replace(marker, " ").encode()
+
+    pieces = [b""] * size
+    for name, token in backend.get_vocab(with_added_tokens=True).items():
+        if token < size:
+            pieces[token] = spell(token, name)
+    probe = backend.encode("a", add_special_tokens=False).ids
+    return Vocabulary(
+        pieces=tuple(pieces),
+        special_ids=frozenset(token for token, entry in added.items() if entry.special),
+        eos_ids=frozenset(token for token in eos_ids if 0 <= token < size),
+        adds_leading_space=b"".join(pieces[token] for token in probe if token < size) == b" a",
+    )
+
+
+def _steps(decoder: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
+    if decoder is not None:
+        yield decoder
+        for inner in decoder.get("decoders", ()):
+            yield from _steps(inner)

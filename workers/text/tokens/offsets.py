@@ -14,7 +14,7 @@ from logprobe_workers.text.tokens.vocabulary import Vocabulary
 
 class Aligner:
     def __init__(self, vocabulary: Vocabulary, drops_unknown: bool) -> None:
-        """`drops_unknown` holds for a BPE without a token for what its vocabulary lacks."""
+        """`drops_unknown` is true for a BPE without an unknown token, which skips what it lacks."""
         self._vocabulary, self._drops_unknown = vocabulary, drops_unknown
 
     def byte_offsets(self, data: bytes, pieces: list[bytes], encoding: Any) -> Ids:
@@ -25,9 +25,9 @@ class Aligner:
             return np.maximum(starts - 1, 0)
         sent = character_starts(data)
         kept = np.flatnonzero(self._is_kept(data, sent))
-        places, left = np.append(kept, len(data)), np.frombuffer(data, np.uint8)[kept].tobytes()
+        positions, left = np.append(kept, len(data)), np.frombuffer(data, np.uint8)[kept].tobytes()
         if spelled in (left, b" " + left):
-            return places[np.maximum(starts - (len(spelled) - len(left)), 0)]
+            return positions[np.maximum(starts - (len(spelled) - len(left)), 0)]
         # The tokenizer changed the text. Its alignment gives each token's character, and the
         # token's own bytes say how far into that character it begins.
         characters = np.array([start for start, _ in encoding.offsets], np.int64)
@@ -39,9 +39,9 @@ class Aligner:
         if len(kept) < len(data):
             # Within a word, that alignment counts only the bytes that were kept.
             words = np.array(encoding.word_ids, np.int64)
-            openings = offsets[np.searchsorted(words, words)]
-            ranks = np.searchsorted(kept, openings) + offsets - openings
-            offsets = places[np.minimum(ranks, len(kept))]
+            word_starts = offsets[np.searchsorted(words, words)]
+            ranks = np.searchsorted(kept, word_starts) + offsets - word_starts
+            offsets = positions[np.minimum(ranks, len(kept))]
         return np.maximum.accumulate(offsets)
 
     def _is_kept(self, data: bytes, character_starts: Ids) -> NDArray[np.bool_]:
@@ -57,6 +57,6 @@ class Aligner:
         """The bytes, and the code points, that are tokens by themselves."""
         short = [piece for piece in self._vocabulary.pieces if len(piece) <= 4]
         texts = ((piece.decode(errors="ignore"), piece) for piece in short)
-        characters = [ord(text) for text, own in texts if len(text) == 1 and text.encode() == own]
+        characters = [ord(text) for text, raw in texts if len(text) == 1 and text.encode() == raw]
         single = [piece[0] for piece in short if len(piece) == 1]
         return np.array(single, np.int64), np.array(characters, np.int64)

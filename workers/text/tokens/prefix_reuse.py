@@ -1,4 +1,4 @@
-"""Tokenises prompts one after another, without going again over an opening that they share."""
+"""Tokenises prompts one after another, reusing the tokens of a prefix that they share."""
 
 from bisect import bisect_left
 
@@ -17,7 +17,7 @@ class PrefixReusingEncoder:
         self._latest: dict[bool, Prompt] = {}
 
     def encode(self, text: str, special_tokens: bool) -> Prompt:
-        """Ids and text offsets, without the special tokens that go at a text's end."""
+        """Returns ids and text offsets, without the special tokens that go at a text's end."""
         known, prompt = self._latest.get(special_tokens), None
         if known is not None and self._encoder.is_bpe:
             prompt = self._splice(known, text)
@@ -31,7 +31,7 @@ class PrefixReusingEncoder:
         return prompt
 
     def _splice(self, known: Prompt, text: str) -> Prompt | None:
-        """The ids of `known` up to an anchor in the shared text, and from there those of the tail.
+        """Joins the ids of `known`, up to an anchor in the shared text, with those of the rest.
 
         A BPE encoding is the only one in which every two neighbours would stay as they are if
         encoded alone, so two that agree on the anchor can be joined there. The anchor lies as far
@@ -43,16 +43,16 @@ class PrefixReusingEncoder:
         shared = int(np.searchsorted(offsets, _shared_characters(known.text, text)))
         if shared <= 4 * _ANCHOR_TOKENS:
             return None
-        cut, place = offsets[[shared - 3 * _ANCHOR_TOKENS, shared - 2 * _ANCHOR_TOKENS]]
-        start = int(np.searchsorted(offsets, place))
+        cut, position = offsets[[shared - 3 * _ANCHOR_TOKENS, shared - 2 * _ANCHOR_TOKENS]]
+        start = int(np.searchsorted(offsets, position))
         anchor = slice(start, start + _ANCHOR_TOKENS)
-        if _is_one_run(text[place : offsets[anchor.stop]]):  # it may end just before the difference
+        if _is_one_run(text[position : offsets[anchor.stop]]):  # it may end before the difference
             anchor = slice(start, shared - _LAST_TOKENS)
-            if _is_one_run(text[place : offsets[anchor.stop]]):
+            if _is_one_run(text[position : offsets[anchor.stop]]):
                 return None
         tail = self._whole(text[cut:], special_tokens=False)
         assert tail.text_offsets is not None
-        lead = int(np.searchsorted(tail.text_offsets, place - cut))
+        lead = int(np.searchsorted(tail.text_offsets, position - cut))
         ids = np.concatenate([known.ids[:start], tail.ids[lead:]])
         text_offsets = np.concatenate([offsets[:start], tail.text_offsets[lead:] + cut])
         if np.array_equal(ids[anchor], known.ids[anchor]) and np.array_equal(
@@ -63,10 +63,10 @@ class PrefixReusingEncoder:
 
 
 def _is_one_run(text: str) -> bool:
-    """Within a run of letters, digits or spaces, where words part can depend on its far ends."""
+    """Whether all or none of it is alphanumeric. How such a run splits can depend on its ends."""
     return len({character.isalnum() for character in text}) < 2
 
 
 def _shared_characters(left: str, right: str) -> int:
-    places = range(min(len(left), len(right)))
-    return bisect_left(places, True, key=lambda place: not left.startswith(right[: place + 1]))
+    ends = range(min(len(left), len(right)))
+    return bisect_left(ends, True, key=lambda end: not left.startswith(right[: end + 1]))

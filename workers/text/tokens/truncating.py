@@ -32,12 +32,12 @@ class Truncation:
 
 
 def first_part(text: str, tokens: int, encode: Encode) -> tuple[str, Prompt]:
-    """A beginning whose first `tokens` tokens are those of the whole text, and its encoding."""
+    """Returns a prefix whose first `tokens` tokens are the whole text's, and its encoding."""
     return _part(text, tokens, encode, lambda size: text[: _after(_DEPENDS_ON_ITS_END, text, size)])
 
 
 def pretruncate(text: str, truncation: Truncation, encode: Encode) -> str:
-    """A text that is truncated to the same ids."""
+    """Returns a shorter text that is truncated to the same ids."""
     tokens = truncation.tokens
     if len(text) < 4 * _CHARS_PER_TOKEN * (tokens + MARGIN_TOKENS):  # the search would not pay
         return text
@@ -60,8 +60,8 @@ def _part(text: str, tokens: int, encode: Encode, cut: Callable[[int], str]) -> 
         size = 2 * len(part)
 
 
-def _after(run: re.Pattern[str], text: str, place: int) -> int:
-    """The place one character beyond the run that goes on at `place`."""
-    found = run.match(text, place)
+def _after(run: re.Pattern[str], text: str, start: int) -> int:
+    """The offset one character beyond the end of the run at `start`."""
+    found = run.match(text, start)
     assert found is not None
     return found.end() + 1
