@@ -24,10 +24,8 @@ from typing import Any
 
 import httpx
 
-from loadtest import corpora, wire
+from loadtest import corpora, flags, wire
 from loadtest.workloads import WORKLOADS, Bench, Figures
-
-PEER_KEY_VARIABLE = "PEER_API_KEY"
 
 
 @dataclass(frozen=True)
@@ -46,7 +44,7 @@ async def connect(
 
 
 async def find_model(http: httpx.AsyncClient, model: str | None = None) -> Server:
-    """By default the server's first."""
+    """Looks up the model's window. The default model is the server's first."""
     cards = (await http.get("/v1/models")).raise_for_status().json()["data"]
     name = model or cards[0]["id"]
     window = next((card.get("max_model_len") for card in cards if card["id"] == name), None)
@@ -62,11 +60,11 @@ def describe(name: str, figures: Figures) -> str:
     return f"{name:15}{', '.join(values)}"
 
 
-def speed_ratio(own: list[Figures], peer: list[Figures]) -> Figures | None:
+def speed_ratio(ours: list[Figures], peer: list[Figures]) -> Figures | None:
     """Over the seeds, how many times as fast as the peer. The growth workloads have no speed."""
-    if "ratio" in own[0]:
+    if "ratio" in ours[0]:
         return None
-    ratios = [_speed(ours) / _speed(theirs) for ours, theirs in zip(own, peer, strict=True)]
+    ratios = [_speed(first) / _speed(second) for first, second in zip(ours, peer, strict=True)]
     return {"median": statistics.median(ratios), "lowest": min(ratios), "highest": max(ratios)}
 
 
@@ -74,13 +72,13 @@ def _speed(figures: Figures) -> float:
     return 1 / figures["median_ms"] if "median_ms" in figures else figures["tokens_per_second"]
 
 
-def report(name: str, own: list[Figures], peer: list[Figures] | None = None) -> dict[str, Any]:
+def report(name: str, ours: list[Figures], peer: list[Figures] | None = None) -> dict[str, Any]:
     """Prints a workload's medians, and returns its entry for --json."""
-    print(describe(name, medians(own)), flush=True)
-    entry: dict[str, Any] = medians(own) | ({"runs": own} if len(own) > 1 else {})
+    print(describe(name, medians(ours)), flush=True)
+    entry: dict[str, Any] = medians(ours) | ({"runs": ours} if len(ours) > 1 else {})
     if peer is not None:
         entry["peer"] = report("  peer", peer)
-        if ratio := speed_ratio(own, peer):
+        if ratio := speed_ratio(ours, peer):
             entry["speed_over_peer"] = ratio
             line = "{median:.2f}x ({lowest:.2f} to {highest:.2f})".format_map(ratio)
             print(f"  speed over peer: {line}", flush=True)
@@ -96,7 +94,7 @@ async def _measure(options: argparse.Namespace) -> dict[str, dict[str, Any]]:
     async with AsyncExitStack() as cleanup:
         servers = [await find_model(await connect(cleanup, options.url), options.model)]
         if options.peer:
-            peer = await connect(cleanup, options.peer, PEER_KEY_VARIABLE)
+            peer = await connect(cleanup, options.peer, wire.PEER_KEY_VARIABLE)
             servers.append(await find_model(peer, options.peer_model or options.model))
         model, window = servers[0].model, min(server.window for server in servers)
         tokenizer = AutoTokenizer.from_pretrained(options.tokenizer or model)
@@ -104,7 +102,7 @@ async def _measure(options: argparse.Namespace) -> dict[str, dict[str, Any]]:
         print(f"{model}, seed {seeds}, scale {options.scale:g}", flush=True)
 
         def bench(server: Server, seed: int, name: str) -> Bench:
-            random = Random(f"{seed} {name}")  # a workload's text is its own, on either server
+            random = Random(f"{seed} {name}")  # both servers get the same text
             return Bench(
                 server.http, server.model, window, tokenizer, random, options.scale, arc, wikitext
             )
@@ -115,8 +113,8 @@ async def _measure(options: argparse.Namespace) -> dict[str, dict[str, Any]]:
             runs: list[list[Figures]] = [[] for _ in servers]
             turns = list(zip(servers, runs, strict=True))
             for seed in options.seed:
-                for server, own in turns:
-                    own.append(await WORKLOADS[name](bench(server, seed, name)))
+                for server, figures in turns:
+                    figures.append(await WORKLOADS[name](bench(server, seed, name)))
                 turns.reverse()  # a machine's speed drifts, so neither is always first
             results[name] = report(name, *runs)
     return results
@@ -135,24 +133,25 @@ def failures_as_messages() -> Iterator[None]:
         sys.exit(f"No answer from {error.request.url}: {error!r}")
 
 
+def add_common_flags(parser: argparse.ArgumentParser, needs_peer: bool) -> None:
+    """Adds the flags of a benchmark that takes turns between a server and a peer."""
+    add, peer_help = parser.add_argument, f"another server; key in ${wire.PEER_KEY_VARIABLE}"
+    add("--url", default="http://127.0.0.1:8000", help=f"the server; key in ${wire.KEY_VARIABLE}")
+    add("--peer", metavar="URL", required=needs_peer, help=peer_help)
+    add("--seed", type=int, nargs="+", default=[secrets.randbelow(10**6)], help="a run for each")
+    add("--scale", type=float, default=1, help="multiplies the size of every workload (1)")
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(
-        prog="python -m loadtest.benchmark",
-        description=__doc__,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-    )
+    parser = flags.create_parser("benchmark", __doc__)
+    add_common_flags(parser, needs_peer=False)
     add = parser.add_argument
-    add("--url", default="http://127.0.0.1:8000", help="the server; key in $LOGPROBE_API_KEY")
     add("--model", help="default: the server's first")
     add("--tokenizer", help="Hugging Face id or folder (default: the model's name)")
     add("--only", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
-    add("--seed", type=int, nargs="+", default=[secrets.randbelow(10**6)], help="a run for each")
-    add("--peer", metavar="URL", help=f"a server to take turns with; key in ${PEER_KEY_VARIABLE}")
     add("--peer-model", help="default: --model, or else the peer's first")
     add("--arc", type=Path, metavar="FILE", help="ARC-Easy as JSON lines, in llm-foundry's format")
     add("--wikitext", type=Path, metavar="FILE", help="WikiText-2's test text")
-    add("--scale", type=float, default=1, help="multiplies the size of every workload (1)")
     add("--json", type=Path, help="also write the figures here")
     options = parser.parse_args(arguments)
     if len(set(options.seed)) < len(options.seed):

@@ -6,11 +6,9 @@ minicons is no dependency of the project: install it beside it, or give --alone.
 made-up texts, new for each seed, in float32 on the CPU, and must agree on every number.
 """
 
-import argparse
 import statistics
 import subprocess
 import sys
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from random import Random
@@ -19,7 +17,9 @@ from typing import Any
 import numpy as np
 
 import logprobe
+from loadtest import flags
 from loadtest.text import question, sentences, solved_examples
+from loadtest.timing import timed
 from logprobe_workers.messages.options import DEFAULT_MODEL
 
 _AGREEMENT = 2e-3  # nats, on the sum of a text's tokens
@@ -35,7 +35,7 @@ with logprobe.load(sys.argv[1], device="cpu") as model:
 
 @dataclass(frozen=True)
 class Pairs:
-    """Sentences, each beside a twin with a wrong verb, as in BLiMP."""
+    """Sentences, each beside a copy with a wrong verb, as in BLiMP."""
 
     texts: list[str]
 
@@ -77,10 +77,9 @@ class FewShot:
         return [choice.logprob for answer in answers for choice in answer.choices]
 
     def by_peer(self, scorer: Any, batch: int) -> list[float]:
-        prompts = [
-            own for own, choices in zip(self.prompts, self.choices, strict=True) for _ in choices
-        ]
-        choices = [choice for own in self.choices for choice in own]
+        questions = zip(self.prompts, self.choices, strict=True)
+        prompts = [prompt for prompt, choices in questions for _ in choices]
+        choices = [choice for listed in self.choices for choice in listed]
         return [
             value
             for part in (slice(first, first + batch) for first in range(0, len(choices), batch))
@@ -93,11 +92,11 @@ class FewShot:
 def measure(
     work: Pairs | FewShot, model: logprobe.Model, scorer: Any, batch: int
 ) -> dict[str, float]:
-    values, seconds = _timed(lambda: work.by_client(model))
+    values, seconds = timed(lambda: work.by_client(model))
     figures = {"texts": len(values), "texts_per_second": len(values) / seconds}
     if scorer is None:
         return figures
-    theirs, their_seconds = _timed(lambda: work.by_peer(scorer, batch))
+    theirs, their_seconds = timed(lambda: work.by_peer(scorer, batch))
     if not (difference := float(np.abs(np.subtract(values, theirs)).max())) <= _AGREEMENT:
         raise SystemExit(f"The two differ by {difference:.3g} nats, so they did different work.")
     return figures | {
@@ -108,13 +107,13 @@ def measure(
 
 
 def first_score_seconds(model: str) -> float:
-    """From `import logprobe`, in a new process."""
+    """The seconds from `import logprobe` to a first score, in a new process."""
     command = [sys.executable, "-c", _FIRST_SCORE, model]
     return float(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
 
 
 def main(arguments: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = flags.create_parser("client", __doc__)
     add = parser.add_argument
     add("--model", default=DEFAULT_MODEL)
     add("--seed", type=int, nargs="+", default=[1, 2, 3])
@@ -124,19 +123,19 @@ def main(arguments: list[str] | None = None) -> None:
     add("--peer-batches", type=int, nargs=2, default=[32, 4], help="for pairs, and for choices")
     add("--starts", type=int, default=3, help="times to measure from the import to a first score")
     add("--alone", action="store_true", help="without minicons")
-    flags = parser.parse_args(arguments)
+    options = parser.parse_args(arguments)
 
-    if starts := [first_score_seconds(flags.model) for _ in range(flags.starts)]:
+    if starts := [first_score_seconds(options.model) for _ in range(options.starts)]:
         print(f"first score: seconds {_spread(starts)}", flush=True)
     workloads: dict[str, Callable[[Random], Pairs | FewShot]] = {
-        "pairs": lambda random: Pairs.make(random, flags.pairs),
-        "few-shot": lambda random: FewShot.make(random, flags.questions, flags.shots),
+        "pairs": lambda random: Pairs.make(random, options.pairs),
+        "few-shot": lambda random: FewShot.make(random, options.questions, options.shots),
     }
-    with logprobe.load(flags.model, device="cpu") as model:
-        scorer = None if flags.alone else _minicons(flags.model)
+    with logprobe.load(options.model, device="cpu") as model:
+        scorer = None if options.alone else _minicons(options.model)
         measure(Pairs.make(Random(0), 4), model, scorer, 8)  # warms both
-        for (name, make), batch in zip(workloads.items(), flags.peer_batches, strict=True):
-            runs = [measure(make(Random(seed)), model, scorer, batch) for seed in flags.seed]
+        for (name, make), batch in zip(workloads.items(), options.peer_batches, strict=True):
+            runs = [measure(make(Random(seed)), model, scorer, batch) for seed in options.seed]
             for figure in runs[0]:
                 print(f"{name}: {figure} {_spread([run[figure] for run in runs])}", flush=True)
 
@@ -149,11 +148,6 @@ def _minicons(model: str) -> Any:
 
 def _total(logprobs: Any) -> float:
     return float(logprobs.sum())
-
-
-def _timed(work: Callable[[], list[float]]) -> tuple[list[float], float]:
-    began = time.perf_counter()
-    return work(), time.perf_counter() - began
 
 
 def _spread(values: list[float]) -> str:

@@ -30,7 +30,7 @@ class ArcRow:
 
 
 def read_arc(path: Path) -> list[ArcRow]:
-    """JSON lines in llm-foundry's format."""
+    """Reads JSON lines in llm-foundry's format."""
     rows = []
     for number, line in enumerate(read_text(path).split("\n"), 1):
         if not line.strip():
@@ -57,19 +57,19 @@ def made_up_questions(random: Random, count: int, shots: int, one_header: bool) 
     headers = [text.solved_examples(random, shots) for _ in range(1 if one_header else count)]
     asked = [text.question(random) for _ in range(count)]
     return [
-        (headers[place % len(headers)] + context, answers)
-        for place, (context, answers) in enumerate(asked)
+        (headers[index % len(headers)] + context, answers)
+        for index, (context, answers) in enumerate(asked)
     ]
 
 
 def arc_questions(
     rows: list[ArcRow], random: Random, count: int, shots: int, one_header: bool
 ) -> list[Question]:
-    """No row is used twice."""
+    """Draws questions and their solved examples, using no row twice."""
     drawn = draw(rows, random, count + shots * (1 if one_header else count))
     solved = [row.solved() for row in drawn[count:]]
     headers = ["".join(solved[start : start + shots]) for start in range(0, len(solved), shots)]
-    return [row.asked(headers[place % len(headers)]) for place, row in enumerate(drawn[:count])]
+    return [row.asked(headers[index % len(headers)]) for index, row in enumerate(drawn[:count])]
 
 
 def draw(rows: list[ArcRow], random: Random, count: int) -> list[ArcRow]:

@@ -6,13 +6,11 @@ The model is a Llama with random weights, so this needs neither Ray nor a downlo
 part is then switched off in turn. The exit status is 1 if the engine's logprobs are not the loop's.
 """
 
-import argparse
 import copy
 import gc
 import json
 import statistics
 import sys
-import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -22,7 +20,9 @@ import torch
 import transformers
 from numpy.typing import NDArray
 
+from loadtest import flags
 from loadtest.plain_loop import SIZES, WINDOW, build_model, generate_in_one_batch, score_in_batches
+from loadtest.timing import timed
 from logprobe_workers.engine.core import EngineCore
 from logprobe_workers.engine.pools import Pools, table_rows
 from logprobe_workers.engine.startup.hardware import Hardware, cpu, gpu
@@ -78,7 +78,7 @@ def run_engine(
 
 
 def matmul_ceiling(hardware: Hardware, dtype: torch.dtype) -> float:
-    """Operations a second, in the best of some large square products."""
+    """The device's operations a second, in the best of some large square products."""
     size = 8192 if hardware.is_gpu else 1536
     matrix = torch.randn(size, size, device=hardware.backend.device, dtype=dtype)
     products: list[Callable[[torch.Tensor], torch.Tensor]] = [matrix.matmul]
@@ -89,7 +89,7 @@ def matmul_ceiling(hardware: Hardware, dtype: torch.dtype) -> float:
 
     def four(product: Callable[[torch.Tensor], torch.Tensor]) -> float:
         # Reading one number waits for the device.
-        return _seconds(lambda: [product(matrix) for _ in range(4)][-1][0, 0].item())
+        return timed(lambda: [product(matrix) for _ in range(4)][-1][0, 0].item())[1]
 
     return 8 * size**3 / min(four(product) for product in products for _ in range(5))
 
@@ -115,7 +115,7 @@ class Benchmark:
     def __init__(self, model: Any, hardware: Hardware, load: Load, repeats: int) -> None:
         self._model, self._hardware, self._load, self._repeats = model, hardware, load, repeats
         self._random = np.random.default_rng(0)
-        self.start_seconds = _seconds(lambda: self._start(hardware))
+        _, self.start_seconds = timed(lambda: self._start(hardware))
         self.ceiling = matmul_ceiling(hardware, model.dtype)
         # Attention's own products are left out, as is usual.
         linears = [layer for layer in model.modules() if isinstance(layer, torch.nn.Linear)]
@@ -131,8 +131,8 @@ class Benchmark:
         }
 
     def parity(self) -> dict[str, Any]:
-        """Scored and generated tokens against float32. In half precision the engine may be off by
-        twice as much as transformers itself is."""
+        """Compares scored and generated tokens with float32. In half precision the engine may be
+        off by twice as much as transformers itself is."""
         scored, seeds = [self._tokens(_PASSAGE_TOKENS), *self._few_shot(1)], [self._tokens(100)]
         [generation] = run_engine(self._core(), seeds, 16)
         assert generation.generated is not None
@@ -151,7 +151,7 @@ class Benchmark:
         allowed = max(_FLOAT32_TOLERANCE, 2 * float(np.abs(usual - exact).max()))
         return {"largest_error": error, "allowed": allowed, "passed": error <= allowed}
 
-    def beside_the_loop(self, workload: Workload) -> dict[str, float | None]:
+    def compare_with_loop(self, workload: Workload) -> dict[str, float | None]:
         def loop() -> None:
             if workload.new_tokens:
                 generate_in_one_batch(
@@ -160,11 +160,8 @@ class Benchmark:
             else:
                 score_in_batches(self._model, workload.prompts, self._load.batch)
 
-        loop_seconds, seconds, core = (
-            self._median(loop),
-            self._engine_seconds(workload),
-            self._core(),
-        )
+        loop_seconds, seconds = self._median(loop), self._engine_seconds(workload)
+        core = self._core()
         busy = None
         if self._hardware.is_gpu:  # profiling slows the host, so the time is an earlier run's
             busy = busy_seconds(lambda: _run(core, workload)) / seconds
@@ -191,7 +188,7 @@ class Benchmark:
         torch.compiler.reset()
         self._start(self._hardware.without(part))
         rates = {
-            name: own.tokens / self._engine_seconds(own) for name, own in self.workloads.items()
+            name: load.tokens / self._engine_seconds(load) for name, load in self.workloads.items()
         }
         return {"runner": self.runner.reason, "tokens_per_second": rates}
 
@@ -209,7 +206,7 @@ class Benchmark:
 
     def _median(self, work: Callable[[], object]) -> float:
         work()  # compiles, and warms the allocator
-        return statistics.median(_seconds(work) for _ in range(self._repeats))
+        return statistics.median(timed(work)[1] for _ in range(self._repeats))
 
     def _core(self) -> EngineCore:
         return EngineCore(self.runner, self._load.step_tokens, self._load.streams)
@@ -225,12 +222,6 @@ class Benchmark:
 
 def _run(core: EngineCore, workload: Workload) -> None:
     run_engine(core, workload.prompts, workload.new_tokens, workload.sampling)
-
-
-def _seconds(work: Callable[[], object]) -> float:
-    began = time.perf_counter()
-    work()
-    return time.perf_counter() - began
 
 
 def _print_table(results: dict[str, Any]) -> None:
@@ -255,7 +246,7 @@ def _print_table(results: dict[str, Any]) -> None:
         rates = {
             name: row["engine_tokens_per_second"] for name, row in results["workloads"].items()
         }
-        rows = {f"no {part}": own["tokens_per_second"] for part, own in results["without"].items()}
+        rows = {f"no {part}": row["tokens_per_second"] for part, row in results["without"].items()}
         print(f"\n{'':<22}" + "".join(f"{name.replace('_', ' '):>18}" for name in rates))
         for title, row in ({"all parts": rates} | rows).items():
             print(f"{title:<22}" + "".join(f"{rate:>18,.0f}" for rate in row.values()))
@@ -263,7 +254,7 @@ def _print_table(results: dict[str, Any]) -> None:
 
 def main(arguments: list[str] | None = None) -> int:
     on_gpu = torch.cuda.is_available()
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0], allow_abbrev=False)
+    parser = flags.create_parser("device_benchmark", __doc__)
     parser.add_argument("--size", choices=SIZES, default="1b" if on_gpu else "135m")
     parser.add_argument(
         "--dtype",
@@ -306,7 +297,7 @@ def main(arguments: list[str] | None = None) -> int:
         },
         "parity": benchmark.parity(),
         "workloads": {
-            name: benchmark.beside_the_loop(own) for name, own in benchmark.workloads.items()
+            name: benchmark.compare_with_loop(load) for name, load in benchmark.workloads.items()
         },
         "without": {
             name: benchmark.without(name)

@@ -4,7 +4,6 @@ A request goes from Serve's proxy to an ingress, which makes one streamed call t
 starts as it does for `logprobe serve`, and the benchmark's client takes the times.
 """
 
-import argparse
 import asyncio
 import signal
 from collections.abc import AsyncIterator, Sequence
@@ -16,7 +15,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from loadtest import benchmark, workloads
+from loadtest import benchmark, flags, workloads
 from loadtest.processes import free_port
 from serve_app.cluster import embedded_ray, private_ray, quiet_ray
 
@@ -67,11 +66,11 @@ async def _measure(port: int, requests: int, beside: str | None) -> dict[str, wo
         for _ in range(_TURNS):
             for name, http in servers.items():
                 turns[name].append(await workloads.cached_latency(http, model, prompt, each))
-    return {name: benchmark.medians(own) for name, own in turns.items()}
+    return {name: benchmark.medians(runs) for name, runs in turns.items()}
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="python -m loadtest.empty_serve", description=__doc__)
+    parser = flags.create_parser("empty_serve", __doc__)
     parser.add_argument("--requests", type=int, default=workloads.CACHED_REQUESTS)
     parser.add_argument("--beside", metavar="URL", help="time this server too, taking turns")
     options, port = parser.parse_args(arguments), free_port()

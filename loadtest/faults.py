@@ -12,7 +12,7 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from loadtest import wire
-from loadtest.processes import family
+from loadtest.processes import process_tree
 
 SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP}
 TOLERANCE = 2e-4
@@ -50,16 +50,20 @@ def injected(url: str, pid: int, seconds_by_fault: Mapping[str, int]) -> Iterato
             thread.join()
 
 
+def read_metrics(url: str) -> httpx.Response:
+    return httpx.get(f"{url}/metrics", headers=wire.headers(), trust_env=False, timeout=60)
+
+
 def _engines(url: str, pid: int) -> list[psutil.Process]:
-    """Only among that server's own processes."""
-    metrics = httpx.get(f"{url}/metrics", headers=wire.headers(), trust_env=False, timeout=60).text
-    [places] = (f for f in text_string_to_metric_families(metrics) if "engine_info" in f.name)
-    pids = {int(sample.labels["pid"]) for sample in places.samples}
-    return [process for process in family(pid) if process.pid in pids]
+    """The engine replicas that the metrics name, but only among that server's own processes."""
+    metrics = read_metrics(url).text
+    [info] = (f for f in text_string_to_metric_families(metrics) if "engine_info" in f.name)
+    pids = {int(sample.labels["pid"]) for sample in info.samples}
+    return [process for process in process_tree(pid) if process.pid in pids]
 
 
 def largest_error(model_name: str, answers: list[Answer]) -> float:
-    """Against eager transformers in float32."""
+    """The largest difference of the answers from eager transformers in float32."""
     import torch
     from transformers import AutoModelForCausalLM
 

@@ -3,7 +3,6 @@
 It serves `loadtest.instant_model` itself, unless --url and --pid name a server of that model.
 """
 
-import argparse
 import asyncio
 import tempfile
 import time
@@ -11,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack, ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from random import Random
 
@@ -18,9 +18,9 @@ import aiohttp
 import orjson
 import psutil
 
-from loadtest import instant_model, text, wire
-from loadtest.processes import family, memory_samples, own_server
-from loadtest.run import loopback_url
+from loadtest import flags, instant_model, text, wire
+from loadtest.processes import memory_samples, process_tree, started_server
+from loadtest.timing import slowest_until
 
 _ROLES = ("proxy", "ingress", "tokenizer", "engine")
 _COMPLETIONS = "/v1/completions"
@@ -37,6 +37,9 @@ class Load:
     unread_seconds: float = 0  # its clients read nothing for this long, and then hang up
 
 
+_SHORT, _SHORT_BODIES = Load(_COMPLETIONS, [], 1), [b'{"prompt": "The baker", "max_tokens": 1}']
+
+
 class Loads:
     def __init__(self, random: Random, scale: float) -> None:
         self._random, self._scale = random, scale
@@ -44,7 +47,7 @@ class Loads:
     def fewshot(self) -> Load:
         header = self._ids(900)
         questions = [header + self._ids(60) for _ in range(self._scaled(512))]
-        return self._echo([own + self._ids(12) for own in questions for _ in range(4)], 16, 1)
+        return self._echo([asked + self._ids(12) for asked in questions for _ in range(4)], 16, 1)
 
     def perplexity(self) -> Load:
         return self._echo([self._ids(1000) for _ in range(self._scaled(512))], 8, 1)
@@ -85,13 +88,13 @@ class Loads:
         return Load("/tokenize", [{"prompt": prose}] * 6, 6)
 
     def body_of_ids(self) -> Load:
-        """The most ids that fit. Only the last one is used, so all the work is the body's."""
+        """A body of the most ids that fit. Only the last is used, so all the work is parsing."""
         ids = b"300," * self._scaled((32 << 20) // 4 - 32)
         return Load(_COMPLETIONS, [b'{"truncate_prompt_tokens":1,"prompt":[%b300]}' % ids], 1)
 
     def _echo(self, prompts: list[list[int]], batch: int, alternatives: int) -> Load:
         batches = (prompts[start : start + batch] for start in range(0, len(prompts), batch))
-        bodies = [_ECHO | {"prompt": own, "logprobs": alternatives} for own in batches]
+        bodies = [_ECHO | {"prompt": part, "logprobs": alternatives} for part in batches]
         return Load(_COMPLETIONS, bodies, batch, sum(map(len, prompts)))
 
     def _ids(self, count: int) -> list[int]:
@@ -118,10 +121,10 @@ LOADS: dict[str, Callable[[Loads], Load]] = {
 
 
 async def _send(http: aiohttp.ClientSession, load: Load, bodies: list[bytes]) -> None:
-    places = asyncio.Semaphore(load.in_flight)
+    in_flight = asyncio.Semaphore(load.in_flight)
 
     async def send(body: bytes) -> None:
-        async with places, AsyncExitStack() as cleanup:
+        async with in_flight, AsyncExitStack() as cleanup:
             response = await cleanup.enter_async_context(http.post(load.path, data=body))
             if response.status != 200:
                 raise SystemExit(f"{load.path} answered {response.status}: {await response.text()}")
@@ -139,22 +142,12 @@ async def _send(http: aiohttp.ClientSession, load: Load, bodies: list[bytes]) ->
 
 def _cpu_seconds(pid: int) -> Counter[str]:
     used: Counter[str] = Counter()
-    for process in family(pid):
+    for process in process_tree(pid):
         with suppress(psutil.NoSuchProcess):
             title, times = " ".join(process.cmdline()).lower(), process.cpu_times()
             if title.startswith("ray::"):
                 used.update({role: times.user + times.system for role in _ROLES if role in title})
     return used
-
-
-async def _slowest_bystander(http: aiohttp.ClientSession, sending: asyncio.Task[None]) -> float:
-    slowest, short = 0.0, Load(_COMPLETIONS, [], 1)
-    while True:
-        began = time.perf_counter()
-        await _send(http, short, [b'{"prompt": "The baker", "max_tokens": 1}'])
-        slowest = max(slowest, time.perf_counter() - began)
-        if (await asyncio.wait([sending], timeout=0.05))[0]:
-            return slowest
 
 
 async def _measure(http: aiohttp.ClientSession, pid: int, load: Load) -> str:
@@ -163,7 +156,7 @@ async def _measure(http: aiohttp.ClientSession, pid: int, load: Load) -> str:
     sending = asyncio.create_task(_send(http, load, bodies))
     if not load.tokens:
         with memory_samples(pid, 0.05) as samples:
-            wait = await _slowest_bystander(http, sending)
+            wait = await slowest_until(sending, partial(_send, http, _SHORT, _SHORT_BODIES), 0.05)
         await sending
         rise = max(size for _, size in samples) - samples[0][1]
         return f"{rise:+.0f} MiB, a short request took up to {wait:.2f} s"
@@ -187,8 +180,8 @@ async def _run(url: str, pid: int, names: Sequence[str], scale: float) -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="python -m loadtest.front", description=__doc__)
-    parser.add_argument("--url", type=loopback_url)
+    parser = flags.create_parser("front", __doc__)
+    parser.add_argument("--url", type=flags.loopback_url)
     parser.add_argument("--pid", type=int, help="of the `logprobe serve` behind --url")
     parser.add_argument("--only", nargs="+", choices=list(LOADS), default=list(LOADS))
     parser.add_argument("--scale", type=float, default=1, help="multiplies every load's size (1)")
@@ -199,7 +192,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         if options.url is None:
             folder = cleanup.enter_context(tempfile.TemporaryDirectory())
             instant_model.save(Path(folder))
-            server = own_server([folder, *instant_model.FLAGS])
+            server = started_server([folder, *instant_model.FLAGS])
             options.url, options.pid = cleanup.enter_context(server)
         asyncio.run(_run(options.url, options.pid, options.only, options.scale))
 

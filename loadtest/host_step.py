@@ -6,7 +6,6 @@ What remains is planning, the head over 512 ready logits, and reports. On a GPU 
 which the next step must be made ready.
 """
 
-import argparse
 import json
 import statistics
 import time
@@ -16,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from loadtest import flags
 from logprobe_workers.engine.batch import Feed
 from logprobe_workers.engine.core import EngineCore
 from logprobe_workers.engine.kernels.slot_table import SlotTable
@@ -28,7 +28,7 @@ from logprobe_workers.messages.jobs import GenerationJob, Sampling, Views
 from logprobe_workers.messages.namespace import Namespace
 from logprobe_workers.text.tokens.vocabulary import NO_VOCABULARY
 
-_WINDOW, _STEP_TOKENS, _SEATS, _PASSAGE = 8192, 8192, 256, 1000
+_WINDOW, _STEP_TOKENS, _STREAMS, _PASSAGE = 8192, 8192, 256, 1000
 _STEPS_PER_REPORT = 20  # of many streams, as at 10 ms a step; a lone one is told every token
 _GREEDY, _TOP_P = Sampling(temperature=0), Sampling(temperature=0.7, top_p=0.9)
 
@@ -41,7 +41,7 @@ class IdleRunner:
     def __init__(self, capacity: int) -> None:
         hardware = cpu()
         self.backend = with_parts(hardware.backend, hardware.parts)
-        self.pools = Pools(capacity, table_rows(_SEATS, _WINDOW), _WINDOW)
+        self.pools = Pools(capacity, table_rows(_STREAMS, _WINDOW), _WINDOW)
         self.table = SlotTable(capacity, self.pools.rows, _WINDOW, self.backend.device)
         generator = torch.Generator().manual_seed(0)
         self._logits = 3 * torch.randn(2 * _STEP_TOKENS, self.vocab_size, generator=generator)
@@ -79,7 +79,7 @@ def scoring(steps: int) -> dict[str, float]:
 
 
 def _core(capacity: int) -> EngineCore:
-    return EngineCore(IdleRunner(capacity), _STEP_TOKENS, _SEATS)
+    return EngineCore(IdleRunner(capacity), _STEP_TOKENS, _STREAMS)
 
 
 def _add(core: EngineCore, job: GenerationJob) -> None:
@@ -103,11 +103,7 @@ def _timed(
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(
-        prog="python -m loadtest.host_step",
-        description=__doc__.partition("\n")[0],
-        allow_abbrev=False,
-    )
+    parser = flags.create_parser("host_step", __doc__)
     parser.add_argument("--steps", type=int, default=200, help="timed steps of each kind (200)")
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
     options = parser.parse_args(arguments)
@@ -117,8 +113,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     results = {
         "1 decoding, greedy": decoding(1, _GREEDY, options.steps),
         "1 decoding, top-p": decoding(1, _TOP_P, options.steps),
-        "256 decoding, greedy": decoding(_SEATS, _GREEDY, options.steps),
-        "256 decoding, top-p": decoding(_SEATS, _TOP_P, options.steps),
+        "256 decoding, greedy": decoding(_STREAMS, _GREEDY, options.steps),
+        "256 decoding, top-p": decoding(_STREAMS, _TOP_P, options.steps),
         "8,192 prompt tokens, evicting": scoring(options.steps),
     }
     if options.json:

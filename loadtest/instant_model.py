@@ -1,13 +1,12 @@
 """Save a chat model with almost no arithmetic. Served, it stands in for a fast GPU: what remains is
 the cost of scheduling, messages and JSON."""
 
-import argparse
 from collections.abc import Sequence
 from pathlib import Path
 from random import Random
 from typing import Any
 
-from loadtest import text
+from loadtest import flags, text
 
 FLAGS = ("--threads=1", "--cache-slots=400000", "--step-tokens=8192")
 VOCABULARY = 512
@@ -56,7 +55,7 @@ def save(folder: Path, width: int = 16, layers: int = 1, hybrid: bool = False) -
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="python -m loadtest.instant_model", description=__doc__)
+    parser = flags.create_parser("instant_model", __doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--width", type=int, default=16, help="a multiple of 16 (16)")
     parser.add_argument("--layers", type=int, default=1)

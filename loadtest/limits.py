@@ -12,15 +12,16 @@ import sys
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from random import Random
 
 import httpx
 import orjson
 
-from loadtest import text, wire
-from loadtest.processes import memory_samples, own_server
+from loadtest import flags, text, wire
+from loadtest.processes import memory_samples, started_server
+from loadtest.timing import slowest_until
 from logprobe.cli import create_parser, read_arguments
 from serve_app.settings import Settings
 
@@ -117,7 +118,7 @@ def cases(settings: Settings) -> list[Case]:
             {"sequences": [{"ids": [300, 301]}], "groups": [[300] * count]}, "/v1/logprobs"
         )
 
-    def held(count: int) -> Trial:
+    def slow_uploads(count: int) -> Trial:
         return Trial(_small(), copies=count, pause=settings.request_timeout / 3)
 
     def queued(tokens: int) -> Trial:
@@ -157,7 +158,7 @@ def cases(settings: Settings) -> list[Case]:
         Case("max_body_bytes", "empty lists", lists_body, 400, 413),
         Case("max_reported_values", "echoed prompts of 100 ids", values),
         Case("max_binary_bytes", "sequences of 100 ids", binary),
-        Case("max_backlog_requests", "slow uploads at once", held, beyond=429),
+        Case("max_backlog_requests", "slow uploads at once", slow_uploads, beyond=429),
         Case("max_backlog_tokens", "requests of 100 ids at once", queued, beyond=429),
         Case("request_timeout", "an upload that takes 0.7 of this", late, beyond=503),
     ]
@@ -171,14 +172,15 @@ async def try_case(url: str, pid: int, case: Case, settings: Settings) -> bool:
         trial = case.build(size)
         body = trial.body if isinstance(trial.body, bytes) else orjson.dumps(trial.body)
         async with _client(url) as bystander:
-            finished = asyncio.Event()
-            watcher = asyncio.create_task(_slowest_health_check(bystander, finished))
+            finished = asyncio.get_running_loop().create_future()
+            check = slowest_until(finished, partial(bystander.get, "/health"), 0.1)
+            watcher = asyncio.create_task(check)
             with memory_samples(pid, 0.02) as samples:
                 began = time.perf_counter()
                 sends = (_send(url, trial, body) for _ in range(trial.copies))
                 statuses = Counter(await asyncio.gather(*sends))
                 seconds = time.perf_counter() - began
-                finished.set()
+                finished.set_result(None)
                 stall = await watcher
         allowed = {str(expected), "200"} if trial.copies > 1 else {str(expected)}
         is_right = str(expected) in statuses and statuses.keys() <= allowed
@@ -220,25 +222,8 @@ async def _send(url: str, trial: Trial, body: bytes) -> str:
     return str(response.status_code)
 
 
-async def _slowest_health_check(http: httpx.AsyncClient, finished: asyncio.Event) -> float:
-    """How long the trial holds up everybody else."""
-    slowest = 0.0
-    while not finished.is_set():
-        began = time.perf_counter()
-        await http.get("/health")
-        slowest = max(slowest, time.perf_counter() - began)
-        with suppress(TimeoutError):
-            await asyncio.wait_for(finished.wait(), 0.1)
-    return slowest
-
-
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        prog="python -m loadtest.limits",
-        description=__doc__,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-    )
+    parser = flags.create_parser("limits", __doc__)
     names = list(dict.fromkeys(case.limit for case in cases(Settings.model_validate({}))))
     parser.add_argument("--only", nargs="+", choices=names, default=names, metavar="LIMIT")
     parser.add_argument("serve", nargs="*", help=argparse.SUPPRESS)
@@ -250,11 +235,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     ]
     print(HEADING, flush=True)
     as_expected = True
-    for flags, limits in groups:
+    for serve_flags, limits in groups:
         if not limits:
             continue
-        settings, _, _ = read_arguments(create_parser().parse_args(["serve", *flags]))
-        with own_server(flags) as (url, pid):
+        settings, _, _ = read_arguments(create_parser().parse_args(["serve", *serve_flags]))
+        with started_server(serve_flags) as (url, pid):
             for case in cases(settings):
                 if case.limit in limits:
                     as_expected &= asyncio.run(try_case(url, pid, case, settings))

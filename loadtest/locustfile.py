@@ -64,7 +64,7 @@ def _write_counts(environment: Environment, **_: object) -> None:
 
 
 def _keep_some(kind: str, ids: list[int], logprobs: list[float]) -> None:
-    """An even sample of the whole run."""
+    """Keeps a uniform sample of the whole run's answers."""
     kept = _answers.setdefault(kind, [])
     if len(kept) < _MOST_KEPT[kind]:
         kept.append((ids, logprobs))
@@ -97,15 +97,15 @@ class _Client(User):
 
     @task
     def act(self) -> None:
-        """Locust ends a waiting user with a kill that may arrive only after its next task has
-        begun, so a request runs apart from its user."""
+        """Sends a request in a greenlet of its own: locust stops a waiting user with a kill that
+        may arrive only after the next task has begun."""
         if self._rate or not self._paced:
             self._in_flight.spawn(self.ask)
         if not self._paced:
             self._in_flight.join()
 
     def wait_time(self) -> float:
-        """Arrivals are random but keep to a schedule, so that a slow client lowers no rate."""
+        """The time to the next arrival, on a random schedule that a slow client cannot delay."""
         if self._paced:
             self._due += self.random.expovariate(self._rate) if self._rate else 1
         return max(0, self._due - time.monotonic())
@@ -185,7 +185,7 @@ class ChatUser(_Client):
         stream.close()
 
     def _record(self, name: str, seconds: float, count: int = 1) -> None:
-        """A row of its own, outside the totals of requests."""
+        """Logs a time in a row of its own, outside the totals of requests."""
         for _ in range(count):
             self.environment.stats.get(f"chat: {name}", "SSE").log(1000 * seconds, 0)
 

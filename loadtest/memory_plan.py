@@ -3,7 +3,6 @@
 The model is built on the meta device, so no weights are read and no GPU is needed.
 """
 
-import argparse
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,6 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig
 
+from loadtest import flags
 from logprobe_workers.checkpoints.checkpoint import open_checkpoint
 from logprobe_workers.engine.pools import Costs, Pools
 from logprobe_workers.engine.runners.packed import PackedRunner
@@ -62,9 +62,9 @@ class Needs:
         )
 
 
-class _Agreeing(TorchDispatchMode):
-    """Before its first layer a model asks whether its input is one sequence. A meta tensor has no
-    values to tell by."""
+class _AlwaysTrue(TorchDispatchMode):
+    """Reads a meta tensor, which has no values, as true. Before its first layer a model asks
+    whether its input is one sequence."""
 
     def __torch_dispatch__(
         self, operation: Any, types: Any, arguments: Any = (), keywords: Any = None
@@ -87,22 +87,22 @@ def needs(config: Any, window: int) -> Needs:
     if model._can_set_experts_implementation():
         model.set_experts_implementation("batched_mm")  # the others read which experts were chosen
     backend = replace(cpu(native=False).backend, device=model.device)
-    with _Agreeing():  # type: ignore[no-untyped-call]
+    with _AlwaysTrue():  # type: ignore[no-untyped-call]
         runner = PackedRunner(model, window, backend)
     weights = sum(weight.nbytes for weight in model.parameters())
     return Needs(weights, runner.costs, runner.traits.sliding_window, window)
 
 
-def row(name: str, own: Needs, sizes: Sequence[int]) -> str:
-    costs = [f"{own.costs.slot / 1024:.0f} KiB a token"]
-    if own.costs.sliding_slot:
-        costs.append(f"{own.costs.sliding_slot / 1024:.0f} KiB a near one")
-    if own.costs.state:
-        costs.append(f"{own.costs.state / 2**20:.0f} MiB a state")
-    cells = [name, f"{own.weights / GIB:.1f} GiB", ", ".join(costs), f"{own.window:,}"]
+def row(name: str, model: Needs, sizes: Sequence[int]) -> str:
+    costs = [f"{model.costs.slot / 1024:.0f} KiB a token"]
+    if model.costs.sliding_slot:
+        costs.append(f"{model.costs.sliding_slot / 1024:.0f} KiB a near one")
+    if model.costs.state:
+        costs.append(f"{model.costs.state / 2**20:.0f} MiB a state")
+    cells = [name, f"{model.weights / GIB:.1f} GiB", ", ".join(costs), f"{model.window:,}"]
     for size in sizes:
         try:
-            pools = own.pools(size * GIB)
+            pools = model.pools(size * GIB)
         except StartupError:
             cells.append("does not fit")
         else:
@@ -111,7 +111,7 @@ def row(name: str, own: Needs, sizes: Sequence[int]) -> str:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="python -m loadtest.memory_plan", description=__doc__)
+    parser = flags.create_parser("memory_plan", __doc__)
     parser.add_argument("models", nargs="*", help="ids or folders (default: five published sizes)")
     parser.add_argument("--gib", nargs="+", type=int, default=[24, 80], help="GPU sizes (24 80)")
     options = parser.parse_args(arguments)
@@ -124,10 +124,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
                 checkpoint = open_checkpoint(ModelOptions(model=name), weights=False)
             except StartupError as error:
                 raise SystemExit(str(error)) from error
-            own = needs(checkpoint.config, checkpoint.window)
+            model = needs(checkpoint.config, checkpoint.window)
         else:
-            own = published(name)
-        print(row(name, own, options.gib), flush=True)
+            model = published(name)
+        print(row(name, model, options.gib), flush=True)
 
 
 if __name__ == "__main__":

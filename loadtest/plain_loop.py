@@ -42,17 +42,17 @@ def build_model(size: str, device: torch.device, dtype: torch.dtype) -> Any:
 @torch.inference_mode()
 def score_in_batches(model: Any, prompts: list[Ids], batch: int) -> list[NDArray[np.float32]]:
     """The usual loop: longest first and padded on the right, which needs no mask."""
-    order = sorted(range(len(prompts)), key=lambda place: -len(prompts[place]))
+    order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
     scores = {}
     for first in range(0, len(order), batch):
-        places = order[first : first + batch]
-        rows = [torch.as_tensor(prompts[place]) for place in places]
+        indices = order[first : first + batch]
+        rows = [torch.as_tensor(prompts[index]) for index in indices]
         ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True).to(model.device)
         logits = model(ids[:, :-1], use_cache=False).logits.float()
         logprobs = logits.gather(2, ids[:, 1:, None])[..., 0] - logits.logsumexp(-1)
-        for place, row in zip(places, logprobs.cpu().numpy(), strict=True):
-            scores[place] = row[: len(prompts[place]) - 1]
-    return [scores[place] for place in range(len(prompts))]
+        for index, row in zip(indices, logprobs.cpu().numpy(), strict=True):
+            scores[index] = row[: len(prompts[index]) - 1]
+    return [scores[index] for index in range(len(prompts))]
 
 
 def generate_in_one_batch(

@@ -6,13 +6,13 @@ Both sides are the engine, on the same device. The default text is a part of Pyt
 reference manual, which every installation has.
 """
 
-import argparse
 import json
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
 
+from loadtest import flags
 from loadtest.device_benchmark import run_engine
 from logprobe_workers.checkpoints.checkpoint import open_checkpoint
 from logprobe_workers.engine.core import EngineCore
@@ -41,8 +41,8 @@ def score(options: ModelOptions, text: str, passages: int) -> list[Scores]:
 
 def compare(exact: list[Scores], rounded: list[Scores]) -> dict[str, float]:
     by_passage = [
-        other["logprobs"].astype(float) - own["logprobs"]
-        for own, other in zip(exact, rounded, strict=True)
+        half["logprobs"].astype(float) - full["logprobs"]
+        for full, half in zip(exact, rounded, strict=True)
     ]
     errors = np.concatenate(by_passage)
     same_best = Scores.join(exact)["top_ids"] == Scores.join(rounded)["top_ids"]
@@ -58,7 +58,7 @@ def compare(exact: list[Scores], rounded: list[Scores]) -> dict[str, float]:
 
 
 def main(arguments: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0], allow_abbrev=False)
+    parser = flags.create_parser("precision", __doc__)
     parser.add_argument("model", help="Hugging Face id or folder")
     parser.add_argument("--dtype", choices=["bfloat16", "float16"], default="bfloat16")
     parser.add_argument("--text", type=Path, help="a UTF-8 file to score")

@@ -1,4 +1,4 @@
-"""A `logprobe serve` of a tool's own, and the memory that a server's processes hold."""
+"""Starts `logprobe serve` for a tool, and samples the memory of a server's processes."""
 
 import signal
 import socket
@@ -23,7 +23,7 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-def family(pid: int) -> list[psutil.Process]:
+def process_tree(pid: int) -> list[psutil.Process]:
     with suppress(psutil.NoSuchProcess):
         parent = psutil.Process(pid)
         return [parent, *parent.children(recursive=True)]
@@ -31,8 +31,8 @@ def family(pid: int) -> list[psutil.Process]:
 
 
 @contextmanager
-def own_server(arguments: Sequence[str]) -> Iterator[tuple[str, int]]:
-    """Yields the URL and the process id. The address comes last, so that no flag overrides it."""
+def started_server(arguments: Sequence[str]) -> Iterator[tuple[str, int]]:
+    """Starts a server on loopback, whatever the flags say, and yields its URL and process id."""
     port = free_port()
     address = ("--host", "127.0.0.1", "--port", str(port))
     command = [sys.executable, "-m", "logprobe", "serve", *arguments, *address]
@@ -49,7 +49,7 @@ def own_server(arguments: Sequence[str]) -> Iterator[tuple[str, int]]:
                 time.sleep(0.2)
             yield f"http://127.0.0.1:{port}", process.pid
         finally:
-            started = family(process.pid) if process.poll() is None else []
+            started = process_tree(process.pid) if process.poll() is None else []
             process.terminate()
             with suppress(subprocess.TimeoutExpired):
                 process.wait(_STOP_SECONDS)
@@ -60,16 +60,16 @@ def own_server(arguments: Sequence[str]) -> Iterator[tuple[str, int]]:
 
 @contextmanager
 def memory_samples(pid: int, interval: float) -> Iterator[list[tuple[float, float]]]:
-    """A growing list of (seconds, MiB resident in the process and its descendants)."""
+    """Yields a growing list of (seconds, MiB resident in the process and its descendants)."""
     samples: list[tuple[float, float]] = []
     began, stopped = time.monotonic(), threading.Event()
-    processes, listed = family(pid), 0.0
+    processes, listed = process_tree(pid), 0.0
 
     def sample() -> None:
         nonlocal processes, listed
         seconds, size = time.monotonic() - began, 0
         if seconds - listed > 1:  # listing them costs far more than reading their sizes
-            processes, listed = family(pid), seconds
+            processes, listed = process_tree(pid), seconds
         for process in processes:
             with suppress(psutil.NoSuchProcess):
                 size += process.memory_info().rss

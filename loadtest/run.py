@@ -8,7 +8,6 @@ nor is a stream that ends with `replica_lost` when an engine is to be killed or 
 """
 
 import argparse
-import ipaddress
 import json
 import statistics
 import subprocess
@@ -19,13 +18,12 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from urllib.parse import urlsplit
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from loadtest import faults, wire
-from loadtest.processes import ROOT, memory_samples, own_server
+from loadtest import faults, flags, wire
+from loadtest.processes import ROOT, memory_samples, started_server
 
 _LEVELS = ("slots", "free_slots", "cached_slots", "pinned_slots", "requests")
 _SETTLING_SECONDS = 10
@@ -38,7 +36,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     with ExitStack() as cleanup:
         if options.url is None:
             model = [options.model] if options.model else []
-            options.url, options.pid = cleanup.enter_context(own_server(model + options.serve))
+            options.url, options.pid = cleanup.enter_context(started_server(model + options.serve))
             options.model = None  # the flags may have given it another name
         rates = options.rates
         if options.overload:
@@ -74,14 +72,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        prog="python -m loadtest.run",
-        description=__doc__,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-    )
+    parser = flags.create_parser("run", __doc__)
     add = parser.add_argument
-    add("--url", type=loopback_url, help="use this running server instead of starting one")
+    add("--url", type=flags.loopback_url, help="use this running server instead of starting one")
     add("--pid", type=_positive, help="with --url: the server's process id, to follow its memory")
     add("--model", help="model to serve or, with --url, to ask; it needs a chat template")
     add("--users", type=_positive, default=12, help="users who wait for each reply (12)")
@@ -115,27 +108,14 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def loopback_url(url: str) -> str:
-    parts = urlsplit(url)
-    try:
-        is_local = (
-            parts.hostname == "localhost" or ipaddress.ip_address(parts.hostname or "").is_loopback
-        )
-    except ValueError:
-        is_local = False
-    if not is_local or parts.scheme != "http" or "@" in parts.netloc:
-        raise argparse.ArgumentTypeError("must be on this machine, like http://127.0.0.1:8000")
-    return url.rstrip("/")
-
-
 def _locust(
     options: argparse.Namespace, duration: int, rates: Sequence[float] | None
 ) -> tuple[Counts, float, list[faults.Answer]]:
-    """In a process of its own: importing locust patches the standard library for gevent."""
+    """Runs locust in a process of its own, since importing it patches the standard library."""
     users = (len(wire.KINDS) if rates else options.users) + (options.slow_readers or 0)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "counts.json"
-        flags = {
+        values = {
             "--locustfile": ROOT / "loadtest" / "locustfile.py",
             "--host": options.url,
             "--model": options.model or "",
@@ -151,14 +131,15 @@ def _locust(
             "--loglevel": "WARNING",
         }
         command = [sys.executable, "-m", "locust", "--headless", "--only-summary"]
-        command += [f"{flag}={value}" for flag, value in flags.items()]
+        command += [f"{flag}={value}" for flag, value in values.items()]
         limit = duration + options.drain + 120
         subprocess.run(command, cwd=ROOT, stdin=subprocess.DEVNULL, timeout=limit)
         if not path.exists():
             sys.exit("Locust did not finish.")
         written = json.loads(path.read_text())
-    counts = {name: Counter(own) for name, own in written["counts"].items()}
-    return counts, written["seconds"], [pair for own in written["answers"].values() for pair in own]
+    counts = {name: Counter(count) for name, count in written["counts"].items()}
+    answers = [answer for kept in written["answers"].values() for answer in kept]
+    return counts, written["seconds"], answers
 
 
 def _report_requests(title: str, counts: Counts, seconds: float) -> bool:
@@ -204,10 +185,7 @@ def _report_slots(url: str) -> bool:
     deadline = time.monotonic() + _SETTLING_SECONDS
     while True:
         try:
-            response = httpx.get(
-                f"{url}/metrics", headers=wire.headers(), trust_env=False, timeout=60
-            )
-            replicas = engine_levels(response.raise_for_status().text)
+            replicas = engine_levels(faults.read_metrics(url).raise_for_status().text)
         except httpx.HTTPError as error:
             print(f"  slots: /metrics failed ({type(error).__name__})")
             return False

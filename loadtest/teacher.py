@@ -21,7 +21,7 @@ import orjson
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from loadtest import benchmark, wire
+from loadtest import benchmark, flags, wire
 from loadtest.workloads import Figures
 
 _PROMPTS, _PROMPT_TOKENS, _ROLLOUTS, _ROLLOUT_TOKENS, _ALTERNATIVES = 16, 500, 8, 100, 64
@@ -32,7 +32,7 @@ _TOLERANCE = 2e-3
 Group = list[list[int]]
 
 
-class Taught(NamedTuple):
+class TopLogprobs(NamedTuple):
     best: NDArray[np.float32]  # [rollouts' rows, alternatives]
     sent_rows: int
 
@@ -41,22 +41,22 @@ class Taught(NamedTuple):
 class Route:
     path: str
     request: Callable[[str, Group, int], wire.Json]  # of the model, a group and its prompt's length
-    read: Callable[[bytes, int], Taught]
+    read: Callable[[bytes, int], TopLogprobs]
 
 
-def _read_columns(reply: bytes, start: int) -> Taught:
+def _read_columns(reply: bytes, start: int) -> TopLogprobs:
     best = safetensors.numpy.load(reply)["top_logprobs"]
-    return Taught(best, len(best))
+    return TopLogprobs(best, len(best))
 
 
-def _read_prompt_logprobs(reply: bytes, start: int) -> Taught:
+def _read_prompt_logprobs(reply: bytes, start: int) -> TopLogprobs:
     sequences = [choice["prompt_logprobs"] for choice in orjson.loads(reply)["choices"]]
     rows = [
         sorted((entry["logprob"] for entry in row.values()), reverse=True)[:_ALTERNATIVES]
         for sequence in sequences
         for row in sequence[start:]
     ]
-    return Taught(np.array(rows, np.float32), sum(len(sequence) - 1 for sequence in sequences))
+    return TopLogprobs(np.array(rows, np.float32), sum(len(sequence) - 1 for sequence in sequences))
 
 
 _COLUMNS = Route(
@@ -80,40 +80,40 @@ def _groups(seed: int, scale: float) -> tuple[list[Group], int]:
     return ids.tolist(), start
 
 
-async def _teach(
+async def _time_route(
     server: benchmark.Server, route: Route, groups: list[Group], start: int
 ) -> tuple[Figures, NDArray[np.float32]]:
-    places = asyncio.Semaphore(_IN_FLIGHT)
+    in_flight = asyncio.Semaphore(_IN_FLIGHT)
 
-    async def send(group: Group) -> tuple[int, Taught]:
-        async with places:
+    async def send(group: Group) -> tuple[int, TopLogprobs]:
+        async with in_flight:
             body = orjson.dumps(route.request(server.model, group, start))
             reply = (await server.http.post(route.path, content=body)).raise_for_status().content
         return len(reply), route.read(reply, start)
 
     began = time.perf_counter()
-    sizes, taught = zip(*await asyncio.gather(*map(send, groups)), strict=True)
-    seconds, best = time.perf_counter() - began, np.concatenate([own.best for own in taught])
+    sizes, replies = zip(*await asyncio.gather(*map(send, groups)), strict=True)
+    seconds, best = time.perf_counter() - began, np.concatenate([part.best for part in replies])
     figures = {"rows": len(best), "seconds": seconds, "tokens_per_second": len(best) / seconds}
-    figures["bytes_per_sent_row"] = sum(sizes) / sum(own.sent_rows for own in taught)
+    figures["bytes_per_sent_row"] = sum(sizes) / sum(part.sent_rows for part in replies)
     return figures | {"bytes_per_wanted_row": sum(sizes) / len(best)}, best
 
 
 async def _measure(options: argparse.Namespace) -> float:
     """Returns the largest difference between the two servers' values."""
     async with AsyncExitStack() as cleanup:
-        own = await benchmark.connect(cleanup, options.url)
-        peer = await benchmark.connect(cleanup, options.peer, benchmark.PEER_KEY_VARIABLE)
+        ours = await benchmark.connect(cleanup, options.url)
+        peer = await benchmark.connect(cleanup, options.peer, wire.PEER_KEY_VARIABLE)
         runs: tuple[list[Figures], ...] = ([], [])
-        servers = [await benchmark.find_model(http) for http in (own, peer)]
+        servers = [await benchmark.find_model(http) for http in (ours, peer)]
         turns = list(zip(servers, (_COLUMNS, _PROMPT_LOGPROBS), runs, strict=True))
         for server, route, _ in turns:
-            await _teach(server, route, *_groups(secrets.randbits(32), 0.05))  # a warm-up
+            await _time_route(server, route, *_groups(secrets.randbits(32), 0.05))  # a warm-up
         difference = 0.0
         for seed in options.seed:
             values = []
             for server, route, figures in turns:
-                measured, best = await _teach(server, route, *_groups(seed, options.scale))
+                measured, best = await _time_route(server, route, *_groups(seed, options.scale))
                 figures.append(measured)
                 values.append(best)
             difference = max(difference, float(np.abs(values[0] - values[1]).max()))
@@ -123,17 +123,8 @@ async def _measure(options: argparse.Namespace) -> float:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        prog="python -m loadtest.teacher",
-        description=__doc__,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-    )
-    add = parser.add_argument
-    add("--url", default="http://127.0.0.1:8000", help="the server; key in $LOGPROBE_API_KEY")
-    add("--peer", metavar="URL", required=True, help=f"key in ${benchmark.PEER_KEY_VARIABLE}")
-    add("--seed", type=int, nargs="+", default=[secrets.randbelow(10**6)], help="a run for each")
-    add("--scale", type=float, default=1, help="multiplies the prompts and all lengths (1)")
+    parser = flags.create_parser("teacher", __doc__)
+    benchmark.add_common_flags(parser, needs_peer=True)
     options = parser.parse_args(arguments)
     with benchmark.failures_as_messages():
         difference = asyncio.run(_measure(options))

@@ -10,6 +10,7 @@ import orjson
 
 Json = dict[str, Any]
 KEY_VARIABLE = "LOGPROBE_API_KEY"
+PEER_KEY_VARIABLE = "PEER_API_KEY"
 KINDS = ("chat", "scoring", "choices")  # of users in a load test
 
 
@@ -69,7 +70,7 @@ def chat_request(model: str, content: str, tokens: int, alternatives: int) -> Js
 
 
 def check_scores(body: bytes, prompts: list[list[int]]) -> list[float]:
-    """Returns the logprobs of the last prompt."""
+    """Checks the reply to a `scoring_request`, and returns the last prompt's logprobs."""
     with _reading():
         choices = sorted(orjson.loads(body)["choices"], key=lambda choice: choice["index"])
         for choice, prompt in zip(choices, prompts, strict=True):
@@ -84,7 +85,7 @@ def check_choices(body: bytes, choices: list[str]) -> None:
         [result] = orjson.loads(body)["data"]
         _require([choice["text"] for choice in result["choices"]] == choices, "other choices")
         total = sum(choice["relative_prob"] for choice in result["choices"])
-        _require(math.isclose(total, 1, abs_tol=1e-6), "the shares do not sum to 1")
+        _require(math.isclose(total, 1, abs_tol=1e-6), "the probabilities do not sum to 1")
 
 
 class ChatStream:
@@ -97,7 +98,7 @@ class ChatStream:
         self._finished = self._done = False
 
     def read(self, line: bytes) -> int:
-        """How many tokens' entries the line brings."""
+        """Checks a line, and returns how many tokens' entries it has."""
         if not line or line.startswith(b":"):
             return 0
         _require(line.startswith(b"data: "), "a line is no event")
@@ -122,7 +123,7 @@ class ChatStream:
         return len(entries)
 
     def close(self) -> int:
-        """How many tokens were generated."""
+        """Checks that the stream was complete, and returns how many tokens were generated."""
         if not (self._done and self._finished):
             raise CutStreamError("the stream ended before its finish reason and [DONE]")
         if self._tokens is None:

@@ -93,12 +93,12 @@ class Bench:
         return await cached_latency(self.http, self.model, prompt, self._scaled(CACHED_REQUESTS))
 
     async def growth_prompts(self) -> Figures:
-        """Both sizes fill whole batches of a server, or the larger would look better for it."""
+        """Times requests of few and of many prompts. Both fill whole batches, to be fair."""
         count = self._scaled(32)
         return _growth(await self._probe(count, 3), await self._probe(10 * count, 1))
 
     async def growth_cache(self) -> Figures:
-        """The probes' own prompts count towards how full the cache is."""
+        """Times requests as the cache fills. The timed prompts count towards filling it."""
         count, repeats = self._scaled(8), 5
         probed, full = count * repeats, 8 * count
         await self._score(self._unrelated(full - probed // 2))
@@ -117,7 +117,7 @@ class Bench:
         return ids
 
     def _encode(self, passage: str) -> list[int]:
-        """Cut from the left to fit the window, as the harness does."""
+        """Encodes a text, cut from the left to fit the window, as the harness does."""
         return self._ids(passage)[-(self.window - 1) :]
 
     def _questions(self, made_up: int, shots: int, one_header: bool) -> Prompts:
@@ -136,7 +136,7 @@ class Bench:
         return [row.query for row in corpora.draw(self.arc, self.random, count)]
 
     def _unrelated(self, count: int) -> Prompts:
-        """Random ids: sentences would share more of their openings the more there are."""
+        """Prompts of random ids, since sentences would share more prefixes the more there are."""
         vocabulary = range(self.tokenizer.vocab_size)
         return [self.random.choices(vocabulary, k=_SHORT_TOKENS) for _ in range(count)]
 
@@ -146,10 +146,10 @@ class Bench:
         return statistics.median(1000 / run["tokens_per_second"] for run in runs)
 
     async def _score(self, prompts: Prompts, batch_size: int = _BATCH) -> Figures:
-        places = asyncio.Semaphore(_CONCURRENT)
+        in_flight = asyncio.Semaphore(_CONCURRENT)
 
         async def send(batch: Prompts) -> bytes:
-            async with places:
+            async with in_flight:
                 body = orjson.dumps(wire.scoring_request(self.model, batch))
                 response = await self.http.post("/v1/completions", content=body)
             return response.raise_for_status().content

@@ -2,8 +2,7 @@
 
 import asyncio
 import threading
-import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 
 import uvicorn
@@ -27,29 +26,57 @@ class CountingWorkers(LocalWorkers):
         return await super().join(request)
 
 
+class _Server(uvicorn.Server):
+    """Starts and stops on events, where uvicorn's own server polls and sleeps."""
+
+    def __init__(self, app, port):
+        super().__init__(uvicorn.Config(app, "127.0.0.1", port, log_level="warning"))
+        self.ready, self.stop = Future(), Future()
+
+    def run(self):
+        try:
+            super().run()
+        finally:
+            if not self.ready.done():
+                self.ready.set_exception(RuntimeError("the server did not start"))
+
+    async def main_loop(self):
+        await self.on_tick(0)  # sets the default headers
+        self.ready.set_result(None)
+        await asyncio.wrap_future(self.stop)
+
+    async def shutdown(self, sockets=None):
+        for listener in self.servers:
+            listener.close()
+        for connection in list(self.server_state.connections):
+            connection.shutdown()
+        while self.server_state.connections or self.server_state.tasks:  # noqa: ASYNC110
+            await asyncio.sleep(0.002)
+        await self.lifespan.shutdown()
+
+
 @contextmanager
 def local_server(model, port=None, model_settings=None, **settings):
     """Yields an `Api`, with the model's `workers` attached."""
-    entry = {"model": model, "device": "cpu", "cache_slots": 8192} | (model_settings or {})
+    entry = {"model": model, "device": "cpu", "cache_slots": 8192}
+    entry["threads"] = 1  # for a tiny model a second thread costs a third more, and gains nothing
+    entry |= model_settings or {}
     settings = Settings(models=[entry], **settings)
     workers = CountingWorkers(settings.models[0].options())
     with ThreadPoolExecutor(1) as other:  # Playwright keeps a loop running in this thread
         service = other.submit(asyncio.run, local_service(settings, workers)).result()
     served = service.model(None)
     port = port or free_port()
-    app = create_app(service, web)
-    server = uvicorn.Server(uvicorn.Config(app, host="127.0.0.1", port=port, log_level="warning"))
+    server = _Server(create_app(service, web), port)
     thread = threading.Thread(target=server.run, daemon=True)
     thread.start()
-    while not server.started:
-        assert thread.is_alive()
-        time.sleep(0.01)
+    server.ready.result()
     api = Api(f"http://127.0.0.1:{port}", served.name)
     api.workers, api.admission, api.registry = workers, service.admission, served.registry
     try:
         yield api
     finally:
         api.http.close()
-        server.should_exit = True
+        server.stop.set_result(None)
         thread.join()
         workers.engine.close()
