@@ -1,19 +1,24 @@
 """Every block of commands in the manual runs as written, unless its first line says otherwise."""
 
+import io
 import json
-import os
 import re
 import shutil
 import subprocess
 import sys
+from contextlib import chdir, redirect_stdout
+from unittest.mock import patch
 
 import pytest
 
 from logprobe_workers.messages.options import DEFAULT_MODEL
 from tests.support.http import assert_same
 from tests.support.local import local_server
+from tests.support.loopback import loopback_only  # noqa: F401  # a fixture
 from tests.support.server import ROOT
 from tests.support.talkers import save_talker
+
+pytestmark = pytest.mark.usefixtures("loopback_only")
 
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
 TOOLS = "docs/tools.md"
@@ -33,17 +38,27 @@ def examples(page):
 
 
 def run_against(server, folder, language, code):
+    """Returns what the example prints. Python runs in this process, which has its imports."""
     code = re.sub(r"(http://)?(127\.0\.0\.1|localhost):8000", server.url, code)
-    code = code.replace("logprobe score", f"{sys.executable} -m serve_app score --url {server.url}")
-    command = ["sh", "-ec"] if language == "sh" else [sys.executable, "-c"]
-    environment = os.environ | {"HF_HUB_OFFLINE": "0"}  # or its client refuses loopback too
-    result = subprocess.run(
-        [*command, code], cwd=folder, env=environment, capture_output=True, text=True, timeout=300
-    )
-    assert result.returncode == 0, code + result.stderr
-    assert result.stdout, code
-    assert not re.search('"error":(?!null)', result.stdout), result.stdout
-    return result.stdout
+    code = code.replace("logprobe score", f"{sys.executable} -m logprobe score --url {server.url}")
+    if language == "sh":
+        result = subprocess.run(
+            ["sh", "-ec", code], cwd=folder, capture_output=True, text=True, timeout=300
+        )
+        assert result.returncode == 0, code + result.stderr
+        output = result.stdout
+    else:
+        is_offline = "InferenceClient" not in code  # offline, it refuses loopback too
+        with (
+            patch("huggingface_hub.constants.HF_HUB_OFFLINE", is_offline),
+            chdir(folder),
+            redirect_stdout(io.StringIO()) as printed,
+        ):
+            exec(code, {"__name__": "__main__"})
+        output = printed.getvalue()
+    assert output, code
+    assert not re.search('"error":(?!null)', output), output
+    return output
 
 
 @pytest.fixture(scope="module")

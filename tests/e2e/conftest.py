@@ -1,14 +1,11 @@
 """The real Ray Serve servers that all end-to-end tests share, and the browser."""
 
-import os
-import socket
-
-import huggingface_hub
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.support.adapters import save_adapter
 from tests.support.http import Api
+from tests.support.loopback import loopback_only  # noqa: F401  # a fixture
 from tests.support.models import GPT2, SMOL, tiny_model
 from tests.support.page import CHROMIUM, PATIENCE_MS, QUIET
 from tests.support.server import running, write_config
@@ -93,25 +90,3 @@ def visit(browser, server):
     for context in contexts:
         context.close()
     assert not problems
-
-
-@pytest.fixture
-def loopback_only(monkeypatch):
-    """Turns off what third-party clients fetch, and fails the test if one tries all the same."""
-    for name in ("MODEL_COST_MAP", "ANTHROPIC_BETA_HEADERS", "BLOG_POSTS"):
-        monkeypatch.setenv(f"LITELLM_LOCAL_{name}", "True")
-    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
-        monkeypatch.delenv(name)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", True)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    look_up, refused = socket.getaddrinfo, []
-
-    def guarded(host, *arguments, **options):
-        if host not in ("127.0.0.1", b"127.0.0.1"):
-            refused.append(host)
-            raise socket.gaierror(f"{host} is not loopback")
-        return look_up(host, *arguments, **options)
-
-    monkeypatch.setattr(socket, "getaddrinfo", guarded)
-    yield
-    assert refused == []

@@ -1,4 +1,5 @@
 import json
+from concurrent.futures import ThreadPoolExecutor
 from random import Random
 
 import jsonschema
@@ -20,10 +21,20 @@ def calls(choice):
 
 
 def answer(api, reply, **fields):
-    """The plain reply, once the stream has been found to equal it."""
-    with saying(api, reply):
-        whole = api.post(CHAT, **OFFER | fields)
-        chunks = api.chunks(CHAT, stream_options={"include_usage": True}, **OFFER | fields)
+    return answers(api, reply, fields)[0]
+
+
+def answers(api, reply, *requests, at_once=8):
+    """The plain replies, once their streams have been found to equal them. Requests that are sent
+    at once share the engine's steps."""
+    usage = {"stream_options": {"include_usage": True}}
+    with saying(api, reply), ThreadPoolExecutor(at_once) as pool:
+        plain = [pool.submit(api.post, CHAT, **OFFER | fields) for fields in requests]
+        streams = [pool.submit(api.chunks, CHAT, **OFFER | usage | fields) for fields in requests]
+    return [same(a.result(), b.result()) for a, b in zip(plain, streams, strict=True)]
+
+
+def same(whole, chunks):
     joined = join_chunks(chunks)
     for choice in whole["choices"] + joined:
         ids = [call.pop("id") for call in choice["message"].get("tool_calls", ())]
@@ -48,7 +59,8 @@ REPLIES = [
 def test_any_tokens_give_one_reply_and_exact_logprobs(talker, reply, content, thought, count, seed):
     ids = spell(talker, reply.removesuffix("</s>"), Random(seed).choice if seed else max)
     ids += [2] * reply.endswith("</s>")
-    whole = answer(talker, ids, token_details=True, return_token_ids=True, top_logprobs=2)
+    details = {"token_details": True, "return_token_ids": True, "top_logprobs": 2}
+    whole, usual = answers(talker, ids, details, {"logprobs": True})
     [choice] = whole["choices"]
     message, entries = choice["message"], choice["logprobs"]["content"]
     assert (message["content"], message.get("reasoning")) == (content, thought)
@@ -63,7 +75,7 @@ def test_any_tokens_give_one_reply_and_exact_logprobs(talker, reply, content, th
         "reasoning_tokens": regions.count("reasoning")
     }
     assert {entry.get("tool_call_index") for entry in entries} == {None, *range(count)}
-    shown = answer(talker, ids, logprobs=True)["choices"][0]["logprobs"]["content"]
+    shown = usual["choices"][0]["logprobs"]["content"]
     assert_close([own["logprob"] for own in shown], expected[[r == "content" for r in regions]])
 
 
@@ -107,7 +119,7 @@ def test_the_prompt_s_own_thought_is_continued_and_a_user_s_is_not(talker):
 
 def test_the_first_call_may_end_the_reply_and_length_wins(talker):
     reply, steps = f"<think>{HULL}</think>{HULL}{HULL}</s>", talker.workers.engine.stats.steps
-    whole = answer(talker, reply, parallel_tool_calls=False, n=2)
+    [whole] = answers(talker, reply, {"parallel_tool_calls": False, "n": 2}, at_once=1)
     tokens = len(spell(talker, f"<think>{HULL}</think>{HULL}"))
     assert [len(calls(choice)) for choice in whole["choices"]] == [1, 1]
     assert whole["usage"]["completion_tokens"] == 2 * tokens
