@@ -19,13 +19,14 @@ def as_list(given: object, name: str) -> list[Any]:
     return list(given)
 
 
-def each(given: list[Any], name: str, read: Callable[[Any], Value]) -> list[Value]:
+def each(rows: Iterable[tuple[Any, ...]], name: str, read: Callable[..., Value]) -> list[Value]:
+    """Returns `read(*row)` for each row. An error gets the row's index in the argument `name`."""
     values = []
-    for place, own in enumerate(given):
+    for index, row in enumerate(rows):
         try:
-            values.append(read(own))
+            values.append(read(*row))
         except InputError as error:
-            raise InputError(f"`{name}[{place}]`: {error}") from None
+            raise InputError(f"`{name}[{index}]`: {error}") from None
     return values
 
 

@@ -4,6 +4,7 @@ import argparse
 import sys
 import types
 import typing
+from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
@@ -45,10 +46,10 @@ def create_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def read_arguments(parsed: argparse.Namespace) -> tuple[Settings, str, int]:
+def read_arguments(parsed: Namespace, config: Config | None = None) -> tuple[Settings, str, int]:
     """Settings, host and port. Flags override the config; model flags do so for every model."""
     typed = vars(parsed)
-    config = _config(parsed)
+    config = config or _config(parsed)
     stored = migrated(config.application.args.model_dump())
 
     def flags(schema: type[BaseModel]) -> dict[str, Any]:
@@ -66,31 +67,25 @@ def read_arguments(parsed: argparse.Namespace) -> tuple[Settings, str, int]:
     return settings, address["host"], address["port"]
 
 
-def _config(parsed: argparse.Namespace) -> Config:
-    if "stored" not in parsed:  # it may be a pipe, which can be read only once
-        parsed.stored = (
-            read_config(parsed.config) if "config" in parsed else Config.model_validate({})
-        )
-    config: Config = parsed.stored
-    return config
+def _config(parsed: Namespace) -> Config:
+    return read_config(parsed.config) if "config" in parsed else Config.model_validate({})
 
 
-def _serve(parsed: argparse.Namespace) -> int:
-    from serve_app.cluster.launcher import (
-        serve_until_stopped,  # other commands start without its imports
-    )
+def _serve(parsed: Namespace) -> int:
+    from serve_app.cluster.launcher import serve_until_stopped  # slow to import
 
     try:
-        if ignored := ", ".join(_config(parsed).ignored):
+        config = _config(parsed)  # only once, since it may be a pipe
+        if ignored := ", ".join(config.ignored):
             print(f"Warning: `logprobe serve` ignores the config's {ignored}.", file=sys.stderr)
-        serve_until_stopped(*read_arguments(parsed), _config(parsed).application)
+        serve_until_stopped(*read_arguments(parsed, config), config.application)
     except StartupError as error:
         print(f"logprobe: {error}", file=sys.stderr)
         return 1
     return 0
 
 
-def _score(parsed: argparse.Namespace) -> int:
+def _score(parsed: Namespace) -> int:
     from logprobe.command.score import score
 
     return score(parsed)

@@ -10,8 +10,7 @@ from typing import Any, Self, TypedDict, Unpack, overload
 
 from tqdm import tqdm
 
-from logprobe import arguments
-from logprobe.arguments import as_list, each, paired, read_text
+from logprobe.arguments import as_list, check_counts, each, paired, read_text
 from logprobe.errors import InputError
 from logprobe.results.lists import Result, Results, index_of
 from logprobe.results.scores import Answer, ChatScore, Score
@@ -72,7 +71,7 @@ def load(
 ) -> "Model":
     """Run a Hugging Face model or a folder in this process. `options` are the model's flags of
     `logprobe serve`, such as `dtype`, `device` and `revision`."""
-    arguments.check_counts(1, batch_size=batch_size or 0, concurrency=concurrency or 0)
+    check_counts(1, batch_size=batch_size or 0, concurrency=concurrency or 0)
     return Model(load_local(os.fspath(model), options, concurrency), batch_size)
 
 
@@ -86,7 +85,7 @@ def connect(
 ) -> "Model":
     """Use a running server. `model` is needed if it has several; the key defaults to
     $LOGPROBE_API_KEY."""
-    arguments.check_counts(1, batch_size=batch_size or 0, concurrency=concurrency or 0)
+    check_counts(1, batch_size=batch_size or 0, concurrency=concurrency or 0)
     return Model(open_connection(url, model, api_key, concurrency), batch_size)
 
 
@@ -143,11 +142,12 @@ class Model:
     ) -> Score | Results[Score]:
         """The likelihood of a text, after the start token and `context`. Either may be a list;
         two lists are paired."""
-        arguments.check_counts(1, window=window, stride=stride)
-        details = _details(tokens, words, top_k, entropy)
+        check_counts(1, window=window, stride=stride)
+        check_counts(0, top_k=top_k)
+        details = Details(tokens, words, top_k, entropy)
         scorer = Likelihood(self._reader, details, self._start(start_token), window, stride).score
         if isinstance(text, str) and isinstance(context, str):
-            return self._one(_passage((text, context)), scorer)
+            return self._one(_passage(text, context), scorer)
         name = "context" if isinstance(text, str) else "text"
         pairs = paired(text=text, context=context)
         index = index_of(text=text, context=context)
@@ -177,25 +177,19 @@ class Model:
         """The likelihood of the assistant's turns, each with its end-of-turn token. A list of
         conversations takes the same `tools` and `chat_template_kwargs` for all, or a list with each
         one's own."""
-        scorer = Replies(
-            self._reader, _details(tokens, False, top_k, entropy), present_time()
-        ).score
+        check_counts(0, top_k=top_k)
+        details = Details(tokens, top_k=top_k, entropy=entropy)
+        scorer = Replies(self._reader, details, present_time()).score
         given = as_list(messages, "messages")
         result: ChatScore | Results[ChatScore]
         if _are_messages(given):
             result = self._one(Conversation.of(given, tools, chat_template_kwargs), scorer)
         else:
-            rows = paired(
-                messages=given,
-                tools=_for_each(tools, "tools", len(given)),
-                chat_template_kwargs=_for_each(
-                    chat_template_kwargs, "chat_template_kwargs", len(given)
-                ),
-            )
-            index = index_of(
-                messages=messages, tools=tools, chat_template_kwargs=chat_template_kwargs
-            )
-            result = self._many(rows, _conversation, scorer, "messages", index, progress)
+            extras = {"tools": tools, "chat_template_kwargs": chat_template_kwargs}
+            columns = {name: _for_each(value, name, len(given)) for name, value in extras.items()}
+            rows = paired(messages=given, **columns)
+            index = index_of(messages=messages, **extras)
+            result = self._many(rows, Conversation.of, scorer, "messages", index, progress)
         if tools is not None and "tools" in self._connection.ignored:
             warnings.warn(TOOLS_DROPPED, stacklevel=2)
         return result
@@ -234,7 +228,7 @@ class Model:
         prompts = prompt if isinstance(prompt, str) else as_list(prompt, "prompt")
         options = as_list(choices, "choices")
         if isinstance(prompts, str) or _are_messages(prompts):
-            return self._one(_question((prompts, options)), scorer)
+            return self._one(_question(prompts, options), scorer)
         are_shared = all(isinstance(option, str) for option in options)
         options = [options] * len(prompts) if are_shared else options
         pairs = paired(prompt=prompts, choices=options)
@@ -245,16 +239,16 @@ class Model:
         check_start_token(given)
         if given not in self._starts:
             finding = partial(find_start_token, self._connection, given)
-            self._starts[given] = self._background.run(finding, lambda: None)
+            self._starts[given] = self._background.run(finding)
         return self._starts[given]
 
     def _one(self, item: Item, scorer: Scorer[Item, Result]) -> Result:
-        return self._background.run(lambda: scorer([item]), lambda: None)[0]
+        return self._background.run(lambda: scorer([item]))[0]
 
     def _many(
         self,
         rows: list[Any],
-        read: Callable[[Any], Item],
+        read: Callable[..., Item],
         scorer: Scorer[Item, Result],
         name: str,
         index: Any,
@@ -279,11 +273,6 @@ class Model:
         return results._with_index(index)
 
 
-def _details(tokens: bool, words: bool, top_k: int, entropy: bool) -> Details:
-    arguments.check_counts(0, top_k=top_k)
-    return Details(tokens, words, top_k, entropy)
-
-
 def _are_messages(given: list[Any]) -> bool:
     return bool(given) and isinstance(given[0], Mapping)
 
@@ -296,20 +285,15 @@ def _for_each(given: object, name: str, count: int) -> list[Any]:
     return [values] * count if name == "tools" and (not values or _are_messages(values)) else values
 
 
-def _conversation(row: tuple[object, ...]) -> Conversation:
-    return Conversation.of(*row)
-
-
-def _passage(pair: tuple[object, object]) -> Passage:
-    passage = Passage(*map(read_text, pair))
+def _passage(text: object, context: object) -> Passage:
+    passage = Passage(read_text(text), read_text(context))
     if not passage.text:
         raise InputError("The text is empty.")
     return passage
 
 
-def _question(pair: tuple[object, object]) -> Question:
-    prompt, choices = pair
-    texts = each(as_list(choices, "choices"), "choices", read_text)
+def _question(prompt: object, choices: object) -> Question:
+    texts = each(zip(as_list(choices, "choices")), "choices", read_text)
     if not (texts and all(texts)):
         raise InputError("There is no choice, or an empty one.")
     is_text = isinstance(prompt, str) or not isinstance(prompt, Iterable)

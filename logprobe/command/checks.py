@@ -10,16 +10,8 @@ from logprobe.errors import LogprobeError
 from logprobe.files.readers.source import is_unicode, open_source
 from logprobe.scoring.start_token import check_start_token
 
-_TEXT_FLAGS = (
-    "template",
-    "context",
-    "terminator",
-    "model",
-    "local",
-    "field",
-    "result_field",
-    "start_token",
-)
+_TEXT_FLAGS = ("template", "context", "terminator", "start_token")
+_NAME_FLAGS = ("model", "local", "field", "result_field")
 _FIELD_FLAGS = ("choices_field", "label_field", "messages_field")
 _FILE_FLAGS = ("output", "output_format", "overwrite", "format", "field", "encoding", "delimiter")
 _OF_TEXTS = ("window", "stride", "context", "context_file", "words")
@@ -28,15 +20,12 @@ _IN_BRACES = re.compile(r"\{\w[\w .-]*\}")
 
 
 def check_flags(flags: Namespace) -> None:
-    is_classifying = flags.choices or flags.choices_field
     if flags.messages_field:
-        in_python = (
-            "does not apply with --messages-field; the Python client's `choose` takes messages"
-        )
-        _refuse(flags, ("choices", "choices_field"), in_python)
-        others = ("field", "template", "template_file", "start_token")
-        _refuse(flags, (*_OF_TEXTS, *others), "does not apply with --messages-field")
-    if is_classifying:
+        reason = "does not apply with --messages-field"
+        hint = "the Python client's `choose` takes messages"
+        _refuse(flags, ("choices", "choices_field"), f"{reason}; {hint}")
+        _refuse(flags, (*_OF_TEXTS, "field", "template", "template_file", "start_token"), reason)
+    if flags.choices or flags.choices_field:
         _refuse(flags, _OF_TEXTS, "does not apply with --choices or --choices-field")
     else:
         _refuse(flags, _OF_CHOICES, "needs --choices or --choices-field")
@@ -50,7 +39,7 @@ def check_flags(flags: Namespace) -> None:
         _refuse(flags, ("dtype", "device"), "needs --local")
     if flags.field is not None and (flags.template is not None or flags.template_file):
         raise LogprobeError("Give --field or --template, not both; a template names its {fields}.")
-    typed = [getattr(flags, name) or "" for name in (*_TEXT_FLAGS, *_FIELD_FLAGS)]
+    typed = [getattr(flags, name) or "" for name in (*_TEXT_FLAGS, *_NAME_FLAGS, *_FIELD_FLAGS)]
     if not is_unicode("".join([*typed, *(flags.choices or ())])):
         raise LogprobeError("An argument is not valid UTF-8.")
     if flags.start_token is not None:

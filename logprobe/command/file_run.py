@@ -4,7 +4,7 @@ import asyncio
 import os
 import sys
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import AbstractAsyncContextManager, aclosing
 from dataclasses import replace
 from functools import partial
@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from logprobe.aliases import Json
 from logprobe.command.migration import migrate
-from logprobe.command.scorers import begin, connection_for, scoring_for
+from logprobe.command.scorers import Scoring, begin, connection_for, scoring_for
 from logprobe.command.terminal import say
 from logprobe.command.totals import Totals
 from logprobe.errors import InputError, LogprobeError
@@ -28,7 +28,8 @@ from logprobe.files.readers.tables import Dialect
 from logprobe.files.resuming.marker import MODEL, Marker
 from logprobe.files.resuming.output import TableWriter, open_output, output_format
 from logprobe.files.writers.csv import write_csv
-from logprobe.results.scores import Answer, Measures
+from logprobe.results.lists import Result
+from logprobe.results.scores import Answer
 from logprobe.scoring.batches import score_in_batches
 from logprobe.scoring.conversations import TOOLS_DROPPED
 from logprobe.transport.connection import Connection
@@ -103,45 +104,53 @@ async def _write_rows(
         kept = begin(flags, connection)
         scoring = await scoring_for(flags, connection, kept, flags.tokens)
         marker = Marker(scoring.resolved | _describe_run(source, rows, connection, flags), kept)
-        with open_output(
-            flags.output, flags.result_field, marker, flags.overwrite, table
-        ) as output:
-            if output.earlier is not None:
-                if output.earlier.kept is None:
-                    kept = await migrate(output.finished(iter(rows)), kept, flags, connection)
+        with open_output(flags.output, flags.result_field, marker, flags.overwrite, table) as out:
+            if out.earlier is not None:
+                if out.earlier.kept is None:
+                    kept = await migrate(out.finished(iter(rows)), kept, flags, connection)
                     replace(marker, kept=kept).write(flags.output)
-                else:
-                    kept = output.earlier.kept
-                scoring = await scoring_for(flags, connection, kept, flags.tokens)
-            totals.start_token = output.start_token = scoring.start and scoring.start.name
+                scoring = await scoring_for(
+                    flags, connection, out.earlier.kept or kept, flags.tokens
+                )
+            totals.start_token = out.start_token = scoring.start and scoring.start.name
             remaining = iter(rows)
-            for _, result in output.finished(remaining):
+            for _, result in out.finished(remaining):
                 record(result)
-            if output.earlier is not None:
+            if out.earlier is not None:
                 say(f"Resuming after row {totals.rows} of {rows.count}.")
-            # Rows that are written to the terminal are their own sign of progress.
-            is_shown = not (flags.output or table) and sys.stdout.isatty()
-            hidden = is_shown or not sys.stderr.isatty()
-            ahead, waiting = tee(remaining)
-            items = (row.item for row in ahead)
-            batches = score_in_batches(items, scoring.score, flags.batch_size, flags.concurrency)
-            with tqdm(total=rows.count, initial=totals.rows, unit="row", disable=hidden) as bar:
-                async with aclosing(batches):
+            # Rows that are written to the terminal show the progress themselves.
+            prints_rows = not (flags.output or table) and sys.stdout.isatty()
+            hides_bar = prints_rows or not sys.stderr.isatty()
+            with tqdm(total=rows.count, initial=totals.rows, unit="row", disable=hides_bar) as bar:
+                async with aclosing(_score_rows(remaining, scoring, flags)) as batches:
                     async for batch in batches:
                         source.check_unchanged()
-                        output.write(scored := _with_rows(batch, waiting, bool(flags.label_field)))
-                        bar.update(len(scored))
-                        for _, result in scored:
+                        out.write(batch)
+                        bar.update(len(batch))
+                        for _, result in batch:
                             record(result)
         if "tools" in connection.ignored:
             say(f"Warning: {TOOLS_DROPPED}")
     return totals
 
 
+async def _score_rows(
+    rows: Iterator[Row], scoring: Scoring, flags: Namespace
+) -> AsyncGenerator[list[tuple[Row, Json]], None]:
+    """Yields batches of rows with their results, in the input's order."""
+    to_score, to_write = tee(rows)
+    items = (row.item for row in to_score)
+    batches = score_in_batches(items, scoring.score, flags.batch_size, flags.concurrency)
+    async with aclosing(batches):
+        async for results in batches:
+            pairs = zip(islice(to_write, len(results)), results, strict=True)
+            yield [(row, _result_json(row, result, flags.label_field)) for row, result in pairs]
+
+
 def _describe_run(source: Source, rows: Rows, connection: Connection, flags: Namespace) -> Json:
     typed = {f"--{name.replace('_', '-')}": getattr(flags, name) for name in _DECIDING_FLAGS}
     return {
-        "the input": source.digest(),
+        "the input": source.digest,
         MODEL: connection.model.fingerprint,
         "--format": rows.records.format,
         "--encoding": source.encoding,
@@ -151,16 +160,10 @@ def _describe_run(source: Source, rows: Rows, connection: Connection, flags: Nam
     } | {flag: None if value is False else value for flag, value in typed.items()}
 
 
-def _with_rows(
-    results: list[Measures | Answer | InputError], rows: Iterator[Row], has_labels: bool
-) -> list[tuple[Row, Json]]:
-    def spelled(row: Row, result: Measures | Answer | InputError) -> Json:
-        if isinstance(result, InputError):
-            return {"error": str(result), "line": row.line}
-        if isinstance(result, Answer) and has_labels:
-            correct = None if row.right_option is None else result.best_text == row.right_option
-            return result.to_dict() | {"correct": correct}
-        return result.to_dict()
-
-    pairs = zip(islice(rows, len(results)), results, strict=True)
-    return [(row, spelled(row, result)) for row, result in pairs]
+def _result_json(row: Row, result: Result | InputError, label_field: str | None) -> Json:
+    if isinstance(result, InputError):
+        return {"error": str(result), "line": row.line}
+    if isinstance(result, Answer) and label_field:
+        correct = None if row.right_option is None else result.best_text == row.right_option
+        return result.to_dict() | {"correct": correct}
+    return result.to_dict()

@@ -9,12 +9,7 @@ from argparse import Namespace
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 
-from logprobe.command.checks import (
-    check_flags,
-    read_template,
-    refuse_file_flags,
-    warnings_for,
-)
+from logprobe.command.checks import check_flags, read_template, refuse_file_flags, warnings_for
 from logprobe.command.file_run import score_file
 from logprobe.command.scorers import begin, connection_for, scoring_for
 from logprobe.command.terminal import say, show_answer, show_score

@@ -48,9 +48,8 @@ async def scoring_for(
         return Scoring(Replies(reader, details, kept.time).score, {})
     named = unescape(flags.start_token or "auto")
     if not (flags.choices or flags.choices_field):
-        start = await find_start_token(
-            connection, named if kept.start_id is None else kept.start_id
-        )
+        given = named if kept.start_id is None else kept.start_id
+        start = await find_start_token(connection, given)
         texts = Likelihood(reader, details, start, flags.window, flags.stride)
         return Scoring(texts.score, {"--window": texts.window, "--stride": texts.stride}, start)
     terminator = unescape(flags.terminator)
@@ -63,8 +62,9 @@ async def scoring_for(
     except InputError as error:
         raise LogprobeError(str(error)) from error
     resolved = {
+        "--choices": flags.choices,
         "--chat": flags.chat,
         "--terminator": terminator,
         "--require-eos": flags.require_eos,
     }
-    return Scoring(classifier.score, {"--choices": flags.choices} | resolved)
+    return Scoring(classifier.score, resolved)

@@ -21,9 +21,6 @@ class Measures:
     perplexity: float
     bits_per_byte: float
 
-    def to_dict(self) -> Json:
-        return self._measures()
-
     def _measures(self) -> Json:
         return {name: getattr(self, name) for name in Measures.__annotations__}
 

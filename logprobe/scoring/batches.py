@@ -2,9 +2,11 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Iterator
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Sequence
 from contextlib import aclosing
 from typing import Any, Protocol, TypeVar
+
+from more_itertools import constrained_batches
 
 from logprobe.errors import InputError
 
@@ -26,24 +28,9 @@ def score_in_batches(
     items: Iterable[Item | InputError], score: Scorer[Item, Value], size: int, concurrency: int
 ) -> AsyncGenerator[list[Value | InputError], None]:
     """A bad item has an error in its place, and so keeps one that comes as an error."""
-    batches = grouped(items, size, _characters, _BATCH_CHARS)
+    batches = constrained_batches(items, _BATCH_CHARS, size, _characters, strict=False)
     # With as many waiting as running, a slow batch at the front does not leave the server idle.
     return in_order((_score_batch(batch, score) for batch in batches), 2 * concurrency)
-
-
-def grouped(
-    values: Iterable[Value], most: int, weigh: Callable[[Value], int], full: int
-) -> Iterator[list[Value]]:
-    group: list[Value] = []
-    weight = 0
-    for value in values:
-        group.append(value)
-        weight += weigh(value)
-        if len(group) == most or weight >= full:
-            yield group
-            group, weight = [], 0
-    if group:
-        yield group
 
 
 async def in_order(
@@ -74,7 +61,7 @@ def _characters(item: Sized | InputError) -> int:
 
 
 async def _score_batch(
-    batch: list[Item | InputError], score: Scorer[Item, Value]
+    batch: Sequence[Item | InputError], score: Scorer[Item, Value]
 ) -> list[Value | InputError]:
     items = [item for item in batch if not isinstance(item, InputError)]
     results = iter(await _isolating(items, score) if items else [])

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Literal
 
 from logprobe.aliases import Json
-from logprobe.errors import LogprobeError
 from logprobe.results.scores import Answer, Choice
 from logprobe.results.tokens import Token
 from logprobe.scoring.conversations import text_of
@@ -44,16 +43,9 @@ class Classifier:
     time: str  # which a chat template reads as the present
 
     async def score(self, questions: list[Question]) -> list[Answer]:
-        prompts = [self._prompt(question.prompt) for question in questions]
         reply = await self.connection.post(
             "/v1/choices",
-            items=[
-                {
-                    "prompt" if isinstance(prompt, str) else "messages": prompt,
-                    "choices": own.distinct,
-                }
-                for prompt, own in zip(prompts, questions, strict=True)
-            ],
+            items=[self._request_item(question) for question in questions],
             terminator=self.terminator,
             require_eos=self.require_eos,
             add_special_tokens=None if self.start == "auto" else False,
@@ -61,15 +53,17 @@ class Classifier:
             chat_template_kwargs={"template_time": self.time},
             token_details=self.tokens,
         )
-        if isinstance(self.start, StartToken) and "start_token_id" in self.connection.ignored:
-            raise LogprobeError("`start_token` with choices needs a newer server.")
-        return list(map(self._answer, questions, prompts, reply["data"]))
+        return list(map(self._answer, questions, reply["data"]))
 
-    def _prompt(self, prompt: str | list[Json]) -> str | list[Json]:
-        is_message = self.chat and isinstance(prompt, str)
-        return [{"role": "user", "content": prompt}] if is_message else prompt
+    def _request_item(self, question: Question) -> Json:
+        key = "prompt" if isinstance(prompt := self._prompt(question), str) else "messages"
+        return {key: prompt, "choices": question.distinct}
 
-    def _answer(self, question: Question, prompt: str | list[Json], answer: Json) -> Answer:
+    def _prompt(self, question: Question) -> str | list[Json]:
+        is_message = self.chat and isinstance(question.prompt, str)
+        return [{"role": "user", "content": question.prompt}] if is_message else question.prompt
+
+    def _answer(self, question: Question, answer: Json) -> Answer:
         """The server has seen each choice once. Its numbers for them become the caller's."""
         distinct = question.distinct
         by_text = dict(zip(distinct, map(self._choice, answer["choices"]), strict=True))
@@ -85,7 +79,7 @@ class Classifier:
             place(answer["best_index"]),
             answer["total_prob"],
             answer["prompt_tail"],
-            warnings + spacing_warnings(prompt, distinct, answer["total_prob"]),
+            warnings + spacing_warnings(self._prompt(question), distinct, answer["total_prob"]),
             [by_text[text] for text in question.choices],
             self.start.name if isinstance(self.start, StartToken) else None,
         )

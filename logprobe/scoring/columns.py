@@ -6,18 +6,19 @@ from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
+from more_itertools import constrained_batches
 from numpy.typing import NDArray
 
 from logprobe.aliases import Json
 from logprobe.results.tokens import Piece
-from logprobe.scoring.batches import all_of, grouped
+from logprobe.scoring.batches import all_of
 from logprobe.transport.connection import Connection
 
 Columns = dict[str, NDArray[Any]]  # each has a row for every scored token
 
 RULED_OUT = -9999.0  # as in the API's JSON
 _COLUMNS = ("ids", "logprobs", "top_ids", "top_logprobs", "entropy", "group_logprobs")
-_REQUEST_SEQUENCES, _REQUEST_TOKENS = 32, 8192
+_MAX_SEQUENCES, _MAX_TOKENS = 32, 8192  # in one request
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,8 @@ class ColumnReader:
     ) -> list[Columns]:
         """`sequences` and `fields` are those of `/v1/logprobs`. The sequences are taken only as
         they are sent."""
-        requests = grouped(sequences, _REQUEST_SEQUENCES, _tokens_in, _REQUEST_TOKENS)
-        work = (self._request(request, details, **fields) for request in requests)
+        requests = constrained_batches(sequences, _MAX_TOKENS, _MAX_SEQUENCES, _size, strict=False)
+        work = (self._request(batch, details, **fields) for batch in batches)
         return list(chain.from_iterable(await all_of(work, self.connection.concurrency)))
 
     def learn(self, entries: Iterable[Json]) -> None:
@@ -53,7 +54,7 @@ class ColumnReader:
         return {token: self.pieces[token] for token in _ids_in(columns)}
 
     async def _request(
-        self, sequences: list[Json], details: Details, **fields: Any
+        self, sequences: tuple[Json, ...], details: Details, **fields: Any
     ) -> list[Columns]:
         reply = await self.connection.post(
             "/v1/logprobs",
@@ -83,6 +84,6 @@ def _ids_in(columns: Columns) -> set[int]:
     return set(np.concatenate(named).tolist())
 
 
-def _tokens_in(sequence: Json) -> int:
+def _size(sequence: Json) -> int:
     """Roughly. The batch that they come from bounds the size of texts."""
     return len(sequence.get("ids", ())) + 16 * len(sequence.get("messages", ()))

@@ -1,13 +1,13 @@
 """The likelihood of a conversation's replies."""
 
-from collections import defaultdict
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
 from itertools import islice
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
+from more_itertools import map_reduce
 
 from logprobe.aliases import Ids, Json
 from logprobe.errors import InputError
@@ -33,11 +33,9 @@ class Conversation:
     variables: Json  # of the chat template
 
     @classmethod
-    def of(cls, given: object, tools: object = None, variables: object = None) -> "Conversation":
-        messages = read_messages(given)
-        conversation = cls(
-            messages, read_tools(tools, has_padding(given)), read_variables(variables)
-        )
+    def of(cls, given: object, tools: object = None, variables: object = None) -> Self:
+        messages, is_padded = read_messages(given), has_padding(given)
+        conversation = cls(messages, read_tools(tools, is_padded), read_variables(variables))
         if not conversation.replies:
             raise InputError("No message with the role 'assistant' follows another.")
         return conversation
@@ -69,9 +67,7 @@ class Replies:
         self._reader, self._details, self._time = reader, details, time
 
     async def score(self, conversations: list[Conversation]) -> list[ChatScore]:
-        groups: defaultdict[str, list[Conversation]] = defaultdict(list)
-        for conversation in conversations:
-            groups[conversation.setting].append(conversation)
+        groups = map_reduce(conversations, lambda conversation: conversation.setting)
         scored = await all_of(map(self._score_alike, groups.values()), len(groups))
         results = dict(zip(groups, map(iter, scored), strict=True))
         return [next(results[conversation.setting]) for conversation in conversations]

@@ -2,6 +2,7 @@
 
 import ipaddress
 import re
+import ssl
 from contextlib import suppress
 from urllib.request import getproxies, proxy_bypass
 
@@ -62,7 +63,8 @@ def _network_transport(base: httpx.URL) -> httpx.AsyncHTTPTransport:
     variable, proxy = proxy_for(base) or ("", None)
     try:
         return httpx.AsyncHTTPTransport(
-            trust_env=base.scheme == "https",  # for SSL_CERT_FILE and SSL_CERT_DIR
+            # Plain HTTP gets an empty context, since loading the certificates is slow.
+            verify=base.scheme == "https" or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
             limits=httpx.Limits(max_connections=None),
             proxy=proxy and _parsed(proxy, variable, "socks5", "socks5h"),
         )

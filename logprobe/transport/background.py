@@ -13,6 +13,7 @@ from logprobe.errors import LogprobeError
 from logprobe.transport.connection import Connection
 
 Value = TypeVar("Value")
+Work = Callable[[], Coroutine[Any, Any, Value]]
 
 _TICK_SECONDS = 0.1
 
@@ -31,12 +32,13 @@ class Background:
         try:
             self.connection = opened.result()
         except KeyboardInterrupt:
-            self._is_closed = True
             self._loop.call_soon_threadsafe(self._stop.set)
             raise
 
     def run(
-        self, work: Callable[[], Coroutine[Any, Any, Value]], on_tick: Callable[[], object]
+        self,
+        work: Work[Value],
+        on_tick: Callable[[], object] = lambda: None,
     ) -> Value:
         """`on_tick` is called on the caller's thread, whose output a notebook puts in its cell."""
         if self._process != os.getpid():
@@ -83,7 +85,7 @@ class Background:
             runner.run(hold())
 
 
-async def _until(abandoned: Future[None], work: Callable[[], Coroutine[Any, Any, Value]]) -> Value:
+async def _until(abandoned: Future[None], work: Work[Value]) -> Value:
     task = asyncio.create_task(work())
     asyncio.wrap_future(abandoned).add_done_callback(lambda _: task.cancel())
     return await task

@@ -17,7 +17,6 @@ from logprobe.errors import InputError, LogprobeError
 from logprobe.transport.address import http_client, shown
 from logprobe.transport.retries import Sender, error_field, error_message
 
-RETRY_SECONDS: tuple[float, ...] = (1, 2, 4, 8, 15)
 _WITH_ARRAYS = orjson.OPT_SERIALIZE_NUMPY
 # A place in one of our requests means nothing to the caller.
 _ITEM_NAME = re.compile(r"^`(items|sequences)\[\d+\]`: |(?<=^`)(items|sequences)\[\d+\]\.")
@@ -73,7 +72,7 @@ class Connection:
         except orjson.JSONEncodeError as error:
             raise InputError(f"It cannot be sent as JSON: {error}.") from error
         async with self._slots:
-            return await self._sender.send(path, content, RETRY_SECONDS)
+            return await self._sender.send(path, content)
 
 
 @asynccontextmanager

@@ -3,7 +3,6 @@
 import asyncio
 import sys
 import time
-from collections.abc import Iterable
 from contextlib import suppress
 
 import httpx
@@ -13,6 +12,7 @@ from logprobe.errors import LogprobeError
 from logprobe.transport.address import shown
 from serve_app.settings import DEADLINE_HEADER, DEFAULT_REQUEST_TIMEOUT
 
+RETRY_SECONDS: tuple[float, ...] = (1, 2, 4, 8, 15)
 QUIET_SECONDS: float = 30  # until a server is asked whether it lives, and for its answer
 
 
@@ -27,15 +27,13 @@ class Sender:
         self._deadline = DEFAULT_REQUEST_TIMEOUT
         self._said: set[str] = set()
 
-    async def send(
-        self, path: str, content: bytes | None, retry_seconds: Iterable[float]
-    ) -> httpx.Response:
+    async def send(self, path: str, content: bytes | None) -> httpx.Response:
         """POSTs `content`, or GETs without any. A failure that may pass is retried after each of
         `retry_seconds`, and then raises `LogprobeError`."""
         request = self._http.build_request("POST" if content else "GET", path, content=content)
         if not self._is_remote:
             return await self._http.send(request)
-        pauses = iter(retry_seconds)
+        pauses = iter(RETRY_SECONDS)
         while True:
             try:
                 response = await self._send_when_admitted(request)

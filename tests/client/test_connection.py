@@ -14,8 +14,7 @@ import pytest
 
 import logprobe
 from logprobe.cli import main
-from logprobe.transport import connection
-from logprobe.transport import retries as patience
+from logprobe.transport import connection, retries
 from logprobe.transport.address import proxy_for
 from serve_app.settings import DEADLINE_HEADER
 from tests.support.http import free_port
@@ -27,7 +26,7 @@ REMOTE = "http://wren.invalid:8000"  # only ever asked for through the relay, as
 
 @pytest.fixture(autouse=True)
 def quick_and_without_proxies(monkeypatch):
-    monkeypatch.setattr(connection, "RETRY_SECONDS", (0, 0))
+    monkeypatch.setattr(retries, "RETRY_SECONDS", (0, 0))
     for name in ("http_proxy", "https_proxy", "all_proxy", "no_proxy"):
         monkeypatch.delenv(name, raising=False)
         monkeypatch.delenv(name.upper(), raising=False)
@@ -116,7 +115,7 @@ def test_a_wrong_address_is_tried_once(monkeypatch):
 
 
 def test_a_frozen_server_is_retried_and_then_given_up(relay, model, freeze, monkeypatch):
-    monkeypatch.setattr(patience, "QUIET_SECONDS", 0.05)
+    monkeypatch.setattr(retries, "QUIET_SECONDS", 0.05)
     answer_health(relay, freeze)
     relay.intercept = lambda _: freeze()
     with pytest.raises(logprobe.LogprobeError, match="stopped answering"):
@@ -127,7 +126,7 @@ def test_a_frozen_server_is_retried_and_then_given_up(relay, model, freeze, monk
 def test_a_request_that_outlives_the_server_s_deadline_is_sent_again(
     relay, model, freeze, monkeypatch
 ):
-    monkeypatch.setattr(patience, "QUIET_SECONDS", 0.2)
+    monkeypatch.setattr(retries, "QUIET_SECONDS", 0.2)
     answer_health(relay, lambda: {DEADLINE_HEADER: "0.1" if len(relay.requests) == 1 else "600"})
     first(relay, 1, freeze)
     assert scores(model)
@@ -135,7 +134,7 @@ def test_a_request_that_outlives_the_server_s_deadline_is_sent_again(
 
 
 def test_a_long_request_to_a_living_server_is_not_cut_off(relay, local, model, monkeypatch):
-    monkeypatch.setattr(patience, "QUIET_SECONDS", 0.5)
+    monkeypatch.setattr(retries, "QUIET_SECONDS", 0.5)
     model._connection._sender._deadline = 0  # until the server tells its own
     asked, told = threading.Semaphore(0), local.http.get("/health").headers[DEADLINE_HEADER]
     assert told == "600"

@@ -19,7 +19,7 @@ import safetensors.numpy
 import logprobe
 from logprobe import model as model_module
 from logprobe.scoring.words import words_of
-from logprobe.transport import connection
+from logprobe.transport import retries
 from tests.client.support import CHAT, after, ids_of, reply_logprobs, words
 from tests.support.http import free_port
 from tests.support.models import CORPUS
@@ -219,7 +219,7 @@ def test_results_become_frames_and_outlive_their_model(local):
 
 
 def test_a_list_is_batched_and_retried_with_progress(relay, monkeypatch, capfd):
-    monkeypatch.setattr(connection, "RETRY_SECONDS", (0,))
+    monkeypatch.setattr(retries, "RETRY_SECONDS", (0,))
     with logprobe.connect(relay.url, batch_size=10, concurrency=1) as model:
         monkeypatch.setattr(model_module, "PROGRESS_AFTER_SECONDS", 600)
         model.score(["a", "b"])
@@ -316,17 +316,3 @@ def test_a_start_token_by_its_text_or_id(served, tiny_folder):
         assert_close(score.logprobs, after(tiny_folder, "", "The owl", [2]))
         assert score.start_token == "</s>"
     assert served.score("The owl", start_token="none").start_token is None
-
-
-def test_a_start_token_that_an_older_server_ignores_is_an_error(relay, local):
-    def ignore(request):
-        if "start_token_id" not in request.body:
-            return None
-        reply = local.http.post(request.path, json=request.body | {"start_token_id": None})
-        return 200, {"x-ignored-fields": "start_token_id"}, reply.content
-
-    relay.intercept = ignore
-    with logprobe.connect(relay.url) as model:
-        assert model.choose("The owl", [" is"]).best_text == " is"
-        with pytest.raises(logprobe.LogprobeError, match="needs a newer server"):
-            model.choose("The owl", [" is"], start_token="</s>")

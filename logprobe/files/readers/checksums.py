@@ -26,7 +26,7 @@ class FirstReading:
         file.seek(0)
         while block := file.read(_BLOCK):
             whole.update(block)
-            self._checksums.append(_checksum(block))
+            self._checksums.append(hashlib.sha256(block).digest())
             self.size += len(block)
         self.digest = whole.hexdigest()
 
@@ -36,7 +36,7 @@ class FirstReading:
     def block(self, index: int) -> bytes:
         self._file.seek(index * _BLOCK)
         block = self._file.read(_BLOCK)
-        if _checksum(block) != self._checksums[index]:
+        if hashlib.sha256(block).digest() != self._checksums[index]:
             raise self._changed()
         return block
 
@@ -91,10 +91,6 @@ class _Reader(io.RawIOBase):
         buffer[: len(data)] = data
         self._place += len(data)
         return len(data)
-
-
-def _checksum(block: bytes) -> bytes:
-    return hashlib.sha256(block).digest()
 
 
 def _stamp(status: os.stat_result) -> tuple[int, ...]:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 
 from logprobe.errors import LogprobeError
@@ -30,8 +30,8 @@ class Records:
 
     format: str
     read: Callable[[], Iterator[Record]]
-    notes: list[str] = field(default_factory=list)  # what was assumed; whole after a pass
-    scored: list[str] = field(default_factory=list)  # the fields that results may depend on
+    scored: list[str]  # the fields that results may depend on
+    notes: list[str] = field(default_factory=list)  # what was assumed; complete after one pass
 
     def __iter__(self) -> Iterator[Record]:
         return self.read()
@@ -45,26 +45,13 @@ def open_records(
     has_template: bool,
     names_field: bool,
 ) -> Records:
+    """Returns the records in the `named` format, or in the one that the file and flags suggest."""
     scored = [*wanted, *BESIDE_MESSAGES]
-    records = _open(source, named, wanted, scored, dialect, has_template, names_field)
-    return replace(records, scored=scored)
-
-
-def _open(
-    source: Source,
-    named: str | None,
-    wanted: list[str],
-    scored: list[str],
-    dialect: Dialect,
-    has_template: bool,
-    names_field: bool,
-) -> Records:
-    """Lines have the field `text` too, so a template says less of a table than `--field` does."""
     known = named or ("parquet" if source.is_parquet else _BY_SUFFIX.get(source.suffix))
     if known == "parquet":
         from logprobe.files.readers.parquet import parquet_records  # pyarrow is slow to load
 
-        return Records(known, partial(parquet_records, source, scored))
+        return Records(known, partial(parquet_records, source, scored), scored)
     if source.is_parquet:
         raise LogprobeError(f"{source.name} is a Parquet file, not {known}.")
     if not source.is_text():
@@ -72,36 +59,29 @@ def _open(
             f"{source.name} is not text in {source.encoding}: it is full of control characters. "
             "If it has another encoding, name that, as in --encoding utf-16-le or utf-16-be."
         )
-    if known == "csv":
-        return _table_records(Table.find(source, wanted, dialect))
-    opening = source.opening()
-    is_array = _ARRAY.match(opening) or (source.suffix == ".json" and opening.startswith("["))
+    head = source.opening()
+    is_array = _ARRAY.match(head) or (source.suffix == ".json" and head.startswith("["))
     if known == "json" or (known in (None, "jsonl") and is_array):
-        return Records("json", partial(array_records, source))
-    if known == "jsonl" or (known is None and _OBJECT.match(opening)):
-        return Records("jsonl", partial(json_records, source))
+        return Records("json", partial(array_records, source), scored)
+    if known == "jsonl" or (known is None and _OBJECT.match(head)):
+        return Records("jsonl", partial(json_records, source), scored)
     is_only_text = set(map(plain_name, wanted)) == {"text"}
-    if known is None and not is_only_text:
-        return _table_records(Table.find(source, wanted, dialect))
+    if known == "csv" or (known is None and not is_only_text):
+        table = Table.find(source, wanted, dialect)
+        return Records("csv", table.records, scored, table.notes)
+    # Lines have the field `text` too, so a template is a weaker hint of a table than `--field` is.
     is_hinted = names_field or not is_only_text or dialect != Dialect()
     if named is None and (is_hinted or (has_template and known is None)):
         with suppress(LogprobeError):
             table = Table.find(source, wanted, dialect)
-            # Further down, a cell with the name may be just a word in a line of text.
+            # Below the first line, a cell with the name may be just a word in a line of text.
             may_have_title = is_hinted and (known is None or not is_only_text)
-            if table.width > 1 and (table.header_line == 1 or may_have_title):
-                return _table_records(table)
-            if known is None and table.header_line == 1:
-                return _table_records(table)
+            is_first = table.header_line == 1
+            if (table.width > 1 and (is_first or may_have_title)) or (known is None and is_first):
+                return Records("csv", table.records, scored, table.notes)
     if not is_only_text:
         raise LogprobeError(f"As {known}, the only field is 'text'; see --format.")
     if known == "document":
-        return Records(known, partial(document_records, source))
+        return Records(known, partial(document_records, source), scored)
     notes = [] if known else ["Taking each line as a text; --format chooses otherwise."]
-    return Records("txt", partial(text_records, source), notes)
-
-
-def _table_records(table: Table) -> Records:
-    if table.header_line > 1:
-        table.notes.append(f"Taking line {table.header_line} as the header.")
-    return Records("csv", table.records, table.notes)
+    return Records("txt", partial(text_records, source), scored, notes)

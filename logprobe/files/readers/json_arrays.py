@@ -23,12 +23,8 @@ def array_records(source: Source) -> Iterator[Record]:
             scanner.take("[")
             while scanner.peek() != "]":
                 line, element = scanner.line, scanner.element()
-                if problem := source.check(element):
-                    yield Record(line, {}, problem)
-                else:
-                    yield json_record(
-                        line, f'{{"text":{element}}}' if element[0] == '"' else element
-                    )
+                row = f'{{"text":{element}}}' if element[0] == '"' else element
+                yield json_record(line, row, source)
                 if scanner.peek() != "]":
                     scanner.take(",")
             scanner.take("]")

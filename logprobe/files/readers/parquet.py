@@ -1,6 +1,7 @@
 """The records of a Parquet file, read a few at a time."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import IO, Any
 
 import numpy as np
@@ -23,14 +24,11 @@ _NANOSECONDS_REACH = (2**63 - 1) // 1000 - 1  # in microseconds from 1970
 
 
 def parquet_batches(source: Source) -> Iterator[pa.RecordBatch]:
-    with source.binary() as data:
-        try:
-            file = _open(data, _int96_unit(data, source.name))
-            if len(set(names := file.schema_arrow.names)) < len(names):
-                raise LogprobeError(f"{source.name}: two columns have the same name.")
-            yield from _batches(file)
-        except (pa.ArrowException, OSError) as error:
-            raise _unreadable(source, error) from error
+    with source.binary() as data, _reported_as_unreadable(source):
+        file = _open(data, _int96_unit(data, source.name))
+        if len(set(names := file.schema_arrow.names)) < len(names):
+            raise LogprobeError(f"{source.name}: two columns have the same name.")
+        yield from _batches(file)
 
 
 def parquet_records(source: Source, scored: list[str]) -> Iterator[Record]:
@@ -57,10 +55,8 @@ def _unpadding(source: Source, schema: pa.Schema, scored: list[str]) -> Unpaddin
 
 
 def _rows(source: Source, batch: pa.RecordBatch) -> list[dict[str, Any]]:
-    try:
+    with _reported_as_unreadable(source):
         columns = list(map(values_of, batch.columns, batch.schema))
-    except (pa.ArrowException, ValueError, KeyError) as error:
-        raise _unreadable(source, error) from error
     names = batch.schema.names
     return [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
 
@@ -89,9 +85,8 @@ def _int96_unit(data: IO[bytes], name: str) -> str:
     if not columns:
         return "ns"
     is_far = is_fine = False
-    for micro, nano in zip(
-        _counts(coarse, columns), _counts(_open(data, "ns"), columns), strict=True
-    ):
+    fine = _open(data, "ns")
+    for micro, nano in zip(_counts(coarse, columns), _counts(fine, columns), strict=True):
         is_far = is_far or bool((np.abs(micro) > _NANOSECONDS_REACH).any())
         is_fine = is_fine or bool((micro * 1000 != nano).any())  # both sides wrap alike
     if is_far and is_fine:
@@ -115,5 +110,9 @@ def _counts(file: pq.ParquetFile, columns: list[str]) -> Iterator[Any]:
                 yield np.array(array.drop_null().view(pa.int64()).to_pylist(), np.int64)
 
 
-def _unreadable(source: Source, error: Exception) -> LogprobeError:
-    return LogprobeError(f"{source.name} cannot be read as Parquet: {error}")
+@contextmanager
+def _reported_as_unreadable(source: Source) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, OSError, ValueError, KeyError) as error:
+        raise LogprobeError(f"{source.name} cannot be read as Parquet: {error}") from error

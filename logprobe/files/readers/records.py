@@ -35,11 +35,8 @@ class Number:
 
 
 def dump_json(value: object) -> bytes:
-    return orjson.dumps(
-        value,
-        default=_as_json,
-        option=orjson.OPT_PASSTHROUGH_DATACLASS | orjson.OPT_NON_STR_KEYS,
-    )
+    options = orjson.OPT_PASSTHROUGH_DATACLASS | orjson.OPT_NON_STR_KEYS
+    return orjson.dumps(value, default=_as_json, option=options)
 
 
 def load_json(text: str) -> Any:
@@ -87,10 +84,7 @@ def json_records(source: Source) -> Iterator[Record]:
             raise LogprobeError(
                 f"{source.name} has a line before the JSON array of line {number}. Delete it."
             )
-        if problem := source.check(line):
-            yield Record(number, {}, problem)
-        else:
-            yield json_record(number, line)
+        yield json_record(number, line, source)
 
 
 def _text_record(number: int, text: str, source: Source) -> Record:
@@ -98,7 +92,9 @@ def _text_record(number: int, text: str, source: Source) -> Record:
     return Record(number, {} if problem else {"text": text}, problem)
 
 
-def json_record(number: int, line: str) -> Record:
+def json_record(number: int, line: str, source: Source) -> Record:
+    if problem := source.check(line):
+        return Record(number, {}, problem)
     try:
         fields = load_json(line)
     except json.JSONDecodeError as error:

@@ -2,6 +2,7 @@
 
 import codecs
 import gzip
+import json
 import re
 import shutil
 import sys
@@ -20,22 +21,15 @@ Line = tuple[int, str]
 
 # Bytes that cannot be decoded become a lone surrogate, so that they spoil only their own row.
 _SURROGATE = re.compile("[\ud800-\udfff]")
-codecs.register_error(
-    "logprobe.mark", lambda error: ("\udcff", cast(UnicodeDecodeError, error).end)
-)
+_MARK = "logprobe.mark"
+codecs.register_error(_MARK, lambda error: ("\udcff", cast(UnicodeDecodeError, error).end))
 
-_BY_MARK = {
-    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",  # begins like UTF-16's, so it comes first
-    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
-    (codecs.BOM_UTF8,): "utf-8-sig",
-}
+_BOM_ENCODINGS = ("utf-8-sig", "utf-16", "utf-32")
 _OPENING = 1 << 16
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f]")
-_GZIP, _PARQUET = b"\x1f\x8b", b"PAR1\x15"
+_GZIP, _ZSTD, _PARQUET = b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"PAR1\x15"
 _NOT_TEXT = {
-    (_GZIP, b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh91AY"): (
-        "is compressed. Unpack it, or pipe it in"
-    ),
+    (_GZIP, _ZSTD, b"\xfd7zXZ", b"BZh91AY"): "is compressed. Unpack it, or pipe it in",
     (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"): "is a workbook or an archive. Save it as CSV",
     (b"ARROW1\0", b"\xff\xff\xff\xff"): "is an Arrow file. Save it as Parquet",
     (b"%PDF-", b"{\\rtf"): "is not plain text. Save it as text, JSON Lines or CSV",
@@ -55,6 +49,7 @@ class Source:
         """`content` is the `given` file, unpacked if it is compressed."""
         self.name = name
         self.suffix = Path(name.lower().removesuffix(".gz")).suffix
+        self.digest = content.digest
         self._content, self._given = content, given
         with content.open() as data:
             head = data.read(8)
@@ -62,8 +57,8 @@ class Source:
             if head.startswith(signatures):
                 raise LogprobeError(f"{name} {problem}.")
         self.is_parquet = head.startswith(_PARQUET)
-        marked = (known for marks, known in _BY_MARK.items() if head.startswith(marks))
-        self.encoding = next(marked, encoding or "utf-8")
+        detected = json.detect_encoding(head)  # without a byte-order mark, it is only a guess
+        self.encoding = detected if detected in _BOM_ENCODINGS else encoding or "utf-8"
 
     def check_unchanged(self) -> None:
         """Raises if the input was saved again with other content. It is cheap enough for every
@@ -78,25 +73,16 @@ class Source:
         self.check_unchanged()
 
     @contextmanager
-    def text(self, keeps_line_ends: bool = False) -> Iterator[TextIO]:
-        """Line ends of every system become \\n, unless they are kept."""
+    def text(self, newline: str | None = None) -> Iterator[TextIO]:
+        """Opens the input as text. `newline` is as for `open`."""
         try:
-            with self.binary() as data:
-                newline = "" if keeps_line_ends else None
-                with TextIOWrapper(data, self.encoding, "logprobe.mark", newline) as text:
-                    yield text
+            with self.binary() as data, TextIOWrapper(data, self.encoding, _MARK, newline) as text:
+                yield text
         except LookupError as error:
-            raise LogprobeError(
-                f"--encoding: {self.encoding!r} is not a known encoding."
-            ) from error
+            raise LogprobeError(f"--encoding {self.encoding!r} is not a known encoding.") from error
         except UnicodeError as error:
-            named = f"{self.encoding}-le or {self.encoding}-be"
-            raise LogprobeError(
-                f"{self.name} has no byte-order mark, so give --encoding {named}."
-            ) from error
-
-    def digest(self) -> str:
-        return self._content.digest
+            hint = f"give --encoding {self.encoding}-le or {self.encoding}-be"
+            raise LogprobeError(f"{self.name} has no byte-order mark, so {hint}.") from error
 
     def is_text(self) -> bool:
         """Whether it begins as text does. Read in another encoding, UTF-16 has a NUL at every line
@@ -119,7 +105,7 @@ class Source:
 
     def exact_lines(self) -> Iterator[Line]:
         """The lines with nothing tidied, of a file that no editor has been at."""
-        with self.text(keeps_line_ends=True) as text:
+        with self.text(newline="") as text:
             yield from enumerate(text, 1)
 
     def check(self, text: str) -> str | None:

@@ -3,7 +3,7 @@
 import csv
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 
 from logprobe.errors import LogprobeError
@@ -39,7 +39,7 @@ class Table:
     width: int
     quotes: str | None
     is_own_output: bool  # so its cells are guarded from spreadsheets, and otherwise exact
-    notes: list[str] = field(default_factory=list)
+    notes: list[str]
 
     @classmethod
     def find(cls, source: Source, wanted: list[str], dialect: Dialect) -> "Table":
@@ -69,9 +69,8 @@ class Table:
         ]
         if matches:
             # A title may be just the column's name, above a header of several.
-            following = next(
-                (n for n in range(matches[0][0] + 1, len(lines)) if lines[n][1].strip()), 0
-            )
+            later = range(matches[0][0] + 1, len(lines))
+            following = next((index for index in later if lines[index][1].strip()), 0)
             wider = [match for match in matches if match[0] == following and match[2] > 1]
             place, candidate, width = wider[0] if matches[0][2] == 1 and wider else matches[0]
             # Below a line as wide as itself, a match is more likely a row that holds the name.
@@ -82,7 +81,8 @@ class Table:
                 number, line = lines[place]
                 spaced = _is_spaced(line, candidate)
                 is_own = has_results(cells_at(place, candidate))
-                return cls(source, number, candidate, spaced, width, quotes, is_own)
+                notes = [f"Taking line {number} as the header."] if number > 1 else []
+                return cls(source, number, candidate, spaced, width, quotes, is_own, notes)
         hint = " Or, if the lines above the header are titles, delete them." if matches else ""
         first = next((line.strip() for _, line in lines if line.strip()), "")
         raise LogprobeError(

@@ -8,11 +8,12 @@ import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
 import orjson
+from filelock import lock_descriptor
 
 from logprobe.aliases import Json
 from logprobe.errors import LogprobeError
@@ -118,7 +119,9 @@ def open_output(
             return
         journal = path.with_name(f"{path.name}.unfinished-rows")
         file = stack.enter_context(path.open("a+b"))
-        _lock(file, path)
+        with suppress(OSError):  # some network file systems have no locks
+            if not lock_descriptor(file.fileno(), blocking=False):
+                raise LogprobeError(f"Another run is writing {path}.")
         is_marked, earlier = Marker.beside(path).exists(), None
         if not overwrite and (_size(path) > 0 or (is_marked and _size(journal) > 0)):
             if (earlier := Marker.read(path)) is None:
@@ -146,16 +149,3 @@ def open_output(
 
 def _size(path: Path) -> int:
     return path.stat().st_size if path.exists() else 0
-
-
-def _lock(file: IO[bytes], path: Path) -> None:
-    if sys.platform == "win32":
-        return
-    import fcntl
-
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError as error:
-        raise LogprobeError(f"Another run is writing {path}.") from error
-    except OSError:
-        pass  # some network file systems have no locks

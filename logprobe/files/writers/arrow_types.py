@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from contextlib import suppress
 from typing import Any
 
 import pyarrow as pa
@@ -40,12 +41,10 @@ class FieldShape:
             self._root = None
 
     def arrow_type(self, rows: int) -> pa.DataType | None:
-        if self._root is None or self._root.rare_parts(rows) > MOST_RARE:
-            return None
-        try:
-            return self._root.arrow_type()
-        except _Misfit:
-            return None
+        if self._root is not None and self._root.rare_parts(rows) <= MOST_RARE:
+            with suppress(_Misfit):
+                return self._root.arrow_type()
+        return None
 
 
 class _Misfit(Exception):

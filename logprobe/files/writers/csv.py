@@ -1,7 +1,7 @@
 """Rows and their results as a CSV file, in which no cell is a spreadsheet's formula."""
 
+import codecs
 import csv
-import io
 import math
 from collections.abc import Callable, Iterator
 from typing import IO
@@ -22,22 +22,14 @@ def write_csv(
     file: IO[bytes],
     delimiter: str = ",",
 ) -> None:
-    columns = Columns.of((record.fields for record in records), records.scored, result_field)
-    own = columns.names
+    columns = Columns.of(records, result_field)
     found = {name: None for result in results() for name in _flat(result)}
     added = [*(name for name in found if name not in _OF_A_BAD_ROW), *_OF_A_BAD_ROW]
-    text = io.TextIOWrapper(file, encoding="utf-8", newline="")
-    try:
-        writer = csv.writer(text, delimiter=delimiter)
-        writer.writerow(map(_cell, [*own, *(f"{result_field}.{name}" for name in added)]))
-        for record, result in zip(records, results(), strict=True):
-            values = [
-                *map(columns.gathered(record.fields).get, own),
-                *map(_flat(result).get, added),
-            ]
-            writer.writerow(map(_cell, values))
-    finally:
-        text.detach()  # the file is the caller's to close
+    writer = csv.writer(codecs.getwriter("utf-8")(file), delimiter=delimiter)
+    writer.writerow(map(_cell, [*columns.names, *(f"{result_field}.{name}" for name in added)]))
+    for record, result in zip(records, results(), strict=True):
+        fields = map(columns.gathered(record.fields).get, columns.names)
+        writer.writerow(map(_cell, [*fields, *map(_flat(result).get, added)]))
 
 
 def _flat(result: Json) -> Json:

@@ -6,6 +6,7 @@ from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from more_itertools import constrained_batches
 
 from logprobe.aliases import Json
 from logprobe.files.readers.formats import Records
@@ -15,7 +16,6 @@ from logprobe.files.readers.source import Source
 from logprobe.files.readers.tables import plain_name
 from logprobe.files.writers.arrow_types import FieldShape, plain
 from logprobe.files.writers.sparse_fields import Columns
-from logprobe.scoring.batches import grouped
 
 BATCH_ROWS = 512
 
@@ -43,8 +43,7 @@ def write_parquet(
     first = next(batches)
     # Each group's least and greatest texts would stay in memory until the end.
     with pq.ParquetWriter(file, first.schema, write_statistics=False) as writer:
-        whole = chain([first], batches)
-        for group in grouped(whole, BATCH_ROWS, lambda batch: batch.nbytes, BATCH_BYTES):
+        for group in _batched(chain([first], batches), lambda batch: batch.nbytes):
             writer.write_table(pa.Table.from_batches(group))
             pa.default_memory_pool().release_unused()  # or freed pages would add up
 
@@ -61,16 +60,12 @@ def _with_results(
 
 
 def _result_type(results: Iterator[Json]) -> pa.DataType:
-    kind = pa.struct([])
+    schema = pa.schema([])
     for batch in _batched(results):
-        kind = _common(kind, pa.infer_type(batch))
-    scored = [field for field in kind if field.name not in ("error", "line")]
+        schemas = [schema, pa.schema(list(pa.infer_type(batch)))]
+        schema = pa.unify_schemas(schemas, promote_options="permissive")
+    scored = [field for field in schema if field.name not in ("error", "line")]
     return _known(pa.struct([*scored, ("error", _TEXT), ("line", _WHOLE)]))
-
-
-def _common(left: pa.DataType, right: pa.DataType) -> pa.DataType:
-    schemas = [pa.schema([("value", kind)]) for kind in (left, right)]
-    return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
 
 
 def _known(kind: pa.DataType) -> pa.DataType:
@@ -81,7 +76,7 @@ def _known(kind: pa.DataType) -> pa.DataType:
 
 def _typed(records: Records, result_field: str) -> Iterator[pa.RecordBatch]:
     """A field without a type becomes text: strings as they are, the rest as JSON."""
-    columns = Columns.of((record.fields for record in records), records.scored, result_field)
+    columns = Columns.of(records, result_field)
     scored, count = set(map(plain_name, records.scored)), 0
     shapes = {name: FieldShape(name, plain_name(name) in scored) for name in columns.own}
     for record in records:
@@ -99,5 +94,7 @@ def _column(values: list[Any], kind: pa.DataType | None) -> pa.Array:
     return pa.array(map(spell, values), _TEXT) if kind is None else pa.array(plain(values), kind)
 
 
-def _batched(rows: Iterable[Json]) -> Iterator[list[Json]]:
-    return grouped(rows, BATCH_ROWS, lambda row: len(dump_json(row)), BATCH_BYTES)
+def _batched(
+    values: Iterable[Any], size: Callable[[Any], int] = lambda row: len(dump_json(row))
+) -> Iterator[tuple[Any, ...]]:
+    return constrained_batches(values, BATCH_BYTES, BATCH_ROWS, size, strict=False)

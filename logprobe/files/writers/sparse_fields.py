@@ -1,10 +1,10 @@
 """Which of the rows' fields get a column in a table, so that it grows no faster than the rows."""
 
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from logprobe.files.readers.formats import Records
 from logprobe.files.readers.tables import plain_name
 
 MOST_RARE = 128
@@ -22,19 +22,19 @@ class Columns:
     others: str | None  # the column in which all other fields are one JSON object
 
     @classmethod
-    def of(cls, rows: Iterable[dict[str, Any]], scored: list[str], taken: str) -> "Columns":
-        """`scored` fields always get a column. `taken` is the name of the results."""
+    def of(cls, records: Records, result_field: str) -> "Columns":
+        """Chooses the columns in one pass. A field that is scored always gets one."""
         counts: Counter[str] = Counter()
         total = 0
-        for fields in rows:
-            counts.update(fields.keys())
+        for record in records:
+            counts.update(record.fields.keys())
             total += 1
-        kept = set(map(plain_name, scored))
-        rare = {n for n in counts if is_rare(counts[n], total) and plain_name(n) not in kept}
+        scored = set(map(plain_name, records.scored))
+        rare = {n for n in counts if is_rare(counts[n], total) and plain_name(n) not in scored}
         if len(rare) <= MOST_RARE:
             return cls(dict.fromkeys(counts), None)
         own, others = dict.fromkeys(n for n in counts if n not in rare), "other_fields"
-        while others in own or others == taken:
+        while others in own or others == result_field:
             others += "_"
         return cls(own, others)
 

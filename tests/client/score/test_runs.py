@@ -18,7 +18,7 @@ import pyarrow.csv as pcsv
 import pyarrow.parquet as pq
 import pytest
 
-from logprobe.transport import connection
+from logprobe.transport import retries
 from tests.support.http import assert_same, free_port
 from tests.support.server import ROOT, wait_until
 
@@ -57,7 +57,7 @@ def test_batches_overlap_and_come_back_in_order(score, write, relay):
 
 
 def test_a_full_server_is_waited_for(score, write, relay, monkeypatch):
-    pauses, sleep = [], connection.asyncio.sleep
+    pauses, sleep = [], retries.asyncio.sleep
     this_thread = threading.current_thread()
 
     def note_pause(seconds):
@@ -66,7 +66,7 @@ def test_a_full_server_is_waited_for(score, write, relay, monkeypatch):
         pauses.append(seconds)
         return sleep(0)
 
-    monkeypatch.setattr(connection.asyncio, "sleep", note_pause)
+    monkeypatch.setattr(retries.asyncio, "sleep", note_pause)
     answers = [
         None,
         None,
@@ -142,7 +142,7 @@ def test_a_killed_run_resumes(score, write, relay, tmp_path, how, status):
 
 def test_only_the_same_run_is_resumed(score, write, relay, local, tmp_path, monkeypatch):
     file, output = write("rows.jsonl", ROWS), tmp_path / "out.jsonl"
-    monkeypatch.setattr(connection, "RETRY_SECONDS", (0,))
+    monkeypatch.setattr(retries, "RETRY_SECONDS", (0,))
     relay.intercept = lambda request: (503, {}, FULL) if "wren 35" in str(request.body) else None
     assert score(file, "-o", output, url=relay.url).status == 2
     kept = output.read_text()
