@@ -38,8 +38,8 @@ def create_parser() -> argparse.ArgumentParser:
     serve.add_argument("--config", type=Path, help="read settings from a Serve config.yaml")
     serve.add_argument("--host", help=f"address to listen on ({_ADDRESS['host']})")
     serve.add_argument("--port", type=_port, help=f"port to listen on ({_ADDRESS['port']})")
-    _add_flags(serve.add_argument_group("model"), ModelSettings, but="model")
-    _add_flags(serve.add_argument_group("server and limits"), Settings, but="models")
+    _add_flags(serve.add_argument_group("model"), ModelSettings, exclude="model")
+    _add_flags(serve.add_argument_group("server and limits"), Settings, exclude="models")
     score = commands.add_parser("score", help="score a text or a file", allow_abbrev=False)
     score.set_defaults(run=_score)
     add_score_flags(score)
@@ -47,13 +47,13 @@ def create_parser() -> argparse.ArgumentParser:
 
 
 def read_arguments(parsed: Namespace, config: Config | None = None) -> tuple[Settings, str, int]:
-    """Settings, host and port. Flags override the config; model flags do so for every model."""
-    typed = vars(parsed)
+    """Returns settings, host and port. Flags override the config, model flags for every model."""
+    given = vars(parsed)
     config = config or _config(parsed)
     stored = migrated(config.application.args.model_dump())
 
     def flags(schema: type[BaseModel]) -> dict[str, Any]:
-        return {name: value for name, value in typed.items() if name in schema.model_fields}
+        return {name: value for name, value in given.items() if name in schema.model_fields}
 
     models = [model | flags(ModelSettings) for model in stored.get("models", [{}])]
     try:
@@ -61,9 +61,9 @@ def read_arguments(parsed: Namespace, config: Config | None = None) -> tuple[Set
     except ValidationError as error:
         first = error.errors()[0]
         names = [part for part in first["loc"] if isinstance(part, str)] or ["settings"]
-        where = _flag(names[-1]) if names[-1] in typed else names[-1]
+        where = _flag(names[-1]) if names[-1] in given else names[-1]
         raise StartupError(f"{where}: {first['msg'].removeprefix('Value error, ')}.") from error
-    address = _ADDRESS | config.address | typed
+    address = _ADDRESS | config.address | given
     return settings, address["host"], address["port"]
 
 
@@ -91,10 +91,10 @@ def _score(parsed: Namespace) -> int:
     return score(parsed)
 
 
-def _add_flags(group: argparse._ArgumentGroup, schema: type[BaseModel], but: str) -> None:
-    """One flag per setting. Values stay text: the settings validate them, as they do YAML's."""
+def _add_flags(group: argparse._ArgumentGroup, schema: type[BaseModel], exclude: str) -> None:
+    """Adds a flag for each setting. Values stay text, which the settings validate as from YAML."""
     for name, field in schema.model_fields.items():
-        if name == but:
+        if name == exclude:
             continue
         kind = field.annotation
         if isinstance(kind, types.UnionType):

@@ -1,4 +1,4 @@
-"""The client's two failures."""
+"""The client's exceptions."""
 
 
 class LogprobeError(Exception):

@@ -10,17 +10,17 @@ from typing import Any, Self, TypedDict, Unpack, overload
 
 from tqdm import tqdm
 
-from logprobe.arguments import as_list, check_counts, each, paired, read_text
+from logprobe.arguments import as_list, check_counts, read_each, read_text, zip_arguments
 from logprobe.errors import InputError
 from logprobe.results.lists import Result, Results, index_of
 from logprobe.results.scores import Answer, ChatScore, Score
 from logprobe.scoring.batches import Item, Scorer, score_in_batches
-from logprobe.scoring.choices import Classifier, Question, Start
+from logprobe.scoring.choices import ChoiceScorer, Question, Start
 from logprobe.scoring.columns import ColumnReader, Details
-from logprobe.scoring.conversations import TOOLS_DROPPED, Conversation, Replies, present_time
+from logprobe.scoring.conversations import TOOLS_IGNORED, ChatScorer, Conversation, current_time
 from logprobe.scoring.messages import read_messages
 from logprobe.scoring.start_token import StartToken, check_start_token, find_start_token
-from logprobe.scoring.texts import Likelihood, Passage
+from logprobe.scoring.texts import Passage, TextScorer
 from logprobe.transport.background import Background
 from logprobe.transport.connection import Connection, open_connection
 from logprobe.transport.local import load_local
@@ -90,16 +90,16 @@ def connect(
 
 
 class Model:
-    """Made by `load` or `connect`. Each method takes one thing and gives its result, or takes a
-    list and gives a list."""
+    """A model from `load` or `connect`. Each method takes one item and returns its result, or takes
+    a list and returns a list."""
 
-    def __init__(self, opening: AbstractAsyncContextManager[Connection], batch_size: int) -> None:
-        self._background = Background(opening)
+    def __init__(self, context: AbstractAsyncContextManager[Connection], batch_size: int) -> None:
+        self._background = Background(context)
         self._finalize = weakref.finalize(self, self._background.close)
         self._connection = self._background.connection
         self._reader = ColumnReader(self._connection)
         self._batch_size = batch_size
-        self._starts: dict[str | int, StartToken | None] = {}
+        self._start_tokens: dict[str | int, StartToken | None] = {}
         self.name = self._connection.model.name
         self.fingerprint = self._connection.model.fingerprint
         self.window = self._connection.model.window
@@ -140,18 +140,19 @@ class Model:
         stride: int | None = None,
         progress: bool = True,
     ) -> Score | Results[Score]:
-        """The likelihood of a text, after the start token and `context`. Either may be a list;
+        """Returns a text's likelihood after the start token and `context`. Either may be a list;
         two lists are paired."""
         check_counts(1, window=window, stride=stride)
         check_counts(0, top_k=top_k)
         details = Details(tokens, words, top_k, entropy)
-        scorer = Likelihood(self._reader, details, self._start(start_token), window, stride).score
+        start = self._find_start(start_token)
+        scorer = TextScorer(self._reader, details, start, window, stride).score
         if isinstance(text, str) and isinstance(context, str):
-            return self._one(_passage(text, context), scorer)
+            return self._score_one(_passage(text, context), scorer)
         name = "context" if isinstance(text, str) else "text"
-        pairs = paired(text=text, context=context)
+        pairs = zip_arguments(text=text, context=context)
         index = index_of(text=text, context=context)
-        return self._many(pairs, _passage, scorer, name, index, progress)
+        return self._score_many(pairs, _passage, scorer, name, index, progress)
 
     @overload
     def score_chat(
@@ -174,24 +175,24 @@ class Model:
         entropy: bool = False,
         progress: bool = True,
     ) -> ChatScore | Results[ChatScore]:
-        """The likelihood of the assistant's turns, each with its end-of-turn token. A list of
-        conversations takes the same `tools` and `chat_template_kwargs` for all, or a list with each
-        one's own."""
+        """Returns the likelihood of the assistant's turns, each with its end-of-turn token. A list
+        of conversations takes the same `tools` and `chat_template_kwargs` for all, or a list with a
+        value for each."""
         check_counts(0, top_k=top_k)
         details = Details(tokens, top_k=top_k, entropy=entropy)
-        scorer = Replies(self._reader, details, present_time()).score
+        scorer = ChatScorer(self._reader, details, current_time()).score
         given = as_list(messages, "messages")
         result: ChatScore | Results[ChatScore]
         if _are_messages(given):
-            result = self._one(Conversation.of(given, tools, chat_template_kwargs), scorer)
+            result = self._score_one(Conversation.of(given, tools, chat_template_kwargs), scorer)
         else:
             extras = {"tools": tools, "chat_template_kwargs": chat_template_kwargs}
-            columns = {name: _for_each(value, name, len(given)) for name, value in extras.items()}
-            rows = paired(messages=given, **columns)
+            columns = {name: _per_chat(value, name, len(given)) for name, value in extras.items()}
+            rows = zip_arguments(messages=given, **columns)
             index = index_of(messages=messages, **extras)
-            result = self._many(rows, Conversation.of, scorer, "messages", index, progress)
+            result = self._score_many(rows, Conversation.of, scorer, "messages", index, progress)
         if tools is not None and "tools" in self._connection.ignored:
-            warnings.warn(TOOLS_DROPPED, stacklevel=2)
+            warnings.warn(TOOLS_IGNORED, stacklevel=2)
         return result
 
     @overload
@@ -219,33 +220,33 @@ class Model:
         tokens: bool = False,
         progress: bool = True,
     ) -> Answer | Results[Answer]:
-        """How likely each choice is to follow a prompt, which is a text or messages. A list of
-        prompts takes the same choices for all, or a list of them for each."""
-        start: Start = "auto" if start_token == "auto" else self._start(start_token)
-        scorer = Classifier(
-            self._connection, chat, terminator, require_eos, start, tokens, present_time()
+        """Returns how likely each choice is to follow a prompt, which is a text or messages. A list
+        of prompts takes the same choices for all, or a list of them for each."""
+        start: Start = "auto" if start_token == "auto" else self._find_start(start_token)
+        scorer = ChoiceScorer(
+            self._connection, chat, terminator, require_eos, start, tokens, current_time()
         ).score
         prompts = prompt if isinstance(prompt, str) else as_list(prompt, "prompt")
         options = as_list(choices, "choices")
         if isinstance(prompts, str) or _are_messages(prompts):
-            return self._one(_question(prompts, options), scorer)
+            return self._score_one(_question(prompts, options), scorer)
         are_shared = all(isinstance(option, str) for option in options)
         options = [options] * len(prompts) if are_shared else options
-        pairs = paired(prompt=prompts, choices=options)
+        pairs = zip_arguments(prompt=prompts, choices=options)
         index = index_of(prompt=prompt, choices=None if are_shared else choices)
-        return self._many(pairs, _question, scorer, "prompt", index, progress)
+        return self._score_many(pairs, _question, scorer, "prompt", index, progress)
 
-    def _start(self, given: str | int) -> StartToken | None:
+    def _find_start(self, given: str | int) -> StartToken | None:
         check_start_token(given)
-        if given not in self._starts:
-            finding = partial(find_start_token, self._connection, given)
-            self._starts[given] = self._background.run(finding)
-        return self._starts[given]
+        if given not in self._start_tokens:
+            lookup = partial(find_start_token, self._connection, given)
+            self._start_tokens[given] = self._background.run(lookup)
+        return self._start_tokens[given]
 
-    def _one(self, item: Item, scorer: Scorer[Item, Result]) -> Result:
+    def _score_one(self, item: Item, scorer: Scorer[Item, Result]) -> Result:
         return self._background.run(lambda: scorer([item]))[0]
 
-    def _many(
+    def _score_many(
         self,
         rows: list[Any],
         read: Callable[..., Item],
@@ -255,7 +256,7 @@ class Model:
         progress: bool,
     ) -> Results[Result]:
         name = name if index is None else f"{name}.iloc"  # errors give a position, not a label
-        items = each(rows, name, read)
+        items = read_each(rows, name, read)
         results: Results[Result] = Results()
 
         async def collect() -> None:
@@ -277,8 +278,8 @@ def _are_messages(given: list[Any]) -> bool:
     return bool(given) and isinstance(given[0], Mapping)
 
 
-def _for_each(given: object, name: str, count: int) -> list[Any]:
-    """A value for each conversation. Objects in a list of tools are tools, which all share."""
+def _per_chat(given: object, name: str, count: int) -> list[Any]:
+    """Returns a value for each conversation. A list of objects as `tools` is shared by all."""
     if isinstance(given, str | Mapping | None):
         return [given] * count
     values = as_list(given, name)
@@ -293,7 +294,7 @@ def _passage(text: object, context: object) -> Passage:
 
 
 def _question(prompt: object, choices: object) -> Question:
-    texts = each(zip(as_list(choices, "choices")), "choices", read_text)
+    texts = read_each(zip(as_list(choices, "choices")), "choices", read_text)
     if not (texts and all(texts)):
         raise InputError("There is no choice, or an empty one.")
     is_text = isinstance(prompt, str) or not isinstance(prompt, Iterable)

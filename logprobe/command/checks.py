@@ -1,11 +1,11 @@
-"""Flags that do not go together, and those that are likely a mistake."""
+"""Refuses flags that do not go together, and warns of those that are likely a mistake."""
 
 import re
 from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
 
-from logprobe.command.terminal import say
+from logprobe.command.terminal import log
 from logprobe.errors import LogprobeError
 from logprobe.files.readers.source import is_unicode, open_source
 from logprobe.scoring.start_token import check_start_token
@@ -14,8 +14,8 @@ _TEXT_FLAGS = ("template", "context", "terminator", "start_token")
 _NAME_FLAGS = ("model", "local", "field", "result_field")
 _FIELD_FLAGS = ("choices_field", "label_field", "messages_field")
 _FILE_FLAGS = ("output", "output_format", "overwrite", "format", "field", "encoding", "delimiter")
-_OF_TEXTS = ("window", "stride", "context", "context_file", "words")
-_OF_CHOICES = ("chat", "terminator", "require_eos", "label_field")
+_FOR_TEXTS = ("window", "stride", "context", "context_file", "words")
+_FOR_CHOICES = ("chat", "terminator", "require_eos", "label_field")
 _IN_BRACES = re.compile(r"\{\w[\w .-]*\}")
 
 
@@ -24,11 +24,11 @@ def check_flags(flags: Namespace) -> None:
         reason = "does not apply with --messages-field"
         hint = "the Python client's `choose` takes messages"
         _refuse(flags, ("choices", "choices_field"), f"{reason}; {hint}")
-        _refuse(flags, (*_OF_TEXTS, "field", "template", "template_file", "start_token"), reason)
+        _refuse(flags, (*_FOR_TEXTS, "field", "template", "template_file", "start_token"), reason)
     if flags.choices or flags.choices_field:
-        _refuse(flags, _OF_TEXTS, "does not apply with --choices or --choices-field")
+        _refuse(flags, _FOR_TEXTS, "does not apply with --choices or --choices-field")
     else:
-        _refuse(flags, _OF_CHOICES, "needs --choices or --choices-field")
+        _refuse(flags, _FOR_CHOICES, "needs --choices or --choices-field")
     if flags.chat:
         _refuse(flags, ("start_token",), "does not apply with --chat")
     if not flags.label_field:
@@ -39,8 +39,8 @@ def check_flags(flags: Namespace) -> None:
         _refuse(flags, ("dtype", "device"), "needs --local")
     if flags.field is not None and (flags.template is not None or flags.template_file):
         raise LogprobeError("Give --field or --template, not both; a template names its {fields}.")
-    typed = [getattr(flags, name) or "" for name in (*_TEXT_FLAGS, *_NAME_FLAGS, *_FIELD_FLAGS)]
-    if not is_unicode("".join([*typed, *(flags.choices or ())])):
+    values = [getattr(flags, name) or "" for name in (*_TEXT_FLAGS, *_NAME_FLAGS, *_FIELD_FLAGS)]
+    if not is_unicode("".join([*values, *(flags.choices or ())])):
         raise LogprobeError("An argument is not valid UTF-8.")
     if flags.start_token is not None:
         check_start_token(flags.start_token)
@@ -56,21 +56,21 @@ def refuse_file_flags(flags: Namespace) -> None:
 def warnings_for(flags: Namespace) -> Iterator[str]:
     if braced := next(filter(_IN_BRACES.search, flags.choices or ()), None):
         yield (
-            f"Warning: the choice {braced!r} is scored as typed, braces and all. For each row's "
-            "own options, give --choices-field."
+            f"Warning: the choice {braced!r} is scored as typed, braces and all. For options "
+            "that differ by row, give --choices-field."
         )
     if _IN_BRACES.search(flags.terminator):
         yield "Warning: --terminator is scored as typed, braces and all."
 
 
 def read_template(path: Path) -> str:
-    """Without the line end that an editor puts after the last line."""
+    """Returns a template file's text, without the line end after its last line."""
     with open_source(path, None) as source:
         text = "".join(line for _, line in source.lines())
         if source.check(text) or not source.is_text():
             raise LogprobeError(f"{path} is not text in UTF-8; save it so.")
     if text.endswith("\n\n"):
-        say(f"Warning: {path} ends in a blank line, which is part of the template.")
+        log(f"Warning: {path} ends in a blank line, which is part of the template.")
     return text.removesuffix("\n")
 
 

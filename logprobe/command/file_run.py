@@ -1,4 +1,4 @@
-"""A run over a file: its rows through the client, and into the output."""
+"""Scores the rows of a file, and writes them to the output."""
 
 import asyncio
 import os
@@ -15,13 +15,13 @@ from tqdm import tqdm
 
 from logprobe.aliases import Json
 from logprobe.command.migration import migrate
-from logprobe.command.scorers import Scoring, begin, connection_for, scoring_for
-from logprobe.command.terminal import say
+from logprobe.command.scorers import Scoring, create_connection, create_scoring, pin_values
+from logprobe.command.terminal import log
 from logprobe.command.totals import Totals
 from logprobe.errors import InputError, LogprobeError
-from logprobe.files.items.builder import Layout
+from logprobe.files.items.builder import ItemBuilder
 from logprobe.files.items.labels import Labels
-from logprobe.files.items.rows import Row, Rows, taken
+from logprobe.files.items.rows import Row, Rows, name_clash
 from logprobe.files.readers.formats import open_records
 from logprobe.files.readers.source import Source, open_source
 from logprobe.files.readers.tables import Dialect
@@ -31,50 +31,50 @@ from logprobe.files.writers.csv import write_csv
 from logprobe.results.lists import Result
 from logprobe.results.scores import Answer
 from logprobe.scoring.batches import score_in_batches
-from logprobe.scoring.conversations import TOOLS_DROPPED
+from logprobe.scoring.conversations import TOOLS_IGNORED
 from logprobe.transport.connection import Connection
 
-# One that is not set must be null in the marker, since a stored marker may lack it.
-_DECIDING_FLAGS = (
+# The flags that affect results. An unset one is null in the marker, as a stored marker may lack it.
+_RESULT_FLAGS = (
     *("delimiter", "field", "template", "result_field", "context", "tokens", "words"),
     *("messages_field", "choices_field", "label_field", "label_type"),
 )
 
 
-def score_file(path: Path | None, layout: Layout, flags: Namespace) -> Totals:
+def score_file(path: Path | None, builder: ItemBuilder, flags: Namespace) -> Totals:
     if flags.output and flags.output.is_file():
         given = path.stat() if path else os.fstat(sys.stdin.fileno())
         if os.path.samestat(given, flags.output.stat()):
             raise LogprobeError("The output would overwrite the input.")
     flags.output_format = output_format(flags.output, flags.output_format, flags.overwrite)
     with open_source(path, flags.encoding) as source:
-        rows = _read_rows(source, layout, flags)
+        rows = _read_rows(source, builder, flags)
         table = _table_writer(source, rows, flags)
-        totals = asyncio.run(_write_rows(source, rows, table, connection_for(flags), flags))
+        totals = asyncio.run(_write_rows(source, rows, table, create_connection(flags), flags))
     for line in totals.lines():
-        say(line)
+        log(line)
     return totals
 
 
-def _read_rows(source: Source, layout: Layout, flags: Namespace) -> Rows:
+def _read_rows(source: Source, builder: ItemBuilder, flags: Namespace) -> Rows:
     dialect = Dialect(flags.delimiter, flags.quotes)
     records = open_records(
-        source, flags.format, layout.names, dialect, bool(flags.template), bool(flags.field)
+        source, flags.format, builder.names, dialect, bool(flags.template), bool(flags.field)
     )
-    rows = Rows(records, layout, Labels(flags.label_type), flags.result_field)
+    rows = Rows(records, builder, Labels(flags.label_type), flags.result_field)
     if not rows.count:
         raise LogprobeError(f"{source.name} has no rows.")
     for note in rows.records.notes:
-        say(note)
+        log(note)
     if rows.lacks_spaces and not flags.chat:
-        say("Warning: options follow their prompt with no space. A --template can end in one.")
+        log("Warning: options follow their prompt with no space. A --template can end in one.")
     return rows
 
 
 def _table_writer(source: Source, rows: Rows, flags: Namespace) -> TableWriter | None:
     if flags.output_format in ("csv", "tsv"):
         if rows.dotted_name is not None:
-            raise taken(source.name, rows.dotted_name)
+            raise name_clash(source.name, rows.dotted_name)
         delimiter = "," if flags.output_format == "csv" else "\t"
         return partial(write_csv, rows.records, flags.result_field, delimiter=delimiter)
     if flags.output_format == "parquet":
@@ -90,7 +90,7 @@ async def _write_rows(
     source: Source,
     rows: Rows,
     table: TableWriter | None,
-    opening: AbstractAsyncContextManager[Connection],
+    connecting: AbstractAsyncContextManager[Connection],
     flags: Namespace,
 ) -> Totals:
     totals = Totals()
@@ -98,26 +98,26 @@ async def _write_rows(
     def record(result: Json) -> None:
         totals.add(result)
         if "error" in result:
-            say(f"{source.name}, line {result['line']}: {result['error']}")
+            log(f"{source.name}, line {result['line']}: {result['error']}")
 
-    async with opening as connection:
-        kept = begin(flags, connection)
-        scoring = await scoring_for(flags, connection, kept, flags.tokens)
-        marker = Marker(scoring.resolved | _describe_run(source, rows, connection, flags), kept)
+    async with connecting as connection:
+        pinned = pin_values(flags, connection)
+        scoring = await create_scoring(flags, connection, pinned, flags.tokens)
+        marker = Marker(scoring.resolved | _describe_run(source, rows, connection, flags), pinned)
         with open_output(flags.output, flags.result_field, marker, flags.overwrite, table) as out:
-            if out.earlier is not None:
-                if out.earlier.kept is None:
-                    kept = await migrate(out.finished(iter(rows)), kept, flags, connection)
-                    replace(marker, kept=kept).write(flags.output)
-                scoring = await scoring_for(
-                    flags, connection, out.earlier.kept or kept, flags.tokens
-                )
+            if out.resumed is not None:
+                if out.resumed.pinned is None:
+                    pinned = await migrate(out.stored_rows(iter(rows)), pinned, flags, connection)
+                    replace(marker, pinned=pinned).write(flags.output)
+                else:
+                    pinned = out.resumed.pinned
+                scoring = await create_scoring(flags, connection, pinned, flags.tokens)
             totals.start_token = out.start_token = scoring.start and scoring.start.name
             remaining = iter(rows)
-            for _, result in out.finished(remaining):
+            for _, result in out.stored_rows(remaining):
                 record(result)
-            if out.earlier is not None:
-                say(f"Resuming after row {totals.rows} of {rows.count}.")
+            if out.resumed is not None:
+                log(f"Resuming after row {totals.rows} of {rows.count}.")
             # Rows that are written to the terminal show the progress themselves.
             prints_rows = not (flags.output or table) and sys.stdout.isatty()
             hides_bar = prints_rows or not sys.stderr.isatty()
@@ -130,7 +130,7 @@ async def _write_rows(
                         for _, result in batch:
                             record(result)
         if "tools" in connection.ignored:
-            say(f"Warning: {TOOLS_DROPPED}")
+            log(f"Warning: {TOOLS_IGNORED}")
     return totals
 
 
@@ -148,7 +148,7 @@ async def _score_rows(
 
 
 def _describe_run(source: Source, rows: Rows, connection: Connection, flags: Namespace) -> Json:
-    typed = {f"--{name.replace('_', '-')}": getattr(flags, name) for name in _DECIDING_FLAGS}
+    values = {f"--{name.replace('_', '-')}": getattr(flags, name) for name in _RESULT_FLAGS}
     return {
         "the input": source.digest,
         MODEL: connection.model.fingerprint,
@@ -157,7 +157,7 @@ def _describe_run(source: Source, rows: Rows, connection: Connection, flags: Nam
         "--start-token": None if flags.start_token == "auto" else flags.start_token,
         "--quotes": "none" if flags.quotes == "none" else None,
         "--output-format": None if flags.output_format == "jsonl" else flags.output_format,
-    } | {flag: None if value is False else value for flag, value in typed.items()}
+    } | {flag: None if value is False else value for flag, value in values.items()}
 
 
 def _result_json(row: Row, result: Result | InputError, label_field: str | None) -> Json:

@@ -6,13 +6,13 @@ from typing import Any
 
 from logprobe.model import BATCH_SIZE, CONCURRENCY, URL
 
-_INSTEAD = {
+_HINTS = {
     "field": "To score two as one text, give --template '{a} {b}'; to score each, run twice.",
     "choices": "List all choices after one --choices.",
 }
 
 
-class _Once(argparse.Action):
+class _StoreOnce(argparse.Action):
     """Stores a flag's value, and refuses a second one, which argparse would let replace it."""
 
     def __call__(
@@ -23,12 +23,12 @@ class _Once(argparse.Action):
         flag: Any = None,
     ) -> None:
         if getattr(flags, self.dest) not in (self.default, value):
-            parser.error(f"{flag} is given twice. {_INSTEAD.get(self.dest, 'It takes one value.')}")
+            parser.error(f"{flag} is given twice. {_HINTS.get(self.dest, 'It takes one value.')}")
         setattr(flags, self.dest, value)
 
 
 def add_score_flags(parser: argparse.ArgumentParser) -> None:
-    parser.register("action", None, _Once)
+    parser.register("action", None, _StoreOnce)
     given = parser.add_mutually_exclusive_group()
     given.add_argument("input", nargs="?", help="a text, a file, or - for standard input (default)")
     given.add_argument("--text", help="a text, even if it looks like a file's name")
@@ -48,11 +48,11 @@ def _add_model_flags(group: argparse._ArgumentGroup) -> None:
     add("--api-key", metavar="KEY", help="the server's key (default: $LOGPROBE_API_KEY)")
     add("--dtype", choices=("auto", "float32", "bfloat16", "float16"), help="for --local")
     add("--device", choices=("auto", "cpu", "cuda"), help="for --local")
-    for flag, default, meaning in (
+    for flag, default, help_text in (
         ("--batch-size", BATCH_SIZE, "rows per request"),
         ("--concurrency", CONCURRENCY, "requests at a time"),
     ):
-        add(flag, type=_positive, default=default, metavar="N", help=f"{meaning} ({default})")
+        add(flag, type=_positive, default=default, metavar="N", help=f"{help_text} ({default})")
 
 
 def _add_input_flags(group: argparse._ArgumentGroup) -> None:
@@ -99,7 +99,7 @@ def _add_text_flags(group: argparse._ArgumentGroup) -> None:
 def _add_choice_flags(group: argparse._ArgumentGroup) -> None:
     add = group.add_mutually_exclusive_group().add_argument
     add("--choices", nargs="+", metavar="TEXT", help="compare these continuations of each text")
-    add("--choices-field", metavar="NAME", help="compare each row's own, listed in this field")
+    add("--choices-field", metavar="NAME", help="compare the options that each row lists here")
     add = group.add_argument
     add("--label-field", metavar="NAME", help="the right option's index or text; gives accuracy")
     add(
@@ -112,9 +112,9 @@ def _add_choice_flags(group: argparse._ArgumentGroup) -> None:
     add("--require-eos", action="store_true", help="score the end of text after every choice")
 
 
-def _add_template(group: argparse._ArgumentGroup, flag: str, meaning: str) -> None:
+def _add_template(group: argparse._ArgumentGroup, flag: str, help_text: str) -> None:
     add = group.add_mutually_exclusive_group().add_argument
-    add(flag, metavar="TEXT", help=meaning)
+    add(flag, metavar="TEXT", help=help_text)
     add(f"{flag}-file", type=Path, metavar="FILE", help="the same, from a file")
 
 

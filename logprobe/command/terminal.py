@@ -1,11 +1,11 @@
-"""Results for people to read. A text's control characters never reach the terminal."""
+"""Prints results for people to read. A text's control characters never reach the terminal."""
 
 import os
 import sys
 
 from tqdm import tqdm
 
-from logprobe.results.display import characters, printable, shade, visible
+from logprobe.results.display import printable, shade, token_texts, visible
 from logprobe.results.scores import Answer, Score
 
 _BACKGROUNDS = (231, 230, 223, 216, 208, 166)  # the shades, among a terminal's 256 colours
@@ -13,27 +13,27 @@ _LEGEND = ("100%", "10%", "1%", "0.1%", "0.01%", "0.001%")
 _BAR_WIDTH = 20
 
 
-def say(message: str) -> None:
+def log(message: str) -> None:
     tqdm.write(printable(message), sys.stderr)
 
 
 def show_score(score: Score, as_table: bool) -> None:
-    """Tinted text on a terminal; elsewhere a table."""
+    """Prints coloured text on a terminal, and a table elsewhere."""
     has_colours = not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
     if sys.stdout.isatty() and has_colours and not as_table:
-        cells = (_tint(text, shade(logprob)) for text, logprob in characters(score.tokens))
+        cells = (_tint(text, shade(logprob)) for text, logprob in token_texts(score.tokens))
         print("".join(cells), end="\n\n")
-        print("".join(_tint(f" {label} ", decade) for decade, label in enumerate(_LEGEND)))
+        print("".join(_tint(f" {label} ", level) for level, label in enumerate(_LEGEND)))
     else:
         print(" logprob  token")
-        for text, logprob in characters(score.tokens):
+        for text, logprob in token_texts(score.tokens):
             print(f"{logprob:8.3f}  {text!r}")
     if score.words is not None:
         print(" logprob  corrected  word")
         for word in score.words:
             values = (word.logprob, word.corrected_logprob)
-            own, corrected = ("" if value is None else f"{value:.3f}" for value in values)
-            print(f"{own:>8}  {corrected:>9}  {word.text!r}")
+            plain, corrected = ("" if value is None else f"{value:.3f}" for value in values)
+            print(f"{plain:>8}  {corrected:>9}  {word.text!r}")
     print(score._summary())
 
 
@@ -43,12 +43,12 @@ def show_answer(answer: Answer) -> None:
         bar = "#" * round(_BAR_WIDTH * choice.relative_prob)
         shares = f"{choice.relative_prob:8.1%}  {choice.absolute_prob:8.3g}"
         print(f"{bar:{_BAR_WIDTH}}  {shares}  {choice.text!r}")
-        for text, logprob in characters(choice.tokens or []):
+        for text, logprob in token_texts(choice.tokens or []):
             print(f"{'':{_BAR_WIDTH + 10}}  {logprob:8.3f}    {text!r}")
     for warning in answer.warnings:
-        say(warning)
+        log(warning)
 
 
-def _tint(text: str, decade: int) -> str:
+def _tint(text: str, level: int) -> str:
     lines = visible(text).split("\n")
-    return "\n".join(f"\x1b[38;5;16;48;5;{_BACKGROUNDS[decade]}m{line}\x1b[0m" for line in lines)
+    return "\n".join(f"\x1b[38;5;16;48;5;{_BACKGROUNDS[level]}m{line}\x1b[0m" for line in lines)

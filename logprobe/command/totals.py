@@ -10,7 +10,7 @@ from logprobe.aliases import Json
 from logprobe.results.display import describe_start
 from logprobe.results.scores import perplexity
 
-_MOST_WARNINGS = 5
+_MAX_WARNINGS = 5
 
 
 @dataclass
@@ -40,9 +40,9 @@ class Totals:
     def lines(self) -> list[str]:
         lines = [
             f"Warning for {count} of {self.rows} rows: {warning}"
-            for warning, count in self.warnings.most_common(_MOST_WARNINGS)
+            for warning, count in self.warnings.most_common(_MAX_WARNINGS)
         ]
-        if (others := len(self.warnings) - _MOST_WARNINGS) > 0:
+        if (others := len(self.warnings) - _MAX_WARNINGS) > 0:
             lines.append(f"The rows have {others} more kinds of warning.")
         if self.total_probs:
             lines.append(f"The choices' total probability has a median of {self._median():.3g}.")

@@ -1,4 +1,4 @@
-"""Keeps a pandas Series' index with its results, since pandas assigns columns by index."""
+"""A list of results. It keeps a pandas Series' index, since pandas assigns columns by index."""
 
 from collections import defaultdict, deque
 from collections.abc import Sequence
@@ -8,16 +8,16 @@ from logprobe.errors import InputError
 from logprobe.results import display
 from logprobe.results.scores import Answer, ChatScore, Measures, Score, data_frame
 
-# An empty list has no result to show its kind, and code that reads a column must not fail on it.
+# The frame of an empty list has every kind of result's columns, so that reading one never fails.
 _ANY_COLUMNS = ["text", *Measures.__annotations__, *Answer.__annotations__, "best_prob"]
 
 Result = TypeVar("Result", bound=Score | ChatScore | Answer)
 
 
 class Results(list[Result]):
-    """In the order of what was asked."""
+    """The results for a list of items, in the same order."""
 
-    _index: Any = None  # of the Series that was asked about
+    _index: Any = None  # of the input, if that was a Series
     _labelled: Sequence[Result] = ()  # the results in that index's order
 
     def _with_index(self, index: Any) -> "Results[Result]":
@@ -29,29 +29,28 @@ class Results(list[Result]):
         return None if self._index is None else reordered(self._index, self._labelled, self)
 
     @overload
-    def __getitem__(self, place: SupportsIndex) -> Result: ...
+    def __getitem__(self, position: SupportsIndex) -> Result: ...
     @overload
-    def __getitem__(self, place: slice) -> "Results[Result]": ...
-    def __getitem__(self, place: Any) -> Any:
-        found = super().__getitem__(place)
-        if not isinstance(place, slice):
+    def __getitem__(self, position: slice) -> "Results[Result]": ...
+    def __getitem__(self, position: Any) -> Any:
+        found = super().__getitem__(position)
+        if not isinstance(position, slice):
             return found
         labels = self._labels()
-        return Results(found)._with_index(None if labels is None else labels[place])
+        return Results(found)._with_index(None if labels is None else labels[position])
 
     def to_frame(self) -> Any:
-        """A pandas data frame with a row for each result, under the index of the Series that was
-        asked about."""
+        """Returns a pandas data frame with a row for each result, and the input's index."""
         frame = data_frame([result._row() for result in self], self._labels())
         return frame if self else frame.reindex(columns=_ANY_COLUMNS)
 
     def _repr_html_(self) -> str:
-        shown = [result._repr_html_() for result in self[: display.MOST_RESULTS]]
-        return "".join(shown) + display.more(len(self) - len(shown), "results")
+        shown = [result._repr_html_() for result in self[: display.MAX_RESULTS]]
+        return "".join(shown) + display.more_html(len(self) - len(shown), "results")
 
 
 def index_of(**given: Any) -> Any:
-    """The index of the first Series among the arguments, or None."""
+    """Returns the index of the first Series among the arguments, or None."""
     indexes = {name: value.index for name, value in given.items() if hasattr(value, "iloc")}
     first: Any = next(iter(indexes.values()), None)
     for name, index in indexes.items():
@@ -64,12 +63,12 @@ def index_of(**given: Any) -> Any:
 
 
 def reordered(index: Any, labelled: Sequence[object], results: Sequence[object]) -> Any:
-    """The labels of `results`, which are among those that `index` has `labelled`, since a list can
-    be sorted or cut in place. None if one is from elsewhere."""
-    places: defaultdict[int, deque[int]] = defaultdict(deque)  # equal inputs share one result
-    for place, result in enumerate(labelled):
-        places[id(result)].append(place)
+    """Returns the labels of `results`, a list that may have been sorted or cut in place. `index`
+    has the labels of `labelled`. Returns None if a result is not among those."""
+    positions: defaultdict[int, deque[int]] = defaultdict(deque)  # equal inputs share one result
+    for position, result in enumerate(labelled):
+        positions[id(result)].append(position)
     try:
-        return index.take([places[id(result)].popleft() for result in results])
+        return index.take([positions[id(result)].popleft() for result in results])
     except IndexError:
         return None

@@ -1,4 +1,4 @@
-"""What the client returns. `to_dict` gives the result that `logprobe score` writes."""
+"""The result for one text, conversation or question. `to_dict` gives the command's JSON."""
 
 import math
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from logprobe.aliases import Floats, Ids, Integers, Json
 from logprobe.errors import LogprobeError
 from logprobe.results import display
-from logprobe.results.tokens import Alternative, Spelled, Token, Word
+from logprobe.results.tokens import Alternative, Decoded, Token, Word
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -33,7 +33,7 @@ class Measures:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Score(Measures):
-    """The arrays have a row for each scored token."""
+    """The result for one text. Its arrays have a row for each scored token."""
 
     text: str
     start_token: str | None = None  # after which the text was scored
@@ -43,28 +43,25 @@ class Score(Measures):
     top_ids: Integers | None = field(default=None, repr=False)
     top_logprobs: Floats | None = field(default=None, repr=False)
     words: list[Word] | None = field(default=None, repr=False)
-    _spelled: Spelled | None = field(default=None, repr=False)
+    _decoded: Decoded | None = field(default=None, repr=False)
 
     @property
     def text_offsets(self) -> Ids:
-        return self._spelling.text_offsets
+        return self._require_decoded().text_offsets
 
     @cached_property
     def tokens(self) -> list[Token]:
-        offsets, pieces = self._spelling
-        absent = [None] * self.token_count
-        entropies = absent if self.entropy is None else self.entropy.tolist()
-        rows = zip(
-            self.ids.tolist(), self.logprobs.tolist(), offsets.tolist(), entropies, strict=True
-        )
+        offsets, pieces = self._require_decoded()
+        entropies = [None] * self.token_count if self.entropy is None else self.entropy.tolist()
+        columns = self.ids.tolist(), self.logprobs.tolist(), offsets.tolist(), entropies
         return [
-            Token(pieces[own].token, own, logprob, at, pieces[own].bytes, entropy, self._best(row))
-            for row, (own, logprob, at, entropy) in enumerate(rows)
+            Token(pieces[id].token, id, logprob, offset, pieces[id].bytes, entropy, self._top(row))
+            for row, (id, logprob, offset, entropy) in enumerate(zip(*columns, strict=True))
         ]
 
     def to_dict(self) -> Json:
         result = self._measures() | {"start_token": self.start_token}
-        if self._spelled is not None:
+        if self._decoded is not None:
             result["tokens"] = [token.to_dict() for token in self.tokens]
         if self.words is not None:
             result["words"] = [vars(word) for word in self.words]
@@ -74,24 +71,25 @@ class Score(Measures):
         """A pandas data frame with a row for each token."""
         return data_frame([token.to_dict() for token in self.tokens])
 
-    @property
-    def _spelling(self) -> Spelled:
-        if self._spelled is None:
+    def _require_decoded(self) -> Decoded:
+        if self._decoded is None:
             raise LogprobeError("This result was made with tokens=False.")
-        return self._spelled
+        return self._decoded
 
-    def _best(self, row: int) -> list[Alternative] | None:
+    def _top(self, row: int) -> list[Alternative] | None:
         if self.top_ids is None or self.top_logprobs is None:
             return None
+        pieces = self._require_decoded().pieces
         pairs = zip(self.top_ids[row].tolist(), self.top_logprobs[row].tolist(), strict=True)
-        return [Alternative(self._spelling.pieces[own].token, own, value) for own, value in pairs]
+        return [Alternative(pieces[id].token, id, logprob) for id, logprob in pairs]
 
     def _row(self) -> Json:
         return {"text": self.text} | self._measures() | {"start_token": self.start_token}
 
     def _repr_html_(self) -> str:
-        text = display.plain(self.text) if self._spelled is None else display.tinted(self.tokens)
-        return display.block(text, self._summary())
+        if self._decoded is None:
+            return display.block_html(display.text_html(self.text), self._summary())
+        return display.block_html(display.tokens_html(self.tokens), self._summary())
 
     def _summary(self) -> str:
         return f"{super()._summary()}, {display.describe_start(self.start_token)}"
@@ -107,7 +105,7 @@ class Turn(Score):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class ChatScore(Measures):
-    """The measures are of all its turns together."""
+    """The result for one conversation, with the measures of all its turns together."""
 
     turns: list[Turn] = field(repr=False)
 
@@ -121,7 +119,7 @@ class ChatScore(Measures):
 
     def to_dict(self) -> Json:
         turns = [{"message": turn.message} | turn._measures() for turn in self.turns]
-        tokens = {} if self.turns[0]._spelled is None else {"tokens": self._token_rows()}
+        tokens = {} if self.turns[0]._decoded is None else {"tokens": self._token_rows()}
         return self._measures() | {"turns": turns} | tokens
 
     def to_frame(self) -> Any:
@@ -180,15 +178,16 @@ class Answer:
         return self.to_dict() | {"best_prob": best.relative_prob}
 
     def _repr_html_(self) -> str:
+        header = ("choice", "relative", "absolute")
         rows = [
-            (display.plain(repr(own.text)), f"{own.relative_prob:.1%}", f"{own.absolute_prob:.3g}")
-            for own in self.choices
+            (display.text_html(repr(c.text)), f"{c.relative_prob:.1%}", f"{c.absolute_prob:.3g}")
+            for c in self.choices
         ]
-        return display.table(("choice", "relative", "absolute"), rows, " ".join(self.warnings))
+        return display.table_html(header, rows, " ".join(self.warnings))
 
 
 def measures(logprobs: Floats, size: int) -> Json:
-    """`size` is that of the scored text, in bytes."""
+    """Returns the fields of `Measures` for a scored text of `size` bytes."""
     total = math.fsum(logprobs.tolist())
     return {
         "log_likelihood": total,
@@ -206,6 +205,6 @@ def perplexity(log_likelihood: float, tokens: int) -> float:
 
 
 def data_frame(rows: list[Json], index: Any = None) -> Any:
-    import pandas  # only who asks for a frame needs it
+    import pandas  # an optional dependency
 
     return pandas.DataFrame(rows, index=index)

@@ -30,7 +30,7 @@ class Token:
     top_logprobs: list[Alternative] | None = None
 
     def to_dict(self) -> Json:
-        best = [dict(vars(own)) for own in self.top_logprobs or ()] or None
+        best = [dict(vars(alternative)) for alternative in self.top_logprobs or ()] or None
         values = vars(self) | {"bytes": list(self.bytes), "top_logprobs": best}
         return {name: value for name, value in values.items() if value is not None}
 
@@ -42,6 +42,6 @@ class Word:
     corrected_logprob: float | None
 
 
-class Spelled(NamedTuple):
+class Decoded(NamedTuple):
     text_offsets: Ids
     pieces: dict[int, Piece]

@@ -1,4 +1,4 @@
-"""Items go to the API in batches, several at a time, and come back in their order."""
+"""Scores items in concurrent batches, and returns the results in the items' order."""
 
 import asyncio
 from collections import deque
@@ -20,28 +20,28 @@ class Sized(Protocol):
 
 Value = TypeVar("Value")
 Item = TypeVar("Item", bound=Sized)
-# A result for each item. If one is bad, it raises `InputError`.
+# Returns a result for each item, or raises `InputError` if any of them is bad.
 Scorer = Callable[[list[Item]], Coroutine[Any, Any, list[Value]]]
 
 
 def score_in_batches(
     items: Iterable[Item | InputError], score: Scorer[Item, Value], size: int, concurrency: int
 ) -> AsyncGenerator[list[Value | InputError], None]:
-    """A bad item has an error in its place, and so keeps one that comes as an error."""
+    """Yields each batch's results. An item that is bad, or already an error, gets an error."""
     batches = constrained_batches(items, _BATCH_CHARS, size, _characters, strict=False)
     # With as many waiting as running, a slow batch at the front does not leave the server idle.
-    return in_order((_score_batch(batch, score) for batch in batches), 2 * concurrency)
+    return iterate_ordered((_score_batch(batch, score) for batch in batches), 2 * concurrency)
 
 
-async def in_order(
-    work: Iterable[Coroutine[Any, Any, Value]], ahead: int
+async def iterate_ordered(
+    work: Iterable[Coroutine[Any, Any, Value]], limit: int
 ) -> AsyncGenerator[Value, None]:
-    """The results of `work` in its order, with at most `ahead` of it begun and not yet taken."""
+    """Yields the results of `work` in order, with at most `limit` started and not yet yielded."""
     tasks: deque[asyncio.Task[Value]] = deque()
     try:
         for coroutine in work:
             tasks.append(asyncio.create_task(coroutine))
-            if len(tasks) >= ahead:
+            if len(tasks) >= limit:
                 yield await tasks.popleft()
         while tasks:
             yield await tasks.popleft()
@@ -51,8 +51,8 @@ async def in_order(
         await asyncio.gather(*tasks, return_exceptions=True)
 
 
-async def all_of(work: Iterable[Coroutine[Any, Any, Value]], ahead: int) -> list[Value]:
-    async with aclosing(in_order(work, ahead)) as results:
+async def gather_ordered(work: Iterable[Coroutine[Any, Any, Value]], limit: int) -> list[Value]:
+    async with aclosing(iterate_ordered(work, limit)) as results:
         return [result async for result in results]
 
 
@@ -64,15 +64,18 @@ async def _score_batch(
     batch: Sequence[Item | InputError], score: Scorer[Item, Value]
 ) -> list[Value | InputError]:
     items = [item for item in batch if not isinstance(item, InputError)]
-    results = iter(await _isolating(items, score) if items else [])
+    results = iter(await _score_or_split(items, score) if items else [])
     return [item if isinstance(item, InputError) else next(results) for item in batch]
 
 
-async def _isolating(items: list[Item], score: Scorer[Item, Value]) -> list[Value | InputError]:
+async def _score_or_split(
+    items: list[Item], score: Scorer[Item, Value]
+) -> list[Value | InputError]:
+    """Scores the items together, or one by one if that fails, to find the bad ones."""
     try:
         return [*await score(items)]
     except InputError as error:
         if len(items) == 1:
             return [error]
-    alone = await all_of((_isolating([item], score) for item in items), len(items))
+    alone = await gather_ordered((_score_or_split([item], score) for item in items), len(items))
     return [result for [result] in alone]

@@ -1,4 +1,4 @@
-"""Which of some choices follows a prompt."""
+"""Scores the choices that may follow a prompt, with `/v1/choices`."""
 
 import re
 from dataclasses import dataclass
@@ -33,14 +33,14 @@ class Question:
 
 
 @dataclass(frozen=True)
-class Classifier:
+class ChoiceScorer:
     connection: Connection
     chat: bool
     terminator: str
     require_eos: bool
     start: Start
     tokens: bool
-    time: str  # which a chat template reads as the present
+    time: str  # the current time, for the chat template
 
     async def score(self, questions: list[Question]) -> list[Answer]:
         reply = await self.connection.post(
@@ -64,19 +64,20 @@ class Classifier:
         return [{"role": "user", "content": question.prompt}] if is_message else question.prompt
 
     def _answer(self, question: Question, answer: Json) -> Answer:
-        """The server has seen each choice once. Its numbers for them become the caller's."""
+        """Builds the answer. The server got each choice once, so its indexes are mapped back."""
         distinct = question.distinct
         by_text = dict(zip(distinct, map(self._choice, answer["choices"]), strict=True))
 
-        def place(number: int | str) -> int:
+        def original_index(number: int | str) -> int:
             return question.choices.index(distinct[int(number)])
 
         warnings = [
-            _CHOICE_NUMBER.sub(lambda n: str(place(n[0])), own) for own in answer["warnings"]
+            _CHOICE_NUMBER.sub(lambda n: str(original_index(n[0])), warning)
+            for warning in answer["warnings"]
         ]
         return Answer(
             answer["best_text"],
-            place(answer["best_index"]),
+            original_index(answer["best_index"]),
             answer["total_prob"],
             answer["prompt_tail"],
             warnings + spacing_warnings(self._prompt(question), distinct, answer["total_prob"]),
@@ -86,8 +87,8 @@ class Classifier:
 
     def _choice(self, choice: Json) -> Choice:
         tokens = [
-            Token(own["token"], own["id"], own["logprob"], own["text_offset"], bytes(own["bytes"]))
-            for own in (choice["tokens"] if self.tokens else ())
+            Token(t["token"], t["id"], t["logprob"], t["text_offset"], bytes(t["bytes"]))
+            for t in (choice["tokens"] if self.tokens else ())
         ]
-        shares = choice["absolute_prob"], choice["relative_prob"]
-        return Choice(choice["text"], choice["logprob"], *shares, tokens or None)
+        probs = choice["absolute_prob"], choice["relative_prob"]
+        return Choice(choice["text"], choice["logprob"], *probs, tokens or None)

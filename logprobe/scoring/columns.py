@@ -1,4 +1,4 @@
-"""Sequences' scores as arrays, from `/v1/logprobs`."""
+"""Reads the scores of sequences from `/v1/logprobs`, as arrays."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from logprobe.aliases import Json
 from logprobe.results.tokens import Piece
-from logprobe.scoring.batches import all_of
+from logprobe.scoring.batches import gather_ordered
 from logprobe.transport.connection import Connection
 
 Columns = dict[str, NDArray[Any]]  # each has a row for every scored token
@@ -34,18 +34,18 @@ class Details:
 class ColumnReader:
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
-        self.pieces: dict[int, Piece] = {}  # of the ids that have been met
+        self.pieces: dict[int, Piece] = {}  # a cache of each id's text and bytes
 
     async def read(
         self, sequences: Iterable[Json], details: Details, **fields: Any
     ) -> list[Columns]:
-        """`sequences` and `fields` are those of `/v1/logprobs`. The sequences are taken only as
-        they are sent."""
-        requests = constrained_batches(sequences, _MAX_TOKENS, _MAX_SEQUENCES, _size, strict=False)
+        """Returns each sequence's columns. `sequences` and `fields` are those of `/v1/logprobs`,
+        and `sequences` is consumed only as it is sent."""
+        batches = constrained_batches(sequences, _MAX_TOKENS, _MAX_SEQUENCES, _size, strict=False)
         work = (self._request(batch, details, **fields) for batch in batches)
-        return list(chain.from_iterable(await all_of(work, self.connection.concurrency)))
+        return list(chain.from_iterable(await gather_ordered(work, self.connection.concurrency)))
 
-    def learn(self, entries: Iterable[Json]) -> None:
+    def cache_pieces(self, entries: Iterable[Json]) -> None:
         for entry in entries:
             if entry["id"] not in self.pieces:
                 self.pieces[entry["id"]] = Piece(entry["token"], bytes(entry["bytes"]))
@@ -71,8 +71,8 @@ class ColumnReader:
             if name.endswith("logprobs"):
                 columns[name] = np.where(column == -np.inf, RULED_OUT, column)
         if details.tokens and (unknown := _ids_in(columns) - self.pieces.keys()):
-            asked = {"tokens": sorted(unknown), "return_pieces": True}
-            self.learn((await self.connection.post("/detokenize", **asked))["pieces"])
+            fields = {"tokens": sorted(unknown), "return_pieces": True}
+            self.cache_pieces((await self.connection.post("/detokenize", **fields))["pieces"])
         return [
             {name: column[begin:end] for name, column in columns.items()}
             for begin, end in pairwise(reply["offsets"].tolist())
@@ -80,10 +80,10 @@ class ColumnReader:
 
 
 def _ids_in(columns: Columns) -> set[int]:
-    named = [columns[name].ravel() for name in ("ids", "top_ids") if name in columns]
-    return set(np.concatenate(named).tolist())
+    arrays = [columns[name].ravel() for name in ("ids", "top_ids") if name in columns]
+    return set(np.concatenate(arrays).tolist())
 
 
 def _size(sequence: Json) -> int:
-    """Roughly. The batch that they come from bounds the size of texts."""
+    """Estimates a sequence's tokens. Texts count as none: their batch already bounds them."""
     return len(sequence.get("ids", ())) + 16 * len(sequence.get("messages", ()))

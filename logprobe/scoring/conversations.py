@@ -1,4 +1,4 @@
-"""The likelihood of a conversation's replies."""
+"""Scores the assistant's turns of a conversation."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -12,17 +12,17 @@ from more_itertools import map_reduce
 from logprobe.aliases import Ids, Json
 from logprobe.errors import InputError
 from logprobe.results.scores import ChatScore, Turn, measures
-from logprobe.results.tokens import Spelled
-from logprobe.scoring.batches import all_of
+from logprobe.results.tokens import Decoded
+from logprobe.scoring.batches import gather_ordered
 from logprobe.scoring.columns import ColumnReader, Columns, Details
 from logprobe.scoring.messages import has_padding, read_messages, read_tools, read_variables
 from logprobe_workers.text.tokens.decoding import character_offsets, piece_starts
 
-TOOLS_DROPPED = "The model's chat template has no place for tools, so they change no score."
+TOOLS_IGNORED = "The model's chat template has no place for tools, so they change no score."
 
 
-def present_time() -> str:
-    """For `template_time`. All requests of a run bear one, so it cannot change its date midway."""
+def current_time() -> str:
+    """Returns a `template_time`. A run sends the same one throughout, so its date stays fixed."""
     return datetime.now().isoformat(timespec="seconds")
 
 
@@ -42,16 +42,16 @@ class Conversation:
 
     @property
     def replies(self) -> list[int]:
-        """An opening greeting answers nothing, so it is only context."""
-        return [at for at, own in enumerate(self.messages) if at and own["role"] == "assistant"]
+        """The indexes of the assistant's turns. One that opens the conversation is only context."""
+        return [i for i, turn in enumerate(self.messages) if i and turn["role"] == "assistant"]
 
     @property
     def characters(self) -> int:
-        return sum(len(text_of(message)) for message in self.messages) + len(self.setting)
+        return sum(len(text_of(message)) for message in self.messages) + len(self.template_key)
 
     @cached_property
-    def setting(self) -> str:
-        """Equal for conversations that one request can hold. The order of keys counts."""
+    def template_key(self) -> str:
+        """A key that is equal for conversations that can share a request. Key order counts."""
         return repr((self.tools, self.variables))
 
 
@@ -62,53 +62,52 @@ def text_of(message: Json) -> str:
     return content if isinstance(content, str) else ""
 
 
-class Replies:
+class ChatScorer:
     def __init__(self, reader: ColumnReader, details: Details, time: str) -> None:
         self._reader, self._details, self._time = reader, details, time
 
     async def score(self, conversations: list[Conversation]) -> list[ChatScore]:
-        groups = map_reduce(conversations, lambda conversation: conversation.setting)
-        scored = await all_of(map(self._score_alike, groups.values()), len(groups))
+        groups = map_reduce(conversations, lambda conversation: conversation.template_key)
+        scored = await gather_ordered(map(self._score_group, groups.values()), len(groups))
         results = dict(zip(groups, map(iter, scored), strict=True))
-        return [next(results[conversation.setting]) for conversation in conversations]
+        return [next(results[conversation.template_key]) for conversation in conversations]
 
-    async def _score_alike(self, conversations: list[Conversation]) -> list[ChatScore]:
-        first = conversations[0]
+    async def _score_group(self, chats: list[Conversation]) -> list[ChatScore]:
+        first = chats[0]
         variables = {"template_time": self._time} | first.variables
         fields = {"tools": first.tools, "chat_template_kwargs": variables}
-        # A template may write a turn otherwise once others follow, so each is scored as the last.
+        # A template may render a turn differently once others follow, so each is scored as last.
         # The longest goes first, since it is the one that may not fit.
         sequences = (
-            {"messages": own.messages[: place + 1]}
-            for own in conversations
-            for place in reversed(own.replies)
+            {"messages": chat.messages[: index + 1]}
+            for chat in chats
+            for index in reversed(chat.replies)
         )
         scored = iter(await self._reader.read(sequences, self._details, **fields))
-        return [
-            self._result(own, [*islice(scored, len(own.replies))][::-1]) for own in conversations
-        ]
+        return [self._result(chat, [*islice(scored, len(chat.replies))][::-1]) for chat in chats]
 
     def _result(self, conversation: Conversation, scored: list[Columns]) -> ChatScore:
         turns = [
-            self._turn(place, text_of(conversation.messages[place]), columns)
-            for place, columns in zip(conversation.replies, scored, strict=True)
+            self._turn(index, text_of(conversation.messages[index]), columns)
+            for index, columns in zip(conversation.replies, scored, strict=True)
         ]
         logprobs = np.concatenate([turn.logprobs for turn in turns])
         size = sum(len(turn.text.encode()) for turn in turns)
         return ChatScore(**measures(logprobs, size), turns=turns)
 
-    def _turn(self, place: int, text: str, columns: Columns) -> Turn:
-        data, spelled = text.encode(), None
+    def _turn(self, index: int, text: str, columns: Columns) -> Turn:
+        data, decoded = text.encode(), None
         if self._details.tokens:
             pieces = self._reader.pieces_in(columns)
             offsets = _offsets_in(data, [pieces[token].bytes for token in columns["ids"].tolist()])
-            spelled = Spelled(character_offsets(data, offsets), pieces)
+            decoded = Decoded(character_offsets(data, offsets), pieces)
         values: Json = measures(columns["logprobs"], len(data)) | columns
-        return Turn(**values, text=text, message=place, _spelled=spelled)
+        return Turn(**values, text=text, message=index, _decoded=decoded)
 
 
 def _offsets_in(content: bytes, pieces: list[bytes]) -> Ids:
-    """What the template writes around the content has no width. It may also have trimmed it."""
+    """Returns the tokens' byte offsets in `content`, which the template may have trimmed. Tokens
+    that it adds around the content get the offset of the nearer end."""
     found = b"".join(pieces[:-1]).rfind(content.strip())
     trimmed = len(content) - len(content.lstrip())
     return np.clip(piece_starts(pieces) - (0 if found < 0 else found - trimmed), 0, len(content))

@@ -1,4 +1,4 @@
-"""Messages and tools, from the forms in which data sets store them.
+"""Reads messages and tools from the forms in which data sets store them.
 
 A table in Arrow, as behind `datasets` and `pandas.read_parquet`, gives every object the keys of all
 the others, with null where it had none, and makes floats of a key's integers if one row has a
@@ -16,24 +16,24 @@ from logprobe.aliases import Json
 from logprobe.errors import InputError
 
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
-_WHAT_IS_SAID = {"content", "tool_calls", "refusal"}
+_CONTENT_KEYS = {"content", "tool_calls", "refusal"}
 _LISTS = (list, tuple, np.ndarray)
-_TAKE_NULL = ("default", "const")  # no other keyword of JSON Schema does
+_NULLABLE_KEYWORDS = ("default", "const")  # those of JSON Schema whose value may be null
 
 
 def read_messages(given: object) -> list[Json]:
-    """OpenAI's form, from that or from ShareGPT's. Each message may be JSON text."""
+    """Returns messages in OpenAI's form, given that or ShareGPT's. Each may be JSON text."""
     if not isinstance(given, _LISTS):
         raise InputError("A conversation must be a list of messages.")
     is_padded, messages = has_padding(given), []
-    for place, message in enumerate(_plain(given)):
+    for index, message in enumerate(_to_python(given)):
         if isinstance(message, str) and message.startswith("{"):
-            message = _parsed(message, f"messages[{place}]")
+            message = _parse_json(message, f"messages[{index}]")
         fields = message if isinstance(message, dict) else {}
         if "role" not in fields and isinstance(speaker := fields.get("from"), str):
             fields = {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": fields.get("value")}
-        if not (isinstance(fields.get("role"), str) and fields.keys() & _WHAT_IS_SAID):
-            raise InputError(f"Message {place} is not an object with a role and a content.")
+        if not (isinstance(fields.get("role"), str) and fields.keys() & _CONTENT_KEYS):
+            raise InputError(f"Message {index} is not an object with a role and a content.")
         if is_padded:
             fields = {name: _unpadded(value) for name, value in fields.items()}
             _refuse_whole_floats(fields.get("tool_calls"))
@@ -42,7 +42,7 @@ def read_messages(given: object) -> list[Json]:
 
 
 def has_padding(messages: Any) -> bool:
-    """Whether Arrow has padded them: only it gives a user's message `tool_calls`, as null."""
+    """Whether Arrow has padded the messages: only it gives a user's message `tool_calls: null`."""
     return any(
         isinstance(message, Mapping)
         and message.get("role") == "user"
@@ -52,24 +52,24 @@ def has_padding(messages: Any) -> bool:
 
 
 def read_tools(given: object, is_padded: bool) -> list[Json]:
-    """The list may be JSON text, and so may each tool in it. `is_padded` is of the messages."""
-    tools = _plain(_parsed(given, "tools"))
+    """Returns the tools, given as objects or JSON text. `is_padded` describes the messages."""
+    tools = _to_python(_parse_json(given, "tools"))
     if tools is None:
         return []
     if not isinstance(tools, list):
         raise InputError("`tools` must be a list of tools.")
     if isinstance(given, str):  # Arrow pads no text, unless that was made of a padded list
-        is_padded = is_padded and _unpadded(tools, _TAKE_NULL) != tools
+        is_padded = is_padded and _unpadded(tools, _NULLABLE_KEYWORDS) != tools
     is_padded |= isinstance(given, np.ndarray)  # as pandas reads Parquet
-    tools = _unpadded(tools, () if is_padded else _TAKE_NULL)
+    tools = _unpadded(tools, () if is_padded else _NULLABLE_KEYWORDS)
     if is_padded:
         _refuse_whole_floats(tools)
-    return [_parsed(tool, "tools") if isinstance(tool, str) else tool for tool in tools]
+    return [_parse_json(tool, "tools") if isinstance(tool, str) else tool for tool in tools]
 
 
 def read_variables(given: object) -> Json:
-    """A chat template's variables. One that is null is not set."""
-    variables = _parsed(given, "chat_template_kwargs")
+    """Returns a chat template's variables, without those that are null."""
+    variables = _parse_json(given, "chat_template_kwargs")
     if not isinstance(variables, Mapping | None):
         raise InputError("`chat_template_kwargs` must be an object.")
     return {name: value for name, value in (variables or {}).items() if value is not None}
@@ -81,7 +81,7 @@ def is_empty_cell(value: object) -> bool:
     return value is None or is_nan or type(value).__name__ == "NAType"
 
 
-def _parsed(given: object, name: str) -> Any:
+def _parse_json(given: object, name: str) -> Any:
     if is_empty_cell(given):
         return None
     try:
@@ -90,19 +90,19 @@ def _parsed(given: object, name: str) -> Any:
         raise InputError(f"`{name}` is text that is not JSON.") from error
 
 
-def _plain(value: Any) -> Any:
-    """With Python's lists and numbers for numpy's."""
+def _to_python(value: Any) -> Any:
+    """Returns the value with Python's lists and numbers in place of numpy's."""
     if isinstance(value, np.ndarray | np.generic):
         if value.dtype.kind == "f" and value.dtype != np.float64:
             raise InputError(f"A number has lost digits as numpy's {value.dtype}; pass plain rows.")
-        return _plain(value.tolist())
+        return _to_python(value.tolist())
     if isinstance(value, Mapping):
-        return {name: _plain(inner) for name, inner in value.items()}
-    return list(map(_plain, value)) if isinstance(value, list | tuple) else value
+        return {name: _to_python(inner) for name, inner in value.items()}
+    return list(map(_to_python, value)) if isinstance(value, list | tuple) else value
 
 
 def _unpadded(value: Any, kept: tuple[str, ...] = ()) -> Any:
-    """Without the nulls in its objects, except under the `kept` keys."""
+    """Returns the value without the nulls in its objects, except under the `kept` keys."""
     if isinstance(value, dict):
         return {
             name: inner if name in kept else _unpadded(inner, kept)

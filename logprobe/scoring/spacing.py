@@ -1,4 +1,4 @@
-"""Names a space between a prompt and its choices that is likely a mistake."""
+"""Warns of a space between a prompt and its choices that is likely stray or missing."""
 
 import re
 
@@ -12,15 +12,15 @@ _BEGINS_A_WORD = re.compile(r"[A-Za-z0-9À-ԯ]")
 
 
 def spacing_warnings(prompt: str | list[Json], choices: list[str], total_prob: float) -> list[str]:
-    """Shares add up to 1 however unlikely all choices are, so they hide such a mistake."""
+    """Returns a warning or none. The relative probabilities would hide such a mistake."""
     if total_prob >= _LOW_TOTAL:
         return []
     if not isinstance(prompt, str):  # choices begin a reply, or go on with the assistant's words
         prompt = text_of(prompt[-1]) if prompt[-1]["role"] == "assistant" else ""
     last = prompt[-1:]
     if last in ("", " ", "\n") and all(re.match(r" \S", choice) for choice in choices):
-        place = {"": "at the start of a reply", " ": "after another", "\n": "on a new line"}[last]
-        cause = f"stray space: each begins with one, {place}"
+        where = {"": "at the start of a reply", " ": "after another", "\n": "on a new line"}[last]
+        cause = f"stray space: each begins with one, {where}"
     elif _ENDS_A_WORD.match(last) and all(map(_BEGINS_A_WORD.match, choices)):
         cause = "missing space: there is no space between the prompt and the choices"
     else:

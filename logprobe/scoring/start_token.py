@@ -21,19 +21,19 @@ def check_start_token(given: object) -> None:
 
 
 async def find_start_token(connection: Connection, given: str | int) -> StartToken | None:
-    """`given` is "auto", "none", an id, or the text of one token."""
-    own = connection.model.start_id
+    """Looks up the token for `given`: "auto", "none", an id, or the text of one token."""
+    default_id = connection.model.start_id
     if given == "none":
         return None
     if given == "auto":
-        given = own
+        given = default_id
     elif isinstance(given, str) and (by_id := _BY_ID.fullmatch(given)):
         given = int(by_id[1])
     try:
         # As a choice after ids, a text gets no space in front from a SentencePiece tokenizer.
         choice = given if isinstance(given, str) else [int(given)]
         reply = await connection.post(
-            "/v1/choices", prompt=[own], choices=[choice], token_details=True
+            "/v1/choices", prompt=[default_id], choices=[choice], token_details=True
         )
     except InputError as error:
         raise LogprobeError(f"`start_token`: the model has no token {given!r}.") from error

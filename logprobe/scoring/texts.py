@@ -1,4 +1,4 @@
-"""A text's likelihood. Every token is scored once, however long the text is."""
+"""Scores texts. Every token is scored once, in sliding windows if the text is long."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -10,8 +10,8 @@ import numpy as np
 from logprobe.aliases import Ids, Json
 from logprobe.errors import InputError, LogprobeError
 from logprobe.results.scores import Score, measures
-from logprobe.results.tokens import Spelled, Word
-from logprobe.scoring.batches import all_of
+from logprobe.results.tokens import Decoded, Word
+from logprobe.scoring.batches import gather_ordered
 from logprobe.scoring.columns import ColumnReader, Columns, Details
 from logprobe.scoring.start_token import StartToken
 from logprobe.scoring.words import words_of
@@ -29,23 +29,23 @@ class Passage:
 
 
 @dataclass(frozen=True)
-class _Tokenised:
+class _Tokenized:
     ids: Ids  # of context and text
-    start: int  # the first that is scored
+    start: int  # the index of the first scored token
     byte_offsets: Ids | None  # in the text, from `start` on
     unscored: int | None = None  # if the text's first token is not scored, its bytes
 
 
-def windows(count: int, room: int, stride: int, start: int = 0) -> Iterator[tuple[int, int, int]]:
-    """(first, start, end): tokens[start:end] are scored after tokens[first:start]. Each window
-    holds `room` tokens, if the text allows."""
-    end = min(count, max(room, start + stride))
+def windows(count: int, size: int, stride: int, start: int = 0) -> Iterator[tuple[int, int, int]]:
+    """Yields (first, start, end), where tokens[start:end] are scored after tokens[first:start].
+    Each window holds `size` tokens, if the text has as many."""
+    end = min(count, max(size, start + stride))
     while start < count:
-        yield max(0, end - room), start, end
+        yield max(0, end - size), start, end
         start, end = end, min(count, end + stride)
 
 
-class Likelihood:
+class TextScorer:
     def __init__(
         self,
         reader: ColumnReader,
@@ -56,7 +56,7 @@ class Likelihood:
     ) -> None:
         model = reader.connection.model
         self._reader, self._details, self._start = reader, details, start
-        self._opening = np.array([] if start is None else [start.id], np.int64)
+        self._prefix_ids = np.array([] if start is None else [start.id], np.int64)
         self.window = window or model.window
         self.stride = stride or self.window // 2
         if not 2 <= self.window <= model.window:
@@ -66,57 +66,58 @@ class Likelihood:
 
     async def score(self, passages: list[Passage]) -> list[Score]:
         distinct = list(dict.fromkeys(passages))
-        scores = await self._as_texts(list(filter(self._is_plain, distinct)))
+        scores = await self._score_as_texts(list(filter(self._can_send_as_text, distinct)))
         others = [passage for passage in distinct if passage not in scores]
-        scores |= zip(others, await self._as_ids(others), strict=True)
+        scores |= zip(others, await self._score_as_ids(others), strict=True)
         return [scores[passage] for passage in passages]
 
-    def _is_plain(self, passage: Passage) -> bool:
+    def _can_send_as_text(self, passage: Passage) -> bool:
         # A token is nearly always a byte or more, so these fit a window and need no call to the
         # tokenizer. Where a normaliser makes one longer, the count of its tokens shows it.
         fits = len(passage.text.encode()) < self.window - 1
         # The server starts an empty prompt from the model's own start token.
-        is_usual = (
+        has_default_start = (
             self._start is not None and self._start.id == self._reader.connection.model.start_id
         )
-        return fits and is_usual and not (passage.context or self._details.words)
+        return fits and has_default_start and not (passage.context or self._details.words)
 
-    async def _as_texts(self, passages: list[Passage]) -> dict[Passage, Score]:
-        """Those that this shorter way turns out to suit."""
+    async def _score_as_texts(self, passages: list[Passage]) -> dict[Passage, Score]:
+        """Scores passages without `/tokenize`, leaving out those that turn out to need it."""
         scores = {}
         with suppress(InputError):
-            sequences = ({"prompt": "", "continuation": own.text} for own in passages)
+            sequences = ({"prompt": "", "continuation": passage.text} for passage in passages)
             scored = await self._reader.read(sequences, self._details)
             for passage, columns in zip(passages, scored, strict=True):
-                offsets = self._offsets_by_spelling(passage.text, columns["ids"])
-                is_placed = offsets is not None or not self._details.tokens
-                if is_placed and len(columns["ids"]) < self.window:
+                offsets = self._offsets_from_pieces(passage.text, columns["ids"])
+                has_offsets = offsets is not None or not self._details.tokens
+                if has_offsets and len(columns["ids"]) < self.window:
                     scores[passage] = self._result(passage.text, columns, offsets)
         return scores
 
-    def _offsets_by_spelling(self, text: str, ids: Ids) -> Ids | None:
-        """None also if the tokenizer changed the text by more than a space in front."""
+    def _offsets_from_pieces(self, text: str, ids: Ids) -> Ids | None:
+        """Returns the tokens' byte offsets. Returns None if they are not wanted, or if the
+        tokenizer changed the text by more than a leading space."""
         if not self._details.tokens:
             return None
         pieces, data = [self._reader.pieces[token].bytes for token in ids.tolist()], text.encode()
-        if (spelled := b"".join(pieces)) not in (data, b" " + data):
+        if (joined := b"".join(pieces)) not in (data, b" " + data):
             return None
-        return np.maximum(piece_starts(pieces) - (len(spelled) - len(data)), 0)
+        return np.maximum(piece_starts(pieces) - (len(joined) - len(data)), 0)
 
-    async def _as_ids(self, passages: list[Passage]) -> list[Score]:
-        tokenised = await all_of(map(self._tokenise, passages), len(passages))
-        spans = [list(self._windows(own)) for own in tokenised]
-        sequences = chain.from_iterable(map(self._sequences, tokenised, spans))
+    async def _score_as_ids(self, passages: list[Passage]) -> list[Score]:
+        tokenized = await gather_ordered(map(self._tokenize, passages), len(passages))
+        spans = [list(self._windows(text)) for text in tokenized]
+        sequences = chain.from_iterable(map(self._sequences, tokenized, spans))
         scored = iter(await self._reader.read(sequences, self._details))
         scores = []
-        for passage, own, its_spans in zip(passages, tokenised, spans, strict=True):
-            parts = list(islice(scored, len(its_spans)))
+        for passage, text, text_spans in zip(passages, tokenized, spans, strict=True):
+            parts = list(islice(scored, len(text_spans)))
             columns = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-            scores.append(self._result(passage.text, columns, own.byte_offsets, own.unscored))
+            scores.append(self._result(passage.text, columns, text.byte_offsets, text.unscored))
         return scores
 
-    async def _tokenise(self, passage: Passage) -> _Tokenised:
-        first = 1 - len(self._opening)
+    async def _tokenize(self, passage: Passage) -> _Tokenized:
+        first = 1 - len(self._prefix_ids)
         needs_offsets = bool(
             first or passage.context or self._details.tokens or self._details.words
         )
@@ -130,42 +131,42 @@ class Likelihood:
         if not len(ids):
             raise InputError("The text has no tokens.")
         if not needs_offsets:
-            return _Tokenised(ids, 0, None)
+            return _Tokenized(ids, 0, None)
         offsets = np.array([piece["byte_offset"] for piece in reply["pieces"]], np.int64)
         offsets -= len(passage.context.encode())
-        holder = _first_holding_text(offsets)
-        if (start := max(first, holder)) == len(ids):
+        first_in_text = _first_token_in_text(offsets)
+        if (start := max(first, first_in_text)) == len(ids):
             raise InputError("The text is one token, and without a start token that is not scored.")
-        self._reader.learn(reply["pieces"][start:])
+        self._reader.cache_pieces(reply["pieces"][start:])
         offsets = np.maximum(offsets[start:], 0)
-        return _Tokenised(ids, start, offsets, int(offsets[0]) if start > holder else None)
+        return _Tokenized(ids, start, offsets, int(offsets[0]) if start > first_in_text else None)
 
-    def _windows(self, text: _Tokenised) -> Iterator[tuple[int, int, int]]:
-        count, room = len(text.ids), self.window - len(self._opening)
-        yield from windows(count, room, self.stride, text.start)
+    def _windows(self, text: _Tokenized) -> Iterator[tuple[int, int, int]]:
+        count, size = len(text.ids), self.window - len(self._prefix_ids)
+        yield from windows(count, size, self.stride, text.start)
         if self._details.words:  # the last word needs the distribution after it
-            yield from windows(count + 1, room, 1, count)
+            yield from windows(count + 1, size, 1, count)
 
-    def _sequences(self, text: _Tokenised, spans: list[tuple[int, int, int]]) -> Iterator[Json]:
+    def _sequences(self, text: _Tokenized, spans: list[tuple[int, int, int]]) -> Iterator[Json]:
         ids = np.append(text.ids, self._reader.connection.model.start_id)  # any token would do
         for first, start, end in spans:
-            window = np.concatenate([self._opening, ids[first:end]])
+            window = np.concatenate([self._prefix_ids, ids[first:end]])
             yield {"ids": window, "start": len(window) - (end - start)}
 
     def _result(
         self, text: str, columns: Columns, byte_offsets: Ids | None, unscored: int | None = None
     ) -> Score:
-        data, spelled, words = text.encode(), None, None
+        data, decoded, words = text.encode(), None, None
         masses = columns.pop("group_logprobs", None)
         if masses is not None:
             columns = {name: column[:-1] for name, column in columns.items()}
         if byte_offsets is not None and (self._details.tokens or masses is not None):
-            spelled = Spelled(
+            decoded = Decoded(
                 character_offsets(data, byte_offsets), self._reader.pieces_in(columns)
             )
-        if masses is not None and spelled is not None:
-            pieces = [spelled.pieces[token].bytes for token in columns["ids"].tolist()]
-            words = words_of(text, spelled.text_offsets, pieces, columns["logprobs"], masses[:, 0])
+        if masses is not None and decoded is not None:
+            pieces = [decoded.pieces[token].bytes for token in columns["ids"].tolist()]
+            words = words_of(text, decoded.text_offsets, pieces, columns["logprobs"], masses[:, 0])
             if unscored is not None:
                 words[:1] = [Word(first.text, None, None) for first in words[:1]]
         values: Json = measures(columns["logprobs"], len(data) - (unscored or 0)) | columns
@@ -174,11 +175,11 @@ class Likelihood:
             text=text,
             start_token=None if self._start is None else self._start.name,
             words=words,
-            _spelled=spelled if self._details.tokens else None,
+            _decoded=decoded if self._details.tokens else None,
         )
 
 
-def _first_holding_text(offsets: Ids) -> int:
-    """`offsets` are the tokens' starts, counted from the end of the context."""
-    place = int(np.searchsorted(offsets, 0))
-    return place if place < len(offsets) and offsets[place] == 0 else max(0, place - 1)
+def _first_token_in_text(offsets: Ids) -> int:
+    """Returns the first token with a byte of the text. `offsets` count from the context's end."""
+    index = int(np.searchsorted(offsets, 0))
+    return index if index < len(offsets) and offsets[index] == 0 else max(0, index - 1)

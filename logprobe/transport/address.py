@@ -1,4 +1,4 @@
-"""From a server's URL to an HTTP client: credentials, the proxy and certificates."""
+"""Builds the HTTP client for a server's URL, with its credentials, proxy and certificates."""
 
 import ipaddress
 import re
@@ -15,26 +15,26 @@ from serve_app.settings import is_this_machine
 def http_client(
     url: str, key: str | None, transport: httpx.AsyncBaseTransport | None = None
 ) -> httpx.AsyncClient:
-    """A URL's `user:password@` is sent as basic authentication. It is in no URL of the client's,
-    since messages, exceptions and httpx's log quote those."""
+    """Returns a client that sends a URL's `user:password@` as basic authentication. Its base URL is
+    without them, since messages, exceptions and httpx's log quote that URL."""
     headers = {"content-type": "application/json"}
     if key:
         if not (key.isascii() and key.isprintable()):
             raise LogprobeError("The API key has a character that is not ASCII.")
         headers["authorization"] = f"Bearer {key}"
-    base = _parsed(url.rstrip("/").removesuffix("/v1"), "`url`")
+    base = _parse_url(url.rstrip("/").removesuffix("/v1"), "`url`")
     return httpx.AsyncClient(
         base_url=base.copy_with(userinfo=b""),
         auth=(base.username, base.password) if base.userinfo else None,
         headers=headers,
-        timeout=httpx.Timeout(None, connect=10),  # `patience` limits the wait for a reply
+        timeout=httpx.Timeout(None, connect=10),  # `Sender` limits the wait for a reply
         transport=transport or _network_transport(base),
     )
 
 
-def shown(url: httpx.URL) -> str:
-    """Returns the URL for a message. A password with a bare `/` in it can pass for a port and a
-    path, so all before an `@` is left out."""
+def redact_url(url: httpx.URL) -> str:
+    """Returns the URL for a message, without anything before an `@`. A password with a bare `/` in
+    it can be parsed as a port and a path."""
     return re.sub(r"(?<=://).*@", "...@", str(url), count=1)
 
 
@@ -66,7 +66,7 @@ def _network_transport(base: httpx.URL) -> httpx.AsyncHTTPTransport:
             # Plain HTTP gets an empty context, since loading the certificates is slow.
             verify=base.scheme == "https" or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
             limits=httpx.Limits(max_connections=None),
-            proxy=proxy and _parsed(proxy, variable, "socks5", "socks5h"),
+            proxy=proxy and _parse_url(proxy, variable, "socks5", "socks5h"),
         )
     except ImportError as error:
         raise LogprobeError(
@@ -77,7 +77,7 @@ def _network_transport(base: httpx.URL) -> httpx.AsyncHTTPTransport:
         raise LogprobeError(f"Cannot read SSL_CERT_FILE: {error}") from error
 
 
-def _parsed(text: str, name: str, *more_schemes: str) -> httpx.URL:
+def _parse_url(text: str, name: str, *more_schemes: str) -> httpx.URL:
     # httpx's error quotes what it could not read, perhaps a password, so it is not passed on.
     with suppress(httpx.InvalidURL, ValueError):
         url = httpx.URL(text if "://" in text else f"http://{text}")

@@ -1,4 +1,4 @@
-"""The API of one model: what is known of it, and its replies as values or errors."""
+"""A connection to one model's API, which turns replies into values and exceptions."""
 
 import asyncio
 import os
@@ -14,16 +14,16 @@ import safetensors.numpy
 
 from logprobe.aliases import Json
 from logprobe.errors import InputError, LogprobeError
-from logprobe.transport.address import http_client, shown
+from logprobe.transport.address import http_client, redact_url
 from logprobe.transport.retries import Sender, error_field, error_message
 
 _WITH_ARRAYS = orjson.OPT_SERIALIZE_NUMPY
-# A place in one of our requests means nothing to the caller.
-_ITEM_NAME = re.compile(r"^`(items|sequences)\[\d+\]`: |(?<=^`)(items|sequences)\[\d+\]\.")
+# An item's index in one of our batches means nothing to the caller.
+_ITEM_PATH = re.compile(r"^`(items|sequences)\[\d+\]`: |(?<=^`)(items|sequences)\[\d+\]\.")
 
 
 @dataclass(frozen=True)
-class ModelFacts:
+class ModelInfo:
     name: str
     fingerprint: str
     window: int
@@ -31,30 +31,30 @@ class ModelFacts:
 
 
 class Connection:
-    model: ModelFacts
+    model: ModelInfo
 
     def __init__(self, sender: Sender, concurrency: int) -> None:
         self.concurrency = concurrency
-        self.ignored: set[str] = set()  # the fields that the server has said it ignored
+        self.ignored: set[str] = set()  # request fields that the server reported as ignored
         self._sender = sender
-        self._slots = asyncio.Semaphore(concurrency)
+        self._semaphore = asyncio.Semaphore(concurrency)
 
     async def choose_model(self, name: str | None) -> None:
-        asked = {"model": name, "prompt": "", "add_special_tokens": False}
+        fields = {"model": name, "prompt": "", "add_special_tokens": False}
         try:
             # The server starts an empty prompt from the model's start token.
-            probe = asked | {"max_tokens": 0, "return_token_ids": True}
+            probe = fields | {"max_tokens": 0, "return_token_ids": True}
             reply = read_reply(await self._send("/v1/completions", probe))
             [start_id] = reply["choices"][0]["prompt_token_ids"]
-            window = read_reply(await self._send("/tokenize", asked))["max_model_len"]
-            self.model = ModelFacts(reply["model"], reply["system_fingerprint"], window, start_id)
+            window = read_reply(await self._send("/tokenize", fields))["max_model_len"]
+            self.model = ModelInfo(reply["model"], reply["system_fingerprint"], window, start_id)
         except InputError as error:
             raise LogprobeError(str(error)) from error
         except (LookupError, TypeError, ValueError) as error:
             raise LogprobeError(f"{self._sender.address} is not a logprobe server.") from error
 
     async def post(self, path: str, **fields: Any) -> Json:
-        """Raises `InputError` if the server refuses what was sent."""
+        """Returns the reply. Raises `InputError` if the server refuses the request."""
         body = {"model": self.model.name} | fields
         response = await self._send(path, body)
         reply = read_reply(response)
@@ -71,7 +71,7 @@ class Connection:
             content = None if body is None else orjson.dumps(body, option=_WITH_ARRAYS)
         except orjson.JSONEncodeError as error:
             raise InputError(f"It cannot be sent as JSON: {error}.") from error
-        async with self._slots:
+        async with self._semaphore:
             return await self._sender.send(path, content)
 
 
@@ -83,7 +83,7 @@ async def open_connection(
     concurrency: int,
     transport: httpx.AsyncBaseTransport | None = None,
 ) -> AsyncIterator[Connection]:
-    """`transport` leads to an API in this process."""
+    """Connects to the server at `url`, or through `transport` to an API in this process."""
     key = (api_key or os.environ.get("LOGPROBE_API_KEY", "")).strip()
     async with http_client(url, key, transport) as http:
         connection = Connection(Sender(http, is_remote=transport is None), concurrency)
@@ -92,18 +92,18 @@ async def open_connection(
 
 
 def read_reply(response: httpx.Response) -> Json:
-    """A binary reply gives its columns as arrays, beside its metadata."""
+    """Returns a reply's JSON, or a binary reply's arrays and metadata. Raises on an error."""
     if response.status_code == 200:
         is_binary = response.headers.get("content-type") == "application/octet-stream"
         try:
             reply: Json = (_read_safetensors if is_binary else orjson.loads)(response.content)
         except (ValueError, safetensors.SafetensorError) as error:
             form = "safetensors" if is_binary else "JSON"
-            raise LogprobeError(f"{shown(response.url)} did not answer in {form}.") from error
+            raise LogprobeError(f"{redact_url(response.url)} did not answer in {form}.") from error
         return reply
     message = error_message(response)
     if response.status_code in (400, 413) or error_field(response, "code") == "not_finite":
-        raise InputError(_ITEM_NAME.sub("", message))
+        raise InputError(_ITEM_PATH.sub("", message))
     hint = " Give `api_key` or set LOGPROBE_API_KEY." if response.status_code == 401 else ""
     raise LogprobeError(message + hint)
 

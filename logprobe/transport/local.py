@@ -20,10 +20,10 @@ _NO_DEADLINE = 1e9  # seconds: nobody else waits for this engine
 def load_local(
     model: str, options: dict[str, Any], concurrency: int
 ) -> AbstractAsyncContextManager[Connection]:
-    """Loads at once, on the caller's thread, where Ctrl+C can end a download."""
+    """Loads the model now, on the caller's thread, where Ctrl+C can end a download."""
     settings = _settings(model, options)
     try:
-        with _collector_paused():
+        with _gc_disabled():
             from serve_app.in_process import load_workers, local_app  # which imports torch
 
             workers = load_workers(settings.models[0].options())
@@ -32,18 +32,17 @@ def load_local(
 
     @asynccontextmanager
     async def connected() -> AsyncIterator[Connection]:
-        async with (
-            local_app(settings, workers) as app,
-            open_connection("localhost", None, None, concurrency, httpx.ASGITransport(app)) as own,
-        ):
-            yield own
+        async with local_app(settings, workers) as app:
+            asgi = httpx.ASGITransport(app)
+            async with open_connection("localhost", None, None, concurrency, asgi) as connection:
+                yield connection
 
     return connected()
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
-    """It would walk the objects of torch and transformers again and again as they are imported."""
+def _gc_disabled() -> Iterator[None]:
+    """Pauses the garbage collector, which would slow the imports of torch and transformers."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

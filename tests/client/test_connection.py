@@ -95,27 +95,28 @@ def test_a_failure_at_connect_is_retried_and_a_start_is_waited_for(relay, local,
 
 def test_a_get_has_its_query_and_ignored_fields_are_collected(local):
     async def check():
-        async with connection.open_connection(local.url, None, None, 1) as own:
-            assert (await own.get("/info", model=local.model))["model_id"] == local.model
+        async with connection.open_connection(local.url, None, None, 1) as client:
+            assert (await client.get("/info", model=local.model))["model_id"] == local.model
             with pytest.raises(logprobe.LogprobeError, match="a%26b answered 404"):
-                await own.get("/info", model="a&b")
-            await own.post("/tokenize", prompt="a", wren=1, owl=2)
-            await own.post("/tokenize", prompt="a")
-            assert own.ignored == {"wren", "owl"}
+                await client.get("/info", model="a&b")
+            await client.post("/tokenize", prompt="a", wren=1, owl=2)
+            await client.post("/tokenize", prompt="a")
+            assert client.ignored == {"wren", "owl"}
 
     asyncio.run(check())
 
 
 def test_a_wrong_address_is_tried_once(monkeypatch):
     sent, send = [], httpx.AsyncClient.send
-    monkeypatch.setattr(httpx.AsyncClient, "send", lambda *own: sent.append(own) or send(*own))
+    monkeypatch.setattr(httpx.AsyncClient, "send", lambda *args: sent.append(args) or send(*args))
     with pytest.raises(logprobe.LogprobeError, match="running there"):
         logprobe.connect(f"127.0.0.1:{free_port()}")
     assert len(sent) == 1
 
 
 def test_a_frozen_server_is_retried_and_then_given_up(relay, model, freeze, monkeypatch):
-    monkeypatch.setattr(retries, "QUIET_SECONDS", 0.05)
+    monkeypatch.setattr(retries, "HEALTH_INTERVAL", 0.05)
+    monkeypatch.setattr(retries, "HEALTH_TIMEOUT", 0.05)
     answer_health(relay, freeze)
     relay.intercept = lambda _: freeze()
     with pytest.raises(logprobe.LogprobeError, match="stopped answering"):
@@ -126,7 +127,7 @@ def test_a_frozen_server_is_retried_and_then_given_up(relay, model, freeze, monk
 def test_a_request_that_outlives_the_server_s_deadline_is_sent_again(
     relay, model, freeze, monkeypatch
 ):
-    monkeypatch.setattr(retries, "QUIET_SECONDS", 0.2)
+    monkeypatch.setattr(retries, "HEALTH_INTERVAL", 0.1)
     answer_health(relay, lambda: {DEADLINE_HEADER: "0.1" if len(relay.requests) == 1 else "600"})
     first(relay, 1, freeze)
     assert scores(model)
@@ -134,7 +135,7 @@ def test_a_request_that_outlives_the_server_s_deadline_is_sent_again(
 
 
 def test_a_long_request_to_a_living_server_is_not_cut_off(relay, local, model, monkeypatch):
-    monkeypatch.setattr(retries, "QUIET_SECONDS", 0.5)
+    monkeypatch.setattr(retries, "HEALTH_INTERVAL", 0.01)
     model._connection._sender._deadline = 0  # until the server tells its own
     asked, told = threading.Semaphore(0), local.http.get("/health").headers[DEADLINE_HEADER]
     assert told == "600"

@@ -1,8 +1,9 @@
 """The Python client, against eager transformers, served and in process."""
 
 import asyncio
-import gc
+import importlib
 import pickle
+import pkgutil
 import re
 import signal
 import subprocess
@@ -58,7 +59,7 @@ def test_a_score_with_all_details(model, tiny_folder, context):
     assert score.top_ids.tolist() == np.argsort(-rows)[:, :3].tolist()
     assert b"".join(token.bytes for token in score.tokens).decode().strip() == text.strip()
     assert [text[at] for at in score.text_offsets[-6:]] == list("林林林檎檎檎")
-    for best in (own for token in score.tokens for own in token.top_logprobs):
+    for best in (top for token in score.tokens for top in token.top_logprobs):
         name = hf_tokenizer(tiny_folder).convert_ids_to_tokens(best.id) or f"token_id:{best.id}"
         assert name.startswith("<0x") or best.token == name.replace("▁", " ")
 
@@ -239,7 +240,9 @@ def test_a_token_that_is_ruled_out_counts_as_in_json(relay, local):
         return 200, {"content-type": "application/octet-stream"}, safetensors.numpy.save(columns)
 
     with logprobe.connect(relay.url) as model:
-        relay.intercept = lambda own: rule_out(own) if own.path == "/v1/logprobs" else None
+        relay.intercept = lambda request: (
+            rule_out(request) if request.path == "/v1/logprobs" else None
+        )
         score = model.score("yes", tokens=False)
     assert (score.log_likelihood, score.perplexity) == (-9999, np.inf)
 
@@ -265,10 +268,28 @@ def test_ctrl_c_ends_the_work_and_spares_the_model(relay):
 def test_a_forgotten_model_stops_its_threads(tiny_folder):
     before = set(threading.enumerate())
     logprobe.load(tiny_folder, device="cpu", cache_slots=256).score("yes")
-    gc.collect()
     wait_until(
         lambda: not {t.name for t in set(threading.enumerate()) - before} & {"engine", "logprobe"}
     )
+
+
+def test_load_leaves_a_project_s_workers_package_alone(tiny_folder, tmp_path, monkeypatch):
+    (tmp_path / "workers").mkdir()
+    (tmp_path / "workers/__init__.py").write_text("OWNER = 'the user'")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)  # as `python script.py` does
+    try:
+        assert importlib.import_module("workers").OWNER == "the user"
+        with logprobe.load(tiny_folder, device="cpu", cache_slots=256) as model:
+            assert_close(model.score("The wren").logprobs, after(tiny_folder, "", "The wren"))
+        assert [name for name in sys.modules if name.split(".")[0] == "workers"] == ["workers"]
+    finally:
+        del sys.modules["workers"]
+
+
+def test_no_submodule_shadows_a_public_name():
+    submodules = {module.name for module in pkgutil.iter_modules(logprobe.__path__)}
+    assert not submodules & set(logprobe.__all__)
 
 
 def test_the_import_is_light(local):
@@ -290,7 +311,9 @@ def test_a_series_index_is_kept(served, tiny_folder):
     frame = pd.DataFrame({"text": ["yes", "The owl", "a pea", "The owl", "wren"]}).iloc[
         [4, 1, 3, 0]
     ]
-    expected = pd.Series({at: after(tiny_folder, "", own).sum() for at, own in frame.text.items()})
+    expected = pd.Series(
+        {at: after(tiny_folder, "", text).sum() for at, text in frame.text.items()}
+    )
     scores = served.score(frame.text)
     frame["ll"] = scores.to_frame().log_likelihood
     assert_close(frame.ll.tolist(), expected.tolist())
@@ -303,7 +326,7 @@ def test_a_series_index_is_kept(served, tiny_folder):
         served.choose(frame.text, pd.Series([" is", " a"])),
         served.score_chat(pd.Series([CHAT] * 4, frame.index)),
     )
-    assert [own.to_frame().index.tolist() for own in others] == [[4, 1, 3, 0]] * 3
+    assert [other.to_frame().index.tolist() for other in others] == [[4, 1, 3, 0]] * 3
     with pytest.raises(logprobe.InputError, match="in another order"):
         served.score(frame.text, context=frame.text.sort_index())
     nested = pd.Series(["a", "b"], [["x", "x"], [1, 2]])

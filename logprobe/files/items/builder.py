@@ -1,4 +1,4 @@
-"""How the flags make a row's fields into what is scored."""
+"""Builds the item to score from a row's fields, as the flags say."""
 
 import ast
 from argparse import Namespace
@@ -10,9 +10,9 @@ import orjson
 from logprobe.errors import InputError, LogprobeError
 from logprobe.files.items.labels import Label, Options
 from logprobe.files.items.templates import as_text, fill, names_in, texts_of, value_of
-from logprobe.files.readers.formats import BESIDE_MESSAGES
+from logprobe.files.readers.formats import CHAT_FIELDS
 from logprobe.files.readers.records import dump_json, load_json
-from logprobe.files.readers.tables import plain_name
+from logprobe.files.readers.tables import name_key
 from logprobe.scoring.choices import Question
 from logprobe.scoring.conversations import Conversation
 from logprobe.scoring.texts import Passage
@@ -21,10 +21,10 @@ Fields = dict[str, Any]
 Item = Passage | Question | Conversation
 
 
-class Layout:
+class ItemBuilder:
     def __init__(self, flags: Namespace) -> None:
         self._flags = flags
-        self.has_own_choices = bool(flags.choices_field)
+        self.choices_field: str | None = flags.choices_field
         self.label_field: str | None = flags.label_field
         self._text_names = [flags.field or "text"]
         if flags.template is not None:
@@ -45,9 +45,9 @@ class Layout:
     def item(self, fields: Fields) -> Item:
         flags = self._flags
         if flags.messages_field:
-            messages = _structure(fields, flags.messages_field, "--messages-field")
-            beside = (_beside(fields, name) for name in BESIDE_MESSAGES)
-            return Conversation.of(*map(_with_plain_numbers, (messages, *beside)))
+            messages = _parsed_field(fields, flags.messages_field, "--messages-field")
+            extras = (_chat_field(fields, name) for name in CHAT_FIELDS)
+            return Conversation.of(*map(_with_plain_numbers, (messages, *extras)))
         if flags.choices or flags.choices_field:
             return Question(self._text(fields), self._options(fields).texts)
         text, values = self._text(fields), texts_of(fields, self._context_names, "--context")
@@ -68,7 +68,7 @@ class Layout:
     def _options(self, fields: Fields) -> Options:
         if not (name := self._flags.choices_field):
             return Options(self._flags.choices)
-        given, names = _structure(fields, name, "--choices-field"), None
+        given, names = _parsed_field(fields, name, "--choices-field"), None
         if isinstance(given, dict):  # as ARC, OpenBookQA and CommonsenseQA are published
             names, given = given.get("label"), given.get("text")
         if not (texts := _texts(given)):
@@ -77,18 +77,18 @@ class Layout:
 
 
 def has_field(fields: Fields, name: str) -> bool:
-    return plain_name(name) in map(plain_name, fields)
+    return name_key(name) in map(name_key, fields)
 
 
 def _optional(fields: Fields, name: str) -> Any:
     return value_of(fields, name, "--help") if has_field(fields, name) else None
 
 
-def _beside(fields: Fields, name: str) -> Any:
-    """JSON text stays text, which tells that Arrow has not padded it."""
+def _chat_field(fields: Fields, name: str) -> Any:
+    """Returns an optional field. JSON text stays text, which shows that Arrow has not padded it."""
     value = _optional(fields, name)
     is_python = isinstance(value, str) and value.lstrip("[").startswith("{'")
-    return _structure(fields, name, "--help") if is_python else value
+    return _parsed_field(fields, name, "--help") if is_python else value
 
 
 def _with_plain_numbers(value: object) -> object:
@@ -99,18 +99,18 @@ def _with_plain_numbers(value: object) -> object:
 
 
 def _texts(given: object) -> list[str]:
-    texts = [as_text(own) or "" for own in given] if isinstance(given, list) else []
+    texts = [as_text(value) or "" for value in given] if isinstance(given, list) else []
     return texts if all(texts) else []
 
 
-def _structure(fields: Fields, name: str, flag: str) -> Any:
-    """A table's cell spells it: in JSON, or in Python as pandas does."""
+def _parsed_field(fields: Fields, name: str, flag: str) -> Any:
+    """Returns a field's list or object. A cell has it as JSON, or from pandas as Python."""
     if not isinstance(value := value_of(fields, name, flag), str):
         return value
     with suppress(ValueError, RecursionError, orjson.JSONEncodeError):
         return load_json(value)
     with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        # Only an exact spelling, since Python would read numpy's ['a' 'b'] as ['ab'].
+        # Only an exact repr, since Python would read numpy's ['a' 'b'] as ['ab'].
         if repr(parsed := ast.literal_eval(value.strip())) == value.strip():
             return load_json(dump_json(parsed).decode())
     raise InputError(f'The field {name!r} is not a list in JSON, such as ["a", "b"].')

@@ -1,5 +1,5 @@
-"""Which option a row's label names. A number may be an index or a text, so the whole column is
-looked at before any row is decided."""
+"""Finds the option that a row's label names. A number may be an index or a text, so the whole
+column is read before any row is decided."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -17,49 +17,49 @@ class Options:
 
 @dataclass(frozen=True)
 class Label:
-    spelling: str
+    text: str
     is_number: bool  # in a file that has types
     options: Options
 
     @classmethod
     def of(cls, value: object, options: Options) -> "Label | None":
-        """None for a row that has no label."""
+        """Returns the label, or None for a row that has none."""
         if is_empty_cell(value):
             return None
-        spelling = str(value).lower() if isinstance(value, bool) else as_text(value)
-        if spelling is None:
+        text = str(value).lower() if isinstance(value, bool) else as_text(value)
+        if text is None:
             raise InputError("The label is neither a number nor a text.")
-        label = cls(spelling, not isinstance(value, str), options)
-        is_missing = spelling.strip() == "NA" and not label.readings  # as R writes it
-        return None if is_missing or not spelling.strip() else label
+        label = cls(text, not isinstance(value, str), options)
+        is_missing = text.strip() == "NA" and not label.matches  # as R writes it
+        return None if is_missing or not text.strip() else label
 
     @property
     def number(self) -> int | None:
         try:
-            value = float(self.spelling)  # pandas makes floats of a column with a gap
+            value = float(self.text)  # pandas makes floats of a column with a gap
         except ValueError:
             return None
         return int(value) if value.is_integer() else None
 
     def counted_from(self, first: int) -> str | None:
-        texts, place = self.options.texts, -1 if self.number is None else self.number - first
-        return texts[place] if 0 <= place < len(texts) else None
+        texts, index = self.options.texts, -1 if self.number is None else self.number - first
+        return texts[index] if 0 <= index < len(texts) else None
 
     @property
-    def readings(self) -> dict[str, str]:
-        """The option for each way in which it names one; in doubt the first counts."""
+    def matches(self) -> dict[str, str]:
+        """The option that the label names as a name, an index and a text, in that priority."""
         found = {"name": self.by_name(), "index": self.counted_from(0), "text": self.by_text()}
         return {kind: option for kind, option in found.items() if option is not None}
 
     def by_name(self) -> str | None:
-        return dict(zip(self.options.names, self.options.texts, strict=False)).get(self.spelling)
+        return dict(zip(self.options.names, self.options.texts, strict=False)).get(self.text)
 
     def by_text(self) -> str | None:
-        """White space and letter case count only where they tell options apart."""
-        for plain in (str, str.strip, lambda text: text.strip().casefold()):
-            matches = {text for text in self.options.texts if plain(text) == plain(self.spelling)}
-            if len(matches) == 1:
-                return matches.pop()
+        """Returns the option with this text. Space and case count only to tell options apart."""
+        for key in (str, str.strip, lambda text: text.strip().casefold()):
+            equal = {option for option in self.options.texts if key(option) == key(self.text)}
+            if len(equal) == 1:
+                return equal.pop()
         return None
 
 
@@ -68,52 +68,52 @@ class Labels:
         self._kind = kind
         self._seen: Counter[str] = Counter()
 
-    def survey(self, label: Label) -> None:
+    def observe(self, label: Label) -> None:
         if self._kind is not None:
             return
-        readings = label.readings
-        if len(readings) == 1:
-            self._seen[f"only {next(iter(readings))}"] += 1
-        if label.is_number and len(set(readings.values())) > 1:
+        matches = label.matches
+        if len(matches) == 1:
+            self._seen[f"only {next(iter(matches))}"] += 1
+        if label.is_number and len(set(matches.values())) > 1:
             self._seen["either"] += 1
         self._seen["zero"] += label.number == 0
-        self._seen["past the end"] += label.number == len(label.options.texts) and not readings
+        self._seen["past the end"] += label.number == len(label.options.texts) and not matches
 
-    def settle(self) -> None:
-        """After the survey, stops the run if the column does not show what its numbers mean."""
+    def check_unambiguous(self) -> None:
+        """Raises if the observed labels do not show what their numbers mean."""
         if self._seen["past the end"] and not self._seen["zero"]:
             raise LogprobeError(
                 "No label is 0 and some equal the number of options, so they seem to count from 1. "
                 "Give --label-type position if they do, or --label-type index if not."
             )
-        if self._seen["either"] and self._usual is None:
+        if self._seen["either"] and self._common_kind is None:
             raise LogprobeError(
                 "Some labels are one option's index and another's text or name, and the others do "
                 "not tell which is meant. Give --label-type index, position or text."
             )
 
     def right_option(self, label: Label) -> str:
-        readings = label.readings
+        matches = label.matches
         if self._kind is not None:
-            option = label.counted_from(1) if self._kind == "position" else readings.get(self._kind)
-        elif self._usual is not None and self._usual in readings:
-            option = readings[self._usual]
+            option = label.counted_from(1) if self._kind == "position" else matches.get(self._kind)
+        elif self._common_kind is not None and self._common_kind in matches:
+            option = matches[self._common_kind]
         else:
-            option = next(iter(readings.values()), None)
-            if len(set(readings.values())) > 1 and not (label.is_number or "name" in readings):
+            option = next(iter(matches.values()), None)
+            if len(set(matches.values())) > 1 and not (label.is_number or "name" in matches):
                 raise InputError(
-                    f"The label {label.spelling!r} is one option's index and another's text; "
+                    f"The label {label.text!r} is one option's index and another's text; "
                     "say which is meant with --label-type."
                 )
         if option is None:
             raise InputError(
-                f"The label {label.spelling[:100]!r} is not the {self._kind or 'index or text'} of "
+                f"The label {label.text[:100]!r} is not the {self._kind or 'index or text'} of "
                 f"one of the {len(label.options.texts)} options."
             )
         return option
 
     @property
-    def _usual(self) -> str | None:
+    def _common_kind(self) -> str | None:
         """The kind of all labels that can be read in only one way."""
         kinds = [kind for kind in ("name", "index", "text") if self._seen[f"only {kind}"]]
         return kinds[0] if len(kinds) == 1 else None

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from logprobe.errors import InputError, LogprobeError
-from logprobe.files.items.builder import Fields, Item, Layout, has_field
+from logprobe.files.items.builder import Fields, Item, ItemBuilder, has_field
 from logprobe.files.items.labels import Labels
 from logprobe.files.readers.formats import Records
 from logprobe.files.readers.records import Record
@@ -21,36 +21,38 @@ class Row:
 
 
 class Rows:
-    """Can be iterated more than once, one pass at a time."""
+    """An input's rows. They can be iterated more than once, one pass at a time."""
 
-    def __init__(self, records: Records, layout: Layout, labels: Labels, result_field: str) -> None:
-        """A first pass meets what is wrong with the whole file before anything is written."""
-        self.records, self._layout, self._labels = records, layout, labels
+    def __init__(
+        self, records: Records, builder: ItemBuilder, labels: Labels, result_field: str
+    ) -> None:
+        """Reads all records once, to raise on a fault of the whole file before any output."""
+        self.records, self._builder, self._labels = records, builder, labels
         self.count = 0
         self.dotted_name: str | None = None  # a field named like a column of results
         self._are_spaced: set[bool] = set()
-        lacks_labels = bool(layout.label_field)
+        lacks_labels = bool(builder.label_field)
         for record in records:
             if result_field in record.fields:
-                raise taken(f"Line {record.line}", result_field)
+                raise name_clash(f"Line {record.line}", result_field)
             self.count += 1
             dotted = (name for name in record.fields if name.startswith(f"{result_field}."))
             self.dotted_name = self.dotted_name or next(dotted, None)
-            lacks_labels = lacks_labels and not has_field(record.fields, layout.label_field or "")
+            lacks_labels = lacks_labels and not has_field(record.fields, builder.label_field or "")
             with suppress(InputError):
-                self._survey(record.scored)
+                self._observe(record.scored)
         if lacks_labels and self.count:
-            raise LogprobeError(f"No row has the field {layout.label_field!r}; see --label-field.")
-        self.lacks_spaces = self._are_spaced == {False}  # between every prompt and its own options
-        labels.settle()
+            raise LogprobeError(f"No row has the field {builder.label_field!r}; see --label-field.")
+        self.lacks_spaces = self._are_spaced == {False}  # between every prompt and its options
+        labels.check_unambiguous()
 
     def __iter__(self) -> Iterator[Row]:
         return map(self._row, self.records)
 
-    def _survey(self, fields: Fields) -> None:
-        if (label := self._layout.label(fields)) is not None:
-            self._labels.survey(label)
-        if self._layout.has_own_choices and isinstance(item := self._layout.item(fields), Question):
+    def _observe(self, fields: Fields) -> None:
+        if (label := self._builder.label(fields)) is not None:
+            self._labels.observe(label)
+        if self._builder.choices_field and isinstance(item := self._builder.item(fields), Question):
             joins = (item.prompt[-1], *(choice[:1] for choice in item.choices))
             self._are_spaced.add(any(str(side).isspace() for side in joins))
 
@@ -58,15 +60,14 @@ class Rows:
         try:
             if record.error:
                 raise InputError(record.error)
-            item, label = self._layout.item(record.scored), self._layout.label(record.scored)
+            item, label = self._builder.item(record.scored), self._builder.label(record.scored)
             right = None if label is None else self._labels.right_option(label)
             return Row(record.line, record.fields, item, right)
         except InputError as error:
             return Row(record.line, record.fields, error)
 
 
-def taken(where: str, name: str) -> LogprobeError:
+def name_clash(where: str, name: str) -> LogprobeError:
     return LogprobeError(
-        f"{where} has a field {name!r} of its own. "
-        "Give the results another name with --result-field."
+        f"{where} already has a field {name!r}. Give the results another name with --result-field."
     )

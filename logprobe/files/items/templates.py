@@ -1,4 +1,4 @@
-"""A row's fields, and texts that are built from them."""
+"""Looks up a row's fields, and fills templates with them."""
 
 import math
 import re
@@ -7,14 +7,14 @@ from typing import Any
 
 from logprobe.errors import InputError
 from logprobe.files.readers.records import Number
-from logprobe.files.readers.tables import plain_name
+from logprobe.files.readers.tables import name_key
 
 _ESCAPES = {"{{": "{", "}}": "}", r"\n": "\n", r"\t": "\t", "\\\\": "\\"}
 _TEMPLATE_PART = re.compile(r"\{\{|\}\}|\\[nt\\]|\{([^{}]+)\}")
 
 
 def unescape(text: str) -> str:
-    """Line breaks and tabs are hard to type in a shell."""
+    """Replaces the escapes of line breaks and tabs, which are hard to type in a shell."""
     return re.sub(r"\\[nt\\]", lambda found: _ESCAPES[found[0]], text)
 
 
@@ -29,11 +29,11 @@ def fill(pattern: str, values: dict[str, str]) -> str:
 
 
 def value_of(fields: dict[str, Any], name: str, flag: str) -> Any:
-    keys = [name] if name in fields else [k for k in fields if plain_name(k) == plain_name(name)]
+    keys = [name] if name in fields else [k for k in fields if name_key(k) == name_key(name)]
     if len(keys) != 1:
         present = ", ".join(map(repr, fields))[:200] or "none"
         raise InputError(f"Has no field {name!r} (its fields: {present}); see {flag}.")
-    if isinstance(value := fields[keys[0]], InputError):  # the file does not tell what it was
+    if isinstance(value := fields[keys[0]], InputError):  # the reader could not restore it
         raise value
     return value
 
@@ -48,9 +48,9 @@ def texts_of(fields: dict[str, Any], names: list[str], flag: str) -> dict[str, s
 
 
 def as_text(value: object) -> str | None:
-    """A number counts as its digits."""
+    """Returns a string as it is and a number's digits, or else None."""
     if isinstance(value, Number):
-        return value.spelling
+        return value.literal
     if isinstance(value, Decimal):
         return f"{value:f}"
     if isinstance(value, int | float) and not isinstance(value, bool):

@@ -1,4 +1,4 @@
-"""Arrow's values as Python's. pyarrow's own conversion widens short floats, needs pandas for
+"""Converts Arrow's values to Python's. pyarrow's conversion widens short floats, needs pandas for
 nanoseconds, refuses years past 9999 and gives a pandas Period as its ordinal."""
 
 import json
@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from logprobe.files.readers.records import spell
+from logprobe.files.readers.records import cell_text
 
 _PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 # numpy's unit for each of pandas' frequencies, under their present and their earlier names.
@@ -25,13 +25,13 @@ _WEEKDAYS = ("MON", "TUE", "WED", "THU", "FRI", "SAT", "SUN")
 
 
 @dataclass(frozen=True)
-class Moment:
-    """A date, time or duration, as it is written out. It is no text that could be scored."""
+class Temporal:
+    """A formatted date, time or duration. It is not a `str`, so that it is never scored as text."""
 
-    spelling: str
+    text: str
 
     def __str__(self) -> str:
-        return self.spelling
+        return self.text
 
 
 def is_list(kind: pa.DataType) -> bool:
@@ -41,7 +41,7 @@ def is_list(kind: pa.DataType) -> bool:
 def values_of(array: pa.Array, field: pa.Field) -> list[Any]:
     kind = array.type
     if frequency := _period_frequency(field):
-        return _moments(array, partial(_period, frequency))
+        return _temporals(array, partial(_format_period, frequency))
     if isinstance(kind, pa.BaseExtensionType):
         is_scalar = not pa.types.is_nested(kind.storage_type)
         return list(array.to_pylist() if is_scalar else values_of(array.storage, field))
@@ -51,7 +51,7 @@ def values_of(array: pa.Array, field: pa.Field) -> list[Any]:
         nested = zip(_nested(array), array.is_valid().to_pylist(), strict=True)
         return [value if is_valid else None for value, is_valid in nested]
     if pa.types.is_temporal(kind):
-        return _moments(array, partial(_temporal, kind))
+        return _temporals(array, partial(_format_temporal, kind))
     values: list[Any] = array.to_pylist()
     if pa.types.is_float32(kind) or pa.types.is_float16(kind):
         # numpy prints the fewest digits that mean the same number at this width.
@@ -61,7 +61,7 @@ def values_of(array: pa.Array, field: pa.Field) -> list[Any]:
 
 
 def _nested(array: pa.Array) -> list[Any]:
-    """The structs, maps or lists, with a stand-in for each that is null."""
+    """Returns the structs, maps or lists, with a placeholder for each that is null."""
     kind = array.type
     if pa.types.is_struct(kind):
         names, columns = [field.name for field in kind], map(values_of, array.flatten(), kind)
@@ -77,18 +77,18 @@ def _nested(array: pa.Array) -> list[Any]:
 
 
 def _mapping(pairs: list[tuple[Any, Any]]) -> object:
-    """An object, or the pairs if a key repeats."""
-    mapping = {spell(key) or str(key): value for key, value in pairs}
+    """Returns a dict, or the pairs if a key repeats."""
+    mapping = {cell_text(key) or str(key): value for key, value in pairs}
     return mapping if len(mapping) == len(pairs) else list(map(list, pairs))
 
 
-def _moments(array: pa.Array, spelling: Callable[[int], str]) -> list[Moment | None]:
+def _temporals(array: pa.Array, to_text: Callable[[int], str]) -> list[Temporal | None]:
     array = getattr(array, "storage", array)
     counts = array.view(pa.int64() if array.type.bit_width == 64 else pa.int32()).to_pylist()
-    return [None if count is None else Moment(spelling(count)) for count in counts]
+    return [None if count is None else Temporal(to_text(count)) for count in counts]
 
 
-def _temporal(kind: pa.DataType, count: int) -> str:
+def _format_temporal(kind: pa.DataType, count: int) -> str:
     if pa.types.is_date(kind):
         return str(np.datetime64(count if kind.bit_width == 32 else count // 86_400_000, "D"))
     seconds, fraction = divmod(count, _PER_SECOND[kind.unit])
@@ -108,7 +108,7 @@ def _temporal(kind: pa.DataType, count: int) -> str:
 
 
 def _period_frequency(field: pa.Field) -> str | None:
-    """The type is an extension once pandas has registered it, and until then only metadata."""
+    """Returns a pandas Period's frequency, which is only metadata until pandas is imported."""
     if getattr(field.type, "extension_name", None) == "pandas.period":
         return str(field.type.freq)
     metadata = field.metadata or {}
@@ -117,8 +117,8 @@ def _period_frequency(field: pa.Field) -> str | None:
     return None
 
 
-def _period(frequency: str, ordinal: int) -> str:
-    """As pandas prints it. The ordinal counts periods from 1970."""
+def _format_period(frequency: str, ordinal: int) -> str:
+    """Formats a Period as pandas does. The ordinal counts periods from 1970."""
     base, _, anchor = frequency.lstrip("0123456789").partition("-")
     if base == "Q":
         return f"{1970 + ordinal // 4}Q{ordinal % 4 + 1}"

@@ -1,7 +1,7 @@
-"""A file that every pass reads as the first one did, or not at all.
+"""Makes sure that every pass over a file reads the same bytes.
 
-A run reads its input several times, and pairs rows with results by position. So the first reading
-keeps a checksum of each block, and a later one hands on no byte of a block that differs.
+A run reads its input several times, and pairs rows with results by position. So the first pass
+stores a checksum of each block, and a later pass raises before it returns a block that differs.
 """
 
 import hashlib
@@ -15,11 +15,11 @@ from logprobe.errors import LogprobeError
 _BLOCK = 1 << 16
 
 
-class FirstReading:
+class ChecksummedFile:
     def __init__(self, name: str, file: IO[bytes], path: Path | None = None) -> None:
-        """`path` is where the user may save the file again; a private copy has none."""
+        """Reads the whole file. `path` is None for a private copy, which nobody can change."""
         self._name, self._file, self._path = name, file, path
-        self._stamp = _stamp(os.fstat(file.fileno()))
+        self._stat_key = _stat_key(os.fstat(file.fileno()))
         self._checksums: list[bytes] = []
         self.size = 0
         whole = hashlib.sha256()
@@ -46,7 +46,7 @@ class FirstReading:
         if self._path is None:
             return
         try:
-            if (stamp := _stamp(self._path.stat())) == self._stamp:
+            if (stat_key := _stat_key(self._path.stat())) == self._stat_key:
                 return
             with self._path.open("rb") as file:
                 digest = hashlib.file_digest(file, "sha256").hexdigest()
@@ -54,7 +54,7 @@ class FirstReading:
             return  # moved or deleted, while the open file is still the one that was read
         if digest != self.digest:
             raise self._changed()
-        self._stamp = stamp
+        self._stat_key = stat_key
 
     def _changed(self) -> LogprobeError:
         return LogprobeError(
@@ -64,8 +64,8 @@ class FirstReading:
 
 
 class _Reader(io.RawIOBase):
-    def __init__(self, reading: FirstReading) -> None:
-        self._reading, self._place = reading, 0
+    def __init__(self, file: ChecksummedFile) -> None:
+        self._file, self._position = file, 0
         self._index, self._block = -1, b""
 
     def readable(self) -> bool:
@@ -75,23 +75,23 @@ class _Reader(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._place, os.SEEK_END: self._reading.size}
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._file.size}
         if origins[whence] + offset < 0:
-            raise OSError("A place before the start of the file was asked for.")
-        self._place = origins[whence] + offset
-        return self._place
+            raise OSError("Cannot seek before the start of the file.")
+        self._position = origins[whence] + offset
+        return self._position
 
     def readinto(self, buffer: Any) -> int:
-        if self._place >= self._reading.size:
+        if self._position >= self._file.size:
             return 0
-        index, start = divmod(self._place, _BLOCK)
+        index, start = divmod(self._position, _BLOCK)
         if index != self._index:
-            self._index, self._block = index, self._reading.block(index)
+            self._index, self._block = index, self._file.block(index)
         data = self._block[start : start + len(buffer)]
         buffer[: len(data)] = data
-        self._place += len(data)
+        self._position += len(data)
         return len(data)
 
 
-def _stamp(status: os.stat_result) -> tuple[int, ...]:
+def _stat_key(status: os.stat_result) -> tuple[int, ...]:
     return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns

@@ -1,4 +1,4 @@
-"""Which format an input has, and its records in that format."""
+"""Chooses an input's format, and opens its records in that format."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -10,9 +10,9 @@ from logprobe.errors import LogprobeError
 from logprobe.files.readers.json_arrays import array_records
 from logprobe.files.readers.records import Record, document_records, json_records, text_records
 from logprobe.files.readers.source import Source
-from logprobe.files.readers.tables import Dialect, Table, plain_name
+from logprobe.files.readers.tables import Dialect, Table, name_key
 
-BESIDE_MESSAGES = ("tools", "chat_template_kwargs")  # optional fields, scored with a conversation
+CHAT_FIELDS = ("tools", "chat_template_kwargs")  # optional fields, scored with a conversation
 
 _BY_SUFFIX = {
     ".txt": "txt",
@@ -26,7 +26,7 @@ _OBJECT = re.compile(r"\{[^\S\n]*(\"|\n|$)")
 
 @dataclass(frozen=True)
 class Records:
-    """Can be iterated more than once, one pass at a time."""
+    """An input's records. They can be iterated more than once, one pass at a time."""
 
     format: str
     read: Callable[[], Iterator[Record]]
@@ -46,7 +46,7 @@ def open_records(
     names_field: bool,
 ) -> Records:
     """Returns the records in the `named` format, or in the one that the file and flags suggest."""
-    scored = [*wanted, *BESIDE_MESSAGES]
+    scored = [*wanted, *CHAT_FIELDS]
     known = named or ("parquet" if source.is_parquet else _BY_SUFFIX.get(source.suffix))
     if known == "parquet":
         from logprobe.files.readers.parquet import parquet_records  # pyarrow is slow to load
@@ -59,13 +59,13 @@ def open_records(
             f"{source.name} is not text in {source.encoding}: it is full of control characters. "
             "If it has another encoding, name that, as in --encoding utf-16-le or utf-16-be."
         )
-    head = source.opening()
+    head = source.head()
     is_array = _ARRAY.match(head) or (source.suffix == ".json" and head.startswith("["))
     if known == "json" or (known in (None, "jsonl") and is_array):
         return Records("json", partial(array_records, source), scored)
     if known == "jsonl" or (known is None and _OBJECT.match(head)):
         return Records("jsonl", partial(json_records, source), scored)
-    is_only_text = set(map(plain_name, wanted)) == {"text"}
+    is_only_text = set(map(name_key, wanted)) == {"text"}
     if known == "csv" or (known is None and not is_only_text):
         table = Table.find(source, wanted, dialect)
         return Records("csv", table.records, scored, table.notes)

@@ -1,4 +1,4 @@
-"""The `'` that keeps a spreadsheet from running a cell of our CSV as a formula, and its removal."""
+"""Escapes CSV cells with a `'`, so that a spreadsheet does not run them as formulas."""
 
 import re
 
@@ -7,17 +7,17 @@ _NUMBER = re.compile(r"\s*[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?")
 _MEASURES = ("log_likelihood", "best_text")
 
 
-def guarded(text: str) -> str:
-    """A text that already looks guarded gets another `'`, so that `unguarded` gives it back."""
+def escape_formula(text: str) -> str:
+    """Puts `'` before a formula, and before a text that looks like an escaped one."""
     return f"'{text}" if _is_formula(text.lstrip("'")) else text
 
 
-def unguarded(cell: str) -> str:
+def unescape_formula(cell: str) -> str:
     return cell.removeprefix("'") if _is_formula(cell.lstrip("'")) else cell
 
 
 def has_results(header: list[str]) -> bool:
-    """Whether a table is our own output. In any other, a `'` belongs to its text."""
+    """Whether `logprobe score` wrote the table. In any other, a `'` is part of the text."""
     names = set(header)
     if names & {f"logprobe.{key}" for key in (*_MEASURES, "line")}:
         return True

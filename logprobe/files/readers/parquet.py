@@ -9,18 +9,18 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from logprobe.errors import LogprobeError
-from logprobe.files.readers.arrow_padding import Unpadding, fractions_in, has_printed_floats
+from logprobe.files.readers.arrow_padding import Unpadding, fractions_in, has_rendered_floats
 from logprobe.files.readers.arrow_values import values_of
 from logprobe.files.readers.records import Record
 from logprobe.files.readers.source import Source
-from logprobe.files.readers.tables import plain_name
+from logprobe.files.readers.tables import name_key
 
 BATCH_BYTES = 1 << 20
-# A row group's size tells neither of rows far above its average nor of values that repeat.
-_MOST_ROWS = 32
+# A limit on rows too, since a row group's size hides very large rows and repeated values.
+_MAX_ROWS = 32
 # Every batch has a copy of a categorical column's categories, so there should be fewer batches.
-_MOST_ROWS_WITH_CATEGORIES = 512
-_NANOSECONDS_REACH = (2**63 - 1) // 1000 - 1  # in microseconds from 1970
+_MAX_ROWS_WITH_CATEGORIES = 512
+_NANOSECONDS_RANGE = (2**63 - 1) // 1000 - 1  # in microseconds from 1970
 
 
 def parquet_batches(source: Source) -> Iterator[pa.RecordBatch]:
@@ -32,7 +32,7 @@ def parquet_batches(source: Source) -> Iterator[pa.RecordBatch]:
 
 
 def parquet_records(source: Source, scored: list[str]) -> Iterator[Record]:
-    """A row's number stands for its line."""
+    """Yields the records, each with its row number as its line."""
     number, unpadded = 0, None
     for batch in parquet_batches(source):
         unpadded = unpadded or _unpadding(source, batch.schema, scored)
@@ -41,9 +41,9 @@ def parquet_records(source: Source, scored: list[str]) -> Iterator[Record]:
 
 
 def _unpadding(source: Source, schema: pa.Schema, scored: list[str]) -> Unpadding:
-    names = set(map(plain_name, scored))
-    fields = [field for field in schema if plain_name(field.name) in names]
-    floats = [field for field in fields if has_printed_floats(field.type, (field.name,))]
+    names = set(map(name_key, scored))
+    fields = [field for field in schema if name_key(field.name) in names]
+    floats = [field for field in fields if has_rendered_floats(field.type, (field.name,))]
     fractions = {
         path
         for batch in (parquet_batches(source) if floats else ())
@@ -70,16 +70,16 @@ def _open(data: IO[bytes], int96_unit: str) -> pq.ParquetFile:
 
 def _batches(file: pq.ParquetFile, columns: list[str] | None = None) -> Iterator[pa.RecordBatch]:
     has_categories = any(map(pa.types.is_dictionary, file.schema_arrow.types))
-    most = _MOST_ROWS_WITH_CATEGORIES if has_categories else _MOST_ROWS
+    max_rows = _MAX_ROWS_WITH_CATEGORIES if has_categories else _MAX_ROWS
     for index in range(file.num_row_groups):
         group = file.metadata.row_group(index)
         fitting = BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1)
-        yield from file.iter_batches(min(max(fitting, 1), most), [index], columns, False)
+        yield from file.iter_batches(min(max(fitting, 1), max_rows), [index], columns, False)
 
 
 def _int96_unit(data: IO[bytes], name: str) -> str:
-    """The unit that holds all of the file's INT96 times. They count nanoseconds in any year, while
-    Arrow's nanoseconds wrap around outside 1677 to 2262, as at Spark's usual 9999-12-31."""
+    """Returns the unit that holds all the file's INT96 times. They count nanoseconds in any year,
+    while Arrow's nanoseconds wrap around outside 1677 to 2262, as at Spark's usual 9999-12-31."""
     coarse = _open(data, "us")
     columns = [column.path for column in coarse.schema if column.physical_type == "INT96"]
     if not columns:
@@ -87,7 +87,7 @@ def _int96_unit(data: IO[bytes], name: str) -> str:
     is_far = is_fine = False
     fine = _open(data, "ns")
     for micro, nano in zip(_counts(coarse, columns), _counts(fine, columns), strict=True):
-        is_far = is_far or bool((np.abs(micro) > _NANOSECONDS_REACH).any())
+        is_far = is_far or bool((np.abs(micro) > _NANOSECONDS_RANGE).any())
         is_fine = is_fine or bool((micro * 1000 != nano).any())  # both sides wrap alike
     if is_far and is_fine:
         raise LogprobeError(
@@ -98,7 +98,7 @@ def _int96_unit(data: IO[bytes], name: str) -> str:
 
 
 def _counts(file: pq.ParquetFile, columns: list[str]) -> Iterator[Any]:
-    """The times in these columns, at any depth, as arrays of int64."""
+    """Yields the times in these columns, at any depth, as arrays of int64."""
     for batch in _batches(file, columns):
         arrays = list(batch.columns)
         while arrays:

@@ -1,6 +1,6 @@
 """Tells a cell of several lines from rows that stray quotes have joined.
 
-Both are valid CSV: one text may begin with a quote of its own, and a later one end with one. So
+Both are valid CSV: one text may begin with a literal quote, and a later one end with one. So
 what counts is how much the lines between them look like rows.
 """
 
@@ -14,15 +14,13 @@ from logprobe.errors import LogprobeError
 from logprobe.files.readers.source import Line
 
 # A row's lines, and its cells unless its quotes are broken.
-Split = tuple[list[Line], list[str] | None]
+RawRow = tuple[list[Line], list[str] | None]
 
-_SAY_WHICH = (
-    "Give --quotes none if quotes belong to the texts, or --quotes csv if they enclose cells."
-)
+_HINT = "Give --quotes none if quotes belong to the texts, or --quotes csv if they enclose cells."
 _NUMBER = re.compile(r"\s*[+-]?\d+(\.\d+)?\s*")
 
 
-class _Likeness(IntEnum):
+class _LooksLike(IntEnum):
     PROSE = 0
     EITHER = 1
     ROW = 2
@@ -35,67 +33,67 @@ class QuoteCheck:
     spaced: bool
     width: int  # up to the last column with a name
 
-    def checked(self, rows: Iterator[Split]) -> Iterator[Split]:
-        """The same rows. Raises at joined lines that look like rows; and at the end for those that
-        may be either, unless the table has shown that it is quoted by CSV's rules."""
-        doubted: list[Line] = []
-        follows_rules = False
+    def checked(self, rows: Iterator[RawRow]) -> Iterator[RawRow]:
+        """Yields the rows unchanged. Raises at joined lines that look like rows, and at the end for
+        those that may be rows or prose, unless the table has shown that it uses CSV's quoting."""
+        doubtful: list[Line] = []
+        has_csv_quoting = False
         for lines, cells in rows:
             if cells is not None:
-                likeness = self._likeness(lines, cells) if len(lines) > 1 else _Likeness.PROSE
-                if likeness is _Likeness.ROW:
-                    raise self._joined(lines)
-                if likeness is _Likeness.EITHER:
-                    doubted = doubted or lines
-                follows_rules = follows_rules or self._shows_rules(lines, cells)
+                looks_like = self._classify(lines, cells) if len(lines) > 1 else _LooksLike.PROSE
+                if looks_like is _LooksLike.ROW:
+                    raise self._joined_rows_error(lines)
+                if looks_like is _LooksLike.EITHER:
+                    doubtful = doubtful or lines
+                has_csv_quoting = has_csv_quoting or self._shows_csv_quoting(lines, cells)
             yield lines, cells
-        if doubted and not follows_rules:
-            raise self._joined(doubted)
+        if doubtful and not has_csv_quoting:
+            raise self._joined_rows_error(doubtful)
 
-    def _likeness(self, lines: list[Line], cells: list[str]) -> _Likeness:
+    def _classify(self, lines: list[Line], cells: list[str]) -> _LooksLike:
         is_in_a_cell = any(self.delimiter in cell and "\n" in cell for cell in cells)
         if self.width > 1 and not is_in_a_cell:
-            return _Likeness.PROSE
+            return _LooksLike.PROSE
         if self.delimiter == "\t":
             # Prose has no tabs, and rows may leave out empty last cells, so any two lines count.
             rows = sum(self.width == 1 or "\t" in line for _, line in lines)
-            return _Likeness.ROW if rows > 1 else _Likeness.PROSE
+            return _LooksLike.ROW if rows > 1 else _LooksLike.PROSE
         if self.width == 1:
-            return _Likeness.EITHER
+            return _LooksLike.EITHER
         numbered = [end for end in (0, -1) if _NUMBER.fullmatch(cells[end])]
-        return median_low(self._of_line(line, numbered) for _, line in lines if line.strip())
+        return median_low(self._classify_line(line, numbered) for _, line in lines if line.strip())
 
-    def _of_line(self, line: str, numbered: list[int]) -> _Likeness:
-        """A row has enough delimiters. Unlike in prose no space follows them, and it has a number
-        at those ends where the joined row has one."""
+    def _classify_line(self, line: str, numbered: list[int]) -> _LooksLike:
+        """Classifies one line. A row has enough delimiters, with no space after them as in prose,
+        and a number at each end where the joined row has one."""
         parts = line.split(self.delimiter)
         if len(parts) < self.width:
-            return _Likeness.PROSE
+            return _LooksLike.PROSE
         if numbered and all(_NUMBER.fullmatch(parts[end]) for end in numbered):
-            return _Likeness.ROW
+            return _LooksLike.ROW
         bare = sum(self.spaced or not part[:1].isspace() for part in parts[1:])
         if bare >= self.width - 1:
-            return _Likeness.EITHER if numbered else _Likeness.ROW
-        return _Likeness.PROSE if numbered else _Likeness.EITHER
+            return _LooksLike.EITHER if numbered else _LooksLike.ROW
+        return _LooksLike.PROSE if numbered else _LooksLike.EITHER
 
-    def _shows_rules(self, lines: list[Line], cells: list[str]) -> bool:
+    def _shows_csv_quoting(self, lines: list[Line], cells: list[str]) -> bool:
         """Whether a quote in a cell is doubled, or a one-line cell is quoted for its delimiter."""
         written = "".join(line for _, line in lines)
         if any('"' in cell and '"{}"'.format(cell.replace('"', '""')) in written for cell in cells):
             return True
         return self.width > 1 and any(self.delimiter in c and "\n" not in c for c in cells)
 
-    def _joined(self, lines: list[Line]) -> LogprobeError:
+    def _joined_rows_error(self, lines: list[Line]) -> LogprobeError:
         first, last = lines[0][0], lines[-1][0]
         return LogprobeError(
             f"{self.name}, line {first}: a quote makes one cell of lines {first} to {last}, which "
-            f"may be rows of their own. {_SAY_WHICH}"
+            f"may be rows of their own. {_HINT}"
         )
 
 
-def checked_between_tabs(name: str, rows: Iterator[Split], notes: list[str]) -> Iterator[Split]:
-    """The same rows. Many TSV files have no quoting, so it raises where one row has a quote of its
-    own, and another would lose those around its text."""
+def check_tsv_quotes(name: str, rows: Iterator[RawRow], notes: list[str]) -> Iterator[RawRow]:
+    """Yields the rows unchanged. Many TSV files have no quoting, so it raises if one row has a
+    literal quote and another would lose the quotes around its text."""
     literal = enclosing = 0  # the first line with each
     for lines, cells in rows:
         number, line = lines[0]
@@ -105,8 +103,8 @@ def checked_between_tabs(name: str, rows: Iterator[Split], notes: list[str]) -> 
         if cells is None:
             literal = literal or number
         elif len(written := line.split("\t")) == len(cells) and len(lines) == 1:
-            for cell, spelled in zip(cells, written, strict=True):
-                if spelled.rstrip("\n").lstrip(" ") != cell.lstrip(" "):
+            for cell, raw in zip(cells, written, strict=True):
+                if raw.rstrip("\n").lstrip(" ") != cell.lstrip(" "):
                     enclosing = enclosing or number
                 elif '"' in cell:
                     literal = literal or number
@@ -114,5 +112,5 @@ def checked_between_tabs(name: str, rows: Iterator[Split], notes: list[str]) -> 
     if literal and enclosing:
         raise LogprobeError(
             f"{name}: quotes enclose a cell in line {enclosing}, but seem to belong to a text in "
-            f"line {literal}. {_SAY_WHICH}"
+            f"line {literal}. {_HINT}"
         )

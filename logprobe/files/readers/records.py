@@ -31,7 +31,7 @@ class Record:
 class Number:
     """A JSON number as it was written: through a float it could lose digits."""
 
-    spelling: str
+    literal: str
 
 
 def dump_json(value: object) -> bytes:
@@ -45,8 +45,8 @@ def load_json(text: str) -> Any:
     return value
 
 
-def spell(value: object) -> str | None:
-    """For a column of text: a string as it is, and anything else as JSON."""
+def cell_text(value: object) -> str | None:
+    """Returns a value for a column of text: a string as it is, and anything else as JSON."""
     if isinstance(value, str):
         return value
     text = dump_json(value).decode()
@@ -54,9 +54,9 @@ def spell(value: object) -> str | None:
 
 
 def _as_json(value: object) -> object:
-    """Parquet has more types than JSON."""
+    """Converts a value that orjson does not know, such as Parquet's decimals and bytes."""
     if isinstance(value, Number | Decimal):
-        return orjson.Fragment(value.spelling if isinstance(value, Number) else f"{value:f}")
+        return orjson.Fragment(value.literal if isinstance(value, Number) else f"{value:f}")
     if isinstance(value, bytes):
         return base64.b64encode(value).decode()
     return str(value)
@@ -74,13 +74,13 @@ def document_records(source: Source) -> Iterator[Record]:
 
 def json_records(source: Source) -> Iterator[Record]:
     lines = ((number, line.strip()) for number, line in source.lines() if line.strip())
-    for place, (number, line) in enumerate(lines):
-        if place == 0 and line == "{":
+    for index, (number, line) in enumerate(lines):
+        if index == 0 and line == "{":
             raise LogprobeError(
                 f"{source.name} is an indented object, not JSON Lines or an array of rows. "
                 "`jq -c .` puts each object on a line, and `jq .NAME` takes an array out of one."
             )
-        if place == 1 and line == "[":
+        if index == 1 and line == "[":
             raise LogprobeError(
                 f"{source.name} has a line before the JSON array of line {number}. Delete it."
             )

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import IO, TextIO, cast
 
 from logprobe.errors import LogprobeError
-from logprobe.files.readers.checksums import FirstReading
+from logprobe.files.readers.checksums import ChecksummedFile
 
 Line = tuple[int, str]
 
@@ -25,7 +25,7 @@ _MARK = "logprobe.mark"
 codecs.register_error(_MARK, lambda error: ("\udcff", cast(UnicodeDecodeError, error).end))
 
 _BOM_ENCODINGS = ("utf-8-sig", "utf-16", "utf-32")
-_OPENING = 1 << 16
+_HEAD_CHARS = 1 << 16
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f]")
 _GZIP, _ZSTD, _PARQUET = b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"PAR1\x15"
 _NOT_TEXT = {
@@ -37,16 +37,16 @@ _NOT_TEXT = {
 
 
 def is_unicode(text: str) -> bool:
-    return not _SURROGATE.search(text)
+    return text.isascii() or not _SURROGATE.search(text)
 
 
 class Source:
-    """Every pass gets the same bytes, or raises because the input has changed."""
+    """An input. Every pass reads the same bytes, or raises because the input has changed."""
 
     def __init__(
-        self, name: str, content: FirstReading, encoding: str | None, given: FirstReading
+        self, name: str, content: ChecksummedFile, encoding: str | None, given: ChecksummedFile
     ) -> None:
-        """`content` is the `given` file, unpacked if it is compressed."""
+        """`given` is the file, and `content` is the same or its decompressed copy."""
         self.name = name
         self.suffix = Path(name.lower().removesuffix(".gz")).suffix
         self.digest = content.digest
@@ -88,14 +88,14 @@ class Source:
         """Whether it begins as text does. Read in another encoding, UTF-16 has a NUL at every line
         end, and in most alphabets a control character for every letter."""
         with self.text() as text:
-            opening = text.read(_OPENING)
-        has_nuls = 2 * opening.count("\0") > opening.count("\n")
-        return not has_nuls and len(_CONTROL.findall(opening)) <= 0.4 * len(opening)
+            head = text.read(_HEAD_CHARS)
+        has_nuls = 2 * head.count("\0") > head.count("\n")
+        return not has_nuls and len(_CONTROL.findall(head)) <= 0.4 * len(head)
 
-    def opening(self) -> str:
-        """Its first characters that are not white space."""
+    def head(self) -> str:
+        """Returns the first characters, after any white space."""
         with self.text() as text:
-            return text.read(_OPENING).lstrip("\ufeff").lstrip()
+            return text.read(_HEAD_CHARS).lstrip("\ufeff").lstrip()
 
     def lines(self) -> Iterator[Line]:
         with self.text() as text:
@@ -103,13 +103,13 @@ class Source:
                 if line != "\x1a":  # DOS's end-of-file mark
                     yield number, line.lstrip("\ufeff")  # joined files have marks further down
 
-    def exact_lines(self) -> Iterator[Line]:
-        """The lines with nothing tidied, of a file that no editor has been at."""
+    def raw_lines(self) -> Iterator[Line]:
+        """Yields the lines with their line ends and byte-order marks unchanged."""
         with self.text(newline="") as text:
             yield from enumerate(text, 1)
 
     def check(self, text: str) -> str | None:
-        """What is wrong with this part of the file, if anything."""
+        """Returns what is wrong with this part of the file, or None."""
         if not is_unicode(text):
             encoding = self.encoding.removesuffix("-sig")
             return f"Not valid {encoding}; name the encoding, as in --encoding cp1252 or utf-16-le."
@@ -123,18 +123,19 @@ def open_source(path: Path | None, encoding: str | None) -> Iterator[Source]:
     name = str(path or "standard input")
     with ExitStack() as stack:
 
-        def kept(stream: IO[bytes] | gzip.GzipFile) -> FirstReading:
-            """On disk, to be counted and compared with an interrupted run's input."""
+        def copied(stream: IO[bytes] | gzip.GzipFile) -> ChecksummedFile:
+            """Copies a stream to a temporary file, so that it can be read more than once."""
             copy = stack.enter_context(tempfile.TemporaryFile())
             shutil.copyfileobj(stream, copy)
-            return FirstReading(name, copy)
+            return ChecksummedFile(name, copy)
 
         file: IO[bytes] = stack.enter_context(path.open("rb")) if path else sys.stdin.buffer
-        content = given = FirstReading(name, file, path) if path and path.is_file() else kept(file)
+        given = ChecksummedFile(name, file, path) if path and path.is_file() else copied(file)
+        content = given
         with given.open() as data:
             try:
                 if data.peek().startswith(_GZIP):
-                    content = kept(gzip.GzipFile(fileobj=data, mode="rb"))
+                    content = copied(gzip.GzipFile(fileobj=data, mode="rb"))
             except (EOFError, gzip.BadGzipFile, zlib.error) as error:
                 raise LogprobeError(f"{name} is a damaged gzip file: {error}.") from error
         yield Source(name, content, encoding, given)

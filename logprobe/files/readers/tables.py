@@ -7,24 +7,24 @@ from dataclasses import dataclass, replace
 from itertools import chain, islice
 
 from logprobe.errors import LogprobeError
-from logprobe.files.readers.formulas import has_results, unguarded
-from logprobe.files.readers.quotes import QuoteCheck, Split, checked_between_tabs
+from logprobe.files.readers.formulas import has_results, unescape_formula
+from logprobe.files.readers.quotes import QuoteCheck, RawRow, check_tsv_quotes
 from logprobe.files.readers.records import Record
 from logprobe.files.readers.source import Line, Source
 
 _DELIMITERS, _TSV_DELIMITERS = ",;\t|", "\t,;|"
 _HEADER_WITHIN_LINES = 50
-_LONGEST_CELL = 1 << 22  # also bounds what an unclosed quote reads into memory
-_LONGEST_OWN_CELL = (1 << 31) - 1  # a long text's tokens are one cell
+_MAX_CELL = 1 << 22  # also bounds what an unclosed quote reads into memory
+_MAX_OUTPUT_CELL = (1 << 31) - 1  # a long text's tokens are one cell
 
 
-def plain_name(name: str) -> str:
+def name_key(name: str) -> str:
     return name.strip().casefold()
 
 
 @dataclass(frozen=True)
 class Dialect:
-    """What the flags say of a table; None where they are silent."""
+    """A table's delimiter and quoting, or None where no flag gives them."""
 
     delimiter: str | None = None
     quotes: str | None = None
@@ -38,13 +38,13 @@ class Table:
     spaced: bool  # the header has a space after each delimiter, so the rows will too
     width: int
     quotes: str | None
-    is_own_output: bool  # so its cells are guarded from spreadsheets, and otherwise exact
+    is_logprobe_output: bool  # its formulas are escaped, and its line ends are exact
     notes: list[str]
 
     @classmethod
     def find(cls, source: Source, wanted: list[str], dialect: Dialect) -> "Table":
-        """The header is the first line that names the `wanted` columns."""
-        csv.field_size_limit(_LONGEST_CELL)
+        """Finds the header, which is the first line that names the `wanted` columns."""
+        csv.field_size_limit(_MAX_CELL)
         delimiter, quotes = dialect.delimiter, dialect.quotes
         # A header of one column shows no delimiter, so the first is taken.
         usual = _TSV_DELIMITERS if source.suffix == ".tsv" else _DELIMITERS
@@ -52,37 +52,39 @@ class Table:
         if delimiter is not None and (len(delimiters) != 1 or delimiters in '"\r\n'):
             raise LogprobeError(r"--delimiter must be one character, or \t for a tab.")
         lines = list(islice(source.lines(), _HEADER_WITHIN_LINES))
-        names = set(map(plain_name, wanted))
+        names = set(map(name_key, wanted))
 
-        def cells_at(place: int, candidate: str) -> list[str]:
+        def cells_at(index: int, candidate: str) -> list[str]:
             # A column's name may hold a line break, so the header may run on.
-            spaced = _is_spaced(lines[place][1], candidate)
-            _, cells = next(_split(iter(lines[place:]), candidate, spaced, quotes))
+            spaced = _is_spaced(lines[index][1], candidate)
+            _, cells = next(_split(iter(lines[index:]), candidate, spaced, quotes))
             found = [cell for cell in cells or [] if cell.strip()]
-            return list(map(plain_name, map(unguarded, found) if has_results(found) else found))
+            return list(
+                map(name_key, map(unescape_formula, found) if has_results(found) else found)
+            )
 
         matches = [
-            (place, candidate, len(cells))
-            for place in range(len(lines))
+            (index, candidate, len(cells))
+            for index in range(len(lines))
             for candidate in delimiters
-            if names <= set(cells := cells_at(place, candidate))
+            if names <= set(cells := cells_at(index, candidate))
         ]
         if matches:
             # A title may be just the column's name, above a header of several.
             later = range(matches[0][0] + 1, len(lines))
             following = next((index for index in later if lines[index][1].strip()), 0)
             wider = [match for match in matches if match[0] == following and match[2] > 1]
-            place, candidate, width = wider[0] if matches[0][2] == 1 and wider else matches[0]
+            index, candidate, width = wider[0] if matches[0][2] == 1 and wider else matches[0]
             # Below a line as wide as itself, a match is more likely a row that holds the name.
             # A title above a single column is as wide too, so a blank line must set it apart.
-            above = [cells_at(at, candidate) for at in range(place)]
+            above = [cells_at(i, candidate) for i in range(index)]
             nearest = above if width > 1 else above[-1:]
             if all(len(cells) != width or cells[0].startswith("sep=") for cells in nearest):
-                number, line = lines[place]
+                number, line = lines[index]
                 spaced = _is_spaced(line, candidate)
-                is_own = has_results(cells_at(place, candidate))
+                is_output = has_results(cells_at(index, candidate))
                 notes = [f"Taking line {number} as the header."] if number > 1 else []
-                return cls(source, number, candidate, spaced, width, quotes, is_own, notes)
+                return cls(source, number, candidate, spaced, width, quotes, is_output, notes)
         hint = " Or, if the lines above the header are titles, delete them." if matches else ""
         first = next((line.strip() for _, line in lines if line.strip()), "")
         raise LogprobeError(
@@ -91,42 +93,42 @@ class Table:
         )
 
     def records(self) -> Iterator[Record]:
-        lines = self.source.exact_lines() if self.is_own_output else self.source.lines()
+        lines = self.source.raw_lines() if self.is_logprobe_output else self.source.lines()
         below = islice(lines, self.header_line - 1, None)
-        csv.field_size_limit(_LONGEST_OWN_CELL if self.is_own_output else _LONGEST_CELL)
+        csv.field_size_limit(_MAX_OUTPUT_CELL if self.is_logprobe_output else _MAX_CELL)
         rows = _split(below, self.delimiter, self.spaced, self.quotes)
         first = next(rows)
         header = first[1] or []
-        if self.quotes is None and not self.is_own_output:
+        if self.quotes is None and not self.is_logprobe_output:
             rows = islice(self._with_checked_quotes(chain([first], rows), header), 1, None)
-        names = self._names(self._unguarded(header))
+        names = self._names(self._unescaped(header))
         # R quotes every name and text, and leaves bare the NA of a missing value.
         is_from_r = self.quotes != "none" and all(f'"{name}"' in first[0][0][1] for name in header)
-        for taken, cells in rows:
-            number = taken[0][0]
+        for row_lines, cells in rows:
+            number = row_lines[0][0]
             if cells is None:
                 yield Record(number, {}, "A quote is not closed, or one in a cell is not doubled.")
             # Joined files repeat the header, but a lone cell like it may well be a row.
             elif "".join(cells).strip() and (cells != header or len(header) == 1):
-                record = self._record(number, self._unguarded(cells), names)
-                has_gaps = is_from_r and not any('"NA"' in line for _, line in taken)
-                yield _with_gaps(record) if has_gaps and "NA" in cells else record
+                record = self._record(number, self._unescaped(cells), names)
+                has_missing = is_from_r and not any('"NA"' in line for _, line in row_lines)
+                yield _with_missing(record) if has_missing and "NA" in cells else record
 
-    def _with_checked_quotes(self, rows: Iterator[Split], header: list[str]) -> Iterator[Split]:
-        width = max((at for at, name in enumerate(header, 1) if name.strip()), default=1)
+    def _with_checked_quotes(self, rows: Iterator[RawRow], header: list[str]) -> Iterator[RawRow]:
+        width = max((i for i, name in enumerate(header, 1) if name.strip()), default=1)
         rows = QuoteCheck(self.source.name, self.delimiter, self.spaced, width).checked(rows)
         is_tsv = self.delimiter == "\t"
-        return checked_between_tabs(self.source.name, rows, self.notes) if is_tsv else rows
+        return check_tsv_quotes(self.source.name, rows, self.notes) if is_tsv else rows
 
-    def _unguarded(self, cells: list[str]) -> list[str]:
-        return list(map(unguarded, cells)) if self.is_own_output else cells
+    def _unescaped(self, cells: list[str]) -> list[str]:
+        return list(map(unescape_formula, cells)) if self.is_logprobe_output else cells
 
     def _names(self, header: list[str]) -> list[str]:
         where = f"{self.source.name}, line {self.header_line}"
         if problem := self.source.check("".join(header)):
             raise LogprobeError(f"{where}: {problem}")
         names = [name.strip() for name in header]
-        used = [name or _unnamed(place) for place, name in enumerate(names)]
+        used = [name or _unnamed(index) for index, name in enumerate(names)]
         if len(set(used)) < len(used):
             raise LogprobeError(f"{where}: two columns have the same name.")
         return names
@@ -140,10 +142,10 @@ class Table:
                 problem += f" A text with {self.delimiter!r} in it needs quotes."
             return Record(number, {}, problem)
         columns = enumerate(zip(names, cells, strict=False))
-        return Record(number, {name or _unnamed(at): c for at, (name, c) in columns if name or c})
+        return Record(number, {name or _unnamed(i): c for i, (name, c) in columns if name or c})
 
 
-def _with_gaps(record: Record) -> Record:
+def _with_missing(record: Record) -> Record:
     scored = {name: None if cell == "NA" else cell for name, cell in record.fields.items()}
     return replace(record, restored=scored)
 
@@ -152,25 +154,25 @@ def _is_spaced(line: str, delimiter: str) -> bool:
     return line.count(f"{delimiter} ") == line.count(delimiter) > 0
 
 
-def _unnamed(place: int) -> str:
-    return f"column_{place + 1}"
+def _unnamed(index: int) -> str:
+    return f"column_{index + 1}"
 
 
 def _split(
     lines: Iterator[Line], delimiter: str, spaced: bool, quotes: str | None
-) -> Iterator[Split]:
-    """Each row's lines and cells, or None for cells if its quotes are broken."""
+) -> Iterator[RawRow]:
+    """Yields each row's lines and cells, with None for the cells if its quotes are broken."""
     quote = None if quotes == "none" else '"'
-    taken: list[Line] = []
-    given_back: deque[Line] = deque()
+    row_lines: list[Line] = []
+    pushed_back: deque[Line] = deque()
 
     def feed() -> Iterator[str]:
-        while line := given_back.popleft() if given_back else next(lines, None):
-            taken.append(line)
+        while line := pushed_back.popleft() if pushed_back else next(lines, None):
+            row_lines.append(line)
             yield line[1]
 
     while True:
-        taken.clear()
+        row_lines.clear()
         reader = csv.reader(
             feed(), delimiter=delimiter, quotechar=quote, skipinitialspace=spaced, strict=True
         )
@@ -178,8 +180,8 @@ def _split(
             cells = next(reader, None)
         except csv.Error:
             # An open quote swallows the lines after it, which may be good rows.
-            given_back.extendleft(reversed(taken[1:]))
+            pushed_back.extendleft(reversed(row_lines[1:]))
             cells = None
-        if not taken:
+        if not row_lines:
             return
-        yield taken.copy(), cells
+        yield row_lines.copy(), cells

@@ -1,7 +1,7 @@
-"""`OUTPUT.unfinished`: what an interrupted run was, so that only the same run resumes it."""
+"""`OUTPUT.unfinished`, which describes an interrupted run so that only the same run resumes it."""
 
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 import orjson
@@ -17,17 +17,17 @@ _MODEL_IN_VERSION_1 = "the model or the server's version"
 
 
 @dataclass(frozen=True)
-class Kept:
-    """What a run settles when it begins, and keeps although a new run would settle it otherwise."""
+class Pinned:
+    """The values that a run fixes when it begins, and keeps when it resumes."""
 
-    time: str  # which a chat template reads as the present; ISO 8601
+    time: str  # the current time for the chat template, in ISO 8601
     start_id: int | None  # of the start token, where no flag names it
 
 
 @dataclass(frozen=True)
 class Marker:
-    run: Json  # all else that decides the results, by flag; one that is not set is null or absent
-    kept: Kept | None  # version 1 has none, and no identity of the model either
+    run: Json  # all else that affects the results, by flag; an unset one is null or absent
+    pinned: Pinned | None  # version 1 has none, and no identity of the model either
 
     @staticmethod
     def beside(output: Path) -> Path:
@@ -35,31 +35,31 @@ class Marker:
 
     @classmethod
     def read(cls, output: Path) -> "Marker | None":
-        """None if the output is from no interrupted run."""
+        """Returns the marker beside `output`, or None if that is not from an interrupted run."""
         try:
             stored = orjson.loads(cls.beside(output).read_bytes())
             if (version := stored.get("version", 1)) == 1:
                 del stored[_MODEL_IN_VERSION_1]
                 return cls(stored, None)
             if version == _VERSION:
-                return cls(stored["run"], Kept(**stored["kept"]))
+                return cls(stored["run"], Pinned(**stored["kept"]))
         except (FileNotFoundError, ValueError, AttributeError, KeyError, TypeError):
             return None
         raise LogprobeError(f"{output} is from a run of a later logprobe. {START_AGAIN}")
 
     def write(self, output: Path) -> None:
-        """By renaming, so that an interruption never leaves stored rows without a marker."""
+        """Writes the marker atomically, so that stored rows are never left without one."""
         path = self.beside(output)
-        written = path.with_name(f"{path.name}-new")
-        written.write_bytes(orjson.dumps({"version": _VERSION} | asdict(self)))
-        written.replace(path)
+        new = path.with_name(f"{path.name}-new")
+        new.write_bytes(orjson.dumps({"version": _VERSION, "run": self.run, "kept": self.pinned}))
+        new.replace(path)
 
-    def check_resumes(self, earlier: "Marker", output: Path) -> None:
-        """Raises unless the `earlier` marker is of this run."""
-        own, other = self.run, earlier.run
-        if earlier.kept is None:
-            own, other = _as_in_version_1(own), _as_in_version_1(other)
-        if differences := [name for name in own | other if own.get(name) != other.get(name)]:
+    def check_resumes(self, resumed: "Marker", output: Path) -> None:
+        """Raises unless the `resumed` marker is of this run."""
+        now, then = self.run, resumed.run
+        if resumed.pinned is None:
+            now, then = _as_in_version_1(now), _as_in_version_1(then)
+        if differences := [name for name in now | then if now.get(name) != then.get(name)]:
             raise LogprobeError(
                 f"{output} is from an interrupted run that differs in: {', '.join(differences)}. "
                 + START_AGAIN
@@ -67,8 +67,8 @@ class Marker:
 
 
 def _as_in_version_1(run: Json) -> Json:
-    """What version 1 tells of a run. It may have utf-8 and utf-16-le for utf-8-sig and utf-16,
-    and without --label-type it took a doubtful label for an index."""
+    """Returns what version 1 records of a run. It may have utf-8 and utf-16-le for utf-8-sig and
+    utf-16, and without --label-type it took an ambiguous label for an index."""
     encoding = re.sub(r"-(sig|le|be)$", "", str(run.get("--encoding")))
     labels = run.get("--label-type") or "index"
     return run | {MODEL: None, "--encoding": encoding, "--label-type": labels}

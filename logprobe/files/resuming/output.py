@@ -1,7 +1,7 @@
-"""The output: one JSON line per row. A file of them is its own record of how far a run got.
+"""Writes the output, one JSON line per row, which is also the record of how far a run got.
 
-A table cannot be written so, for its columns are known only at the end and half a Parquet file is
-none. Its results go to such a file beside it, from which it is made at last.
+A table cannot be written that way: its columns are known only at the end, and half a Parquet file
+is unreadable. Its results go to a journal of JSON lines, from which the table is made at the end.
 """
 
 import os
@@ -29,11 +29,11 @@ TableWriter = Callable[[Callable[[], Iterator[Json]], IO[bytes]], None]
 
 
 def output_format(path: Path | None, named: str | None, overwrite: bool) -> str:
-    """As named, or else by the file's name."""
+    """Returns the format that is named, or else the one for the file's name."""
     if named is not None or path is None:
         return named or "jsonl"
-    earlier = None if overwrite or not _size(path) else Marker.read(path)
-    if earlier is not None and earlier.run.get("--output-format") is None:
+    resumed = None if overwrite or not _size(path) else Marker.read(path)
+    if resumed is not None and resumed.run.get("--output-format") is None:
         return "jsonl"  # an interrupted run goes on as it began
     if (suffix := path.suffix.lower()) in _NOT_WRITTEN:
         raise LogprobeError(
@@ -44,10 +44,10 @@ def output_format(path: Path | None, named: str | None, overwrite: bool) -> str:
 
 
 class Output:
-    def __init__(self, file: IO[bytes], result_field: str | None, earlier: Marker | None) -> None:
+    def __init__(self, file: IO[bytes], result_field: str | None, resumed: Marker | None) -> None:
         """Without a `result_field`, a line has only the result and the row's line number.
-        `earlier` is the marker of the run that is resumed."""
-        self.earlier = earlier
+        `resumed` is the marker of the run that is resumed."""
+        self.resumed = resumed
         self.start_token: str | None = None
         self._file = file
         self._result_field = result_field
@@ -56,9 +56,9 @@ class Output:
         self._file.write(b"".join(self._line(row, result) for row, result in scored))
         self._file.flush()
 
-    def finished(self, rows: Iterator[Row]) -> Iterator[tuple[Row, Json]]:
-        """The rows of an interrupted run, which are taken off `rows`, with their results."""
-        if self.earlier is None:
+    def stored_rows(self, rows: Iterator[Row]) -> Iterator[tuple[Row, Json]]:
+        """Yields the rows that an interrupted run wrote, with their results, advancing `rows`."""
+        if self.resumed is None:
             return
         self._file.seek(0)
         end = 0
@@ -85,17 +85,17 @@ class Output:
         return dump_json(row.fields | {self._result_field: result}) + b"\n"
 
     def _stored(self, line: bytes, row: Row | None, number: int) -> tuple[Row, Json]:
-        changed = LogprobeError(f"Line {number} of the output is not its row's. {START_AGAIN}")
+        changed = LogprobeError(f"Line {number} of the output is another row's. {START_AGAIN}")
         if row is None:
             raise changed
         try:
-            if line.startswith(own := self._line(row, 0).removesuffix(b"0}\n")):
-                return row, orjson.loads(line[len(own) :].removesuffix(b"}\n"))
+            if line.startswith(prefix := self._line(row, 0).removesuffix(b"0}\n")):
+                return row, orjson.loads(line[len(prefix) :].removesuffix(b"}\n"))
             stored = orjson.loads(line)
             result = stored.pop(self._result_field)
         except (ValueError, KeyError, AttributeError, TypeError) as error:
             raise changed from error
-        # Version 1 spelled some of Parquet's types otherwise, but not its texts and integers.
+        # Version 1 wrote some of Parquet's types differently, but not its texts and integers.
         exact = {name: value for name, value in row.fields.items() if isinstance(value, str | int)}
         if not exact or list(stored) != list(row.fields) or stored != stored | exact:
             raise changed
@@ -106,7 +106,7 @@ class Output:
 def open_output(
     path: Path | None, result_field: str, marker: Marker, overwrite: bool, table: TableWriter | None
 ) -> Iterator[Output]:
-    """The marker lies beside the output until that is complete."""
+    """Opens the output, and keeps the marker beside it until it is complete."""
     field = None if table else result_field
     with ExitStack() as stack:
         if path is None or (path.exists() and not path.is_file()):
@@ -122,17 +122,17 @@ def open_output(
         with suppress(OSError):  # some network file systems have no locks
             if not lock_descriptor(file.fileno(), blocking=False):
                 raise LogprobeError(f"Another run is writing {path}.")
-        is_marked, earlier = Marker.beside(path).exists(), None
+        is_marked, resumed = Marker.beside(path).exists(), None
         if not overwrite and (_size(path) > 0 or (is_marked and _size(journal) > 0)):
-            if (earlier := Marker.read(path)) is None:
-                raise LogprobeError(f"{path} exists and is no interrupted run. {START_AGAIN}")
-            marker.check_resumes(earlier, path)
+            if (resumed := Marker.read(path)) is None:
+                raise LogprobeError(f"{path} exists and is not an unfinished run. {START_AGAIN}")
+            marker.check_resumes(resumed, path)
         else:
             file.truncate(0)
             journal.unlink(missing_ok=True)
             marker.write(path)
         lines = stack.enter_context(journal.open("a+b")) if table else file
-        yield (output := Output(lines, field, earlier))
+        yield (output := Output(lines, field, resumed))
         if table:
             file.truncate(0)  # an earlier run may have ended while writing it
             file.seek(0)

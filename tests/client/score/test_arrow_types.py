@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from logprobe.files.readers.arrow_values import values_of
-from logprobe.files.readers.records import spell
+from logprobe.files.readers.records import cell_text
 from tests.support.http import assert_same
 from tests.support.server import ROOT
 
@@ -33,7 +33,7 @@ def parquet(tmp_path):
 
 
 def spelled(array):
-    return list(map(spell, values_of(array, pa.field("value", array.type))))
+    return list(map(cell_text, values_of(array, pa.field("value", array.type))))
 
 
 def csv_rows(outcome):
@@ -41,22 +41,22 @@ def csv_rows(outcome):
 
 
 def test_sparks_dates_pass_through(score, parquet, tmp_path):
-    own = {"text": ["a", "b"], "end": [LAST, FIRST], "deep": [[{"at": LAST}], None]}
-    file = parquet(own, use_deprecated_int96_timestamps=True, store_schema=False)
+    columns = {"text": ["a", "b"], "end": [LAST, FIRST], "deep": [[{"at": LAST}], None]}
+    file = parquet(columns, use_deprecated_int96_timestamps=True, store_schema=False)
     expected = [LAST.isoformat(), FIRST.isoformat()]
     rows = score(file).rows
     assert [row["end"] for row in rows] == expected
     assert rows[0]["deep"] == [{"at": expected[0]}]
     assert [row["end"] for row in csv_rows(score(file, "--output-format", "csv"))] == expected
     score(file, "-o", tmp_path / "out", "--output-format", "parquet")
-    assert pq.read_table(tmp_path / "out").drop_columns("logprobe").to_pydict() == own
+    assert pq.read_table(tmp_path / "out").drop_columns("logprobe").to_pydict() == columns
 
 
 def test_int96_keeps_its_nanoseconds(score, parquet):
-    own = {"text": ["a"], "at": pa.array([FINE], pa.timestamp("ns"))}
-    [row] = score(parquet(own, use_deprecated_int96_timestamps=True)).rows
+    columns = {"text": ["a"], "at": pa.array([FINE], pa.timestamp("ns"))}
+    [row] = score(parquet(columns, use_deprecated_int96_timestamps=True)).rows
     assert row["at"] == "2020-09-13T12:26:40.123456789"
-    both = score(parquet(own | {"end": [LAST]}, use_deprecated_int96_timestamps=True))
+    both = score(parquet(columns | {"end": [LAST]}, use_deprecated_int96_timestamps=True))
     assert (both.status, "No Arrow type holds both" in both.err) == (2, True)
 
 
@@ -113,7 +113,7 @@ def test_values_at_any_depth():
 
 
 def test_numbers_are_scored_as_their_plain_digits(score, parquet, jsonl):
-    own = {
+    columns = {
         "stars": pa.array([4.1], pa.float32()),
         "half": pa.array(np.float16([4.1])),
         "price": pa.array([Decimal(0)], pa.decimal128(38, 9)),
@@ -122,7 +122,7 @@ def test_numbers_are_scored_as_their_plain_digits(score, parquet, jsonl):
     texts = {"stars": "4.1", "half": "4.1", "price": "0.000000000", "options": ["0.1", "4.1"]}
     flags = ("--template", "{stars} {half} {price} ", "--choices-field", "options")
     flags += ("--label-field", "stars")
-    outcome = score(parquet(own), *flags)
+    outcome = score(parquet(columns), *flags)
     assert outcome.status == 0
     assert_same(outcome.results, score(jsonl(texts), *flags).results)
     assert outcome.out.startswith('{"stars":4.1,"half":4.1,"price":0.000000000,')

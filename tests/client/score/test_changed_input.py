@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from logprobe.errors import LogprobeError
-from logprobe.files.readers import checksums as first_reading
+from logprobe.files.readers import checksums
 from logprobe.files.readers.source import open_source
 from tests.support.http import assert_same
 from tests.support.server import wait_until
@@ -77,7 +77,7 @@ def test_a_changed_input_stops_the_run(score, write, relay, tmp_path, save, suff
 
 
 def test_no_line_of_a_changed_part_is_read(write, monkeypatch):
-    monkeypatch.setattr(first_reading, "_BLOCK", 8)
+    monkeypatch.setattr(checksums, "_BLOCK", 8)
     file, read = write("rows.txt", "wren\n" * 10_000), []
     with open_source(file, None) as source:
         lines = source.lines()

@@ -35,10 +35,10 @@ def calling(name, **arguments):
     return [CHAT[1], {"role": "assistant", "content": "a", "tool_calls": [call]}]
 
 
-def typed(own, kind):
-    [schema] = own["function"]["parameters"]["properties"].values()
+def typed(given, kind):
+    [schema] = given["function"]["parameters"]["properties"].values()
     schema["type"] = kind
-    return own
+    return given
 
 
 ROWS = [
@@ -79,7 +79,7 @@ def expected(folder, row, day=1):
 def test_a_row_s_tools_and_variables_count(score, api, jsonl, tiny_folder):
     tools = ROWS[0]["tools"]
     spelled = [{"Tools": json.dumps(tools)}, {"tools": list(map(json.dumps, tools))}]
-    rows = [*ROWS, *({"messages": ROWS[0]["messages"]} | own for own in spelled)]
+    rows = [*ROWS, *({"messages": ROWS[0]["messages"]} | row for row in spelled)]
     bad = ROWS[3] | {"tools": "a hammer"}
     *results, last = score(jsonl(*rows, bad), "--messages-field", "messages", url=api.url).results
     sums = [expected(tiny_folder, row) for row in (*ROWS, ROWS[0], ROWS[0])]
@@ -93,10 +93,10 @@ def test_the_client_takes_tools_also_from_arrow(api, tiny_folder):
     frame, columns = table.to_pandas(types_mapper=pd.ArrowDtype), table.to_pydict()
     with logprobe.connect(api.url) as model:
         assert_close([model.score_chat(**row).log_likelihood for row in ROWS], sums)
-        assert_close([own.log_likelihood for own in model.score_chat(**columns)], sums)
-        assert_close([own.log_likelihood for own in model.score_chat(**frame[:2])], sums[:2])
+        assert_close([chat.log_likelihood for chat in model.score_chat(**columns)], sums)
+        assert_close([chat.log_likelihood for chat in model.score_chat(**frame[:2])], sums[:2])
         shared = model.score_chat([ROWS[0]["messages"]] * 2, tools=ROWS[0]["tools"])
-        assert_close([own.log_likelihood for own in shared], sums[:1] * 2)
+        assert_close([chat.log_likelihood for chat in shared], sums[:1] * 2)
         meant = {"messages": calling("tide", port=None)}
         assert_close(model.score_chat(**meant).log_likelihood, expected(tiny_folder, meant))
         with pytest.raises(logprobe.InputError, match=r"may have made 2\.0 of 2"):
@@ -104,12 +104,12 @@ def test_the_client_takes_tools_also_from_arrow(api, tiny_folder):
 
 
 def test_tools_in_json_text_keep_their_nulls_beside_padded_messages(api, tiny_folder):
-    own = tool("tide", "port")
-    own["function"]["parameters"]["properties"]["port"] = {"default": None}
-    row = {"messages": calling("tide", port="Hull"), "tools": [own]}
+    tide = tool("tide", "port")
+    tide["function"]["parameters"]["properties"]["port"] = {"default": None}
+    row = {"messages": calling("tide", port="Hull"), "tools": [tide]}
     [padded] = pa.array([row["messages"]]).to_pylist()
     with logprobe.connect(api.url) as model:
-        result = model.score_chat(padded, tools=json.dumps([own]))
+        result = model.score_chat(padded, tools=json.dumps([tide]))
     assert_close(result.log_likelihood, expected(tiny_folder, row))
 
 
@@ -142,7 +142,7 @@ def test_a_run_keeps_its_date(score, api, jsonl, tmp_path, monkeypatch, set_day,
     marker, write = tmp_path / "out.jsonl.unfinished", Output.write
 
     def numbers(results):
-        return [own.get("log_likelihood") or own["choices"][0]["logprob"] for own in results]
+        return [r.get("log_likelihood") or r["choices"][0]["logprob"] for r in results]
 
     def write_one_row(self, scored):
         write(self, scored[:1])
@@ -170,7 +170,7 @@ def test_rows_that_were_stored_without_their_tools_are_not_joined(score, api, js
     plain, called = score(jsonl(ROWS[3], ROWS[0] | {"tools": []}), *flags, url=api.url).rows
     file = jsonl(*[ROWS[3]] * 9, ROWS[0], ROWS[3])
     lines = [*[plain] * 9, called | ROWS[0]]
-    output = write("out", "".join(f"{json.dumps(own, separators=(',', ':'))}\n" for own in lines))
+    output = write("out", "".join(f"{json.dumps(row, separators=(',', ':'))}\n" for row in lines))
     marker = {
         "the input": hashlib.sha256(file.read_bytes()).hexdigest(),
         "the model or the server's version": "fp_3c1f0a9d27be",
@@ -203,4 +203,4 @@ def test_other_spellings_of_a_row(score, api, write, tiny_folder):
     spellings = [list(map(json.dumps, ROWS[1]["messages"])), calling("bell", times=np.array(2))]
     with logprobe.connect(api.url) as model:
         scores = model.score_chat(spellings, tools=ROWS[1]["tools"])
-    assert_close([own.log_likelihood for own in scores], [total] * 2)
+    assert_close([chat.log_likelihood for chat in scores], [total] * 2)

@@ -132,9 +132,9 @@ def test_bad_table_rows_take_no_good_row_with_them(score, write):
 
 
 def test_a_rows_own_fields_are_kept_exactly(score, write):
-    own = '{"perplexity":1.10,"id":123456789012345678901234567890,"deep":[{"a":1e400}],"text":"yes"'
-    first = score(write("rows.jsonl", own + "}")).out
-    assert first.startswith(own + ',"logprobe":{')
+    row = '{"perplexity":1.10,"id":123456789012345678901234567890,"deep":[{"a":1e400}],"text":"yes"'
+    first = score(write("rows.jsonl", row + "}")).out
+    assert first.startswith(row + ',"logprobe":{')
     again = write("scored.jsonl", first)
     refused = score(again)
     assert (refused.status, refused.out) == (2, "")
@@ -218,9 +218,11 @@ def test_an_array_is_read_in_blocks_of_any_size(tmp_path, elements, block, is_in
     (tmp_path / "a.json").write_text(json.dumps(elements, indent=1 if is_indented else None))
     with pytest.MonkeyPatch.context() as patch, open_source(tmp_path / "a.json", None) as source:
         patch.setattr(json_arrays, "_BLOCK", block)
-        read = [json.loads(dump_json(own.fields)) for own in json_arrays.array_records(source)]
-    as_row = {dict: lambda own: own, str: lambda own: {"text": own}}
-    assert read == [as_row.get(type(own), lambda _: {})(own) for own in elements]
+        read = [
+            json.loads(dump_json(record.fields)) for record in json_arrays.array_records(source)
+        ]
+    as_row = {dict: lambda value: value, str: lambda value: {"text": value}}
+    assert read == [as_row.get(type(value), lambda _: {})(value) for value in elements]
 
 
 @pytest.mark.parametrize(
@@ -237,9 +239,9 @@ def test_lines_stay_lines_although_their_field_is_named(score, write):
     rows = score(write("lines", "Well, yes\ntext\nno"), "--field", "text").rows
     assert [row["text"] for row in rows] == ["Well, yes", "text", "no"]
     lines = ["Call, text, or write.", "Red, white, and blue."]
-    for name, own in (("a.txt", lines), ("b.txt", lines[::-1]), ("c", ["Well.", *lines])):
-        rows = score(write(name, "\n".join(own)), "--template", "R: {text}").rows
-        assert [row["text"] for row in rows] == own
+    for name, texts in (("a.txt", lines), ("b.txt", lines[::-1]), ("c", ["Well.", *lines])):
+        rows = score(write(name, "\n".join(texts)), "--template", "R: {text}").rows
+        assert [row["text"] for row in rows] == texts
     [row] = score(write("from Excel.txt", "id\ttext\n1\tyes"), "--field", "text").rows
     assert (row["id"], row["text"]) == ("1", "yes")
 
@@ -251,7 +253,7 @@ def test_quotes_do_not_join_rows_in_silence(score, write, row):
     stopped = score(file)
     assert (stopped.status, stopped.out) == (2, "")
     assert "line 2: a quote makes one cell of lines 2 to 4" in stopped.err
-    assert [own["text"] for own in score(file, "--quotes", "none").rows] == texts
+    assert [read["text"] for read in score(file, "--quotes", "none").rows] == texts
     assert len(score(file, "--quotes", "csv").rows) == 2
 
 

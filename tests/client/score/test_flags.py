@@ -14,7 +14,7 @@ from tests.support.oracle import assert_close, distributions, token_logprobs
 
 
 def column(objects, name):
-    return [own[name] for own in objects]
+    return [entry[name] for entry in objects]
 
 
 def test_a_context_is_not_scored(score_anywhere, jsonl, tiny_folder):
@@ -127,10 +127,10 @@ def test_words(score_anywhere, write, tiny_folder):
 
 def test_the_assistants_turns(score_anywhere, jsonl, tiny_folder):
     roles = {"system": "system", "user": "human", "assistant": "gpt"}
-    sharegpt = [{"from": roles[own["role"]], "value": own["content"]} for own in CHAT]
-    weighted = [own | {"weight": 1.0} for own in CHAT]
+    sharegpt = [{"from": roles[turn["role"]], "value": turn["content"]} for turn in CHAT]
+    weighted = [turn | {"weight": 1.0} for turn in CHAT]
     bad = [CHAT[:2], "yes", [*CHAT, {"content": "a"}], [CHAT[1], CHAT[2] | {"content": "a " * 300}]]
-    rows = [{"chat": own} for own in (CHAT, sharegpt, weighted, json.dumps(CHAT), *bad)]
+    rows = [{"chat": chat} for chat in (CHAT, sharegpt, weighted, json.dumps(CHAT), *bad)]
     results = score_anywhere(jsonl(*rows), "--messages-field", "chat", "--tokens").results
     turns = [reply_logprobs(tiny_folder, CHAT[:end]) for end in (3, 5)]
     for result in results[:4]:
@@ -149,12 +149,12 @@ def test_the_assistants_turns(score_anywhere, jsonl, tiny_folder):
 
 def test_each_rows_own_choices_and_label(score_anywhere, jsonl, tiny_folder):
     options = [[" pea", " pea", " owl", " pear"], [" yes", " No"], [" Wren", " Robin", " a"]]
-    sums = [[after(tiny_folder, "a", own).sum() for own in row] for row in options]
+    sums = [[after(tiny_folder, "a", option).sum() for option in row] for row in options]
     best = [int(np.argmax(row)) for row in sums]
     labels = [best[0], options[1][best[1]].strip(), (best[2] + 1) % 3]
     rows = [{"text": "a", "o": o, "gold": gold} for o, gold in zip(options, labels, strict=True)]
     bad = [{"o": [], "gold": 0}, {"o": [" a"], "gold": 7}, {"o": [" a", None], "gold": 0}]
-    file = jsonl(*rows, *({"text": "a"} | own for own in bad))
+    file = jsonl(*rows, *({"text": "a"} | row for row in bad))
     outcome = score_anywhere(file, "--choices-field", "o", "--label-field", "gold")
     results = outcome.results[:3]
     for result, texts, expected in zip(results, options, sums, strict=True):

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 from logprobe.errors import InputError, LogprobeError
-from logprobe.files.items.builder import Layout
+from logprobe.files.items.builder import ItemBuilder
 from logprobe.files.items.labels import Label, Labels, Options
 from logprobe.scoring.spacing import spacing_warnings
 from tests.client.support import after
@@ -21,8 +21,8 @@ WORDS = Options([" no", " Yes", " yes", " true"])
 def decide(values, options, kind=None):
     labels, column = Labels(kind), [Label.of(value, options) for value in values]
     for label in column:
-        labels.survey(label)
-    labels.settle()
+        labels.observe(label)
+    labels.check_unambiguous()
     return "".join(map(labels.right_option, column))
 
 
@@ -70,8 +70,8 @@ def test_the_column_decides_between_an_index_and_a_name(values, expected):
     lettered, numbered = (Options([" a", " b"], list(names)) for names in ("AB", "12"))
     labels, column = Labels(None), list(map(Label.of, values, (lettered, lettered, numbered)))
     for label in column:
-        labels.survey(label)
-    labels.settle()
+        labels.observe(label)
+    labels.check_unambiguous()
     assert "".join(map(labels.right_option, column)) == expected
 
 
@@ -79,7 +79,7 @@ def choices_in(cell):
     unset = dict.fromkeys(
         ("field", "template", "context", "messages_field", "choices", "label_field")
     )
-    return Layout(Namespace(**unset, choices_field="o")).item({"text": "a", "o": cell}).choices
+    return ItemBuilder(Namespace(**unset, choices_field="o")).item({"text": "a", "o": cell}).choices
 
 
 @pytest.mark.parametrize(
@@ -132,7 +132,7 @@ def test_a_second_value_does_not_replace_the_first(score, jsonl, capfd, flag):
 def test_the_summary_shows_what_the_shares_hide(score, write, tiny_folder):
     texts, choices = ["a", "The owl", "Snow is", "yes"], [" pea", " pear"]
     file = write("rows.txt", "\n".join(texts))
-    totals = [sum(np.exp(after(tiny_folder, t, own).sum()) for own in choices) for t in texts]
+    totals = [sum(np.exp(after(tiny_folder, t, c).sum()) for c in choices) for t in texts]
     said = score(file, "--choices", *choices).err
     median = re.search(r"total probability has a median of (\S+)\.\n", said)[1]
     assert float(median) == pytest.approx(np.median(totals), rel=0.01)

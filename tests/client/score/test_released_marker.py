@@ -9,8 +9,7 @@ import pyarrow.csv as pcsv
 import pyarrow.parquet as pq
 import pytest
 
-from logprobe.command import file_run as files
-from logprobe.command import migration
+from logprobe.command import file_run, migration
 from logprobe.files.resuming.output import Output
 from tests.client.support import after
 from tests.support.local import local_server
@@ -83,7 +82,7 @@ def test_tables_resume(score, write, tiny_folder, form):
     table = pcsv.read_csv(output) if form == "csv" else pq.read_table(output).flatten()
     sums = table["logprobe.log_likelihood"].to_pylist()
     assert_close(sums, [after(tiny_folder, "", text).sum() for text in TEXTS])
-    assert table["logprobe.scoring.start_token"].to_pylist() == ["<s>"] * 3
+    assert table["logprobe.start_token"].to_pylist() == ["<s>"] * 3
 
 
 def test_rows_of_another_model_are_not_joined(score, write):
@@ -115,7 +114,7 @@ def test_a_run_is_migrated_once_and_keeps_its_start_token(score, write, tmp_path
         with monkeypatch.context() as patch:
             patch.setattr(Output, "write", interrupt)
             assert score(file, "-o", output, url=api.url).status == 130
-        monkeypatch.delattr(files, "migrate")
+        monkeypatch.delattr(file_run, "migrate")
         assert score(file, "-o", output, url=api.url).status == 0
         assert score(file, url=api.url).results[0]["start_token"] == "<|endoftext|>"
     assert_close([result["log_likelihood"] for result in read_results(output)], sums)
@@ -128,7 +127,7 @@ def test_a_parquet_value_that_was_spelled_otherwise_is_still_its_row_s(score, wr
     stored = {"the input": hashlib.sha256(file.read_bytes()).hexdigest(), "--format": "parquet"}
     write("out.unfinished", json.dumps(OF_0B0543A | stored))
     output = write("out", WRITTEN.replace(b'0,"text":"yes"', b'4.099999904632568,"text":"no"'))
-    assert "not its row's" in score(file, "-o", output).err
+    assert "is another row's" in score(file, "-o", output).err
     output.write_bytes(output.read_bytes().replace(b'"no"', b'"yes"'))
     assert "Resuming after row 1 of 3" in score(file, "-o", output).err
 
@@ -144,7 +143,7 @@ def test_a_migrated_run_keeps_its_byte_order(score, write, monkeypatch):
     write("out.csv.unfinished-rows", b'{"line":1,"result":{"error":"Refused.","line":1}}\n')
     command = write("rows.txt", rows), "-o", write("out.csv", ""), "--encoding"
     with monkeypatch.context() as patch:
-        patch.setattr(files, "write_csv", interrupt)
+        patch.setattr(file_run, "write_csv", interrupt)
         assert score(*command, "utf-16-le").status == 130
     assert "differs in: --encoding" in score(*command, "utf-16-be").err
 

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import termios
 import threading
-from contextlib import suppress
+from contextlib import redirect_stderr, redirect_stdout, suppress
 from functools import cache
 from random import Random
 
@@ -96,7 +96,7 @@ def test_the_key_is_sent_and_a_refusal_is_explained(score, relay, monkeypatch):
 
 
 def test_a_fault_of_our_own_does_not_say_that_the_run_is_complete(score, monkeypatch):
-    monkeypatch.setattr("logprobe.command.score.Layout", None)
+    monkeypatch.setattr("logprobe.command.score.ItemBuilder", None)
     outcome = score("yes")
     assert (outcome.status, "TypeError" in outcome.err) == (2, True)
 
@@ -179,7 +179,7 @@ def test_only_the_same_run_is_resumed(score, write, relay, local, tmp_path, monk
     assert score(file, "-o", output, "--overwrite").status == 1
     assert [row["id"] for row in read_rows(output)] == list(range(40))
     kept = output.read_text()
-    assert "is no interrupted run" in refusal(file)
+    assert "is not an unfinished run" in refusal(file)
     assert "overwrite the input" in refusal(output, "--overwrite")
 
 
@@ -193,25 +193,32 @@ def test_standard_input_needs_no_heavy_imports(local):
     assert not imported & {"ray", "torch", "transformers", "pyarrow"}
 
 
-def on_terminal(url, *arguments):
-    ours, theirs = pty.openpty()
-    termios.tcsetwinsize(theirs, (24, 80))
-    environment = os.environ | {"TERM": "xterm", "NO_COLOR": ""}
-    shown = b""
-    with start(url, *arguments, stdout=theirs, stderr=theirs, env=environment):
-        os.close(theirs)
+@pytest.fixture
+def on_terminal(score, monkeypatch):
+    """Runs the command with a terminal as its output, and returns what that shows."""
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("NO_COLOR", "")
+
+    def run(*arguments):
+        ours, theirs = pty.openpty()
+        termios.tcsetwinsize(theirs, (24, 80))
+        with open(theirs, "w", encoding="utf-8") as tty, redirect_stdout(tty), redirect_stderr(tty):
+            score(*arguments)
+        shown = b""
         with suppress(OSError):  # Linux's end of file on a terminal
             while data := os.read(ours, 4096):
                 shown += data
-    os.close(ours)
-    return shown.decode()
+        os.close(ours)
+        return shown.decode()
+
+    return run
 
 
-def test_a_terminal_gets_tints_and_progress(local, write, tmp_path):
-    shown = on_terminal(local.url, "yes🦜\x1b[2J")
+def test_a_terminal_gets_tints_and_progress(on_terminal, write, tmp_path):
+    shown = on_terminal("yes🦜\x1b[2J")
     assert "m🦜\x1b[0m" in shown
     assert "m\\x1b\x1b[0m" in shown
-    assert "40/40" in on_terminal(local.url, write("rows.jsonl", ROWS), "-o", tmp_path / "out")
+    assert "40/40" in on_terminal(write("rows.jsonl", ROWS), "-o", tmp_path / "out")
 
 
 @pytest.mark.parametrize("form", ["csv", "parquet"])
@@ -240,7 +247,7 @@ def test_a_killed_table_resumes(score, write, relay, tmp_path, form):
     assert table["id"].to_pylist() == list(range(40))
     expected = [result.get("log_likelihood") for result in score(file).results]
     assert_same(table["logprobe.log_likelihood"].to_pylist(), expected)
-    assert "is no interrupted run" in score(file, "-o", output, *flags).err
+    assert "is not an unfinished run" in score(file, "-o", output, *flags).err
 
 
 def save_rows(path, count):
@@ -256,9 +263,10 @@ def save_rows(path, count):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="peak memory is read from /proc")
 @pytest.mark.parametrize(
-    ("suffix", "form"), [("jsonl", "jsonl"), ("json", "csv"), ("parquet", "parquet")]
+    ("suffix", "form", "filling"),  # `filling` rows fill the buffers, of which Parquet has most
+    [("jsonl", "jsonl", 600), ("json", "csv", 600), ("parquet", "parquet", 4_000)],
 )
-def test_memory_stays_flat(relay, local, tmp_path, monkeypatch, suffix, form):
+def test_memory_stays_flat(relay, local, tmp_path, monkeypatch, suffix, form, filling):
     """The relay repeats real answers, since the model's work is not what is measured."""
 
     @cache
@@ -274,22 +282,26 @@ def test_memory_stays_flat(relay, local, tmp_path, monkeypatch, suffix, form):
         return None
 
     relay.intercept = answer
-    # Arrow's own allocator holds back freed pages, by an amount that varies between runs.
+    # Arrow's allocator and glibc's hold back freed pages, by an amount that varies between runs.
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "65536")
     monkeypatch.setenv("ARROW_DEFAULT_MEMORY_POOL", "system")
     # A child's own `ru_maxrss` would start from this large process's.
+    counts = (filling, filling + 3_000)
     measured = (
-        "from logprobe.cli import main; assert main() == 0;"
-        "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
+        "import sys; from logprobe.cli import main\n"
+        f"for count in {counts}:\n"
+        "    assert main([part.replace('COUNT', str(count)) for part in sys.argv[1:]]) == 0\n"
+        "    print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
     )
-    peaks = []
-    for count in (2_000, 8_000):
-        save_rows(file := tmp_path / f"rows.{suffix}", count)
-        flags = ("-o", tmp_path / str(count), "--output-format", form)
-        pipes = dict.fromkeys(("stdout", "stderr"), subprocess.PIPE)
-        with start(relay.url, file, *flags, before=("-c", measured), **pipes) as process:
-            out, err = process.communicate(timeout=200)
+    for count in counts:
+        save_rows(tmp_path / f"{count}.{suffix}", count)
+    flags = (tmp_path / f"COUNT.{suffix}", "-o", tmp_path / "COUNT", "--output-format", form)
+    pipes = dict.fromkeys(("stdout", "stderr"), subprocess.PIPE)
+    with start(relay.url, *flags, before=("-c", measured), **pipes) as process:
+        out, err = process.communicate(timeout=200)
+    for count in counts:
         assert f"Scored {count} of {count} rows" in err.decode()
         assert (tmp_path / str(count)).stat().st_size > 1000 * count
-        peaks.append(int(out))
+    peaks = list(map(int, out.split()))
     print(f"peak resident memory in KiB: {peaks}")
-    assert peaks[1] - peaks[0] < 6 * 1024, "the 6,000 more rows are 18 MB"
+    assert peaks[1] - peaks[0] < 3 * 1024, "the 3,000 more rows are 9 MB"

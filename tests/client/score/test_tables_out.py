@@ -14,7 +14,7 @@ import pytest
 
 from logprobe.files.readers import parquet as parquet_input
 from logprobe.files.readers.source import open_source
-from logprobe.files.writers import arrow_types as json_shapes
+from logprobe.files.writers import arrow_types
 from logprobe.files.writers import parquet as parquet_output
 from tests.support.http import assert_same
 
@@ -27,7 +27,7 @@ def test_csv_has_a_column_for_each_result(score, jsonl):
     assert list(good) == ["text", "id", "deep", *results]
     assert list(good.values())[:3] == ['Thé, "a"\nb', "1.5", '{"a":[1]}']
     assert_same(float(good["logprobe.log_likelihood"]), expected["log_likelihood"])
-    assert_same(json.loads(good["logprobe.scoring.words"]), expected["words"])
+    assert_same(json.loads(good["logprobe.words"]), expected["words"])
     assert [cell for cell in bad.values() if cell] == ["The text is empty.", "1"]
 
 
@@ -46,7 +46,7 @@ def test_no_cell_is_a_formula(score, jsonl):
 
 
 def test_parquets_own_types_pass_through(score, tmp_path):
-    own = {
+    columns = {
         "text": pa.array(["The owl", None]).dictionary_encode(),
         "o": pa.array([[" is", " hunts"]] * 2, pa.large_list(pa.string())),
         "gold": pa.array([1, 0], pa.int8()),
@@ -56,7 +56,7 @@ def test_parquets_own_types_pass_through(score, tmp_path):
         "share": [float("nan"), 0.5],
         "map": pa.array([[(1, "a")], None], pa.map_(pa.int8(), pa.string())),
     }
-    pq.write_table(pa.table(own), file := tmp_path / "rows.parquet")
+    pq.write_table(pa.table(columns), file := tmp_path / "rows.parquet")
     flags = (file, "--choices-field", "o", "--label-field", "gold")
     lines = score(*flags)
     assert lines.out.startswith(
@@ -150,8 +150,8 @@ def test_keys_that_each_row_has_alone_get_no_columns(score, jsonl, tmp_path, for
     else:
         written = pq.read_table(output).to_pylist()
     for row, given in zip(written, rows, strict=True):
-        own = [name for name in row if not name.startswith("logprobe")]
-        assert own == ["text", "id", "counts", "other_fields"]
+        names = [name for name in row if not name.startswith("logprobe")]
+        assert names == ["text", "id", "counts", "other_fields"]
         cells = {"text": row["text"], "id": int(row["id"]), "counts": json.loads(row["counts"])}
         assert cells | json.loads(row["other_fields"]) == given
 
@@ -164,8 +164,8 @@ def test_a_row_is_not_compared_with_all_earlier_keys(monkeypatch):
             walked.append(len(self))
             return super().__iter__()
 
-    monkeypatch.setattr(json_shapes, "defaultdict", Members)
-    shape = json_shapes.FieldShape("counts", is_scored=False)
+    monkeypatch.setattr(arrow_types, "defaultdict", Members)
+    shape = arrow_types.FieldType("counts", is_scored=False)
     for n in range(1000):
         shape.add({f"word {n}": "once"})
     assert shape.arrow_type(1000) is None
