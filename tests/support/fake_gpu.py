@@ -1,4 +1,4 @@
-"""The CUDA backend on a CPU. Its kernels need `TRITON_INTERPRET=1` from before Triton's import."""
+"""The CUDA backend on a CPU. Its kernels run only inside `triton_interpreter.interpreting`."""
 
 from dataclasses import replace
 

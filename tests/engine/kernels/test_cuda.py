@@ -1,11 +1,6 @@
-"""The CUDA backend without a GPU: its numbers under Triton's interpreter, that its kernels compile,
-and that a launch never waits for the device."""
+"""The CUDA backend without a GPU: its kernels compile, and a launch never waits for the device."""
 
-import os
-import subprocess
-import sys
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -34,17 +29,6 @@ triton = pytest.importorskip("triton")
 SMALLEST_SHARED_MEMORY = 99 << 10  # per block, on sm_86 and sm_89
 TYPES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 TYPES |= {torch.int32: "i32", torch.int64: "i64", int: "i32", float: "fp32"}
-
-
-def test_the_kernels_and_a_whole_engine_on_them():
-    cases = Path(__file__).with_name("kernel_cases.py")
-    result = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "--noconftest", "-p", "no:cacheprovider", cases],
-        env=os.environ | {"TRITON_INTERPRET": str(int(not torch.cuda.is_available()))},
-        capture_output=True,
-        text=True,
-    )
-    assert result.returncode == 0, result.stdout + result.stderr
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
-"""The CUDA backend's results, on a GPU or under Triton's interpreter. `test_cuda.py` runs this file
-in a process of its own, because Triton chooses between the two when it is imported."""
+"""The CUDA backend's results, on a GPU or else under Triton's interpreter."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -8,7 +8,6 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
-from logprobe_workers.engine.kernels.cuda import attention
 from logprobe_workers.engine.kernels.interface import AttentionRule
 from logprobe_workers.engine.kernels.reference.draw import probabilities
 from logprobe_workers.engine.kernels.reference.transfer import SharedMemory
@@ -28,6 +27,11 @@ from tests.support.fake_gpu import fake_capture, fake_gpu, only
 from tests.support.families import PACKED, WINDOW
 from tests.support.models import tiny_model
 
+pytest.importorskip("triton")
+
+from logprobe_workers.engine.kernels.cuda import attention
+from tests.support.triton_interpreter import interpreting
+
 ON_GPU = torch.cuda.is_available()
 HARDWARE = find_hardware(ModelOptions()) if ON_GPU else fake_gpu()
 TUNED = with_parts(HARDWARE.backend, HARDWARE.parts)
@@ -46,6 +50,12 @@ RAGGED = [
     segment(1, (140, 141)),
 ]
 DECODING = [segment(1, (0, 129)), segment(1, (0, 63), (150, 151)), segment(1, (160, 161))]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def interpreter():
+    with nullcontext() if ON_GPU else interpreting():
+        yield
 
 
 def assert_matches(segments, shape, rule, dtype=torch.float32, backend=UNSPLIT):

@@ -1,0 +1,38 @@
+"""Runs Triton kernels in Triton's interpreter, inside a process that also compiles them."""
+
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache
+
+import pytest
+import triton
+import triton.language as tl
+from triton.runtime import interpreter
+
+
+@contextmanager
+def interpreting():
+    """As `TRITON_INTERPRET=1`, which would have to be set before Triton's import, but faster."""
+    interpreted = cache(interpreter.InterpretedFunction)
+
+    def launch(kernel, *arguments, **keywords):
+        return interpreted(kernel.fn).run(*arguments, **keywords)
+
+    def call(kernel, *arguments, **keywords):
+        return interpreted(kernel.fn).rewrite()(*arguments, **keywords)
+
+    # The interpreter would patch the language again for each call of a function. These two
+    # functions' modules see it as `triton.language` and as `triton.language.core`.
+    scopes = [interpreter._patch_lang(function) for function in (launch, tl.standard.cdiv.fn)]
+    builder = interpreter.interpreter_builder
+    try:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(interpreter, "_patch_lang", lambda _: interpreter._LangPatchScope())
+            # Outside its debug mode it computes the conditions for overflow and then drops them.
+            patch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
+            patch.setattr(triton.JITFunction, "run", launch)
+            patch.setattr(triton.JITFunction, "__call__", call)
+            yield
+    finally:
+        for scope in reversed(scopes):
+            scope.restore()
