@@ -1,6 +1,7 @@
 from functools import cache
 
 import pytest
+import torch
 
 from logprobe_workers.checkpoints.checkpoint import open_checkpoint
 from logprobe_workers.engine.startup.hardware import find_hardware
@@ -9,6 +10,16 @@ from logprobe_workers.messages.options import ModelOptions
 from logprobe_workers.text.tokens.loading import load_tokenizer
 from tests.support.bench import cpu_runner
 from tests.support.models import tiny_model
+
+
+@pytest.fixture(autouse=True)
+def one_thread(request):
+    """A second thread doubles the CPU time of a tiny model. The kernels' own tests keep theirs."""
+    threads = torch.get_num_threads()
+    if request.path.parent.name not in ("kernels", "head", "startup"):
+        torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="package")

@@ -1,4 +1,7 @@
-"""Real models against eager transformers, along every path that a score can take."""
+"""Real models against eager transformers, along every path that a score can take.
+
+Each token costs a real model milliseconds, so the texts are short. Tiny models get longer ones.
+"""
 
 import numpy as np
 import pytest
@@ -25,12 +28,12 @@ def make(name, load_real):
 
 @pytest.fixture
 def ids(name):
-    return hf_tokenizer(name).encode(TEXT)
+    return hf_tokenizer(name).encode(TEXT)[:10]
 
 
 @pytest.fixture
 def other(name):
-    return hf_tokenizer(name).encode(OTHER)
+    return hf_tokenizer(name).encode(OTHER)[:10]
 
 
 @pytest.mark.parametrize("step_tokens", [1, 3, 512])
@@ -47,6 +50,7 @@ def test_alone_cold_and_warm_at_each_chunk_size(name, make, ids, step_tokens):
 
 @pytest.mark.parametrize("together", [True, False], ids=["packed", "one by one"])
 def test_a_branch_at_every_offset(name, make, ids, other, together):
+    ids = ids[:5]
     prompts = [ids] + [ids[:offset] + other[:3] for offset in range(len(ids) + 1)]
     bench = make()
     for part in [prompts] if together else [[prompt] for prompt in prompts]:
@@ -67,8 +71,8 @@ def test_a_growing_k_needs_no_backbone(name, make, ids):
 
 
 def test_under_eviction(name, make, ids, other):
-    prompts = [ids, other, ids[:9] + other[:9], other[:5] + ids, ids]
-    bench = make(slots=32, step_tokens=7)
+    prompts = [ids, other, ids[:4] + other[:4], other[:2] + ids, ids]
+    bench = make(slots=16, step_tokens=7)
     for echo in [job(*prompts, max_tokens=2, top_k=3)] * 2:
         assert_reports_match(bench.run(echo), echo, name)
     assert bench.stats.computed_tokens > 1.5 * distinct_prefixes(prompts)
@@ -89,18 +93,18 @@ def test_after_cancelling_the_owner_of_a_shared_prefix(name, make, ids, other):
 
 
 def test_a_long_prompt(name, make):
-    ids = hf_tokenizer(name).encode(" ".join(f"{n}. {TEXT} {OTHER}" for n in range(30)))[:1000]
-    echo = job(ids, top_k=1)
+    ids = hf_tokenizer(name).encode(" ".join(f"{n}. {TEXT} {OTHER}" for n in range(30)))
+    echo = job(ids[: 1000 if name == SMOL else 520], top_k=1)  # either takes two steps
     assert_reports_match(make(slots=1024).run(echo), echo, name)
 
 
 def test_greedy_output_equals_generate(name, make, ids, other):
-    prompts = [ids[:8], other[:6]]
-    for prompt, report in zip(prompts, make().run(job(*prompts, max_tokens=24)), strict=True):
-        expected = eager_model(name).generate(
-            torch.tensor([prompt]), do_sample=False, max_new_tokens=24, eos_token_id=None
-        )
-        assert report.generated["ids"].tolist() == expected[0, len(prompt) :].tolist()
+    reports = make().run(job(ids[:8], other[:6], max_tokens=8))
+    padded = torch.tensor([ids[:8], [0, 0, *other[:6]]])
+    expected = eager_model(name).generate(
+        padded, attention_mask=padded != 0, do_sample=False, max_new_tokens=8, eos_token_id=None
+    )
+    assert [report.generated["ids"].tolist() for report in reports] == expected[:, 8:].tolist()
 
 
 def test_choices(name, make, ids, other):

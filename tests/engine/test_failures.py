@@ -104,7 +104,7 @@ def test_decoding_too_large_for_memory_goes_on_with_fewer_sequences(runner, eage
         assert_reports_match(bench.reports(task), each, eager)
 
 
-def test_a_prompt_too_large_for_memory_costs_no_stream_its_seat(runner, monkeypatch):
+def test_a_prompt_too_large_for_memory_does_not_lower_the_limit_on_sequences(runner, monkeypatch):
     bench, forward = Bench(runner), runner.forward
     for start in range(8):
         bench.add(job([start, 5], max_tokens=40))

@@ -99,4 +99,11 @@ def assert_reports_match(reports, job, model):
 
 
 def distinct_prefixes(prompts):
-    return len({tuple(prompt[:end]) for prompt in prompts for end in range(1, len(prompt) + 1)})
+    """The number of nodes in the prompts' trie."""
+    root, count = {}, 0
+    for prompt in prompts:
+        node = root
+        for token in prompt:
+            count += token not in node
+            node = node.setdefault(token, {})
+    return count

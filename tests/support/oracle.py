@@ -1,6 +1,6 @@
 """The oracle for numbers: untouched eager transformers in float32, normalised in float64."""
 
-from functools import cache
+from functools import cache, lru_cache
 
 import numpy as np
 import torch
@@ -29,10 +29,20 @@ def hf_tokenizer(name):
 
 
 @torch.inference_mode()
+def _logits(model, ids):
+    model = eager_model(model) if isinstance(model, str) else model
+    return model(torch.tensor([ids]), use_cache=False).logits[0]
+
+
+_recent_logits = lru_cache(maxsize=32)(_logits)
+
+
 def distributions(model, ids, temperature=1):
     """Row i is the log-distribution after ids[: i + 1]. `model` is a name or a model."""
-    model = eager_model(model) if isinstance(model, str) else model
-    logits = model(torch.tensor([[int(token) for token in ids]]), use_cache=False).logits[0]
+    ids = tuple(map(int, ids))
+    # A test may change a model that it holds, and the logits of a long text are too large to keep.
+    is_kept = isinstance(model, str) and len(ids) <= 64
+    logits = (_recent_logits if is_kept else _logits)(model, ids)
     return (logits.double() / temperature).log_softmax(-1).numpy()
 
 
@@ -44,7 +54,10 @@ def token_logprobs(model, ids):
 def assert_close(actual, expected):
     actual, expected = np.asarray(actual, float), np.asarray(expected, float)
     assert actual.shape == expected.shape
-    np.testing.assert_allclose(actual, expected, rtol=0, atol=TOLERANCE)
+    with np.errstate(invalid="ignore"):
+        is_close = (abs(actual - expected) <= TOLERANCE).all()
+    if not is_close:  # numpy's assertion is slow, but allows for infinities and explains itself
+        np.testing.assert_allclose(actual, expected, rtol=0, atol=TOLERANCE)
 
 
 def assert_scores_match(scores, rows):
@@ -54,6 +67,6 @@ def assert_scores_match(scores, rows):
         assert_close(scores["logprobs"], rows[np.arange(len(rows)), scores["ids"]])
         top_ids, top_logprobs = scores["top_ids"], scores["top_logprobs"]
         assert_close(top_logprobs, np.take_along_axis(rows, top_ids.astype(int), 1))
-        assert_close(top_logprobs, -np.sort(-rows)[:, : top_ids.shape[1]])
+        assert_close(top_logprobs, torch.from_numpy(rows).topk(top_ids.shape[1]).values)
         twins = top_ids == scores["ids"][:, None]
         assert (top_logprobs[twins] == scores["logprobs"][twins.any(1)]).all()

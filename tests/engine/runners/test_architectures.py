@@ -174,7 +174,7 @@ class TestLongRope:
         echo = job(TRUNK, TRUNK[:30], TRUNK[:31], top_k=2)
         assert_reports_match(Bench(runner).run(echo), echo, model)
 
-    @pytest.mark.parametrize("slots", [512, 56], ids=["roomy", "pausing"])
+    @pytest.mark.parametrize("slots", [512, 56], ids=["roomy", "preempting"])
     def test_generation_across_the_switch(self, model, slots):
         bench = Bench(cpu_runner(copy.deepcopy(model), WINDOW), slots=slots)
         prompts = [TRUNK[:26], OTHER[:28]]

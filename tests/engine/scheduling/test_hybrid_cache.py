@@ -1,4 +1,4 @@
-"""Models that cannot go on from just any slot: recurrent states, near slots, a RoPE switch."""
+"""Models that cannot resume at just any slot: recurrent states, sliding windows, a RoPE switch."""
 
 import copy
 from functools import cache
@@ -41,23 +41,29 @@ def long_windowed(name):
     return model, cpu_runner(copy.deepcopy(model), 2048)
 
 
-def assert_each_is_its_own_pass(reports, asked, model):
+@cache
+def oracle(name, *ids):
+    """With so few tokens, the same texts come up again and again."""
+    return distributions(small(name)[0], ids)
+
+
+def assert_each_is_its_own_pass(reports, asked, name):
     if isinstance(asked, ChoicesJob):
         [question] = asked.questions
         for choice, report in zip(question.choices, reports, strict=True):
-            rows = distributions(model, [*question.context, *choice])
+            rows = oracle(name, *question.context, *choice)
             assert_scores_match(report.scored, rows[len(question.context) - 1 : -1])
         return
     assert len(reports) == len(asked.prompts) * asked.samples
     for report in reports:
         ids = asked.prompts[report.index // asked.samples].tolist()
         if asked.prompt_views is not None:
-            assert_scores_match(report.scored, distributions(model, ids)[:-1])
+            assert_scores_match(report.scored, oracle(name, *ids)[:-1])
         drawn = report.generated["ids"].tolist()
-        if "LongRoPE" in vars(model):
-            rows = [distributions(model, ids + drawn[:n])[-1] for n in range(len(drawn))]
+        if name == "LongRoPE":
+            rows = [oracle(name, *ids, *drawn[:n])[-1] for n in range(len(drawn))]
         else:
-            rows = distributions(model, ids + drawn)[len(ids) - 1 : -1]
+            rows = oracle(name, *ids, *drawn)[len(ids) - 1 : -1]
         assert_scores_match(report.generated, np.array(rows))
 
 
@@ -71,12 +77,11 @@ def assert_each_is_its_own_pass(reports, asked, model):
     overlaps=st.booleans(),
 )
 def test_any_traffic_in_pools_that_are_too_small(name, data, arrivals, room, fault, overlaps):
-    model, runner = small(name)
-    vars(model)[name] = True
+    runner = small(name)[1]
     pools = data.draw(st.fixed_dictionaries(SMALL[name][1]))
     for asked, reports in play(Faulty(runner, overlaps, fault), arrivals, room, True, **pools):
         if isinstance(reports, list):
-            assert_each_is_its_own_pass(reports, asked, model)
+            assert_each_is_its_own_pass(reports, asked, name)
         else:
             assert fault in ("raises", "NaN")
 
@@ -121,8 +126,8 @@ def test_64_questions_behind_one_header(prompts_per_request):
     random, bench = np.random.default_rng(1), Bench(long_windowed("lfm2")[1], slots=8192)
     header = random.integers(3, 500, 1000)
     contexts = [np.append(header, random.integers(3, 500, 25)) for _ in range(64)]
-    questions = [Question(own, tuple(random.integers(3, 500, (4, 5)))) for own in contexts]
-    prompts = [[*q.context, *choice] for q in questions for choice in q.choices]
+    questions = [Question(ids, tuple(random.integers(3, 500, (4, 5)))) for ids in contexts]
+    prompts = [[*q.context.tolist(), *choice] for q in questions for choice in q.choices]
     if prompts_per_request == "choices":
         reports = bench.run(ChoicesJob(tuple(questions)))
         prompts = [prompt[:-1] for prompt in prompts]
@@ -151,7 +156,7 @@ def test_recurrent_sequences_decode_as_one_batch():
     assert batches == [(16, 5), (16, 1), (16, 1), (16, 1)]
 
 
-def test_sliding_layers_hold_only_their_near_slots():
+def test_sliding_layers_hold_only_the_sliding_window_pool():
     model = family_model("gemma3")
     runner = cpu_runner(copy.deepcopy(model))
     bench = Bench(runner, sliding_slots=16)

@@ -21,7 +21,7 @@ def spellings(data, pieces):
         return [[]]
     return [
         [token, *rest]
-        for token, piece in enumerate(pieces)
+        for token, piece in pieces.items()
         if data.startswith(piece)
         for rest in spellings(data[len(piece) :], pieces)
     ]
@@ -31,7 +31,7 @@ def spellings(data, pieces):
 def brute_force(context, paths):
     longest = max(map(len, paths))
     batch = torch.tensor([context + path + [0] * (longest - len(path)) for path in paths])
-    rows = eager_model(GPT2)(batch).logits[:, len(context) - 1 :].double().log_softmax(-1)
+    rows = eager_model(GPT2)(batch, logits_to_keep=longest + 1).logits.double().log_softmax(-1)
     return [rows[at, range(len(path)), path].sum().item() for at, path in enumerate(paths)]
 
 
@@ -53,7 +53,9 @@ def search(load_real):
 
 @pytest.mark.parametrize(("text", "ending"), [(" home", []), (" café", []), ("né", [EOS])])
 def test_bounds_enclose_the_sum_over_all_spellings(search, load_real, text, ending):
-    paths = [path + ending for path in spellings(text.encode(), load_real(GPT2)[1].pieces)]
+    data = text.encode()
+    pieces = {at: piece for at, piece in enumerate(load_real(GPT2)[1].pieces) if piece in data}
+    paths = [path + ending for path in spellings(data, pieces)]
     total = logsumexp(brute_force(hf_tokenizer(GPT2).encode(PROMPT), paths))
     noise = TOLERANCE * 2
     gaps = []

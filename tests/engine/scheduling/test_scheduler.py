@@ -1,4 +1,4 @@
-"""Sharing, fairness and pausing, by counts, on a tiny model."""
+"""Sharing, fairness and preemption, by counts, on a tiny model."""
 
 import numpy as np
 import pytest
@@ -31,6 +31,17 @@ def test_few_shot_prompts_compute_each_distinct_prefix_once(runner, eager):
     )
     for task, echo in zip(tasks, jobs, strict=True):
         assert_reports_match(bench.reports(task), echo, eager)
+
+
+@pytest.mark.parametrize("together", [True, False], ids=["packed", "one by one"])
+def test_a_branch_at_every_offset(runner, eager, together):
+    [trunk] = random_prompts(1, 24)
+    prompts = [trunk] + [[*trunk[:offset], 0, 1, 2] for offset in range(len(trunk) + 1)]
+    bench = Bench(runner)
+    for part in [prompts] if together else [[prompt] for prompt in prompts]:
+        echo = job(*part, top_k=2)
+        assert_reports_match(bench.run(echo), echo, eager)
+    assert bench.stats.computed_tokens == distinct_prefixes(prompts)
 
 
 def test_samples_compute_their_prompt_once(runner):
@@ -82,20 +93,20 @@ def test_32_open_ended_chats_finish_in_a_pool_smaller_than_two_windows(runner):
     assert all(tight.reports(task) for task in tasks), "no chat may reserve the window"
     tight.finish()
     assert tight.stats.pauses > 0
-    paused = [generated(tight.reports(task)) for task in tasks]
+    preempted = [generated(tight.reports(task)) for task in tasks]
 
     roomy = Bench(runner, slots=32 * window + 32)
     tasks = [roomy.add(chat) for chat in jobs]
     roomy.finish()
     assert roomy.stats.pauses == 0
-    assert paused == [generated(roomy.reports(task)) for task in tasks]
-    assert all(len(tokens) == window - 4 for [tokens] in paused)
+    assert preempted == [generated(roomy.reports(task)) for task in tasks]
+    assert all(len(tokens) == window - 4 for [tokens] in preempted)
 
 
 @pytest.mark.parametrize(
     ("slots", "max_sequences", "max_tokens"),
     [(60_000, 256, 1), (1000, 256, 50), (60_000, 4, 50)],
-    ids=["scoring", "bulk holds the slots", "bulk holds the seats"],
+    ids=["scoring", "bulk holds the slots", "bulk fills max_sequences"],
 )
 def test_a_new_chat_starts_at_once_beside_a_bulk_request(runner, slots, max_sequences, max_tokens):
     bench = Bench(runner, slots=slots, step_tokens=128, max_sequences=max_sequences)
@@ -145,8 +156,8 @@ _JOBS = st.builds(
     st.integers(1, 40),
     st.integers(1, 6),
 )
-def test_any_mix_of_jobs_gives_exact_results(runner, eager, arrivals, slots, budget, seats):
-    bench, kept = Bench(runner, slots, budget, seats), []
+def test_any_mix_of_jobs_gives_exact_results(runner, eager, arrivals, slots, budget, max_sequences):
+    bench, kept = Bench(runner, slots, budget, max_sequences), []
     for each, steps, cancel in arrivals:
         task = bench.add(each)
         for _ in range(steps):
