@@ -79,7 +79,7 @@ def test_under_eviction(name, make, ids, other):
 
 
 def test_after_cancelling_the_owner_of_a_shared_prefix(name, make, ids, other):
-    bench = make(step_tokens=6)
+    bench = make(step_tokens=3)  # so that three steps end within the shared prefix
     owner = bench.add(job(ids + other, top_k=1))
     bench.step()
     echo = job(ids + other[::-1], max_tokens=2, top_k=4)

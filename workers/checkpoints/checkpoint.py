@@ -50,8 +50,8 @@ def commit_of(folder: Path) -> str | None:
     return folder.name if is_snapshot else None
 
 
-def _source(options: ModelOptions) -> dict[str, Any]:
-    """The config's commit, since a mirror's listing may name a newer one than it holds."""
+def _download_arguments(options: ModelOptions) -> dict[str, Any]:
+    """Arguments that pin a download to the config's commit: a mirror may list one it lacks."""
     try:
         get_hf_file_metadata(hf_hub_url(options.model, "config.json", revision=options.revision))
     except HfHubHTTPError:  # the download says what is wrong, unless the cache serves it
@@ -70,7 +70,7 @@ def _download(options: ModelOptions, patterns: list[str]) -> Path:
                 allow_patterns=patterns,
                 # Subfolders and consolidated files repeat the weights in other formats.
                 ignore_patterns=["*/*", "consolidated*"],
-                **_source(options),
+                **_download_arguments(options),
             )
         )
     except GatedRepoError as error:
@@ -119,7 +119,7 @@ def _auto_names() -> Any:
 
 
 def _other_kind(config: Any) -> str | None:
-    """What the model is, if no causal language model. transformers loads many of these as one."""
+    """What the model is, unless it is a causal language model. transformers loads many as one."""
     if config.is_encoder_decoder:
         return "an encoder-decoder model"
     fills_masks = config.model_type in _auto_names().MODEL_FOR_MASKED_LM_MAPPING_NAMES
@@ -129,20 +129,20 @@ def _other_kind(config: Any) -> str | None:
     for name in config.architectures or ():
         if name.endswith(("Classification", "QuestionAnswering")):
             return f"a {name}"
-    # A model that also sees pictures is served for its text.
-    sees = config.model_type in _auto_names().MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-    if not (has_causal_class(config) or (sees and config.get_text_config() is not config)):
+    # A model that also takes images is served for its text.
+    takes_images = config.model_type in _auto_names().MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    if not (has_causal_class(config) or (takes_images and config.get_text_config() is not config)):
         return f"a {config.model_type} model, for which transformers has no causal class"
     return None
 
 
 def _window(config: Any, options: ModelOptions) -> int:
     limits = (getattr(config, name, None) for name in _WINDOW_NAMES)
-    own = next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
+    most = next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
     if options.max_model_len is None:
-        return own or WINDOW_WITHOUT_POSITION_LIMIT
-    if own is not None and options.max_model_len > own:
+        return most or WINDOW_WITHOUT_POSITION_LIMIT
+    if most is not None and options.max_model_len > most:
         raise StartupError(
-            f"max_model_len is {options.max_model_len}, but {options.model!r} has {own} positions."
+            f"max_model_len is {options.max_model_len}, but {options.model!r} has {most} positions."
         )
     return options.max_model_len

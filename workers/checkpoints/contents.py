@@ -21,12 +21,12 @@ _DESCRIPTIONS = (
     *("*.model", "*.tiktoken", "tekken.json", "chat_template*", "additional_chat_templates/*"),
 )
 # transformers takes the first of these that is there.
-_WEIGHTS = (
+WEIGHT_FILES = (
     *("model.safetensors", "model.safetensors.index.json"),
     *("pytorch_model.bin", "pytorch_model.bin.index.json"),
 )
 _READERS = 8
-_REMEMBERED_BYTES = 16 << 20  # a smaller file is quick to read again
+_MEMOIZED_FROM_BYTES = 16 << 20  # a smaller file is quick to read again
 # File times are coarse, so a file this young could be written again and keep its times.
 _SETTLED_NANOSECONDS = 2 * 10**9
 
@@ -49,15 +49,15 @@ def unchanged(folder: Path, model: str, *, weights: bool, code: bool) -> Iterato
     """Refuses a model whose files are written during the block, since what was loaded from them
     may then not be what their digests say."""
 
-    def survey() -> dict[str, tuple[int, ...]]:
+    def file_states() -> dict[str, tuple[int, ...]]:
         names = _description_names(folder, code) + (_weight_names(folder) if weights else [])
         return {name: _state(folder / name) for name in names}
 
-    before = survey()
+    before = file_states()
     try:
         yield
     finally:  # a half-written file explains any failure better than its reader can
-        if survey() != before:
+        if file_states() != before:
             raise StartupError(f"The files of {model!r} changed while they were loaded.")
 
 
@@ -73,7 +73,7 @@ def _weight_names(folder: Path) -> list[str]:
     # Loading says what is wrong with a config or an index that cannot be read.
     with suppress(OSError, ValueError, LookupError, TypeError, AttributeError, StopIteration):
         named = json.loads((folder / "config.json").read_bytes()).get("transformers_weights")
-        first = named or next(name for name in _WEIGHTS if (folder / name).is_file())
+        first = named or next(name for name in WEIGHT_FILES if (folder / name).is_file())
         names.add(os.fspath(first))
         if first.endswith(".index.json"):
             shards = json.loads((folder / first).read_bytes())["weight_map"]
@@ -82,7 +82,7 @@ def _weight_names(folder: Path) -> list[str]:
 
 
 def _state(path: Path) -> tuple[int, ...]:
-    """What any write to the file changes. Its change time comes last."""
+    """The file's metadata that any write changes, with the change time last."""
     state = path.stat()
     return state.st_ino, state.st_size, state.st_mtime_ns, state.st_ctime_ns
 
@@ -97,7 +97,7 @@ def _digest_files(folder: Path, names: list[str]) -> str:
 
 
 def _digest_file(path: Path) -> str:
-    """A large file's SHA-256 is kept on disk until the file is written again.
+    """The file's SHA-256. That of a large file is kept on disk until the file is written again.
 
     The Hub's cache names a file by that digest too, but a model that is saved into a snapshot's
     folder is written through its links, under the old names."""
@@ -110,7 +110,7 @@ def _digest_file(path: Path) -> str:
     is_settled = time.time_ns() - state[-1] > _SETTLED_NANOSECONDS
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
-        is_large = file.tell() >= _REMEMBERED_BYTES
+        is_large = file.tell() >= _MEMOIZED_FROM_BYTES
     if is_large and is_settled:
         with suppress(OSError):  # the home folder may be read-only
             memo.parent.mkdir(parents=True, exist_ok=True)

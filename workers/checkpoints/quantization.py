@@ -10,7 +10,7 @@ from logprobe_workers.messages.errors import StartupError
 _SERVED = ("fp8", "compressed-tensors", "mxfp4")
 _CONFIG_NAMES = ("quantization_config", "compression_config")
 # Tools that describe their format beside the config, where transformers does not look.
-_OWN_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq"}
+_TOOL_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq"}
 
 
 def quantization_config(config: Any) -> dict[str, Any]:
@@ -22,7 +22,7 @@ def quantization_config(config: Any) -> dict[str, Any]:
 
 
 def without_quantization(config: Any) -> Any:
-    """A copy of a transformers configuration that describes the model once it is widened."""
+    """A copy of a transformers configuration that describes the model once it is dequantised."""
     config = copy.deepcopy(config)
     for part in (config, config.get_text_config()):
         for name in _CONFIG_NAMES:
@@ -32,9 +32,11 @@ def without_quantization(config: Any) -> Any:
 
 def served_quantization(config: Any, folder: Path, model: str) -> str | None:
     if settings := quantization_config(config):
-        method = settings.get("quant_method") or _unnamed(settings)
+        method = settings.get("quant_method") or _guess_method(settings)
     else:
-        method = next((own for name, own in _OWN_FILES.items() if (folder / name).exists()), None)
+        method = next(
+            (tool for name, tool in _TOOL_FILES.items() if (folder / name).exists()), None
+        )
     if method is None:
         return None
     if method not in _SERVED:
@@ -50,7 +52,7 @@ def served_quantization(config: Any, folder: Path, model: str) -> str | None:
     return str(method)
 
 
-def _unnamed(settings: dict[str, Any]) -> str:
+def _guess_method(settings: dict[str, Any]) -> str:
     if settings.keys() & {"load_in_4bit", "load_in_8bit"}:
         return "bitsandbytes"
     if "quant_algo" in settings:

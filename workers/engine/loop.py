@@ -6,7 +6,7 @@ import queue
 import threading
 import time
 from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
+from contextlib import AsyncExitStack
 from dataclasses import replace
 from functools import partial
 
@@ -107,48 +107,32 @@ class Engine:
         self._thread = threading.Thread(target=self._serve, name="engine", daemon=True)
         self._thread.start()
 
-    def run(self, job: Job) -> AsyncGenerator[list[Report], None]:
+    async def run(self, job: Job) -> AsyncGenerator[list[Report], None]:
         """Yield the job's reports as they are ready. Closing the generator cancels the job."""
-        namespace = replace(self._namespace, salt=job.salt)
-        if job.adapter is None:
-            return self._run(job, namespace)
-        return self._run_with_adapter(job, job.adapter, namespace)
+        async with AsyncExitStack() as cleanup:
+            namespace = replace(self._namespace, salt=job.salt)
+            if job.adapter is not None:
+                number = await cleanup.enter_async_context(self._adapters.use(job.adapter))
+                namespace = replace(namespace, adapter=job.adapter.digest, adapter_number=number)
+            task = await self._task(job, namespace)
+            mailbox, progress = self._submit(task), Progress()
+            try:
+                while not progress.done:
+                    progress, was_full = await mailbox.take()
+                    if was_full:
+                        self._commands.put(partial(self._core.release_backpressure, task))
+                    if progress.reports:
+                        yield merge_reports(progress.reports)
+                    if progress.error is not None:
+                        raise progress.error
+            finally:
+                if not progress.done:
+                    self._commands.put(partial(self._cancel, task))
 
     async def prepare(self, adapter: Adapter) -> None:
         """Load an adapter before its first job, which also shows whether it suits the model."""
         async with self._adapters.use(adapter):
             pass
-
-    async def _run_with_adapter(
-        self, job: Job, adapter: Adapter, namespace: Namespace
-    ) -> AsyncGenerator[list[Report], None]:
-        async with self._adapters.use(adapter) as number:
-            namespace = replace(namespace, adapter=adapter.digest, adapter_number=number)
-            async with aclosing(self._run(job, namespace)) as batches:
-                async for reports in batches:
-                    yield reports
-
-    async def _run(self, job: Job, namespace: Namespace) -> AsyncGenerator[list[Report], None]:
-        task = await self._task(job, namespace)
-        mailbox = _Mailbox(task.streams)
-        with self._stopping:
-            if self._stopped:
-                raise engine_stopped()
-            self._mailboxes[task] = mailbox
-            self._commands.put(partial(self._core.add, task))
-        progress = Progress()
-        try:
-            while not progress.done:
-                progress, was_full = await mailbox.take()
-                if was_full:
-                    self._commands.put(partial(self._core.release_backpressure, task))
-                if progress.reports:
-                    yield merge_reports(progress.reports)
-                if progress.error is not None:
-                    raise progress.error
-        finally:
-            if not progress.done:
-                self._commands.put(partial(self._cancel, task))
 
     def check_health(self, longest_step: float) -> None:
         if not self._thread.is_alive():
@@ -166,6 +150,14 @@ class Engine:
             return ChoicesTask(job, namespace, self._vocabulary, self._window)
         matcher = None if job.grammar is None else await self._grammars.matcher(job.grammar)
         return GenerationTask(job, namespace, self._vocabulary, matcher)
+
+    def _submit(self, task: Task) -> _Mailbox:
+        with self._stopping:
+            if self._stopped:
+                raise engine_stopped()
+            mailbox = self._mailboxes[task] = _Mailbox(task.streams)
+            self._commands.put(partial(self._core.add, task))
+        return mailbox
 
     def _serve(self) -> None:
         flushed = -float("inf")

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from logprobe_workers.checkpoints.checkpoint import open_checkpoint
-from logprobe_workers.checkpoints.widening import StackedExperts
+from logprobe_workers.checkpoints.dequantization import StackedExperts
 from logprobe_workers.engine.startup.hardware import cpu
 from logprobe_workers.engine.startup.weights import load_model
 from logprobe_workers.messages.options import ModelOptions

@@ -28,7 +28,7 @@ _PARTS += ["weight_scale", "weight_zero_point", "weight_global_scale"]
 def quantized_weights(
     tensors: Tensors, settings: dict[str, Any], model: Any
 ) -> Iterator[QuantizedWeight]:
-    """`model` tells the class of each module, by which a scheme may name its targets."""
+    """The quantised weights. `model` has each module's class, which a scheme may target."""
     config = _read_config(settings)
     schemes = {
         target: scheme
@@ -112,7 +112,7 @@ def _decompress(compressor: Any, parts: Tensors, scheme: Any) -> Tensor:
 
 
 def _unpack_nvfp4(parts: Tensors, scheme: Any) -> Tensor:
-    """The library's own compressor would round the weight to bfloat16."""
+    """Dequantises NVFP4 to float32. The library's compressor would round it to bfloat16."""
     weight: Tensor = dequantize(
         unpack_fp4(parts["weight_packed"]),
         parts["weight_scale"].float(),
@@ -123,7 +123,7 @@ def _unpack_nvfp4(parts: Tensors, scheme: Any) -> Tensor:
 
 
 def _round(parts: Tensors, scheme: Any) -> Tensor:
-    """A checkpoint that was saved uncompressed holds its weights as they were before rounding."""
+    """Rounds the weight, since a checkpoint that was saved uncompressed has not done so."""
     weight: Tensor = fake_quantize(
         parts["weight"],
         parts["weight_scale"].float(),

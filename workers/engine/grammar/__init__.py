@@ -1,1 +1,1 @@
-"""Constraints on generated text."""
+"""Structured output: JSON schemas, regexes, choices and tool calls as llguidance grammars."""

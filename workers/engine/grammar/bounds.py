@@ -26,20 +26,20 @@ def rewrite_bounds(schema: dict[str, Any]) -> list[dict[str, Any]]:
         upper.append((Decimal(-(2 ** (bits - 1))), True))
     if not lower and not upper:
         return []
-    near_zero = min([_NEAR_ZERO, *(abs(own) / 10**15 for own, _ in lower + upper if own)])
+    near_zero = min([_NEAR_ZERO, *(abs(x) / 10**15 for x, _ in lower + upper if x)])
     least, most = (
         max((_inclusive(*bound, near_zero) for bound in side), default=None)
         for side in (lower, upper)
     )
-    if any(own is not None and own >= _LONGEST_OPEN for own in (least, most)):
-        least, most = (-_WIDEST if own is None else own for own in (least, most))
+    if any(end is not None and end >= _LONGEST_OPEN for end in (least, most)):
+        least, most = (-_WIDEST if end is None else end for end in (least, most))
     most = None if most is None else -most
-    bounds = {k: own for k, own in (("minimum", least), ("maximum", most)) if own is not None}
+    bounds = {k: end for k, end in (("minimum", least), ("maximum", most)) if end is not None}
     short = {
-        own
+        number
         for bound in bounds.values()
-        for own in _beginnings(bound)
-        if bounds.get("minimum", own) <= own <= bounds.get("maximum", own)
+        for number in _truncations(bound)
+        if bounds.get("minimum", number) <= number <= bounds.get("maximum", number)
     }
     ranged = {keyword: _as_number(bound) for keyword, bound in bounds.items()}
     return [
@@ -72,7 +72,7 @@ def _inclusive(bound: Decimal, is_exclusive: bool, near_zero: Decimal) -> Decima
     return _DIGITS.next_plus(least) if is_outside or (is_exclusive and least == bound) else least
 
 
-def _beginnings(bound: Decimal) -> set[Decimal]:
+def _truncations(bound: Decimal) -> set[Decimal]:
     """The bound cut short after each of its decimals: 0.2 and 0.25 for 0.253."""
     exact = bound.normalize()
     first = max(1, -exact.adjusted())

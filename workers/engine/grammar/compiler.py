@@ -11,8 +11,8 @@ from typing import Any
 from llguidance import LLMatcher, LLParserLimits, regex_to_lark
 
 from logprobe_workers.engine.grammar import trial as grammar_trial
-from logprobe_workers.engine.grammar.frames import add_frame
-from logprobe_workers.engine.grammar.lark import Rules, json_grammar
+from logprobe_workers.engine.grammar.lark import Rules, json_grammar, literal
+from logprobe_workers.engine.grammar.reply_structure import add_reply_structure
 from logprobe_workers.engine.grammar.schema import prepared
 from logprobe_workers.engine.grammar.tokens import grammar_tokenizer
 from logprobe_workers.messages.errors import RequestError
@@ -72,10 +72,10 @@ class GrammarCompiler:
         try:
             return await compilation.result()
         finally:
-            self._forget()
+            self._evict()
 
-    def _forget(self) -> None:
-        """Keeps what is under way, and the most recently wanted of what has compiled."""
+    def _evict(self) -> None:
+        """Drop the failed compilations, and the least recently used of the finished ones."""
         failed = [grammar for grammar, kept in self._recent.items() if kept.has_failed]
         for grammar in failed:
             del self._recent[grammar]
@@ -103,7 +103,7 @@ class GrammarCompiler:
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(self._tokenizer, source, log_level=0, limits=limits)
         if not matcher.is_error():
-            matcher.compute_bitmask()  # the first mask is the dearest, and some faults show in it
+            matcher.compute_bitmask()  # the first mask is the slowest, and some faults show in it
         if matcher.is_error():
             raise _invalid(grammar, matcher.get_error())
         return matcher
@@ -112,7 +112,7 @@ class GrammarCompiler:
 def _sources(grammar: Grammar) -> tuple[str, str]:
     """The grammar for llguidance, and the same for the trial, whose vocabulary is the bytes."""
     if grammar.kind != "json":
-        return (source := _of_text(grammar)), source
+        return (source := _text_grammar(grammar)), source
     strict_param = grammar.param if grammar.is_strict else None
     if grammar.frame is None and not grammar.after_space:
         return (source := json_grammar(prepared(grammar.source, strict_param))), source
@@ -122,17 +122,17 @@ def _sources(grammar: Grammar) -> tuple[str, str]:
     if grammar.frame is None:
         rules.add("start", f'" "? {content}')
     else:
-        add_frame(rules, grammar.frame, content, grammar.after_space)
+        add_reply_structure(rules, grammar.frame, content, grammar.after_space)
     return rules.grammar(lambda token: f"<[{token}]>"), rules.grammar(lambda _: '"?"')
 
 
-def _of_text(grammar: Grammar) -> str:
+def _text_grammar(grammar: Grammar) -> str:
     if grammar.kind == "regex":
         if not grammar.after_space:
             return LLMatcher.grammar_from_regex(grammar.source)
         text = f"/{regex_to_lark(grammar.source, '')}/"
     else:
-        text = " | ".join(json.dumps(own, ensure_ascii=False) for own in json.loads(grammar.source))
+        text = " | ".join(map(literal, json.loads(grammar.source)))
     # The reply loses its first space, so a text that begins with one needs the template's too.
     start = '" " TEXT | (TEXT & ~/ (?s:.*)/)' if grammar.after_space else "TEXT"
     return LLMatcher.grammar_from_lark(f"start: REPLY\nREPLY: {start}\nTEXT: {text}")

@@ -29,10 +29,10 @@ class Rules:
     def until(self, name: str, text: str, end: GrammarLiteral) -> str:
         """Adds a rule for the terminal `text`, up to and with the first `end`."""
         if not isinstance(end[0], str):
-            return self.add(name, f"{text} {spelled(end)}")
+            return self.add(name, f"{text} {to_lark(end)}")
         # A lazy rule ends at the first match, but can hold only text.
         self.add(f"{name}_text[lazy]", f"{text} {literal(end[0])}")
-        return self.add(name, f"{name}_text {spelled(end[1:])}")
+        return self.add(name, f"{name}_text {to_lark(end[1:])}")
 
     def json(self, schema: Any) -> str:
         """A reference to the values of a prepared schema."""
@@ -40,10 +40,10 @@ class Rules:
         return "@" + self._schemas.setdefault(grammar, f"schema{len(self._schemas)}")
 
     def grammar(self, token: Callable[[str], str]) -> str:
-        """`token` writes a special token, given its id, or `*` for any."""
+        """The whole grammar. `token` writes a special token, given its id or `*` for any."""
         parts = "\n".join(self._lines).split(_TOKEN)
         lark = "".join(token(part) if place % 2 else part for place, part in enumerate(parts))
-        named = [json.loads(own)["grammars"][0] | {"name": n} for own, n in self._schemas.items()]
+        named = [json.loads(text)["grammars"][0] | {"name": n} for text, n in self._schemas.items()]
         return json.dumps({"grammars": [{"lark_grammar": lark}, *named]})
 
 
@@ -51,8 +51,8 @@ def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def spelled(mark: GrammarLiteral) -> str:
-    return " ".join(literal(p) if isinstance(p, str) else f"{_TOKEN}{p}{_TOKEN}" for p in mark)
+def to_lark(parts: GrammarLiteral) -> str:
+    return " ".join(literal(p) if isinstance(p, str) else f"{_TOKEN}{p}{_TOKEN}" for p in parts)
 
 
 def json_grammar(schema: Any) -> str:

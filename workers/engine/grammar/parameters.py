@@ -12,7 +12,7 @@ from typing import Any
 from llguidance import regex_to_lark
 
 from logprobe_workers.engine.grammar.formats import PATTERNS
-from logprobe_workers.engine.grammar.lark import Rules, literal, spelled
+from logprobe_workers.engine.grammar.lark import Rules, literal, to_lark
 from logprobe_workers.json_schema.traversal import (
     Schema,
     branches,
@@ -45,19 +45,19 @@ class TaggedParameters:
         ends = " | ".join(map(literal, tags.closing_tags))
         rules.add("VALUE", f"TEXT & ~(TEXT ({ends}) TEXT)")
         value = self._text("VALUE")
-        key = f"{spelled(tags.before_key)} /{_KEY}/ {spelled(tags.after_key)}"
+        key = f"{to_lark(tags.before_key)} /{_KEY}/ {to_lark(tags.after_key)}"
         rules.add("parameter", f"{key} {value}")
 
     def rule(self, root: Schema) -> str:
         """The rule for all arguments of a tool with this prepared schema, in the schema's order."""
         for keyword in root.keys() & (_COMBINING | _OF_OBJECTS):
-            raise _unfit(keyword)
+            raise _unenforceable(keyword)
         listed, required = root.get("properties", {}), root.get("required", [])
         if any(listed.get(key, False) is False for key in required):
-            raise _unfit("required")
+            raise _unenforceable("required")
         if not listed:
             if isinstance(others := root.get("additionalProperties", True), dict) and others:
-                raise _unfit("additionalProperties")
+                raise _unenforceable("additionalProperties")
             return "" if others is False else "parameter*"
         return " ".join(
             self._parameter(key, {} if schema is True else schema, root)
@@ -70,47 +70,47 @@ class TaggedParameters:
         if not re.fullmatch(_KEY, key):
             raise ValueError(f"the key {key[:64]!r} cannot stand in a tag.")
         tags, forms = self._tags, list(branches(schema, root))
-        plain = [own for own in forms if not own.keys() & _COMBINING]
-        is_open = any(not direct_types(own) and not own.keys() & _NARROWING for own in plain)
-        types = {name for own in forms for name in direct_types(own)}
-        entangling = _entangling_keyword(forms)
+        plain = [form for form in forms if not form.keys() & _COMBINING]
+        is_open = any(not direct_types(form) and not form.keys() & _NARROWING for form in plain)
+        types = {name for form in forms for name in direct_types(form)}
+        intersecting = _intersecting_keyword(forms)
         if types and "string" not in types and not is_open:
             values = [self._json(schema, root)]
-        elif entangling is None:
+        elif intersecting is None:
             values = self._text_or_others(plain, types, root)
         else:
-            raise _unfit(entangling)
-        whole = {name for own in plain if literals(own) is None for name in direct_types(own)}
-        for name in sorted(whole & _AS_PYTHON_PRINTS.keys()) if entangling is None else ():
-            values += [spelled((word, *tags.after_value)) for word in _AS_PYTHON_PRINTS[name]]
-        start = f"{spelled(tags.before_key)} {literal(key)} {spelled(tags.after_key)}"
+            raise _unenforceable(intersecting)
+        whole = {name for form in plain if literals(form) is None for name in direct_types(form)}
+        for name in sorted(whole & _AS_PYTHON_PRINTS.keys()) if intersecting is None else ():
+            values += [to_lark((word, *tags.after_value)) for word in _AS_PYTHON_PRINTS[name]]
+        start = f"{to_lark(tags.before_key)} {literal(key)} {to_lark(tags.after_key)}"
         return self._rules.add(self._name("parameter"), f"{start} ({' | '.join(values)})")
 
     def _text_or_others(self, choices: list[Schema], types: set[str], root: Schema) -> list[str]:
         """The rules for a value that may be a string."""
         texts, others = ['"null"'] * ("null" in types), []
         for choice in choices:
-            own = direct_types(choice) or ["string"]
-            texts += self._strings(choice) if "string" in own else []
-            if rest := [name for name in own if name not in ("string", "null")]:
+            kinds = direct_types(choice) or ["string"]
+            texts += self._strings(choice) if "string" in kinds else []
+            if rest := [name for name in kinds if name not in ("string", "null")]:
                 others.append(choice | {"type": rest})
         # The parser would read the string `7` as a number, which must then fit too.
         if types & _SCALARS and any(map(_may_look_like_a_scalar, choices)):
-            for keyword in {key for own in others for key in own} & _OF_SCALARS:
-                raise _unfit(keyword)
+            for keyword in {key for other in others for key in other} & _OF_SCALARS:
+                raise _unenforceable(keyword)
         if not texts:  # its references lead nowhere
-            raise _unfit("$ref")
+            raise _unenforceable("$ref")
         text = f"({' | '.join(texts)})"
         if types & {"object", "array"}:
             text += rf" & ~/{_SPACE}[\[{{](?s:.*)/"
         return [self._text(text), *([self._json({"anyOf": others}, root)] if others else [])]
 
     def _strings(self, schema: Schema) -> list[str]:
-        """Terminals for a schema's strings. A parser may strip the white space around them."""
+        """Terminals for a schema's strings, which hold even if a parser strips white space."""
         patterns = [schema["pattern"]] if "pattern" in schema else []
         if "format" in schema:
             if (known := PATTERNS.get(str(schema["format"]))) is None:
-                raise _unfit("format")
+                raise _unenforceable("format")
             patterns.append(known)
         least, most = schema.get("minLength", 0), schema.get("maxLength", "")
         if type(least) is not int or not (type(most) is int or "maxLength" not in schema):
@@ -121,9 +121,9 @@ class TaggedParameters:
             text += f" & /({_NOT_SPACE}((?s:.*){_NOT_SPACE})?)?/"
         if (listed := literals(schema)) is None:
             return [text]
-        words = [own for own in listed if isinstance(own, str)]
-        if not words or any(own != own.strip() for own in words):
-            raise _unfit("const" if "const" in schema else "enum")
+        words = [word for word in listed if isinstance(word, str)]
+        if not words or any(word != word.strip() for word in words):
+            raise _unenforceable("const" if "const" in schema else "enum")
         return [f"{text} & ({' | '.join(map(literal, words))})"]
 
     def _text(self, terminal: str) -> str:
@@ -135,11 +135,11 @@ class TaggedParameters:
         return self._rules.until(name, value, (first, *rest))
 
     def _json(self, schema: Schema, root: Schema) -> str:
-        text = _standing_alone(schema, root)
+        text = _self_contained(schema, root)
         if (copied := self._copied + len(text)) > _MOST_COPIED:
             raise ValueError("too many parameters refer to large schemas.")
         self._copied = copied
-        return f"{self._rules.json(json.loads(text))} {spelled(self._tags.after_value)}"
+        return f"{self._rules.json(json.loads(text))} {to_lark(self._tags.after_value)}"
 
     def _name(self, kind: str) -> str:
         return f"{kind}{next(self._numbers)}"
@@ -160,7 +160,7 @@ def _containing(pattern: Any) -> str:
     return f"/{before}({regex_to_lark(pattern, 'dw')}){after}/"
 
 
-def _entangling_keyword(forms: list[Schema]) -> str | None:
+def _intersecting_keyword(forms: list[Schema]) -> str | None:
     """The keyword by which two of the forms apply to one value; None if they are a plain choice."""
     for form in forms:
         for keyword in form.keys() & _COMBINING:
@@ -170,7 +170,7 @@ def _entangling_keyword(forms: list[Schema]) -> str | None:
     return None
 
 
-def _standing_alone(schema: Schema, root: Schema) -> str:
+def _self_contained(schema: Schema, root: Schema) -> str:
     """A part of `root` as JSON, with a copy of all that it refers to."""
     top: Any = json.loads(json.dumps(schema))
     table: dict[str, Any] = {}
@@ -178,17 +178,17 @@ def _standing_alone(schema: Schema, root: Schema) -> str:
     pending = [top]
     while pending:
         copy = pending.pop()
-        for own in [own for own in subschemas(copy, follows_references=False) if "$ref" in own]:
-            if (target := resolve_ref(own, root)) is None:
-                raise _unfit("$ref")
-            if (name := names.setdefault(own["$ref"], str(len(names)))) not in table:
+        for part in [part for part in subschemas(copy, follows_references=False) if "$ref" in part]:
+            if (target := resolve_ref(part, root)) is None:
+                raise _unenforceable("$ref")
+            if (name := names.setdefault(part["$ref"], str(len(names)))) not in table:
                 table[name] = json.loads(json.dumps(target))
                 pending.append(table[name])
-            own["$ref"] = f"#/$defs/{name}"
+            part["$ref"] = f"#/$defs/{name}"
     return json.dumps(top | {"$defs": table})
 
 
-def _unfit(keyword: str) -> ValueError:
+def _unenforceable(keyword: str) -> ValueError:
     return ValueError(
         f"no grammar can enforce this `{keyword}`, since the model's calls are not JSON."
     )

@@ -13,7 +13,7 @@ from logprobe_workers.json_schema.checks import make_enforceable, require_enforc
 from logprobe_workers.json_schema.traversal import subschemas
 
 # With one of these anywhere, closing an object could make a schema unsatisfiable, or looser.
-_ENTANGLING = frozenset(
+_INTERSECTING = frozenset(
     {"allOf", "oneOf", "not", "if", "dependentSchemas", "dependentRequired", "patternProperties"}
 )
 _OPENING = frozenset(
@@ -55,9 +55,9 @@ def tighten(root: Any) -> None:
 def has_open_keys(root: Any) -> bool:
     """Whether a key that is spelled with `\\u` could pass for another than a listed one."""
     return any(
-        (own.get("properties") or own.get("patternProperties"))
-        and own.get("additionalProperties") is not False
-        for own in subschemas(root)
+        (schema.get("properties") or schema.get("patternProperties"))
+        and schema.get("additionalProperties") is not False
+        for schema in subschemas(root)
     )
 
 
@@ -72,7 +72,7 @@ def close_objects(root: Any) -> None:
         schema = pending.pop()
         if not isinstance(schema, dict):
             continue
-        if _is_entangled(schema):
+        if _may_intersect(schema):
             return
         pending += [schema.get("items"), schema.get("additionalProperties")]
         for name in ("properties", *_TABLES):
@@ -85,7 +85,7 @@ def close_objects(root: Any) -> None:
 
 
 def check_literals(root: Any) -> None:
-    """llguidance holds numbers as doubles, and would force a neighbour of a long integer."""
+    """Refuses an integer that no double holds, since llguidance would force its neighbour."""
     pending: list[tuple[Any, bool]] = [(root, False)]
     while pending:
         value, is_literal = pending.pop()
@@ -104,16 +104,16 @@ def check_literals(root: Any) -> None:
 
 
 def _parse(source: str) -> Any:
-    """orjson is strict about what is JSON, but rounds integers beyond 64 bits."""
+    """Validates with orjson, which is strict, and parses with json, which keeps long integers."""
     orjson.loads(source)
     return json.loads(source)
 
 
-def _is_entangled(schema: dict[str, Any]) -> bool:
+def _may_intersect(schema: dict[str, Any]) -> bool:
     """Whether two schemas may apply to one value here, or in a place that the walk passes by."""
     keywords = schema.keys() - _ANNOTATIONS - set(_TABLES)
     return (
-        bool(keywords & _ENTANGLING)
+        bool(keywords & _INTERSECTING)
         or (bool(keywords & _REFERRING) and len(keywords) > 1)
         or isinstance(schema.get("items"), list)
         or not _WALKED_TARGET.fullmatch(str(schema.get("$ref", "#")))

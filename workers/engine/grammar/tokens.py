@@ -40,4 +40,4 @@ class _Tokens:
             return ids
         # The tokenizer would change this text, as by composing its accents.
         single = [self._encoder.vocabulary.ids_by_piece.get(bytes([byte])) for byte in data]
-        return [own[0] for own in single if own] if all(single) else []
+        return [found[0] for found in single if found] if all(single) else []

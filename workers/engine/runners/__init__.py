@@ -1,1 +1,1 @@
-"""The ways to run a model's backbone over the slots."""
+"""Model runners: the ways to run a model's backbone over the slots of the KV cache."""

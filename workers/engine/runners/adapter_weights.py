@@ -35,8 +35,8 @@ class Target:
 class Factors:
     """The layer's output grows by `inputs @ down.T @ up.T`."""
 
-    down: Tensor  # [rank, inputs]
-    up: Tensor  # [outputs, rank], scaled
+    down: Tensor  # [rank, inputs], lora_A
+    up: Tensor  # [outputs, rank], lora_B times the scale
 
 
 def linear_layers(model: nn.Module) -> list[Target]:
@@ -50,7 +50,7 @@ def linear_layers(model: nn.Module) -> list[Target]:
 
 
 def parts_for_media(model: Any, used: Iterable[nn.Module]) -> list[str]:
-    """The paths of what lies beside the language model and holds no layer that text is seen to
+    """The paths of what lies beside the language model and holds no layer that text was seen to
     use, such as a vision tower and its connector."""
     if model.config.get_text_config() is model.config:
         return []
@@ -68,7 +68,7 @@ def parts_for_media(model: Any, used: Iterable[nn.Module]) -> list[str]:
 def read_factors(
     adapter: Adapter, targets: list[Target], for_media: list[str], dtype: torch.dtype
 ) -> dict[Target, Factors]:
-    """Leaves out the tensors of the parts `for_media`, and those that the config omits."""
+    """Each layer's LoRA factors, but for the parts `for_media` and what the config omits."""
     selection, tensors = _read(adapter)
     left_out = tuple(f"base_model.model.{path}." for path in for_media)
     by_path = {_text_path(target.path): target for target in targets}
@@ -118,5 +118,5 @@ def _is_unused(name: str, selection: LayerSelection) -> bool:
 
 
 def _text_path(path: str) -> str:
-    """An adapter may have been trained on the language model alone, or inside one that sees."""
+    """The path within the language model, which a multimodal model nests one level deeper."""
     return path.replace("language_model.", "").replace("text_model.", "")

@@ -23,7 +23,7 @@ from logprobe_workers.engine.runners.adapter_weights import (
     read_factors,
 )
 from logprobe_workers.engine.runners.allocator import release_free_memory
-from logprobe_workers.engine.runners.runner import holding
+from logprobe_workers.engine.runners.runner import context_value
 from logprobe_workers.messages.adapters import Adapter
 
 
@@ -35,8 +35,10 @@ class _Loaded:
 
 @dataclass(frozen=True)
 class _Owners:
+    """Which adapter each token of a pass belongs to."""
+
     numbers: Tensor  # of the adapter for each equal share of a layer's rows; 0 is the base model
-    foreign: dict[tuple[int, ...], Tensor] = field(default_factory=dict)  # [shares, 1, ranks]
+    masks: dict[tuple[int, ...], Tensor] = field(default_factory=dict)  # [shares, 1, ranks]
     are_pieces: bool = False
 
 
@@ -45,7 +47,7 @@ _owners: ContextVar[_Owners | None] = ContextVar("owners", default=None)
 
 class Adapters:
     def __init__(self, model: Any) -> None:
-        """Before any of the model's layers is replaced."""
+        """Make it before any of the model's layers is replaced."""
         self._model, self._dtype, self._device = model, model.dtype, model.device
         self._linear_layers = linear_layers(model)
         self._layers: dict[Target, nn.Module] = {}  # those that can be adapted
@@ -53,10 +55,10 @@ class Adapters:
         self._loaded: dict[int, _Loaded] = {}
 
     def load(self, number: int, adapter: Adapter) -> None:
-        """From any thread."""
+        """Read an adapter's factors onto the device. Any thread may call it."""
         try:
             factors = read_factors(adapter, list(self._layers), self._for_media, self._dtype)
-            placed = {target: self._placed(target, factors.pop(target)) for target in [*factors]}
+            placed = {target: self._to_device(target, factors.pop(target)) for target in [*factors]}
         finally:
             release_free_memory()
         columns = torch.full((adapter.rank,), number, device=self._device)
@@ -68,30 +70,32 @@ class Adapters:
 
     @contextmanager
     def applied(self, numbers: Iterable[int], owners: Tensor) -> Iterator[None]:
-        """For one pass. `owners` has each token's adapter, or one for all."""
+        """Apply adapters during one pass. `owners` has each token's adapter, or one for all."""
         present: dict[Target, list[int]] = {}
         for number in sorted(set(numbers) - {0}):
             for target in self._loaded[number].factors:
                 present.setdefault(target, []).append(number)
         hooks = {
-            self._layers[target]: partial(self._add, target, tuple(own))
-            for target, own in present.items()
+            self._layers[target]: partial(self._add, target, tuple(users))
+            for target, users in present.items()
         }
-        with _hooked(hooks), holding(_owners, _Owners(owners)):
+        with _hooked(hooks), context_value(_owners, _Owners(owners)):
             yield
 
     def survey(self, passes: Iterable[tuple[int, Callable[[], object]]]) -> None:
         """Find the layers that can be adapted: those that every pass calls, with its rows in their
         order. A model may instead read a layer's weight itself, or send it only some tokens.
-        Each pass comes with the number of its owners."""
-        candidates = {self._model.get_submodule(own.path): own for own in self._linear_layers}
+        Each pass comes with the length that `applied`'s `owners` would have."""
+        candidates = {self._model.get_submodule(x.path): x for x in self._linear_layers}
         called: set[nn.Module] = set()
         for shares, run in passes:
             seen: dict[nn.Module, Target | None] = {}
-            hooks = {layer: partial(_note, seen, target) for layer, target in candidates.items()}
+            hooks = {
+                layer: partial(_check_layer, seen, target) for layer, target in candidates.items()
+            }
             with (
                 _hooked(hooks),
-                holding(_owners, _Owners(torch.empty(shares, device=self._device))),
+                context_value(_owners, _Owners(torch.empty(shares, device=self._device))),
             ):
                 run()
             called |= seen.keys()
@@ -99,12 +103,12 @@ class Adapters:
         self._layers = {target: layer for layer, target in candidates.items()}
         self._for_media = parts_for_media(self._model, called)
 
-    def _placed(self, target: Target, factors: Factors) -> Factors:
+    def _to_device(self, target: Target, factors: Factors) -> Factors:
         down, up = factors.down.to(self._device), factors.up.to(self._device)
         if target.splits_inputs:
-            down = _part_like(self._layers[target].weight, down)
+            down = _shard_like(self._layers[target].weight, down)
         if target.splits_outputs:
-            up = _part_like(self._layers[target].weight, up)
+            up = _shard_like(self._layers[target].weight, up)
         return Factors(down, up)
 
     def _add(
@@ -113,28 +117,28 @@ class Adapters:
         owners = _owners.get()
         assert owners is not None
         loaded = [self._loaded[number] for number in numbers]
-        if (foreign := owners.foreign.get(numbers)) is None:
-            columns = torch.cat([own.columns for own in loaded])
-            foreign = owners.foreign[numbers] = owners.numbers[:, None, None] != columns
-        down = _joined([own.factors[target].down for own in loaded], 0)
-        up = _joined([own.factors[target].up for own in loaded], 1)
-        narrow = inputs[0].reshape(-1, down.shape[1]).to(down.dtype) @ down.T  # [rows, ranks]
+        if (mask := owners.masks.get(numbers)) is None:
+            columns = torch.cat([adapter.columns for adapter in loaded])
+            mask = owners.masks[numbers] = owners.numbers[:, None, None] != columns
+        down = _joined([adapter.factors[target].down for adapter in loaded], 0)
+        up = _joined([adapter.factors[target].up for adapter in loaded], 1)
+        low_rank = inputs[0].reshape(-1, down.shape[1]).to(down.dtype) @ down.T  # [rows, ranks]
         if target.splits_inputs:
-            torch.distributed.all_reduce(narrow)
+            torch.distributed.all_reduce(low_rank)
         # Not a product: another adapter's overflow must not become this token's NaN.
-        narrow.view(len(foreign), -1, len(down)).masked_fill_(foreign, 0)
-        return output.reshape(-1, len(up)).addmm_(narrow, up.T).view(output.shape)
+        low_rank.view(len(mask), -1, len(down)).masked_fill_(mask, 0)
+        return output.reshape(-1, len(up)).addmm_(low_rank, up.T).view(output.shape)
 
 
 @contextmanager
 def in_pieces(places: Tensor) -> Iterator[None]:
-    """For layers that take the pass's tokens as a batch of [pieces, tokens]."""
+    """A context for layers that take the pass's tokens as a batch of [pieces, tokens]."""
     owners = _owners.get()
-    with holding(_owners, owners and _Owners(owners.numbers[places[:, 0]], are_pieces=True)):
+    with context_value(_owners, owners and _Owners(owners.numbers[places[:, 0]], are_pieces=True)):
         yield
 
 
-def _note(
+def _check_layer(
     seen: dict[nn.Module, Target | None], target: Target, layer: Any, inputs: Any, output: Any
 ) -> None:
     owners = _owners.get()
@@ -166,7 +170,7 @@ def _joined(tensors: list[Tensor], dim: int) -> Tensor:
     return tensors[0] if len(tensors) == 1 else torch.cat(tensors, dim)
 
 
-def _part_like(weight: Any, factor: Tensor) -> Tensor:
+def _shard_like(weight: Any, factor: Tensor) -> Tensor:
     from torch.distributed.tensor import distribute_tensor  # slow to import
 
     split = distribute_tensor(factor, weight.device_mesh, weight.placements, src_data_rank=None)

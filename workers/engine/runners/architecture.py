@@ -29,8 +29,9 @@ def packing_obstacle(model: Any) -> str | None:
     mixed = {module for mixer in mixers for module in mixer.modules()}
     if any(isinstance(m, nn.Conv1d) and m not in mixed for m in decoder.modules()):
         return "it has convolutional layers"
-    if (start := _query_scaling_start(config)) is not None:  # a packed row outgrows any window
-        return f"it scales queries by their place in the input from {start} tokens on"
+    # Llama 4 takes these places from the cache object, and a packed row outgrows any window.
+    if getattr(config, "attn_temperature_tuning", False):
+        return f"it scales queries by their place in the input from {config.floor_scale} tokens on"
     has_attention = not mixers or hasattr(config, "num_attention_heads")
     if has_attention and not model._can_set_attn_implementation():
         return "it does not use transformers' attention interface"
@@ -51,16 +52,12 @@ def rope_switch(config: Any, window: int) -> int | None:
 
 
 def freeze_rope(model: nn.Module) -> None:
-    """For a window without a `rope_switch`. Asking whether it is time to switch would wait for the
-    device in every step."""
+    """Turn off dynamic RoPE updates, for a window without a `rope_switch`. Their check would
+    synchronise with the device in every step."""
     for module in model.modules():
         kind = vars(module).get("rope_type")
         if isinstance(kind, str | dict) and type(module).__name__.endswith("RotaryEmbedding"):
-            vars(module)["rope_type"] = (
-                {name: _fixed(own) for name, own in kind.items()}
-                if isinstance(kind, dict)
-                else _fixed(kind)
-            )
+            vars(module)["rope_type"] = _static(kind)
 
 
 def sliding_window(rule: MaskRule, window: int) -> int | None:
@@ -75,7 +72,9 @@ def sliding_window(rule: MaskRule, window: int) -> int | None:
     return span if span < window else None
 
 
-def _fixed(kind: str) -> str:
+def _static(kind: Any) -> Any:
+    if isinstance(kind, dict):  # by the type of layer
+        return {name: _static(value) for name, value in kind.items()}
     return "default" if kind == "longrope" or "dynamic" in kind else kind
 
 
@@ -83,8 +82,3 @@ def _rope_parameters(config: Any) -> list[dict[str, Any]]:
     parameters = getattr(config, "rope_parameters", None) or {}
     by_layer_type = [value for value in parameters.values() if isinstance(value, dict)]
     return by_layer_type or [parameters]
-
-
-def _query_scaling_start(config: Any) -> int | None:
-    # Llama 4 takes positions from the cache object, so a packed row would give it wrong ones.
-    return config.floor_scale if getattr(config, "attn_temperature_tuning", False) else None

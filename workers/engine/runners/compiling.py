@@ -1,7 +1,7 @@
 """Compiles a model a layer at a time, so that one compilation serves all of its layers."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from logprobe_workers.engine.runners.runner import UnsupportedModelError
 
 
 def compile_layers(model: nn.Module, compiler: str | Callable[..., Any]) -> None:
-    """The work is done by the first pass, which belongs in `compiling_now`."""
+    """Wrap each layer in `torch.compile`. The first pass compiles: run it in `compiling_now`."""
     if not (layers := _layers(model)):
         raise UnsupportedModelError("its decoder layers cannot be found")
     for layer in layers:
@@ -30,7 +30,7 @@ def restore_layers(model: nn.Module) -> None:
 
 @contextmanager
 def compiling_now() -> Iterator[None]:
-    """Only the number of tokens varies, and it is no other size even where it equals one."""
+    """Compiler settings under which the number of tokens is a dynamic size of its own."""
     shapes: Any = shape_config
     with (
         torch._dynamo.config.patch(specialize_float=True),
@@ -39,18 +39,6 @@ def compiling_now() -> Iterator[None]:
         inductor_config.patch(deterministic=True),
     ):
         yield
-
-
-def never_compiling() -> AbstractContextManager[Any]:
-    """A step that the compiled code does not fit runs as it is written. Compiling again would
-    stall every stream, for code that start-up has not compared."""
-    stance: AbstractContextManager[Any] = torch.compiler.set_stance("eager_on_recompile")
-    return stance
-
-
-def uncompiled() -> AbstractContextManager[Any]:
-    stance: AbstractContextManager[Any] = torch.compiler.set_stance("force_eager")
-    return stance
 
 
 def _layers(model: nn.Module) -> list[nn.Module]:

@@ -1,4 +1,4 @@
-"""Mends the layers of transformers whose numbers depend on how a sequence is cut into passes.
+"""Patches the layers of transformers whose numbers depend on how a sequence is cut into passes.
 
 Each errs only on some inputs, so the short start-up comparison would not show it.
 """
@@ -24,13 +24,13 @@ def make_consistent(model: nn.Module) -> None:
 
 
 def _limited_softplus(limit: tuple[float, ...], inputs: Tensor) -> Tensor:
-    """Mamba-2's time step. Its scan keeps that within limits; its step of one token does not."""
+    """Mamba-2's time step, clamped. Its prefill clamps it, but its decode step does not."""
     return nn.functional.softplus(inputs).clamp(*limit)
 
 
 def _stable_topk(scores: Tensor, k: int, dim: int = -1, sorted: bool = True) -> Any:
-    """The keys that sparse attention sees. A ReLU makes their scores tie at zero, and `topk` would
-    choose among those by the length of the whole sequence. Here the earlier key wins."""
+    """A `topk` in which the earlier key wins a tie. Sparse attention's scores tie at zero, and
+    torch would choose among those by the length of the whole sequence."""
     values, indices = scores.sort(dim=dim, descending=True, stable=True)
     return torch.return_types.topk((values.narrow(dim, 0, k), indices.narrow(dim, 0, k)))
 
@@ -47,7 +47,7 @@ class _Replacing(TorchFunctionMode):
 
 
 def _replace_within(module: nn.Module, old: Callable[..., Any], new: Callable[..., Any]) -> None:
-    """Only this module's calls change, since other models may live in the process."""
+    """Replace a torch function inside this module only: other models may share the process."""
     forward = module.forward
 
     @wraps(forward)

@@ -1,4 +1,4 @@
-"""The sizes of step that are recorded as graphs, and feeds to record and check them with.
+"""The sizes of step that are captured as CUDA graphs, and feeds to record and check them with.
 
 Sizes count tokens, not sequences, so short scoring steps and mixed steps replay too.
 """
@@ -18,12 +18,12 @@ def bucket_for(tokens: int) -> int | None:
 
 
 def buckets_within(capacity: int) -> tuple[int, ...]:
-    """Largest first, so that the others fit in its memory."""
+    """The buckets for a pool of this size; largest first, so the others fit in its memory."""
     return BUCKETS[: bisect_left(BUCKETS, capacity) + 1][::-1]
 
 
 def sample_feed(tokens: int, longest: int, rows: int, vocab_size: int, seed: int) -> Feed:
-    """Fresh sequences of up to `longest` tokens, in the first slots."""
+    """A dummy feed: new sequences of up to `longest` tokens, in the first slots."""
     random, tokens = np.random.default_rng(seed), min(tokens, longest * rows)
     parts = np.split(random.permutation(tokens), range(longest, tokens, longest))
     ids = random.integers(min(vocab_size, 2000), size=tokens)

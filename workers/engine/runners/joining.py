@@ -1,4 +1,4 @@
-"""Runs projections of one input, such as query, key and value, as one product."""
+"""Fuses the projections of one input (query, key and value; gate and up) into one product."""
 
 import torch
 from torch import Tensor, nn
@@ -17,9 +17,9 @@ class _Product:
 class JoinedProjection(nn.Module):
     """The first of a group computes for all. One that gets another input computes its own."""
 
-    def __init__(self, own: nn.Linear, product: _Product, place: int) -> None:
+    def __init__(self, original: nn.Linear, product: _Product, place: int) -> None:
         super().__init__()
-        self.own, self.weight, self.bias = own, own.weight, own.bias
+        self.original, self.weight, self.bias = original, original.weight, original.bias
         self._product, self._place = product, place
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -51,15 +51,14 @@ def separate_projections(model: nn.Module) -> None:
     for module in list(model.modules()):
         for name, child in list(module.named_children()):
             if isinstance(child, JoinedProjection):
-                setattr(module, name, child.own)
+                setattr(module, name, child.original)
 
 
 def _joined(parameters: list[Tensor]) -> nn.Parameter:
-    """The parts become views of the result, so that no weight is held twice."""
+    """Concatenate parameters. They become views of the result, so no weight is held twice."""
     with torch.inference_mode(False), torch.no_grad():
         whole = torch.cat(parameters)
-        for parameter, part in zip(
-            parameters, whole.split(list(map(len, parameters))), strict=True
-        ):
+        views = whole.split(list(map(len, parameters)))
+        for parameter, part in zip(parameters, views, strict=True):
             parameter.data = part
         return nn.Parameter(whole, requires_grad=False)

@@ -1,4 +1,4 @@
-"""Latent attention (DeepSeek), cached as it is before the model expands it for each head.
+"""Multi-head latent attention (DeepSeek's MLA), cached as it is before its expansion.
 
 The expansion is linear, so its part for the keys can be applied to the query, and its part for the
 values to the result. All heads then attend to one vector, which is both key and value.
@@ -32,7 +32,7 @@ class Latent:
 
 
 def keep_latent(model: Any, implementations: tuple[str, ...]) -> None:
-    """It holds only while the model uses one of these attention functions."""
+    """Skip the expansion whenever the model uses one of these attention functions."""
     for module in model.modules():
         expansion = getattr(module, "kv_b_proj", None)
         if hasattr(module, "expand_kv") and _is_plain_product(expansion):
@@ -46,7 +46,7 @@ def latent_of(module: nn.Module) -> Latent | None:
 
 
 def _is_plain_product(layer: Any) -> bool:
-    """A sharded weight is of another type, and a quantised layer has a forward of its own."""
+    """Whether it is a linear layer without a bias, and neither sharded nor quantised."""
     is_linear = type(layer) is nn.Linear and "forward" not in vars(layer)
     return is_linear and layer.bias is None and type(layer.weight) is nn.Parameter
 
@@ -56,9 +56,9 @@ def _unexpanded(
     implementations: tuple[str, ...],
     expand: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]],
     latent: Tensor,
-    turned: Tensor,
+    rotary: Tensor,
 ) -> tuple[Tensor, Tensor]:
     if config._attn_implementation not in implementations:
-        return expand(latent, turned)
-    both = torch.cat([latent, turned], dim=-1)
+        return expand(latent, rotary)
+    both = torch.cat([latent, rotary], dim=-1)
     return both, both

@@ -17,7 +17,7 @@ from logprobe_workers.engine.runners.runner import UnsupportedModelError
 Angles = tuple[Tensor, ...]  # cosines and sines, [1, tokens, dim]
 
 
-def tabulate(model: Any, switch: int, window: int) -> None:
+def precompute(model: Any, switch: int, window: int) -> None:
     modules = [m for m in model.modules() if type(m).__name__.endswith("RotaryEmbedding")]
     if len(modules) != 1 or modules[0].rope_type != "longrope":
         raise UnsupportedModelError(f"its RoPE changes for sequences of more than {switch} tokens")

@@ -22,7 +22,7 @@ from logprobe_workers.engine.runners.adapters import Adapters
 from logprobe_workers.engine.runners.architecture import freeze_rope, rope_switch
 from logprobe_workers.engine.runners.graphs import bucket_for, buckets_within, sample_feed
 from logprobe_workers.engine.runners.output_head import OutputHead, backbone_of
-from logprobe_workers.engine.runners.packed_attention import Call, adopt, attending
+from logprobe_workers.engine.runners.packed_attention import Call, attending, install_attention
 from logprobe_workers.engine.runners.runner import GraphError, UnsupportedModelError
 
 _COMPILED_FOR = 96  # tokens; the code serves any number above 1
@@ -52,8 +52,8 @@ class PackedRunner:
         if (switch := rope_switch(model.config.get_text_config(), window)) is None:
             freeze_rope(model)
         else:
-            long_rope.tabulate(model, switch, window)
-        self.layers, self._hidden = adopt(model, window)  # [slots, hidden]
+            long_rope.precompute(model, switch, window)
+        self.layers, self._hidden = install_attention(model, window)  # [slots, hidden]
         self._recurrence = None
         if recurrence.mixers_of(self._backbone):
             self._recurrence = recurrence.Recurrence(self._backbone, self._hidden.to(self.dtype))
@@ -66,7 +66,7 @@ class PackedRunner:
 
     @property
     def costs(self) -> Costs:
-        sliding = sum(_slot_bytes(layer) for layer in self.layers if self._slides(layer))
+        sliding = sum(_slot_bytes(layer) for layer in self.layers if self._is_sliding(layer))
         whole = self._hidden[0].nbytes + sum(map(_slot_bytes, self.layers))
         return Costs(
             whole - sliding, sliding, self._recurrence.state_bytes if self._recurrence else 0
@@ -74,7 +74,7 @@ class PackedRunner:
 
     @torch.inference_mode()
     def use(self, backend: Backend) -> None:
-        """Also after the model's layers have been replaced. It needs an allocated pool."""
+        """Switch to a backend, or pick up replaced layers. The pools must be allocated."""
         self.backend, self._graphs, self._head = backend, None, OutputHead(self._model)
         compiling.restore_layers(self._backbone)
         joining.separate_projections(self._backbone)
@@ -84,7 +84,7 @@ class PackedRunner:
             compiling.compile_layers(self._backbone, backend.compiler)
             feed = self._sample(_COMPILED_FOR, self.pools.window, seed=0)
             with compiling.compiling_now():
-                self._run_directly(self._prepare(feed, None))
+                self._run_without_graph(self._prepare(feed, None))
         self._record_graphs()
 
     @torch.inference_mode()
@@ -95,7 +95,9 @@ class PackedRunner:
 
         def with_pools(layer: Layer) -> Layer:
             slots = (
-                pools.sliding_slots if pools.sliding_slots and self._slides(layer) else pools.slots
+                pools.sliding_slots
+                if pools.sliding_slots and self._is_sliding(layer)
+                else pools.slots
             )
             keys = resized(layer.keys, slots)
             values = keys if layer.values is layer.keys else resized(layer.values, slots)
@@ -116,21 +118,21 @@ class PackedRunner:
             raise GraphError from error
 
     def forward(self, feed: Feed) -> Tensor | None:
-        for table, own, _ in self._groups(feed):
-            table.catch_up(own, self.backend.transfer.upload)
+        for table, part, _ in self._groups(feed):
+            table.catch_up(part, self.backend.transfer.upload)
         if not len(feed.tokens):
             return None
         if feed.adapters is not None and feed.adapters.any():
             # Neither a graph nor compiled code would run the adapters' hooks.
-            [owners] = self.backend.transfer.upload([feed.adapters.repeat(feed.counts)])
-            with self.adapters.applied(feed.adapters.tolist(), owners):
-                return self._run_as_written(feed)
+            [by_token] = self.backend.transfer.upload([feed.adapters.repeat(feed.counts)])
+            with self.adapters.applied(feed.adapters.tolist(), by_token):
+                return self._run_eagerly(feed)
         padded = None if self._graphs is None else bucket_for(len(feed.tokens))
         prepared = self._prepare(feed, padded)
         if self._graphs is not None and padded is not None and prepared.arrays in self._graphs:
             return self._graphs.replay(prepared.arrays)
-        with self._as_compiled():
-            return self._run_directly(prepared)
+        with self._stance():
+            return self._run_without_graph(prepared)
 
     def logits(self, slots: Tensor) -> Tensor:
         return self._head(self._hidden.index_select(0, slots))
@@ -138,29 +140,33 @@ class PackedRunner:
     def survey(self, feeds: list[Feed]) -> None:
         def run(feed: Feed) -> None:
             self.table.catch_up(feed, self.backend.transfer.upload)
-            self._run_as_written(feed)
+            self._run_eagerly(feed)
 
         self.adapters.survey((len(feed.tokens), partial(run, feed)) for feed in feeds)
 
-    def _run_as_written(self, feed: Feed) -> Tensor:
-        with nullcontext() if self.backend.compiler is None else compiling.uncompiled():
-            return self._run_directly(self._prepare(feed, None))
+    def _run_eagerly(self, feed: Feed) -> Tensor:
+        with self._stance("force_eager"):
+            return self._run_without_graph(self._prepare(feed, None))
 
-    def _slides(self, layer: Layer) -> bool:
+    def _is_sliding(self, layer: Layer) -> bool:
         return self.traits.sliding_window > 0 and layer.rule.window is not None
 
     def _groups(self, feed: Feed) -> list[tuple[SlotTable, Feed, list[Layer]]]:
-        """Layers that share a table of slots."""
+        """The layers, grouped by the table of slots that they use, each group with its feed."""
         if self._sliding_table is None:
             return [(self.table, feed, self.layers)]
         return [
-            (self.table, feed, [layer for layer in self.layers if not self._slides(layer)]),
-            (self._sliding_table, feed.sliding or feed, list(filter(self._slides, self.layers))),
+            (self.table, feed, [layer for layer in self.layers if not self._is_sliding(layer)]),
+            (
+                self._sliding_table,
+                feed.sliding or feed,
+                list(filter(self._is_sliding, self.layers)),
+            ),
         ]
 
     def _prepare(self, feed: Feed, padded: int | None) -> _Pass:
-        """The arrays are the tokens, their rows and positions; for each group, their slots and
-        what its attention needs; the positions as the model is told them; the mixers' pieces."""
+        """Build a pass. Its arrays are the tokens, their rows and positions; each group's slots and
+        attention metadata; LongRoPE's position ids; and the recurrent layers' pieces."""
 
         def column(values: Array, padding: int = 0) -> Array:
             if padded is None:
@@ -171,18 +177,18 @@ class PackedRunner:
         arrays = [column(feed.tokens), rows, column(feed.positions)]
         attended: dict[Layer, Any] = {}
         tables = []
-        for table, own, layers in self._groups(feed):
-            table.note(own)
+        for table, part, layers in self._groups(feed):
+            table.note(part)
             tables.append((table, first := len(arrays)))
-            arrays.append(column(own.slots, table.capacity))
+            arrays.append(column(part.slots, table.capacity))
             if layers:
-                attention = self.backend.attention(own, table, layers, padded)
+                attention = self.backend.attention(part, table, layers, padded)
                 arrays += attention.arrays
                 attended |= dict.fromkeys(layers, (attention, slice(first, len(arrays))))
-        told = 2
+        position_ids_at = 2
         if (switch := self.traits.rope_switch) is not None:
             is_long = 0 if feed.is_long is None else feed.is_long.repeat(feed.counts)
-            told = len(arrays)
+            position_ids_at = len(arrays)
             arrays.append(column(feed.positions + switch * is_long))
         pieces = slice(len(arrays), None)
         if self._recurrence is not None:
@@ -193,11 +199,11 @@ class PackedRunner:
             [ids, *_] = [table.append(tokens, rows, positions, inputs[at]) for table, at in tables]
             calls = [(attended[x][0], x, inputs[attended[x][1]]) for x in self.layers]
             with recurrence.running(inputs[pieces]):
-                return self._run(ids, inputs[told], inputs[3], calls)
+                return self._run(ids, inputs[position_ids_at], inputs[3], calls)
 
         return _Pass(arrays, run)
 
-    def _run_directly(self, prepared: _Pass) -> Tensor:
+    def _run_without_graph(self, prepared: _Pass) -> Tensor:
         return prepared.run(self.backend.transfer.upload(prepared.arrays))
 
     def _run(self, ids: Tensor, positions: Tensor, slots: Tensor, calls: list[Call]) -> Tensor:
@@ -212,15 +218,17 @@ class PackedRunner:
         tokens = min(tokens, self.pools.sliding_slots or self.pools.slots)
         return sample_feed(tokens, longest, self.pools.rows, self.vocab_size, seed)
 
-    def _as_compiled(self) -> Any:
-        return nullcontext() if self.backend.compiler is None else compiling.never_compiling()
+    def _stance(self, stance: str = "eager_on_recompile") -> Any:
+        """How compiled layers run. They never recompile: that would stall every stream, for code
+        that start-up has not compared."""
+        return nullcontext() if self.backend.compiler is None else torch.compiler.set_stance(stance)
 
     def _record_graphs(self) -> None:
-        """Each is recorded on one feed, and must then do for another what the same work does."""
+        """Capture a CUDA graph for each bucket, and check its replay on another feed."""
         if self.backend.graphs is None:
             return
         graphs = self.backend.graphs()
-        with self._as_compiled():
+        with self._stance():
             for bucket in buckets_within(self.pools.slots):
                 for longest in (min(bucket, self.pools.window), 1):  # prompts, then decoding
                     prepared = self._prepare(self._sample(bucket, longest, seed=0), bucket)
@@ -233,7 +241,7 @@ class PackedRunner:
         prepared = self._prepare(feed, bucket)
         graphs.replay(prepared.arrays)
         replayed = self._hidden[: len(feed.tokens)].to(torch.float32, copy=True)
-        self._run_directly(prepared)
+        self._run_without_graph(prepared)
         expected = self._hidden[: len(feed.tokens)].float()
         # The same kernels ran, but some add their terms in any order.
         noise = 4 * torch.finfo(self.dtype).eps * expected.abs().mean()

@@ -16,7 +16,7 @@ from logprobe_workers.engine.kernels.interface import Attention, AttentionRule, 
 from logprobe_workers.engine.runners.architecture import MaskRule, sliding_window
 from logprobe_workers.engine.runners.latent import keep_latent, latent_of
 from logprobe_workers.engine.runners.output_head import backbone_of
-from logprobe_workers.engine.runners.runner import UnsupportedModelError, holding
+from logprobe_workers.engine.runners.runner import UnsupportedModelError, context_value
 
 _IMPLEMENTATION = "logprobe_packed"
 _FIRST_PASS = "logprobe_first_pass"
@@ -34,10 +34,10 @@ _HARMLESS = frozenset(
 Call = tuple[Attention, Layer, list[Tensor]]  # with the inputs that it takes
 
 _pass: ContextVar[Iterator[Call]] = ContextVar("pass")
-_survey: ContextVar[tuple[list[Layer], int]] = ContextVar("survey")
+_first_pass: ContextVar[tuple[list[Layer], int]] = ContextVar("first pass")
 
 
-def adopt(model: Any, window: int) -> tuple[list[Layer], Tensor]:
+def install_attention(model: Any, window: int) -> tuple[list[Layer], Tensor]:
     """Make the model call our attention. Returns its layers, with pools of one slot, and a final
     hidden state [1, hidden]. A model without attention, such as Mamba, has no layers here."""
     layers: list[Layer] = []
@@ -46,7 +46,7 @@ def adopt(model: Any, window: int) -> tuple[list[Layer], Tensor]:
     keep_latent(model, IMPLEMENTATIONS)
     model.set_attn_implementation(_FIRST_PASS)
     first = torch.zeros((1, 1), dtype=torch.int64, device=model.device)
-    with holding(_survey, (layers, window)):
+    with context_value(_first_pass, (layers, window)):
         output = backbone_of(model)(input_ids=first, position_ids=first, use_cache=False)
     # For a name without a mask function, transformers does no work on masks.
     AttentionInterface.register(_IMPLEMENTATION, _packed_attention)
@@ -55,8 +55,8 @@ def adopt(model: Any, window: int) -> tuple[list[Layer], Tensor]:
 
 
 def attending(calls: list[Call]) -> Any:
-    """The context of one forward pass."""
-    return holding(_pass, iter(calls))
+    """A context in which one forward pass's attention layers make these calls, in order."""
+    return context_value(_pass, iter(calls))
 
 
 def _describe_mask(*, mask_function: MaskRule, device: torch.device, **_: Any) -> Tensor:
@@ -80,7 +80,7 @@ def _note_layer(
     _refuse_unknown(others)
     if (mask_rule := getattr(attention_mask, "rule", None)) is None:
         raise UnsupportedModelError("it makes its own attention mask")
-    layers, window = _survey.get()
+    layers, window = _first_pass.get()
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     rule = AttentionRule(scale, sliding_window(mask_rule, window), softcap)
     keys, values = (part.new_empty((1, part.shape[1], part.shape[3])) for part in (key, value))

@@ -85,15 +85,15 @@ class PlainRunner:
         passes = list(map(self._pass, self.table.segments(feed), adapters))
         self._caches = {}
         # The caches together may hold as many tokens as the pool. Running generations come first.
-        passes.sort(key=lambda own: own.cache is None)
+        passes.sort(key=lambda run: run.cache is None)
         room, finite = self.pools.slots, []
-        for own in passes:
-            segment, cost = own.segment, max(len(own.tokens), self._least_cost)
-            with self._adapted(own.adapter):
-                hidden, cache = self._run(own.tokens, own.cache, keep=cost <= room)
-            own.cache = None
+        for run in passes:
+            segment, cost = run.segment, max(len(run.tokens), self._least_cost)
+            with self._with_adapter(run.adapter):
+                hidden, cache = self._run(run.tokens, run.cache, keep=cost <= room)
+            run.cache = None
             if cost <= room and cache is not None:
-                self._caches[_key(segment, own.tokens, own.adapter)] = cache
+                self._caches[_key(segment, run.tokens, run.adapter)] = cache
                 room -= cost
             self.repeated_tokens += len(hidden) - segment.new_count
             hidden = hidden[-segment.new_count :]
@@ -107,7 +107,7 @@ class PlainRunner:
     def survey(self, feeds: list[Feed]) -> None:
         self.adapters.survey((1, partial(self.forward, feed)) for feed in feeds)
 
-    def _adapted(self, number: int) -> Any:
+    def _with_adapter(self, number: int) -> Any:
         if not number:
             return nullcontext()
         return self.adapters.applied([number], torch.full((1,), number, device=self.backend.device))
@@ -121,7 +121,7 @@ class PlainRunner:
         return _Pass(segment, tokens, cache, adapter)
 
     def _run(self, tokens: Ids, cache: Any, keep: bool) -> tuple[Tensor, Any]:
-        """Hidden states for all tokens, or with a cache for the last; and the cache after them."""
+        """The hidden states of all tokens (with a cache, of the last), and the new cache."""
         name, start = self._cache_name, 0
         arguments: dict[str, Any] = {"use_cache": name is not None and (keep or cache is not None)}
         if name is not None and cache is not None:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from logprobe_workers.engine.batch import NO_STATE, Feed
 from logprobe_workers.engine.kernels.interface import Array
 from logprobe_workers.engine.runners.adapters import in_pieces
-from logprobe_workers.engine.runners.runner import holding
+from logprobe_workers.engine.runners.runner import context_value
 
 _Key = tuple[str, int]  # the kind of a state, and its number in the mixer
 _TRIED_TOKENS = 8
@@ -60,7 +60,7 @@ class _Cache:
         return False
 
     def increase_count(self, *_: int) -> None:
-        """It counts tokens, which only a whole model asks for."""
+        """Does nothing: only a whole model reads the count of tokens."""
 
 
 class _Mixer:
@@ -72,9 +72,7 @@ class _Mixer:
         if not cache.states:
             raise TypeError(f"{type(module).__name__} keeps no state in its cache")
         self.pools = {
-            key: state.new_zeros(
-                state.shape, dtype=torch.float32 if key[0] == "recurrent" else None
-            )
+            key: torch.zeros_like(state, dtype=torch.float32 if key[0] == "recurrent" else None)
             for key, state in cache.states.items()
         }
         self._steps = not sample.is_meta and self._scan_forgets(sample, cache)
@@ -124,7 +122,7 @@ class Recurrence:
         return sum(pool[0].nbytes for mixer in self._mixers for pool in mixer.pools.values())
 
     def allocate(self, count: int) -> None:
-        """Two more follow: the zeros that a sequence begins with, and one for what is not kept."""
+        """Make `count` states, one of zeros for new sequences, and one for what is not kept."""
         self._count = count
         for mixer in self._mixers:
             pools = mixer.pools.items()
@@ -152,12 +150,12 @@ class Recurrence:
 
 
 def running(inputs: list[Tensor]) -> Any:
-    """The context of one forward pass, with its `Recurrence.arrays` on the device."""
-    return holding(_inputs, inputs)
+    """A context for one forward pass, given its `Recurrence.arrays` on the device."""
+    return context_value(_inputs, inputs)
 
 
 def mixers_of(backbone: nn.Module) -> list[nn.Module]:
-    """Every family convolves over time first, and finds its states by the layer's number."""
+    """The recurrent modules. In every family they have a `Conv1d` and a `layer_idx`."""
     return [
         module
         for module in backbone.modules()
@@ -166,7 +164,7 @@ def mixers_of(backbone: nn.Module) -> list[nn.Module]:
 
 
 def _pieces(feed: Feed) -> Iterator[tuple[int, int, int, int]]:
-    """Each one's first place in the feed, its length, and the states before and after it."""
+    """Each piece's first place in the feed, its length, and the states before and after."""
     ends = feed.counts.cumsum()
     if feed.states is None:
         sources, saves = np.full(len(ends), NO_STATE), np.full(len(feed.tokens), NO_STATE)

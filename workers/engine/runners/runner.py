@@ -21,7 +21,7 @@ class Runner(Protocol):
     vocab_size: int
     traits: Traits
     pools: Pools
-    repeated_tokens: int  # a running total: those of a feed's contexts that it computed again
+    repeated_tokens: int  # a running total of the context tokens that it had to recompute
 
     def forward(self, feed: Feed) -> Tensor | None:
         """Compute the new positions into their slots. Returns whether all of it is finite, as a
@@ -33,13 +33,13 @@ class Runner(Protocol):
 
 class AdapterLoader(Protocol):
     def load(self, number: int, adapter: Adapter) -> None:
-        """From any thread. Feeds may then use the number."""
+        """Load an adapter, from any thread. Feeds may then use its number."""
 
     def drop(self, number: int) -> None: ...
 
 
 class ModelRunner(Runner, Protocol):
-    """What loading needs besides."""
+    """A runner, with what start-up needs of it besides."""
 
     dtype: torch.dtype
     kind: str
@@ -54,7 +54,7 @@ class ModelRunner(Runner, Protocol):
     def use(self, backend: Backend) -> None: ...
 
     def survey(self, feeds: list[Feed]) -> None:
-        """Learn from these passes which layers an adapter may change. It comes after `use`."""
+        """Learn from these passes which layers an adapter may change. Call it after `use`."""
 
     def allocate(self, pools: Pools) -> None:
         """Replace the pools and the table with empty ones."""
@@ -69,7 +69,8 @@ class GraphError(Exception):
 
 
 @contextmanager
-def holding(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+def context_value(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    """Set a context variable for the length of a block."""
     token = variable.set(value)
     try:
         yield

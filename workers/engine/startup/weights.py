@@ -9,9 +9,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from logprobe_workers.checkpoints.checkpoint import Checkpoint, has_causal_class
+from logprobe_workers.checkpoints.dequantization import dequantized_state
 from logprobe_workers.checkpoints.formats.weight import FormatError
 from logprobe_workers.checkpoints.quantization import without_quantization
-from logprobe_workers.checkpoints.widening import widened_state
 from logprobe_workers.engine.startup.hardware import Hardware
 from logprobe_workers.messages.errors import StartupError
 from logprobe_workers.messages.options import ModelOptions
@@ -54,7 +54,7 @@ def load_model(
             kind = _auto_class(checkpoint.config)
             model, report = kind.from_pretrained(checkpoint.folder, **placing, **how)
         else:
-            model, report = _load_widened(checkpoint, options, hardware, placing | how)
+            model, report = _load_dequantized(checkpoint, options, hardware, placing | how)
     except Exception as error:
         form = f", which is quantised with {method}" if method else ""
         reason = f"{error}." if isinstance(error, FormatError) else str(error).partition("\n")[0]
@@ -82,12 +82,12 @@ def empty_model(config: Any, dtype: torch.dtype, trust_remote_code: bool = False
         )
 
 
-def _load_widened(
+def _load_dequantized(
     checkpoint: Checkpoint, options: ModelOptions, hardware: Hardware, arguments: dict[str, Any]
 ) -> Any:
     """As `from_pretrained`. An auto class takes no tensors, so the empty model gives the class."""
     empty = empty_model(checkpoint.config, torch.float32, options.trust_remote_code)
-    state = widened_state(checkpoint, empty, hardware.backend.device)
+    state = dequantized_state(checkpoint, empty, hardware.backend.device)
     config = without_quantization(checkpoint.config)
     if type(empty.config) is not type(config):  # the text's class, of a model that sees pictures
         dtype, config = config.dtype, config.get_text_config()

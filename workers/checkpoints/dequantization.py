@@ -1,8 +1,8 @@
-"""Shows transformers a quantised checkpoint as a plain one, whose weights are widened as they are
-read. So it renames, stacks and shards only whole weights, and never sees a scale.
+"""Shows transformers a quantised checkpoint as a plain one, whose weights are dequantised as they
+are read. So it renames, stacks and shards only whole weights, and never sees a scale.
 
 Its quantised layers would fetch their kernels from the Hub, and some round a token by what shares
-its step. Its own widening cuts scales as if they were weights, and leaves some of them out.
+its step. Its dequantisation cuts scales as if they were weights, and leaves some of them out.
 """
 
 import json
@@ -17,6 +17,7 @@ from torch import Tensor
 from transformers.modeling_utils import load_state_dict
 
 from logprobe_workers.checkpoints.checkpoint import Checkpoint
+from logprobe_workers.checkpoints.contents import WEIGHT_FILES
 from logprobe_workers.checkpoints.formats.weight import (
     FormatError,
     QuantizedWeight,
@@ -27,12 +28,10 @@ from logprobe_workers.checkpoints.quantization import quantization_config
 
 # Imported on demand, since compressed-tensors is an extra.
 _FORMATS = {"fp8": "fp8", "mxfp4": "mxfp4", "compressed-tensors": "compressed"}
-_FILE_NAMES = ["model.safetensors", "model.safetensors.index.json"]
-_FILE_NAMES += ["pytorch_model.bin", "pytorch_model.bin.index.json"]
 _LLAMA4_EXPERT = re.compile(r"(.*\.feed_forward\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
 
 
-class WidenedWeight:
+class LazyWeight:
     """Stands where transformers expects a slice of a safetensors file, and is read as lazily."""
 
     def __init__(self, weight: QuantizedWeight, stored: Tensors, device: torch.device) -> None:
@@ -52,9 +51,9 @@ class WidenedWeight:
 
 
 class StackedExperts:
-    """The same for a stack [experts, inputs, outputs], given each expert's linear layers."""
+    """A lazy slice of a stack [experts, inputs, outputs], given each expert's linear layers."""
 
-    def __init__(self, experts: list[list[Tensor | WidenedWeight]]) -> None:
+    def __init__(self, experts: list[list[Tensor | LazyWeight]]) -> None:
         self._experts = experts
 
     def get_shape(self) -> list[int]:
@@ -63,11 +62,11 @@ class StackedExperts:
 
     def __getitem__(self, index: Any) -> Tensor:
         chosen, *within = (slice(None),) if index is ... else index
-        joined = (torch.cat([layer[...] for layer in own]).T for own in self._experts[chosen])
+        joined = (torch.cat([layer[...] for layer in expert]).T for expert in self._experts[chosen])
         return torch.stack([weight[tuple(within)].contiguous() for weight in joined])
 
 
-def widened_state(checkpoint: Checkpoint, model: Any, device: torch.device) -> dict[str, Any]:
+def dequantized_state(checkpoint: Checkpoint, model: Any, device: torch.device) -> dict[str, Any]:
     """The checkpoint's tensors for `from_pretrained`. `model` is its class on the meta device."""
     assert checkpoint.quantization is not None
     stored = _stored_tensors(checkpoint)
@@ -83,14 +82,14 @@ def widened_state(checkpoint: Checkpoint, model: Any, device: torch.device) -> d
         if is_quantized and "scale" not in last and "zero_point" not in last:
             raise FormatError(f"its checkpoint lacks the scale of {name}")
     # The plain ones come first: where the config names no precision, the first float's is taken.
-    state = plain | {weight.name: WidenedWeight(weight, stored, device) for weight in weights}
+    state = plain | {weight.name: LazyWeight(weight, stored, device) for weight in weights}
     is_llama4 = checkpoint.config.get_text_config().model_type == "llama4_text"
     return _with_stacked_experts(state) if is_llama4 else state
 
 
 def _with_stacked_experts(state: dict[str, Any]) -> dict[str, Any]:
-    """Llama 4's experts are linear layers only in its quantised checkpoints, so transformers does
-    not stack them as it does other models'."""
+    """Stacks Llama 4's experts. They are linear layers only in its quantised checkpoints, so
+    transformers does not stack them as it does other models'."""
     others: dict[str, Any] = {}
     stacks: dict[str, dict[int, list[Any]]] = defaultdict(lambda: defaultdict(list))
     for name, weight in state.items():
@@ -108,7 +107,7 @@ def _with_stacked_experts(state: dict[str, Any]) -> dict[str, Any]:
 def _stored_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
     """The tensors of the files that transformers would read, mapped and not yet in memory."""
     folder, named = checkpoint.folder, getattr(checkpoint.config, "transformers_weights", None)
-    names = [Path(named).name] if named else _FILE_NAMES
+    names = [Path(named).name] if named else WEIGHT_FILES
     if (found := next((name for name in names if (folder / name).is_file()), None)) is None:
         raise FormatError(f"it has no {names[0]}")
     files = {found}
