@@ -64,11 +64,11 @@ class Score(Measures):
         if self._decoded is not None:
             result["tokens"] = [token.to_dict() for token in self.tokens]
         if self.words is not None:
-            result["words"] = [vars(word) for word in self.words]
+            result["words"] = [dict(vars(word)) for word in self.words]
         return result
 
     def to_frame(self) -> Any:
-        """A pandas data frame with a row for each token."""
+        """Returns a pandas data frame with a row for each token."""
         return data_frame([token.to_dict() for token in self.tokens])
 
     def _require_decoded(self) -> Decoded:
@@ -123,7 +123,7 @@ class ChatScore(Measures):
         return self._measures() | {"turns": turns} | tokens
 
     def to_frame(self) -> Any:
-        """A pandas data frame with a row for each token."""
+        """Returns a pandas data frame with a row for each token."""
         return data_frame(self._token_rows())
 
     def _token_rows(self) -> list[Json]:
@@ -170,7 +170,7 @@ class Answer:
         return {name: value for name, value in result.items() if value is not None}
 
     def to_frame(self) -> Any:
-        """A pandas data frame with a row for each choice."""
+        """Returns a pandas data frame with a row for each choice."""
         return data_frame([choice.to_dict() for choice in self.choices])
 
     def _row(self) -> Json:

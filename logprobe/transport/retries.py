@@ -18,7 +18,7 @@ HEALTH_TIMEOUT: float = 30
 
 
 class Sender:
-    """Retries only if `is_remote`: an API in this process does not recover by waiting."""
+    """Sends requests, and retries if `is_remote`. An API in this process would not recover."""
 
     def __init__(self, http: httpx.AsyncClient, is_remote: bool) -> None:
         self.address = redact_url(http.base_url)

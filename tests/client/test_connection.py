@@ -86,6 +86,15 @@ def test_the_server_s_own_500_is_not_retried(relay, model):
         scores(model)
 
 
+def test_an_error_does_not_show_an_item_s_index_in_a_batch(relay, model):
+    message = "The prompt is too long: `items[0].choices` has 300 tokens with `items[0].prompt`."
+    relay.intercept = lambda _: (400, {}, {"error": {"message": message}})
+    with pytest.raises(logprobe.InputError) as raised:
+        model.choose(["a"], [" b"])
+    expected = "`prompt[0]`: The prompt is too long: `choices` has 300 tokens with `prompt`."
+    assert str(raised.value) == expected
+
+
 @pytest.mark.parametrize(("answer", "count"), [((503, {}, b""), 2), (BARE_500, 2), (STARTING, 9)])
 def test_a_failure_at_connect_is_retried_and_a_start_is_waited_for(relay, local, answer, count):
     first(relay, count, lambda: answer)

@@ -46,7 +46,7 @@ class Source:
     def __init__(
         self, name: str, content: ChecksummedFile, encoding: str | None, given: ChecksummedFile
     ) -> None:
-        """`given` is the file, and `content` is the same or its decompressed copy."""
+        """Checks the kind of file. `content` is the `given` file, or its decompressed copy."""
         self.name = name
         self.suffix = Path(name.lower().removesuffix(".gz")).suffix
         self.digest = content.digest
