@@ -17,7 +17,7 @@ from logprobe_workers.engine.scheduling.sequence import Sequence
 @dataclass
 class Budget:
     tokens: int  # for the backbone
-    rows: int  # of the head
+    head_rows: int
 
 
 class Planner:
@@ -25,7 +25,7 @@ class Planner:
         self._paths = paths
         self._table, self._cache, self._hybrid = paths.table, paths.cache, paths.hybrid
         self._whole_prompts = whole_prompts
-        self._claimed_in = np.zeros(paths.tree.capacity, np.int64)  # the step that projects it
+        self._projected_in = np.zeros(paths.tree.capacity, np.int64)  # by slot: the latest step
 
     def decode(self, plan: Plan, spare: int) -> None:
         """Schedule one token for every decoding row: private rows all at once, others one by one.
@@ -50,7 +50,7 @@ class Planner:
                 sequences = map(table.sequences.__getitem__, rows.tolist())
                 plan.computed += [(sequence, sequence.prompt_length) for sequence in sequences]
         for row in shared.tolist():
-            self.schedule(plan, table.sequences[row], budget := Budget(1 + spare, rows=1))
+            self.schedule(plan, table.sequences[row], budget := Budget(1 + spare, 1))
             spare = min(spare, max(0, budget.tokens))
 
     def schedule(self, plan: Plan, sequence: Sequence, budget: Budget) -> bool:
@@ -73,6 +73,7 @@ class Planner:
         return self._draw(plan, row, budget)
 
     def _feed(self, plan: Plan, sequence: Sequence, budget: Budget) -> None:
+        """Schedule the next chunk of tokens that the cache lacks."""
         hybrid, row = self._hybrid, sequence.row
         fed, end = int(self._table.fed[row]), int(self._table.wanted[row])
         start = fed if hybrid is None else hybrid.resume(row)
@@ -90,6 +91,7 @@ class Planner:
         plan.computed.append((sequence, max(0, min(end, sequence.prompt_length) - first)))
 
     def _score(self, plan: Plan, sequence: Sequence, end: int, budget: Budget) -> None:
+        """Schedule prompt logprobs up to `end`. Only those that the cache lacks cost head rows."""
         table, row, start = self._table, sequence.row, sequence.next_to_score
         if start >= (end := min(end, sequence.prompt_length)):
             return
@@ -101,21 +103,21 @@ class Planner:
         views, top_k = sequence.views, sequence.views.top_k
         if cacheable := is_cacheable(views):
             missing, last_logprob = self._cache.missing(parents, children, tokens, top_k)
-            costly = missing[self._claimed_in[parents[missing]] != plan.number]
+            costly = missing[self._projected_in[parents[missing]] != plan.number]
         else:
             missing = costly = np.arange(len(tokens))
             last_logprob = 0.0
-        affordable, count = max(0, budget.rows), len(tokens)
+        affordable, count = max(0, budget.head_rows), len(tokens)
         if len(costly) > affordable:
             count = int(costly[affordable])
             missing = missing[missing < count]
         if not count:
             return
-        budget.rows -= min(len(costly), affordable)
+        budget.head_rows -= min(len(costly), affordable)
         key, part = None if cacheable else views, slice(0, 0)
         if len(missing):
             parents, children = parents[missing], children[missing]
-            self._claimed_in[parents] = plan.number
+            self._projected_in[parents] = plan.number
             self._cache.expect_logprobs(children)
             if cacheable:
                 self._cache.expect_best(parents, top_k)
@@ -133,6 +135,7 @@ class Planner:
         sequence.next_to_score += count
 
     def _draw(self, plan: Plan, row: int, budget: Budget) -> bool:
+        """Schedule the row's next draw. Returns whether the budget allowed it."""
         table = self._table
         length = int(table.fed[row])
         parent, count = int(table.slots[row, length - 1]), max(1, int(table.top_k[row]))
@@ -140,9 +143,9 @@ class Planner:
         if takes_best and self._cache.has_best(parent, count):
             plan.cached_draws.append(row)
             return True
-        if budget.rows < 0:  # n scored tokens and a draw fit a budget of n
+        if budget.head_rows < 0:  # n scored tokens and a draw fit a budget of n
             return False
-        budget.rows -= 1
+        budget.head_rows -= 1
         if takes_best:
             self._cache.expect_best(parent, count)
         settings = table.settings[row]

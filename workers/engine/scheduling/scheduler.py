@@ -52,9 +52,8 @@ class Scheduler:
         if pools.states:
             self._hybrid = RecurrentStatePool(pools.states, self.tree, self._table)
         elif pools.sliding_slots:
-            self._hybrid = SlidingWindowPool(
-                pools.sliding_slots, traits.sliding_window, self.tree, self._table
-            )
+            count, window = pools.sliding_slots, traits.sliding_window
+            self._hybrid = SlidingWindowPool(count, window, self.tree, self._table)
         paths = Paths(self.tree, self._cache, self._table, traits.shares_prefixes, self._hybrid)
         self.admission = Admission(paths)
         self.committer = Committer(paths, self.admission)
@@ -125,19 +124,19 @@ class Scheduler:
     def _prefill(self, plan: Plan, tasks: deque[Task], budget: int) -> None:
         """Share the budget evenly, in rounds: what some tasks leave goes to the others."""
         left, turns, even = Budget(budget, budget), 0, 0
-        while tasks and left.tokens > 0 and left.rows > 0:
+        while tasks and left.tokens > 0 and left.head_rows > 0:
             if not turns:
                 turns = len(tasks)
-                even = max(min(left.tokens, left.rows) // turns, _SMALLEST_SHARE)
+                even = max(min(left.tokens, left.head_rows) // turns, _SMALLEST_SHARE)
             turns -= 1
-            granted = Budget(min(even, left.tokens), min(even, left.rows))
-            share = Budget(granted.tokens, granted.rows)
+            granted = Budget(min(even, left.tokens), min(even, left.head_rows))
+            share = Budget(granted.tokens, granted.head_rows)
             task = tasks.popleft()
             if self._prefill_task(plan, task, share) and share != granted:
                 tasks.append(task)
             left.tokens -= granted.tokens - share.tokens
-            left.rows -= granted.rows - share.rows
-        plan.prefill_tokens = budget - min(left.tokens, left.rows)
+            left.head_rows -= granted.head_rows - share.head_rows
+        plan.prefill_tokens = budget - min(left.tokens, left.head_rows)
 
     def _prefill_task(self, plan: Plan, task: Task, share: Budget) -> bool:
         """Spend a share on a task's prompts, and admit more. Returns whether it could use more."""
