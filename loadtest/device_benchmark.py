@@ -27,8 +27,8 @@ from logprobe_workers.engine.core import EngineCore
 from logprobe_workers.engine.pools import Pools, table_rows
 from logprobe_workers.engine.startup.hardware import Hardware, cpu, gpu
 from logprobe_workers.engine.startup.overlap_check import run_to_the_end
+from logprobe_workers.engine.startup.resources import allocate
 from logprobe_workers.engine.startup.selection import build_runner
-from logprobe_workers.engine.startup.tuning import allocate
 from logprobe_workers.messages.jobs import GenerationJob, Ids, Sampling, Views
 from logprobe_workers.messages.reports import Report
 

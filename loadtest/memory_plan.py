@@ -96,7 +96,7 @@ def needs(config: Any, window: int) -> Needs:
 def row(name: str, model: Needs, sizes: Sequence[int]) -> str:
     costs = [f"{model.costs.slot / 1024:.0f} KiB a token"]
     if model.costs.sliding_slot:
-        costs.append(f"{model.costs.sliding_slot / 1024:.0f} KiB a near one")
+        costs.append(f"{model.costs.sliding_slot / 1024:.0f} KiB a token in a sliding window")
     if model.costs.state:
         costs.append(f"{model.costs.state / 2**20:.0f} MiB a state")
     cells = [name, f"{model.weights / GIB:.1f} GiB", ", ".join(costs), f"{model.window:,}"]

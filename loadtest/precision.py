@@ -19,7 +19,7 @@ from logprobe_workers.engine.core import EngineCore
 from logprobe_workers.engine.pools import Pools, table_rows
 from logprobe_workers.engine.startup.hardware import find_hardware
 from logprobe_workers.engine.startup.loading import load_runner
-from logprobe_workers.engine.startup.tuning import allocate
+from logprobe_workers.engine.startup.resources import allocate
 from logprobe_workers.messages.options import ModelOptions
 from logprobe_workers.messages.reports import Scores
 from logprobe_workers.text.tokens.loading import load_tokenizer

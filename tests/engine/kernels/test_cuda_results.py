@@ -15,8 +15,8 @@ from logprobe_workers.engine.pools import Pools
 from logprobe_workers.engine.runners import graphs
 from logprobe_workers.engine.startup.hardware import find_hardware
 from logprobe_workers.engine.startup.parts import with_parts
+from logprobe_workers.engine.startup.resources import allocate
 from logprobe_workers.engine.startup.selection import build_runner
-from logprobe_workers.engine.startup.tuning import allocate
 from logprobe_workers.messages.jobs import Sampling, Views
 from logprobe_workers.messages.options import ModelOptions
 from tests.support.adapters import assert_adapters_share_steps
@@ -124,6 +124,7 @@ def test_summaries_equal_a_stable_sort_and_float64(size):
     torch.testing.assert_close(rows.log_sums.cpu().double(), log_sums, rtol=0, atol=2e-6)
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, in the interpreter
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 def test_a_broken_logit_shows_in_the_best_logprob_and_ids_stay_tokens(value):
     logits = torch.randn(3, 300)
@@ -168,7 +169,7 @@ def test_greedy_draws_take_the_lower_id_and_none_may_be_possible():
 @pytest.fixture
 def few_buckets(monkeypatch):
     if not ON_GPU:
-        monkeypatch.setattr(graphs, "BUCKETS", (4, 24))
+        monkeypatch.setattr(graphs, "BUCKETS", (4, 12))
         monkeypatch.setattr(attention.SplitKeyAttention, "splits", ((4, 2),))
 
 
@@ -187,7 +188,7 @@ def with_graphs(capture):
 
 def assert_serves(runner, name):
     """Steps that are replayed, padded and too large for a graph; scoring beside decoding."""
-    prompt, bench = list(range(300, 340)), Bench(runner, step_tokens=30)
+    prompt, bench = list(range(300, 340)), Bench(runner, step_tokens=36)
     views = Views(2, post_sampling=True)
     jobs = [
         job(prompt[:3], max_tokens=5, top_k=1, sampling=Sampling(0.8, top_p=0.9, seed=0)),
@@ -199,13 +200,15 @@ def assert_serves(runner, name):
         assert_reports_match(bench.reports(task), each, family_model(name))
 
 
-def test_a_model_on_all_parts(few_buckets, tmp_path):
+@pytest.mark.filterwarnings("ignore:All-NaN")  # the padding
+def test_a_model_on_all_parts(few_buckets, tmp_path, monkeypatch):
     runner = build_runner(family_model("gemma2").to(DEVICE), WINDOW, HARDWARE)
     names = (
         "attention, split-keys, joined-projections, compiled-layers, graphs, head, sampler, overlap"
     )
     assert runner.reason.endswith(f", with the tuned CUDA step ({names})")
     assert_serves(runner, "gemma2")
+    monkeypatch.setattr(runner, "allocate", lambda _: None)  # keeps the pools and their graphs
     assert_adapters_share_steps(
         runner, family_model("gemma2"), tmp_path, job([5, 6, 7], max_tokens=2, top_k=1)
     )
@@ -219,7 +222,7 @@ def test_a_step_is_replayed_whenever_it_fits_a_bucket(few_buckets):
         return lambda: replays.append(1) or replay()
 
     hardware = with_graphs(counting)
-    bench = Bench(build_runner(family_model("llama").to(DEVICE), WINDOW, hardware), step_tokens=20)
+    bench = Bench(build_runner(family_model("llama").to(DEVICE), WINDOW, hardware), step_tokens=9)
     replays.clear()
     mixed = job(list(range(30)), [7, 8], [9] * 9, max_tokens=3, top_k=1)
     assert_reports_match(bench.run(mixed), mixed, family_model("llama"))

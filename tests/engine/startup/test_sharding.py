@@ -1,5 +1,7 @@
 """Two ranks over gloo, without Ray, against the unsharded eager model."""
 
+import gc
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -25,7 +27,8 @@ from logprobe_workers.engine.startup.shard import (
 from logprobe_workers.engine.startup.weights import load_model
 from logprobe_workers.messages.errors import StartupError
 from logprobe_workers.messages.options import ModelOptions
-from tests.support.bench import Bench, job
+from tests.support.adapters import assert_adapters_share_steps
+from tests.support.bench import Bench, assert_reports_match, job
 from tests.support.families import PACKED, family_model
 from tests.support.models import save_tiny_model
 from tests.support.oracle import assert_close, token_logprobs
@@ -57,6 +60,17 @@ def run_rank(rank, folder):
         runner = load_shard(open_checkpoint(options, weights=True), options, CPU)
         assert runner.kind == "packed", runner.reason
         assert {layer.keys.shape[1] for layer in runner.layers} == {heads}
+        assert_holds_half(runner._backbone)
+        echo = job(PROMPT, PROMPT[:30] + PROMPT[:5], max_tokens=3, top_k=3)
+        assert_reports_match(Bench(runner, step_tokens=16).run(echo), echo, family_model(name))
+        assert_adapters_share_steps(runner, family_model(name), folder / f"{name}-{rank}")
+
+    for name in QUANTIZED:
+        print(name, flush=True)
+        options = options.model_copy(update={"model": str(folder / name)})
+        runner = load_shard(open_checkpoint(options, weights=True), options, CPU)
+        echo = job(PROMPT, top_k=3)
+        assert_reports_match(Bench(runner).run(echo), echo, dequantized_model(folder / name))
         assert_holds_half(runner._backbone)
 
     for name in ONLY_LOADED:
@@ -90,13 +104,9 @@ def test_two_ranks_match_eager_transformers(tmp_path):
     for name in QUANTIZED + ONLY_LOADED:
         save_quantized(tmp_path / name, CHECKPOINTS[name])
     command = [sys.executable, "-m", "tests.engine.startup.test_sharding", tmp_path]
-    environment = os.environ | {"OMP_NUM_THREADS": "1"}
-    ranks = [subprocess.Popen([*command, rank], cwd=ROOT, env=environment) for rank in "01"]
-    try:
-        assert [rank.wait(600) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    subprocess.run(
+        command, cwd=ROOT, env=os.environ | {"OMP_NUM_THREADS": "1"}, timeout=600, check=True
+    )
 
 
 @pytest.mark.parametrize(
@@ -147,4 +157,13 @@ def test_the_first_ranks_failure_waits_for_no_other():
 
 
 if __name__ == "__main__":
-    run_rank(int(sys.argv[2]), Path(sys.argv[1]))
+    # A fork spares the second rank the imports. If one rank ends, the other's collectives fail.
+    gc.freeze()
+    folder = Path(sys.argv[1])
+    second = multiprocessing.get_context("fork").Process(
+        target=run_rank, args=(1, folder), daemon=True
+    )
+    second.start()
+    run_rank(0, folder)
+    second.join()
+    sys.exit(second.exitcode)

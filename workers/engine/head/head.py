@@ -14,7 +14,7 @@ from logprobe_workers.engine.head.views import Columns, listed_views, raw_views,
 from logprobe_workers.engine.kernels.distributions import Distributions
 from logprobe_workers.engine.runners.runner import Runner
 
-Parts = list[Columns]  # whose rows follow one another
+Parts = list[Columns]  # to be concatenated
 
 
 @dataclass(frozen=True)
@@ -31,12 +31,12 @@ class Head:
         self._chunk_rows = max(1, runner.backend.head_bytes // (4 * runner.vocab_size))
 
     def launch(self, batch: Batch) -> list[Parts]:
-        """The best tokens after each slot, and then the columns of each of the batch's picks."""
+        """Returns the best tokens after each slot, and then the columns of each of the picks."""
         if not (count := len(batch.head_slots)):
             return [[]]
         arrays = [batch.head_slots]
         for picks in batch.picks:
-            arrays += [own for own in (picks.places, picks.tokens, picks.rows) if own is not None]
+            arrays += [x for x in (picks.places, picks.tokens, picks.rows) if x is not None]
         slots, *inputs = self._upload(arrays)
         results: list[Parts] = [[] for _ in range(1 + len(batch.picks))]
         size = -(-count // -(-count // self._chunk_rows))
@@ -47,36 +47,33 @@ class Head:
             chunk = _Chunk(distributions, top_ids)
             for number, picks in enumerate(batch.picks):
                 for part in self._parts(picks, first, first + size):
-                    places, own = inputs[2 * number][part], inputs[2 * number + 1][part]
-                    columns = self._pick(
-                        chunk, picks, part, places - first if first else places, own
-                    )
-                    results[1 + number].append(columns)
+                    places, targets = inputs[2 * number][part], inputs[2 * number + 1][part]
+                    places = places - first if first else places
+                    results[1 + number].append(self._pick(chunk, picks, part, places, targets))
         return results
 
     def _parts(self, picks: Picks, first: int, end: int) -> list[slice]:
-        """The picks within one chunk. Those that copy whole rows must keep to a size of their own,
-        since any number of them may share a row."""
+        """Splits the picks within one chunk into slices. Those that copy whole rows get small
+        slices, since any number of them may share a row."""
         start, stop = picks.places.searchsorted((first, end)).tolist()
         copies_rows = picks.views is not None or picks.settings is not None
         size = max(1, self._chunk_rows // 4 if copies_rows else stop - start)
         return [slice(at, min(at + size, stop)) for at in range(start, stop, size)]
 
     def _pick(
-        self, chunk: _Chunk, picks: Picks, part: slice, places: Tensor, own: Tensor
+        self, chunk: _Chunk, picks: Picks, part: slice, places: Tensor, targets: Tensor
     ) -> Columns:
-        """`own` are the given tokens, or else the table rows of the sequences that draw."""
+        """Returns the picks' columns. `targets` are their tokens, or the table rows that draw."""
         distributions, extra = chunk.distributions, Columns()
         if picks.rows is None:
-            tokens = own
+            tokens = targets
         elif picks.settings is None:
             tokens = chunk.top_ids[:, 0].index_select(0, places)
         else:
-            tokens, extra = self._draw(
-                distributions.logits.index_select(0, places), picks, part, own
-            )
+            logits = distributions.logits.index_select(0, places)
+            tokens, extra = self._draw(logits, picks, part, targets)
         if picks.rows is not None and self._backend.overlaps:
-            self._runner.table.last_drawn.index_copy_(0, own, tokens)
+            self._runner.table.last_drawn.index_copy_(0, targets, tokens)
         if picks.views is not None:
             rows = distributions.rows(places)
             if picks.views.temperature != 1:

@@ -13,7 +13,7 @@ from logprobe_workers.engine.kernels.slot_table import SlotTable
 
 
 def apply_edits(logits: Tensor, edits: Sequence[Edit | None], upload: Upload) -> None:
-    """One for each row of `logits` [rows, vocabulary], which change in place."""
+    """Applies each row's logit bias and token mask to `logits` [rows, vocabulary], in place."""
     for place, edit in enumerate(edits):
         if edit is None:
             continue
@@ -30,24 +30,24 @@ def apply_edits(logits: Tensor, edits: Sequence[Edit | None], upload: Upload) ->
 def apply_penalties(
     logits: Tensor, settings: Settings, rows: Tensor, table: SlotTable, upload: Upload
 ) -> None:
-    """The sequences' tokens come from the device's table, whose `rows` they are."""
+    """Applies the penalties in place. The sequences' tokens are read from the table's `rows`."""
     penalties = np.array([settings["presence"], settings["frequency"], settings["repetition"] - 1])
     if not penalties.any():
         return
-    own = settings[(penalised := np.flatnonzero(penalties.any(axis=0)))]
-    factors = np.array([own["presence"], own["frequency"], own["repetition"]], np.float32)
-    counts = np.array([penalised, own["prompt_length"], own["length"]])
+    chosen = settings[(penalised := np.flatnonzero(penalties.any(axis=0)))]
+    factors = np.array([chosen["presence"], chosen["frequency"], chosen["repetition"]], np.float32)
+    counts = np.array([penalised, chosen["prompt_length"], chosen["length"]])
     (presence, frequency, repetition), (places, given, length) = upload(
         [factors[:, :, None], counts[:, :, None]]
     )
-    longest = int(own["length"].max())
+    longest = int(chosen["length"].max())
     positions = torch.arange(longest, device=logits.device)
     tokens = table.tokens[table.slots[rows[places[:, 0]], :longest]]  # [penalised, longest]
     # Past its end a row repeats its first token, and every repeat gets the same new value.
     tokens = torch.where(positions < length, tokens, tokens[:, :1])
     is_generated = ((positions >= given) & (positions < length)).float()
-    tally = logits.new_zeros((len(own), logits.shape[1])).scatter_add_(1, tokens, is_generated)
-    repeats, values = tally.gather(1, tokens), logits[places, tokens]
+    seen = logits.new_zeros((len(chosen), logits.shape[1])).scatter_add_(1, tokens, is_generated)
+    repeats, values = seen.gather(1, tokens), logits[places, tokens]
     values = torch.where(values < 0, values * repetition, values / repetition)
     logits[places, tokens] = values - (presence * (repeats > 0) + frequency * repeats)
 
@@ -55,7 +55,7 @@ def apply_penalties(
 def draw_with_probabilities(
     logits: Tensor, settings: Settings, backend: Backend
 ) -> tuple[Tensor, Tensor]:
-    """The same tokens as `backend.draw`, but drawn from the very probabilities that it returns."""
+    """Returns the same tokens as `backend.draw`, and the very probabilities that they came from."""
     probs = probabilities(logits, settings, backend.transfer.upload)
     neutral = settings.copy()
     neutral[["temperature", "top_p", "min_p", "top_k"]] = (1, 1, 0, 0)

@@ -30,7 +30,7 @@ class Distributions:
         return cls(logits, peaks, torch.cat(sums).log_(), temperature)
 
     def at(self, temperature: float) -> "Distributions":
-        """The logits stay as they are, so ranks and ties are the same at every temperature."""
+        """The same rows at another temperature. The logits stay, and so do ranks and ties."""
         is_same = temperature == self.temperature
         return self if is_same else Distributions.of(self.logits, self.peaks, temperature)
 
@@ -39,7 +39,7 @@ class Distributions:
         return replace(self, logits=self.logits[rows], peaks=peaks, log_sums=log_sums)
 
     def normalise(self, logits: Tensor, rows: Tensor | slice = slice(None)) -> Tensor:
-        """Logprobs for logits [rows, n]. All values take this one route, so twins are equal."""
+        """Logprobs for logits [rows, n]. Every logprob comes from here, so equal logits tie."""
         return _tempered(logits - self.peaks[rows], self.temperature) - self.log_sums[rows]
 
     def logprobs(self, ids: Tensor) -> Tensor:
@@ -50,22 +50,22 @@ class Distributions:
         return entropies
 
     def variances(self) -> Tensor:
-        """Of the logprob of a token that is drawn."""
+        """The variance of a sampled token's logprob, for each row."""
         logprobs = self.normalise(self.logits).clamp_(min=_UNDERFLOW)
         probs = logprobs.exp()
         logprobs -= (probs * logprobs).sum(-1, keepdim=True)
         return logprobs.square_().mul_(probs).sum(-1)
 
     def log_mass(self, ids: Tensor) -> Tensor:
-        """Of the same ids in each row, also where their probabilities underflow."""
+        """The log of the ids' total probability in each row, also where the terms underflow."""
         return self.normalise(self.logits.index_select(1, ids)).logsumexp(-1).clamp_(max=0)
 
     def sorted(self) -> Tensor:
         """Descending scores whose softmax is each row's distribution."""
         ordered = sort_descending(self.logits)
-        return (
-            ordered if self.temperature == 1 else _tempered(ordered - self.peaks, self.temperature)
-        )
+        if self.temperature == 1:
+            return ordered
+        return _tempered(ordered - self.peaks, self.temperature)
 
     def ranks(self, ids: Tensor) -> Tensor:
         """The ranks of ids [rows, n], from 1."""
@@ -76,8 +76,8 @@ class Distributions:
             return places.gather(1, ids) + 1
         ranks = []
         for column in ids.split(1, dim=1):
-            own = self.logits.gather(1, column)
-            ahead = (self.logits > own) | ((self.logits == own) & (positions < column))
+            logit = self.logits.gather(1, column)
+            ahead = (self.logits > logit) | ((self.logits == logit) & (positions < column))
             ranks.append(ahead.sum(-1, dtype=torch.int32) + 1)
         return torch.stack(ranks, dim=1)
 

@@ -17,13 +17,13 @@ Upload = Callable[[Sequence[Array]], list[Tensor]]
 
 
 class Transfer(Protocol):
-    """Neither direction waits for the device."""
+    """Copies between host and device. Neither direction waits for the device."""
 
     def upload(self, arrays: Sequence[Array]) -> list[Tensor]:
-        """The tensors may share the arrays' memory, so neither is written afterwards."""
+        """Returns tensors that may share the arrays' memory, so neither is written afterwards."""
 
     def download(self, tensors: Sequence[Tensor]) -> Callable[[], list[Array]]:
-        """Begin a copy to the host. Calling the result waits for it."""
+        """Begins a copy to the host. Calling the result waits for it."""
 
 
 @dataclass(frozen=True)
@@ -51,11 +51,11 @@ class Layer:
 
 
 class Attention(Protocol):
-    """Prepared on the host once for a feed, then called by every layer."""
+    """Attention for one feed: prepared once on the host, then called by every layer."""
 
     @property
     def arrays(self) -> list[Array]:
-        """What it needs on the device."""
+        """The arrays that it needs on the device."""
 
     def __call__(
         self, layer: Layer, query: Tensor, key: Tensor, value: Tensor, inputs: list[Tensor]
@@ -76,7 +76,7 @@ class Graphs(Protocol):
     def record(self, arrays: list[Array], work: Callable[[list[Tensor]], Tensor]) -> None: ...
 
     def replay(self, arrays: list[Array]) -> Tensor:
-        """The result lasts until the next replay."""
+        """Returns the work's result, which is valid until the next replay."""
 
 
 @dataclass(frozen=True)

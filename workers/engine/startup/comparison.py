@@ -1,6 +1,6 @@
-"""The start-up comparison: a runner serves only if it gives the untouched model's numbers.
+"""The start-up comparison: a runner serves only if it gives eager transformers' numbers.
 
-In half precision the standard is the same weights in float32 arithmetic, and a runner may be only
+In half precision the reference is the same weights in float32 arithmetic, and a runner may be only
 so much further from it than eager transformers is.
 """
 
@@ -31,7 +31,7 @@ _HALVES = (torch.float16, torch.bfloat16)
 
 
 class _Float32Arithmetic(TorchDispatchMode):
-    """Widens each operation's operands as it runs, so the model is never held in float32."""
+    """Upcasts each operation's operands as it runs, so the model is never held in float32."""
 
     def __torch_dispatch__(
         self, operation: Any, types: Any, arguments: Any = (), keywords: Any = None
@@ -47,8 +47,8 @@ class _Float32Arithmetic(TorchDispatchMode):
 
 
 class Comparison:
-    """Three sequences: one cut into chunks, one that branches from it, and a stranger. Their last
-    tokens come one at a time, as in generation. The stranger lies beyond a RoPE switch."""
+    """Scores three sequences: one prefilled in chunks, one that branches from it, and an unrelated
+    one, which lies beyond a LongRoPE switch. Their last tokens are decoded one at a time."""
 
     @torch.inference_mode()
     def __init__(self, model: Any, window: int) -> None:
@@ -82,11 +82,11 @@ class Comparison:
         return self._excess_error(first, second) is None
 
     def pools(self, runner: ModelRunner) -> Pools:
-        """Enough for `mismatch`."""
+        """Pools that are just large enough for `mismatch`."""
         return Pools(4 * _LENGTH, 8, self._window, states=12 if runner.costs.state else 0)
 
     def feeds(self) -> list[Feed]:
-        """Two steps of prompts, and then those that decode."""
+        """Two prefill steps, and then the decode steps."""
         length = self._tokens.shape[1]
         half, prompt = max(1, length // 2), self._prompt
         steps = [
@@ -106,10 +106,8 @@ class Comparison:
         [slots] = runner.backend.transfer.upload([self._slots.ravel()])
         actual = runner.logits(slots).reshape_as(expected)
         if self._switch is not None and runner.traits.rope_switch is None:
-            actual = (
-                actual.clone()
-            )  # it goes by a sequence's true length, so it has no such stranger
-            actual[2] = expected[2]
+            # This runner goes by a sequence's true length, so the third is not long for it.
+            actual = torch.cat([actual[:2], expected[2:]])
         # The few decoded positions are also judged apart, or the others would hide their error.
         decoded = min(self._prompt, length - 1)
         for start in (0, decoded):
@@ -126,13 +124,13 @@ class Comparison:
         return None
 
     def _feed(self, step: list[tuple[int, int, int]], states: dict[int, int]) -> Feed:
-        """`states` are those saved so far, by slot: at the branch, and after each segment."""
+        """A step of (sequence, start, end). `states` numbers the saved recurrent states by slot."""
         segments = [Segment(self._slots[row, :end], start) for row, start, end in step]
         tokens = np.concatenate([self._tokens[row, start:end] for row, start, end in step])
         feed = Feed.of(segments, tokens)
-        for slot in (self._slots[0, self._branch - 1], *(own.slots[-1] for own in segments)):
+        for slot in (self._slots[0, self._branch - 1], *(part.slots[-1] for part in segments)):
             states.setdefault(slot, len(states))
-        sources = [states[own.slots[own.start - 1]] if own.start else NO_STATE for own in segments]
+        sources = [states[self._slots[row, at - 1]] if at else NO_STATE for row, at, _ in step]
         saves = [states.get(slot, NO_STATE) for slot in feed.slots]
         all_are_long = self._switch is not None and self._switch < self._tokens.shape[1]
         is_long = np.array([row == 2 or all_are_long for row, _, _ in step])

@@ -22,7 +22,12 @@ from logprobe_workers.engine.kernels.interface import Backend
 from logprobe_workers.engine.kernels.reference import draw, projection, summary
 from logprobe_workers.engine.kernels.reference.attention import ReferenceAttention
 from logprobe_workers.engine.kernels.reference.transfer import SharedMemory
-from logprobe_workers.engine.startup import kernel_checks
+from logprobe_workers.engine.startup.kernel_checks import (
+    check_attention,
+    check_draw,
+    check_linear,
+    check_summary,
+)
 from logprobe_workers.engine.startup.overlap_check import check_overlap
 from logprobe_workers.engine.startup.parts import Part, kernel
 from logprobe_workers.engine.startup.resources import DEVICE_MEMORY, HOST_MEMORY, Memory
@@ -35,21 +40,17 @@ if TYPE_CHECKING:  # the device benchmark runs without pydantic
 _X86_FEATURES = frozenset({"+avx2", "+fma", "+f16c"})
 
 
-def _passed(error: Exception | None) -> bool:
-    return error is None
-
-
 @dataclass(frozen=True)
 class Hardware:
     backend: Backend  # with PyTorch's own operations
     memory: Memory
     auto_dtype: str
     collectives: str  # between tensor-parallel ranks
-    title: str = ""  # of the parts together
+    title: str = ""  # how `runner_reason` names the parts together
     parts: tuple[Part, ...] = ()
     # Whether a check passed on all ranks, given this one's error. They must drop a part together,
-    # or they would fall out of step.
-    agree: Callable[[Exception | None], bool] = _passed
+    # or their collectives would no longer match.
+    agree: Callable[[Exception | None], bool] = lambda error: error is None
     has_bfloat16: bool = True  # in hardware; a GPU older than Ampere only emulates it
 
     @property
@@ -60,7 +61,7 @@ class Hardware:
         return replace(self, parts=tuple(part for part in self.parts if part.name not in names))
 
     def for_dtype(self, dtype: torch.dtype) -> "Hardware":
-        """What it offers a model of this precision."""
+        """Returns the hardware without what it cannot do in this precision."""
         if dtype != torch.bfloat16 or self.has_bfloat16:
             return self
         # There torch refuses a bfloat16 product with a float32 result, and inductor compiles
@@ -95,25 +96,12 @@ def cpu(native: bool = True) -> Hardware:
     hardware = Hardware(backend, HOST_MEMORY, "float32", "gloo")
     if not (native and _has_x86_kernels()):
         return hardware
-    same_draws = partial(kernel_checks.check_draw, same_as_reference=True)
+    same_draws = partial(check_draw, same_as_reference=True)
     parts = (
-        Part(
-            "attention",
-            kernel("x86.attention", attention="NativeAttention"),
-            kernel_checks.check_attention,
-        ),
-        Part(
-            "native-layers",
-            check=kernel_checks.check_native_product,
-            rewrite=_install_native_layers,
-        ),
-        Part(
-            "head",
-            kernel("x86.summary", summarise="summarise"),
-            kernel_checks.check_summary,
-            packed=False,
-        ),
-        Part("sampler", kernel("x86.draw", draw="draw"), same_draws, packed=False),
+        Part("attention", kernel("attention", "x86.attention:NativeAttention"), check_attention),
+        Part("native-layers", check=check_linear, rewrite=_install_native_layers),
+        Part("head", kernel("summarise", "x86.summary:summarise"), check_summary, packed=False),
+        Part("sampler", kernel("draw", "x86.draw:draw"), same_draws, packed=False),
     )
     return replace(hardware, title="the native CPU kernels", parts=parts)
 
@@ -130,7 +118,7 @@ def cuda(
     capture: Callable[[], Callable[[Work], Work]] = CudaCapture,
     compiler: str | Callable[..., Any] = "inductor",
 ) -> Hardware:
-    """With stand-ins for the arguments, and Triton's interpreter, it runs without a GPU."""
+    """The CUDA hardware. With mocks as arguments, and Triton's interpreter, it needs no GPU."""
     backend = replace(
         cpu(native=False).backend,
         device=transfer.device,
@@ -139,29 +127,19 @@ def cuda(
         head_bytes=256 << 20,
         float32_head=cuda_projection.Float32Projection,
     )
-    attention, check_attention = "cuda.attention", kernel_checks.check_attention
+    split_keys = kernel("attention", "cuda.attention:SplitKeyAttention")
+
+    def graphs() -> BufferedGraphs:
+        return BufferedGraphs(transfer, capture())
+
     parts = (
-        Part("attention", kernel(attention, attention="TritonAttention"), check_attention),
-        Part(
-            "split-keys",
-            kernel(attention, attention="SplitKeyAttention"),
-            check_attention,
-            needs="attention",
-        ),
+        Part("attention", kernel("attention", "cuda.attention:TritonAttention"), check_attention),
+        Part("split-keys", split_keys, check_attention, needs="attention"),
         Part("joined-projections", lambda: {"joins_projections": True}),
         Part("compiled-layers", lambda: {"compiler": compiler}),
-        Part(
-            "graphs",
-            lambda: {"graphs": lambda: BufferedGraphs(transfer, capture())},
-            needs="attention",
-        ),
-        Part(
-            "head",
-            kernel("cuda.summary", summarise="summarise"),
-            kernel_checks.check_summary,
-            packed=False,
-        ),
-        Part("sampler", kernel("cuda.draw", draw="draw"), kernel_checks.check_draw, packed=False),
+        Part("graphs", lambda: {"graphs": graphs}, needs="attention"),
+        Part("head", kernel("summarise", "cuda.summary:summarise"), check_summary, packed=False),
+        Part("sampler", kernel("draw", "cuda.draw:draw"), check_draw, packed=False),
         Part("overlap", lambda: {"overlaps": True}, check_last=check_overlap),
     )
     return Hardware(backend, DEVICE_MEMORY, "auto", "nccl", "the tuned CUDA step", parts)
@@ -184,7 +162,7 @@ def _install_native_layers(model: Any) -> None:
 
 
 def _keep_compiled_code() -> None:
-    """torch's default is the temporary folder, which a reboot or a new container empties."""
+    """Moves torch's and Triton's caches to our folder: a reboot empties torch's default one."""
     folder = cache_folder()
     try:
         folder.mkdir(parents=True, exist_ok=True)

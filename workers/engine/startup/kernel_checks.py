@@ -1,6 +1,7 @@
-"""The checks that a kernel must pass at start-up. The model's own comparison is too short to cross
-a tile or a window, and draws nothing."""
+"""The checks that a kernel must pass at start-up. The comparison with eager transformers is too
+short to cross a tile or a window, and samples nothing."""
 
+from collections.abc import Hashable
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from logprobe_workers.engine.batch import SETTINGS, Feed, Segment
 from logprobe_workers.engine.kernels.interface import AttentionFactory, Backend, Layer
-from logprobe_workers.engine.kernels.reference import draw as reference_draw
+from logprobe_workers.engine.kernels.reference import draw as reference
 from logprobe_workers.engine.kernels.reference.attention import ReferenceAttention
 from logprobe_workers.engine.kernels.reference.transfer import SharedMemory
 from logprobe_workers.engine.kernels.slot_table import SlotTable
@@ -25,23 +26,14 @@ _SAMPLERS = ((1, 1, 0, 0, 0), (0.7, 0.8, 0, 0, 0), (2, 0.9, 0.2, 5, 1), (0, 1, 0
 
 
 def check_attention(backend: Backend, runner: PackedRunner) -> None:
-    """Run prompts and decoding for each kind of layer, which also compiles their variants."""
-    kinds = {
-        (
-            x.heads,
-            x.keys.shape[1:],
-            x.values.shape[1:],
-            replace(x.rule, scale=1),
-            x.sinks is None,
-        ): x
-        for x in runner.layers
-    }
+    """Checks prefill and decode for each kind of layer, which also compiles their variants."""
+    kinds = {_kind_of(layer): layer for layer in runner.layers}
     slots = np.random.default_rng(0).permutation(_POOL)
     branch = np.concatenate([slots[:70], slots[200:203]])
     prompts = [Segment(slots[:200], 50), Segment(branch, 70)]
     decoding = [Segment(path, len(path) - 1) for path in (slots[:200], branch, slots[250:251])]
     # Few sequences have their keys split in one way, and a few more in another.
-    more = [Segment(np.append(slots[: 15 * own], slots[260 + own]), 15 * own) for own in range(12)]
+    more = [Segment(np.append(slots[: 15 * row], slots[260 + row]), 15 * row) for row in range(12)]
     for layer in kinds.values():
         rule = replace(layer.rule, window=layer.rule.window and min(layer.rule.window, 90))
         for segments in (prompts, decoding, more):
@@ -57,7 +49,7 @@ def attend(
     segments: list[Segment],
     *new: Tensor,
 ) -> Tensor:
-    """One call of attention, on the segments' new queries, keys and values."""
+    """Calls attention once, on the segments' new queries, keys and values."""
     feed = Feed.of(segments, np.zeros(len(new[0]), np.int64))
     longest, upload = max(len(segment.slots) for segment in segments), backend.transfer.upload
     table = SlotTable(len(layer.keys), len(segments), longest, backend.device)
@@ -81,7 +73,7 @@ def check_summary(backend: Backend, runner: Runner) -> None:
 
 
 def check_draw(backend: Backend, runner: Runner, same_as_reference: bool = False) -> None:
-    """A few likely tokens lie far apart. The seeds are fixed, so the verdict is too."""
+    """Checks draws among a few likely tokens that lie far apart. Fixed seeds fix the verdict."""
     settings = np.zeros(len(_SAMPLERS) * _DRAWS, SETTINGS)
     names = ["temperature", "top_p", "min_p", "top_k", "temperature_last"]
     settings[names] = [sampler for sampler in _SAMPLERS for _ in range(_DRAWS)]
@@ -90,33 +82,31 @@ def check_draw(backend: Backend, runner: Runner, same_as_reference: bool = False
     logits = _normal(1, runner.vocab_size) - 20
     logits[0, torch.linspace(0, runner.vocab_size - 1, 8).long()] = torch.linspace(-3, 0, 8)
     logits = logits.expand(len(settings), -1)
-    tokens = backend.draw(
-        logits.to(backend.device).clone(), settings, backend.transfer.upload
-    ).cpu()
+    on_device = logits.to(backend.device).clone()
+    tokens = backend.draw(on_device, settings, backend.transfer.upload).cpu()
     upload = SharedMemory().upload
-    probs = reference_draw.probabilities(logits.clone(), settings, upload)
-    # The draws' surprise must be within four standard deviations of the entropy.
-    surprise = -probs.gather(1, tokens[:, None]).log()[:, 0]
-    entropy, square = (
-        torch.special.entr(probs),
-        torch.special.entr(probs) * -probs.clamp(1e-30).log(),
-    )
-    variance = (square.sum(-1) - entropy.sum(-1) ** 2).sum()
-    if not (surprise.sum() - entropy.sum()).abs() <= 4 * variance.sqrt():
+    probs = reference.probabilities(logits.clone(), settings, upload)
+    # The draws' total surprisal must be within four standard deviations of the entropy.
+    surprisal, terms = -probs.gather(1, tokens[:, None]).log(), torch.special.entr(probs)
+    variance = ((terms * -probs.clamp(1e-30).log()).sum(-1) - terms.sum(-1) ** 2).sum()
+    if not (surprisal.sum() - terms.sum()).abs() <= 4 * variance.sqrt():
         raise UnsupportedModelError("its draws do not follow the distribution")
-    if same_as_reference and not torch.equal(
-        tokens, reference_draw.draw(logits.clone(), settings, upload)
-    ):
+    if same_as_reference and not tokens.equal(reference.draw(logits.clone(), settings, upload)):
         raise UnsupportedModelError("its seeded draws differ from PyTorch's")
 
 
-def check_native_product(backend: Backend, runner: Runner) -> None:
-    """Before the model's own layers are given up for it."""
+def check_linear(backend: Backend, runner: Runner) -> None:
+    """Checks the native linear layer before it replaces the model's."""
     from logprobe_workers.engine.kernels.x86.linear import NativeLinear
 
     weight, inputs = _normal(101, 512).bfloat16().float(), _normal(127, 512) / 8
     if not torch.allclose(NativeLinear(weight, None)(inputs), inputs @ weight.T, 0, 1e-4):
         raise UnsupportedModelError("its products differ from PyTorch's")
+
+
+def _kind_of(layer: Layer) -> Hashable:
+    shapes = layer.heads, layer.keys.shape[1:], layer.values.shape[1:]
+    return shapes, replace(layer.rule, scale=1), layer.sinks is None
 
 
 def _attention_error(backend: Backend, layer: Layer, segments: list[Segment]) -> float:
@@ -127,9 +117,9 @@ def _attention_error(backend: Backend, layer: Layer, segments: list[Segment]) ->
     query, keys, values = (tensor.to(layer.keys) for tensor in (query, keys, values))
 
     def result(attention: AttentionFactory, dtype: torch.dtype) -> Tensor:
-        own = replace(layer, keys=keys.to(dtype, copy=True), values=values.to(dtype, copy=True))
+        fresh = replace(layer, keys=keys.to(dtype, copy=True), values=values.to(dtype, copy=True))
         new = query, keys[_POOL:], values[_POOL:]
-        return attend(backend, attention, own, segments, *(tensor.to(dtype) for tensor in new))
+        return attend(backend, attention, fresh, segments, *(tensor.to(dtype) for tensor in new))
 
     difference = result(backend.attention, query.dtype) - result(ReferenceAttention, torch.float32)
     return float(difference.abs().max())

@@ -1,27 +1,22 @@
-"""From options to a running engine."""
+"""Loads a model and starts an engine on it."""
 
 import gc
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 from logprobe_workers.checkpoints.checkpoint import Checkpoint, open_checkpoint
-from logprobe_workers.engine.core import EngineCore, is_out_of_memory
+from logprobe_workers.engine.core import EngineCore
 from logprobe_workers.engine.grammar.compiler import GrammarCompiler
 from logprobe_workers.engine.loop import Engine
 from logprobe_workers.engine.pools import Pools
 from logprobe_workers.engine.runners.allocator import release_free_memory
-from logprobe_workers.engine.runners.runner import (
-    AdapterLoader,
-    ModelRunner,
-    Runner,
-    UnsupportedModelError,
-)
+from logprobe_workers.engine.runners.runner import AdapterLoader, ModelRunner, Runner
 from logprobe_workers.engine.startup.cpu import configure_cpu
+from logprobe_workers.engine.startup.failures import as_startup_error
 from logprobe_workers.engine.startup.hardware import Hardware, find_hardware
-from logprobe_workers.engine.startup.resources import plan_pools
+from logprobe_workers.engine.startup.resources import allocate, plan_pools
 from logprobe_workers.engine.startup.selection import build_runner
-from logprobe_workers.engine.startup.tuning import RewriteError, allocate, describe
+from logprobe_workers.engine.startup.tuning import RewriteError
 from logprobe_workers.engine.startup.weights import load_model
 from logprobe_workers.messages.errors import StartupError
 from logprobe_workers.messages.identity import digest_of
@@ -90,7 +85,7 @@ def start_engine(
 
 
 def load_runner(checkpoint: Checkpoint, options: ModelOptions, hardware: Hardware) -> ModelRunner:
-    with refusing(options):
+    with as_startup_error(options.model):
         try:
             return build_runner(
                 load_model(checkpoint, options, hardware), checkpoint.window, hardware
@@ -102,17 +97,3 @@ def load_runner(checkpoint: Checkpoint, options: ModelOptions, hardware: Hardwar
     runner = load_runner(checkpoint, options, hardware.without(part))
     runner.reason += f"; {note}"
     return runner
-
-
-@contextmanager
-def refusing(options: ModelOptions) -> Iterator[None]:
-    try:
-        yield
-    except UnsupportedModelError as error:
-        raise StartupError(f"Cannot serve {options.model!r} exactly: {error}.") from error
-    except Exception as error:
-        if not is_out_of_memory(error):
-            raise
-        raise StartupError(
-            f"Too little memory to run {options.model!r}: {describe(error)}."
-        ) from error

@@ -1,4 +1,4 @@
-"""Overlapped steps must generate what single ones do, which were compared with the model."""
+"""Checks that overlapped steps generate what serial ones do, which were compared with the model."""
 
 from dataclasses import replace
 
@@ -34,7 +34,7 @@ def check_overlap(runner: ModelRunner) -> None:
 
 
 def run_to_the_end(core: EngineCore, job: GenerationJob) -> list[Report]:
-    """For a job that needs neither text nor a grammar."""
+    """Runs a job that needs neither text nor a grammar, and returns its reports in order."""
     core.add(GenerationTask(job, Namespace(salt=job.salt), NO_VOCABULARY, None))
     reports = []
     while core.has_work:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from importlib import import_module
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 from logprobe_workers.engine.kernels.interface import Backend
@@ -16,23 +16,18 @@ if TYPE_CHECKING:  # the device benchmark runs without pydantic
 class Part:
     name: "PartName"
     changes: Callable[[], dict[str, Any]] = dict  # to the fields of a `Backend`
-    # Beside the comparison of the whole model. The first is given the backend before it is used.
+    # Checks beside the comparison of the whole model: one before the part is in use, one after.
     check: Callable[[Backend, Any], None] | None = None
     check_last: Callable[[ModelRunner], None] | None = None
-    rewrite: Callable[[Any], None] | None = None  # changes the model for good
+    rewrite: Callable[[Any], None] | None = None  # replaces the model's layers, irreversibly
     needs: "PartName | None" = None
-    packed: bool = True  # it is of use only to the packed runner
+    packed: bool = True  # only the packed runner uses it
 
 
-def kernel(module: str, **fields: str) -> Callable[[], dict[str, Any]]:
-    """Backend fields by their names in a module of `kernels`. It is imported only when the part is
-    tried, so that a missing Triton or numba costs that part alone."""
-
-    def changes() -> dict[str, Any]:
-        imported = import_module(f"logprobe_workers.engine.kernels.{module}")
-        return {field: getattr(imported, name) for field, name in fields.items()}
-
-    return changes
+def kernel(field: str, path: str) -> Callable[[], dict[str, Any]]:
+    """The change that sets a backend's field to `module:name` in `kernels`. It is imported only
+    when the part is tried, so that a missing Triton or numba costs that part alone."""
+    return lambda: {field: resolve_name(f"logprobe_workers.engine.kernels.{path}")}
 
 
 def with_parts(backend: Backend, parts: Iterable[Part]) -> Backend:

@@ -1,26 +1,32 @@
-"""Sizes the pools, and with them the context window, from the memory that is free."""
+"""Sizes the pools and the context window from the memory that is free, and allocates the pools."""
 
+import logging
 from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+import psutil
 import torch
 
 from logprobe_workers.engine.pools import Costs, Pools, table_rows
+from logprobe_workers.engine.runners.runner import GraphError, ModelRunner
 from logprobe_workers.engine.scheduling import score_cache
+from logprobe_workers.engine.startup.failures import one_line
 from logprobe_workers.machine import cgroup_numbers
 from logprobe_workers.messages.errors import StartupError
 
 if TYPE_CHECKING:  # the device benchmark runs without pydantic
     from logprobe_workers.messages.options import ModelOptions
 
+logger = logging.getLogger(__name__)
+
 _MOST_SLOTS = 2_000_000
 _MOST_FOR_A_WINDOW = 0.85  # of the free memory, unless the options name a fraction
 # The window is in the fingerprint, which a little more memory should not change.
 _WINDOW_STEP = 1024
 _SLOTS_PER_SLIDING_SLOT = 4
-_SPANS_KEPT = 16  # in the sliding-window pool at least, where memory allows
+_WINDOWS_KEPT = 16  # in the sliding-window pool at least, where memory allows
 _FEWEST_STATES = 6
 _HOST_BYTES_PER_SLOT = 48 + score_cache.BYTES_PER_SLOT  # the tree's, and the tables'
 
@@ -37,13 +43,11 @@ def _free_on_device(options: "ModelOptions") -> int:
     torch.cuda.empty_cache()
     unused, total = torch.cuda.mem_get_info(0)
     # Replicas that share a GPU may start in any order, so each keeps to its part of the total.
-    own_part = int(options.gpu_share * total) - torch.cuda.memory_reserved(0)
-    return max(0, min(unused, own_part))
+    allowed = int(options.gpu_share * total) - torch.cuda.memory_reserved(0)
+    return max(0, min(unused, allowed))
 
 
 def _free_on_host(options: "ModelOptions") -> int:
-    import psutil  # which the device benchmark does without, on a GPU
-
     free: int = psutil.virtual_memory().available
     if limit := cgroup_numbers("memory.max"):
         free = min(free, limit[0] - psutil.Process().memory_info().rss)
@@ -56,10 +60,10 @@ HOST_MEMORY = Memory(_free_on_host, 0.25, 2 << 30, _HOST_BYTES_PER_SLOT)
 
 
 def plan_pools(
-    options: "ModelOptions", memory: Memory, costs: Costs, span: int, window: int
+    options: "ModelOptions", memory: Memory, costs: Costs, sliding_window: int, window: int
 ) -> Pools:
-    """One whole window must fit, or a legal request could not run. Unless the options name the
-    `window`, it is shortened until it does."""
+    """Returns the pools' sizes. One whole context window must fit, or a valid request could not
+    run; unless the options set it, `window` is shortened until it does."""
     free = memory.free(options)
     budget = int((options.memory_fraction or memory.fraction) * free)
     most = budget if options.memory_fraction else int(_MOST_FOR_A_WINDOW * free)
@@ -70,7 +74,8 @@ def plan_pools(
         budget = min(budget, max(memory.usual_bytes, four_windows))
     states = _state_count(options.max_sequences, costs.state, budget)
     budget, most = (size - (states + 2) * costs.state for size in (budget, most))
-    fewest_sliding = max(2 * span, min(_SPANS_KEPT * span, most // 2 // max(1, costs.sliding_slot)))
+    affordable = most // 2 // max(1, costs.sliding_slot)
+    fewest_sliding = max(2 * sliding_window, min(_WINDOWS_KEPT * sliding_window, affordable))
 
     def sliding_slots(slots: int) -> int:
         return min(slots, max(slots // _SLOTS_PER_SLIDING_SLOT, fewest_sliding))
@@ -90,7 +95,18 @@ def plan_pools(
     left = (most if options.cache_slots else budget) - slots * costs.slot
     sliding = min(sliding_slots(slots), max(fewest_sliding, left // max(1, costs.sliding_slot)))
     rows = table_rows(options.max_sequences, window)
-    return Pools(slots, rows, window, sliding if span and sliding < slots else 0, states)
+    return Pools(slots, rows, window, sliding if sliding_window and sliding < slots else 0, states)
+
+
+def allocate(runner: ModelRunner, pools: Pools) -> None:
+    """Allocates the pools. That records the CUDA graphs again, which are dropped if it fails."""
+    try:
+        runner.allocate(pools)
+    except GraphError as error:
+        failure = one_line(error.__cause__ or error)
+        logger.warning("The engine runs without graphs: %s.", failure)
+        runner.backend = replace(runner.backend, graphs=None)
+        runner.reason = f"{runner.reason.replace(', graphs', '')}; graphs failed: {failure}"
 
 
 def _state_count(max_sequences: int, state_bytes: int, budget: int) -> int:

@@ -1,30 +1,28 @@
-"""Chooses the fastest runner that gives the untouched model's numbers, and records why."""
+"""Chooses the fastest runner that gives eager transformers' numbers, and records why."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-from logprobe_workers.engine.core import is_out_of_memory
 from logprobe_workers.engine.runners.architecture import packing_obstacle
 from logprobe_workers.engine.runners.consistency import make_consistent
 from logprobe_workers.engine.runners.packed import PackedRunner
 from logprobe_workers.engine.runners.plain import PlainRunner
 from logprobe_workers.engine.runners.runner import ModelRunner, UnsupportedModelError
 from logprobe_workers.engine.startup.comparison import Comparison
+from logprobe_workers.engine.startup.failures import as_unsupported, one_line
 from logprobe_workers.engine.startup.hardware import Hardware
-from logprobe_workers.engine.startup.tuning import describe, tune
+from logprobe_workers.engine.startup.tuning import enable_parts
 
 
 def build_runner(model: Any, window: int, hardware: Hardware) -> ModelRunner:
-    """A runner that has passed the start-up comparison, with only a token pool so far."""
+    """Returns a runner that has passed the start-up comparison. Its pools are still tiny."""
     hardware = hardware.for_dtype(model.dtype)
     make_consistent(model)
     try:
         comparison = Comparison(model, window)
     except Exception as error:
-        raise UnsupportedModelError(f"transformers cannot run it: {describe(error)}") from error
+        raise UnsupportedModelError(f"transformers cannot run it: {one_line(error)}") from error
     if not comparison.is_finite:
         raise UnsupportedModelError("it produces NaN or infinity; another dtype may help")
     if not comparison.is_causal:
@@ -34,11 +32,11 @@ def build_runner(model: Any, window: int, hardware: Hardware) -> ModelRunner:
         model.set_output_embeddings(hardware.backend.float32_head(head))
     if (obstacle := packing_obstacle(model)) is None:
         try:
-            with _as_unsupported():
+            with as_unsupported():
                 runner = PackedRunner(model, window, hardware.backend)
             # How a step's pieces are batched differs each time, so no recording would fit again.
-            unfit = ("compiled-layers", "graphs") if runner.costs.state else ()
-            return _tuned(runner, model, hardware.without(*unfit), comparison)
+            unusable = ("compiled-layers", "graphs") if runner.costs.state else ()
+            return _checked(runner, model, hardware.without(*unusable), comparison)
         except UnsupportedModelError as error:
             obstacle = str(error)
     return _plain(model, window, hardware, comparison, obstacle)
@@ -55,40 +53,27 @@ def _plain(
         [(fastest, True), ("eager", True), ("eager", False)]
     ):
         try:
-            with _as_unsupported():
+            with as_unsupported():
                 if model._can_set_attn_implementation():
                     model.set_attn_implementation(attention)
                 runner = PlainRunner(model, window, hardware.backend, keeps_caches=keeps_caches)
             runner.reason = reason + ("" if keeps_caches else "; its own cache is not usable")
-            return _tuned(runner, model, hardware, comparison)
+            return _checked(runner, model, hardware, comparison)
         except UnsupportedModelError as error:
             failure = error
     raise UnsupportedModelError(f"{reason}, and on the plain runner {failure}") from failure
 
 
-def _tuned(
+def _checked(
     runner: ModelRunner, model: Any, hardware: Hardware, comparison: Comparison
 ) -> ModelRunner:
+    @as_unsupported()
     def compare() -> None:
-        with _as_unsupported():
-            mismatch = comparison.mismatch(runner)
-        if mismatch is not None:
+        if (mismatch := comparison.mismatch(runner)) is not None:
             raise UnsupportedModelError(mismatch)
 
     runner.allocate(comparison.pools(runner))
-    tune(runner, model, hardware, compare)
+    enable_parts(runner, model, hardware, compare)
     with torch.inference_mode():
         runner.survey(comparison.feeds()[:3])
     return runner
-
-
-@contextmanager
-def _as_unsupported() -> Iterator[None]:
-    try:
-        yield
-    except UnsupportedModelError:
-        raise
-    except Exception as error:
-        if is_out_of_memory(error):  # no reason for another runner, least of all on one rank alone
-            raise
-        raise UnsupportedModelError(f"it fails at start-up with {describe(error)}") from error

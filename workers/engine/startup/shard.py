@@ -19,17 +19,16 @@ from logprobe_workers.checkpoints.checkpoint import Checkpoint
 from logprobe_workers.engine.batch import LAST_DRAWN, Feed
 from logprobe_workers.engine.core import is_out_of_memory
 from logprobe_workers.engine.runners.runner import ModelRunner
+from logprobe_workers.engine.startup.failures import as_startup_error, one_line
 from logprobe_workers.engine.startup.hardware import Hardware
-from logprobe_workers.engine.startup.loading import refusing
 from logprobe_workers.engine.startup.selection import build_runner
-from logprobe_workers.engine.startup.tuning import describe
 from logprobe_workers.engine.startup.weights import load_model
 from logprobe_workers.messages.errors import StartupError
 from logprobe_workers.messages.options import ModelOptions
 
-_PATIENCE = timedelta(minutes=30)  # for the slowest rank to read its weights
+_TIMEOUT = timedelta(minutes=30)  # for the slowest rank to read its weights
 # These would have to see through sharded weights, and through the collectives between layers.
-_UNSHARDED = ("native-layers", "joined-projections", "compiled-layers", "graphs")
+_UNSHARDABLE_PARTS = ("native-layers", "joined-projections", "compiled-layers", "graphs")
 
 
 def check_shardable(checkpoint: Checkpoint, options: ModelOptions, hardware: Hardware) -> None:
@@ -52,8 +51,8 @@ def check_shardable(checkpoint: Checkpoint, options: ModelOptions, hardware: Har
         )
 
 
-def join_group(rank: int, meeting_place: Path, options: ModelOptions, hardware: Hardware) -> None:
-    """The ranks meet in a file and talk over loopback, so no port faces the network."""
+def join_group(rank: int, store_path: Path, options: ModelOptions, hardware: Hardware) -> None:
+    """Joins the process group through a file and over loopback, so no port faces the network."""
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     os.environ.update(
         GLOO_SOCKET_IFNAME=loopback,
@@ -62,20 +61,20 @@ def join_group(rank: int, meeting_place: Path, options: ModelOptions, hardware: 
         LOCAL_RANK="0",  # transformers takes it for the GPU's index, and each rank sees only one
     )
     size = options.tensor_parallel_size
-    store = distributed.FileStore(str(meeting_place), size)  # type: ignore[attr-defined]
+    store = distributed.FileStore(str(store_path), size)  # type: ignore[attr-defined]
     distributed.init_process_group(
         hardware.collectives,
         store=store,
         rank=rank,
         world_size=size,
-        timeout=_PATIENCE,
+        timeout=_TIMEOUT,
         device_id=hardware.backend.device if hardware.is_gpu else None,
     )
 
 
 def load_shard(checkpoint: Checkpoint, options: ModelOptions, hardware: Hardware) -> ModelRunner:
-    """All ranks must call this, and then the runner's `forward`, together. Its pool holds this
-    rank's heads, and `logits` needs no other rank."""
+    """Returns this rank's runner. All ranks must call this, and then its `forward`, together. Its
+    pool holds this rank's heads, and `logits` needs no other rank."""
 
     def agree(error: Exception | None) -> bool:
         if error is not None and is_out_of_memory(error):
@@ -84,17 +83,20 @@ def load_shard(checkpoint: Checkpoint, options: ModelOptions, hardware: Hardware
         distributed.all_reduce(verdict, distributed.ReduceOp.MIN)
         return bool(verdict)
 
-    sharding = _sharding(checkpoint, options.tensor_parallel_size)
+    # Experts have a plan of their own. Without it each rank would hold them all.
+    has_experts = getattr(checkpoint.config.get_text_config(), "base_model_ep_plan", None)
+    size = options.tensor_parallel_size
+    sharding = DistributedConfig(tp_size=size, ep_size=size if has_experts else None)
     model = load_model(checkpoint, options, hardware, sharding)
     _gather_head(model)
-    with refusing(options):
+    with as_startup_error(options.model):
         return build_runner(
-            model, checkpoint.window, replace(hardware.without(*_UNSHARDED), agree=agree)
+            model, checkpoint.window, replace(hardware.without(*_UNSHARDABLE_PARTS), agree=agree)
         )
 
 
 def load_beside(
-    own: Callable[[], ModelRunner], others: Sequence[Future[str | None]]
+    load_first: Callable[[], ModelRunner], others: Sequence[Future[str | None]]
 ) -> ModelRunner:
     """Loads rank 0, and raises as soon as any rank has failed. The future of each other rank holds
     None once it has loaded, or its `failure_reason`, or an exception if its process died."""
@@ -102,7 +104,7 @@ def load_beside(
 
     def load() -> None:
         try:
-            loaded.set_result(own())
+            loaded.set_result(load_first())
         except BaseException as error:
             loaded.set_exception(error)
 
@@ -120,7 +122,7 @@ def load_beside(
 
 
 def failure_reason(error: Exception) -> str:
-    return str(error) if isinstance(error, StartupError) else f"{describe(error)}."
+    return str(error) if isinstance(error, StartupError) else f"{one_line(error)}."
 
 
 def rank_died(rank: int) -> StartupError:
@@ -131,21 +133,13 @@ def rank_died(rank: int) -> StartupError:
 
 
 def share_draws(runner: ModelRunner, feed: Feed) -> None:
-    """All ranks call this before `forward`. Only rank 0 runs the head."""
+    """Broadcasts the last sampled tokens, which only rank 0 has. All call it before `forward`."""
     if (feed.tokens == LAST_DRAWN).any():
         distributed.broadcast(runner.table.last_drawn, 0)
 
 
-def _sharding(checkpoint: Checkpoint, size: int) -> DistributedConfig:
-    # Newer transformers shard experts by a plan of their own. Without it each rank holds them all.
-    has_plan = getattr(checkpoint.config.get_text_config(), "base_model_ep_plan", None)
-    if has_plan and hasattr(DistributedConfig, "ep_size"):
-        return DistributedConfig(tp_size=size, ep_size=size)
-    return DistributedConfig(tp_size=size)
-
-
 def _gather_head(model: Any) -> None:
-    """A sharded head would send [rows, vocabulary] between the ranks in every step."""
+    """Gives each rank the whole output head, so that no logits cross between the ranks."""
     head = model.get_output_embeddings()
     whole = nn.Linear(head.in_features, head.out_features, head.bias is not None, device="meta")
     for name, parameter in head.named_parameters():

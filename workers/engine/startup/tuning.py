@@ -1,18 +1,17 @@
-"""Puts a runner on as many of the hardware's parts as keep its numbers, and says which.
+"""Enables as many of the accelerated parts as leave a runner's numbers right, and records which.
 
 Usually all do, and one comparison shows it. Otherwise they are added one at a time.
 """
 
 import logging
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 
-from logprobe_workers.engine.pools import Pools
-from logprobe_workers.engine.runners.runner import GraphError, ModelRunner, UnsupportedModelError
+from logprobe_workers.engine.runners.runner import ModelRunner
+from logprobe_workers.engine.startup.failures import one_line
 from logprobe_workers.engine.startup.hardware import Hardware
 from logprobe_workers.engine.startup.parts import Part, with_parts
 
@@ -20,16 +19,18 @@ logger = logging.getLogger(__name__)
 
 
 class RewriteError(Exception):
-    """A part that changed the model for good may be at fault: load it again, without that part."""
+    """A part that rewrote the model's layers may be at fault: load it again without that part."""
 
     def __init__(self, part: str, reason: str) -> None:
         super().__init__(f"{part} failed: {reason}")
         self.part = part
 
 
-def tune(runner: ModelRunner, model: Any, hardware: Hardware, compare: Callable[[], None]) -> None:
-    """`compare` raises if the runner's numbers are not the model's. If it does so even without any
-    part, so does this."""
+def enable_parts(
+    runner: ModelRunner, model: Any, hardware: Hardware, compare: Callable[[], None]
+) -> None:
+    """Gives the runner the parts that pass their checks. `compare` raises if the runner's numbers
+    are not the model's; if it does so even without any part, so does this."""
     failures: dict[str, str] = {}
 
     def check_alone(parts: list[Part]) -> None:
@@ -76,29 +77,12 @@ def tune(runner: ModelRunner, model: Any, hardware: Hardware, compare: Callable[
     runner.reason += "".join(f"; {name} failed: {why}" for name, why in failures.items())
 
 
-def allocate(runner: ModelRunner, pools: Pools) -> None:
-    """Graphs are recorded again for the real pool, beside which they may not fit."""
-    try:
-        runner.allocate(pools)
-    except GraphError as error:
-        failure = describe(error.__cause__ or error)
-        logger.warning("The engine runs without graphs: %s.", failure)
-        runner.backend = replace(runner.backend, graphs=None)
-        runner.reason = f"{runner.reason.replace(', graphs', '')}; graphs failed: {failure}"
-
-
-def describe(error: BaseException) -> str:
-    if isinstance(error, UnsupportedModelError):
-        return str(error)
-    first_line = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {first_line[:200].rstrip('.')}"
-
-
 def _failure(check: Callable[[], None], hardware: Hardware) -> str | None:
+    """Runs the check, and returns why it failed on this or another rank, if it did."""
     try:
         check()
     except Exception as error:
         logger.debug("A start-up check failed.", exc_info=error)
         hardware.agree(error)
-        return describe(error)
+        return one_line(error)
     return None if hardware.agree(None) else "it fails on another rank"

@@ -23,7 +23,7 @@ _WITHOUT_EFFECT = re.compile(
     r"|rotary_emb|inv_freq|_extra_state$"  # these the model computes for itself
     r"|(^|\.)(mtp|visual|vision_\w+|audio_\w+|multi_modal_projector|pooler)\."
 )
-# They only say how an engine with 8-bit arithmetic rounds what it computes.
+# They only say arguments an engine with 8-bit arithmetic rounds what it computes.
 _ROUNDS_ACTIVATIONS = re.compile(
     r"[._]((input|output)(_global)?|activation)_(scale|zero_point)$"
     r"|\.(q|k|v|kv|prob)_(scale|zero_point)$|\.qscale_act$"
@@ -33,15 +33,15 @@ _ROUNDS_ACTIVATIONS = re.compile(
 def load_model(
     checkpoint: Checkpoint, options: ModelOptions, hardware: Hardware, sharding: Any = None
 ) -> Any:
-    """`sharding` is transformers' `DistributedConfig`, with which it picks the device itself."""
+    """Returns the model. With `sharding`, a `DistributedConfig`, transformers picks the device."""
     dtype = hardware.auto_dtype if options.dtype == "auto" else options.dtype
     _check_size(checkpoint, options, hardware)
-    placing: dict[str, Any] = {}
+    placement: dict[str, Any] = {}
     if sharding is not None:
-        placing["distributed_config"] = sharding
+        placement["distributed_config"] = sharding
     elif hardware.is_gpu:  # straight to the GPU, with no whole copy on the host
-        placing["device_map"] = hardware.backend.device
-    how = {
+        placement["device_map"] = hardware.backend.device
+    arguments = {
         "dtype": dtype,
         "attn_implementation": "eager",
         "trust_remote_code": options.trust_remote_code,
@@ -52,9 +52,9 @@ def load_model(
     try:
         if method is None:
             kind = _auto_class(checkpoint.config)
-            model, report = kind.from_pretrained(checkpoint.folder, **placing, **how)
+            model, report = kind.from_pretrained(checkpoint.folder, **placement, **arguments)
         else:
-            model, report = _load_dequantized(checkpoint, options, hardware, placing | how)
+            model, report = _load_dequantized(checkpoint, options, hardware, placement | arguments)
     except Exception as error:
         form = f", which is quantised with {method}" if method else ""
         reason = f"{error}." if isinstance(error, FormatError) else str(error).partition("\n")[0]
@@ -72,7 +72,7 @@ def load_model(
 
 
 def empty_model(config: Any, dtype: torch.dtype, trust_remote_code: bool = False) -> Any:
-    """On the meta device: it has every shape, and takes no memory."""
+    """Builds the model on the meta device, where it has every shape and takes no memory."""
     with torch.device("meta"):
         return _auto_class(config).from_config(
             without_quantization(config),
@@ -85,11 +85,11 @@ def empty_model(config: Any, dtype: torch.dtype, trust_remote_code: bool = False
 def _load_dequantized(
     checkpoint: Checkpoint, options: ModelOptions, hardware: Hardware, arguments: dict[str, Any]
 ) -> Any:
-    """As `from_pretrained`. An auto class takes no tensors, so the empty model gives the class."""
+    """Loads dequantised weights. An auto class takes no tensors, so an empty model's is used."""
     empty = empty_model(checkpoint.config, torch.float32, options.trust_remote_code)
     state = dequantized_state(checkpoint, empty, hardware.backend.device)
     config = without_quantization(checkpoint.config)
-    if type(empty.config) is not type(config):  # the text's class, of a model that sees pictures
+    if type(empty.config) is not type(config):  # the text class of a multimodal model
         dtype, config = config.dtype, config.get_text_config()
         config.dtype = config.dtype or dtype
     return type(empty).from_pretrained(None, config=config, state_dict=state, **arguments)
@@ -115,9 +115,9 @@ def _check_size(checkpoint: Checkpoint, options: ModelOptions, hardware: Hardwar
 
 
 def _check_precision(model: Any, options: ModelOptions) -> None:
-    """The precision that is reported must be the lowest in use. Some models keep a few tensors in
-    float32, such as their routers. A constant that a model rounds on purpose, as RecurrentGemma
-    does its normaliser, is not in its state."""
+    """Refuses a model with a weight in a lower precision than the reported one. Float32 tensors,
+    such as routers, are fine. A constant that a model rounds on purpose, as RecurrentGemma does
+    its normaliser, is not in its state."""
     for name, tensor in model.state_dict().items():
         is_narrow = torch.is_tensor(tensor) and tensor.is_floating_point() and tensor.itemsize < 4
         if is_narrow and tensor.dtype != model.dtype:
@@ -137,13 +137,13 @@ def _check_unused(
     config = model.config.get_text_config()
     first = getattr(config, "num_hidden_layers", 0)
     drafts = range(first, first + (getattr(config, "num_nextn_predict_layers", None) or 0))
-    own = {name for part in (model, model.base_model) for name, _ in part.named_children()}
+    children = {name for part in (model, model.base_model) for name, _ in part.named_children()}
     unused = []
     for name in names:
         if _WITHOUT_EFFECT.search(name) or any(f".layers.{at}." in name for at in drafts):
             continue
         rounds = checkpoint.quantization is not None and _ROUNDS_ACTIVATIONS.search(name)
-        if name.partition(".")[0] in own and not rounds:
+        if name.partition(".")[0] in children and not rounds:
             cause = "it may be quantised in a format that its config does not name"
             raise StartupError(
                 f"Cannot serve {options.model!r} exactly: its checkpoint holds {name}, which the "

@@ -38,11 +38,7 @@ class TritonAttention:
     splits: tuple[tuple[int, int], ...] = ()  # (most tokens of a step, parts of each one's keys)
 
     def __init__(
-        self,
-        feed: Feed,
-        table: SlotTable,
-        layers: list[Layer],
-        padded: int | None,
+        self, feed: Feed, table: SlotTable, layers: list[Layer], padded: int | None
     ) -> None:
         self._table = table.slots
         self._kinds = list(dict.fromkeys(_kind(layer) for layer in layers))
@@ -104,7 +100,7 @@ class TritonAttention:
 
 
 class SplitKeyAttention(TritonAttention):
-    """Few sequences cannot fill the chip, so each one's keys are split over it."""
+    """Splits each sequence's keys (flash-decoding), since few sequences cannot fill the GPU."""
 
     splits = ((8, 16), (32, 4))
 

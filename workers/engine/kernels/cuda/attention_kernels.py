@@ -82,7 +82,7 @@ def _attend_span(
     TILE_KEYS: tl.constexpr,
     MASKED: tl.constexpr,
 ):
-    """The softmax runs along: `total` and `output` are relative to the largest score so far."""
+    """Adds keys to an online softmax: `total` and `output` are relative to the running maximum."""
     for first in range(begin, end, TILE_KEYS):
         places = first + tl.arange(0, TILE_KEYS)
         # Past the end the last key repeats. A pool can hold more than 2**31 numbers.

@@ -41,7 +41,7 @@ def draw(logits: Tensor, settings: Settings, upload: Upload) -> Tensor:
 
 
 def _noise_keys(settings: Settings) -> Array:
-    """Seed, sample and position, each stirred in by SplitMix64's finaliser."""
+    """Hashes each row's seed, sample and position with SplitMix64's finaliser."""
     keys = np.zeros(len(settings), np.uint64)
     for name in ("seed", "sample", "length"):
         keys += settings[name].astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)

@@ -13,7 +13,7 @@ Shapes = tuple[tuple[int, ...], ...]
 
 
 class CudaCapture:
-    """All of its graphs share one pool of memory, so the largest should come first."""
+    """Captures CUDA graphs. They share one memory pool, so the largest should come first."""
 
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()

@@ -40,7 +40,7 @@ def pick_best(
     PADDED_BLOCKS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """Each of the best tokens is in the block with the best that is left, so only that is read."""
+    """Finds the top-k one token at a time, reading only the block with the largest logit left."""
     row, blocks = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED_BLOCKS)
     is_open = blocks < BLOCKS
     peaks = tl.load(maxima + row * BLOCKS + blocks, is_open, float("-inf"))

@@ -1,4 +1,4 @@
-"""What every row of logits is reduced to, from one pass over it."""
+"""The top-k and log-sum-exp of each row of logits, from one pass over it."""
 
 import torch
 import triton

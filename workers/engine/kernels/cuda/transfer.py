@@ -34,7 +34,7 @@ class StagedTransfer:
         return views_of(self.stage(arrays).to(self.device, non_blocking=True), arrays)
 
     def stage(self, arrays: Sequence[Array]) -> Tensor:
-        """torch's pinned allocator keeps the block until a copy from it has run."""
+        """Packs the arrays into one pinned buffer, which torch keeps until its copy has run."""
         *starts, size = _offsets(arrays)
         staged = torch.empty(size, dtype=torch.uint8, pin_memory=self.pinned)
         memory = staged.numpy()
@@ -43,7 +43,7 @@ class StagedTransfer:
         return staged
 
     def download(self, tensors: Sequence[Tensor]) -> Callable[[], list[Array]]:
-        """Floats must be float32; integers and booleans arrive as int32."""
+        """Begins one copy. Floats must be float32; integers and booleans arrive as int32."""
         forms = [(np.float32 if t.is_floating_point() else np.int32, t.shape) for t in tensors]
         words = [t.view(torch.int32) if t.is_floating_point() else t.int() for t in tensors]
         ends = list(accumulate(tensor.numel() for tensor in tensors))
@@ -60,7 +60,7 @@ class StagedTransfer:
 
 
 def views_of(buffer: Tensor, arrays: Sequence[Array]) -> list[Tensor]:
-    """The places of the arrays in a buffer that `stage` has filled."""
+    """Views of the arrays in a buffer that `stage` has filled."""
     return [
         buffer[start : start + array.nbytes].view(_DTYPES[array.dtype]).view(array.shape)
         for start, array in zip(_offsets(arrays), arrays, strict=False)

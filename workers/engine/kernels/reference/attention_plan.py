@@ -32,7 +32,7 @@ class Call:
 @dataclass(frozen=True)
 class _Tile:
     first_row: int
-    slots: Ids  # context, then the queries' own
+    slots: Ids  # context, then the queries
     queries: int
 
 
@@ -51,7 +51,7 @@ class _Group:
         shared = int(np.count_nonzero(previous[:most] == tile.slots[:most]))  # paths never rejoin
         queries, keys = self.queries + tile.queries, self.keys + len(tile.slots) - shared
         apart = _cost(self.queries, self.keys) + _cost(tile.queries, len(tile.slots))
-        # Lone queries share a padded call anyway, so merging them saves none.
+        # Single queries share a padded call anyway, so merging them saves none.
         saved_call = _CALL_COST if tile.queries > 1 else 0
         if queries > _TILE_QUERIES or _cost(queries, keys) > apart + saved_call:
             return False
@@ -106,8 +106,8 @@ def _call(groups: list[_Group]) -> Call:
         for tile, columns in zip(group.tiles, group.columns, strict=True):
             rows, positions = slice(at, at + tile.queries), np.arange(len(columns), dtype=np.int32)
             queries[place, rows] = tile.first_row + np.arange(tile.queries)
-            own_keys = slice(len(columns)) if at == 0 else columns
-            distances[place, rows][:, own_keys] = positions[-tile.queries :, None] - positions
+            tile_keys = slice(len(columns)) if at == 0 else columns
+            distances[place, rows][:, tile_keys] = positions[-tile.queries :, None] - positions
             at += tile.queries
     counts = np.array([group.queries for group in groups])
     return Call(queries, slots, distances, np.flatnonzero(np.arange(width) < counts[:, None]))

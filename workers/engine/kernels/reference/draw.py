@@ -17,7 +17,7 @@ def draw(logits: Tensor, settings: Settings, upload: Upload) -> Tensor:
 
 
 def probabilities(logits: Tensor, settings: Settings, upload: Upload) -> Tensor:
-    """What tokens are drawn from, in place of `logits`; all zero where none is possible."""
+    """Overwrites `logits` with the sampling distributions; a row is 0 if no token is possible."""
     peaks = logits.amax(-1, keepdim=True)
     impossible = peaks == -torch.inf
     scores = logits.sub_(peaks).masked_fill_(impossible, 0)
@@ -34,7 +34,7 @@ def probabilities(logits: Tensor, settings: Settings, upload: Upload) -> Tensor:
 
 
 def temperatures(settings: Settings) -> tuple[Array, Array]:
-    """What scores are divided by before the truncation, and after it."""
+    """Returns what scores are divided by before the truncation, and after it."""
     asked, is_last = settings["temperature"], settings["temperature_last"] != 0
     usable = np.where(asked == 0, 1, np.maximum(asked, SMALLEST_TEMPERATURE))
     return np.where(is_last, 1, usable), np.where(is_last, usable, 1)
@@ -62,9 +62,9 @@ def _truncate(scores: Tensor, settings: Settings, upload: Upload) -> None:
     ordered.masked_fill_(places >= counts, -torch.inf)
     counts, _ = nucleus(ordered, top_p)
     cut = ordered.gather(1, counts - 1)
-    # Of the tokens level with the cut, the lowest ids fill the places that are left.
-    level, places_left = part == cut, counts - (ordered > cut).sum(-1, keepdim=True)
-    dropped = (part < cut) | (level & (level.cumsum(-1, dtype=torch.int32) > places_left))
+    # Of the tokens that tie with the cut, the lowest ids fill the places that are left.
+    tied, places_left = part == cut, counts - (ordered > cut).sum(-1, keepdim=True)
+    dropped = (part < cut) | (tied & (tied.cumsum(-1, dtype=torch.int32) > places_left))
     scores[rows] = part.masked_fill_(dropped, -torch.inf)
 
 
@@ -82,7 +82,7 @@ def _gumbel_max(probs: Tensor, settings: Settings, upload: Upload) -> Tensor:
         key = np.random.SeedSequence(seed, spawn_key=(sample, length))
         noise[row] = np.random.default_rng(key).gumbel(size=noise.shape[1])
     [gumbel] = upload([noise])
-    lead, block = (blocks.sum(-1).log_() + gumbel[:, BLOCK:]).max(-1)
+    best, block = (blocks.sum(-1).log_() + gumbel[:, BLOCK:]).max(-1)
     inside = blocks[torch.arange(len(block), device=probs.device), block]
     tokens: Tensor = block * BLOCK + (inside.log_() + gumbel[:, :BLOCK]).argmax(-1)
-    return tokens.masked_fill_(~(lead > -torch.inf), NO_TOKEN)
+    return tokens.masked_fill_(~(best > -torch.inf), NO_TOKEN)

@@ -1,4 +1,4 @@
-"""Half-precision logits near 20 are up to 0.125 apart, so the head must not round to them."""
+"""The output head in float32, since half-precision logits near 20 are up to 0.125 apart."""
 
 from torch import Tensor, nn
 

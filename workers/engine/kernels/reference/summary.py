@@ -1,4 +1,4 @@
-"""What every row of logits is reduced to."""
+"""The top-k and log-sum-exp of each row of logits."""
 
 from torch import Tensor
 

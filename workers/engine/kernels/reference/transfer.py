@@ -1,4 +1,4 @@
-"""For a model in the host's own memory, where nothing need be copied."""
+"""The transfer for a model on the CPU, where nothing need be copied."""
 
 from collections.abc import Callable, Sequence
 
