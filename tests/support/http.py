@@ -7,6 +7,7 @@ import ssl
 from contextlib import suppress
 
 import httpx
+import numpy as np
 
 _TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # unused; httpx's own takes 20 ms for each client
 
@@ -105,6 +106,13 @@ def join_chunks(chunks):
     return [joined[index] for index in sorted(joined)]
 
 
+def _are_close_floats(actual, expected, tolerance):
+    """The fast path for long lists of numbers."""
+    if {*map(type, actual), *map(type, expected)} != {float}:
+        return False
+    return bool((np.abs(np.subtract(actual, expected)) <= tolerance).all())
+
+
 def assert_same(actual, expected, tolerance=2e-4, path="reply"):
     """Equal JSON, with floats equal to within noise."""
     if isinstance(expected, dict):
@@ -113,6 +121,8 @@ def assert_same(actual, expected, tolerance=2e-4, path="reply"):
             assert_same(actual[key], expected[key], tolerance, f"{path}.{key}")
     elif isinstance(expected, list):
         assert len(actual) == len(expected), path
+        if _are_close_floats(actual, expected, tolerance):
+            return
         for place, (left, right) in enumerate(zip(actual, expected, strict=True)):
             assert_same(left, right, tolerance, f"{path}[{place}]")
     elif isinstance(expected, float):

@@ -29,8 +29,9 @@ class CountingWorkers(LocalWorkers):
 class _Server(uvicorn.Server):
     """Starts and stops on events, where uvicorn's own server polls and sleeps."""
 
-    def __init__(self, app, port):
-        super().__init__(uvicorn.Config(app, "127.0.0.1", port, log_level="warning"))
+    def __init__(self, app, port, loop):
+        options = {"loop": loop, "log_level": "warning", "timeout_keep_alive": 10**6}
+        super().__init__(uvicorn.Config(app, "127.0.0.1", port, **options))
         self.ready, self.stop = Future(), Future()
 
     def run(self):
@@ -40,7 +41,19 @@ class _Server(uvicorn.Server):
             if not self.ready.done():
                 self.ready.set_exception(RuntimeError("the server did not start"))
 
+    def skip(self, seconds):
+        """Moves the event loop's clock forward, so that no test has to wait for a deadline."""
+        clock = self._loop.time
+        self._loop.time = lambda: clock() + seconds
+        self._loop.call_soon_threadsafe(lambda: None)
+
+    @property
+    def is_blocked(self):
+        """Whether a reply waits for its client to read."""
+        return any(each.flow.write_paused for each in list(self.server_state.connections))
+
     async def main_loop(self):
+        self._loop = asyncio.get_running_loop()
         await self.on_tick(0)  # sets the default headers
         self.ready.set_result(None)
         await asyncio.wrap_future(self.stop)
@@ -56,8 +69,9 @@ class _Server(uvicorn.Server):
 
 
 @contextmanager
-def local_server(model, port=None, model_settings=None, **settings):
-    """Yields an `Api`, with the model's `workers` attached."""
+def local_server(model, port=None, model_settings=None, skips_time=False, **settings):
+    """Yields an `Api`, with the model's `workers` and the `server` attached. `server.skip` needs
+    `skips_time`, since uvloop's clock cannot be moved."""
     entry = {"model": model, "device": "cpu", "cache_slots": 8192}
     entry["threads"] = 1  # for a tiny model a second thread costs a third more, and gains nothing
     entry |= model_settings or {}
@@ -67,12 +81,13 @@ def local_server(model, port=None, model_settings=None, **settings):
         service = other.submit(asyncio.run, local_service(settings, workers)).result()
     served = service.model(None)
     port = port or free_port()
-    server = _Server(create_app(service, web), port)
+    server = _Server(create_app(service, web), port, "asyncio" if skips_time else "auto")
     thread = threading.Thread(target=server.run, daemon=True)
     thread.start()
     server.ready.result()
     api = Api(f"http://127.0.0.1:{port}", served.name)
     api.workers, api.admission, api.registry = workers, service.admission, served.registry
+    api.server = server
     try:
         yield api
     finally:

@@ -142,6 +142,7 @@ def test_every_optional_field_may_be_null(local, path):
 
 def test_neutral_and_unknown_fields(local):
     fields = {
+        "max_tokens": 2,
         "tools": [],
         "tool_choice": "none",
         "user": "u",
@@ -174,7 +175,8 @@ def test_neutral_and_unknown_fields(local):
     ],
 )
 def test_unknown_fields_are_named_at_any_depth(local, path, fields, named):
-    response = local.send(path, **fields)
+    short = {"max_tokens": 1} if "completions" in path else {}
+    response = local.send(path, **short, **fields)
     assert (response.status_code, response.headers.get("x-ignored-fields")) == (200, named)
 
 

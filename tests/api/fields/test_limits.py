@@ -93,11 +93,11 @@ def test_the_body_limit_holds_with_or_without_a_declared_length(limited, declare
         ("/tokenize", lambda text: {"prompt": text}),
     ],
 )
-def test_twenty_megabytes_of_text_are_refused_untokenised(local, path, fields):
+def test_megabytes_of_text_are_refused_untokenised(local, path, fields):
     with tokenised_characters() as seen:
         local.post(path, **fields("wren "))
         assert seen
-        assert local.send(path, **fields("wren " * 4_000_000)).status_code == 400
+        assert local.send(path, **fields("wren " * 500_000)).status_code == 400
     assert max(seen) < 1000
 
 

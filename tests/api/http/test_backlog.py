@@ -15,6 +15,7 @@ from tests.support.serving import Scrape, held_steps, open_request
 
 ROUTE = "/v1/completions"
 LONG = {"prompt": [5, 6, 7], "max_tokens": 250, "ignore_eos": True}
+TIMED = {"request_timeout": 60, "skips_time": True}
 
 
 @pytest.fixture(scope="module")
@@ -25,6 +26,12 @@ def narrow(tiny_folder):
 
 def wait_for_backlog(api, name, value):
     wait_until(lambda: Scrape(api).total(f"backlog_{name}") == value, what=f"{value} {name}")
+
+
+def past_the_deadline(api, *replies):
+    """Moves the server's clock on until these futures are done."""
+    wait_until(lambda: api.server.skip(60) or all(reply.done() for reply in replies))
+    return [reply.result() for reply in replies]
 
 
 def test_a_full_backlog_answers_429_on_every_route_and_then_recovers(narrow):
@@ -59,12 +66,12 @@ def test_a_job_over_the_token_bound_runs_alone_and_others_are_not_tokenised(narr
 
 @pytest.mark.parametrize("bound", [{"max_backlog_requests": 1}, {"max_backlog_tokens": 3}])
 def test_with_wait_when_full_requests_wait_for_room_or_their_deadline(tiny_folder, bound):
-    with local_server(tiny_folder, wait_when_full=True, request_timeout=3, **bound) as api:
+    with local_server(tiny_folder, wait_when_full=True, **TIMED, **bound) as api:
         with ThreadPoolExecutor(9) as pool:
             with held_steps(api.workers.engine):
                 late = [pool.submit(api.send, ROUTE, prompt=[5, 6, 7]) for _ in range(3)]
                 wait_for_backlog(api, "tokens", 3)
-                assert [reply.result().status_code for reply in late] == [503] * 3
+                assert [reply.status_code for reply in past_the_deadline(api, *late)] == [503] * 3
                 asked = [pool.submit(api.send, ROUTE, prompt=[5, 6, n]) for n in range(9)]
                 wait_for_backlog(api, "tokens", 3)
             assert [reply.result().status_code for reply in asked] == [200] * 9
@@ -93,11 +100,14 @@ def test_a_hang_up_frees_the_work_within_a_step(narrow, stream):
 
 
 def test_the_deadline_is_a_503_or_an_error_event_and_frees_the_work(tiny_folder):
-    with local_server(tiny_folder, request_timeout=2) as api:
+    with local_server(tiny_folder, **TIMED) as api, ThreadPoolExecutor() as pool:
         engine = api.workers.engine
         with held_steps(engine, after=2):
-            streamed = api.send(ROUTE, **LONG, stream=True)
-            assert api.refusal(ROUTE, 503, **LONG)["code"] == "deadline_exceeded"
+            with api.http.stream("POST", ROUTE, json=LONG | {"stream": True}) as streamed:
+                api.server.skip(60)  # the headers have come with the first token
+                streamed.read()
+            [refusal] = past_the_deadline(api, pool.submit(api.refusal, ROUTE, 503, **LONG))
+            assert refusal["code"] == "deadline_exceeded"
         *tokens, error, done, _ = streamed.text.split("\n\n")
         assert (streamed.status_code, done) == (200, "data: [DONE]")
         assert tokens

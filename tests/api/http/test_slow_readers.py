@@ -1,6 +1,7 @@
 """A client that does not read costs neither memory nor a seat."""
 
 import json
+import socket
 
 import pytest
 
@@ -41,13 +42,15 @@ def test_a_paused_stream_equals_the_plain_reply_though_its_cache_was_evicted(tin
 
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_reader_that_stays_away_is_dropped_at_its_deadline(tiny_folder, stream):
-    with (
-        local_server(tiny_folder, request_timeout=4) as api,
-        open_request(api, ROUTE, **LARGE, stream=stream),
-    ):
-        wait_until(lambda: Scrape(api).total("requests_total", route=ROUTE, status="499") == 1)
-        assert api.admission.requests == 0
-        wait_until(lambda: api.workers.engine.stats.requests == 0)
+    with local_server(tiny_folder, request_timeout=60, skips_time=True) as api:
+        [listener] = api.server.servers[0].sockets
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)  # so less fills it
+        with open_request(api, ROUTE, **LARGE | {"max_tokens": 40}, stream=stream):
+            wait_until(lambda: api.server.is_blocked, what="a full socket")
+            api.server.skip(60)
+            wait_until(lambda: Scrape(api).total("requests_total", route=ROUTE, status="499") == 1)
+            assert api.admission.requests == 0
+            wait_until(lambda: api.workers.engine.stats.requests == 0)
 
 
 def test_one_large_batch_does_not_pause_a_stream(tiny_folder):
