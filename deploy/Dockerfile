@@ -4,7 +4,7 @@ FROM python:3.11-slim
 
 # Triton compiles its launchers with gcc, and KubeRay's probes call wget.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends gcc libc6-dev libgomp1 wget \
+    && apt-get install --yes --no-install-recommends gcc libc6-dev wget \
     && rm -rf /var/lib/apt/lists/*
 
 COPY pyproject.toml constraints.txt README.md LICENSE /opt/logprobe/

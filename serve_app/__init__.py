@@ -11,7 +11,7 @@ __version__ = "0.2.0"
 def build(args: dict[str, Any]) -> "Application":
     """Serve's application builder: `args` are the fields of `serve_app.settings.Settings`."""
     # Ray reads its environment when it is imported, so importing this package must not import it.
-    from serve_app.cluster.graph import build_for_foreign_ray
+    from serve_app.cluster.graph import build_graph
     from serve_app.settings import Settings, migrated
 
-    return build_for_foreign_ray(Settings.model_validate(migrated(args)))
+    return build_graph(Settings.model_validate(migrated(args)))

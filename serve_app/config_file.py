@@ -61,14 +61,14 @@ class ApplicationOptions(_Section):
         }
 
     def with_replica_counts(self, settings: Settings) -> Settings:
-        """Routing and the count of GPUs go by the settings, so those must know of an override."""
+        """The settings with the overrides' replica counts, which routing and the GPU check read."""
         named = {deployment.name: deployment for deployment in self.deployments}
         models = list(settings.models)
-        for place, model in enumerate(models):
-            if engine := named.get(f"engine-{place}"):
+        for index, model in enumerate(models):
+            if engine := named.get(f"engine-{index}"):
                 fewest, most = engine.replicas(model.min_replicas, model.most_replicas)
                 counts = {"min_replicas": fewest, "max_replicas": most}
-                models[place] = model.model_copy(update=counts)
+                models[index] = model.model_copy(update=counts)
         most = settings.max_ingress_replicas
         if ingress := named.get("ingress"):
             _, most = ingress.replicas(1, most)
@@ -79,11 +79,11 @@ class ApplicationOptions(_Section):
         """Whether a `runtime_env` gives the ingress its API key."""
         actor = self.overrides.get("ingress", {}).get("ray_actor_options", {})
         environments = self.runtime_env, actor.get("runtime_env") or {}
-        return any(KEY_VARIABLE in (own.get("env_vars") or ()) for own in environments)
+        return any(KEY_VARIABLE in (env.get("env_vars") or ()) for env in environments)
 
     @property
     def has_runtime_envs(self) -> bool:
-        actors = (own.get("ray_actor_options") or {} for own in self.overrides.values())
+        actors = (entry.get("ray_actor_options") or {} for entry in self.overrides.values())
         return bool(self.runtime_env) or any("runtime_env" in actor for actor in actors)
 
 

@@ -57,7 +57,7 @@ class LocalWorkers:
 
 
 def load_workers(options: ModelOptions) -> LocalWorkers:
-    """Tokenizer and engine read one commit, for which the hub is asked once."""
+    """Loads the tokenizer and the engine from one commit, for which the Hub is asked once."""
     folder = fetch(options, weights=True)
     revision = commit_of(folder) or options.revision
     threads = options.threads or requested_threads()
@@ -77,7 +77,7 @@ async def local_service(settings: Settings, workers: LocalWorkers) -> Service:
 
 @asynccontextmanager
 async def local_app(settings: Settings, workers: LocalWorkers) -> AsyncIterator[Starlette]:
-    """Stops the engine at the end."""
+    """Yields the API's application, and stops the engine at the end."""
     try:
         yield create_app(await local_service(settings, workers), _NoPages())
     finally:

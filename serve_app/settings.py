@@ -16,7 +16,7 @@ KEY_VARIABLE = "LOGPROBE_API_KEY"
 DEADLINE_HEADER = "x-request-timeout"  # in replies; it holds `request_timeout`
 DEFAULT_REQUEST_TIMEOUT: float = 600
 LONGEST_ADAPTER_NAME = 256
-_TEXTUAL = ("chat_template", "response_template", "rerank_template", "rerank_tokens")
+_TEMPLATES = ("chat_template", "response_template", "rerank_template", "rerank_tokens")
 
 AdapterName = Annotated[str, Field(min_length=1, max_length=LONGEST_ADAPTER_NAME)]
 
@@ -26,8 +26,8 @@ def key_from_environment() -> SecretStr | None:
     return SecretStr(key) if key else None
 
 
-def _one_for_each(cores: int) -> int:
-    """A replica of the front keeps one core busy at most, and only load starts a second."""
+def _replicas_for_every(cores: int) -> int:
+    """The default limit on ingress or tokenizer replicas, each of which uses one core at most."""
     return max(1, min(available_cores() // cores, 8))
 
 
@@ -46,7 +46,7 @@ class ModelSettings(ModelOptions):
     upscale_delay: float = Field(10, ge=0, description="seconds of overload before scaling up")
     downscale_delay: float = Field(300, ge=0, description="seconds of slack before scaling down")
     max_tokenizer_replicas: int = Field(
-        default_factory=lambda: _one_for_each(8),
+        default_factory=lambda: _replicas_for_every(8),
         ge=1,
         description="most tokenizer replicas (default: one for every 8 cores, up to 8)",
     )
@@ -81,10 +81,6 @@ class ModelSettings(ModelOptions):
     def most_replicas(self) -> int:
         return self.max_replicas or max(self.min_replicas, 1)
 
-    @property
-    def gpus_per_replica(self) -> float:
-        return self.tensor_parallel_size if self.tensor_parallel_size > 1 else self.gpu_share
-
     def uses_gpu(self, cluster_has_gpu: bool) -> bool:
         return self.device == "cuda" or (self.device == "auto" and cluster_has_gpu)
 
@@ -95,11 +91,11 @@ class ModelSettings(ModelOptions):
 
     # Each kind of replica gets only what concerns it, so that no other change restarts it.
     def tokenizer_options(self) -> ModelOptions:
-        names = {"model", "revision", "max_model_len", "trust_remote_code", *_TEXTUAL}
+        names = {"model", "revision", "max_model_len", "trust_remote_code", *_TEMPLATES}
         return ModelOptions.model_validate(self.model_dump(include=names))
 
     def engine_options(self, on_gpu: bool) -> ModelOptions:
-        return self.options(**dict.fromkeys(_TEXTUAL), device=self.device if on_gpu else "cpu")
+        return self.options(**dict.fromkeys(_TEMPLATES), device=self.device if on_gpu else "cpu")
 
 
 class Settings(BaseModel):
@@ -137,7 +133,7 @@ class Settings(BaseModel):
     )
     log_requests: Literal["all", "errors"] = Field("all", description="requests to log a line for")
     max_ingress_replicas: int = Field(
-        default_factory=lambda: _one_for_each(4),
+        default_factory=lambda: _replicas_for_every(4),
         ge=1,
         description="most replicas of the HTTP layer (default: one for every 4 cores, up to 8)",
     )
@@ -206,7 +202,7 @@ class Settings(BaseModel):
         names = [model.name for model in self.models]
         if len(set(names)) < len(names):
             raise ValueError("two models have the same name; set served_model_name")
-        names += [own.partition("=")[0] for model in self.models for own in model.lora_modules]
+        names += [pair.partition("=")[0] for model in self.models for pair in model.lora_modules]
         if len(set(names)) < len(names):
             raise ValueError("lora_modules: an adapter has the name of a model or another adapter")
         return self

@@ -1,4 +1,4 @@
-"""What this process may use of its machine: a container often sees more than it is given."""
+"""This machine's cores and processes. A container often sees more cores than it may use."""
 
 import os
 from pathlib import Path
@@ -37,3 +37,10 @@ def cgroup_numbers(name: str) -> list[int]:
         return [int(word) for word in (_CGROUP / name).read_text().split()]
     except (OSError, ValueError):  # no such controller, or "max"
         return []
+
+
+def is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

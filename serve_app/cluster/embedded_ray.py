@@ -1,24 +1,30 @@
-"""A Ray of the launcher's own: quiet, with no process that it can spare, and gone afterwards."""
+"""The Ray that the launcher starts: on loopback, with few processes, and removed afterwards."""
 
 import contextlib
 import logging
 import os
 import shutil
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import psutil
 
+from logprobe_workers.machine import is_alive
 from logprobe_workers.messages.errors import StartupError
 from serve_app.cluster import private_ray
 
 _OBJECT_STORE_BYTES = 256 << 20  # messages travel over gRPC, so Ray's store is hardly used
 
 
+class RefusalError(StartupError):
+    """A failed start whose message says all, so Ray's logs are not kept for it."""
+
+
 def start(runtime_env: dict[str, Any] | None = None) -> None:
-    """`quiet_ray.prepare` comes first. Without a `runtime_env`, not even an empty one, no
-    deployment can have one of its own."""
+    """Starts Ray; call `quiet_ray.prepare` first. If `runtime_env` is None rather than empty, no
+    deployment can have one either."""
     import ray
 
     os.umask(0o077)  # for its logs and sockets: Ray keeps their folders open to every user
@@ -26,6 +32,7 @@ def start(runtime_env: dict[str, Any] | None = None) -> None:
     ray.init(
         address="local",
         include_dashboard=False,
+        job_config=private_ray.job_without_driver_paths(),
         logging_level=logging.ERROR,
         object_store_memory=_OBJECT_STORE_BYTES,
         runtime_env=runtime_env or None,
@@ -45,7 +52,7 @@ def start_serve(proxy_port: int | None = None) -> None:
 def watch() -> None:
     """Raises once Ray has died."""
     [raylet] = [child for child in psutil.Process().children() if child.name() == "raylet"]
-    while raylet.is_running() and raylet.status() != psutil.STATUS_ZOMBIE:
+    while is_alive(raylet):
         time.sleep(1)  # psutil's own wait polls so often that it slows a CPU engine
     raise StartupError("Ray's node process has died, so the server has stopped.")
 
@@ -70,7 +77,25 @@ def folder() -> Path | None:
 
 
 def remove_folder() -> None:
-    if (own := folder()) is not None:
-        if (link := own.with_name("session_latest")).resolve() == own.resolve():
+    if (session := folder()) is not None:
+        if (link := session.with_name("session_latest")).resolve() == session.resolve():
             link.unlink(missing_ok=True)
-        shutil.rmtree(own, ignore_errors=True)
+        shutil.rmtree(session, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def logs_kept_after_a_crash() -> Iterator[None]:
+    try:
+        yield
+    except (KeyboardInterrupt, RefusalError):
+        remove_folder()
+        raise
+    except Exception as error:
+        if (session := folder()) is None:
+            raise
+        where = f"Ray's logs are in {session / 'logs'}"
+        if isinstance(error, StartupError):
+            raise StartupError(f"{error} {where}") from error
+        error.add_note(where)
+        raise
+    remove_folder()

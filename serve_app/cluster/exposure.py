@@ -1,4 +1,4 @@
-"""What keeps a server from starting open to the network."""
+"""Checks that keep a server from starting open to the network."""
 
 import os
 import secrets
@@ -29,7 +29,7 @@ def require_key(settings: Settings, on_loopback: bool) -> None:
 
 
 def require_ray_token() -> None:
-    """Each replica opens a gRPC port on all interfaces, and unpickles what arrives there."""
+    """Raises without token authentication: replicas unpickle what reaches their gRPC ports."""
     if not private_ray.has_token_authentication():
         raise StartupError(
             "This Ray has no token authentication, so whoever can reach a replica's port could "

@@ -31,7 +31,7 @@ Handle = DeploymentHandle[Any]
 
 _DEATHS = (RayActorError, ObjectLostError, TaskCancelledError, grpc.RpcError)
 _ENGINE_INFO = "engine"
-_SURVEY_SECONDS = 5
+_BROADCAST_SECONDS = 5
 _UPDATE_POLL_SECONDS = 0.5
 
 
@@ -62,7 +62,7 @@ class Gateway:
     async def connect(
         self, announce: Callable[[Placement], None] | None
     ) -> tuple[TokenizerInfo, EngineInfo]:
-        """Comes before any other call. During an update it waits for the new model's replicas."""
+        """Returns both deployments' info; call it first. In an update it waits for new replicas."""
         self._tokenizer_identity, self.engine_identity = await asyncio.gather(
             self._pinned(TOKENIZER, self._tokenizer), self._pinned(ENGINE, self._engine)
         )
@@ -89,20 +89,20 @@ class Gateway:
         return self._dispatcher.run(job)
 
     async def prepare(self, adapter: Adapter) -> None:
-        """One replica must answer, so it is waited for. One that misses this loads the adapter with
-        its first job."""
+        """Loads an adapter on the running replicas, and waits for one if there is none. A replica
+        that misses this loads it with its first job."""
         arguments = adapter, self.engine_identity
         await self._call(self._engine.prepare, *arguments)
         if self._model.most_replicas > 1:
-            for error in await survey(self._engine, "prepare", *arguments):
+            for error in await broadcast(self._engine, "prepare", *arguments):
                 if error.code != MODEL_CHANGED:
                     raise error
 
     async def states(self) -> list[ReplicaState]:
-        return await survey(self._engine, "state")
+        return await broadcast(self._engine, "state")
 
     async def can_answer(self) -> bool:
-        """Probes that overlap share one round of calls."""
+        """Whether a tokenizer and an engine are healthy. Probes that overlap share their calls."""
         if self._probing is None or self._probing.done():
             self._probing = asyncio.gather(*map(_any_can_answer, (self._tokenizer, self._engine)))
         return all(await asyncio.shield(self._probing))
@@ -116,16 +116,16 @@ class Gateway:
         return identity
 
     async def _describe_engine(self) -> EngineInfo:
-        """Asked once, or each new ingress replica would wake a model that is scaled to zero."""
+        """The engine's info. It is stored, or a new ingress would wake a model scaled to zero."""
         if (known := self._pins.get(_ENGINE_INFO)) is None:
             info = await self._describe(self._engine, self.engine_identity)
             known = self._pins.setdefault(_ENGINE_INFO, json.dumps(asdict(info)))
         return EngineInfo(**json.loads(known))
 
-    async def _describe(self, deployment: Any, meant: str) -> Any:
+    async def _describe(self, deployment: Any, identity: str) -> Any:
         while True:
             try:
-                return await self._call(deployment.describe, meant)
+                return await self._call(deployment.describe, identity)
             except RequestError as error:
                 if error.code != MODEL_CHANGED:
                     raise
@@ -134,7 +134,7 @@ class Gateway:
     async def _call(self, method: Any, *arguments: object) -> Any:
         attempts = Attempts(self._on_retry)
         while True:
-            response = _apart(method.remote, *arguments)
+            response = _in_new_context(method.remote, *arguments)
             try:
                 answer = await response
             except BaseException as error:
@@ -147,7 +147,7 @@ class Gateway:
 
     async def _send(self, job: Job, ticket: Ticket | None) -> Batches:
         routing = {} if ticket is None else {"ticket": ticket}
-        response = _apart(self._run.remote, job, self.engine_identity, **routing)
+        response = _in_new_context(self._run.remote, job, self.engine_identity, **routing)
         try:
             async for reports in response:
                 if isinstance(reports, RequestError):
@@ -158,8 +158,8 @@ class Gateway:
             raise _as_loss(error) from error
 
 
-async def survey(deployment: Handle, method: str, *arguments: object) -> list[Any]:
-    """The answers of the replicas that run now. Nothing is queued, so none is started for it."""
+async def broadcast(deployment: Handle, method: str, *arguments: object) -> list[Any]:
+    """Calls the running replicas and returns their answers. No replica is started for it."""
     calls = await _call_each(deployment, method, *arguments)
     return [answer for answer in await asyncio.gather(*calls) if answer is not None]
 
@@ -172,10 +172,10 @@ async def _any_can_answer(deployment: Handle) -> bool:
 
 
 async def _call_each(deployment: Handle, method: str, *arguments: object) -> list[Awaitable[Any]]:
-    """A replica that fails or is late answers None."""
+    """Returns an awaitable for each replica. It gives None if the replica fails or is late."""
 
     async def answer(call: Any) -> Any:
-        waiting = asyncio.wait_for(call.get_async(), _SURVEY_SECONDS)
+        waiting = asyncio.wait_for(call.get_async(), _BROADCAST_SECONDS)
         [outcome] = await asyncio.gather(waiting, return_exceptions=True)
         return None if isinstance(outcome, BaseException) else outcome
 
@@ -187,9 +187,9 @@ async def _call_each(deployment: Handle, method: str, *arguments: object) -> lis
     return list(map(answer, calls))
 
 
-def _apart(remote: Callable[..., Any], *arguments: object, **keywords: object) -> Any:
-    """Calls made in one request's context share an id, and a router that matches calls by their
-    id would leave all but one waiting."""
+def _in_new_context(remote: Callable[..., Any], *arguments: object, **keywords: object) -> Any:
+    """Makes a call outside the request's context. Calls inside it share an id, and a router that
+    matches calls by their id would leave all but one waiting."""
     return contextvars.Context().run(remote, *arguments, **keywords)
 
 
@@ -203,7 +203,7 @@ def _cancel(response: Any) -> None:
 
 
 def _as_loss(error: BaseException) -> ReplicaLostError:
-    """Raises any error that another replica would not mend."""
+    """Returns the error as a lost replica, or raises it if a retry elsewhere would not help."""
     if isinstance(error, RequestError) and error.code in (ENGINE_STOPPED, ENGINE_UNAVAILABLE):
         return ReplicaLostError(refused=error.code == ENGINE_UNAVAILABLE)
     if isinstance(error, DeploymentUnavailableError):

@@ -12,47 +12,44 @@ from ray.serve.config import AutoscalingConfig
 
 from logprobe_workers.deployments.engine_replica import EngineReplica
 from logprobe_workers.deployments.pinning import Pins
-from logprobe_workers.deployments.tensor_parallel import deployment_options
 from logprobe_workers.deployments.tokenizer_service import TokenizerService
 from logprobe_workers.messages.errors import StartupError
 from serve_app import __version__
 from serve_app.cluster import exposure, private_ray
 from serve_app.cluster.ingress import Ingress
-from serve_app.cluster.listener import Loan
+from serve_app.cluster.listener import SharedPort
 from serve_app.settings import ModelSettings, Settings
 
 Options = dict[str, Any]
 
 _REQUESTS_PER_TOKENIZER = 8
-# In an update. Not for engines, whose new replica may need the old one's GPU.
+# Ray refuses an empty bundle, and whole cores would keep a small machine from starting.
+_CPUS_PER_RANK = 0.001
+# An update starts new replicas first. Engines do not: a new one may need the old one's GPU.
 _NEW_BEFORE_OLD = {"max_surge_percent": 100}
 # Three checks must fail before a replica that does not answer is replaced.
 _QUICK_CHECKS = {"health_check_period_s": 1, "health_check_timeout_s": 4}
 
 
-def build_for_foreign_ray(settings: Settings) -> serve.Application:
-    """Builds for a Ray that `logprobe serve` has not started, if that Ray is safe to run on."""
-    exposure.require_ray_token()
-    return build_graph(settings)
-
-
 def build_graph(
     settings: Settings,
     start_attempts: int = 3,
-    loan: Loan | None = None,
+    port: SharedPort | None = None,
     overrides: Mapping[str, Options] | None = None,
 ) -> serve.Application:
-    """After `start_attempts` failed replicas Serve gives up a deployment or an update.
-    `overrides` are a Serve config's `deployments`, by name."""
+    """Returns the application. Serve gives up a deployment or an update after `start_attempts`
+    failed replicas. `overrides` are a Serve config's `deployments`, by name."""
+    if port is None:  # `logprobe serve` has not started this Ray
+        exposure.require_ray_token()
     deployments = _Deployments(settings, start_attempts, overrides or {})
     # The builder may not see the models' files, so it only names the place for their pins.
     build = uuid.uuid4().hex
     workers = {}
-    for place, model in enumerate(settings.models):
-        pins = Pins(private_ray.ClusterStore(), f"{build}/{place}")
-        tokenizer = _tokenizer(place, model, pins, deployments)
-        workers[model.name] = tokenizer, _engine(place, model, pins, deployments), pins
-    ingress = _ingress(settings, deployments).bind(settings, workers, loan)
+    for index, model in enumerate(settings.models):
+        pins = Pins(private_ray.ClusterStore(), f"{build}/{index}")
+        tokenizer = _tokenizer(index, model, pins, deployments)
+        workers[model.name] = tokenizer, _engine(index, model, pins, deployments), pins
+    ingress = _ingress(settings, deployments).bind(settings, workers, port)
     if unknown := [*deployments.unused_overrides]:
         raise StartupError(f"deployments: there is no {unknown[0]!r}.")
     return ingress
@@ -73,20 +70,20 @@ class _Deployments:
             "logging_config": {"enable_access_log": False},
         }
 
-    def make(self, kind: type, name: str, options: Options, concerns: object) -> serve.Deployment:
-        """An update restarts its replicas only if `concerns` differ."""
+    def make(self, kind: type, name: str, options: Options, inputs: object) -> serve.Deployment:
+        """Returns a deployment whose replicas an update restarts only if `inputs` differ."""
         try:
             merged = _overridden(self._shared | options, self.unused_overrides.pop(name, {}))
             deployment: serve.Deployment = serve.deployment(kind).options(name=name, **merged)
         except (TypeError, ValueError) as error:
             raise StartupError(f"deployments: {name}: {' '.join(str(error).split())}") from error
-        version = hashlib.sha256(repr((__version__, concerns)).encode()).hexdigest()[:16]
+        version = hashlib.sha256(repr((__version__, inputs)).encode()).hexdigest()[:16]
         private_ray.fix_version(deployment, version)
         return deployment
 
 
 def _overridden(options: Options, override: Options) -> Options:
-    """What an override leaves out of `autoscaling_config`, such as the policy, stays ours."""
+    """Merges an override into the options. Keys that it omits from `autoscaling_config` stay."""
     merged = options | override
     # Serve reserves a core per replica by default, and three would never start on two cores.
     reserved = {"num_cpus": 0, "num_gpus": options.get("ray_actor_options", {}).get("num_gpus", 0)}
@@ -115,30 +112,29 @@ def _ingress(settings: Settings, deployments: _Deployments) -> serve.Deployment:
     # Only clients can retry what a dead ingress held, so it stays off nodes that come and go.
     options["ray_actor_options"] = {"resources": {private_ray.HEAD_NODE_RESOURCE: 0.001}}
     options["health_check_period_s"] = 2
-    own = settings.model_dump(exclude={"models", "drain_timeout", "max_ingress_replicas"})
-    own["api_key"] = settings.api_key and settings.api_key.get_secret_value()
+    server = settings.model_dump(exclude={"models", "drain_timeout", "max_ingress_replicas"})
+    server["api_key"] = settings.api_key and settings.api_key.get_secret_value()
     models = [
         (m.name, m.options(), m.min_replicas > 0, m.most_replicas, m.lora_modules)
         for m in settings.models
     ]
-    concerns = own, models, settings.max_ingress_replicas > 1
-    return deployments.make(
-        serve.ingress()(Ingress), "ingress", options | _NEW_BEFORE_OLD, concerns
-    )
+    inputs = server, models, settings.max_ingress_replicas > 1
+    return deployments.make(serve.ingress()(Ingress), "ingress", options | _NEW_BEFORE_OLD, inputs)
 
 
 def _tokenizer(
-    place: int, model: ModelSettings, pins: Pins, deployments: _Deployments
+    index: int, model: ModelSettings, pins: Pins, deployments: _Deployments
 ) -> serve.Application:
-    most, own = model.max_tokenizer_replicas, model.tokenizer_options()
+    most, inputs = model.max_tokenizer_replicas, model.tokenizer_options()
     options = _scaling(1, most, [model], target_ongoing_requests=_REQUESTS_PER_TOKENIZER)
     options |= _router("PlainRouter") | _NEW_BEFORE_OLD | {"user_config": pins.scope}
     options["health_check_period_s"] = 2
-    return deployments.make(TokenizerService, f"tokenizer-{place}", options, own).bind(own, pins)
+    deployment = deployments.make(TokenizerService, f"tokenizer-{index}", options, inputs)
+    return deployment.bind(inputs, pins)
 
 
 def _engine(
-    place: int, model: ModelSettings, pins: Pins, deployments: _Deployments
+    index: int, model: ModelSettings, pins: Pins, deployments: _Deployments
 ) -> serve.Application:
     options = _scaling(
         model.min_replicas,
@@ -155,12 +151,18 @@ def _engine(
     # The builder may run on a node without a GPU, so the cluster is asked, not torch.
     on_gpu = model.uses_gpu(ray.is_initialized() and "GPU" in ray.cluster_resources())
     if model.tensor_parallel_size > 1:
-        options |= deployment_options(model.tensor_parallel_size, on_gpu)
+        # Each rank gets a bundle, all on one node. The replica is rank 0.
+        bundle = {"CPU": _CPUS_PER_RANK} | ({"GPU": 1} if on_gpu else {})
+        options |= {
+            "ray_actor_options": {"num_cpus": _CPUS_PER_RANK, "num_gpus": int(on_gpu)},
+            "placement_group_bundles": [dict(bundle) for _ in range(model.tensor_parallel_size)],
+            "placement_group_strategy": "STRICT_PACK",
+        }
     elif on_gpu:
         options["ray_actor_options"] = {"num_gpus": model.gpu_share}
-    own = model.engine_options(on_gpu)
-    deployment = deployments.make(EngineReplica, f"engine-{place}", options, own)
-    return deployment.bind(own, model.step_timeout, pins)
+    inputs = model.engine_options(on_gpu)
+    deployment = deployments.make(EngineReplica, f"engine-{index}", options, inputs)
+    return deployment.bind(inputs, model.step_timeout, pins)
 
 
 def _router(name: str) -> Options:

@@ -18,8 +18,8 @@ from serve_app.api.http.metrics import Metrics, engine_series
 from serve_app.api.planning.adapter_registry import AdapterRegistry
 from serve_app.api.planning.service import ServedModel, Service
 from serve_app.cluster import exposure, private_ray
-from serve_app.cluster.gateway import Gateway, Handle, survey
-from serve_app.cluster.listener import Listener, Loan
+from serve_app.cluster.gateway import Gateway, Handle, broadcast
+from serve_app.cluster.listener import Listener, SharedPort
 from serve_app.cluster.scaling import IngressLoad
 from serve_app.dispatch.placement import Placement
 from serve_app.dispatch.sharing import Announcer
@@ -31,16 +31,17 @@ class Ingress:
         self,
         settings: Settings,
         workers: dict[str, tuple[Handle, Handle, Pins]],
-        loan: Loan | None = None,
+        port: SharedPort | None = None,
     ) -> None:
         self._listener: Listener | None = None
         _log_to_stderr()
         # Only here are both the address and this node's environment known.
-        on_loopback = loan.on_loopback if loan else is_loopback(private_ray.http_host())
+        on_loopback = port.on_loopback if port else is_loopback(private_ray.http_host())
         exposure.require_key(settings, on_loopback)
         exposure.require_ray_token()  # the builder may have run outside the cluster
         context = serve.get_replica_context()
-        self._metrics = Metrics(context.replica_id.unique_id, self._collect_all)
+        self._replica = context.replica_id.unique_id
+        self._metrics = Metrics(self._replica, self._collect_all)
         self._peers = None
         if settings.max_ingress_replicas > 1:
             self._peers = serve.get_deployment_handle(context.deployment, context.app_name)
@@ -50,19 +51,18 @@ class Ingress:
             )
             for model in settings.models
         }
-        self._replica = context.replica_id.unique_id
-        facts = await asyncio.gather(
+        infos = await asyncio.gather(
             *(gateway.connect(self._announcer(name)) for name, gateway in self._gateways.items())
         )
         models = {
-            own.name: await self._served(own, *pair, context.app_name)
-            for own, pair in zip(settings.models, facts, strict=True)
+            model.name: await self._served(model, *pair, context.app_name)
+            for model, pair in zip(settings.models, infos, strict=True)
         }
         self._service = Service(settings, models)
         self._app = create_app(self._service, web, self._metrics, on_loopback)
         self._load = IngressLoad(self._service.admission)
-        if loan is not None:
-            listener = Listener(self._app, loan, self._service.admission, self._is_overloaded)
+        if port is not None:
+            listener = Listener(self._app, port, self._service.admission, self._is_overloaded)
             await listener.start()
             self._listener = listener
 
@@ -70,9 +70,9 @@ class Ingress:
         return self._app
 
     async def __del__(self) -> None:
-        """Serve awaits this before it stops a replica."""
+        """Finishes the running requests. Serve awaits this before it stops a replica."""
         if self._listener is not None:
-            await self._listener.leave()
+            await self._listener.shut_down()
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         return {"load": self._load.measure()}
@@ -91,36 +91,38 @@ class Ingress:
         return self._service.models[model].registry.in_use
 
     async def _served(
-        self, own: ModelSettings, text: TokenizerInfo, engine: EngineInfo, app: str
+        self, settings: ModelSettings, text: TokenizerInfo, engine: EngineInfo, app: str
     ) -> ServedModel:
-        gateway, peers = self._gateways[own.name], self._peers
+        gateway, peers = self._gateways[settings.name], self._peers
         # Adapters stay through an update, unless it changes their base or those that it names.
-        scope = repr((app, own.name, engine.contents, engine.dtype, own.lora_modules))
-        elsewhere = None if peers is None else partial(survey, peers, "adapters_in_use", own.name)
-        registry = AdapterRegistry(
-            private_ray.ClusterStore(), scope, elsewhere, lineage=repr((app, own.name))
+        scope = repr((app, settings.name, engine.contents, engine.dtype, settings.lora_modules))
+        elsewhere = (
+            None if peers is None else partial(broadcast, peers, "adapters_in_use", settings.name)
         )
-        model = ServedModel(own.name, text, engine, gateway, registry=registry)
-        await load_configured(model, own.adapter_folders)
+        registry = AdapterRegistry(
+            private_ray.ClusterStore(), scope, elsewhere, lineage=repr((app, settings.name))
+        )
+        model = ServedModel(settings.name, text, engine, gateway, registry=registry)
+        await load_configured(model, settings.adapter_folders)
         return model
 
     def _announcer(self, model: str) -> Announcer | None:
         if self._peers is None:
             return None
-        return Announcer(partial(survey, self._peers, "learn", self._replica, model))
+        return Announcer(partial(broadcast, self._peers, "learn", self._replica, model))
 
     def _is_overloaded(self) -> bool:
         return self._peers is not None and self._load.measure() > 1
 
     async def _collect_all(self) -> list[Metric]:
         states = await asyncio.gather(*(gateway.states() for gateway in self._gateways.values()))
-        ingresses = await survey(self._peers, "own_metrics") if self._peers is not None else []
-        families = [family for own in ingresses or [self._metrics.own()] for family in own]
+        ingresses = await broadcast(self._peers, "own_metrics") if self._peers is not None else []
+        families = [family for each in ingresses or [self._metrics.own()] for family in each]
         return families + engine_series(dict(zip(self._gateways, states, strict=True)))
 
 
 def _log_to_stderr() -> None:
-    """Ray keeps a replica's stderr in its log files, and relays it to the terminal."""
+    """Sends our log to stderr, which Ray keeps in its log files and relays to the terminal."""
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     package = logging.getLogger("serve_app")

@@ -1,9 +1,9 @@
-"""The launcher's listening socket, which it lends to the ingress replicas.
+"""The launcher's listening socket, which it shares with the ingress replicas.
 
 They serve HTTP on it themselves. Serve's proxy would cost a hop, and would buffer without bound
 what a slow client has not read. The socket outlives each replica, so a connection that arrives
-between two of them waits. Each replica keeps its line to the launcher: the launcher closes its
-side to say "drain", and the replica its own once it has.
+between two of them waits. Each replica keeps a control connection to the launcher: the launcher
+closes its side to say "drain", and the replica closes the other once it has drained.
 """
 
 import asyncio
@@ -39,38 +39,38 @@ class Port:
             milliseconds = int(min(1000 * max(request_timeout, 30), 2**31 - 1))
             self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
         self.on_loopback = is_loopback(self._socket.getsockname()[0])
-        self._lines: list[socket.socket] = []
+        self._controls: list[socket.socket] = []
         self._is_draining = False
         self._lock = threading.Lock()
-        self._answer_until_lent()
+        self._answer_until_shared()
 
-    def lend_at(self, path: Path) -> None:
-        desk = socket.create_server(str(path), family=socket.AF_UNIX)
+    def share_at(self, path: Path) -> None:
+        listener = socket.create_server(str(path), family=socket.AF_UNIX)
         path.chmod(0o600)
-        threading.Thread(target=self._lend, args=[desk], daemon=True).start()
+        threading.Thread(target=self._share, args=[listener], daemon=True).start()
 
     def drain(self, seconds: float) -> bool:
-        """Returns whether every replica finished its requests in time."""
+        """Tells the replicas to finish their requests, and returns whether all did in time."""
         deadline = time.monotonic() + seconds
         with self._lock:
             self._is_draining = True
-        for line in self._lines:
+        for control in self._controls:
             with contextlib.suppress(OSError):  # its replica has gone
-                line.shutdown(socket.SHUT_WR)
+                control.shutdown(socket.SHUT_WR)
         try:
-            for line in self._lines:
-                line.settimeout(max(deadline - time.monotonic(), 0.001))
+            for control in self._controls:
+                control.settimeout(max(deadline - time.monotonic(), 0.001))
                 with contextlib.suppress(ConnectionError):
-                    line.recv(1)
+                    control.recv(1)
         except TimeoutError:
             return False
         return True
 
     def close(self) -> None:
-        self._stand_in.should_exit = True
+        self._placeholder.should_exit = True
         self._socket.close()
 
-    def _answer_until_lent(self) -> None:
+    def _answer_until_shared(self) -> None:
         error = RequestError("The server is starting.", status=503, code="not_ready")
         headers = {"retry-after": "1", "connection": "close"}
         config = uvicorn.Config(
@@ -81,25 +81,25 @@ class Port:
             timeout_graceful_shutdown=1,
             ws="none",
         )
-        self._stand_in = uvicorn.Server(config)
-        serving = self._stand_in.serve([self._socket.dup()])
-        self._standing_in = threading.Thread(target=asyncio.run, args=[serving], daemon=True)
-        self._standing_in.start()
+        self._placeholder = uvicorn.Server(config)
+        serving = self._placeholder.serve([self._socket.dup()])
+        self._thread = threading.Thread(target=asyncio.run, args=[serving], daemon=True)
+        self._thread.start()
 
-    def _lend(self, desk: socket.socket) -> None:
+    def _share(self, listener: socket.socket) -> None:
         while True:
-            line, _ = desk.accept()
-            self._stand_in.should_exit = True
-            self._standing_in.join()
+            control, _ = listener.accept()
+            self._placeholder.should_exit = True
+            self._thread.join()
             with self._lock, contextlib.suppress(OSError):
                 if not self._is_draining:
-                    socket.send_fds(line, [b"."], [self._socket.fileno()])
-                    line.setblocking(False)
-                    self._lines = [*filter(_is_open, self._lines), line]
+                    socket.send_fds(control, [b"."], [self._socket.fileno()])
+                    control.setblocking(False)
+                    self._controls = [*filter(_is_open, self._controls), control]
 
 
-def _is_open(line: socket.socket) -> bool:
+def _is_open(control: socket.socket) -> bool:
     try:
-        return bool(line.recv(1))
+        return bool(control.recv(1))
     except OSError as error:
         return isinstance(error, BlockingIOError)

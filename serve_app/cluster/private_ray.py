@@ -20,35 +20,45 @@ def disable_api_server() -> None:
 
 
 def start_fewer_processes(has_runtime_envs: bool) -> None:
-    """One machine needs no autoscaler and no dashboard agent. The raylet insists on both of its
-    agents, and gives up if one takes 15 s to name its ports. So it is told the ports, and gets
-    stand-ins that end when it closes their input, however it dies."""
+    """Makes Ray start no autoscaler and no dashboard agent, which one machine does not need. The
+    raylet requires both of its agents, and exits if one takes 15 s to report its ports. So it is
+    told the ports, and gets placeholders that end when their input closes, however it dies."""
     from ray._private import services
     from ray._private.node import Node
 
-    start, stand_in = services.start_ray_process, '/bin/sh -c "exec cat"'
+    start, placeholder = services.start_ray_process, '/bin/sh -c "exec cat"'
     # By itself the real agent outlives a killed raylet by minutes.
-    leash = """/bin/sh -c 'exec 3<&0; (cat <&3; kill -9 $$) & exec "$@"' sh"""
+    watchdog = """/bin/sh -c 'exec 3<&0; (cat <&3; kill -9 $$) & exec "$@"' sh"""
 
-    def start_raylet_otherwise(command: list[str], process_type: str, **options: Any) -> Any:
+    def start_process(command: list[str], process_type: str, **options: Any) -> Any:
         if process_type == "raylet":
             flags = dict(flag.partition("=")[::2] for flag in command[1:])
             with socket.create_server(("127.0.0.1", 0)) as probe:
                 port = probe.getsockname()[1]
-            agent = f"{leash} {flags['--runtime_env_agent_command']}"
+            agent = f"{watchdog} {flags['--runtime_env_agent_command']}"
             agent = agent.replace("agent-port=0", f"agent-port={port}")
             command += [  # the last of a flag counts
                 "--metrics-agent-port=-1",
                 "--metrics_export_port=-1",
                 "--dashboard_agent_listen_port=-1",
-                f"--dashboard_agent_command={stand_in}",
+                f"--dashboard_agent_command={placeholder}",
                 f"--runtime_env_agent_port={port}",
-                f"--runtime_env_agent_command={agent if has_runtime_envs else stand_in}",
+                f"--runtime_env_agent_command={agent if has_runtime_envs else placeholder}",
             ]
         return start(command, process_type, **options)
 
-    services.start_ray_process = start_raylet_otherwise  # type: ignore[assignment]
+    services.start_ray_process = start_process  # type: ignore[assignment]
     Node.start_monitor = lambda *_: None  # type: ignore[method-assign]
+
+
+def job_without_driver_paths() -> Any:
+    """A job config with which workers import only what is installed. By default Ray puts the
+    driver's current directory first on their `sys.path`, unless the job has a `working_dir`."""
+    from ray.job_config import JobConfig
+
+    config: Any = JobConfig()
+    config._runtime_env_has_working_dir = lambda: True
+    return config
 
 
 def temporary_root() -> Path:
@@ -58,8 +68,8 @@ def temporary_root() -> Path:
 
 
 def fix_version(deployment: Any, version: str) -> None:
-    """Serve gives all of an application's deployments one version, new with any change to `args`,
-    and restarts the replicas of any other."""
+    """Sets a deployment's version. By default all of an application's deployments share one that
+    changes with any of the `args`, so every update would restart every replica."""
     config = deployment._deployment_config
 
     class WithVersion(type(config)):  # type: ignore[misc]
@@ -91,7 +101,7 @@ def transport(*, over_grpc: bool) -> dict[str, Any]:
 
 
 def route_on_own_thread(handle: Any) -> None:
-    """Comes before the handle's first call."""
+    """Runs a handle's router on a thread of Serve's. Call this before the handle is used."""
     handle._init(_run_router_in_separate_loop=True)
 
 

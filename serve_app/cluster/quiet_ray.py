@@ -20,6 +20,10 @@ QUIET_ENVIRONMENT = {
     # Or a thread of Serve's that outlives `ray.shutdown` would start a new Ray, with its defaults.
     "RAY_ENABLE_AUTO_CONNECT": "0",
     "HF_HUB_DISABLE_TELEMETRY": "1",
+    # Ray relays a worker's output late, so its progress bars would land among the requests' lines.
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    # Children that run `python -m` or `python -c` would import from the current directory.
+    "PYTHONSAFEPATH": "1",
     # With SO_REUSEPORT a second server would silently share the first one's port.
     "SERVE_SOCKET_REUSE_PORT_ENABLED": "0",
 }
@@ -38,7 +42,7 @@ FAST_ENVIRONMENT = {
 }
 # Whatever wakes up stalls all of a CPU engine's threads. Without a dashboard nobody reads Ray's own
 # metrics and events; /metrics does not use them.
-_CALM_ENVIRONMENT = {
+_IDLE_ENVIRONMENT = {
     "RAY_enable_metrics_collection": "0",
     "RAY_event_stats": "0",
     "RAY_task_events_report_interval_ms": "0",
@@ -49,7 +53,7 @@ _CALM_ENVIRONMENT = {
 # For each log file. Ray's own bounds are 512 MiB and five old files, and none for a replica.
 _BOUNDED_LOGS = {"RAY_ROTATION_MAX_BYTES": str(4 << 20), "RAY_ROTATION_BACKUP_COUNT": "1"}
 # Ray runs its workers at nice 15, so beside any busy program they would get a thirtieth of a core.
-_FAIR_SHARE = {"RAY_worker_niceness": "0"}
+_NORMAL_PRIORITY = {"RAY_worker_niceness": "0"}
 
 
 def prepare() -> None:
@@ -59,7 +63,7 @@ def prepare() -> None:
         )
     os.environ.update(QUIET_ENVIRONMENT)
     # Without a token in the environment Ray would write one into the user's home.
-    defaults = FAST_ENVIRONMENT | _CALM_ENVIRONMENT | _BOUNDED_LOGS | _FAIR_SHARE
+    defaults = FAST_ENVIRONMENT | _IDLE_ENVIRONMENT | _BOUNDED_LOGS | _NORMAL_PRIORITY
     defaults["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
     os.environ.update({name: os.environ.get(name) or value for name, value in defaults.items()})
     # gRPC would send even loopback connections through a configured proxy.

@@ -15,9 +15,9 @@ from serve_app.cluster import private_ray
 _WATCH_SECONDS = 2
 
 
-class _EndsCallsToTheDead(RequestRouter):
-    """A node that loses power closes no connection, and Serve's gRPC channels send no pings, so
-    calls to it would wait until their deadline. Ray knows of the death long before."""
+class _DeadReplicaRouter(RequestRouter):
+    """Fails the open calls to a replica once Ray knows that it is dead. A node that loses power
+    closes no connection and Serve's channels send no pings, so the calls would time out."""
 
     def initialize_state(self, **_: Any) -> None:
         self._present: list[RunningReplica] = []
@@ -33,7 +33,7 @@ class _EndsCallsToTheDead(RequestRouter):
 
 
 async def _close_once_dead(replica: RunningReplica) -> None:
-    """A replica that has left the set may be draining, and its streams must go on."""
+    """Closes a removed replica's channel once it is dead. While it drains, its streams go on."""
     with contextlib.suppress(ActorDiedError):
         while True:
             with contextlib.suppress(ActorUnavailableError):
@@ -43,12 +43,12 @@ async def _close_once_dead(replica: RunningReplica) -> None:
     await private_ray.close_channel(replica)
 
 
-class PlainRouter(_EndsCallsToTheDead, private_ray.default_router()):  # type: ignore[misc]
+class PlainRouter(_DeadReplicaRouter, private_ray.default_router()):  # type: ignore[misc]
     """Chooses as Serve does by default."""
 
 
-class TicketRouter(_EndsCallsToTheDead):
-    """For an engine with several replicas: it does as the call's ticket says."""
+class TicketRouter(_DeadReplicaRouter):
+    """Prefix-aware routing for an engine with several replicas: the call's ticket chooses."""
 
     # A busy replica that answers a probe late is still the one with the prefix.
     queue_len_response_deadline_s = 1.0

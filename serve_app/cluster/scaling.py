@@ -14,8 +14,8 @@ _CORES_PER_INGRESS = 0.6
 
 
 class BacklogPolicy:
-    """One request may hold a million tokens, so requests alone do not tell the load. Nor do
-    tokens: replicas know nothing of work that waits at handles, and a long stream has few."""
+    """Scales engines by requests and by waiting tokens. One request may hold a million tokens, but
+    replicas know nothing of work that waits at handles, and a long stream has few."""
 
     def __init__(self, target_backlog_tokens: int) -> None:
         self._target_tokens = target_backlog_tokens
@@ -32,8 +32,8 @@ class BacklogPolicy:
 
 
 class IngressLoad:
-    """How many replicas one's work calls for. A few scoring requests can fill a core, and many
-    streams may hardly use it."""
+    """An ingress replica's load, in replicas, by its CPU time and by its requests. A few scoring
+    requests can fill a core, and many streams may hardly use it."""
 
     def __init__(self, admission: "Admission") -> None:
         self._admission = admission

@@ -122,7 +122,7 @@ def _subset(job: Job, places: Sequence[int]) -> tuple[Job, list[int]]:
 
 
 async def _interleave(runs: list[Batches]) -> Batches:
-    """Batches as they come. The first error, or closing this generator, cancels every run."""
+    """Yields batches as they come. An error, or closing this generator, cancels every run."""
     arrivals: asyncio.Queue[list[Report] | BaseException | None] = asyncio.Queue()
     room = asyncio.Semaphore(len(runs))  # so that a slow reader holds the engines back
 

@@ -45,12 +45,12 @@ class Placer:
         return Ticket(self, part, prefixes, avoid)
 
     def replicas(self, names: Sequence[str]) -> dict[str, _Replica]:
-        """Also forgets replicas that have left."""
+        """Returns these replicas' records, and forgets those of replicas that have left."""
         self._replicas = {name: self._replicas.get(name) or _Replica() for name in names}
         return self._replicas
 
     def learn(self, placements: list[Placement]) -> None:
-        """What a peer has announced."""
+        """Records the placements that another ingress replica has announced."""
         with self.lock:
             for name, prefixes in placements:
                 self.remember(self._replicas.setdefault(name, _Replica()), prefixes)
@@ -77,58 +77,58 @@ class Ticket:
         self._avoid = avoid
         self._tokens = max(sum(prefixes.values()), 1)
         self._known: dict[str, _Replica] = {}
-        self._booking: tuple[_Replica, int] | None = None
+        self._reservation: tuple[_Replica, int] | None = None
         self._is_closed = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
 
     def choose(self, names: Sequence[str]) -> str:
-        """Books at once: the next call is placed before this one has been accepted."""
+        """Picks a replica and reserves the load now: the next call may precede its acceptance."""
         with self._placer.lock:
-            self._unbook()
+            self._release()
             self._known = replicas = self._placer.replicas(names)
             names = [name for name in names if name not in self._avoid] or names
-            held = {name: self._held(replicas[name]) for name in names}
+            cached = {name: self._cached(replicas[name]) for name in names}
             idlest = min(names, key=lambda name: (replicas[name].load, replicas[name].remembered))
-            warmest = min(names, key=lambda name: (-held[name], replicas[name].load))
-            saved = held[warmest] - held[idlest]
+            warmest = min(names, key=lambda name: (-cached[name], replicas[name].load))
+            saved = cached[warmest] - cached[idlest]
             is_overloaded = replicas[warmest].load - replicas[idlest].load >= max(
                 SMALLEST_PART, 2 * saved
             )
             stays = saved >= _WORTH_FOLLOWING * self._tokens and not is_overloaded
-            self._book(warmest if stays else idlest)
+            self._reserve(warmest if stays else idlest)
             return self.replica
 
     def accepted_by(self, name: str) -> None:
         with self._placer.lock:
             if name != self.replica and name in self._known:
-                self._unbook()
-                self._book(name)
+                self._release()
+                self._reserve(name)
 
     def close(self) -> None:
         with self._placer.lock:
-            self._unbook()
+            self._release()
             self._is_closed = True
 
-    def _book(self, name: str) -> None:
+    def _reserve(self, name: str) -> None:
         self.replica, replica = name, self._known[name]
         if not self._is_closed:
-            missing = 1 - self._held(replica) / self._tokens
-            work = 1 + round(self._part.shareable * missing) + self._part.own
+            missing = 1 - self._cached(replica) / self._tokens
+            work = 1 + round(self._part.shareable * missing) + self._part.unshared
             replica.load += work
             self._placer.remember(replica, self._prefixes)
-            self._booking = replica, work
+            self._reservation = replica, work
             if self._prefixes and self._placer.announce is not None:
                 self._placer.announce((name, self._prefixes))
 
-    def _unbook(self) -> None:
-        if self._booking is not None:
-            replica, work = self._booking
+    def _release(self) -> None:
+        if self._reservation is not None:
+            replica, work = self._reservation
             replica.load -= work
-            self._booking = None
+            self._reservation = None
 
-    def _held(self, replica: _Replica) -> int:
+    def _cached(self, replica: _Replica) -> int:
         return sum(size for prefix, size in self._prefixes.items() if prefix in replica.prefixes)
 
 

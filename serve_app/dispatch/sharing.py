@@ -9,7 +9,7 @@ _SECONDS_BETWEEN_MESSAGES = 0.05
 
 
 class Announcer:
-    """The first placement goes out at once, and those that follow it closely go together."""
+    """Sends placements: the first at once, and those that follow it closely in one message."""
 
     def __init__(self, send: Callable[[list[Placement]], Awaitable[object]]) -> None:
         self._send = send
@@ -19,7 +19,7 @@ class Announcer:
         self._sending: set[asyncio.Future[object]] = set()
 
     def __call__(self, placement: Placement) -> None:
-        """From any thread."""
+        """Queues a placement; any thread may call this."""
         self._loop.call_soon_threadsafe(self._add, placement)
 
     def _add(self, placement: Placement) -> None:

@@ -17,7 +17,7 @@ _USUAL_REPLY = 256  # chat clients set no `max_tokens`, and seldom fill the wind
 class Part:
     places: Sequence[int]  # of its prompts or questions in the whole job
     shareable: int  # distinct prompt tokens, which a cache may hold already
-    own: int  # tokens to generate, or choices' tokens
+    unshared: int  # tokens to generate, or choices' tokens
 
 
 def prompts_of(job: Job) -> Sequence[Ids]:
@@ -48,15 +48,15 @@ def select(job: Job, places: Sequence[int]) -> Job:
 
 
 def split(job: Job, most_parts: int) -> list[Part]:
-    """Parts of about equal work. Each cut costs the prefix that its neighbours share, so it is
-    made where that is shortest."""
-    prompts, own = prompts_of(job), _own_tokens(job)
+    """Returns parts of about equal work. Each cut costs the prefix that its neighbours share, so
+    it is made where that is shortest."""
+    prompts, unshared = prompts_of(job), _unshared_tokens(job)
     if len(prompts) == 1:
-        return [Part([0], len(prompts[0]), own[0])]
+        return [Part([0], len(prompts[0]), unshared[0])]
     order = sorted(range(len(prompts)), key=lambda place: prompts[place].tobytes())
     shared = np.array([0, *(shared_length(prompts[a], prompts[b]) for a, b in pairwise(order))])
     fresh = np.array([len(prompts[place]) for place in order]) - shared
-    before = np.cumsum([0, *(fresh + [own[place] for place in order])])  # work before each cut
+    before = np.cumsum([0, *(fresh + [unshared[place] for place in order])])  # work before each cut
     count = max(1, min(most_parts, len(prompts), before[-1] // SMALLEST_PART))
     size = before[-1] / count
     cuts = {0, len(prompts)}
@@ -68,13 +68,13 @@ def split(job: Job, most_parts: int) -> list[Part]:
         Part(
             order[start:stop],
             int(fresh[start:stop].sum() + shared[start]),
-            sum(own[place] for place in order[start:stop]),
+            sum(unshared[place] for place in order[start:stop]),
         )
         for start, stop in pairwise(sorted(cuts))
     ]
 
 
-def _own_tokens(job: Job) -> list[int]:
+def _unshared_tokens(job: Job) -> list[int]:
     if isinstance(job, ChoicesJob):
         return [sum(map(len, question.choices)) for question in job.questions]
     return [job.samples * min(tokens, _USUAL_REPLY) for tokens in job.max_tokens]

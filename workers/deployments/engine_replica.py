@@ -10,13 +10,12 @@ from typing import TYPE_CHECKING
 
 from logprobe_workers.deployments.imports import lasting_imports
 from logprobe_workers.deployments.pinning import ENGINE, WINDOW, Pins, load_pinned, pin, pin_window
-from logprobe_workers.deployments.tensor_parallel import load_sharded_engine
 from logprobe_workers.messages.adapters import Adapter
 from logprobe_workers.messages.errors import ENGINE_UNAVAILABLE, RequestError, engine_stopped
 from logprobe_workers.messages.identity import model_changed
 from logprobe_workers.messages.jobs import Job
 from logprobe_workers.messages.options import ModelOptions
-from logprobe_workers.messages.reports import EngineInfo, EngineStats, ReplicaState, Report
+from logprobe_workers.messages.reports import EngineInfo, ReplicaState, Report
 
 if TYPE_CHECKING:
     from logprobe_workers.engine.loop import Engine
@@ -43,18 +42,15 @@ class EngineReplica:
         self._was_used = False
 
     async def reconfigure(self, update: tuple[str, float]) -> None:
-        """An update that keeps this replica goes on with its files."""
+        """Pins this replica's files in the new build, when an update keeps the replica."""
         scope, self._step_timeout = update
         replace(self._pins, scope=scope).hold(self._pinned)
 
     async def can_answer(self) -> bool:
         return not self._has_failed()
 
-    async def describe(self, meant: str | None = None) -> EngineInfo | RequestError:
-        return self._info if meant in (None, self._identity) else model_changed()
-
-    async def stats(self) -> EngineStats:
-        return self._engine.stats
+    async def describe(self, expected: str | None = None) -> EngineInfo | RequestError:
+        return self._info if expected in (None, self._identity) else model_changed()
 
     async def state(self) -> ReplicaState:
         import ray
@@ -69,8 +65,8 @@ class EngineReplica:
             self._engine.stats,
         )
 
-    async def prepare(self, adapter: Adapter, meant: str | None = None) -> RequestError | None:
-        if meant not in (None, self._identity):
+    async def prepare(self, adapter: Adapter, expected: str | None = None) -> RequestError | None:
+        if expected not in (None, self._identity):
             return model_changed()
         try:
             await self._engine.prepare(adapter)
@@ -79,11 +75,11 @@ class EngineReplica:
         return None
 
     async def run(
-        self, job: Job, meant: str | None = None, ticket: None = None
+        self, job: Job, expected: str | None = None, ticket: None = None
     ) -> AsyncIterator[list[Report] | RequestError]:
-        """`ticket` is for the router on the way here, and arrives empty."""
+        """Yields a job's reports or its error. `ticket` is for the router, and arrives as None."""
         self._was_used = True
-        if meant not in (None, self._identity):
+        if expected not in (None, self._identity):
             yield model_changed()
             return
         if self._has_failed():
@@ -118,7 +114,7 @@ class EngineReplica:
         raise engine_stopped()
 
     def _has_failed(self) -> bool:
-        """A failure is final, and sends away the jobs that a stuck thread would hold for ever."""
+        """Checks the engine. A failure is final, and aborts the jobs that a stuck thread holds."""
         if self._failure is None:
             try:
                 self._engine.check_health(self._step_timeout)
@@ -130,10 +126,11 @@ class EngineReplica:
 
 
 def _load(options: ModelOptions) -> "Engine":
-    if options.tensor_parallel_size > 1:
-        return load_sharded_engine(options)
     # Imported here, so that whoever only builds the graph does not load torch.
     with lasting_imports():
-        from logprobe_workers.engine.startup.loading import load_engine
+        if options.tensor_parallel_size > 1:
+            from logprobe_workers.deployments.ranks import load_engine
+        else:
+            from logprobe_workers.engine.startup.loading import load_engine
 
     return load_engine(options)

@@ -1,4 +1,4 @@
-"""Importing torch and transformers in a replica."""
+"""Faster imports of large packages: Ray, torch and transformers."""
 
 import gc
 import os
@@ -20,8 +20,8 @@ def lasting_imports() -> Iterator[None]:
 
 
 def import_transformers_without_torch() -> None:
-    """A tokenizer has no use for torch, which takes seconds and some 300 MB. transformers looks
-    for it once, when it is imported, so this suits only a process that will never load a model."""
+    """Imports transformers as if torch, which takes seconds and some 300 MB, were missing. It
+    looks for torch only once, so this suits only a process that will never load a model."""
     if "torch" in sys.modules or "transformers" in sys.modules:
         return
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")

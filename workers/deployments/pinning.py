@@ -42,23 +42,24 @@ class Pins:
 
     def hold(self, found: dict[str, str]) -> str | None:
         """Pins each value in turn, and stops at a name that has another. Returns that name."""
-        return next(
-            (name for name, own in found.items() if self.setdefault(name, own) != own), None
-        )
+        for name, value in found.items():
+            if self.setdefault(name, value) != value:
+                return name
+        return None
 
 
 def load_pinned(
     load: Callable[[ModelOptions], Loaded], options: ModelOptions, pins: Pins, *, weights: bool
 ) -> tuple[Loaded, dict[str, str]]:
-    """What `load` returns, and the pins of the files that it has read."""
+    """Returns the result of `load`, and the pins of the files that it has read."""
     options = _at_commit(options, pins.get(COMMIT))
     folder, code = fetch(options, weights=weights), options.trust_remote_code
     with unchanged(folder, options.model, weights=weights, code=code):
         contents = read_contents(folder, weights=weights, code=code)
         facts = {COMMIT: commit_of(folder), FILES: contents.descriptions, WEIGHTS: contents.weights}
-        found = {name: own for name, own in facts.items() if own is not None}
-        for name, own in found.items():
-            if pins.get(name) not in (None, own):
+        found = {name: value for name, value in facts.items() if value is not None}
+        for name, value in found.items():
+            if pins.get(name) not in (None, value):
                 raise _changed(options, name)
         loaded = load(_at_commit(options, found.get(COMMIT)))
     # Only now, or files that do not load would be pinned against those that mend them.
@@ -72,7 +73,7 @@ def pin(found: dict[str, str], options: ModelOptions, pins: Pins) -> None:
 
 
 def pin_window(fitting: int, options: ModelOptions, pins: Pins) -> int:
-    """Requests are checked against the first replica's window, which depends on its memory."""
+    """Returns the first replica's window, which all must serve. It depends on their memory."""
     pinned = int(pins.setdefault(WINDOW, str(fitting)))
     if fitting < pinned:
         raise StartupError(
@@ -83,7 +84,7 @@ def pin_window(fitting: int, options: ModelOptions, pins: Pins) -> int:
 
 
 def _at_commit(options: ModelOptions, commit: str | None) -> ModelOptions:
-    """A branch may move at any time."""
+    """The options with a commit as their revision, since a branch may move at any time."""
     return options.model_copy(update={"revision": commit}) if commit else options
 
 

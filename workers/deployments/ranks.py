@@ -4,8 +4,7 @@ of its forward passes on their own shards. They are its actors, so they end when
 import logging
 import os
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+import warnings
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -36,6 +35,7 @@ from logprobe_workers.engine.startup.shard import (
     rank_died,
     share_draws,
 )
+from logprobe_workers.machine import is_alive
 from logprobe_workers.messages.adapters import Adapter
 from logprobe_workers.messages.errors import StartupError, engine_stopped
 from logprobe_workers.messages.options import ModelOptions
@@ -49,16 +49,16 @@ class Follower:
     def pid(self) -> int:
         return os.getpid()
 
-    def load(
-        self, rank: int, meeting_place: Path, folder: Path, options: ModelOptions
-    ) -> str | None:
-        """Returns why it failed, if it did. It lives on, so that no other rank fails first for
-        lack of it, with a reason that tells nothing."""
+    def load(self, rank: int, rendezvous: Path, folder: Path, options: ModelOptions) -> str | None:
+        """Loads this rank's shard, and returns the reason if that fails. The process lives on, or
+        another rank would fail first, with a lost connection as its reason."""
+        # Ray delivers a step's arrays read-only, and torch warns although they are only read.
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
         try:
             local = options.model_copy(update={"model": str(folder)})  # the same files as rank 0
             checkpoint = open_checkpoint(local, weights=True)
             self._options, self._hardware = options, find_hardware(options)
-            self._runner = _load(rank, meeting_place, checkpoint, options, self._hardware)
+            self._runner = _load(rank, rendezvous, checkpoint, options, self._hardware)
         except Exception as error:
             logger.exception("A tensor-parallel rank has failed to load.")
             return failure_reason(error)
@@ -78,40 +78,44 @@ class Follower:
         self._runner.adapters.drop(number)
 
     def forward(self, feed: Feed) -> None:
-        with _exit_on_failure(), torch.inference_mode():
-            share_draws(self._runner, feed)
-            self._runner.forward(feed)
+        try:
+            with torch.inference_mode():
+                share_draws(self._runner, feed)
+                self._runner.forward(feed)
+        except Exception:
+            logger.exception("A tensor-parallel rank has failed.")
+            os._exit(1)
 
 
 class ShardedRunner:
-    """Rank 0's runner, which takes the other ranks along."""
+    """Rank 0's runner, which has the other ranks repeat each of its calls."""
 
     def __init__(self, checkpoint: Checkpoint, options: ModelOptions, hardware: Hardware) -> None:
         size = options.tensor_parallel_size
         self._followers = [_start_follower(rank, hardware.is_gpu) for rank in range(1, size)]
         # All ranks are on one node, where looking at a process is quicker than asking a busy one.
-        self._processes = [psutil.Process(pid) for pid in ray.get(self._tell("pid"))]
+        self._processes = [psutil.Process(pid) for pid in ray.get(self._broadcast("pid"))]
         self._folder = tempfile.TemporaryDirectory(prefix="logprobe-ranks-")
-        self._own = own = self._load_all(checkpoint, options, hardware)
+        self._runner = runner = self._load_all(checkpoint, options, hardware)
         self._failure: str | None = None
-        free = min(hardware.memory.free(options), *ray.get(self._tell("free_bytes")))
+        free = min(hardware.memory.free(options), *ray.get(self._broadcast("free_bytes")))
         poorest = replace(hardware, memory=replace(hardware.memory, free=lambda _: free))
-        pools = pools_for(own, checkpoint, options, poorest)
-        ray.get(self._tell("allocate", pools))
-        own.allocate(pools)
-        own.reason += f"; split over {size} ranks"
-        self.info = describe_runner(own, checkpoint)
-        self.backend, self.table, self.vocab_size = own.backend, own.table, own.vocab_size
-        self.pools, self.traits, self.repeated_tokens = pools, own.traits, own.repeated_tokens
+        pools = pools_for(runner, checkpoint, options, poorest)
+        ray.get(self._broadcast("allocate", pools))
+        runner.allocate(pools)
+        runner.reason += f"; split over {size} ranks"
+        self.info = describe_runner(runner, checkpoint)
+        self.backend, self.table, self.vocab_size = runner.backend, runner.table, runner.vocab_size
+        self.pools, self.traits, self.repeated_tokens = pools, runner.traits, runner.repeated_tokens
 
     def forward(self, feed: Feed) -> Tensor | None:
         if self._failure is None:
             try:
-                passes = self._tell("forward", feed)
-                share_draws(self._own, feed)
-                finite = self._own.forward(feed)
+                passes = self._broadcast("forward", feed)
+                share_draws(self._runner, feed)
+                finite = self._runner.forward(feed)
                 ray.get(passes)
-                self.repeated_tokens = self._own.repeated_tokens
+                self.repeated_tokens = self._runner.repeated_tokens
                 return finite
             except Exception as error:
                 # The ranks may now wait at different collectives, so no step can be tried again.
@@ -120,21 +124,21 @@ class ShardedRunner:
         raise engine_stopped()
 
     def logits(self, slots: Tensor) -> Tensor:
-        return self._own.logits(slots)
+        return self._runner.logits(slots)
 
     def load(self, number: int, adapter: Adapter) -> None:
-        """Rank 0 goes first, so that an unusable adapter costs the others no step."""
-        self._own.adapters.load(number, adapter)
+        """Loads an adapter on rank 0 first, so that an unusable one costs the others no step."""
+        self._runner.adapters.load(number, adapter)
         try:
-            ray.get(self._tell("load_adapter", number, adapter))
+            ray.get(self._broadcast("load_adapter", number, adapter))
         except RayTaskError as error:
             raise error.cause from error
         except RayActorError as error:
             raise engine_stopped() from error
 
     def drop(self, number: int) -> None:
-        self._own.adapters.drop(number)
-        self._tell("drop_adapter", number)
+        self._runner.adapters.drop(number)
+        self._broadcast("drop_adapter", number)
 
     def check_health(self) -> None:
         if (rank := self._dead_rank()) is not None:
@@ -145,14 +149,14 @@ class ShardedRunner:
     def _load_all(
         self, checkpoint: Checkpoint, options: ModelOptions, hardware: Hardware
     ) -> ModelRunner:
-        meeting_place = Path(self._folder.name) / "store"
+        rendezvous = Path(self._folder.name) / "store"
         others = [
-            follower.load.remote(rank, meeting_place, checkpoint.folder, options).future()
+            follower.load.remote(rank, rendezvous, checkpoint.folder, options).future()
             for rank, follower in enumerate(self._followers, 1)
         ]
         try:
-            own = partial(_load, 0, meeting_place, checkpoint, options, hardware)
-            return load_beside(own, others)
+            load = partial(_load, 0, rendezvous, checkpoint, options, hardware)
+            return load_beside(load, others)
         except Exception as error:
             dead = self._dead_rank()  # its peers lose their connections before Ray notices
             for follower in self._followers:
@@ -163,9 +167,9 @@ class ShardedRunner:
 
     def _dead_rank(self) -> int | None:
         ranks = enumerate(self._processes, 1)
-        return next((rank for rank, process in ranks if not _is_alive(process)), None)
+        return next((rank for rank, process in ranks if not is_alive(process)), None)
 
-    def _tell(self, method: str, *arguments: object) -> list[Any]:
+    def _broadcast(self, method: str, *arguments: object) -> list[Any]:
         return [getattr(follower, method).remote(*arguments) for follower in self._followers]
 
 
@@ -200,28 +204,12 @@ def _start_follower(rank: int, on_gpu: bool) -> Any:
 
 def _load(
     rank: int,
-    meeting_place: Path,
+    rendezvous: Path,
     checkpoint: Checkpoint,
     options: ModelOptions,
     hardware: Hardware,
 ) -> ModelRunner:
     configure_cpu(options.threads)
     torch.set_num_threads(max(1, torch.get_num_threads() // options.tensor_parallel_size))
-    join_group(rank, meeting_place, options, hardware)
+    join_group(rank, rendezvous, options, hardware)
     return load_shard(checkpoint, options, hardware)
-
-
-@contextmanager
-def _exit_on_failure() -> Iterator[None]:
-    try:
-        yield
-    except Exception:
-        logger.exception("A tensor-parallel rank has failed.")
-        os._exit(1)
-
-
-def _is_alive(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False

@@ -38,37 +38,37 @@ class TokenizerService:
         self._identity = self._text.info.identity
         self._pinned = files | {TOKENIZER: self._identity}
         pin(self._pinned, options, self._pins)
-        # A text of the last lane takes hundreds of MB, so those go one at a time.
-        self._lanes = [ThreadPoolExecutor(threads) for threads in (4, 2, 1)]
+        # A pool for each size of request. The largest take hundreds of MB, so go one at a time.
+        self._pools = [ThreadPoolExecutor(threads) for threads in (4, 2, 1)]
 
     async def reconfigure(self, scope: str) -> None:
-        """An update that keeps this replica goes on with its files."""
+        """Pins this replica's files in the new build, when an update keeps the replica."""
         replace(self._pins, scope=scope).hold(self._pinned)
 
     async def can_answer(self) -> bool:
         return True
 
-    async def describe(self, meant: str | None = None) -> TokenizerInfo | RequestError:
-        return self._text.info if meant in (None, self._identity) else model_changed()
+    async def describe(self, expected: str | None = None) -> TokenizerInfo | RequestError:
+        return self._text.info if expected in (None, self._identity) else model_changed()
 
     async def encode(
-        self, request: EncodeRequest, meant: str | None = None
+        self, request: EncodeRequest, expected: str | None = None
     ) -> list[Prompt] | RequestError:
-        return await self._answer(self._text.encode, request, meant)
+        return await self._answer(self._text.encode, request, expected)
 
     async def join(
-        self, request: JoinRequest, meant: str | None = None
+        self, request: JoinRequest, expected: str | None = None
     ) -> list[JoinedQuestion] | RequestError:
-        return await self._answer(self._text.join, request, meant)
+        return await self._answer(self._text.join, request, expected)
 
     async def _answer(
-        self, work: Callable[[Request], Answer], request: Request, meant: str | None
+        self, work: Callable[[Request], Answer], request: Request, expected: str | None
     ) -> Answer | RequestError:
-        """Tokenising releases the GIL, so on a thread a long text holds up no short one."""
-        if meant not in (None, self._identity):
+        """Runs `work` on a thread. Tokenising releases the GIL, so a long text delays no other."""
+        if expected not in (None, self._identity):
             return model_changed()
         try:
-            lane = self._lanes[bisect_left(LANE_SIZES, request.size)]
-            return await asyncio.get_running_loop().run_in_executor(lane, work, request)
+            pool = self._pools[bisect_left(LANE_SIZES, request.size)]
+            return await asyncio.get_running_loop().run_in_executor(pool, work, request)
         except RequestError as error:
             return error
