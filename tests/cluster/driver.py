@@ -14,8 +14,9 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-from serve_app.cluster import quiet_ray
-from tests.support.server import ROOT, wait_until
+from serve_app.cluster import private_ray, quiet_ray
+from tests.support.forks import descendants
+from tests.support.server import wait_until
 
 APPLICATION = "logprobe"
 _drivers = []
@@ -24,8 +25,9 @@ _drivers = []
 class Driver:
     def start(self, port, gpus_by_node, folder):
         # A folder of its own keeps a developer's `serve run` from finding and joining this cluster.
-        os.environ.update(PYTHONPATH=str(ROOT), RAY_TMPDIR=folder)
+        os.environ.update(RAY_TMPDIR=folder)
         quiet_ray.prepare()
+        private_ray.start_fewer_processes(has_runtime_envs=False)
         import ray
         from ray import serve
         from ray.cluster_utils import Cluster
@@ -121,7 +123,7 @@ class Driver:
 
     def _processes(self, node_id):
         raylet = psutil.Process(self._node(node_id).all_processes["raylet"][0].process.pid)
-        return [raylet, *raylet.children(recursive=True)]
+        return [raylet, *descendants(raylet.pid)]
 
     def _deployment(self, name):
         from ray.serve.context import _get_global_client
@@ -163,6 +165,6 @@ def driven_cluster(port, gpus_by_node):
             driver.start(port, gpus_by_node, folder)
             yield driver
         finally:
-            for member in [process, *process.children(recursive=True)]:
+            for member in [process, *descendants(process.pid)]:
                 with suppress(psutil.NoSuchProcess):
                     member.kill()

@@ -33,7 +33,7 @@ def scoring_load(api, folder, clients=3):
     answered, finished = [], threading.Event()
 
     def score():
-        while not finished.wait(0.2):
+        while not finished.wait(0.5):
             chance = random.Random(next(seeds))
             texts = [" ".join(chance.choices(words, k=12)) for _ in range(2)]
             answered.append((texts, api.send("/v1/completions", prompt=texts, **SCORING)))

@@ -47,7 +47,7 @@ def port():
 
 
 @pytest.fixture(scope="module")
-def cluster(settings, port):
+def cluster(forks, settings, port):
     with driven_cluster(port, gpus_by_node=[2, 2, 2]) as driver:
         driver.deploy(settings)
         yield driver

@@ -5,9 +5,13 @@ from importlib.metadata import version
 
 import pytest
 import yaml
+from ray._common.utils import import_attr
+from ray.serve import Application
+from ray.serve.schema import ServeDeploySchema
 
 from logprobe_workers.messages.errors import StartupError
-from serve_app.cluster.launcher import check_gpus
+from serve_app.cluster import private_ray
+from serve_app.cluster.deploying import check_gpus
 from serve_app.cluster.quiet_ray import FAST_ENVIRONMENT
 from serve_app.settings import KEY_VARIABLE, Settings
 from tests.support.server import ROOT
@@ -18,28 +22,25 @@ CONFIGS = [
     (ROOT / "deploy/multi-gpu.yaml").read_text(),
     RAY_SERVICE["serveConfigV2"],
 ]
-# In a process of its own, so that this one does not import Ray. It builds, and starts nothing.
+# Ray reads its authentication mode when it is imported, so this has a process of its own.
 BUILD = """
 import sys, yaml
-from ray._common.utils import import_attr
-from ray.serve.schema import ServeDeploySchema
+from serve_app import build
+from serve_app.cluster import private_ray, quiet_ray
 
-for text in sys.argv[1:]:
-    [application] = ServeDeploySchema.model_validate(yaml.safe_load(text)).applications
-    print(type(import_attr(application.import_path)(application.args)).__name__)
+assert "ray" not in sys.modules
+print(build(yaml.safe_load(sys.argv[1])["applications"][0]["args"]))
 """
 
 
-def test_every_serve_config_fits_ray_s_schema_and_builds(monkeypatch):
-    monkeypatch.setenv("RAY_ENABLE_AUTO_CONNECT", "0")
-    monkeypatch.setenv("RAY_AUTH_MODE", "token")
-    command = [sys.executable, "-c", BUILD, *CONFIGS]
-    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert result.stdout.split() == ["Application"] * len(CONFIGS), result.stderr
+@pytest.mark.parametrize("text", CONFIGS, ids=["config", "multi-gpu", "rayservice"])
+def test_every_serve_config_fits_ray_s_schema_and_builds(monkeypatch, text):
+    monkeypatch.setattr(private_ray, "has_token_authentication", lambda: True)
+    [application] = ServeDeploySchema.model_validate(yaml.safe_load(text)).applications
+    assert isinstance(import_attr(application.import_path)(application.args), Application)
 
 
 def test_no_config_builds_on_a_ray_without_token_authentication(monkeypatch):
-    monkeypatch.setenv("RAY_ENABLE_AUTO_CONNECT", "0")
     monkeypatch.setenv("RAY_AUTH_MODE", "disabled")
     command = [sys.executable, "-c", BUILD, CONFIGS[0]]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)

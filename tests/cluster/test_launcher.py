@@ -11,6 +11,7 @@ from logprobe_workers.messages.errors import StartupError
 from serve_app import build
 from serve_app.cluster import private_ray
 from serve_app.cluster.graph import build_graph
+from serve_app.cluster.listener import SharedPort
 from serve_app.config_file import ApplicationOptions
 from serve_app.settings import Settings
 from tests.support.http import Api, free_port
@@ -24,7 +25,7 @@ def failure_line(server):
     return lines[0]
 
 
-def test_sigterm_while_loading_leaves_nothing(tiny_folder):
+def test_sigterm_while_loading_leaves_nothing(forks, tiny_folder):
     with launched(tiny_folder) as server:
         server.wait_for("Loading")
         processes = server.descendants()
@@ -45,7 +46,7 @@ def test_a_busy_port(tiny_folder):
             assert f"Cannot listen on 127.0.0.1:{port}" in failure_line(server)
 
 
-def test_a_refused_start_leaves_nothing_and_a_crash_says_where_its_logs_are(tiny_folder):
+def test_a_refused_start_leaves_nothing_and_a_crash_says_where_its_logs_are(forks, tiny_folder):
     port = free_port()
     with launched(tiny_folder, "--cache-slots", 10**13, port=port) as server:
         server.wait_for("Loading")
@@ -95,7 +96,7 @@ def test_replica_counts_under_deployments_become_settings(override, counts):
 
 def engine_with(**override):
     settings = Settings(models=[{"device": "cuda", "gpu_share": 0.5}])
-    graph = build_graph(settings, overrides={"engine-0": override})
+    graph = build_graph(settings, port=SharedPort("", "", "/"), overrides={"engine-0": override})
     [(_, engine, _)] = graph._bound_deployment.init_args[1].values()
     return engine._bound_deployment
 

@@ -5,7 +5,7 @@ import shutil
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
 import httpx
 import psutil
@@ -31,7 +31,7 @@ def config(tiny_folder, tmp_path_factory):
     model |= {"min_replicas": 2, "max_tokenizer_replicas": 2, "upscale_delay": 0}
     application = {
         "route_prefix": PREFIX,
-        "runtime_env": {"env_vars": {"NUMBA_CPU_NAME": "generic"}},  # which lacks AVX2
+        "runtime_env": {"env_vars": {"WREN": "sings"}},
         "args": {"models": [model], "max_ingress_replicas": 2, "max_reported_values": 10**7},
         "deployments": [
             {"name": "tokenizer-0", "autoscaling_config": {"target_ongoing_requests": 2}}
@@ -48,7 +48,7 @@ def port():
 
 
 @pytest.fixture(scope="module")
-def server(config, port):
+def server(forks, config, port):
     with launched("--config", config, port=port) as server:
         server.wait_for("Loading")
         server.early = httpx.get(f"{server.url}{PREFIX}/ready", trust_env=False)
@@ -61,18 +61,9 @@ def api(server):
     return Api(server.url + PREFIX)
 
 
-def replicas(server, name):
-    """Those that have begun to start."""
-    found = []
-    for process in server.descendants():
-        with suppress(psutil.NoSuchProcess):
-            found += [process] if f":{name}" in " ".join(process.cmdline()) else []
-    return found
-
-
 def test_the_config_is_honoured_or_named(server, api):
     assert server.early.status_code == 503
-    assert "native" not in api.http.get("/v1/models").json()["data"][0]["runner_reason"]
+    assert any(worker.environ().get("WREN") == "sings" for worker in server.descendants())
     bare = Api(server.url).http
     assert bare.get("/health").status_code == 404
     assert api.http.get("/health", headers={"host": "evil.example"}).status_code == 403
@@ -128,7 +119,7 @@ def test_load_adds_an_ingress_and_a_tokenizer(server, api):
     with ThreadPoolExecutor(6) as pool:
         runs = [pool.submit(tokenize) for _ in range(6)]
         try:
-            wait_until(lambda: len(replicas(server, "tokenizer-0")) == 2, what="a tokenizer")
+            wait_until(lambda: len(server.titled(":tokenizer-0")) == 2, what="a tokenizer")
         finally:
             finished.set()
     for run in runs:
@@ -150,7 +141,7 @@ def test_both_ingresses_send_a_prefix_to_one_engine(server, api, tiny_folder):
         check_scores(tiny_folder, [prompt], api.post(ROUTE, prompt=prompt, **SCORING))
 
     before = Scrape(api).total("engine_computed_tokens_total")
-    for order, asleep in zip((1, -1), replicas(server, "ingress"), strict=True):
+    for order, asleep in zip((1, -1), server.titled(":ingress"), strict=True):
         asleep.suspend()
         try:
             api.http.close()
@@ -164,13 +155,13 @@ def test_both_ingresses_send_a_prefix_to_one_engine(server, api, tiny_folder):
 
 
 def test_a_frozen_engine_is_replaced_and_its_work_moves(server, api, tiny_folder):
-    frozen = replicas(server, "engine-0")[0]
+    frozen = server.titled(":engine-0")[0]
     frozen.suspend()
     assert api.http.get("/ready").status_code == 200
     prompts = [random_ids(seed, 200) for seed in range(200, 230)]
     check_scores(tiny_folder, prompts, api.post(ROUTE, prompt=prompts, **SCORING))
     wait_until(lambda: Scrape(api).total("replicas") == 2, what="the replacement")
-    assert_all_ended([frozen])
+    wait_until(lambda: not is_alive(frozen), 30, "Ray to kill the frozen one")
 
 
 def test_the_adapter_reaches_later_replicas_and_outlives_the_first(server, api, check_adapter):
@@ -178,7 +169,7 @@ def test_the_adapter_reaches_later_replicas_and_outlives_the_first(server, api, 
         return Scrape(Api(api.url)).by_replica("engine_computed_tokens_total")
 
     before = computed()
-    first = min(replicas(server, "ingress"), key=psutil.Process.create_time)
+    first = min(server.titled(":ingress"), key=psutil.Process.create_time)
     first.kill()
     wait_until(lambda: not is_alive(first))
     check_adapter()

@@ -1,4 +1,4 @@
-"""The lent socket and the replicas' listeners, in process, with an application that waits."""
+"""The shared socket and the replicas' listeners, in process, with an application that waits."""
 
 import asyncio
 import socket
@@ -10,7 +10,7 @@ import httpx
 import pytest
 
 from serve_app.api.planning.service import Admission
-from serve_app.cluster.listener import Listener, Loan
+from serve_app.cluster.listener import Listener, SharedPort
 from serve_app.cluster.port import Port
 from tests.support.http import free_port
 
@@ -18,10 +18,10 @@ from tests.support.http import free_port
 class Replica:
     """Answers with its name. `/wait` does so when told, and `/flood` gives up on its reader."""
 
-    def __init__(self, name, loan):
+    def __init__(self, name, shared_port):
         self.name, self.admission = name, Admission()
         self.entered, self.told, self.returned = (asyncio.Event() for _ in range(3))
-        self.listener = Listener(self.answer, loan, self.admission, lambda: False)
+        self.listener = Listener(self.answer, shared_port, self.admission, lambda: False)
 
     async def answer(self, scope, _, send):
         self.admission.requests += 1
@@ -39,16 +39,16 @@ class Replica:
 
 
 @asynccontextmanager
-async def lent(host="127.0.0.1"):
+async def shared(host="127.0.0.1"):
     number, replicas = free_port(), []
     with (
         tempfile.TemporaryDirectory(dir="/tmp") as folder,
         closing(Port(host, number, 600)) as port,
     ):
-        port.lend_at(desk := Path(folder) / "desk")
+        port.share_at(path := Path(folder) / "path")
 
         async def start(name):
-            replicas.append(Replica(name, Loan(str(desk), "logprobe", "/")))
+            replicas.append(Replica(name, SharedPort(str(path), "logprobe", "/")))
             await replicas[-1].listener.start()
             return replicas[-1]
 
@@ -62,7 +62,7 @@ async def lent(host="127.0.0.1"):
 
 def test_a_drain_that_runs_out_of_time_says_so():
     async def check():
-        async with lent() as (port, start, client):
+        async with shared() as (port, start, client):
             replica = await start("a")
             reply = asyncio.create_task(client.get("/wait"))
             await replica.entered.wait()
@@ -75,11 +75,11 @@ def test_a_drain_that_runs_out_of_time_says_so():
 
 def test_a_replica_that_leaves_finishes_its_requests_and_new_ones_wait_for_the_next():
     async def check():
-        async with lent() as (_, start, client):
+        async with shared() as (_, start, client):
             old = await start("old")
             begun = asyncio.create_task(client.get("/wait"))
             await old.entered.wait()
-            leaving = asyncio.create_task(old.listener.leave())
+            leaving = asyncio.create_task(old.listener.shut_down())
             later = asyncio.create_task(client.get("/"))
             old.told.set()
             assert ((await begun).text, (await begun).headers["connection"]) == ("old", "close")
@@ -92,7 +92,7 @@ def test_a_replica_that_leaves_finishes_its_requests_and_new_ones_wait_for_the_n
 
 def test_a_dropped_reader_does_not_hold_up_a_drain():
     async def check():
-        async with lent() as (port, start, client):
+        async with shared() as (port, start, client):
             replica = await start("a")
             with socket.create_connection(("127.0.0.1", client.base_url.port)) as reader:
                 reader.sendall(b"GET /flood HTTP/1.1\r\nHost: test\r\n\r\n")
@@ -105,7 +105,7 @@ def test_a_dropped_reader_does_not_hold_up_a_drain():
 @pytest.mark.parametrize("host", ["::ffff:127.0.0.1"] * socket.has_dualstack_ipv6() + ["127.0.0.1"])
 def test_ipv4_clients_reach_an_ipv6_socket_too(host):
     async def check():
-        async with lent(host) as (_, start, client):
+        async with shared(host) as (_, start, client):
             assert (await client.get("/")).status_code == 503
             await start("a")
             assert (await client.get("/")).text == "a"

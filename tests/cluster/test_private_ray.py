@@ -2,8 +2,6 @@
 
 import ast
 import re
-import subprocess
-import sys
 
 import pytest
 
@@ -19,6 +17,7 @@ FACTS = {
     "and private_ray.has_token_authentication() in (True, False) "
     "and issubclass(private_ray.default_router(), RequestRouter)",
     "_common": "private_ray.temporary_root().name == 'ray'",
+    "_runtime_env_has_working_dir": "JobConfig()._runtime_env_has_working_dir() is False",
     "_deployment_config": "serve.deployment(set_by)._deployment_config.to_proto_bytes",
     "node:__internal_head__": "private_ray.HEAD_NODE_RESOURCE == HEAD_NODE_RESOURCE_NAME",
     "_get_global_client": "context._get_global_client and ServeControllerClient.http_config",
@@ -36,18 +35,16 @@ FACTS = {
     "_internal_kv_put": "signature(internal_kv._internal_kv_put)"
     ".bind('', '', overwrite=False, namespace='')",
 }
-# In a process of its own, so that this one does not import Ray. It starts nothing.
-CHECK = """
-import sys
+IMPORTS = """
 from inspect import signature
-from serve_app.cluster import private_ray, quiet_ray
-assert "ray" not in sys.modules
+from serve_app.cluster import private_ray
 
 from ray import serve
 from ray._private import services
 from ray._common.constants import HEAD_NODE_RESOURCE_NAME
 from ray._private.node import Node
 from ray.experimental import internal_kv
+from ray.job_config import JobConfig
 from ray.serve import context, handle
 from ray.serve._private.client import ServeControllerClient
 from ray.serve._private.handle_options import InitHandleOptions
@@ -56,9 +53,6 @@ from ray.serve.request_router import ReplicaResult, RequestRouter, RunningReplic
 def set_by(kind):
     return [name for base in kind.__mro__[:-1] if "__init__" in vars(base)
             for name in base.__init__.__code__.co_names]
-
-for fact in sys.argv[1:]:
-    assert eval(fact), fact
 """
 
 
@@ -89,13 +83,12 @@ def foreign_names(tree, ours):
     return {name for name in names - ours if is_private(name) or "__internal_" in name}
 
 
-def test_each_private_name_is_still_in_ray(monkeypatch):
+def test_each_private_name_is_still_in_ray():
     tree = ast.parse(HOME.read_text())
     assert foreign_names(tree, set(defined_in(tree))) == set(FACTS)
-    monkeypatch.setenv("RAY_ENABLE_AUTO_CONNECT", "0")
-    command = [sys.executable, "-c", CHECK, *FACTS.values()]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    exec(IMPORTS, names := {})
+    for fact in FACTS.values():
+        assert eval(fact, names), fact
 
 
 def test_no_other_module_uses_one():

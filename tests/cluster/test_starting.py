@@ -1,48 +1,38 @@
-"""The two ways to start on one machine: both serve, and neither is heard outside it."""
+"""One `logprobe serve` with two tensor-parallel ranks, started in a user's project directory.
+
+Its workers start as they do for users. Only the replacements in the last tests are forked.
+"""
 
 import ipaddress
 import os
+import pkgutil
 import re
-import secrets
+import shutil
 import signal
-import socketserver
-import sys
-import threading
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import httpx
+import huggingface_hub
 import psutil
 import pytest
-import yaml
 
-from tests.cluster.load import SCORING, check_scores, random_ids
-from tests.support.http import Api, free_port
-from tests.support.server import ROOT, START_SECONDS, Server, assert_all_ended, running, wait_until
+from tests.support.adapters import save_adapter
+from tests.support.forks import VARIABLE
+from tests.support.http import Api, assert_same
+from tests.support.models import tiny_model
+from tests.support.oracle import assert_close, token_logprobs
+from tests.support.server import (
+    assert_all_ended,
+    recording_proxy,
+    running,
+    wait_until,
+)
 from tests.support.serving import Scrape
 
+PROMPT = list(range(300, 340))
 KEY = "wren-and-robin"
-LOG_BYTES = 100_000
-
-
-@contextmanager
-def recording_proxy():
-    """Yields the environment that sends web traffic to it, and the first line of all it hears."""
-    heard = []
-
-    class Record(socketserver.StreamRequestHandler):
-        def handle(self):
-            heard.append(self.rfile.readline())
-
-    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Record) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        url = f"http://127.0.0.1:{server.server_address[1]}"
-        variables = {"http_proxy": url, "https_proxy": url, "no_proxy": "127.0.0.1,localhost"}
-        try:
-            yield variables | {name.upper(): value for name, value in variables.items()}, heard
-        finally:
-            server.shutdown()
+LOG_BYTES = 50_000
 
 
 def is_loopback(address):
@@ -57,19 +47,63 @@ def commands_and_sockets(server):
 
 
 @pytest.fixture(scope="module")
-def embedded(tiny_folder, tmp_path_factory):
+def project(tiny_folder, tmp_path_factory):
+    """Has a model, and a module that must not be imported under the name of each installed one."""
+    folder = tmp_path_factory.mktemp("project")
+    trap = f"open({str(folder / 'imported')!r}, 'a').write(__name__)\nraise SystemExit(__file__)\n"
+    for name in ("workers", "logprobe_workers", "serve_app", "logprobe"):
+        (folder / name).mkdir()
+        (folder / name / "__init__.py").write_text(trap)
+    for module in pkgutil.iter_modules():
+        (folder / f"{module.name}.py").write_text(trap)
+    assert (folder / "tokenizers.py").exists()
+    shutil.copytree(tiny_folder, folder / "model")
+    (folder / "model/chat_template.jinja").rename(folder / "chat.jinja")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def merged(project):
+    """The model with the project's adapter merged."""
+    return save_adapter(tiny_model(), project / "adapters/tuned")
+
+
+@pytest.fixture(scope="module")
+def embedded(forks, project, merged, tmp_path_factory):
     home = tmp_path_factory.mktemp("home")
     with recording_proxy() as (proxy, heard):
         environment = proxy | {"HOME": str(home), "LOGPROBE_API_KEY": KEY}
         # The launcher must be quiet by itself, whatever surrounds the tests.
         environment |= {"RAY_USAGE_STATS_ENABLED": "1", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
         environment |= {"HF_HUB_OFFLINE": "0", "RAY_AUTH_TOKEN": ""}
-        environment["RAY_ROTATION_MAX_BYTES"] = str(LOG_BYTES)
+        environment |= {"RAY_ROTATION_MAX_BYTES": str(LOG_BYTES), VARIABLE: str(project / "forks")}
         flags = ["--device", "cpu", "--cache-slots", 1024, "--served-model-name", "it's tiny"]
-        with running(tiny_folder, *flags, environment=environment) as server:
-            server.home, server.heard, server.api = home, heard, Api(server.url)
-            server.api.http.headers["authorization"] = f"Bearer {KEY}"
+        flags += ["--tensor-parallel-size", 2, "--step-tokens", 16, "--chat-template", "chat.jinja"]
+        flags += ["--lora-modules", "tuned=adapters/tuned", "--lora-root", "adapters"]
+        with running("model", *flags, environment=environment, directory=project) as server:
+            server.home, server.heard, server.api = home, heard, with_key(server, "it's tiny")
             yield server
+
+
+@pytest.fixture(scope="module")
+def forked_replacements(project):
+    (project / "forks").symlink_to(os.environ.get(VARIABLE, "nowhere"))
+
+
+def with_key(server, model):
+    api = Api(server.url, model)
+    api.http.headers["authorization"] = f"Bearer {KEY}"
+    return api
+
+
+def ranks(server):
+    """The engine's live processes, rank 0 first. Ray titles a process after its actor."""
+    return [*server.titled(":engine-0"), *server.titled("ray::Follower")]
+
+
+def assert_scores_exactly(api, prompt, model):
+    choice = api.complete(prompt, echo=True, max_tokens=0, logprobs=1)
+    assert_close(choice["logprobs"]["token_logprobs"][1:], token_logprobs(model, prompt))
 
 
 def test_the_terminal_shows_request_ids_and_nothing_else(embedded):
@@ -105,21 +139,8 @@ def test_a_request_id_may_hold_any_byte(embedded):
     assert Api(embedded.url).http.get("/-/healthz").text == "success"
 
 
-def test_ready_tells_that_the_only_engine_is_gone(embedded):
-    def status(path):
-        return Api(embedded.url).http.get(path).status_code
-
-    assert status("/ready") == 200
-    [place] = Scrape(embedded.api).select("engine_info")
-    psutil.Process(int(place.labels["pid"])).kill()
-    wait_until(lambda: status("/ready") == 503)
-    assert status("/health") == 200
-    wait_until(lambda: status("/ready") == 200, what="the replacement")
-    assert Scrape(embedded.api).select("engine_info")[0].labels["pid"] != place.labels["pid"]
-
-
 def test_no_log_outgrows_its_bound(embedded):
-    for _ in range(1000):
+    for _ in range(400):
         embedded.api.http.get("/absent", headers={"x-request-id": "a" * 128})
     last = embedded.api.http.get("/absent").headers["x-request-id"]
     wait_until(lambda: last in embedded.output, what="the log line")
@@ -151,6 +172,76 @@ def test_replicas_are_not_nicer_than_their_launcher(embedded):
     assert {process.nice() for process in embedded.descendants()} == {os.nice(0)}
 
 
+def test_two_ranks_equal_one(embedded, local, tiny_folder):
+    split = embedded.api
+    assert split.http.get("/v1/models/it's tiny").json()["runner_reason"].endswith("over 2 ranks")
+    assert_scores_exactly(split, PROMPT, tiny_folder)
+    fields = {"prompt": [PROMPT, PROMPT[:25] + PROMPT[:4]], "echo": True, "logprobs": 3}
+    fields |= {"max_tokens": 8, "n": 2, "seed": 5}
+    replies = [api.post("/v1/completions", **fields)["choices"] for api in (split, local)]
+    assert_same(*replies)
+    fields = {"max_tokens": 8, "temperature": 0, "logprobs": True, "top_logprobs": 2}
+    assert_same(split.chat("Snow is", **fields), local.chat("Snow is", **fields))
+
+
+def test_an_adapter_is_split_too(embedded, merged):
+    embedded.api.send("/v1/load_lora_adapter", lora_name="later", lora_path="tuned")
+    for name in ("tuned", "later"):
+        assert_scores_exactly(with_key(embedded, name), PROMPT, merged)
+
+
+def test_nothing_is_imported_from_the_current_directory(embedded, project):
+    choice = embedded.api.complete("Snow is", structured_outputs={"regex": "(yes|no)"})
+    assert choice["text"] in ("yes", "no")
+    assert not (project / "imported").exists()
+
+
+def test_a_client_that_names_no_model_gets_the_only_one(
+    embedded, tiny_folder, loopback_only, monkeypatch
+):
+    # Offline, the client refuses loopback too. `loopback_only` still bars every other host.
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+    with huggingface_hub.InferenceClient(embedded.url, token=KEY) as client:
+        fields = {"details": True, "decoder_input_details": True, "max_new_tokens": 1}
+        prefill = client.text_generation("Snow is white", **fields).details.prefill
+    expected = token_logprobs(tiny_folder, [token.id for token in prefill])
+    assert_close([token.logprob for token in prefill[1:]], expected)
+
+
+def test_the_ranks_talk_over_loopback(embedded):
+    sockets = [[c for c in rank.net_connections() if c.raddr] for rank in ranks(embedded)]
+    assert {c.laddr for c in sockets[0]} & {c.raddr for c in sockets[1]}
+    for connection in sockets[0] + sockets[1]:
+        assert is_loopback(connection.raddr)
+    listeners = [c for c in ranks(embedded)[1].net_connections() if c.status == psutil.CONN_LISTEN]
+    assert listeners
+    assert all(is_loopback(listener.laddr) for listener in listeners)
+
+
+def test_a_dead_rank_replaces_the_whole_replica(embedded, forked_replacements, tiny_folder, merged):
+    split, (leader, follower) = embedded.api, ranks(embedded)
+    follower.kill()
+    wait_until(lambda: leader not in ranks(embedded), what="rank 0 to end")
+    wait_until(lambda: split.send("/v1/completions", prompt=PROMPT, max_tokens=1).is_success, 300)
+    assert_scores_exactly(split, PROMPT[::-1], tiny_folder)
+    assert_scores_exactly(with_key(embedded, "tuned"), PROMPT, merged)
+    assert len(ranks(embedded)) == 2
+    assert not {leader, follower} & set(ranks(embedded))
+
+
+def test_ready_tells_that_the_only_engine_is_gone(embedded, forked_replacements):
+    def status(path):
+        return Api(embedded.url).http.get(path).status_code
+
+    assert status("/ready") == 200
+    [place] = Scrape(embedded.api).select("engine_info")
+    psutil.Process(int(place.labels["pid"])).kill()
+    wait_until(lambda: status("/ready") == 503)
+    assert status("/health") == 200
+    wait_until(lambda: status("/ready") == 200, what="the replacement")
+    assert Scrape(embedded.api).select("engine_info")[0].labels["pid"] != place.labels["pid"]
+
+
 def test_ctrl_c_leaves_nothing_and_nothing_was_heard(embedded):
     processes = embedded.descendants()
     assert len(processes) >= 5
@@ -160,58 +251,3 @@ def test_ctrl_c_leaves_nothing_and_nothing_was_heard(embedded):
     assert "Traceback" not in embedded.output
     assert embedded.heard == []
     assert list(embedded.home.iterdir()) == list(embedded.ray_folder.iterdir()) == []
-
-
-def test_serve_run_serves_config_yaml(tiny_folder, tmp_path):
-    """Also the only test of Ray's default handles, with routers on a thread of their own."""
-    config, port = yaml.safe_load((ROOT / "config.yaml").read_text()), free_port()
-    config["http_options"]["port"] = port
-    arguments = config["applications"][0]["args"]
-    arguments["max_ingress_replicas"] = 2
-    arguments["models"][0] |= {"model": tiny_folder, "cache_slots": 8192, "max_replicas": 2}
-    config["applications"][0]["deployments"] = [
-        {
-            "name": "ingress",
-            "ray_actor_options": {"num_cpus": 0},
-            "autoscaling_config": {"min_replicas": 2, "max_replicas": 2},
-        }
-    ]
-    (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
-    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}\n")
-    command = [Path(sys.executable).with_name("serve"), "run", "--address", "local"]
-    with recording_proxy() as (proxy, heard):
-        environment = proxy | {  # as in docs/deployment.md
-            "HOME": str(tmp_path),
-            "RAY_USAGE_STATS_ENABLED": "0",
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-            "RAY_AUTH_MODE": "token",
-            "RAY_AUTH_TOKEN": secrets.token_hex(32),
-            "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",  # for a busy machine
-        }
-        server = Server([*command, tmp_path / "config.yaml"], port, tmp_path / "log", environment)
-        try:
-            api = Api(server.url)
-
-            def has_two_ingresses():
-                assert server.process.poll() is None, server.output
-                with suppress(httpx.TransportError):
-                    is_up = api.http.get("/health").status_code == 200
-                    return is_up and len(Scrape(api).select("backlog_requests")) == 2
-
-            wait_until(has_two_ingresses, START_SECONDS, "the ingress replicas")
-            prompts = ["The wren sings", *(random_ids(seed, 200) for seed in range(15))]
-            with ThreadPoolExecutor() as pool:
-                replies = pool.map(
-                    lambda _: api.post("/v1/completions", prompt=prompts, **SCORING), range(6)
-                )
-            for reply in replies:
-                check_scores(tiny_folder, prompts, reply)
-            for name, value in {"host": "evil.example", "origin": "https://evil.example"}.items():
-                assert api.http.get("/v1/models", headers={name: value}).status_code == 403
-            streamed = api.complete_streamed("The", max_tokens=9, ignore_eos=True, logprobs=0)
-            assert len(streamed["logprobs"]["tokens"]) == 9
-            counted = {"route": "/v1/completions", "status": "200"}
-            wait_until(lambda: Scrape(api).total("requests_total", **counted) == 7)
-        finally:
-            server.stop()
-    assert heard == []

@@ -1,11 +1,11 @@
-"""The real Ray Serve servers that all end-to-end tests share, and the browser."""
+"""The real Ray Serve server that all end-to-end tests share, and the browser."""
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.support.adapters import save_adapter
 from tests.support.http import Api
-from tests.support.loopback import loopback_only  # noqa: F401  # a fixture
+from tests.support.local import local_server
 from tests.support.models import GPT2, SMOL, tiny_model
 from tests.support.page import CHROMIUM, PATIENCE_MS, QUIET
 from tests.support.server import running, write_config
@@ -20,16 +20,14 @@ def adapter(tmp_path_factory):
 
 
 @pytest.fixture(scope="package")
-def server(tiny_folder, adapter, tmp_path_factory):
+def server(forks, tiny_folder, adapter, tmp_path_factory):
     common = {"device": "cpu", "cache_slots": 4096}
-    two_ranks = {"tensor_parallel_size": 2, "step_tokens": 16}
-    two_ranks["lora_modules"] = [f"split-tuned={adapter[0]}"]
+    tiny = {"served_model_name": "tiny", "lora_modules": [f"tuned={adapter[0]}"]}
     talker = save_talker(tmp_path_factory.mktemp("talker"))
     models = [
         common | {"model": GPT2},
         common | {"model": SMOL, "max_model_len": 2048},
-        common | {"model": tiny_folder, "served_model_name": "tiny"},
-        common | {"model": tiny_folder, "served_model_name": "split"} | two_ranks,
+        common | {"model": tiny_folder} | tiny,
         common | {"model": talker, "served_model_name": "talker"},
     ]
     path = tmp_path_factory.mktemp("server") / "config.yaml"
@@ -55,10 +53,11 @@ def tiny(server):
 
 @pytest.fixture(scope="package")
 def only_gpt2():
-    """A second server, for clients that name no model: TGI's, `gguf` and the remote tokenizer."""
-    flags = ("--device", "cpu", "--cache-slots", 4096, "--enable-tokenizer-info-endpoint")
-    with running(GPT2, *flags) as server:
-        yield Api(server.url)
+    """A server in this process, for clients that name no model: TGI's and two of lm-eval's."""
+    with local_server(
+        GPT2, model_settings={"threads": 1}, enable_tokenizer_info_endpoint=True
+    ) as api:
+        yield Api(api.url)
 
 
 @pytest.fixture(scope="module")

@@ -1,13 +1,11 @@
-"""lm-evaluation-harness against the real server. The examples are model-labelled."""
+"""lm-evaluation-harness against the real server. The examples are model-labelled.
 
-import datasets
-import lm_eval
+It takes seconds to import, which only the process that runs these tests should pay.
+"""
+
 import numpy as np
 import pytest
 import torch
-from lm_eval.api.registry import get_model
-from lm_eval.api.task import ConfigurableTask
-from lm_eval.utils import get_rolling_token_windows
 
 from tests.support.models import GPT2, SMOL
 from tests.support.oracle import TOLERANCE, distributions, eager_model, hf_tokenizer
@@ -28,7 +26,16 @@ WINDOW = 12  # shorter than the first passage, so that the harness has to roll
 NEW_TOKENS = 6
 
 
+def get_model(name):
+    from lm_eval.api import registry
+
+    return registry.get_model(name)
+
+
 def task(name, rows, output_type, metric, **settings):
+    import datasets
+    from lm_eval.api.task import ConfigurableTask
+
     data = datasets.DatasetDict(test=datasets.Dataset.from_list(rows))
     config = {
         "task": name,
@@ -44,6 +51,8 @@ def task(name, rows, output_type, metric, **settings):
 
 def answers(model, task, **options):
     """What the harness made of each of each example's replies, and its metrics."""
+    import lm_eval
+
     name = task.config.task
     results = lm_eval.evaluate(model, {name: task}, bootstrap_iters=0, **options)
     samples = sorted(results["samples"][name], key=lambda sample: sample["doc_id"])
@@ -110,6 +119,8 @@ def test_loglikelihood(completions, options):
 
 
 def test_rolling_perplexity(completions):
+    from lm_eval.utils import get_rolling_token_windows
+
     rolled = task("read", PASSAGES, "loglikelihood_rolling", "bits_per_byte")
     replies, metrics = answers(completions(max_length=WINDOW + 2), rolled)
     tokenizer, totals, window_counts = hf_tokenizer(GPT2), [], []

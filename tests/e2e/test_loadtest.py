@@ -6,7 +6,7 @@ from loadtest import run
 from tests.support.server import ROOT, START_SECONDS
 
 
-def test_a_few_seconds_of_overload(tiny_folder, tmp_path, capfd):
+def test_a_few_seconds_of_overload(forks, tiny_folder, tmp_path, capfd):
     report = tmp_path / "report.html"
     load = ["--users=6", "--calibration=3", "--duration=4", "--overload=2", f"--report={report}"]
     load += ["--slow-readers=1", f"--check={tiny_folder}"]

@@ -3,7 +3,6 @@
 from typing import Literal
 
 import openai
-import outlines
 import pydantic
 import pytest
 from openai.types import Decision
@@ -136,7 +135,10 @@ class Bird(pydantic.BaseModel):
     flies: bool
 
 
-@pytest.mark.parametrize("connect", [outlines.from_openai, outlines.from_vllm])
+@pytest.mark.parametrize("connect", ["from_openai", "from_vllm"])
 def test_outlines_gets_a_valid_answer(client, connect):
-    answer = connect(client, SMOL)("Describe a bird.", Bird, temperature=0, max_tokens=120)
+    import outlines  # slow, so not while tests are collected
+
+    model = getattr(outlines, connect)(client, SMOL)
+    answer = model("Describe a bird.", Bird, temperature=0, max_tokens=120)
     assert Bird.model_validate_json(answer).kind in ("wren", "owl")

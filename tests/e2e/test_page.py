@@ -120,8 +120,8 @@ def test_a_button_and_a_key_lead_to_the_most_surprising_tokens(visit):
 
 
 def test_two_models_are_tinted_by_their_difference(visit, tiny_folder, adapter):
-    view = visit("Inspect", "split")
-    view.get_by_label("Compare with").select_option("split-tuned")
+    view = visit("Inspect", "tiny")
+    view.get_by_label("Compare with").select_option("tuned")
     press(view, "Score", text=(text := "The wren sings at dawn"))
     ids = hf_tokenizer(tiny_folder).encode(text)
     leads = token_logprobs(tiny_folder, ids) - token_logprobs(adapter[1], ids)
@@ -325,7 +325,7 @@ def test_stop_stays_in_place_while_a_reply_grows(visit):
 
 def test_a_server_that_restarts_in_mid_reply_loses_nothing_that_it_has_said(visit, server):
     begin_a_long_reply(view := visit("Chat", SMOL))
-    [ingress] = [own for own in server.descendants() if ":ingress" in " ".join(own.cmdline())]
+    [ingress] = server.titled(":ingress")
     ingress.kill()
     expect(view.get_by_role("alert")).to_contain_text("closed before the reply was complete")
     expect(view.locator(".turn .note")).to_contain_text("not finished")
