@@ -37,11 +37,11 @@ def linear_paths(model):
     """The layers that the engine can adapt in every family: it refuses the rest by name."""
     refused = ("lm_head", "embed_out", "kv_b_proj", "dt_proj", "router", "project_out")
     return [
-        own.path
-        for own in linear_layers(model)
-        if not any(part in own.path for part in refused)
+        layer.path
+        for layer in linear_layers(model)
+        if not any(part in layer.path for part in refused)
         # peft itself refuses these in Mamba's kin.
-        and not ("mixer.out_proj" in own.path or "mamba.out_proj" in own.path)
+        and not ("mixer.out_proj" in layer.path or "mamba.out_proj" in layer.path)
     ]
 
 

@@ -41,13 +41,13 @@ def quantize_folder(folder, packer, settings):
     config = json.loads((folder / "config.json").read_text())
     described = config if settings is None else config | {"quantization_config": settings}
     (folder / "dequantized").mkdir(exist_ok=True)
-    for place, tensors, own in (
+    for place, tensors, written in (
         (folder / "dequantized", meant, config),
         (folder, stored, described),
     ):
         copies = {name: tensor.contiguous().clone() for name, tensor in tensors.items()}
         save_file(copies, place / "model.safetensors")
-        (place / "config.json").write_text(json.dumps(own))
+        (place / "config.json").write_text(json.dumps(written))
 
 
 def dequantized_model(folder, kind=AutoModelForCausalLM):
@@ -79,7 +79,7 @@ def in_fp8(scale_name, block, stored_as=lambda scales: scales, **more):
         codes = (weight / spread).to(FP8)
         module = name.removesuffix("weight")
         tensors = {"weight": codes, scale_name: stored_as(scales)} | more
-        return {module + part: own for part, own in tensors.items()}, codes.float() * spread
+        return {module + part: value for part, value in tensors.items()}, codes.float() * spread
 
     return packer
 
@@ -123,7 +123,7 @@ def in_words(bits, symmetric=True):
             zeros = torch.randint(-2, 3, scales.shape)
             parts["zero_point"] = pack(zeros.T).T
             levels = levels - zeros.repeat_interleave(16, 1)
-        tensors = {f"{name}_{part}": own for part, own in parts.items()}
+        tensors = {f"{name}_{part}": value for part, value in parts.items()}
         return tensors, levels * _spread(scales, (1, 16), weight.shape)
 
     return packer
@@ -135,7 +135,7 @@ def in_nvfp4(name, weight):
     scales = (100 + 200 * torch.rand(len(weight), weight.shape[1] // 16)).to(FP8)
     divisor = 1500 + 1000 * torch.rand(1)
     parts = {"packed": _in_nibbles(codes), "scale": scales, "global_scale": divisor}
-    tensors = {f"{name}_{part}": own for part, own in parts.items()}
+    tensors = {f"{name}_{part}": value for part, value in parts.items()}
     return tensors, FP4[codes] * _spread(scales.float() / divisor, (1, 16), weight.shape)
 
 

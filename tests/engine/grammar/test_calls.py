@@ -97,29 +97,29 @@ def parsed(name, text, schemas, **more):
     scanner = Scanner(Splitting(reply_format(name).template, tools=json.dumps(tools)))
     scanner.feed(text, text)
     scanner.finish("", is_cut=False)
-    return [(own.name, json.loads(own.arguments)) for run in scanner.runs for own in run.calls]
+    return [(call.name, json.loads(call.arguments)) for run in scanner.runs for call in run.calls]
 
 
-def walk(own, random):
+def walk(state, random):
     """A random text of the grammar, which prefers the bytes that end something."""
     pieces, text = parts()[1].pieces, b""
-    while not own.is_accepting():
-        bits = np.unpackbits(np.frombuffer(own.compute_bitmask(), np.uint8), bitorder="little")
+    while not state.is_accepting():
+        bits = np.unpackbits(np.frombuffer(state.compute_bitmask(), np.uint8), bitorder="little")
         allowed = np.flatnonzero(bits).tolist()
         ending = b"</parameter>"
         hinted = next((ending[n:][:1] for n in range(11, 0, -1) if text.endswith(ending[:n])), b"<")
         ends = (hinted, b"</arg_value>", b'"') if len(allowed) > 99 else ()
         weights = [300 if pieces[token] in ends else 1 for token in allowed]
         [token] = random.choices(allowed, weights)
-        assert own.consume_token(token), own.get_error()
+        assert state.consume_token(token), state.get_error()
         text += pieces[token]
     return text.decode()
 
 
-def allows(own, text):
-    own, table = own.deep_copy(), parts()[1].ids_by_piece
+def allows(state, text):
+    state, table = state.deep_copy(), parts()[1].ids_by_piece
     pieces = re.findall("|".join([*map(re.escape, SPECIAL), "(?s:.)"]).encode(), text.encode())
-    return own.consume_tokens([table[piece][0] for piece in pieces]) and own.is_accepting()
+    return state.consume_tokens([table[piece][0] for piece in pieces]) and state.is_accepting()
 
 
 @pytest.mark.parametrize("name", FORMATS)

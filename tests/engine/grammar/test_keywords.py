@@ -25,8 +25,8 @@ def accepted(schema, *texts):
     assert not matcher.is_error(), matcher.get_error()
 
     def accepts(text):
-        own = matcher.deep_copy()
-        return own.consume_tokens(list(text.encode())) and own.is_accepting()
+        state = matcher.deep_copy()
+        return state.consume_tokens(list(text.encode())) and state.is_accepting()
 
     return list(filter(accepts, texts))
 
@@ -40,7 +40,7 @@ def around(bound, *places):
     exact = Decimal(repr(bound))
     steps = [Decimal(1).scaleb(-place) for place in places]
     near = (round(exact / step) * step + n * step for step in steps for n in range(-2, 3))
-    return {format(own.normalize() + 0, "f") for own in near}
+    return {format(number.normalize() + 0, "f") for number in near}
 
 
 def drawn_schema(random):

@@ -39,8 +39,8 @@ def test_sparse_attention_without_ties_is_eager_transformers():
 
 def test_sparse_attention_settles_ties_whatever_follows(monkeypatch):
     model = sparse_model(heads=2)
-    own = distributions(model, TRUNK)[:35] - distributions(model, TRUNK[:35])
-    assert np.abs(own).max() > 0.05
+    change = distributions(model, TRUNK)[:35] - distributions(model, TRUNK[:35])
+    assert np.abs(change).max() > 0.05
     bench = Bench(cpu_runner(copy.deepcopy(model)))
     jobs = job(TRUNK[:35], max_tokens=8, top_k=3), job(TRUNK, top_k=3)
     results = [bench.run(echo) for echo in jobs]
