@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 from contextlib import chdir, redirect_stdout
+from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -37,6 +38,11 @@ def examples(page):
     ]
 
 
+def workers_of(server, options):
+    assert options.model == server.model
+    return server.workers
+
+
 def run_against(server, folder, language, code):
     """Returns what the example prints. Python runs in this process, which has its imports."""
     code = re.sub(r"(http://)?(127\.0\.0\.1|localhost):8000", server.url, code)
@@ -51,6 +57,9 @@ def run_against(server, folder, language, code):
         is_offline = "InferenceClient" not in code  # offline, it refuses loopback too
         with (
             patch("huggingface_hub.constants.HF_HUB_OFFLINE", is_offline),
+            # `logprobe.load` gets the server's engine, since the model takes seconds to load.
+            patch("serve_app.in_process.LocalWorkers", partial(workers_of, server)),
+            patch.object(server.workers.engine, "close"),
             chdir(folder),
             redirect_stdout(io.StringIO()) as printed,
         ):

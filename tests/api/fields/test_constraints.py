@@ -3,6 +3,8 @@
 import json
 import re
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -118,12 +120,11 @@ def test_logprob_stays_raw_and_prob_shows_the_mask(local, tiny_folder):
     ],
     ids=lambda constraint: str(constraint)[:30],
 )
-@pytest.mark.parametrize("stream", [False, True])
-def test_a_bad_constraint_is_a_400(local, constraint, stream):
-    error = local.refusal(
-        "/v1/completions", prompt="a", structured_outputs=constraint, stream=stream
-    )
-    assert error["param"].startswith("structured_outputs")
+def test_a_bad_constraint_is_a_400(local, constraint):
+    ask = partial(local.refusal, "/v1/completions", prompt="a", structured_outputs=constraint)
+    with ThreadPoolExecutor() as pool:  # sent at once, the two share one compilation
+        for error in pool.map(lambda stream: ask(stream=stream), [False, True]):
+            assert error["param"].startswith("structured_outputs")
 
 
 def test_other_requests_run_while_a_grammar_compiles(local, monkeypatch):

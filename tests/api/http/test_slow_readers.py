@@ -11,7 +11,7 @@ from tests.support.server import wait_until
 from tests.support.serving import Scrape, open_request
 
 ROUTE = "/v1/completions"
-LARGE = {"prompt": [5, 6], "n": 12, "max_tokens": 250, "logprobs": 250, "ignore_eos": True}
+LARGE = {"prompt": [5, 6], "n": 4, "max_tokens": 250, "logprobs": 250, "ignore_eos": True}
 
 
 def is_held(api):
@@ -21,14 +21,24 @@ def is_held(api):
     )
 
 
-def test_a_paused_stream_equals_the_plain_reply_though_its_cache_was_evicted(tiny_folder):
+def shrink_buffers(api):
+    """Makes the sockets of new connections fill up after a small part of a reply."""
+    [listener] = api.server.servers[0].sockets
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 32768)
+
+
+def test_a_paused_stream_equals_the_plain_reply_though_its_cache_was_evicted(
+    tiny_folder, monkeypatch
+):
+    monkeypatch.setattr("logprobe_workers.engine.loop._MOST_UNREAD_VALUES", 1 << 13)
     with local_server(tiny_folder, model_settings={"cache_slots": 4096}) as api:
+        shrink_buffers(api)
         engine, fields = api.workers.engine, LARGE | {"seed": 3}
         with api.http.stream("POST", ROUTE, json=fields | {"stream": True}) as response:
-            wait_until(lambda: is_held(api), what="the pause")
+            wait_until(lambda: api.server.is_blocked and is_held(api), what="the pause")
             api.post(ROUTE, prompt=[[start] * 250 for start in range(7, 30)], max_tokens=1)
-            wait_until(lambda: is_held(api), what="the pause")
-            assert engine.stats.generated_tokens < 12 * 250 * 0.8
+            wait_until(lambda: api.server.is_blocked and is_held(api), what="the pause")
+            assert engine.stats.generated_tokens < 4 * 250 * 0.8
             assert (engine.stats.pinned_slots, engine.stats.pauses) == (0, 0)
             events = response.read().split(b"\n\n")[:-2]
         streamed = join_chunks(json.loads(event.removeprefix(b"data: ")) for event in events)
@@ -43,9 +53,8 @@ def test_a_paused_stream_equals_the_plain_reply_though_its_cache_was_evicted(tin
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_reader_that_stays_away_is_dropped_at_its_deadline(tiny_folder, stream):
     with local_server(tiny_folder, request_timeout=60, skips_time=True) as api:
-        [listener] = api.server.servers[0].sockets
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)  # so less fills it
-        with open_request(api, ROUTE, **LARGE | {"max_tokens": 40}, stream=stream):
+        shrink_buffers(api)
+        with open_request(api, ROUTE, **LARGE | {"max_tokens": 100}, stream=stream):
             wait_until(lambda: api.server.is_blocked, what="a full socket")
             api.server.skip(60)
             wait_until(lambda: Scrape(api).total("requests_total", route=ROUTE, status="499") == 1)

@@ -13,12 +13,12 @@ TEXTS = st.lists(RUNS, max_size=12).map("".join)
 
 @pytest.mark.parametrize("kind", ["gpt2", "smol", "pythia", "sentencepiece"])
 @given(TEXTS, st.lists(st.tuples(TEXTS, st.booleans()), min_size=2, max_size=4))
-def test_a_series_has_the_tokens_of_its_texts_alone(service_for, kind, shared, endings):
+def test_a_reused_prefix_gives_the_tokens_of_the_whole_text(service_for, kind, shared, endings):
     encoder = service_for(kind)._encoder
-    series = PrefixReusingEncoder(encoder)
+    reusing = PrefixReusingEncoder(encoder)
     for ending, special in endings:
         text = " ".join(CORPUS * 3) + shared + ending
         [alone] = encoder.encode([text], special_tokens=special, offsets=True, closed=False)
-        prompt = series.encode(text, special)
+        prompt = reusing.encode(text, special)
         np.testing.assert_array_equal(prompt.ids, alone.ids)
         np.testing.assert_array_equal(prompt.text_offsets, alone.text_offsets)
