@@ -94,7 +94,7 @@ def _truncate(scores: Any, weights: Any, mass: float, settings: Any, ids: Any, s
     if settings.top_p < 1 and not has_top_k:
         # All tokens below this together hold less than top-p drops.
         floor = np.float32(np.log(0.5 * (1 - settings.top_p) * mass / size))
-    count = np.int64(0)  # for a literal, numba would compile `_keep_best` once more
+    count = int(np.int64(0))  # for a literal, numba would compile `_keep_best` once more
     for token in range(size):
         ids[count] = token
         count += scores[token] > floor
