@@ -22,7 +22,6 @@ from logprobe_workers.text.requests import EncodeRequest, JoinedQuestion, JoinRe
 from logprobe_workers.text.service import TextService
 from logprobe_workers.text.tokens.decoding import Prompt
 from serve_app.api.app import create_app
-from serve_app.api.dialects.lora import load_configured
 from serve_app.api.http.endpoint import Endpoint
 from serve_app.api.planning.service import ServedModel, Service
 from serve_app.settings import Settings
@@ -71,7 +70,7 @@ def load_workers(options: ModelOptions) -> LocalWorkers:
 async def local_service(settings: Settings, workers: LocalWorkers) -> Service:
     [model] = settings.models
     served = ServedModel(model.name, workers.text.info, workers.engine.info, workers)
-    await load_configured(served, model.adapter_folders)
+    await served.load_configured(model.adapter_folders)
     return Service(settings, {model.name: served})
 
 

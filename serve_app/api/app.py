@@ -15,8 +15,9 @@ from starlette.routing import BaseRoute, Route
 from logprobe_workers.messages.errors import RequestError
 from serve_app.api.http.access import Guard, check_host, check_key, check_origin
 from serve_app.api.http.backlog import MeteredWorkers, RequestBacklog
-from serve_app.api.http.endpoint import Endpoint, EndpointApp, json_response
-from serve_app.api.http.errors import openai_error
+from serve_app.api.http.endpoint import Endpoint
+from serve_app.api.http.errors import error_response
+from serve_app.api.http.exchange import EndpointApp
 from serve_app.api.http.metrics import CONTENT_TYPE, Metrics
 from serve_app.api.http.request_log import RequestLog, current_request
 from serve_app.api.planning.service import Service
@@ -65,7 +66,7 @@ def create_app(
 def _middleware(
     settings: Settings, metrics: Metrics, routes: list[BaseRoute], pages: Pages, on_loopback: bool
 ) -> list[Middleware]:
-    """Outermost first. A browser sends its preflight without the key, so CORS precedes it."""
+    """Lists the layers, outermost first. CORS precedes the key, which a preflight lacks."""
     layers = [Middleware(RequestLog, metrics, errors_only=settings.log_requests == "errors")]
     if not settings.key and (on_loopback or settings.allowed_hosts):
         layers.append(Middleware(Guard, partial(check_host, settings.allowed_hosts), routes))
@@ -93,5 +94,6 @@ def _is_public(pages: Pages, path: str) -> bool:
 async def _no_such_route(request: Request, raised: Exception) -> Response:
     assert isinstance(raised, HTTPException)
     message = f"{raised.detail}: {request.method} {request.scope['path'][:200]}"
-    error = RequestError(message, status=raised.status_code)
-    return json_response(openai_error(error), error.status, raised.headers)
+    response = error_response(RequestError(message, status=raised.status_code))
+    response.headers.update(raised.headers or {})
+    return response

@@ -13,7 +13,6 @@ from logprobe_workers.messages.reports import EngineInfo
 from logprobe_workers.text.requests import TokenizerInfo
 from serve_app import web
 from serve_app.api.app import create_app
-from serve_app.api.dialects.lora import load_configured
 from serve_app.api.http.metrics import Metrics, engine_series
 from serve_app.api.planning.adapter_registry import AdapterRegistry
 from serve_app.api.planning.service import ServedModel, Service
@@ -103,7 +102,7 @@ class Ingress:
             private_ray.ClusterStore(), scope, elsewhere, lineage=repr((app, settings.name))
         )
         model = ServedModel(settings.name, text, engine, gateway, registry=registry)
-        await load_configured(model, settings.adapter_folders)
+        await model.load_configured(settings.adapter_folders)
         return model
 
     def _announcer(self, model: str) -> Announcer | None:

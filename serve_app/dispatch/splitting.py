@@ -43,7 +43,7 @@ def select(job: Job, places: Sequence[int]) -> Job:
         prompts=chosen(job.prompts),
         max_tokens=chosen(job.max_tokens),
         starts=chosen(job.starts),
-        lists=chosen(job.lists),
+        extra_ids=chosen(job.extra_ids),
     )
 
 

@@ -4,16 +4,16 @@ import inspect
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any
+from types import UnionType
+from typing import Any, Union, get_args, get_origin, get_type_hints
 
 from pydantic import TypeAdapter
 from starlette.routing import compile_path
 
 from serve_app import __version__
-from serve_app.api.http.endpoint import Endpoint
-from serve_app.api.replies.entries import Json
-from serve_app.web.replies.openai import OpenaiError
-from serve_app.web.replies.table import ERRORS, REPLIES
+from serve_app.api.http.endpoint import Document, Endpoint, EventStream
+from serve_app.api.http.errors import OpenaiError
+from serve_app.api.replies.lazy_json import Json
 
 _DESCRIPTION = (
     "A language model's exact probabilities. `logprob` is always the model's own distribution, in "
@@ -24,7 +24,7 @@ _UNAVAILABLE = "An error. A server that is still starting answers in OpenAI's sh
 
 
 class _Schemas:
-    """Made in one pass, so that a type which several routes share is defined once."""
+    """The schemas of some types, made in one pass so that what they share is defined once."""
 
     def __init__(self, kinds: Iterable[Any]) -> None:
         self._schemas, definitions = TypeAdapter.json_schemas(
@@ -34,16 +34,37 @@ class _Schemas:
         self.definitions: Json = definitions.get("$defs", {})
 
     def content(self, kinds: Iterable[object], media_type: str = "application/json") -> Json:
-        """Any of the `kinds` that are not None."""
-        own = [self._schemas[kind, "validation"] for kind in dict.fromkeys(kinds) if kind]
-        if len(own) > 1:
-            own = [{"anyOf": [part for schema in own for part in schema.get("anyOf", [schema])]}]
-        return {media_type: {"schema": own[0]}} if own else {}
+        """Describes content that is of any of the `kinds` which are not None."""
+        found = [self._schemas[kind, "validation"] for kind in dict.fromkeys(kinds) if kind]
+        if len(found) > 1:
+            found = [{"anyOf": [part for one in found for part in one.get("anyOf", [one])]}]
+        return {media_type: {"schema": found[0]}} if found else {}
+
+
+class _Replies:
+    """The types that a route's dialects answer with, from their functions' annotations."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        dialects = [endpoint, *([endpoint.alternative[1]] if endpoint.alternative else [])]
+        self.bodies = [dialect.schema for dialect in dialects]
+        self.errors = [get_type_hints(dialect.format_error)["return"] for dialect in dialects]
+        kinds = [kind for dialect in dialects for kind in _returned(dialect.handler)]
+        self.events = [get_args(kind)[0] for kind in kinds if get_origin(kind) is EventStream]
+        self.documents = [kind for kind in kinds if kind in Document.__subclasses__()]
+        self.json = [
+            k for k in kinds if get_origin(k) is not EventStream and k not in self.documents
+        ]
+
+
+def _returned(handler: Any) -> tuple[Any, ...]:
+    if (kind := get_type_hints(handler).get("return")) is None:
+        raise TypeError(f"{handler.__name__} does not say what it returns")
+    return get_args(kind) if get_origin(kind) in (Union, UnionType) else (kind,)
 
 
 def describe(endpoints: list[Endpoint]) -> Json:
-    dialects = [own for endpoint in endpoints for own in _dialects(endpoint)]
-    schemas = _Schemas([OpenaiError, *(kind for own in dialects for kind in _kinds(own))])
+    replies = list(map(_Replies, endpoints))
+    schemas = _Schemas(kind for r in replies for kind in (*r.bodies, *r.json, *r.events, *r.errors))
     paths: dict[str, Json] = defaultdict(dict)
     for endpoint in endpoints:
         for path in endpoint.paths:
@@ -62,21 +83,13 @@ def describe(endpoints: list[Endpoint]) -> Json:
     }
 
 
-def _dialects(endpoint: Endpoint) -> list[Endpoint]:
-    return [endpoint, *(_dialects(endpoint.twin[1]) if endpoint.twin else [])]
-
-
-def _kinds(endpoint: Endpoint) -> list[object]:
-    replies = REPLIES[endpoint.handler]
-    return [endpoint.schema, replies.json, replies.event, ERRORS[endpoint.format_error]]
-
-
 def _operation(endpoint: Endpoint, path: str, parameters: list[str], schemas: _Schemas) -> Json:
+    replies = _Replies(endpoint)
     summary, _, details = (inspect.getdoc(endpoint.handler) or "").partition("\n\n")
     operation: Json = {
         "operationId": "_".join([endpoint.method.lower(), *re.findall(r"\w+", path)]),
         "summary": " ".join(summary.split()),
-        "responses": _responses(_dialects(endpoint), schemas),
+        "responses": _responses(replies, schemas),
     }
     if details:
         operation["description"] = details
@@ -85,21 +98,21 @@ def _operation(endpoint: Endpoint, path: str, parameters: list[str], schemas: _S
             {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
             for name in parameters
         ]
-    if body := schemas.content(own.schema for own in _dialects(endpoint)):
+    if body := schemas.content(replies.bodies):
         operation["requestBody"] = {"required": True, "content": body}
     return operation
 
 
-def _responses(dialects: list[Endpoint], schemas: _Schemas) -> Json:
-    replies = [REPLIES[own.handler] for own in dialects]
-    errors = [ERRORS[own.format_error] for own in dialects]
-    content = schemas.content(own.json for own in replies)
-    content |= schemas.content((own.event for own in replies), "text/event-stream")
-    content |= {
-        name: {"schema": schema} for own in replies for name, schema in own.documents.items()
-    }
+def _responses(replies: _Replies, schemas: _Schemas) -> Json:
+    content = schemas.content(replies.json) | schemas.content(replies.events, "text/event-stream")
+    for document in replies.documents:
+        media_type, description = document.media_type.partition(";")[0], inspect.getdoc(document)
+        content[media_type] = {
+            "schema": {"contentMediaType": media_type, "description": description}
+        }
     responses = {"200": {"description": "The reply.", "content": content}}
-    if OpenaiError not in errors:
-        starting = schemas.content([*errors, OpenaiError])
+    if OpenaiError not in replies.errors:
+        starting = schemas.content([*replies.errors, OpenaiError])
         responses["503"] = {"description": _UNAVAILABLE, "content": starting}
-    return responses | {"default": {"description": "An error.", "content": schemas.content(errors)}}
+    errors = schemas.content(replies.errors)
+    return responses | {"default": {"description": "An error.", "content": errors}}

@@ -77,7 +77,7 @@ def test_a_job_between_two_samples_shows_in_the_next(replica):
 
 
 def test_calls_meant_for_another_model_are_refused(replica, options):
-    tokenizer, request = TokenizerService(options), EncodeRequest(("The",), "prompt", 100)
+    tokenizer, request = TokenizerService(options), EncodeRequest(("The",), ("prompt",), 100)
 
     async def codes(**changes):
         """For calls from the ingress of a build with these options."""
@@ -103,7 +103,9 @@ def test_long_texts_take_turns_and_hold_up_no_short_one(options):
     )
 
     def encode(size):
-        return asyncio.ensure_future(tokenizer.encode(EncodeRequest(("a" * size,), "prompt", size)))
+        return asyncio.ensure_future(
+            tokenizer.encode(EncodeRequest(("a" * size,), ("prompt",), size))
+        )
 
     async def scenario():
         long = [encode(size) for size in (1_800_000, 100_000) for _ in range(40)]

@@ -9,7 +9,11 @@ ROOT = Path(__file__).parents[2]
 
 @cache
 def _nodes():
-    files = [file for name in ("serve_app", "workers") for file in (ROOT / name).rglob("*.py")]
+    files = [
+        file
+        for name in ("logprobe", "serve_app", "workers")
+        for file in (ROOT / name).rglob("*.py")
+    ]
     trees = [ast.parse(file.read_bytes()) for file in files]
     assigned = [node for tree in trees for node in tree.body if isinstance(node, ast.Assign)]
     constants = {

@@ -7,12 +7,11 @@ import re
 import typing
 
 from logprobe_workers.messages.errors import ENGINE_UNAVAILABLE, RequestError
-from serve_app.api.dialects import llamacpp, tgi
-from serve_app.api.http.errors import openai_error
-from serve_app.web.replies.llamacpp import LlamaErrorDetails
-from serve_app.web.replies.openai import OpenaiErrorDetails
-from serve_app.web.replies.responses import ResponseFailure
-from serve_app.web.replies.tgi import TgiError
+from serve_app.api.dialects import llamacpp_output, tgi
+from serve_app.api.dialects.llamacpp_output import LlamaErrorDetails
+from serve_app.api.dialects.response_types import ResponseFailure
+from serve_app.api.dialects.tgi import TgiError
+from serve_app.api.http.errors import OpenaiErrorDetails, openai_error
 from tests.docs.source import ROOT, nodes, value_of
 
 PAGE = (ROOT / "docs/errors.md").read_text()
@@ -61,7 +60,7 @@ def test_the_example_is_real(local):
 def test_each_dialect_s_kinds_of_error_are_in_the_page_and_in_openapi():
     errors = [RequestError("", None, *pair) for pair in raised() if pair[0] != FROM_STARLETTE]
     openais = {openai_error(error)["error"]["type"] for error in errors}
-    llamas = {llamacpp.format_error(error)["error"]["type"] for error in errors}
+    llamas = {llamacpp_output.format_error(error)["error"]["type"] for error in errors}
     tgis = {tgi.format_error(error)["error_type"] for error in errors}
     assert openais == choices(OpenaiErrorDetails, "type")
     assert llamas == choices(LlamaErrorDetails, "type")

@@ -284,5 +284,5 @@ def test_a_route_without_a_schema_cannot_be_described():
     async def undescribed(parameters, service):
         return {}
 
-    with pytest.raises(KeyError, match="undescribed"):
+    with pytest.raises(TypeError, match="undescribed"):
         describe([*ENDPOINTS, Endpoint(("/new",), undescribed)])

@@ -115,7 +115,7 @@ class Picks:
     rows: Ids | None = None  # ...or the rows of the sequences that draw
     settings: Settings | None = None
     edits: tuple[Edit | None, ...] = ()  # one for each place, or none at all
-    listed: Ids | None = None  # [places, ids], for views that list some; -1 pads
+    extra_ids: Ids | None = None  # [places, ids], besides those of `views`; -1 pads
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,7 @@
 """The two failures that users are meant to read."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
-ENGINE_STOPPED = "engine_stopped"  # while it had the job, which may be why
-ENGINE_UNAVAILABLE = "engine_unavailable"  # before the job came
+ENGINE_STOPPED = "engine_stopped"  # the engine died with the job, which may be the cause
+ENGINE_UNAVAILABLE = "engine_unavailable"  # it had stopped before the job came
 
 
 class RequestError(Exception):
@@ -22,11 +19,6 @@ class RequestError(Exception):
     def __str__(self) -> str:
         return self.message
 
-    def within(self, item: str) -> "RequestError":
-        """The same, said of one item in a list."""
-        param = item if self.param is None else f"{item}.{self.param}"
-        return RequestError(f"`{item}`: {self.message}", param, self.status, self.code)
-
 
 class StartupError(Exception):
     """The server cannot start; the message is one line that says why."""
@@ -35,20 +27,17 @@ class StartupError(Exception):
         super().__init__(" ".join(message.split()))
 
 
-@contextmanager
-def naming_item(param: str, place: int | None) -> Iterator[None]:
-    """A refusal then says which of several prompts it is about. A lone one has no place."""
-    try:
-        yield
-    except RequestError as error:
-        if place is None:
-            raise
-        message = f"{error.message} This is about `{param}[{place}]`."
-        raise RequestError(message, error.param, error.status, error.code) from None
+def invalid(param: str, problem: str) -> RequestError:
+    """Makes a 400 whose message is the field's path, followed by the `problem`."""
+    return RequestError(f"`{param}` {problem}.", param)
+
+
+def unsupported(param: str) -> RequestError:
+    return RequestError(f"`{param}` is not supported.", param, code="unsupported_parameter")
 
 
 def too_long(tokens: int | str, window: int, param: str, more: str = "") -> RequestError:
-    """Clients tell this error by the wording of Anthropic's and of OpenAI's."""
+    """Words the error as both Anthropic and OpenAI do, since clients look for those phrases."""
     return RequestError(
         f"The prompt is too long: `{param}` has {tokens} tokens{more}. This model's maximum "
         f"context length is {window} tokens.",

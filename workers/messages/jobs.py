@@ -22,10 +22,9 @@ class Views:
     post_sampling: bool = False
     nucleus_p: float | None = None
     nucleus_limit: int = 0
-    watched: tuple[int, ...] = ()  # reported with their ranks
-    named: tuple[int, ...] = ()  # reported without
-    listed: int = 0  # the most ids that the job lists for a position
-    ranks_listed: bool = True  # whether `ranks` concerns those too
+    extra_ids: tuple[int, ...] = ()  # report these ids too, at every position
+    has_id_lists: bool = False  # set by the engine, for a prompt with extra ids by position
+    extra_ranks: bool = False  # whether extra ids of both kinds get their ranks
     temperature: float = 1.0  # all raw values are of softmax(logits / temperature)
     variance: bool = False
     groups: tuple[bytes, ...] = ()  # distinct ids as int32, since bytes remember their hash
@@ -38,8 +37,8 @@ class Views:
     @property
     def values_per_token(self) -> int:
         drawn = max(self.top_k, 1) if self.post_sampling else 0
-        named = len(self.watched) + len(self.named) + self.listed + len(self.groups)
-        return 1 + self.top_k + self.nucleus_limit + named + drawn
+        extra = len(self.extra_ids) + len(self.groups)
+        return 1 + self.top_k + self.nucleus_limit + extra + drawn
 
 
 @dataclass(frozen=True)
@@ -87,7 +86,7 @@ class StopRules:
 
     @cached_property
     def sorted_bytes(self) -> list[bytes]:
-        """Text that begins one of these must be held back."""
+        """The stop strings as sorted bytes. Text that begins one of them must be held back."""
         shown = (part.encode() + b"\xff" for _, part in self.partly_hidden if part)
         return sorted([*(string.encode() for string in self.strings), *shown])
 
@@ -102,20 +101,31 @@ class Grammar:
     source: str
     param: str  # the request field to blame if it does not compile
     after_space: bool = False  # a first space belongs to the chat template, not to the text
-    frame: ReplyStructure | None = None  # with one, `source` is the schema of the content, or empty
+    structure: ReplyStructure | None = None  # with one, `source` is for the content, or empty
+    is_for_content: bool = False  # it leaves a reply's reasoning and calls free
     is_strict: bool = True  # whether a keyword that no grammar enforces is refused, or passed over
 
 
 @dataclass(frozen=True)
 class IdLists:
-    """A list of ids for each position of a prompt, end to end."""
+    """Extra ids that differ by position: a list for each token of a prompt, from `start` on."""
 
-    offsets: Ids  # [prompt length + 1]
-    ids: Ids
+    counts: Ids  # [lists]
+    ids: Ids  # end to end
+    start: int | None = None  # a job's lists have one
 
-    def __getitem__(self, positions: Ids) -> Ids:
-        """[positions, the longest of their lists], where -1 pads."""
-        starts, ends = self.offsets[positions, None], self.offsets[positions + 1, None]
+    @cached_property
+    def offsets(self) -> Ids:
+        return np.concatenate([[0], self.counts.cumsum()])
+
+    @property
+    def longest(self) -> int:
+        return int(self.counts.max(initial=0))
+
+    def table(self, positions: Ids) -> Ids:
+        """Returns [positions, the longest of their lists], where -1 pads."""
+        lists = positions[:, None] - (self.start or 0)
+        starts, ends = self.offsets[lists.clip(0)], self.offsets[(lists + 1).clip(0)]
         places = starts + np.arange((ends - starts).max(initial=1))
         table, inside = np.full(places.shape, -1), places < ends
         table[inside] = self.ids[places[inside]]
@@ -136,10 +146,12 @@ class GenerationJob:
     grammar: Grammar | None = None
     stream: bool = False
     salt: str = ""
-    listed: Ids | None = None  # [prompt length, ids]: to report at each position; -1 pads
     starts: tuple[int, ...] = ()  # per prompt, the first position to score; by default 1
-    lists: tuple[IdLists | None, ...] = ()  # per prompt, in place of `listed`
+    extra_ids: tuple[IdLists | None, ...] = ()  # per prompt, besides those of `prompt_views`
     adapter: Adapter | None = None
+
+    def extra_ids_of(self, prompt: int) -> IdLists | None:
+        return self.extra_ids[prompt] if self.extra_ids else None
 
 
 @dataclass(frozen=True)
@@ -147,6 +159,10 @@ class Question:
     context: Ids
     choices: tuple[Ids, ...]
     ends_with_eos: bool = False  # each choice's last id is an end token, not part of its spelling
+
+    @property
+    def tokens(self) -> int:
+        return len(self.context) + sum(map(len, self.choices))
 
 
 @dataclass(frozen=True)
@@ -172,6 +188,6 @@ Job = GenerationJob | ChoicesJob
 
 
 def shared_length(left: Ids, right: Ids) -> int:
-    """Of the prefix that they have in common."""
+    """Returns the length of the prefix that two sequences have in common."""
     differs = left[: len(right)] != right[: len(left)]
     return int(differs.argmax()) if differs.any() else len(differs)

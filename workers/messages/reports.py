@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from logprobe_workers.messages.identity import digest_of
 
 Column = NDArray[Any]
+FinishReason = Literal["stop", "length"]
 
 
 @dataclass(frozen=True)
@@ -23,17 +24,15 @@ class Scores:
     groups          group_logprobs [n, groups]
     temperature     raw_logprobs [n], at temperature 1
     nucleus_p       nucleus_sizes, nucleus_masses [n]
-    watched         watched_logprobs, watched_ranks [n, watched]
-    named           named_logprobs [n, named]
-    listed          listed_ids, listed_logprobs [n, listed]; with ranks, listed_ranks
-    post_sampling   probs [n]; drawn_ids, drawn_probs [n, max(top_k, 1)]; watched_probs
+    extra_ids       extra_logprobs [n, extra ids]; with extra_ranks, those too
+    post_sampling   probs [n]; drawn_ids, drawn_probs [n, max(top_k, 1)]; extra_probs
                     (generated tokens only)
     """
 
     columns: dict[str, Column]
 
     def __len__(self) -> int:
-        return len(self.columns["ids"])
+        return len(self.columns["logprobs"])
 
     def __getitem__(self, name: str) -> Column:
         return self.columns[name]
@@ -43,7 +42,7 @@ class Scores:
 
     @property
     def raw_logprobs(self) -> Column:
-        """At temperature 1, whatever the views' is."""
+        """The logprobs at temperature 1, whatever the temperature of the views."""
         return self["raw_logprobs" if "raw_logprobs" in self else "logprobs"]
 
     def rows(self, selection: slice | Column) -> "Scores":
@@ -87,14 +86,16 @@ class Report:
     index: int
     scored: Scores | None = None  # the given tokens (a prompt's from its start), whole and first
     generated: Scores | None = None
-    finish_reason: str | None = None  # "stop" or "length", on the last report only
+    finish_reason: FinishReason | None = None  # on the last report only
     computed: int = 0  # given tokens that ran through the backbone, on the last report only
     bounds: Bounds | None = None
-    listed: Column | None = None  # with `scored`: the logprobs of its `IdLists`, end to end
+    # With `scored`: `logprobs` and any `ranks` of the prompt's `IdLists`, end to end. Unless the
+    # job is streamed, only a prompt's first sample has them.
+    extra: Scores | None = None
 
 
 def merge_reports(reports: Iterable[Report]) -> list[Report]:
-    """One report per sequence, equal to all of its reports in order."""
+    """Returns one report per sequence, equal to all of its reports in order."""
     by_index: dict[int, list[Report]] = {}
     for report in reports:
         by_index.setdefault(report.index, []).append(report)
@@ -106,7 +107,7 @@ def merge_reports(reports: Iterable[Report]) -> list[Report]:
         generated = Scores.join([part.generated for part in parts if part.generated is not None])
         first = parts[0]
         merged.append(
-            replace(parts[-1], scored=first.scored, listed=first.listed, generated=generated)
+            replace(parts[-1], scored=first.scored, extra=first.extra, generated=generated)
         )
     return merged
 

@@ -32,24 +32,25 @@ class Reranker:
     def __init__(
         self,
         chat: ChatTemplate,
-        own: ChatTemplate | None,
+        dedicated: ChatTemplate | None,
         answers: list[str] | None,
         vocabulary: Vocabulary,
     ) -> None:
-        """What the operator has set is checked now, and the defaults when they are first used."""
-        self._template, self._is_own = own or chat, own is not None
+        """Checks what the operator has set now, and the defaults when they are first used."""
+        self._template, self._is_dedicated = dedicated or chat, dedicated is not None
         self._probes = Probes(self._template)
         self._answers, self._vocabulary = answers or ["no", "yes"], vocabulary
         try:
             if answers is not None:
                 self._answer_ids()
-            if own is not None:
+            if dedicated is not None:
                 self._check_shown(with_instruction=False)
         except RequestError as error:
             raise StartupError(error.message) from error
 
-    def asker(self, reader: Reader) -> Callable[[Pair], Question]:
-        """For one request, whose pairs may share a long query. The choices are no and yes."""
+    def asker(self, reader: Reader) -> Callable[[Pair, str], Question]:
+        """Returns what makes a question of a pair and its document's path, with the choices no and
+        yes. It serves one request, whose pairs may share a long query."""
         encoder = PrefixReusingEncoder(reader.encoder)
 
         def ids(pair: Pair) -> Ids:
@@ -65,14 +66,22 @@ class Reranker:
         encode: Callable[[Pair], Ids],
         length: Callable[[Pair], int],
         pair: Pair,
+        param: str,
     ) -> Question:
         if self._template.source is None:
             raise RequestError("This model has no chat template; set --rerank-template.")
         if self._takes_roles:
             self._check_shown(pair.instruction is not None)
-        for name in ("query", "document", "instruction"):
-            reader.check_size(getattr(pair, name) or "", name, must_fit=False)
-        limit, most = min(pair.prompt_tokens or reader.window, reader.window), pair.document_tokens
+        texts = {
+            pair.query_param: pair.query,
+            param: pair.document,
+            "instruction": pair.instruction,
+        }
+        for path, text in texts.items():
+            reader.check_size(text or "", path, must_fit=False)
+        limit, most = reader.window, pair.document_tokens
+        if pair.prompt_tokens and pair.prompt_tokens > 0:
+            limit = min(limit, pair.prompt_tokens)
         cut = replace(pair, query=beginning(pair.query, pair.query_tokens), document="")
         if pair.prompt_tokens:
             # Where it meets the template, a document may have a few tokens fewer than alone.
@@ -81,17 +90,17 @@ class Reranker:
         cut = replace(cut, document=beginning(pair.document, most))
         while len(ids := encode(cut)) > limit:
             if not (pair.prompt_tokens and cut.document):
-                raise _too_long(len(ids), limit, may_cut=not pair.prompt_tokens)
+                raise _too_long(len(ids), limit, param, may_cut=not pair.prompt_tokens)
             starts = _encoded(reader, cut.document).text_offsets
             assert starts is not None
             end = starts[len(starts) - (len(ids) - limit)] if len(ids) - limit < len(starts) else 0
             cut = replace(cut, document=cut.document[: min(end, len(cut.document) - 1)])
-        reader.check_known(ids, "document")
+        reader.check_known(ids, param)
         return Question(ids, self._answer_ids())
 
     @cached_property
     def _takes_roles(self) -> bool:
-        return self._is_own or self._probes.knows("query")
+        return self._is_dedicated or self._probes.knows("query")
 
     @cached_property
     def _marked_renderings(self) -> list[str]:
@@ -116,14 +125,18 @@ class Reranker:
             return self._with_roles(pair, reader.text)
         asked = _USER.format(pair.instruction or _INSTRUCTION, pair.query, pair.document)
         turns = {"role": "system", "content": _SYSTEM}, {"role": "user", "content": asked}
-        return reader.text(Conversation(turns, template_arguments=without_thinking({})))
+        return reader.text(
+            Conversation(turns, True, False, without_thinking({}), param=pair.query_param)
+        )
 
     def _with_roles(self, pair: Pair, escaped: Callable[[str], str]) -> str:
         texts = {"system": pair.instruction, "query": pair.query, "document": pair.document}
         given = {role: escaped(text) for role, text in texts.items() if text is not None}
         turns = [self._probes.form(role).turn(text) for role, text in given.items()]
         variables = {"instruction": given["system"]} if "system" in given else {}
-        return self._template.apply(turns, True, without_thinking(variables))
+        return self._template.apply(
+            turns, True, without_thinking(variables), param=pair.query_param
+        )
 
     def _answer_ids(self) -> tuple[Ids, ...]:
         found = [self._vocabulary.ids_by_piece.get(text.encode()) for text in self._answers]
@@ -148,9 +161,11 @@ def _encoded(reader: Reader, text: str) -> Prompt:
     return reader.encode_alone(reader.text(text), offsets=True)
 
 
-def _too_long(tokens: int, limit: int, may_cut: bool) -> RequestError:
-    advice = "set `truncate_prompt_tokens` to cut the document"
+def _too_long(tokens: int, limit: int, param: str, may_cut: bool) -> RequestError:
+    advice = "Set `truncate_prompt_tokens` to cut the document"
     if not may_cut:
         advice = "`truncate_prompt_tokens` cuts only the document, of which nothing is left"
-    message = f"The prompt is too long: it has {tokens} tokens, and the limit is {limit}; {advice}."
-    return RequestError(message, code="context_length_exceeded")
+    message = (
+        f"The prompt is too long: with `{param}` it has {tokens} tokens; the limit is {limit}."
+    )
+    return RequestError(f"{message} {advice}.", param, code="context_length_exceeded")

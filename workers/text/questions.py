@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from logprobe_workers.messages.errors import RequestError, too_long
+from logprobe_workers.messages.errors import RequestError, invalid, too_long
 from logprobe_workers.messages.jobs import Ids, Question, shared_length
 from logprobe_workers.text.chat.conversation import Conversation, without_thinking
 from logprobe_workers.text.chat.probes import PromptAdjustment
@@ -27,20 +27,20 @@ class QuestionJoiner:
     def join(self, question: QuestionText) -> JoinedQuestion:
         request, reader, window = self._request, self._reader, self._reader.window
         source, is_chat = question.whole_prompt(), isinstance(question.prompt, Conversation)
-        param = "messages" if is_chat else "prompt"
+        param, choices_param = question.param, question.choices_param
         special = not is_chat if request.special_tokens is None else request.special_tokens
         special &= request.start_id is None
         if isinstance(source, Conversation):
             reader.check_size(source, param)
         if not question.choices:
-            return JoinedQuestion(self._itself(source, special, param), "")
+            return JoinedQuestion(self._whole_text(source, special, param), "")
         given = [
-            reader.text(own, is_reply=is_chat) if isinstance(own, str) else own
-            for own in question.choices
+            reader.text(choice, is_reply=is_chat) if isinstance(choice, str) else choice
+            for choice in question.choices
         ]
         texts = [choice + request.terminator for choice in given if isinstance(choice, str)]
         for text in texts:
-            reader.check_size(text, request.choices_param)
+            reader.check_size(text, choices_param)
         space = ""
         if isinstance(source, np.ndarray):
             prompt = Prompt(source)
@@ -57,12 +57,10 @@ class QuestionJoiner:
         else:
             spaced = [_after(space, text) for text in texts]
             context, choices, tail = join_choices(
-                reader.encoder, prompt, spaced, special, window, request.choices_param
+                reader.encoder, prompt, spaced, special, window, (param, choices_param)
             )
         if not all(map(len, choices)):
-            raise RequestError(
-                "A choice has no tokens once it is normalised.", request.choices_param
-            )
+            raise invalid(choices_param, "has a choice with no tokens once it is normalised")
         if request.require_eos:
             if (end := self._end_ids[is_chat]) is None:
                 raise RequestError("This model has no end-of-text token.", "require_eos")
@@ -71,13 +69,13 @@ class QuestionJoiner:
             context = np.insert(context, 0, request.start_id)
         context = context if len(context) else reader.start(param)
         reader.check_known(context, param)
-        reader.check_known(np.concatenate(choices), request.choices_param)
+        reader.check_known(np.concatenate(choices), choices_param)
         if (longest := len(context) + max(map(len, choices))) > window:
-            raise too_long(f"(with its prompt) {longest}", window, request.choices_param)
+            raise too_long(longest, window, choices_param, f" with `{param}`")
         joined = Question(context, tuple(choices), request.require_eos)
         return JoinedQuestion(joined, reader.encoder.restore(tail))
 
-    def _itself(self, source: str | Conversation | Ids, special: bool, param: str) -> Question:
+    def _whole_text(self, source: str | Conversation | Ids, special: bool, param: str) -> Question:
         reader, start = self._reader, 1
         if isinstance(source, Conversation):
             whole = replace(source, add_generation_prompt=False)
@@ -102,7 +100,7 @@ class QuestionJoiner:
         ).ids
 
     def _through_last_turn(self, ids: Ids) -> Ids:
-        """Counted from the end: a reply may spell an end token, and a template add another."""
+        """Cuts after the last turn's end token, counted from the end: a reply may spell one."""
         reader = self._reader
         ends = [*reader.encoder.vocabulary.eos_ids, *(t for t in self._end_ids if t is not None)]
         closing = reader.encoder.encode_continuation(reader.renderer.probes.closing)
@@ -133,5 +131,5 @@ class QuestionJoiner:
 
 
 def _after(space: str, choice: str) -> str:
-    """A caller who has begun a choice with white space has seen to it."""
+    """Puts the space before a choice, unless that already begins with white space."""
     return choice if choice[:1].isspace() else space + choice

@@ -44,8 +44,8 @@ class Reader:
         return render_escaped(self.escaper, render, source, self.only_tools)
 
     def check_size(self, source: str | Conversation, param: str, must_fit: bool = True) -> None:
-        """Costs no tokenising. A conversation is held only to the limit on characters, since the
-        template may leave out some of it, such as earlier thoughts."""
+        """Refuses a long text without tokenising it. A conversation is held only to the limit on
+        characters, since the template may leave out some of it, such as earlier thoughts."""
         is_text = isinstance(source, str)
         size = len(source) if isinstance(source, str) else source.characters(self.max_chars)
         if not is_text and size <= self.max_chars:

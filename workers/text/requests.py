@@ -8,14 +8,14 @@ from logprobe_workers.text.chat.conversation import Conversation
 from logprobe_workers.text.tokens.truncating import Truncation
 from logprobe_workers.text.tokens.vocabulary import Vocabulary
 
-# Requests wait only behind those of about their own `size`: up to each of these, and beyond.
+# The tokenizer has a queue for requests up to each of these sizes, and one for larger ones.
 LANE_SIZES = (16 << 10, 256 << 10)
 
 
 @dataclass(frozen=True)
 class EncodeRequest:
     sources: tuple[str | Conversation, ...]
-    param: str  # the request field to blame
+    params: tuple[str, ...]  # the request field of each, for errors
     max_chars: int
     special_tokens: bool = True
     offsets: bool = False
@@ -24,7 +24,6 @@ class EncodeRequest:
     truncation: Truncation | None = None
     as_text: bool = False  # whether control tokens that the user's text spells are plain text
     window: int | None = None  # the engine's, which may be shorter than the model's own
-    places: tuple[int, ...] = ()  # of the sources in the request, if it has several
 
     @property
     def size(self) -> int:
@@ -40,19 +39,21 @@ class Pair:
     instruction: str | None = None
     query_tokens: int | None = None
     document_tokens: int | None = None
-    prompt_tokens: int | None = None  # only the document gives way
+    prompt_tokens: int | None = None  # only the document is cut for it; -1 is the window
+    query_param: str = "query"
 
 
 @dataclass(frozen=True)
 class QuestionText:
-    """Without choices, a text is itself the one choice after its first token; a conversation's is
-    its last turn; and a pair's are the reranker's no and yes."""
+    """A prompt and its choices, not yet tokenised. Without choices, a text is itself the one choice
+    after its first token, a conversation's is its last turn, and a pair's are no and yes."""
 
     prompt: str | Conversation | Ids | Pair
     choices: tuple[str | Ids, ...]
+    param: str = "prompt"  # the request fields of those two, for errors
+    choices_param: str = "choices"
     # Goes on from the text or the last message, so that many questions can hold one `prompt`.
     ending: str = ""
-    name: str = ""  # of its place in the request, for errors
 
     def whole_prompt(self) -> str | Conversation | Ids:
         assert not isinstance(self.prompt, Pair)
@@ -74,10 +75,8 @@ class JoinRequest:
     require_eos: bool = False
     most_ids: int | None = None  # the answer ends with the question that brings it to this many
     repeated_tokens: int = 0  # known beforehand to be in the contexts, which repeat one text
-    as_text: bool = False  # these two as in `EncodeRequest`
+    as_text: bool | None = False  # these two as in `EncodeRequest`; None is true in conversations
     window: int | None = None
-    messages_as_text: bool = False  # `as_text`, for conversations alone
-    choices_param: str = "choices"  # the request field to blame for them
     start_id: int | None = None  # begins each prompt, in place of what the tokenizer would add
 
     @property
@@ -104,10 +103,6 @@ class JoinedQuestion:
     question: Question
     prompt_tail: str  # prompt text that is scored as part of every choice
 
-    @property
-    def tokens(self) -> int:
-        return len(self.question.context) + sum(map(len, self.question.choices))
-
 
 @dataclass(frozen=True)
 class TokenizerInfo:
@@ -126,3 +121,9 @@ class TokenizerInfo:
     shows_tools: bool = False
     shows_calls: bool = False  # those of earlier turns
     reply_format: ReplyFormat = field(default_factory=ReplyFormat)
+
+    @property
+    def reply_end_ids(self) -> frozenset[int]:
+        """The tokens that end a reply, besides the end-of-text ids."""
+        ends = self.reply_format.end_ids
+        return ends if self.turn_end_id is None else ends | {self.turn_end_id}

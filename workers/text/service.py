@@ -1,13 +1,12 @@
 """Everything that needs the tokenizer itself, as one call per request."""
 
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cache, cached_property
 
 import numpy as np
 
 from logprobe_workers.checkpoints.checkpoint import open_checkpoint
-from logprobe_workers.messages.errors import RequestError, naming_item, too_long
+from logprobe_workers.messages.errors import RequestError, too_long
 from logprobe_workers.messages.identity import digest_of
 from logprobe_workers.messages.options import ModelOptions
 from logprobe_workers.messages.replies import ParserState
@@ -45,12 +44,12 @@ class TextService:
         self._encoder = Encoder(tokenizer, vocabulary)
         template = ChatTemplate(tokenizer, checkpoint.folder, options.chat_template)
         self._renderer = Renderer(template)
-        own = None
+        rerank = None
         if options.rerank_template is not None:
-            own = ChatTemplate(
+            rerank = ChatTemplate(
                 tokenizer, checkpoint.folder, options.rerank_template, "rerank_template"
             )
-        self._reranker = Reranker(template, own, options.rerank_tokens, vocabulary)
+        self._reranker = Reranker(template, rerank, options.rerank_tokens, vocabulary)
         probes = self._renderer.probes
         reply_format = find_format(
             options.response_template,
@@ -59,8 +58,8 @@ class TextService:
             probes,
             vocabulary,
         )
-        # All that a request's text may pass through beside the checkpoint's own files.
-        templates = template.source, own and own.source, options.rerank_tokens
+        # All that a request's text may pass through beside the checkpoint's rerank files.
+        templates = template.source, rerank and rerank.source, options.rerank_tokens
         splitting = options.response_template and repr(reply_format.template)
         identity = digest_of(
             checkpoint.contents.descriptions, checkpoint.window, templates, splitting
@@ -86,19 +85,16 @@ class TextService:
 
     def encode(self, request: EncodeRequest) -> list[Prompt]:
         reader = self._reader(request, request.as_text, any(map(_uses_tools, request.sources)))
-        texts = []
-        for at, source in enumerate(request.sources):
-            with _naming(request, at):
-                texts.append(_text_to_encode(source, request, reader))
+        sources = list(zip(request.sources, request.params, strict=True))
+        texts = [_text_to_encode(source, param, request, reader) for source, param in sources]
         prompts = []
         encoded = reader.encoder.encode(
             texts, special_tokens=request.special_tokens, offsets=request.offsets
         )
-        for at, (source, whole) in enumerate(zip(request.sources, encoded, strict=True)):
-            with _naming(request, at):
-                reader.check_known(whole.ids, request.param)
-                prompt = replace(whole, text=reader.encoder.restore(whole.text))
-                prompt = _fit(prompt, request, reader) if request.model_input else prompt
+        for (source, param), whole in zip(sources, encoded, strict=True):
+            reader.check_known(whole.ids, param)
+            prompt = replace(whole, text=reader.encoder.restore(whole.text))
+            prompt = _fit(prompt, param, request, reader) if request.model_input else prompt
             cut = request.truncation if len(prompt.ids) < len(whole.ids) else None
             if isinstance(source, Conversation) and source.is_split and (not cut or cut.keeps_end):
                 turn = reader.reply_prefix(source)[-len(prompt.text) if cut else 0 :]
@@ -113,30 +109,27 @@ class TextService:
                 request, self._reader(request, as_text, uses_tools), self._end_ids
             )
 
-        asker = cache(lambda: self._reranker.asker(self._reader(request, request.as_text)))
+        asker = cache(lambda: self._reranker.asker(self._reader(request, bool(request.as_text))))
 
         def join_one(question: QuestionText) -> JoinedQuestion:
             if isinstance(question.prompt, Pair):
-                return JoinedQuestion(asker()(question.prompt), "")
+                return JoinedQuestion(asker()(question.prompt, question.param), "")
             is_chat = isinstance(question.prompt, Conversation)
             if isinstance(question.prompt, Conversation) and not self.info.shows_calls:
                 _refuse_calls(question.prompt)
-            as_text = request.as_text or (is_chat and request.messages_as_text)
+            as_text = is_chat if request.as_text is None else request.as_text
             return joiner(as_text, _uses_tools(question.prompt)).join(question)
 
         answer, ids = [], 0
         for question in request.questions:
-            try:
-                answer.append(joined := join_one(question))
-            except RequestError as error:
-                raise error.within(question.name) if question.name else error from None
-            ids += joined.tokens
+            answer.append(joined := join_one(question))
+            ids += joined.question.tokens
             if request.most_ids is not None and ids >= request.most_ids:
                 break
         return answer
 
     def _parser_state(self, turn: str, reader: Reader) -> ParserState:
-        """What was escaped is no delimiter, but may be part of an open call."""
+        """Parses the reply's prefix. Escaped text is no delimiter, but may be in an open call."""
         state = state_after(mask_stand_ins(turn), self.info.reply_format.template)
         return replace(state, text=reader.encoder.restore(turn[len(turn) - len(state.text) :]))
 
@@ -175,7 +168,7 @@ class TextService:
         return first if (first := next(written, None)) in vocabulary.special_ids else None
 
     def _spaces_replies(self) -> bool:
-        """The template may write that space, or the tokenizer add it after a special token."""
+        """Whether a reply's first space is the template's, or one that the tokenizer adds."""
         probes = self._renderer.probes
         prompt, place = probes.generation_prompt, probes.prompt_adjustment({})
         if (
@@ -190,15 +183,11 @@ class TextService:
         return self._encoder.vocabulary.known_bytes(whole.ids[-2:]).endswith(b" a")
 
 
-def _naming(request: EncodeRequest, at: int) -> AbstractContextManager[None]:
-    return naming_item(request.param, request.places[at] if request.places else None)
-
-
 def _refuse_calls(conversation: Conversation) -> None:
-    """A chat may go on without them, but a score would be that of another conversation."""
+    """Refuses calls that the template would drop: the score would be another conversation's."""
     for place, message in enumerate(conversation.messages):
         if "tool_calls" in message:
-            param = f"messages[{place}].tool_calls"
+            param = conversation.param_of(place, "tool_calls")
             raise RequestError(f"The model's chat template would drop `{param}`.", param)
 
 
@@ -206,21 +195,23 @@ def _uses_tools(source: object) -> bool:
     return isinstance(source, Conversation) and source.uses_tools
 
 
-def _text_to_encode(source: str | Conversation, request: EncodeRequest, reader: Reader) -> str:
+def _text_to_encode(
+    source: str | Conversation, param: str, request: EncodeRequest, reader: Reader
+) -> str:
     must_fit = request.model_input and not request.truncation
-    reader.check_size(source, request.param, must_fit)
-    reader.check_size(text := reader.text(source), request.param, must_fit)
+    reader.check_size(source, param, must_fit)
+    reader.check_size(text := reader.text(source), param, must_fit)
     if not (request.model_input and request.truncation):
         return text
     return pretruncate(text, request.truncation, reader.encode_alone)
 
 
-def _fit(prompt: Prompt, request: EncodeRequest, reader: Reader) -> Prompt:
+def _fit(prompt: Prompt, param: str, request: EncodeRequest, reader: Reader) -> Prompt:
     if not len(prompt.ids):
         start = np.zeros(1, np.int64)
-        return Prompt(reader.start(request.param), prompt.text, start, start, prompt.byte_length)
+        return Prompt(reader.start(param), prompt.text, start, start, prompt.byte_length)
     if request.truncation is not None and len(prompt.ids) > request.truncation.tokens:
         prompt = reader.encoder.truncate(prompt.ids, request.truncation)
     if len(prompt.ids) > reader.window:
-        raise too_long(len(prompt.ids), reader.window, request.param)
+        raise too_long(len(prompt.ids), reader.window, param)
     return prompt

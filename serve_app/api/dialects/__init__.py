@@ -1,1 +1,1 @@
-"""One module for each route or dialect: its request, and its reply."""
+"""One module for each API: its bodies, their translation into a request, and its replies."""

@@ -3,147 +3,182 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
+from typing import Literal, NotRequired
 
 from pydantic import Field
+from typing_extensions import TypedDict
 
-from logprobe_workers.messages.errors import RequestError
-from logprobe_workers.messages.reports import Scores
-from serve_app.api.dialects.replies import envelope, generation_usage, stream_chunks
-from serve_app.api.fields.body import check_limit
-from serve_app.api.fields.generation import GenerationFields
-from serve_app.api.fields.prompts import RawPrompts, prompt_sources, resolve_prompts
-from serve_app.api.http.endpoint import Reply
-from serve_app.api.planning.generation import Generation, Piece
+from logprobe_workers.messages.errors import invalid
+from logprobe_workers.messages.reports import FinishReason, Scores
+from serve_app.api.dialects import openai
+from serve_app.api.dialects.fields.generation import (
+    GenerationFields,
+    SampleCount,
+    generation_request,
+)
+from serve_app.api.dialects.fields.prompts import Prompts, to_prompts
+from serve_app.api.dialects.fields.views import TopLogprobs
+from serve_app.api.http.endpoint import EventStream
+from serve_app.api.planning.generation import plan, prompt_temperature
+from serve_app.api.planning.requests import GenerationRequest, TextOptions
+from serve_app.api.planning.running import Generation, Output
 from serve_app.api.planning.service import Service
-from serve_app.api.replies.entries import EntryWriter, Json, json_floats
+from serve_app.api.replies.alternatives import json_floats
+from serve_app.api.replies.entries import Entry, EntryWriter, PromptLogprobs
 from serve_app.api.replies.lazy_json import LazyList
+from serve_app.api.replies.usage import Usage, usage
+from serve_app.settings import Settings
 
 
-class CompletionRequest(GenerationFields):
-    prompt: RawPrompts
+class CompletionBody(GenerationFields):
+    prompt: Prompts
     max_tokens: int = Field(16, ge=0)
     echo: bool = False
-    logprobs: int | None = Field(None, ge=0)
-    best_of: int | None = Field(None, ge=1)
+    logprobs: TopLogprobs | None = None
+    best_of: SampleCount | None = None
     add_special_tokens: bool = True
     special_tokens_as_text: bool = False
 
     @property
     def wants_logprobs(self) -> bool:
-        return self.logprobs is not None or self.asks_for_views or self.names_tokens
+        return self.logprobs is not None or self.implies_logprobs
 
 
-async def complete(body: CompletionRequest, service: Service) -> Reply:
+class CompletionLogprobs(TypedDict):
+    """Parallel arrays. `content` comes with any view."""
+
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: LazyList[dict[str, float] | None]
+    text_offset: list[int]
+    content: NotRequired[LazyList[Entry]]
+
+
+class CompletionChoice(openai.Sample):
+    text: str
+    logprobs: CompletionLogprobs | None
+    finish_reason: FinishReason | None
+    prompt_logprobs: NotRequired[PromptLogprobs | None]
+    prompt_token_ids: NotRequired[list[int] | None]
+
+
+class Completion(openai.Envelope):
+    object: Literal["text_completion"]
+    choices: LazyList[CompletionChoice]
+    usage: Usage
+
+
+class CompletionChunk(openai.ChunkEnvelope):
+    object: Literal["text_completion"]
+    choices: list[CompletionChoice]
+
+
+CompletionReply = Completion | EventStream[CompletionChunk | openai.StreamEnd]
+
+
+async def complete(body: CompletionBody, service: Service) -> CompletionReply:
     """Score and continue prompts."""
-    model = await service.resolve(body.model)
-    check_limit(body.logprobs or 0, service.settings.max_top_logprobs, "logprobs")
-    samples, echo_scores = _sample_count(body, service), body.echo and body.wants_logprobs
-    template = await body.job_template(body.logprobs or 0, samples, echo_scores, model, service)
-    prompts = await resolve_prompts(
-        prompt_sources(body.prompt, service),
-        model,
-        service,
+    generation = await plan(to_request(body), service)
+    return await _reply(generation, body, service.settings)
+
+
+def to_request(body: CompletionBody) -> GenerationRequest:
+    samples = body.best_of or body.n
+    if samples < body.n:
+        raise invalid("best_of", f"must be at least `n`, which is {body.n}")
+    if samples > body.n and body.stream:
+        raise invalid("best_of", "above `n` cannot be streamed")
+    offsets = body.echo or body.wants_logprobs
+    request = generation_request(
+        body,
+        to_prompts(body.prompt, "prompt"),
         "prompt",
-        special_tokens=body.add_special_tokens,
-        offsets=body.echo or body.wants_logprobs,
-        truncation=body.truncation(model, body.max_tokens),
-        as_text=body.special_tokens_as_text,
+        TextOptions(body.add_special_tokens, body.special_tokens_as_text, offsets),
+        body.max_tokens,
+        body.logprobs or 0,
+        echo=body.echo and body.wants_logprobs,
     )
-    repeats_prompt = body.echo or body.return_token_ids
-    generation, entries = body.plan(
-        template, prompts, body.max_tokens, model, service, "prompt", repeats_prompt
-    )
-    writer = _ChoiceWriter(body, entries, service.settings.strict_openai)
-    head = envelope("cmpl", "text_completion", model)
+    return replace(request, samples=samples, repeats_prompt=body.echo or body.return_token_ids)
+
+
+async def _reply(
+    generation: Generation, body: CompletionBody, settings: Settings
+) -> CompletionReply:
+    writer = _ChoiceWriter(body, openai.entry_writer(body, generation), settings.strict_openai)
+    head = openai.envelope("cmpl-", generation.model)
+
+    def chunk(choices: list[CompletionChoice]) -> CompletionChunk:
+        return CompletionChunk(**head, object="text_completion", choices=choices)
+
     if body.stream:
-        return stream_chunks(generation, head, writer.chunk_choices, body.stream_options)
-    pieces = await generation.collect()
-    writer = replace(writer, tempered=await _tempered_apart(generation, body, service))
-    if samples > body.n:
-        pieces = _best_samples(pieces, samples, body.n)
-    choices = LazyList(map(writer.choice, pieces))
-    return head | {"choices": choices, "usage": generation_usage(generation)}
+        return EventStream(openai.stream_chunks(body, generation, chunk, writer.chunk_choices))
+    outputs, job = await generation.collect(), generation.job
+    temperature = body.logprobs_temperature or prompt_temperature(job.sampling, settings)
+    views = None if body.prompt_logprobs is None else job.prompt_views
+    if views is not None and views.temperature != temperature:  # tempered, where the echo is not
+        writer = replace(writer, tempered=await generation.rescore(temperature))
+    if job.samples > body.n:
+        outputs = _best_samples(outputs, job.samples, body.n)
+    choices, counted = LazyList(map(writer.choice, outputs)), usage(generation.counts)
+    return Completion(**head, object="text_completion", choices=choices, usage=counted)
 
 
-async def _tempered_apart(
-    generation: Generation, body: CompletionRequest, service: Service
-) -> list[Piece]:
-    """`prompt_logprobs` may be tempered where the echo is not. Only the head then runs again."""
-    job, temperature = generation.job, body.prompt_temperature(service)
-    views = job.prompt_views
-    if body.prompt_logprobs is None or views is None or views.temperature == temperature:
-        return []
-    views, nothing = replace(views, temperature=temperature), (0,) * len(job.prompts)
-    again = replace(job, prompt_views=views, max_tokens=nothing, samples=1, grammar=None)
-    return await Generation(again, generation.prompts, generation.model).collect()
-
-
-def _sample_count(body: CompletionRequest, service: Service) -> int:
-    if body.best_of is None:
-        return body.n
-    check_limit(body.best_of, service.settings.max_n, "best_of")
-    if body.best_of < body.n:
-        raise RequestError(f"`best_of` must be at least `n`, which is {body.n}.", "best_of")
-    if body.best_of > body.n and body.stream:
-        raise RequestError("`best_of` above `n` cannot be streamed.", "best_of")
-    return body.best_of
-
-
-def _best_samples(pieces: list[Piece], samples: int, keep: int) -> list[Piece]:
-    def logprob_per_token(piece: Piece) -> float:
-        raw = piece.scores.raw_logprobs
+def _best_samples(outputs: list[Output], samples: int, keep: int) -> list[Output]:
+    def logprob_per_token(output: Output) -> float:
+        raw = output.scores.raw_logprobs
         return float(raw.mean(dtype=float)) if len(raw) else 0.0
 
-    best: list[Piece] = []
-    for start in range(0, len(pieces), samples):
-        best += sorted(pieces[start : start + samples], key=logprob_per_token, reverse=True)[:keep]
-    return [replace(piece, index=index) for index, piece in enumerate(best)]
+    best: list[Output] = []
+    for start in range(0, len(outputs), samples):
+        best += sorted(outputs[start : start + samples], key=logprob_per_token, reverse=True)[:keep]
+    return [replace(output, index=index) for index, output in enumerate(best)]
 
 
 @dataclass(frozen=True)
 class _ChoiceWriter:
-    body: CompletionRequest
+    body: CompletionBody
     entries: EntryWriter
     strict: bool
-    tempered: Sequence[Piece] = ()  # for each prompt, where `prompt_logprobs` differ from the echo
+    tempered: Sequence[Output] = ()  # for each prompt, where `prompt_logprobs` differ from the echo
 
-    def choice(self, piece: Piece) -> Json:
+    def choice(self, output: Output) -> CompletionChoice:
         body = self.body
-        echoes = body.echo and piece.is_first
-        choice: Json = {
-            "index": piece.index,
-            "text": piece.prompt.text + piece.text if echoes else piece.text,
-            "logprobs": self._logprobs(piece, echoes) if body.wants_logprobs else None,
-            "finish_reason": piece.finish_reason,
-        }
+        echoes = body.echo and output.is_first
+        choice = CompletionChoice(
+            index=output.index,
+            text=output.prompt.text + output.text if echoes else output.text,
+            logprobs=self._logprobs(output, echoes) if body.wants_logprobs else None,
+            finish_reason=output.finish_reason,
+        )
         if not self.strict:
-            choice["stop_reason"] = body.stop_reason(piece.stopped_by)
-            choice |= {} if body.stream else {"prompt_logprobs": None}
-        scores = (self.tempered[piece.index // body.n] if self.tempered else piece).prompt_scores
+            choice["stop_reason"] = openai.stop_reason(body, output)
+            if not body.stream:
+                choice["prompt_logprobs"] = None
+        scores = (self.tempered[output.index // body.n] if self.tempered else output).prompt_scores
         if body.prompt_logprobs is not None and scores is not None:
             choice["prompt_logprobs"] = self.entries.prompt_logprobs(scores, body.prompt_logprobs)
         if body.return_token_ids:
-            choice["prompt_token_ids"] = piece.prompt.ids.tolist() if piece.is_first else None
-            choice["token_ids"] = piece.scores["ids"].tolist()
+            choice["prompt_token_ids"] = output.prompt.ids.tolist() if output.is_first else None
+            choice["token_ids"] = output.scores["ids"].tolist()
         return choice
 
-    def chunk_choices(self, piece: Piece) -> list[Json]:
-        """An echoed prompt gets a chunk of its own."""
-        if not (self.body.echo and piece.is_first and piece.placed):
-            is_news = piece.is_first or piece.placed or piece.finish_reason
-            return [self.choice(piece)] if is_news else []
+    def chunk_choices(self, output: Output) -> list[CompletionChoice]:
+        """The choices of an output's chunks. An echoed prompt gets one of its own."""
+        if not (self.body.echo and output.is_first and output.placed):
+            is_news = output.is_first or output.placed or output.finish_reason
+            return [self.choice(output)] if is_news else []
         prompt = replace(
-            piece, scores=Scores.empty(), placed=[], finish_reason=None, stopped_by=None
+            output, scores=Scores.empty(), placed=[], finish_reason=None, stopped_by=None
         )
-        return [self.choice(prompt), self.choice(replace(piece, is_first=False))]
+        return [self.choice(prompt), self.choice(replace(output, is_first=False))]
 
-    def _logprobs(self, piece: Piece, echoes: bool) -> Json:
-        prompt, keys = piece.prompt, self.entries.spelling.keys
+    def _logprobs(self, output: Output, echoes: bool) -> CompletionLogprobs:
+        prompt, keys = output.prompt, self.entries.spelling.keys
         tokens: list[str] = []
         logprobs: list[float | None] = []
         offsets: list[int] = []
-        alternatives: list[Iterable[object]] = []
-        content: list[Iterable[object]] = []
+        alternatives: list[Iterable[bytes | None]] = []
+        content: list[Iterable[bytes | Entry]] = []
 
         def extend(scores: Scores, text_offsets: list[int], byte_offsets: list[int]) -> None:
             tokens.extend(map(keys.__getitem__, scores["ids"].tolist()))
@@ -153,26 +188,26 @@ class _ChoiceWriter:
             content.append(self.entries.entries(scores, text_offsets, byte_offsets))
 
         if echoes:
-            assert piece.prompt_scores is not None
+            assert output.prompt_scores is not None
             assert prompt.text_offsets is not None
             assert prompt.byte_offsets is not None
             first = int(prompt.ids[0])
             tokens, logprobs, offsets = [keys[first]], [None], [0]
             alternatives, content = [[None]], [[self.entries.unscored_entry(first)]]
             places = prompt.text_offsets[1:].tolist(), prompt.byte_offsets[1:].tolist()
-            extend(piece.prompt_scores, *places)
+            extend(output.prompt_scores, *places)
         text_start, byte_start = len(prompt.text), prompt.byte_length
         extend(
-            piece.scores,
-            [text_start + token.text_offset for token in piece.placed],
-            [byte_start + token.byte_offset for token in piece.placed],
+            output.scores,
+            [text_start + token.text_offset for token in output.placed],
+            [byte_start + token.byte_offset for token in output.placed],
         )
-        arrays = {
-            "tokens": tokens,
-            "token_logprobs": logprobs,
-            "top_logprobs": LazyList(chain(*alternatives)),
-            "text_offset": offsets,
-        }
-        return (
-            arrays | {"content": LazyList(chain(*content))} if self.body.asks_for_views else arrays
+        arrays = CompletionLogprobs(
+            tokens=tokens,
+            token_logprobs=logprobs,
+            top_logprobs=LazyList(chain(*alternatives)),
+            text_offset=offsets,
         )
+        if self.body.asks_for_views:
+            arrays["content"] = LazyList(chain(*content))
+        return arrays

@@ -1,21 +1,20 @@
 """`POST /v1/decisions`: OpenAI's predicate, choice and score questions, answered as choices."""
 
-from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
 import orjson
 from pydantic import BeforeValidator, Field, StrictBool, StrictStr
+from typing_extensions import TypedDict
 
-from logprobe_workers.messages.errors import RequestError
-from logprobe_workers.messages.jobs import ChoicesJob, Views
+from logprobe_workers.messages.errors import invalid
 from logprobe_workers.text.chat.conversation import Conversation
-from logprobe_workers.text.requests import JoinRequest, QuestionText
-from serve_app.api.fields.body import Fields, check_limit
-from serve_app.api.fields.prompts import resolve_prompts
-from serve_app.api.fields.views import ModelFields
-from serve_app.api.planning.choice_scoring import naming, score_questions, shares, token_counts
+from logprobe_workers.text.requests import QuestionText
+from serve_app.api.dialects.fields.base import ModelFields
+from serve_app.api.http.body import Fields, NeutralValues, length_at_most
+from serve_app.api.planning.choices import score_choices, softmax
+from serve_app.api.planning.requests import ChoicesRequest, PromptInput, TextOptions
 from serve_app.api.planning.service import Service
-from serve_app.api.replies.entries import Json
+from serve_app.api.replies.usage import InputOutputUsage, input_output_usage
 
 _TEXT_KEYS = {"input_text": "text", "output_text": "text", "refusal": "refusal"}
 
@@ -55,66 +54,32 @@ class Level(Fields):
     description: str = ""
 
 
-class Asked(Fields):
+class _Question(Fields):
     instructions: Text
     name: str | None = None
 
 
-class Predicate(Asked):
+class Predicate(_Question):
     type: Literal["predicate"]
 
-    def options(self) -> list[tuple[str, str]]:
-        """Each option's text and description."""
-        return [("Yes", ""), ("No", "")]
 
-    def answer(self, probabilities: list[float]) -> Json:
-        return {"probability": probabilities[0]}
+_SEVERAL = Field(min_length=2, fail_fast=True)
 
 
-class Choice(Asked):
+class Choice(_Question):
     type: Literal["choice"]
-    choices: list[Option] = Field(min_length=2, fail_fast=True)
-
-    def options(self) -> list[tuple[str, str]]:
-        # Beside booleans strings are quoted, so that true and "true" stay apart.
-        mixed = any(isinstance(option.value, bool) for option in self.choices)
-        return [
-            (
-                orjson.dumps(option.value).decode() if mixed else str(option.value),
-                option.description,
-            )
-            for option in self.choices
-        ]
-
-    def answer(self, probabilities: list[float]) -> Json:
-        pairs = list(zip(self.choices, probabilities, strict=True))
-        best, confidence = max(pairs, key=lambda pair: pair[1])
-        listed = [{"value": option.value, "probability": p} for option, p in pairs]
-        return {"choice": best.value, "confidence": confidence, "probabilities": listed}
+    choices: Annotated[list[Option], _SEVERAL, length_at_most("max_choices", "options")]
 
 
-class Score(Asked):
+class Score(_Question):
     type: Literal["score"]
-    levels: list[Level] = Field(min_length=2, fail_fast=True)
-
-    def options(self) -> list[tuple[str, str]]:
-        return [(level.label, level.description) for level in self.levels]
-
-    def answer(self, probabilities: list[float]) -> Json:
-        return {
-            "score": sum(value * p for value, p in enumerate(probabilities)),
-            "confidence": max(probabilities),
-            "probabilities": [
-                {"value": value, "label": level.label, "probability": p}
-                for value, (level, p) in enumerate(zip(self.levels, probabilities, strict=True))
-            ],
-        }
+    levels: Annotated[list[Level], _SEVERAL, length_at_most("max_choices", "options")]
 
 
 Question = Annotated[Predicate | Choice | Score, Field(discriminator="type")]
 
 
-class DecisionRequest(ModelFields):
+class DecisionBody(ModelFields):
     input: Annotated[
         list[InputMessage],
         Field(min_length=1, max_length=65_536, fail_fast=True),
@@ -123,78 +88,149 @@ class DecisionRequest(ModelFields):
             json_schema_input_type=str | list[InputMessage],
         ),
     ]
-    questions: list[Question] = Field(min_length=1, max_length=65_536, fail_fast=True)
+    questions: Annotated[
+        list[Question],
+        Field(min_length=1, fail_fast=True),
+        length_at_most("max_prompts", "questions"),
+    ]
 
-    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {"logprobs_temperature": (1,)}
+    unsupported: ClassVar[NeutralValues] = {"logprobs_temperature": (1,)}
 
 
-async def decide(body: DecisionRequest, service: Service) -> Json:
+class PredicateAnswer(TypedDict):
+    type: Literal["predicate"]
+    name: str | None
+    probability: float
+
+
+class OptionProbability(TypedDict):
+    value: str | bool
+    probability: float
+
+
+class ChoiceAnswer(TypedDict):
+    type: Literal["choice"]
+    name: str | None
+    choice: str | bool
+    confidence: float
+    probabilities: list[OptionProbability]
+
+
+class LevelProbability(TypedDict):
+    value: int
+    label: str
+    probability: float
+
+
+class ScoreAnswer(TypedDict):
+    type: Literal["score"]
+    name: str | None
+    score: float
+    confidence: float
+    probabilities: list[LevelProbability]
+
+
+Answer = PredicateAnswer | ChoiceAnswer | ScoreAnswer
+
+
+class Decisions(TypedDict):
+    model: str
+    answers: list[Answer]
+    usage: InputOutputUsage
+
+
+async def decide(body: DecisionBody, service: Service) -> Decisions:
     """Answer questions about a text, with probabilities."""
-    model, settings = await service.resolve(body.model), service.settings
-    check_limit(len(body.questions), settings.max_prompts, "questions", "questions")
-    is_chat = model.tokenizer.chat_template is not None
-    opening = _opening(body.input, is_chat)
-    # Every question repeats the input, so an overlong one is refused before it is copied.
-    alone = QuestionText(opening, (), _ending("", is_chat)).whole_prompt()
-    [given] = await resolve_prompts(
-        [alone], model, service, "input", special_tokens=False, as_text=True
+    is_chat = (await service.resolve(body.model)).tokenizer.chat_template is not None
+    scores = await score_choices(to_request(body, is_chat), service)
+    answers = [
+        _answer(question, softmax(scored.logprobs).tolist())
+        for question, scored in zip(body.questions, scores.questions, strict=True)
+    ]
+    return Decisions(
+        model=scores.model.name, answers=answers, usage=input_output_usage(scores.counts)
     )
-    questions = []
-    for place, question in enumerate(body.questions):
-        with naming(name := f"questions[{place}]"):
-            questions.append(replace(_question(opening, question, is_chat, service), name=name))
-    # An option is scored with its ending, so that one which begins another gains nothing by it.
-    request = JoinRequest(
-        tuple(questions),
-        settings.max_text_chars,
+
+
+def to_request(body: DecisionBody, is_chat: bool) -> ChoicesRequest:
+    """Words the questions for a chat model, or for a base model."""
+    opening = _opening(body.input, is_chat)
+    alone = QuestionText(opening, (), ending=_ending("", is_chat)).whole_prompt()
+    return ChoicesRequest(
+        model=body.model,
+        salt=body.salt,
+        questions=tuple(
+            _question(opening, question, f"questions[{index}]", is_chat)
+            for index, question in enumerate(body.questions)
+        ),
+        param="questions",
+        text=TextOptions(as_text=True),
+        # An option is scored with its ending, so that one which begins another gains nothing.
         terminator="" if is_chat else "\n",
         require_eos=is_chat,
-        repeated_tokens=len(given.ids) * len(questions),
-        as_text=True,
+        shared_prompt=PromptInput(alone, "input"),
     )
-    scored = await score_questions(request, ChoicesJob((), Views(), salt=body.salt), model, service)
-    asked, cached = token_counts(scored)
-    return {
-        "model": model.name,
-        "answers": [
-            {"type": question.type, "name": question.name}
-            | question.answer(shares(result.logprobs).tolist())
-            for question, result in zip(body.questions, scored, strict=True)
-        ],
-        "usage": {
-            "input_tokens": asked,
-            "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": asked - cached},
-            "output_tokens": 0,
-            "output_tokens_details": {"reasoning_tokens": 0},
-            "total_tokens": asked,
-        },
-    }
+
+
+def _options(question: Question) -> list[tuple[str, str]]:
+    """Each option's text and description."""
+    if isinstance(question, Predicate):
+        return [("Yes", ""), ("No", "")]
+    if isinstance(question, Score):
+        return [(level.label, level.description) for level in question.levels]
+    # Beside booleans strings are quoted, so that true and "true" stay apart.
+    mixed = any(isinstance(option.value, bool) for option in question.choices)
+    return [
+        (orjson.dumps(option.value).decode() if mixed else str(option.value), option.description)
+        for option in question.choices
+    ]
 
 
 def _question(
-    opening: str | Conversation, question: Question, is_chat: bool, service: Service
+    opening: str | Conversation, question: Question, param: str, is_chat: bool
 ) -> QuestionText:
-    options = question.options()
+    options = _options(question)
     texts = [text for text, _ in options]
-    check_limit(len(texts), service.settings.max_choices, "questions", "options in one question")
     if not all(texts) or len(set(texts)) < len(texts):
-        raise RequestError("`questions` has an empty or a repeated option.", "questions")
+        raise invalid(param, "has an empty or a repeated option")
     listing = "\n".join(f"- {text}: {about}" if about else f"- {text}" for text, about in options)
     wording = f"{question.instructions}\nAnswer with exactly one of these options:\n{listing}"
     choices = tuple(text if is_chat else f" {text}" for text in texts)
-    return QuestionText(opening, choices, _ending(wording, is_chat))
+    return QuestionText(opening, choices, param, param, _ending(wording, is_chat))
 
 
 def _opening(messages: list[InputMessage], is_chat: bool) -> str | Conversation:
-    """The input comes first, so that all questions share its computation."""
+    """What every question begins with: the input, so that it is computed once."""
     if not is_chat:
         return "".join(f"{message.content}\n\n" for message in messages)
     turns = [{"role": message.role, "content": message.content} for message in messages]
     if turns[-1]["role"] == "user":  # many templates insist that roles alternate
         turns[-1]["content"] += "\n\n"
-        return Conversation(tuple(turns))
-    return Conversation((*turns, {"role": "user", "content": ""}))
+    else:
+        turns.append({"role": "user", "content": ""})
+    return Conversation(tuple(turns), param="input")
 
 
 def _ending(wording: str, is_chat: bool) -> str:
     return wording if is_chat else f"{wording}\nAnswer:"
+
+
+def _answer(question: Question, shares: list[float]) -> Answer:
+    name, confidence = question.name, max(shares)
+    if isinstance(question, Predicate):
+        return PredicateAnswer(type="predicate", name=name, probability=shares[0])
+    if isinstance(question, Choice):
+        pairs = zip(question.choices, shares, strict=True)
+        options = [OptionProbability(value=option.value, probability=p) for option, p in pairs]
+        best = options[shares.index(confidence)]["value"]
+        return ChoiceAnswer(
+            type="choice", name=name, choice=best, confidence=confidence, probabilities=options
+        )
+    levels = [
+        LevelProbability(value=value, label=level.label, probability=p)
+        for value, (level, p) in enumerate(zip(question.levels, shares, strict=True))
+    ]
+    mean = sum(value * p for value, p in enumerate(shares))
+    return ScoreAnswer(
+        type="score", name=name, score=mean, confidence=confidence, probabilities=levels
+    )

@@ -1,29 +1,62 @@
 """`/v1/models`, `/health` and `/ready`."""
 
 import asyncio
+from typing import Literal
+
+from typing_extensions import TypedDict
 
 from logprobe_workers.messages.errors import RequestError, shutting_down
+from serve_app.api.http.endpoint import Query
 from serve_app.api.planning.service import ServedModel, Service
-from serve_app.api.replies.entries import Json
 
 
-async def list_models(_: dict[str, str], service: Service) -> Json:
+class _BeyondOpenai(TypedDict, total=False):
+    parent: str
+    max_model_len: int
+    commit: str | None
+    start_token: str | None
+    start_token_id: int | None
+    dtype: str
+    quantization: str | None
+    runner: str
+    runner_reason: str
+
+
+class ModelCard(_BeyondOpenai):
+    """Only an adapter has a `parent`. `--strict-openai` leaves out every optional key."""
+
+    id: str
+    object: Literal["model"]
+    created: int
+    owned_by: str
+
+
+class ModelCards(TypedDict):
+    object: Literal["list"]
+    data: list[ModelCard]
+
+
+class Status(TypedDict):
+    status: Literal["ok", "ready"]
+
+
+async def list_models(_: Query, service: Service) -> ModelCards:
     """List the served models."""
     models = [*service.models.values(), *await service.adapters()]
     return {"object": "list", "data": [_card(model, service) for model in models]}
 
 
-async def retrieve_model(parameters: dict[str, str], service: Service) -> Json:
+async def retrieve_model(query: Query, service: Service) -> ModelCard:
     """Describe one served model."""
-    return _card(await service.resolve(parameters["model"]), service)
+    return _card(await service.resolve(query["model"]), service)
 
 
-async def health(_: dict[str, str], service: Service) -> Json:
+async def health(_: Query, service: Service) -> Status:
     """Answer 200 once start-up has succeeded."""
     return {"status": "ok"}
 
 
-async def ready(_: dict[str, str], service: Service) -> Json:
+async def ready(_: Query, service: Service) -> Status:
     """Answer 200 while every model that keeps a replica can answer, and 503 otherwise."""
     if service.admission.is_draining:
         raise shutting_down()
@@ -34,8 +67,8 @@ async def ready(_: dict[str, str], service: Service) -> Json:
     return {"status": "ready"}
 
 
-def _card(model: ServedModel, service: Service) -> Json:
-    card = {"id": model.name, "object": "model", "created": model.created, "owned_by": "logprobe"}
+def _card(model: ServedModel, service: Service) -> ModelCard:
+    card = ModelCard(id=model.name, object="model", created=model.created, owned_by="logprobe")
     if service.settings.strict_openai:
         return card
     if model.base is not None:

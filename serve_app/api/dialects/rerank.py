@@ -1,23 +1,22 @@
 """`POST /v1/rerank` and `/v1/score`: how relevant a causal reranker finds each document."""
 
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal, NotRequired
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import BeforeValidator, Field, PlainValidator
+from typing_extensions import TypedDict
 
-from logprobe_workers.messages.errors import RequestError
-from logprobe_workers.messages.jobs import ChoicesJob
-from logprobe_workers.text.requests import JoinRequest, Pair, QuestionText
-from serve_app.api.dialects.replies import new_id
-from serve_app.api.fields.body import check_limit
-from serve_app.api.fields.prompts import KeptTokens
-from serve_app.api.fields.views import ModelFields
-from serve_app.api.planning.choice_scoring import score_questions
-from serve_app.api.planning.service import ServedModel, Service
-from serve_app.api.replies.entries import Json
+from logprobe_workers.messages.errors import RequestError, invalid
+from logprobe_workers.messages.reports import Column
+from logprobe_workers.text.requests import Pair, QuestionText
+from serve_app.api.dialects.fields.base import ModelFields
+from serve_app.api.dialects.fields.prompts import KeptTokens
+from serve_app.api.dialects.openai import new_id
+from serve_app.api.http.body import NeutralValues, length_at_most
+from serve_app.api.planning.choices import ChoiceScores, score_choices
+from serve_app.api.planning.requests import ChoicesRequest, TextOptions
+from serve_app.api.planning.service import Service
 
-_SHARES_OF_THE_BACKLOG = 8
 _SCORE_PAIRS = (
     *(("queries", "documents"), ("queries", "items")),
     *(("text_1", "text_2"), ("data_1", "data_2")),
@@ -34,7 +33,8 @@ def _parse_text(value: Any) -> str:
 Text = Annotated[str, PlainValidator(_parse_text, json_schema_input_type=str | dict[str, Any])]
 Texts = Annotated[
     list[Text],
-    Field(min_length=1, max_length=1 << 17, fail_fast=True),
+    Field(min_length=1, fail_fast=True),
+    length_at_most("max_prompts", "texts"),
     BeforeValidator(
         lambda value: value if isinstance(value, list) else [value],
         json_schema_input_type=Text | list[Text],
@@ -51,7 +51,7 @@ class PairFields(ModelFields):
     special_tokens_as_text: bool = True
 
     without_effect = ModelFields.without_effect | {"priority", "request_id"}
-    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {
+    unsupported: ClassVar[NeutralValues] = {
         "rank_fields": ([], ["text"]),
         "max_chunks_per_doc": (1,),
         "relevant_spans": (False,),
@@ -62,14 +62,14 @@ class PairFields(ModelFields):
     }
 
 
-class RerankRequest(PairFields):
+class RerankBody(PairFields):
     query: Text
     documents: Texts
     top_n: int = Field(0, ge=0)
     return_documents: bool = True
 
 
-class ScoreRequest(PairFields):
+class ScoreBody(PairFields):
     queries: Texts | None = None
     documents: Texts | None = None
     items: Texts | None = None
@@ -79,21 +79,55 @@ class ScoreRequest(PairFields):
     data_2: Texts | None = None
 
 
-async def rerank(body: RerankRequest, service: Service) -> Json:
+class PairUsage(TypedDict):
+    prompt_tokens: int
+    total_tokens: int
+
+
+class _Envelope(TypedDict):
+    id: str
+    model: str
+    usage: PairUsage
+
+
+class DocumentText(TypedDict):
+    text: str
+
+
+class RankedDocument(TypedDict):
+    index: int
+    relevance_score: float
+    document: NotRequired[DocumentText]
+
+
+class Ranking(_Envelope):
+    results: list[RankedDocument]
+
+
+class PairScore(TypedDict):
+    index: int
+    object: Literal["score"]
+    score: float
+
+
+class PairScores(_Envelope):
+    object: Literal["list"]
+    data: list[PairScore]
+
+
+async def rerank(body: RerankBody, service: Service) -> Ranking:
     """Sort documents by their relevance to a query."""
-    model = await service.resolve(body.model)
-    odds, usage = await _log_odds([body.query], body.documents, "documents", body, model, service)
-    scores, order = _scores(odds, body), np.argsort(-odds, kind="stable")[: body.top_n or None]
-    results: list[Json] = [{"index": at, "relevance_score": scores[at]} for at in order.tolist()]
+    request = to_request(body, [body.query], body.documents, ("query", "documents"))
+    odds = _log_odds(scores := await score_choices(request, service))
+    values, order = _relevance(odds, body), np.argsort(-odds, kind="stable")[: body.top_n or None]
+    results = [RankedDocument(index=at, relevance_score=values[at]) for at in order.tolist()]
     for result in results if body.return_documents else ():
         result["document"] = {"text": body.documents[result["index"]]}
-    head = {"id": new_id("rerank-"), "model": model.name}
-    return head | {"usage": usage, "results": results}
+    return Ranking(**_envelope("rerank-", scores), results=results)
 
 
-async def score(body: ScoreRequest, service: Service) -> Json:
+async def score(body: ScoreBody, service: Service) -> PairScores:
     """Give the relevance of each document to its query."""
-    model = await service.resolve(body.model)
     given = {name for pair in _SCORE_PAIRS for name in pair if getattr(body, name) is not None}
     if (names := next((pair for pair in _SCORE_PAIRS if {*pair} == given), None)) is None:
         raise RequestError(
@@ -101,58 +135,50 @@ async def score(body: ScoreRequest, service: Service) -> Json:
             "`data_2`.",
             min(given, default="queries"),
         )
-    queries, documents = (getattr(body, name) for name in names)
+    request = to_request(body, getattr(body, names[0]), getattr(body, names[1]), names)
+    values = _relevance(_log_odds(scores := await score_choices(request, service)), body)
+    data = [PairScore(index=at, object="score", score=value) for at, value in enumerate(values)]
+    return PairScores(**_envelope("score-", scores), object="list", data=data)
+
+
+def to_request(
+    body: PairFields, queries: list[str], documents: list[str], params: tuple[str, str]
+) -> ChoicesRequest:
     if len(queries) not in (1, len(documents)):
-        raise RequestError(
-            f"`{names[0]}` has {len(queries)} texts; it needs one, or one for each of the "
-            f"{len(documents)} in `{names[1]}`.",
-            names[0],
-        )
-    odds, usage = await _log_odds(queries, documents, names[1], body, model, service)
-    data = [
-        {"index": index, "object": "score", "score": value}
-        for index, value in enumerate(_scores(odds, body))
-    ]
-    head = {"id": new_id("score-"), "object": "list", "model": model.name}
-    return head | {"usage": usage, "data": data}
-
-
-async def _log_odds(
-    queries: list[str],
-    documents: list[str],
-    param: str,
-    body: PairFields,
-    model: ServedModel,
-    service: Service,
-) -> tuple[NDArray[np.float64], Json]:
-    check_limit(len(documents), service.settings.max_prompts, param, "documents")
+        each = f"one for each of the {len(documents)} in `{params[1]}`"
+        raise invalid(params[0], f"has {len(queries)} texts; it needs one, or {each}")
     limits = body.max_tokens_per_query or None, body.max_tokens_per_doc or None
-    most = model.window if body.truncate_prompt_tokens == -1 else body.truncate_prompt_tokens
-    questions = tuple(
-        QuestionText(
-            Pair(queries[at % len(queries)], document, body.instruction, *limits, most),
-            (),
-            name=f"{param}[{at}]",
+    questions = []
+    for at, document in enumerate(documents):
+        query, param = (
+            (queries[at], f"{params[0]}[{at}]") if queries[1:] else (queries[0], params[0])
         )
-        for at, document in enumerate(documents)
+        pair = Pair(query, document, body.instruction, *limits, body.truncate_prompt_tokens, param)
+        questions.append(QuestionText(pair, (), f"{params[1]}[{at}]"))
+    return ChoicesRequest(
+        model=body.model,
+        salt=body.salt,
+        questions=tuple(questions),
+        param=params[1],
+        text=TextOptions(as_text=body.special_tokens_as_text),
+        in_small_rounds=True,  # the backlog counts the query once for each document
     )
-    # The backlog counts the query once for each document, so they go in rounds that leave room.
-    most_ids = max(1, service.settings.max_backlog_tokens // _SHARES_OF_THE_BACKLOG)
-    request = JoinRequest(
-        questions,
-        service.settings.max_text_chars,
-        most_ids=most_ids,
-        as_text=body.special_tokens_as_text,
-    )
-    job = ChoicesJob((), salt=body.salt)
-    scored = await score_questions(request, job, model, service, blames_the_question=True)
-    no, yes = np.array([question.logprobs for question in scored]).T
-    tokens = sum(question.tokens - len(question.choices) for question in scored)
-    return yes - no, {"prompt_tokens": tokens, "total_tokens": tokens}
 
 
-def _scores(odds: NDArray[np.float64], body: PairFields) -> list[float]:
-    scores: list[float] = (
+def _log_odds(scores: ChoiceScores) -> Column:
+    no, yes = np.array([question.logprobs for question in scores.questions]).T
+    odds: Column = yes - no
+    return odds
+
+
+def _relevance(odds: Column, body: PairFields) -> list[float]:
+    values: list[float] = (
         np.exp(-np.logaddexp(0, -odds)) if body.use_activation else odds
     ).tolist()
-    return scores
+    return values
+
+
+def _envelope(id_prefix: str, scores: ChoiceScores) -> _Envelope:
+    tokens = scores.counts.prompt - 2 * len(scores.questions)  # without the two answers of each
+    counted = PairUsage(prompt_tokens=tokens, total_tokens=tokens)
+    return _Envelope(id=new_id(id_prefix), model=scores.model.name, usage=counted)

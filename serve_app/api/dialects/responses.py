@@ -1,90 +1,86 @@
 """`POST /v1/responses`: a chat turn in the form of OpenAI's Responses API, which keeps no state."""
 
-import re
-from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing
-from typing import Annotated, Any, ClassVar, Literal
+from collections.abc import Iterator
+from typing import Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
+from pydantic import Field, field_validator
 
-from logprobe_workers.messages.errors import RequestError
+from logprobe_workers.messages.errors import invalid
+from logprobe_workers.messages.jobs import Views
+from logprobe_workers.text.chat.conversation import Conversation
 from logprobe_workers.text.chat.turn_forms import wrapped
-from serve_app.api.dialects.response_items import ResponseWriter
-from serve_app.api.fields.body import Fields
-from serve_app.api.fields.generation import GenerationFields
-from serve_app.api.fields.grammar import ResponseFormat, StructuredOutputs, unenforced
-from serve_app.api.fields.items import as_messages
-from serve_app.api.fields.messages import Message
-from serve_app.api.fields.sampling import SamplerFields
-from serve_app.api.fields.tools import NamedTool, check_tools, parse_tool_choice
-from serve_app.api.fields.turns import Effort, TurnFields
-from serve_app.api.fields.views import ModelFields
-from serve_app.api.http.endpoint import EventStream, Reply
-from serve_app.api.http.errors import openai_error
-from serve_app.api.http.request_log import current_request
-from serve_app.api.planning.generation import Generation
+from serve_app.api.dialects.fields import messages as chat_fields
+from serve_app.api.dialects.fields.base import ModelFields
+from serve_app.api.dialects.fields.generation import GenerationFields
+from serve_app.api.dialects.fields.grammar import (
+    StructuredOutputs,
+    content_grammar,
+    to_grammar,
+    unenforced,
+)
+from serve_app.api.dialects.fields.sampling import SamplerFields, to_sampling, to_stops
+from serve_app.api.dialects.fields.tools import Tools, parse_tool_choice, to_tool_choice
+from serve_app.api.dialects.fields.views import TopLogprobs
+from serve_app.api.dialects.response_input import InputItems
+from serve_app.api.dialects.response_output import ResponseWriter
+from serve_app.api.dialects.response_types import Echoed, Event, Response
+from serve_app.api.http.body import Fields, NeutralValues
+from serve_app.api.http.endpoint import EventStream
+from serve_app.api.planning.generation import plan
+from serve_app.api.planning.requests import (
+    GenerationRequest,
+    Input,
+    PromptInput,
+    TextOptions,
+    ToolChoice,
+    ViewsRequest,
+)
 from serve_app.api.planning.service import Service
-from serve_app.api.replies.entries import Json
-
-_LOGPROBS = "message.output_text.logprobs"
-_OWN_NAMES = {
-    "messages": "input",
-    "max_tokens": "max_output_tokens",
-    "response_format": "text.format",
-}
+from serve_app.api.replies.lazy_json import Json
 
 
 class Reasoning(Fields):
-    effort: Effort | None = None
+    effort: chat_fields.Effort | None = None
 
     without_effect = frozenset({"summary", "generate_summary"})
 
 
 class TextFormat(Fields):
     type: Literal["text", "json_object", "json_schema"]
-    definition: dict[str, Any] | None = Field(None, alias="schema")
+    definition: Json | None = Field(None, alias="schema")
     strict: bool = False
 
     without_effect = frozenset({"name", "description"})
 
-    def unknown_inside(self, data: dict[str, Any]) -> Iterator[str]:
+    def ignored_inside(self, data: Json) -> Iterator[str]:
         return unenforced("schema", self.definition)
 
 
 class Text(Fields):
-    format: TextFormat | None = None
+    format: TextFormat = TextFormat.model_validate({"type": "text"})
 
     without_effect = frozenset({"verbosity"})
 
 
-class ResponsesRequest(ModelFields, SamplerFields):
-    input: Annotated[
-        list[Any],
-        BeforeValidator(
-            lambda value: [{"role": "user", "content": value}] if isinstance(value, str) else value,
-            json_schema_input_type=str | list[dict[str, Any]],
-        ),
-    ]
+class ResponsesBody(ModelFields, SamplerFields):
+    input: InputItems
     instructions: str | None = None
     max_output_tokens: int | None = Field(None, ge=0)
     include: list[str] = Field(default_factory=list, fail_fast=True)
-    top_logprobs: int = Field(0, ge=0)
+    top_logprobs: TopLogprobs = 0
     reasoning: Reasoning = Reasoning()
     text: Text = Text()
-    tools: list[dict[str, Any]] = Field(default_factory=list, fail_fast=True)
-    tool_choice: Any = "auto"
+    tools: Tools = Field(default_factory=list)
+    tool_choice: Any = "auto"  # kept as it was sent, since the response repeats it
     parallel_tool_calls: bool = True
     stream: bool = False
-    metadata: dict[str, Any] = Field(default_factory=dict)
+    metadata: Json = Field(default_factory=dict)
     structured_outputs: StructuredOutputs | None = None
-    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    chat_template_kwargs: Json = Field(default_factory=dict)
     special_tokens_as_text: bool | None = None
 
-    _turn: TurnFields = PrivateAttr()
-    _places: list[str] = PrivateAttr()  # the field that each message has come from
-
     without_effect = ModelFields.without_effect | {"stream_options", "max_tool_calls"}
-    unsupported: ClassVar[dict[str, tuple[object, ...]]] = GenerationFields.unsupported | {
+    unsupported: ClassVar[NeutralValues] = GenerationFields.unsupported | {
         **dict.fromkeys(("previous_response_id", "conversation", "prompt"), ()),
         **dict.fromkeys(("background", "token_details", "post_sampling_probs"), (False,)),
         **dict.fromkeys(("top_p_logprobs", "return_token_ids"), (False,)),
@@ -94,115 +90,80 @@ class ResponsesRequest(ModelFields, SamplerFields):
         "truncation": ("disabled",),
     }
 
+    @field_validator("tool_choice")
     @classmethod
-    def unknown_fields(cls, data: dict[str, Any]) -> list[str]:
-        return [n for n in super().unknown_fields(data) if not n.startswith("prompt_cache_")]
-
-    def unknown_inside(self, data: dict[str, Any]) -> Iterator[str]:
-        yield from super().unknown_inside(data)
-        yield from (own.replace(".function", "") for own in self._turn.unknown_inside({}))
-
-    @model_validator(mode="after")
-    def _as_a_chat_turn(self) -> "ResponsesRequest":
-        """Here, since a large body is validated off the event loop."""
-        messages = [(f"input[{place}]", own) for place, own in as_messages(self.input)]
-        if self.instructions:
-            messages.insert(0, ("instructions", Message(role="system", content=self.instructions)))
-        if not messages:
-            raise RequestError("`input` must not be empty.", "input")
-        self._places = [place for place, _ in messages]
-        shared = type(self).model_fields.keys() & TurnFields.model_fields.keys()
-        wants_logprobs = _LOGPROBS in self.include
-        given: Json = {name: getattr(self, name) for name in shared}
-        given |= {"tools": self._chat_tools(), "tool_choice": self._chat_tool_choice()}
-        given["top_logprobs"] = self.top_logprobs if wants_logprobs else 0
-        self._turn = TurnFields.model_construct(
-            **given,
-            messages=[message for _, message in messages],
-            max_tokens=self.max_output_tokens,
-            logprobs=wants_logprobs,
-            reasoning_effort=self.reasoning.effort,
-            response_format=self._chat_format(),
-        )
-        return self
-
-    def _chat_tools(self) -> list[Json]:
-        try:
-            return list(map(wrapped, check_tools(self.tools)))
-        except RequestError as error:
-            raise RequestError(error.message, "tools") from None
-        except ValueError as error:
-            raise RequestError(f"`tools` {error}.", "tools") from None
-
-    def _chat_tool_choice(self) -> str | NamedTool:
-        choice = self.tool_choice
-        try:
-            is_named = isinstance(choice, dict)
-            return parse_tool_choice(choice | {"function": choice} if is_named else choice)
-        except ValueError as error:
-            raise RequestError(f"`tool_choice` {error}.", "tool_choice") from None
-
-    def _chat_format(self) -> ResponseFormat | None:
-        if (own := self.text.format) is None:
-            return None
-        if own.type == "json_schema" and own.definition is None:
-            raise RequestError("`text.format.schema` is required.", "text.format.schema")
-        named = {"schema": own.definition, "strict": own.strict}
-        given = {"json_schema": named} if own.type == "json_schema" else named
-        return ResponseFormat.model_validate({"type": own.type} | given)
-
-    def echoed(self) -> Json:
-        """What a response repeats of its request."""
-        names = ["instructions", "max_output_tokens", "temperature", "top_p", "top_logprobs"]
-        names += ["tools", "tool_choice", "parallel_tool_calls", "metadata"]
-        return {name: getattr(self, name) for name in names}
-
-    def blame(self, error: RequestError) -> RequestError:
-        """The same, with each message named by its item."""
-        message = re.sub(
-            r"`messages\[(\d+)\][^`]*`",
-            lambda own: f"`{self._places[min(int(own[1]), len(self._places) - 1)]}`",
-            error.message,
-            count=1,
-        )
-        return RequestError(message, error.param, error.status, error.code)
+    def _check_tool_choice(cls, choice: Any) -> Any:
+        _parsed_choice(choice)
+        return choice
 
     @property
-    def turn(self) -> TurnFields:
-        return self._turn
+    def wants_logprobs(self) -> bool:
+        return "message.output_text.logprobs" in self.include
+
+    @classmethod
+    def unknown_fields(cls, data: Json) -> Iterator[str]:
+        return (n for n in super().unknown_fields(data) if not n.startswith("prompt_cache_"))
+
+    def ignored_inside(self, data: Json) -> Iterator[str]:
+        yield from super().ignored_inside(data)
+        yield from chat_fields.unenforced_in_tools(_tool_choice(self), "tools.parameters")
 
 
-async def respond(body: ResponsesRequest, service: Service) -> Reply:
+async def respond(body: ResponsesBody, service: Service) -> Response | EventStream[Event]:
     """Continue a conversation, with the reply as a list of items."""
-    model, turn = await service.resolve(body.model), body.turn
-    try:
-        generation, entries = await turn.plan_turn(model, service, is_split=True)
-    except RequestError as error:
-        raise body.blame(error) from None
-    left_out = turn.left_out(turn.messages, model)
-    current_request().ignored += [name.replace("messages.", "input.") for name in left_out]
-    writer = ResponseWriter(generation, entries if turn.logprobs else None, body.echoed())
+    generation = await plan(request := to_request(body), service)
+    chat_fields.note_unrendered(request.prompts[0].source, generation.model.tokenizer, "input")
+    echoed: Any = {name: getattr(body, name) for name in Echoed.__annotations__}
+    writer = ResponseWriter(generation, body.wants_logprobs, echoed)
     if body.stream:
-        return EventStream(_events(generation, writer), False, writer.failure, names_events=True)
-    [piece] = await generation.collect()
-    return writer.whole(piece)
+        return EventStream(writer.stream(), False, writer.failure, names_events=True)
+    return await writer.collect()
 
 
-async def _events(
-    generation: Generation, writer: ResponseWriter
-) -> AsyncGenerator[list[Json], None]:
-    """The opening events wait for the engine's first answer, so that a refusal has its status."""
-    unsent = writer.opening()
-    async with aclosing(generation.stream()) as stream:
-        async for pieces in stream:
-            yield unsent + [event for piece in pieces for event in writer.events(piece)]
-            unsent = []
+def to_request(body: ResponsesBody) -> GenerationRequest:
+    form = body.text.format
+    if form.type == "json_schema" and form.definition is None:
+        raise invalid("text.format.schema", "is required")
+    is_strict = form.strict or form.type == "json_object"
+    of_format = content_grammar(form.type, form.definition, is_strict, "text.format")
+    return GenerationRequest(
+        model=body.model,
+        salt=body.salt,
+        prompts=[PromptInput(_conversation(body), "input")],
+        param="input",
+        text=TextOptions(as_text=body.special_tokens_as_text),
+        stream=body.stream,
+        max_tokens=body.max_output_tokens,
+        sampling=to_sampling(body),
+        stops=to_stops(body, Input(body.max_output_tokens, "max_output_tokens")),
+        eos="ignore" if body.ignore_eos else "stop",
+        grammar=to_grammar(of_format, body.structured_outputs),
+        tool_choice=_tool_choice(body),
+        views=ViewsRequest(Views(body.top_logprobs if body.wants_logprobs else 0)),
+    )
 
 
-def format_error(error: RequestError) -> Json:
-    """With this API's names for the fields of chat."""
-    message, param = error.message, error.param
-    for name, own in _OWN_NAMES.items() if error.code != "unsupported_parameter" else ():
-        message = message.replace(f"`{name}`", f"`{own}`")
-        param = own if param and re.match(rf"{name}\b", param) else param
-    return openai_error(RequestError(message, param, error.status, error.code))
+def _conversation(body: ResponsesBody) -> Conversation:
+    opening = {"instructions": {"role": "system", "content": body.instructions}}
+    if not (turns := (opening if body.instructions else {}) | body.input):
+        raise invalid("input", "must not be empty")
+    variables = chat_fields.template_variables(body.chat_template_kwargs, body.reasoning.effort)
+    conversation = Conversation(
+        tuple(turns.values()),
+        template_arguments=variables,
+        tools=tuple(map(wrapped, body.tools)),
+        is_split=True,
+        param="input",
+        message_params=tuple(turns),
+        effort_param="reasoning.effort",
+    )
+    return chat_fields.check_results(conversation)
+
+
+def _parsed_choice(choice: Any) -> Any:
+    """Reads `tool_choice`, in which a function's name stands directly beside its type."""
+    return parse_tool_choice(choice | {"function": choice} if isinstance(choice, dict) else choice)
+
+
+def _tool_choice(body: ResponsesBody) -> ToolChoice:
+    return to_tool_choice(body.tools, _parsed_choice(body.tool_choice), body.parallel_tool_calls)

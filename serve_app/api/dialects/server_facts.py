@@ -1,17 +1,62 @@
-"""What llama.cpp's and TGI's clients ask about a server: `GET /props` and `GET /info`."""
+"""What other servers' clients ask about a server and its model."""
+
+from typing import Literal
+
+from typing_extensions import TypedDict
 
 from serve_app import __version__
-from serve_app.api.dialects.llamacpp import CompletionRequest
+from serve_app.api.dialects.llamacpp import LlamaBody
+from serve_app.api.http.endpoint import Query
 from serve_app.api.planning.service import Service
-from serve_app.api.replies.entries import Json
+from serve_app.api.replies.lazy_json import Json
 
 
-async def llamacpp_props(parameters: dict[str, str], service: Service) -> Json:
+class LlamaDefaults(TypedDict):
+    params: Json
+    n_ctx: int
+
+
+class LlamaProps(TypedDict):
+    default_generation_settings: LlamaDefaults
+    total_slots: int
+    model_alias: str
+    model_path: str
+    modalities: dict[Literal["vision", "audio"], bool]
+    chat_template: str
+    bos_token: str
+    eos_token: str
+    build_info: str
+
+
+class TgiInfo(TypedDict):
+    model_id: str
+    model_sha: str | None
+    model_dtype: str
+    model_device_type: str
+    model_pipeline_tag: Literal["text-generation"]
+    max_concurrent_requests: int
+    max_best_of: int
+    max_stop_sequences: int
+    max_input_length: int
+    max_input_tokens: int
+    max_total_tokens: int
+    max_client_batch_size: int
+    router: str
+    version: str
+
+
+class SglangModelInfo(TypedDict):
+    model_path: str
+    is_generation: bool
+
+
+async def llamacpp_props(query: Query, service: Service) -> LlamaProps:
     """Give the context window, the chat template and the defaults of `/completion`."""
-    model = await service.resolve(parameters.get("model"))
-    [settings] = [own for own in service.settings.models if own.name == (model.base or model).name]
-    request = CompletionRequest.model_validate({"prompt": ""})
-    defaults = request.model_dump(exclude={"model", "prompt"}, exclude_none=True)
+    model = await service.resolve(query.get("model"))
+    [settings] = [m for m in service.settings.models if m.name == (model.base or model).name]
+    body = LlamaBody.model_validate({"prompt": ""})
+    defaults = body.model_dump(exclude={"model", "prompt"}, exclude_none=True)
+    defaults["logit_bias"] = []  # llama.cpp's form
     return {
         "default_generation_settings": {"params": defaults, "n_ctx": model.window},
         "total_slots": settings.max_sequences,
@@ -25,9 +70,9 @@ async def llamacpp_props(parameters: dict[str, str], service: Service) -> Json:
     }
 
 
-async def tgi_info(parameters: dict[str, str], service: Service) -> Json:
+async def tgi_info(query: Query, service: Service) -> TgiInfo:
     """Give the model and the limits on a request."""
-    model, settings = await service.resolve(parameters.get("model")), service.settings
+    model, settings = await service.resolve(query.get("model")), service.settings
     return {
         "model_id": model.name,
         "model_sha": model.tokenizer.commit,
@@ -37,10 +82,15 @@ async def tgi_info(parameters: dict[str, str], service: Service) -> Json:
         "max_concurrent_requests": settings.max_backlog_requests,
         "max_best_of": 1,
         "max_stop_sequences": settings.max_stop_strings,
-        "max_input_length": model.window - 1,  # its name in older versions
+        "max_input_length": model.window - 1,  # its name in older versions of TGI
         "max_input_tokens": model.window - 1,
         "max_total_tokens": model.window,
         "max_client_batch_size": settings.max_prompts,
         "router": "logprobe",
         "version": __version__,
     }
+
+
+async def sglang_model_info(query: Query, service: Service) -> SglangModelInfo:
+    """Name the model, as SGLang does."""
+    return {"model_path": (await service.resolve(query.get("model"))).name, "is_generation": True}

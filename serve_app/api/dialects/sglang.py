@@ -3,34 +3,37 @@
 import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, pairwise
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal, cast
 
 import numpy as np
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, field_validator
+from typing_extensions import TypedDict
 
-from logprobe_workers.messages.errors import RequestError, naming_item
-from logprobe_workers.messages.jobs import GenerationJob, Ids, Views
+from logprobe_workers.messages.errors import RequestError, invalid
+from logprobe_workers.messages.jobs import IdLists, Views
 from logprobe_workers.messages.reports import Column, Scores
-from logprobe_workers.text.tokens.decoding import Prompt
-from serve_app.api.fields.body import check_limit
-from serve_app.api.fields.id_lists import IdRows
-from serve_app.api.fields.prompts import (
-    RawPrompts,
-    TokenIds,
-    check_ids,
-    prompt_sources,
-    resolve_prompts,
+from serve_app.api.dialects.fields.base import ModelFields
+from serve_app.api.dialects.fields.prompts import Prompts, TokenIdLists, TokenIds, to_prompts
+from serve_app.api.dialects.fields.sampling import SamplerFields, to_sampling, to_stops
+from serve_app.api.dialects.fields.views import LogprobsTemperature, TopK
+from serve_app.api.http.body import NeutralValues, length_at_most
+from serve_app.api.planning.generation import plan
+from serve_app.api.planning.requests import (
+    GenerationRequest,
+    Input,
+    ReplySize,
+    ScoreFrom,
+    ViewsRequest,
 )
-from serve_app.api.fields.sampling import SamplerFields
-from serve_app.api.fields.views import LogprobsTemperature, ModelFields, prompt_temperature
-from serve_app.api.http.endpoint import Reply
-from serve_app.api.planning.generation import Generation, Piece, plan_generation
-from serve_app.api.planning.service import ServedModel, Service
-from serve_app.api.replies.columns import as_base64, as_json, check_binary_size
-from serve_app.api.replies.entries import Json, json_floats
-from serve_app.api.replies.lazy_json import LazyList, as_run, blocks
+from serve_app.api.planning.running import Generation, Output
+from serve_app.api.planning.service import Service
+from serve_app.api.replies.alternatives import json_floats
+from serve_app.api.replies.columns import Base64, as_base64, as_json
+from serve_app.api.replies.lazy_json import Json, LazyList, blocks, encode_items
 
+_SAMPLING = "sampling_params."
 _ROWS = "token_ids_logprob_rows"
 
 
@@ -41,7 +44,7 @@ class SglangSampling(SamplerFields):
     include_stop_str_in_output: bool = Field(False, alias="no_stop_trim")
 
     without_effect = frozenset({"spaces_between_special_tokens", "stream_interval"})
-    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {
+    unsupported: ClassVar[NeutralValues] = {
         **dict.fromkeys(("n", "beam_width"), (1,)),
         **dict.fromkeys(("json_schema", "regex", "ebnf", "structural_tag"), ("",)),
         "stop_regex": ("", []),
@@ -52,15 +55,15 @@ class SglangSampling(SamplerFields):
     }
 
 
-class SglangRequest(ModelFields):
-    input_ids: RawPrompts | None = None
-    text: RawPrompts | None = None
+class SglangBody(ModelFields):
+    input_ids: Prompts | None = None
+    text: Prompts | None = None
     sampling_params: SglangSampling = SglangSampling.model_validate({})
     return_logprob: bool = False
     logprob_start_len: int = Field(-1, ge=-1)
-    top_logprobs_num: int = Field(0, ge=0)
-    token_ids_logprob: TokenIds | None = None
-    token_ids_logprob_rows: IdRows | None = None
+    top_logprobs_num: TopK = 0
+    token_ids_logprob: Annotated[TokenIds, length_at_most("max_watch_tokens", "ids")] | None = None
+    token_ids_logprob_rows: TokenIdLists | None = None
     return_text_in_logprobs: bool = False
     return_flat_raw_top_logprobs: bool = False
     return_flat_raw_top_logprobs_b64: bool = False
@@ -68,29 +71,14 @@ class SglangRequest(ModelFields):
     logprobs_temperature: LogprobsTemperature | None = None
     input_logprob_temperature: LogprobsTemperature | None = None
     rid: str | list[str] | None = None
-    _is_batch: bool = False
 
     without_effect = ModelFields.without_effect | {"priority", "log_metrics", "no_logs"}
-    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {
+    unsupported: ClassVar[NeutralValues] = {
         **dict.fromkeys(("image_data", "video_data", "audio_data", "input_embeds"), ([],)),
         **dict.fromkeys(("custom_logit_processor", "session_params", "session_id"), ()),
         **dict.fromkeys(("stream", "return_hidden_states", "return_routed_experts"), (False,)),
         **dict.fromkeys(("return_sampling_mask", "return_flat_raw_output_top_logprobs"), (False,)),
     }
-
-    @classmethod
-    def unknown_fields(cls, data: dict[str, Any]) -> list[str]:
-        inner = SglangSampling.unknown_within(data, "sampling_params")
-        return super().unknown_fields(data) + inner
-
-    @model_validator(mode="wrap")
-    @classmethod
-    def _note_batch(cls, data: Any, validate: Any) -> Any:
-        source = data.get("input_ids") or data.get("text")
-        is_batch = isinstance(source, list) and bool(source) and type(source[0]) is not int
-        body = validate(data)
-        body._is_batch = is_batch
-        return body
 
     @field_validator(
         *("sampling_params", "return_logprob", "logprob_start_len", "top_logprobs_num"),
@@ -104,144 +92,165 @@ class SglangRequest(ModelFields):
         return value
 
     @property
-    def param(self) -> str:
-        return "text" if self.input_ids is None else "input_ids"
-
-    @property
     def scores_prompt(self) -> bool:
         return self.return_logprob and self.logprob_start_len >= 0
 
 
-def is_sglangs(data: Json) -> bool:
-    return data.get("inputs") is None and any(
-        data.get(n) is not None for n in ("input_ids", "text")
+Triples = list[tuple[float | None, int, str | None]]
+
+
+class SglangLength(TypedDict):
+    type: Literal["length"]
+    length: int
+
+
+class SglangStop(TypedDict):
+    type: Literal["stop"]
+    matched: str | int | None
+
+
+class _Logprobs(TypedDict, total=False):
+    input_logprob_temperature: float
+    input_token_logprobs: LazyList[tuple[float | None, int, str | None]]
+    input_top_logprobs: LazyList[Triples | None]
+    input_token_ids_logprobs: LazyList[Triples | None]
+    output_token_logprobs: LazyList[tuple[float | None, int, str | None]]
+    output_top_logprobs: LazyList[Triples]
+    output_token_ids_logprobs: LazyList[Triples]
+    input_top_logprobs_shape: tuple[int, int]
+    input_top_logprobs_null_prefix: int
+    input_top_logprobs_val_flat: LazyList[float]
+    input_top_logprobs_idx_flat: LazyList[int]
+    input_top_logprobs_val_flat_b64: Base64
+    input_top_logprobs_idx_flat_b64: Base64
+    input_top_logprobs_val_flat_b64_dtype: Literal["float32"]
+    input_top_logprobs_idx_flat_b64_dtype: Literal["int32"]
+
+
+class SglangMetaInfo(_Logprobs):
+    """A token is a triple of its logprob, id and text."""
+
+    id: str
+    finish_reason: SglangLength | SglangStop
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+
+
+class SglangGeneration(TypedDict):
+    text: str
+    output_ids: list[int]
+    meta_info: SglangMetaInfo
+
+
+def is_sglang_body(data: Json) -> bool:
+    """Whether a body at `/generate` is SGLang's and not TGI's."""
+    has_prompt = data.get("input_ids") is not None or data.get("text") is not None
+    return has_prompt and data.get("inputs") is None
+
+
+async def generate(
+    body: SglangBody, service: Service
+) -> SglangGeneration | LazyList[SglangGeneration]:
+    """Score and continue prompts, as SGLang does."""
+    generation = await plan(to_request(body), service)
+    replies = map(_Writer(body, generation).reply, await generation.collect())
+    is_batch = isinstance(body.input_ids, list) or isinstance(body.text, list)
+    return LazyList(replies) if is_batch else next(replies)
+
+
+def to_request(body: SglangBody) -> GenerationRequest:
+    _check_combination(body)
+    param, given = "text" if body.input_ids is None else "input_ids", body.sampling_params
+    prompts, views = to_prompts(getattr(body, param), param), ViewsRequest()
+    if body.return_logprob:
+        ids = [] if body.token_ids_logprob is None else body.token_ids_logprob.tolist()
+        views = ViewsRequest(Views(body.top_logprobs_num), (Input(ids, "token_ids_logprob"),))
+    if body.scores_prompt:
+        start = ScoreFrom(body.logprob_start_len + 1, body.logprob_start_len, "logprob_start_len")
+        lists = Input(body.token_ids_logprob_rows, _ROWS) if body.token_ids_logprob_rows else None
+        prompts = [replace(prompt, score_from=start, extra_ids=lists) for prompt in prompts]
+    temperature = body.input_logprob_temperature or body.logprobs_temperature
+    return GenerationRequest(
+        model=body.model,
+        adapter=Input(body.lora_path, "lora_path") if body.lora_path else None,
+        salt=body.salt,
+        prompts=prompts,
+        param=param,
+        max_tokens=given.max_new_tokens,
+        sampling=to_sampling(given, _SAMPLING),
+        stops=to_stops(given, Input(given.max_new_tokens, "max_new_tokens"), _SAMPLING),
+        sampling_prefix=_SAMPLING,
+        eos="ignore" if given.ignore_eos else "stop",
+        views=views.changed(temperature=(body.return_logprob and body.logprobs_temperature) or 1),
+        prompt_views=views.changed(temperature=temperature or 1) if body.scores_prompt else None,
+        may_temper_prompt=temperature is None,
+        scored_size=partial(_size, body),
     )
 
 
-async def generate(body: SglangRequest, service: Service) -> Reply:
-    """Score and continue prompts, as SGLang does."""
-    model = await _model(body, service)
+def _check_combination(body: SglangBody) -> None:
     if body.input_ids is not None and body.text is not None:
         raise RequestError("Give `input_ids` or `text`, but not both.", "text")
-    template = _template(body, model, service)
-    sources = prompt_sources(body.input_ids or body.text or [], service, body.param)
-    prompts = await resolve_prompts(sources, model, service, body.param)
-    generation = _plan(template, prompts, body, model, service)
-    writer = _Writer(body, generation)
-    replies = map(writer.reply, await generation.collect())
-    return LazyList(replies) if body._is_batch else next(replies)
-
-
-async def _model(body: SglangRequest, service: Service) -> ServedModel:
-    if not body.lora_path:
-        return await service.resolve(body.model)
-    if (adapted := await service.find_adapter(body.lora_path)) is None:
-        message = f"No adapter is named {body.lora_path[:200]!r}."
-        raise RequestError(message, "lora_path", 404, "model_not_found")
-    if body.model not in (None, adapted.name) and service.model(body.model) is not adapted.base:
-        raise RequestError(f"{adapted.name!r} is an adapter of another model.", "lora_path")
-    return adapted
-
-
-async def model_info(parameters: dict[str, str], service: Service) -> Json:
-    """Name the model, as SGLang does."""
-    model = await service.resolve(parameters.get("model"))
-    return {"model_path": model.name, "is_generation": True}
-
-
-def _template(body: SglangRequest, model: ServedModel, service: Service) -> GenerationJob:
-    settings, parameters, named = service.settings, body.sampling_params, body.token_ids_logprob
-    check_limit(body.top_logprobs_num, settings.max_top_k, "top_logprobs_num")
     if body.return_flat_raw_top_logprobs_b64 and not body.return_flat_raw_top_logprobs:
-        name = "return_flat_raw_top_logprobs"
-        raise RequestError(f"`{name}_b64` needs `{name}`.", f"{name}_b64")
-    if parameters.max_new_tokens is not None:
-        check_limit(parameters.min_tokens, parameters.max_new_tokens, "min_new_tokens")
-    views = Views()
-    if body.return_logprob:
-        top_k = min(body.top_logprobs_num, len(model.vocabulary))
-        views = Views(top_k, temperature=body.logprobs_temperature or 1)
-        if named is not None:
-            check_limit(len(named), settings.max_watch_tokens, "token_ids_logprob", "ids")
-            check_ids(named, model, "token_ids_logprob")
-            views = replace(views, named=tuple(named.tolist()))
-    asked = body.input_logprob_temperature or body.logprobs_temperature
-    temperature = prompt_temperature(asked, parameters.temperature, service)
-    return GenerationJob(
-        prompts=(),
-        max_tokens=(),
-        prompt_views=replace(views, temperature=temperature) if body.scores_prompt else None,
-        views=views,
-        sampling=parameters.sampling(model),
-        stops=parameters.stop_rules(model, service),
-        salt=body.salt,
-    )
-
-
-def _plan(
-    job: GenerationJob,
-    prompts: list[Prompt],
-    body: SglangRequest,
-    model: ServedModel,
-    service: Service,
-) -> Generation:
-    start, lengths, values = body.logprob_start_len + 1, [len(p.ids) for p in prompts], 0
-    lists, max_tokens = body.token_ids_logprob_rows, body.sampling_params.max_new_tokens
-    is_alone = body.input_ids is not None and not body._is_batch and body.token_ids_logprob is None
-    if lists is not None and not (is_alone and body.scores_prompt and max_tokens == 0):
-        raise RequestError(
-            f"`{_ROWS}` needs one `input_ids`, `return_logprob`, a `logprob_start_len` from 0, a "
-            "`max_new_tokens` of 0, and no `token_ids_logprob`.",
+        raise invalid("return_flat_raw_top_logprobs_b64", "needs `return_flat_raw_top_logprobs`")
+    is_alone = isinstance(body.input_ids, str | np.ndarray) and body.token_ids_logprob is None
+    only_scores = body.scores_prompt and body.sampling_params.max_new_tokens == 0
+    if body.token_ids_logprob_rows and not (is_alone and only_scores):
+        raise invalid(
             _ROWS,
+            "needs one `input_ids`, `return_logprob`, a `logprob_start_len` from 0, a "
+            "`max_new_tokens` of 0, and no `token_ids_logprob`",
         )
-    if (views := job.prompt_views) is not None:
-        for place, length in enumerate(lengths):
-            with naming_item(body.param, place if body._is_batch else None):
-                check_limit(body.logprob_start_len, length, "logprob_start_len")
-        job = replace(job, starts=tuple(min(start, length) for length in lengths))
-        rows = sum(lengths) - sum(job.starts)
-        in_binary = views.top_k * body.return_flat_raw_top_logprobs_b64
-        check_binary_size(8 * rows * in_binary, service, body.param)
-        values = rows * (views.values_per_token - in_binary)
-        if lists is not None:
-            lists.check(rows, _ROWS, model, service)
-            values += len(lists.ids)
-            views = replace(views, listed=max(1, lists.widest))
-            job = replace(job, prompt_views=views, lists=(lists.from_position(job.starts[0]),))
-    return plan_generation(job, prompts, max_tokens, model, service, body.param, scored=values)
+
+
+def _size(body: SglangBody, views: Views, rows: int) -> ReplySize:
+    in_binary = views.top_k * body.return_flat_raw_top_logprobs_b64
+    in_lists = len(body.token_ids_logprob_rows.ids) if body.token_ids_logprob_rows else 0
+    return ReplySize(rows * (views.values_per_token - in_binary) + in_lists, 8 * rows * in_binary)
 
 
 @dataclass(frozen=True)
 class _Writer:
-    body: SglangRequest
+    body: SglangBody
     generation: Generation
 
-    def reply(self, piece: Piece) -> Json:
-        body = self.body
-        ending: Json = {"type": "length", "length": len(piece.scores)}
-        if piece.finish_reason == "stop":
-            ending = {"type": "stop", "matched": piece.stopped_by}
+    def reply(self, output: Output) -> SglangGeneration:
+        body, length = self.body, len(output.prompt.ids)
+        ending: SglangLength | SglangStop = {"type": "length", "length": len(output.scores)}
+        if output.finish_reason == "stop":
+            ending = {"type": "stop", "matched": output.stopped_by}
         ids = [body.rid] if isinstance(body.rid, str) else body.rid or []
-        facts = {
-            "id": ids[piece.index] if len(ids) == len(self.generation.prompts) else _new_id(),
-            "finish_reason": ending,
-            "prompt_tokens": len(piece.prompt.ids),
-            "completion_tokens": len(piece.scores),
-            "cached_tokens": self.generation.cached_tokens_of(piece.index),
-        }
+        # Their keys are made of a side, a kind and an encoding.
+        lists = (
+            self._inputs(output) | self._lists("output", output.scores, [])
+            if body.return_logprob
+            else {}
+        )
+        facts = SglangMetaInfo(
+            id=ids[output.index]
+            if len(ids) == len(self.generation.prompts)
+            else secrets.token_hex(16),
+            finish_reason=ending,
+            prompt_tokens=length,
+            completion_tokens=len(output.scores),
+            cached_tokens=length - output.computed,
+            **cast(_Logprobs, lists),
+        )
         if body.input_logprob_temperature is not None:  # slime checks that it was not ignored
             facts["input_logprob_temperature"] = body.input_logprob_temperature
-        if body.return_logprob:
-            facts |= self._inputs(piece) | self._lists("output", piece.scores, [])
-        return {"text": piece.text, "output_ids": piece.scores["ids"].tolist(), "meta_info": facts}
+        return {
+            "text": output.text,
+            "output_ids": output.scores["ids"].tolist(),
+            "meta_info": facts,
+        }
 
-    def _inputs(self, piece: Piece) -> Json:
-        body, scores = self.body, piece.prompt_scores or Scores.empty()
-        first = piece.prompt.ids[body.logprob_start_len :][: int(body.scores_prompt)].tolist()
+    def _inputs(self, output: Output) -> Json:
+        body, scores = self.body, output.prompt_scores or Scores.empty()
+        first = output.prompt.ids[body.logprob_start_len :][: int(body.scores_prompt)].tolist()
         lists = self._lists("input", scores, first)
         if body.token_ids_logprob_rows is not None:
-            values = np.empty(0) if piece.listed is None else piece.listed
-            rows = self._ragged(body.token_ids_logprob_rows.counts, values)
+            rows = self._ragged(body.token_ids_logprob_rows, output.extra_logprobs)
             lists["input_token_ids_logprobs"] = LazyList(chain([None] * len(first), rows))
         if body.return_flat_raw_top_logprobs and lists.pop("input_top_logprobs", None):
             flat = self._flat(scores) | {"null_prefix": len(first)}
@@ -251,15 +260,18 @@ class _Writer:
     def _lists(self, side: str, scores: Scores, unscored: list[int]) -> Json:
         views, nulls = self.generation.job.views, [None] * len(unscored)
         opening = [[None, token, self._text(token)] for token in unscored]
-        own = map(as_run, self._in_blocks(scores["ids"], scores["logprobs"]))
-        lists = {f"{side}_token_logprobs": LazyList(chain(opening, own))}
+        tokens = (
+            encode_items(self._triples(scores["ids"][rows], scores["logprobs"][rows]))
+            for rows in blocks(len(scores), 1)
+        )
+        lists: Json = {f"{side}_token_logprobs": LazyList(chain(opening, tokens))}
         if views.top_k:
             best = self._rows(scores["top_ids"], scores["top_logprobs"])
             lists[f"{side}_top_logprobs"] = LazyList(chain(nulls, best))
-        if views.named:
-            values = scores["named_logprobs"] if len(scores) else np.empty((0, len(views.named)))
-            named = self._rows(np.broadcast_to(views.named, values.shape), values)
-            lists[f"{side}_token_ids_logprobs"] = LazyList(chain(nulls, named))
+        if ids := views.extra_ids:
+            values = scores["extra_logprobs"] if len(scores) else np.empty((0, len(ids)))
+            extra = self._rows(np.broadcast_to(ids, values.shape), values)
+            lists[f"{side}_token_ids_logprobs"] = LazyList(chain(nulls, extra))
         return lists
 
     def _flat(self, scores: Scores) -> Json:
@@ -274,29 +286,20 @@ class _Writer:
         return flat
 
     def _rows(self, ids: Column, logprobs: Column) -> Iterator[bytes]:
-        """A list of triples for each of [rows, k]."""
+        """Writes a list of triples for each of [rows, k]."""
         width = max(1, ids.shape[1])
         for rows in blocks(len(ids), width):
             triples = self._triples(ids[rows].ravel(), logprobs[rows].ravel())
-            yield as_run([triples[at : at + width] for at in range(0, len(triples), width)])
+            yield encode_items([triples[at : at + width] for at in range(0, len(triples), width)])
 
-    def _ragged(self, counts: Ids, logprobs: Column) -> Iterator[Any]:
-        assert self.body.token_ids_logprob_rows is not None
-        ids = self.body.token_ids_logprob_rows.ids
-        for begin, end in pairwise([0, *counts.cumsum().tolist()]):
-            yield self._triples(ids[begin:end], logprobs[begin:end]) or None
+    def _ragged(self, lists: IdLists, logprobs: Column) -> Iterator[Triples | None]:
+        for begin, end in pairwise(lists.offsets.tolist()):
+            yield self._triples(lists.ids[begin:end], logprobs[begin:end]) or None
 
-    def _in_blocks(self, ids: Column, logprobs: Column) -> Iterator[list[Any]]:
-        return (self._triples(ids[rows], logprobs[rows]) for rows in blocks(len(ids), 1))
-
-    def _triples(self, ids: Column, logprobs: Column) -> list[Any]:
+    def _triples(self, ids: Column, logprobs: Column) -> Triples:
         tokens = ids.tolist()
         return list(zip(json_floats(logprobs), tokens, map(self._text, tokens), strict=True))
 
     def _text(self, token: int) -> str | None:
         names = self.generation.model.spelling.names
         return names[token] if self.body.return_text_in_logprobs else None
-
-
-def _new_id() -> str:
-    return secrets.token_hex(16)

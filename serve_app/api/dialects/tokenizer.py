@@ -1,34 +1,38 @@
-"""The tokenizer's routes, in both vLLM's and llama.cpp's spelling."""
+"""The tokenizer's routes, in the forms of both vLLM and llama.cpp."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from typing import Annotated, NotRequired, TypeVar
 
 import numpy as np
+from typing_extensions import TypedDict
 
-from logprobe_workers.messages.errors import RequestError
+from logprobe_workers.messages.errors import RequestError, invalid
 from logprobe_workers.messages.jobs import Ids
 from logprobe_workers.text.chat.conversation import Conversation
-from logprobe_workers.text.requests import EncodeRequest
 from logprobe_workers.text.tokens.decoding import Prompt
-from serve_app.api.fields.body import Body, check_limit
-from serve_app.api.fields.messages import Messages, ToolFields
-from serve_app.api.fields.prompts import TokenIds, check_ids
-from serve_app.api.http.request_log import current_request
-from serve_app.api.planning.generation import check_reply_size
+from serve_app.api.dialects.fields.messages import (
+    Messages,
+    ToolFields,
+    note_unrendered,
+    to_conversation,
+)
+from serve_app.api.dialects.fields.prompts import TokenIds
+from serve_app.api.http.body import Body, NeutralValues, length_at_most
+from serve_app.api.http.endpoint import Query
+from serve_app.api.planning.limits import check_ids, check_limit, check_reply_size
 from serve_app.api.planning.offload import off_loop_if_large
+from serve_app.api.planning.prompts import encode_prompts
+from serve_app.api.planning.requests import PromptInput, ReplySize, TextOptions
 from serve_app.api.planning.service import ServedModel, Service
-from serve_app.api.replies.entries import Json
-from serve_app.api.replies.lazy_json import LazyList, as_run, blocks
+from serve_app.api.replies.lazy_json import LazyList, blocks, encode_items
+from serve_app.api.replies.spelling import NumberedToken
 
 _VALUES_PER_PIECE = 5
 _BYTES_PER_CHARACTER = 4  # at most, in UTF-8
-_NOT_FOR_THE_TEMPLATE: dict[str, tuple[object, ...]] = {
-    "chat_template": (),
-    **dict.fromkeys(("documents", "functions"), ([],)),
-}
+_NOT_FOR_THE_TEMPLATE: NeutralValues = {"chat_template": (), "documents": ([],), "functions": ([],)}
 
 
-class TokenizeRequest(Body, ToolFields):
+class TokenizeBody(Body, ToolFields):
     model: str | None = None
     prompt: str | None = None
     messages: Messages | None = None
@@ -43,78 +47,124 @@ class TokenizeRequest(Body, ToolFields):
     unsupported = _NOT_FOR_THE_TEMPLATE | {"parse_special": (True,)}
 
 
-class TemplateRequest(Body, ToolFields):
+class TemplateBody(Body, ToolFields):
     model: str | None = None
     messages: Messages
 
     unsupported = _NOT_FOR_THE_TEMPLATE
 
 
-class DetokenizeRequest(Body):
+class DetokenizeBody(Body):
     model: str | None = None
-    tokens: TokenIds
+    tokens: Annotated[TokenIds, length_at_most("max_text_chars", "ids")]
     return_pieces: bool = False
 
 
-async def tokenize(body: TokenizeRequest, service: Service) -> Json:
+class PlacedPiece(NumberedToken):
+    text_offset: int
+    byte_offset: int
+
+
+class Tokenized(TypedDict):
+    count: int
+    max_model_len: int
+    tokens: LazyList[int]
+    token_strs: LazyList[str] | None
+    pieces: NotRequired[LazyList[PlacedPiece]]
+    stop_token_ids: NotRequired[list[int]]
+    spaces_replies: NotRequired[bool]
+
+
+class LlamaPiece(TypedDict):
+    id: int
+    piece: str | list[int]
+
+
+class LlamaTokenized(TypedDict):
+    """The reply to a request with `content`."""
+
+    tokens: LazyList[int | LlamaPiece]
+
+
+class Templated(TypedDict):
+    prompt: str
+
+
+class Detokenized(TypedDict):
+    prompt: str
+    content: str
+    pieces: NotRequired[LazyList[NumberedToken]]
+
+
+class TokenizerInfo(TypedDict):
+    eos_token: str | None
+    bos_token: str | None
+    pad_token: str | None
+    chat_template: str | None
+
+
+async def tokenize(body: TokenizeBody, service: Service) -> Tokenized | LlamaTokenized:
     """Turn text or messages into token ids."""
     model = await service.resolve(body.model)
     given = [name for name in ("prompt", "messages", "content") if getattr(body, name) is not None]
     if len(given) != 1:
         raise RequestError("Give exactly one of `prompt`, `messages` and `content`.", "prompt")
-    source: str | Conversation = body.prompt or body.content or ""
-    special = body.prompt is not None or body.add_special
-    if body.messages is not None:
-        source = body.conversation(body.messages)
-        current_request().ignored += body.left_out(body.messages, model)
-    elif body.tools:
-        raise RequestError("`tools` needs `messages`.", "tools")
-    request = EncodeRequest(
-        (source,),
-        given[0],
-        service.settings.max_text_chars,
-        special_tokens=special if body.add_special_tokens is None else body.add_special_tokens,
-        offsets=body.return_offsets,
-        model_input=False,
-        as_text=body.takes_as_text(body.messages is not None),
-    )
-    [prompt] = await model.workers.encode(request)
+    if body.tools and body.messages is None:
+        raise invalid("tools", "needs `messages`")
+    source = to_conversation(body, body.messages) if body.messages else getattr(body, given[0])
+    special = body.add_special_tokens
+    special = (body.prompt is not None or body.add_special) if special is None else special
+    options = TextOptions(special, body.special_tokens_as_text, body.return_offsets)
+    note_unrendered(source, model.tokenizer)
+    prompt = await _encode(source, given[0], options, model, service)
     if body.return_offsets or body.with_pieces:
-        check_reply_size(_VALUES_PER_PIECE * len(prompt.ids), service, given[0])
-    return _tokens_reply(prompt, body, model)
+        check_reply_size(ReplySize(_VALUES_PER_PIECE * len(prompt.ids)), service.settings, given[0])
+    if body.content is None:
+        return _tokenized(prompt, body, model)
+
+    def with_piece(token: int) -> int | LlamaPiece:
+        return LlamaPiece(id=token, piece=_text_or_bytes(model.vocabulary.pieces[token]))
+
+    return LlamaTokenized(tokens=_each(with_piece if body.with_pieces else int, prompt.ids))
 
 
-def _tokens_reply(prompt: Prompt, body: TokenizeRequest, model: ServedModel) -> Json:
-    ids, names, pieces = prompt.ids, model.spelling.names, model.vocabulary.pieces
+async def _encode(
+    source: str | Conversation,
+    param: str,
+    options: TextOptions,
+    model: ServedModel,
+    service: Service,
+) -> Prompt:
+    inputs = [PromptInput(source, param)]
+    return (await encode_prompts(inputs, options, model, service.settings, model_input=False))[0]
 
-    def with_piece(token: int) -> Json:
-        return {"id": token, "piece": _text_or_bytes(pieces[token])}
 
-    def with_place(token: int, text_offset: int, byte_offset: int) -> Json:
+def _tokenized(prompt: Prompt, body: TokenizeBody, model: ServedModel) -> Tokenized:
+    def placed(token: int, text_offset: int, byte_offset: int) -> PlacedPiece:
         spelled = model.spelling.numbered(token)
-        return spelled | {"text_offset": text_offset, "byte_offset": byte_offset}
+        return PlacedPiece(**spelled, text_offset=text_offset, byte_offset=byte_offset)
 
-    if body.content is not None:
-        return {"tokens": _each(with_piece if body.with_pieces else int, ids)}
-    reply: Json = {
-        "count": len(ids),
-        "max_model_len": model.window,
-        "tokens": _each(int, ids),
-        "token_strs": _each(names.__getitem__, ids) if body.return_token_strs else None,
-    }
+    ids, names = prompt.ids, model.spelling.names
+    reply = Tokenized(
+        count=len(ids),
+        max_model_len=model.window,
+        tokens=_each(int, ids),
+        token_strs=_each(names.__getitem__, ids) if body.return_token_strs else None,
+    )
     if prompt.text_offsets is not None and prompt.byte_offsets is not None:
-        reply["pieces"] = _each(with_place, ids, prompt.text_offsets, prompt.byte_offsets)
+        reply["pieces"] = _each(placed, ids, prompt.text_offsets, prompt.byte_offsets)
     if body.messages is not None:  # what a client needs to write the reply on /v1/completions
-        info = model.tokenizer
-        ends = {info.turn_end_id, *info.reply_format.end_ids}
-        reply["stop_token_ids"] = sorted(token for token in ends if token is not None)
-        reply["spaces_replies"] = info.spaces_replies
+        reply["stop_token_ids"] = sorted(model.tokenizer.reply_end_ids)
+        reply["spaces_replies"] = model.tokenizer.spaces_replies
     return reply
 
 
-def _each(write: Callable[..., object], *columns: Ids) -> LazyList:
+Item = TypeVar("Item")
+
+
+def _each(write: Callable[..., Item], *columns: Ids) -> LazyList[Item]:
     return LazyList(
-        as_run(list(map(write, *(column[rows].tolist() for column in columns))))
+        encode_items(list(map(write, *(column[rows].tolist() for column in columns))))
         for rows in blocks(len(columns[0]), len(columns))
     )
 
@@ -126,10 +176,9 @@ def _text_or_bytes(piece: bytes) -> str | list[int]:
         return list(piece)
 
 
-async def detokenize(body: DetokenizeRequest, service: Service) -> Json:
+async def detokenize(body: DetokenizeBody, service: Service) -> Detokenized:
     """Turn token ids into text."""
     model = await service.resolve(body.model)
-    check_limit(len(body.tokens), service.settings.max_text_chars, "tokens", "ids")
     check_ids(body.tokens, model, "tokens")
 
     def decode() -> str:
@@ -140,42 +189,39 @@ async def detokenize(body: DetokenizeRequest, service: Service) -> Json:
         return model.vocabulary.decode(ids)
 
     text = await off_loop_if_large(len(body.tokens), decode)
-    reply: Json = {"prompt": text, "content": text}
+    reply = Detokenized(prompt=text, content=text)
     if body.return_pieces:
-        check_reply_size(_VALUES_PER_PIECE * len(body.tokens), service, "tokens")
+        check_reply_size(
+            ReplySize(_VALUES_PER_PIECE * len(body.tokens)), service.settings, "tokens"
+        )
         reply["pieces"] = _each(model.spelling.numbered, body.tokens)
     return reply
 
 
-async def apply_template(body: TemplateRequest, service: Service) -> Json:
+async def apply_template(body: TemplateBody, service: Service) -> Templated:
     """Give the prompt that the chat template makes of messages."""
-    request = EncodeRequest(
-        (body.conversation(body.messages),),
-        "messages",
-        service.settings.max_text_chars,
-        special_tokens=False,
-        offsets=True,  # they come with the text
-        model_input=False,
-        as_text=body.takes_as_text(),
-    )
-    model = await service.resolve(body.model)
-    current_request().ignored += body.left_out(body.messages, model)
-    [prompt] = await model.workers.encode(request)
-    if request.as_text:
-        as_a_prompt = replace(request, sources=(prompt.text,), offsets=False, as_text=False)
-        [reread] = await model.workers.encode(as_a_prompt)
+    model, conversation = await service.resolve(body.model), to_conversation(body, body.messages)
+    note_unrendered(conversation, model.tokenizer)
+    options = TextOptions(False, body.special_tokens_as_text, offsets=True)  # text comes with them
+    prompt = await _encode(conversation, "messages", options, model, service)
+    if body.special_tokens_as_text is not False:
+        reread = await _encode(prompt.text, "messages", TextOptions(False), model, service)
         if not np.array_equal(reread.ids, prompt.ids):
-            raise RequestError(
-                "`messages` spell a control token, which a prompt's text cannot tell from the "
-                "template's own. /tokenize gives the ids in which it is plain text; with "
-                "`special_tokens_as_text: false` it is that token.",
+            raise invalid(
                 "messages",
+                "spell a control token, which a prompt's text cannot tell from the template's own. "
+                "/tokenize gives the ids in which it is plain text; with "
+                "`special_tokens_as_text: false` it is that token",
             )
     return {"prompt": prompt.text}
 
 
-async def tokenizer_info(parameters: dict[str, str], service: Service) -> Json:
+async def tokenizer_info(query: Query, service: Service) -> TokenizerInfo:
     """Give the tokenizer's special tokens and chat template."""
-    info = (await service.resolve(parameters.get("model"))).tokenizer
-    names = ("eos_token", "bos_token", "pad_token", "chat_template")
-    return {name: getattr(info, name) for name in names}
+    info = (await service.resolve(query.get("model"))).tokenizer
+    return TokenizerInfo(
+        eos_token=info.eos_token,
+        bos_token=info.bos_token,
+        pad_token=info.pad_token,
+        chat_template=info.chat_template,
+    )

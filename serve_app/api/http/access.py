@@ -11,10 +11,9 @@ from starlette.routing import BaseRoute, Match, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from logprobe_workers.messages.errors import RequestError
-from serve_app.api.http.endpoint import EndpointApp, json_response
-from serve_app.api.http.errors import error_headers, openai_error
+from serve_app.api.http.errors import error_response, openai_error
+from serve_app.api.http.exchange import EndpointApp
 from serve_app.api.http.request_log import current_request
-from serve_app.api.replies.entries import Json
 from serve_app.settings import is_this_machine
 
 Check = Callable[[Scope], RequestError | None]
@@ -32,14 +31,14 @@ class Guard:
         if scope["type"] != "http" or (error := self._check(scope)) is None:
             await self._app(scope, receive, send)
             return
-        spell: Callable[[RequestError], Json] = openai_error
+        format_error: Callable[[RequestError], object] = openai_error
         for route in self._routes:
             is_match = isinstance(route, Route) and route.matches(scope)[0] is Match.FULL
             if is_match and isinstance(target := getattr(route, "endpoint", None), EndpointApp):
-                spell = target.endpoint.format_error
+                format_error = target.endpoint.format_error
                 current_request().route = target.endpoint.paths[0]
                 break
-        await json_response(spell(error), error.status, error_headers(error))(scope, receive, send)
+        await error_response(error, format_error)(scope, receive, send)
 
 
 def check_host(allowed: Sequence[str], scope: Scope) -> RequestError | None:
@@ -50,7 +49,7 @@ def check_host(allowed: Sequence[str], scope: Scope) -> RequestError | None:
         name = (urlsplit(f"//{host}").hostname or "").removesuffix(".")
     except ValueError:
         name = ""
-    if is_this_machine(name) or any(fnmatchcase(name, own.lower()) for own in allowed):
+    if is_this_machine(name) or any(fnmatchcase(name, known.lower()) for known in allowed):
         return None
     message = (
         f"This server has no API key, so it does not answer under the name {host[:256]!r}. "
@@ -102,5 +101,5 @@ def check_key(key: str, is_public: Callable[[str], bool], scope: Scope) -> Reque
 
 
 def _digest(key: bytes) -> bytes:
-    """Digests have one length, so the comparison's time does not tell the key's."""
+    """Hashes a key to a fixed length, so that the comparison's time does not tell its own."""
     return hashlib.sha256(key).digest()

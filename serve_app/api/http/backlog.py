@@ -20,6 +20,7 @@ from logprobe_workers.text.tokens.decoding import Prompt
 from serve_app.api.http.metrics import Metrics
 from serve_app.api.http.request_log import current_request
 from serve_app.api.planning.service import Admission, ServedModel
+from serve_app.api.replies.usage import TokenCounts
 
 
 class RequestBacklog:
@@ -69,17 +70,17 @@ class MeteredWorkers:
             return await self._workers.join(request)
 
     async def run(self, job: Job) -> AsyncGenerator[list[Report], None]:
-        tokens, computed = _given_tokens(job), 0
+        counts = TokenCounts(_given_tokens(job))
         awaits_first_token = not isinstance(job, ChoicesJob) and job.stream
-        async with self._holding(tokens), aclosing(self._workers.run(job)) as batches:
+        async with self._holding(counts.prompt), aclosing(self._workers.run(job)) as batches:
             async for reports in batches:
                 if awaits_first_token:
                     self._first_token.observe(time.monotonic() - current_request().began)
                     awaits_first_token = False
-                computed += sum([report.computed for report in reports])
+                counts.computed += sum([report.computed for report in reports])
                 yield reports
-        self._asked.inc(tokens)
-        self._cached.inc(max(0, tokens - computed))
+        self._asked.inc(counts.prompt)
+        self._cached.inc(counts.cached)
 
     async def prepare(self, adapter: Adapter) -> None:
         await self._workers.prepare(adapter)
@@ -110,7 +111,7 @@ class MeteredWorkers:
 
 def _given_tokens(job: Job) -> int:
     if isinstance(job, ChoicesJob):
-        return sum(len(q.context) + sum(map(len, q.choices)) for q in job.questions)
+        return sum(question.tokens for question in job.questions)
     return sum(map(len, job.prompts))
 
 

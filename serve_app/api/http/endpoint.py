@@ -1,245 +1,57 @@
-"""What all routes share: body, deadline, hang-ups, errors, and the JSON or event-stream reply."""
+"""What a route is, and the kinds of reply that its handler can return besides JSON."""
 
-import asyncio
-import logging
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, nullcontext
-from dataclasses import dataclass, field
-from itertools import chain, islice
-from typing import Any
-from urllib.parse import quote
-
-import orjson
-from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, Generic, TypeVar, get_type_hints
 
 from logprobe_workers.messages.errors import RequestError
-from serve_app.api.fields.body import Body, parse_object, validate
-from serve_app.api.http.errors import error_headers, openai_error
-from serve_app.api.http.request_log import HUNG_UP, current_request
-from serve_app.api.http.writes import as_events, gathered, sliced
+from serve_app.api.http.body import Body
+from serve_app.api.http.errors import openai_error
 from serve_app.api.planning.service import Service
-from serve_app.api.replies.entries import Json
-from serve_app.api.replies.lazy_json import LazyList, encode
-from serve_app.settings import DEADLINE_HEADER
+from serve_app.api.replies.lazy_json import Json
 
-logger = logging.getLogger(__name__)
-
-_LARGE_BODY = 256 << 10
-_IGNORED_FIELDS_CHARS = 1024
-_SECONDS_FOR_LAST_WORDS = 2  # after the deadline, for a reader to take the error event
+Query = dict[str, str]  # the path and query parameters of a GET
+Event = TypeVar("Event", covariant=True)
 
 
 @dataclass(frozen=True)
-class EventStream:
+class EventStream(Generic[Event]):
     """Server-sent events, in batches that leave together. The response begins with the
     first batch, so an error before it still gets its own status."""
 
-    batches: AsyncGenerator[Iterable[Json], None]
+    batches: AsyncGenerator[Iterable[Event], None]
     ends_with_done: bool = True
-    spell_failure: Callable[[RequestError], Json] | None = None  # by default as the route does
+    format_error: Callable[[RequestError], Event] | None = None  # by default as the route does
     names_events: bool = False  # each gets an `event:` line with its `type`
 
 
 @dataclass(frozen=True)
 class Document:
-    """A reply that is not JSON."""
+    """A reply that is not JSON. A subclass's docstring describes it in `/openapi.json`."""
 
+    media_type: ClassVar[str]
     parts: list[memoryview]
-    media_type: str
-
-
-Reply = Json | list[Any] | LazyList | EventStream | Document
 
 
 @dataclass(frozen=True)
 class Endpoint:
-    """A route. With a `schema` it takes POST, and `handler` gets the validated body; without, it
-    takes GET, and `handler` gets the path and query parameters."""
+    """A route, described by its handler's annotations. One that takes a `Body` answers POST, one
+    that takes a `Query` answers GET, and the return type is the reply's schema."""
 
     paths: tuple[str, ...]
-    handler: Callable[[Any, Service], Awaitable[Reply]]
-    schema: type[Body] | None = None
-    format_error: Callable[[RequestError], Json] = openai_error
+    handler: Callable[[Any, Service], Awaitable[object]]
+    format_error: Callable[[RequestError], object] = openai_error
     # Another dialect's route at the same path, and which bodies are its.
-    twin: "tuple[Callable[[Json], bool], Endpoint] | None" = None
+    alternative: "tuple[Callable[[Json], bool], Endpoint] | None" = None
 
     def for_body(self, data: Json) -> "Endpoint":
-        return self.twin[1] if self.twin is not None and self.twin[0](data) else self
+        return self.alternative[1] if self.alternative and self.alternative[0](data) else self
+
+    @cached_property
+    def schema(self) -> type[Body] | None:
+        return get_type_hints(self.handler).get("body")
 
     @property
     def method(self) -> str:
         return "GET" if self.schema is None else "POST"
-
-
-@dataclass(frozen=True)
-class EndpointApp:
-    endpoint: Endpoint
-    service: Service
-    backlog: AbstractAsyncContextManager[None] = field(default_factory=nullcontext)
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        record = current_request()
-        record.route = self.endpoint.paths[0]
-        try:
-            async with asyncio.timeout(None) as hang_up:
-                async with AsyncExitStack() as cleanup:
-                    await self._answer(Request(scope, receive), send, hang_up, cleanup)
-        except TimeoutError:
-            record.status = HUNG_UP
-        except asyncio.CancelledError:  # Serve's way to tell of a hang-up
-            record.status = HUNG_UP
-            raise
-
-    async def _answer(
-        self, request: Request, send: Send, hang_up: asyncio.Timeout, cleanup: AsyncExitStack
-    ) -> None:
-        deadline = asyncio.get_running_loop().time() + self.service.settings.request_timeout
-        headers = {DEADLINE_HEADER: f"{self.service.settings.request_timeout:g}"}
-        endpoint = self.endpoint
-        try:
-            async with asyncio.timeout_at(deadline):
-                body: Any = {**request.query_params, **request.path_params}
-                if endpoint.schema is not None:
-                    await cleanup.enter_async_context(self.backlog)
-                    data, size = await self._read(request)
-                    endpoint = endpoint.for_body(data)
-                    body = await _off_loop_for(size, self._validate, endpoint, data)
-                    del data  # a large body's objects must not outlive its validation
-                    # Serve would cancel the request itself, but a header turns that off.
-                    watcher = asyncio.create_task(_expire_on_disconnect(request.receive, hang_up))
-                    cleanup.callback(watcher.cancel)
-                reply = await endpoint.handler(body, self.service)
-                first = await anext(reply.batches) if isinstance(reply, EventStream) else []
-            if names := ", ".join(quote(name[:64], safe="") for name in current_request().ignored):
-                headers["x-ignored-fields"] = names[:_IGNORED_FIELDS_CHARS].strip()
-            if isinstance(reply, Document):
-                writes = gathered(sliced(reply.parts))
-                headers |= {
-                    "content-type": reply.media_type,
-                    "content-length": str(sum(map(len, reply.parts))),
-                }
-            elif not isinstance(reply, EventStream):
-                writes = gathered(encode(reply))
-                headers["content-type"] = "application/json"
-            opening = [] if isinstance(reply, EventStream) else list(islice(writes, 2))
-        except Exception as raised:
-            error = self._as_request_error(raised)
-            spelled = endpoint.format_error(error)
-            response = json_response(spelled, error.status, error_headers(error))
-            await response(request.scope, request.receive, send)
-            return
-        # `send` waits for a slow reader. One that stays away counts as having hung up.
-        async with asyncio.timeout_at(deadline + _SECONDS_FOR_LAST_WORDS):
-            if isinstance(reply, EventStream):
-                async with aclosing(reply.batches):
-                    await self._stream(reply, first, headers, deadline, send)
-            elif len(opening) == 1:
-                response = Response(opening[0], 200, headers)
-                await response(request.scope, request.receive, send)
-            else:
-                await _begin(headers, send)
-                await _send_all(chain(opening, writes), send)
-                await send({"type": "http.response.body", "body": b""})
-
-    async def _read(self, request: Request) -> tuple[Json, int]:
-        settings = self.service.settings
-        raw = await _read_body(request, settings.max_body_bytes)
-        return await _off_loop_for(len(raw), parse_object, raw, settings.max_json_depth), len(raw)
-
-    def _validate(self, endpoint: Endpoint, data: Json) -> Body:
-        assert endpoint.schema is not None
-        unknown = endpoint.schema.unknown_fields(data)
-        if unknown and self.service.settings.strict_openai:
-            name = unknown[0][:64]
-            raise RequestError(f"Unknown field `{name}`.", name, code="unknown_parameter")
-        body = validate(endpoint.schema, data)
-        ignored = dict.fromkeys(chain(unknown, body.unknown_inside(data)))
-        current_request().ignored += islice(ignored, 512)
-        return body
-
-    async def _stream(
-        self,
-        stream: EventStream,
-        first: Iterable[Json],
-        headers: dict[str, str],
-        deadline: float,
-        send: Send,
-    ) -> None:
-        headers |= {
-            "content-type": "text/event-stream; charset=utf-8",
-            "cache-control": "no-cache",
-            "x-accel-buffering": "no",
-        }
-        await _begin(headers, send)
-        events: Iterable[Json] | None = first
-        ending = b""
-        while events is not None:
-            await _send_all(as_events(events, stream.names_events), send)
-            try:
-                async with asyncio.timeout_at(deadline):
-                    events = await anext(stream.batches, None)
-            except Exception as raised:
-                error = self._as_request_error(raised)
-                current_request().status = error.status
-                event = (stream.spell_failure or self.endpoint.format_error)(error)
-                ending = b"".join(as_events([event], stream.names_events))
-                break
-        ending += b"data: [DONE]\n\n" if stream.ends_with_done else b""
-        await send({"type": "http.response.body", "body": ending})
-
-    def _as_request_error(self, error: Exception) -> RequestError:
-        if isinstance(error, RequestError):
-            return error
-        if isinstance(error, TimeoutError):
-            seconds = self.service.settings.request_timeout
-            message = f"The request was not finished within its deadline of {seconds:g} seconds."
-            return RequestError(message, status=503, code="deadline_exceeded")
-        logger.error("Request %s failed unexpectedly.", current_request().id, exc_info=error)
-        return RequestError(f"Internal error ({type(error).__name__}).", status=500)
-
-
-async def _off_loop_for(size: int, work: Callable[..., Any], *arguments: object) -> Any:
-    return await asyncio.to_thread(work, *arguments) if size > _LARGE_BODY else work(*arguments)
-
-
-async def _expire_on_disconnect(receive: Receive, hang_up: asyncio.Timeout) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
-    hang_up.reschedule(0)
-
-
-def json_response(
-    content: object, status: int = 200, headers: Mapping[str, str] | None = None
-) -> Response:
-    return Response(orjson.dumps(content), status, headers, media_type="application/json")
-
-
-async def _begin(headers: dict[str, str], send: Send) -> None:
-    encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
-    await send({"type": "http.response.start", "status": 200, "headers": encoded})
-
-
-async def _send_all(writes: Iterator[bytes], send: Send) -> None:
-    for place, data in enumerate(writes):
-        await send({"type": "http.response.body", "body": data, "more_body": True})
-        if place:
-            await asyncio.sleep(0)  # `send` lets others run only if the reader is slow
-
-
-async def _read_body(request: Request, limit: int) -> bytes:
-    too_large = RequestError(f"The request body is over the limit of {limit} bytes.", status=413)
-    declared = request.headers.get("content-length", "")
-    if declared.isdecimal() and int(declared) > limit:
-        raise too_large
-    chunks, size = [], 0
-    try:
-        async for chunk in request.stream():
-            size += len(chunk)
-            if size > limit:
-                raise too_large
-            chunks.append(chunk)
-    except ClientDisconnect as error:
-        raise RequestError("The connection closed before the body was complete.") from error
-    return b"".join(chunks)

@@ -20,7 +20,7 @@ _ENGINE_TOTALS = {
     "computed_tokens": "Prompt and generated tokens that ran through the model",
     "generated_tokens": "Tokens generated",
     "head_rows": "Positions projected onto the vocabulary",
-    "pauses": "Sequences paused for want of slots or seats",
+    "pauses": "Sequences preempted for want of cache slots, or of room to run",
 }
 _ENGINE_LEVELS = {
     "requests": "Jobs in the engine",

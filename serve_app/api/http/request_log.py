@@ -52,8 +52,8 @@ class RequestLog:
             if message["type"] == "http.response.start":
                 record.status = message["status"]
                 if given is None:
-                    own = (b"x-request-id", record.id.encode())
-                    message["headers"] = [*message.get("headers", ()), own]
+                    header = (b"x-request-id", record.id.encode())
+                    message["headers"] = [*message.get("headers", ()), header]
             await send(message)
 
         token = _current.set(record)

@@ -1,10 +1,13 @@
-"""A reply's bytes, in writes that each take a few milliseconds to make."""
+"""Sends a reply's bytes, in writes that each take a few milliseconds to make."""
 
+import asyncio
 from collections.abc import Iterable, Iterator
 from itertools import chain
+from typing import Any
 
-from serve_app.api.replies.entries import Json
-from serve_app.api.replies.lazy_json import encode
+from starlette.types import Send
+
+from serve_app.api.replies.lazy_json import Json, encode
 
 _WRITE_BYTES = 256 << 10
 
@@ -26,7 +29,7 @@ def sliced(parts: list[memoryview]) -> Iterator[memoryview]:
         yield from (part[at : at + _WRITE_BYTES] for at in range(0, len(part), _WRITE_BYTES))
 
 
-def as_events(events: Iterable[Json], are_named: bool = False) -> Iterator[bytes]:
+def as_events(events: Iterable[Any], are_named: bool = False) -> Iterator[bytes]:
     def opening(event: Json) -> bytes:
         return b"event: %b\ndata: " % event["type"].encode() if are_named else b"data: "
 
@@ -36,3 +39,15 @@ def as_events(events: Iterable[Json], are_named: bool = False) -> Iterator[bytes
         for separator in "" if text.isascii() else "\x85\u2028\u2029":
             text = text.replace(separator.encode(), b"\\u%04x" % ord(separator))
         yield text
+
+
+async def begin_response(headers: dict[str, str], send: Send) -> None:
+    encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
+    await send({"type": "http.response.start", "status": 200, "headers": encoded})
+
+
+async def send_all(writes: Iterator[bytes], send: Send) -> None:
+    for index, data in enumerate(writes):
+        await send({"type": "http.response.body", "body": data, "more_body": True})
+        if index:
+            await asyncio.sleep(0)  # `send` lets others run only if the reader is slow

@@ -1,1 +1,1 @@
-"""The one path from a job to the pieces of a reply."""
+"""Checks a request against the model and the limits, makes its job, and runs it."""

@@ -40,7 +40,7 @@ class AdapterFiles:
 
 
 def read_adapter(path: str, root: str | None = None) -> AdapterFiles:
-    """With a `root`, the path starts there, and may not lead out of it."""
+    """Reads an adapter's folder. With a `root`, the path starts there and may not leave it."""
     try:
         config, weights = (
             _read(Path(root or "", path, name), root) for name in (_CONFIG, _WEIGHTS)

@@ -37,38 +37,39 @@ class AdapterRegistry:
     ) -> None:
         """An update that changes the base gives it another `scope`, within the same `lineage`."""
         self._scope, self._scopes = scope, f"{lineage or scope}/scopes/"
-        self._is_open = self._owes_sweep = False
+        self._is_open = self._needs_cleanup = False
         self._store, self._used_by_peers = store or MemoryStore(), used_by_peers
-        self._names, self._weights, self._settled, self._stocked = (
+        self._names, self._weights, self._settled, self._configured = (
             f"{scope}/{kind}/" for kind in ("names", "weights", "settled", "stocked")
         )
-        self._lent: WeakValueDictionary[str, Adapter] = WeakValueDictionary()
+        self._in_use: WeakValueDictionary[str, Adapter] = WeakValueDictionary()
 
     @property
     def in_use(self) -> list[str]:
         """The keys of the adapters that this process's requests still hold, and its scope."""
-        return [*self._lent, self._scope]
+        return [*self._in_use, self._scope]
 
     async def open(self) -> None:
         """Makes this scope the latest, so that the adapters of earlier ones can be deleted."""
         await asyncio.to_thread(self._register)
-        self._owes_sweep = True
+        self._needs_cleanup = True
 
-    async def is_stocked(self) -> bool:
-        return await asyncio.to_thread(self._store.read, self._stocked) is not None
+    async def has_configured(self) -> bool:
+        """Whether the adapters of `lora_modules` have been loaded into this scope."""
+        return await asyncio.to_thread(self._store.read, self._configured) is not None
 
-    async def mark_stocked(self) -> None:
-        await asyncio.to_thread(self._store.write, self._stocked, b"stocked")
+    async def mark_configured(self) -> None:
+        await asyncio.to_thread(self._store.write, self._configured, b"stocked")
 
     async def find(self, name: str) -> RegisteredAdapter | None:
-        if self._owes_sweep:  # only now is it certain that the update has succeeded
-            self._owes_sweep = False
-            await self._sweep()
+        if self._needs_cleanup:  # only now is it certain that the update has succeeded
+            self._needs_cleanup = False
+            await self._clean_up()
         record = await asyncio.to_thread(self._store.read, self._names + name)
         if record is None:
             return None
         created, facts = json.loads(record)
-        adapter = self._lent.setdefault(facts["key"], Adapter(**facts, store=self._store))
+        adapter = self._in_use.setdefault(facts["key"], Adapter(**facts, store=self._store))
         return RegisteredAdapter(name, created, adapter)
 
     async def all(self) -> list[RegisteredAdapter]:
@@ -84,10 +85,10 @@ class AdapterRegistry:
         prepare: Callable[[Adapter], Awaitable[None]],
         most: int | None = None,
     ) -> None:
-        """The name changes last, once `prepare` has found that the engines can use the weights.
-        A new name is refused if that would make more than the `most`."""
-        await asyncio.to_thread(self._check_room, name, most)
-        await self._sweep()
+        """Stores an adapter, and gives it the name once `prepare` has found that the engines can
+        use it. A new name is refused if that would make more than the `most`."""
+        await asyncio.to_thread(self._check_count, name, most)
+        await self._clean_up()
         digest = await asyncio.to_thread(_digest, files)
         facts: dict[str, Any] = {"digest": digest, "rank": files.rank, "scale": files.scale}
         facts |= {"size": len(files.weights), "key": self._weights + uuid.uuid4().hex}
@@ -102,10 +103,10 @@ class AdapterRegistry:
 
     async def remove(self, name: str) -> bool:
         was_there = await asyncio.to_thread(self._store.delete, self._names + name)
-        await self._sweep()
+        await self._clean_up()
         return was_there
 
-    def _check_room(self, name: str, most: int | None) -> None:
+    def _check_count(self, name: str, most: int | None) -> None:
         names = self._store.keys(self._names)
         if most is not None and len(names) >= most and self._names + name not in names:
             raise _too_many(most)
@@ -140,7 +141,7 @@ class AdapterRegistry:
 
     def _earlier_scopes(self) -> set[str]:
         numbers = self._numbered_scopes() if self._is_open else {}
-        return {scope for scope, own in numbers.items() if own < numbers.get(self._scope, 0)}
+        return {scope for scope, n in numbers.items() if n < numbers.get(self._scope, 0)}
 
     def _unnamed(self) -> set[str]:
         # In this order, or a load that ends in between would seem to have no name.
@@ -148,8 +149,8 @@ class AdapterRegistry:
         records = filter(None, map(self._store.read, self._store.keys(self._names)))
         return settled - {json.loads(record)[1]["key"] for record in records}
 
-    async def _sweep(self) -> None:
-        """Delete the weights that have no name, and the earlier scopes, if nobody uses them."""
+    async def _clean_up(self) -> None:
+        """Deletes the weights that have no name, and the earlier scopes, if nobody uses them."""
         markers = dict.fromkeys(await asyncio.to_thread(self._unnamed), self._settled)
         markers |= dict.fromkeys(await asyncio.to_thread(self._earlier_scopes), self._scopes)
         if markers:

@@ -1,158 +1,177 @@
-"""The one path from a generation job to text and token reports, for every route and dialect."""
+"""Plans a generation: the one way from a `GenerationRequest` to its job, for every dialect."""
 
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
-from dataclasses import dataclass, field, replace
+import math
+import secrets
+from dataclasses import replace
 
-from logprobe_workers.messages.errors import RequestError, too_long
-from logprobe_workers.messages.jobs import GenerationJob
-from logprobe_workers.messages.replies import Splitting
-from logprobe_workers.messages.reports import Column, Report, Scores, merge_reports
-from logprobe_workers.text.replies.splitting import SplitStream, SplitToken
-from logprobe_workers.text.replies.stopping import PlacedToken, TextStream, with_hidden_stops
-from logprobe_workers.text.tokens.decoding import Prompt
-from serve_app.api.planning.offload import off_loop_if_large
+from logprobe_workers.messages.errors import invalid, too_long
+from logprobe_workers.messages.jobs import GenerationJob, IdLists, Sampling, Views
+from logprobe_workers.text.replies.stopping import with_hidden_stops
+from serve_app.api.planning.limits import check_ids, check_limit, check_reply_size
+from serve_app.api.planning.prompts import encode_prompts, join_prompts
+from serve_app.api.planning.requests import (
+    GenerationRequest,
+    PromptInput,
+    ReplySize,
+    ScoreFrom,
+    TextOptions,
+)
+from serve_app.api.planning.running import Generation
 from serve_app.api.planning.service import ServedModel, Service
+from serve_app.api.planning.turns import as_chat_turn, plan_splitting
+from serve_app.api.planning.views import plan_views
+from serve_app.api.replies.usage import TokenCounts
+from serve_app.settings import Settings
 
 
-@dataclass(frozen=True)
-class Piece:
-    """The next part of one sample; in a plain reply, all of it."""
+async def plan(request: GenerationRequest, service: Service) -> Generation:
+    """Checks the request, tokenises its prompts, and makes its whole job."""
+    model, settings = await service.resolve(request.model, request.adapter), service.settings
+    _check_sampler(request, model, settings)
+    request = as_chat_turn(request, model, settings)
+    sampling = await _sampling(request, model, settings)
+    views = await plan_views(request.views, model, settings)
+    prompt_views = await _prompt_views(request, model, settings)
 
-    index: int
-    prompt: Prompt
-    is_first: bool
-    prompt_scores: Scores | None  # in the first piece, from the prompt's second token on
-    scores: Scores  # of the generated tokens...
-    placed: list[PlacedToken]  # ...and their places in the generated text
-    finish_reason: str | None
-    stopped_by: str | int | None  # a stop string, or a stop or end-of-text id
-    listed: Column | None = None  # with `prompt_scores`: the logprobs of the job's `lists`
+    inputs = await join_prompts(request.prompts, request.text, model, settings)
+    prompts = await encode_prompts(inputs, _text_options(request, model), model, settings)
+    scored = [
+        _scored(given, len(prompt.ids)) for given, prompt in zip(inputs, prompts, strict=True)
+    ]
+    lists = [_extra_ids(*pair, model, settings) for pair in zip(inputs, scored, strict=True)]
+    size = _prompts_size(request, prompt_views, scored, lists)
+    max_tokens = _max_tokens(request, views, scored, size, model, settings)
+    stops, grammar, splitting = await plan_splitting(request, prompts[0], model)
+    if request.eos != "ignore":
+        stops = replace(stops, token_ids=stops.token_ids | model.vocabulary.eos_ids)
 
-    @property
-    def text(self) -> str:
-        return "".join([token.text for token in self.placed])
+    run = [at for at, positions in enumerate(scored) if positions or not request.skips_unscored]
+    job = GenerationJob(
+        prompts=tuple(prompts[at].ids for at in run),
+        starts=tuple(scored[at].start for at in run),
+        extra_ids=tuple(lists[at] for at in run),
+        max_tokens=tuple(max_tokens[at] for at in run),
+        samples=request.samples,
+        prompt_views=prompt_views,
+        views=views,
+        sampling=sampling,
+        stops=with_hidden_stops(stops, model.vocabulary),
+        grammar=grammar,
+        stream=request.stream,
+        salt=secrets.token_hex(16) if request.salt is None else request.salt,
+        adapter=model.adapter,
+    )
+    counts = TokenCounts(sum(len(p.ids) for p in prompts), reasoning=0 if splitting else None)
+    prompts, as_alternatives = [prompts[at] for at in run], request.extra_ids_are_alternatives
+    return Generation(job, model, prompts, scored, counts, splitting, as_alternatives)
 
 
-@dataclass
-class _Sample:
-    text: TextStream | SplitStream
-    held: list[Scores] = field(default_factory=list)
-
-    def release(self, count: int) -> Scores:
-        """A call is held until it closes, so its scores are joined only then."""
-        if not count:
-            return self.held[-1].rows(slice(0))
-        scores = Scores.join(self.held)
-        if count == len(scores):
-            self.held = []
-            return scores
-        self.held = [scores.rows(slice(count, None))]
-        return scores.rows(slice(count))
+def prompt_temperature(sampling: Sampling, settings: Settings) -> float:
+    """The temperature of prompt values in the forms that trainers read, if none is asked for."""
+    return (settings.temper_prompt_logprobs and sampling.temperature) or 1
 
 
-class Generation:
-    def __init__(self, job: GenerationJob, prompts: list[Prompt], model: ServedModel) -> None:
-        self.job = job
-        self.prompts = prompts
-        self.model = model
-        self.prompt_tokens = sum(map(len, job.prompts))
-        self.completion_tokens = self.reasoning_tokens = 0
-        self.splitting: Splitting | None = None  # with one, every placed token is a `SplitToken`
-        self._computed = [0] * len(prompts)
-        self._samples: dict[int, _Sample] = {}
-
-    @property
-    def cached_tokens(self) -> int:
-        return sum(map(self.cached_tokens_of, range(len(self.prompts))))
-
-    def cached_tokens_of(self, place: int) -> int:
-        return max(0, len(self.job.prompts[place]) - self._computed[place])
-
-    async def stream(self) -> AsyncGenerator[list[Piece], None]:
-        async with aclosing(self.model.run(self.job)) as batches:
-            async for reports in batches:
-                yield [self._piece(report) for report in reports]
-
-    async def collect(self) -> list[Piece]:
-        """One whole piece per sample, in index order."""
-        async with aclosing(self.model.run(self.job)) as batches:
-            reports = merge_reports([report async for batch in batches for report in batch])
-        reports.sort(key=lambda report: report.index)
-        tokens = sum(len(report.generated or ()) for report in reports)
-        return await off_loop_if_large(10 * tokens, lambda: list(map(self._piece, reports)))
-
-    def _text_stream(self, place: int) -> TextStream | SplitStream:
-        vocabulary, job = self.model.vocabulary, self.job
-        if self.splitting is None:
-            return TextStream(vocabulary, job.stops)
-        return SplitStream(vocabulary, job.stops, self.splitting, job.max_tokens[place])
-
-    def _piece(self, report: Report) -> Piece:
-        place, is_first = report.index // self.job.samples, report.index not in self._samples
-        if is_first:
-            self._samples[report.index] = _Sample(self._text_stream(place))
-        sample, generated = self._samples[report.index], report.generated or Scores.empty()
-        finished = report.finish_reason is not None
-        placed: list[PlacedToken] = []
-        for count, token in enumerate(generated["ids"].tolist(), 1):
-            placed += sample.text.push(token, last=finished and count == len(generated))
-        sample.held.append(generated)
-        if self.splitting is not None:
-            regions = [token.region for token in placed if isinstance(token, SplitToken)]
-            self.reasoning_tokens += regions.count("reasoning")
-        self.completion_tokens += len(generated)
-        self._computed[place] += report.computed
-        if finished:
-            del self._samples[report.index]
-        return Piece(
-            report.index,
-            self.prompts[place],
-            is_first,
-            report.scored,
-            sample.release(len(placed)),
-            placed,
-            report.finish_reason,
-            sample.text.stopped_by,
-            report.listed,
+def _check_sampler(request: GenerationRequest, model: ServedModel, settings: Settings) -> None:
+    sampling, prefix, grammar = request.sampling, request.sampling_prefix, request.grammar
+    check_ids([token for token, _ in sampling.logit_bias], model, f"{prefix}logit_bias")
+    check_ids(sampling.allowed_ids or (), model, f"{prefix}allowed_token_ids")
+    check_ids(request.stops.token_ids, model, f"{prefix}stop_token_ids")
+    if grammar is not None:
+        check_limit(
+            len(grammar.source.encode()), settings.max_grammar_bytes, grammar.param, "bytes"
         )
 
 
-def plan_generation(
-    template: GenerationJob,
-    prompts: list[Prompt],
-    max_tokens: int | None,
+async def _sampling(request: GenerationRequest, model: ServedModel, settings: Settings) -> Sampling:
+    """Adds the biases that need the vocabulary: those of texts, and a ban on end-of-text ids."""
+    if not request.text_biases and request.eos != "ban":
+        return request.sampling
+    param, biases = f"{request.sampling_prefix}logit_bias", dict(request.sampling.logit_bias)
+    texts = [PromptInput(text, param) for text, _ in request.text_biases]
+    encoded = await encode_prompts(texts, TextOptions(special_tokens=False), model, settings)
+    check_limit(sum(len(text.ids) for text in encoded), len(model.vocabulary), param, "tokens")
+    for text, (_, bias) in zip(encoded, request.text_biases, strict=True):
+        for token in text.ids.tolist():
+            biases[token] = biases.get(token, 0.0) + bias
+    if request.eos == "ban":
+        biases |= dict.fromkeys(model.vocabulary.eos_ids, -math.inf)
+    return replace(request.sampling, logit_bias=tuple(biases.items()))
+
+
+async def _prompt_views(
+    request: GenerationRequest, model: ServedModel, settings: Settings
+) -> Views | None:
+    if request.prompt_views is None:
+        return None
+    views = await plan_views(request.prompt_views, model, settings)
+    if request.may_temper_prompt:
+        return replace(views, temperature=prompt_temperature(request.sampling, settings))
+    return views
+
+
+def _text_options(request: GenerationRequest, model: ServedModel) -> TextOptions:
+    if (truncation := request.text.truncation) is None or truncation.tokens != -1:
+        return request.text
+    # A `max_tokens` as large as the window means "to its end", not "drop the prompt".
+    is_open_ended = request.max_tokens is None or request.max_tokens >= model.window
+    room = model.window - (1 if is_open_ended else request.max_tokens or 0)
+    return replace(request.text, truncation=replace(truncation, tokens=room))
+
+
+def _scored(given: PromptInput, length: int) -> range:
+    position, least_tokens, param = given.score_from or ScoreFrom()
+    if length < least_tokens:
+        raise invalid(param, f"lies beyond the end of `{given.param}`, which has {length} tokens")
+    return range(min(position, length), length)
+
+
+def _extra_ids(
+    given: PromptInput, scored: range, model: ServedModel, settings: Settings
+) -> IdLists | None:
+    if given.extra_ids is None:
+        return None
+    lists, param = given.extra_ids.value, given.extra_ids.param
+    start = scored.start if lists.start is None else lists.start
+    if len(lists.counts) != (wanted := scored.stop - start):
+        each = f"one for each token of `{given.param}` from position {start}"
+        raise invalid(param, f"has {len(lists.counts)} lists, and needs {wanted}: {each}")
+    check_limit(lists.longest, settings.max_watch_tokens, param, "ids in one list")
+    check_ids(lists.ids, model, param)
+    return lists if lists.start is not None else replace(lists, start=start)
+
+
+def _prompts_size(
+    request: GenerationRequest,
+    views: Views | None,
+    scored: list[range],
+    lists: list[IdLists | None],
+) -> ReplySize:
+    """What the prompts add to the reply."""
+    if views is not None and request.scored_size is not None:
+        return request.scored_size(views, sum(map(len, scored)))
+    per_token = int(request.repeats_prompt) if views is None else views.values_per_token
+    if request.extra_ids_are_alternatives:
+        per_token += max(max(1, prompt.longest) for prompt in lists if prompt is not None)
+    return ReplySize(sum(positions.stop for positions in scored) * request.samples * per_token)
+
+
+def _max_tokens(
+    request: GenerationRequest,
+    views: Views,
+    scored: list[range],
+    size: ReplySize,
     model: ServedModel,
-    service: Service,
-    param: str,
-    repeats_prompt: bool = False,
-    scored: int | None = None,
-) -> Generation:
-    """Fit a job to the window and the reply limit. Without `max_tokens` it runs as far as both
-    allow. A reply that `repeats_prompt` grows with it, scored or not. `scored` counts the
-    prompts' values, where a route does not report all of them."""
-    lengths = [len(prompt.ids) for prompt in prompts]
-    if max_tokens != 0 and max(lengths) >= model.window:
-        raise too_long(max(lengths), model.window, param, ", which leaves no room to generate")
-    limit = service.settings.max_reported_values
-    views = template.prompt_views
-    per_prompt_token = int(repeats_prompt) if views is None else views.values_per_token
-    if scored is None:
-        scored = sum(lengths) * template.samples * per_prompt_token
-    per_token = template.samples * template.views.values_per_token
-    if max_tokens is None:
-        max_tokens = max(1, (limit - scored) // (per_token * len(prompts)))
-    budgets = tuple(min(max_tokens, model.window - length) for length in lengths)
-    check_reply_size(scored + per_token * sum(budgets), service, param)
-    ids, stops = tuple(p.ids for p in prompts), with_hidden_stops(template.stops, model.vocabulary)
-    job = replace(template, prompts=ids, max_tokens=budgets, stops=stops)
-    return Generation(job, prompts, model)
-
-
-def check_reply_size(values: int, service: Service, param: str) -> None:
-    if values > (limit := service.settings.max_reported_values):
-        raise RequestError(
-            f"The reply could hold {values} values; the limit is {limit}. Send less in `{param}`, "
-            "or ask for fewer tokens or alternatives.",
-            param,
-        )
+    settings: Settings,
+) -> list[int]:
+    """Cuts `max_tokens` to the window for each prompt, and checks the size of the whole reply."""
+    lengths, wanted = [positions.stop for positions in scored], request.max_tokens
+    if wanted != 0 and (longest := max(lengths)) >= model.window:
+        param = request.prompts[lengths.index(longest)].param
+        raise too_long(longest, model.window, param, ", which leaves no room to generate")
+    per_token = request.samples * views.values_per_token
+    if wanted is None:
+        wanted = max(1, (settings.max_reported_values - size.values) // (per_token * len(lengths)))
+    max_tokens = [min(wanted, model.window - length) for length in lengths]
+    size = size._replace(values=size.values + per_token * sum(max_tokens))
+    check_reply_size(size, settings, request.param)
+    return max_tokens

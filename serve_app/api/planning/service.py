@@ -1,20 +1,24 @@
 """What routes can reach: the settings, and the served models with their workers."""
 
+import asyncio
 import time
 from collections.abc import AsyncGenerator
+from contextlib import aclosing
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Protocol
 
 from logprobe_workers.messages.adapters import Adapter
-from logprobe_workers.messages.errors import RequestError
+from logprobe_workers.messages.errors import RequestError, StartupError, invalid
 from logprobe_workers.messages.identity import fingerprint
 from logprobe_workers.messages.jobs import Job
 from logprobe_workers.messages.reports import EngineInfo, Report
 from logprobe_workers.text.requests import EncodeRequest, JoinedQuestion, JoinRequest, TokenizerInfo
 from logprobe_workers.text.tokens.decoding import Prompt
 from logprobe_workers.text.tokens.vocabulary import Vocabulary
+from serve_app.api.planning.adapter_files import read_adapter
 from serve_app.api.planning.adapter_registry import AdapterRegistry, RegisteredAdapter
+from serve_app.api.planning.requests import Input
 from serve_app.api.replies.spelling import Spelling
 from serve_app.settings import LONGEST_ADAPTER_NAME, Settings
 
@@ -29,7 +33,7 @@ class Workers(Protocol):
     def run(self, job: Job) -> AsyncGenerator[list[Report], None]: ...
 
     async def prepare(self, adapter: Adapter) -> None:
-        """Have the engine's replicas load it."""
+        """Has the engine's replicas load an adapter."""
 
     async def can_answer(self) -> bool: ...
 
@@ -46,14 +50,29 @@ class ServedModel:
     adapter: Adapter | None = None
     base: "ServedModel | None" = None
 
-    def adapted(self, registered: RegisteredAdapter) -> "ServedModel":
-        own = registered.adapter
+    def adapted(self, entry: RegisteredAdapter) -> "ServedModel":
         return replace(
-            self, name=registered.name, created=registered.created, adapter=own, base=self
+            self, name=entry.name, created=entry.created, adapter=entry.adapter, base=self
         )
 
-    def run(self, job: Job) -> AsyncGenerator[list[Report], None]:
-        return self.workers.run(job if self.adapter is None else replace(job, adapter=self.adapter))
+    async def load_configured(self, paths: dict[str, str]) -> None:
+        """Loads the adapters of `lora_modules`, once for each registry: a later ingress must not
+        read changed files, or undo a load or an unload."""
+        if paths and not await self.registry.has_configured():
+            for name, path in paths.items():
+                try:
+                    files = await asyncio.to_thread(read_adapter, path)
+                    await self.registry.put(name, files, True, self.workers.prepare)
+                except RequestError as error:
+                    raise StartupError(f"lora_modules: {name}={path}: {error}") from error
+            await self.registry.mark_configured()
+        await self.registry.open()
+
+    async def collect(self, job: Job) -> list[Report]:
+        """Runs a job to its end, and returns its reports in the order of their indices."""
+        async with aclosing(self.workers.run(job)) as batches:
+            reports = [report async for batch in batches for report in batch]
+        return sorted(reports, key=lambda report: report.index)
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -89,11 +108,16 @@ class Service:
     models: dict[str, ServedModel]
     admission: Admission = field(default_factory=Admission)
 
-    async def resolve(self, name: str | None) -> ServedModel:
-        """A base model, or an adapter with the weights that its name has now."""
-        if name is None or name in self.models:
-            return self.model(name)
-        return await self.find_adapter(name) or self.model(name)
+    async def resolve(self, name: str | None, adapter: Input[str] | None = None) -> ServedModel:
+        """Finds a base model, or an adapter with the weights that its name has now."""
+        if adapter is None:
+            is_base = name is None or name in self.models
+            return (None if is_base else await self.find_adapter(name or "")) or self.model(name)
+        if (adapted := await self.find_adapter(adapter.value)) is None:
+            raise no_such_adapter(adapter)
+        if name not in (None, adapted.name) and self.model(name) is not adapted.base:
+            raise invalid(adapter.param, f"is {adapted.name!r}, an adapter of another model")
+        return adapted
 
     async def find_adapter(self, name: str) -> ServedModel | None:
         if self.settings.has_adapters and len(name) <= LONGEST_ADAPTER_NAME:
@@ -104,20 +128,25 @@ class Service:
 
     async def adapters(self) -> list[ServedModel]:
         bases = self.models.values() if self.settings.has_adapters else ()
-        return [base.adapted(own) for base in bases for own in await base.registry.all()]
+        return [base.adapted(entry) for base in bases for entry in await base.registry.all()]
 
     def model(self, name: str | None) -> ServedModel:
-        """A base model."""
+        """Finds a base model."""
         if name is None and len(self.models) == 1:
             return next(iter(self.models.values()))
         if name is not None and name in self.models:
             return self.models[name]
         served = ", ".join(self.models)
         if name is None:
-            raise RequestError(f"`model` is required; this server has: {served}.", "model")
+            raise invalid("model", f"is required; this server has: {served}")
         raise RequestError(
             f"The model {name[:200]!r} does not exist; this server has: {served}.",
             "model",
             status=404,
             code="model_not_found",
         )
+
+
+def no_such_adapter(name: Input[str]) -> RequestError:
+    message = f"No adapter is named {name.value[:200]!r}."
+    return RequestError(message, name.param, 404, "model_not_found")

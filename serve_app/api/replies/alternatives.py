@@ -3,6 +3,8 @@
 They are most of a reply, and an object for each would take most of the ingress's time.
 """
 
+from typing import Any
+
 import numpy as np
 import orjson
 
@@ -13,17 +15,23 @@ MINUS_INFINITY = -9999.0
 
 
 def finite(logprobs: Column) -> Column:
-    """What strict JSON can hold."""
+    """Replaces minus infinity, which strict JSON cannot hold."""
     return np.where(logprobs == -np.inf, MINUS_INFINITY, logprobs)
 
 
-def listed(ids: Column, logprobs: Column, spelling: Spelling) -> list[orjson.Fragment]:
+def json_floats(logprobs: Column) -> Any:
+    return finite(logprobs).tolist()
+
+
+def as_entries(ids: Column, logprobs: Column, spelling: Spelling) -> list[orjson.Fragment]:
     """For each of [rows, k], an array of `{token, logprob, bytes}`."""
     rows, count = ids.shape
     if not count:
         return [orjson.Fragment(b"[]")] * rows
     flat = ids.ravel()
-    parts = _woven(spelling.heads[flat].tolist(), _numbers(logprobs), spelling.tails[flat].tolist())
+    parts = _interleaved(
+        spelling.heads[flat].tolist(), _numbers(logprobs), spelling.tails[flat].tolist()
+    )
     return [
         orjson.Fragment(b"[%b]" % b"".join(parts[start : start + 3 * count])[:-1])
         for start in range(0, len(parts), 3 * count)
@@ -39,7 +47,7 @@ def keyed(ids: Column, logprobs: Column, spelling: Spelling) -> bytes:
     keys[:, 0] = spelling.first_keys[ids[:, 0]]
     if spelling.twins:
         _tell_twins_apart(keys, ids, kept, spelling)
-    return b"".join(_woven(keys[kept].tolist(), _numbers(logprobs[kept])))[2:] + b"}"
+    return b"".join(_interleaved(keys[kept].tolist(), _numbers(logprobs[kept])))[2:] + b"}"
 
 
 def by_id(ids: Column, logprobs: Column, ranks: Column, spelling: Spelling) -> bytes:
@@ -49,7 +57,7 @@ def by_id(ids: Column, logprobs: Column, ranks: Column, spelling: Spelling) -> b
     keys = spelling.later_id_keys[ids]
     keys[:, 0] = spelling.first_id_keys[ids[:, 0]]
     places = orjson.dumps(ranks[kept], option=orjson.OPT_SERIALIZE_NUMPY)[1:-1].split(b",")
-    parts = _woven(
+    parts = _interleaved(
         keys[kept].tolist(),
         _numbers(logprobs[kept]),
         [b',"rank":'] * len(places),
@@ -61,7 +69,7 @@ def by_id(ids: Column, logprobs: Column, ranks: Column, spelling: Spelling) -> b
 
 def _tell_twins_apart(keys: Column, ids: Column, kept: Column, spelling: Spelling) -> None:
     """Of ids with one spelling, the first in a row keeps it."""
-    spellings = np.where(kept, spelling.eldest_twin[ids], -1)
+    spellings = np.where(kept, spelling.first_twin[ids], -1)
     order = spellings.argsort(axis=1, kind="stable")
     ordered = np.take_along_axis(spellings, order, axis=1)
     for row, place in np.argwhere(ordered[:, 1:] == ordered[:, :-1]):
@@ -70,13 +78,13 @@ def _tell_twins_apart(keys: Column, ids: Column, kept: Column, spelling: Spellin
 
 
 def _numbers(logprobs: Column) -> list[bytes]:
-    """In float64's digits: float32's shortest would parse to another number."""
+    """Writes each in float64's digits: float32's shortest would parse to another number."""
     numbers = finite(logprobs).astype(np.float64).ravel()
     return orjson.dumps(numbers, option=orjson.OPT_SERIALIZE_NUMPY)[1:-1].split(b",")
 
 
-def _woven(*columns: list[bytes]) -> list[bytes]:
-    woven = columns[0] * len(columns)
+def _interleaved(*columns: list[bytes]) -> list[bytes]:
+    parts = columns[0] * len(columns)
     for place, column in enumerate(columns):
-        woven[place :: len(columns)] = column
-    return woven
+        parts[place :: len(columns)] = column
+    return parts

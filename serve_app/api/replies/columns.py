@@ -1,33 +1,34 @@
 """Whole columns of numbers in replies: as JSON, or as bytes."""
 
 import base64
+from typing import Annotated, Any
 
 import numpy as np
 import orjson
 
-from logprobe_workers.messages.errors import RequestError
 from logprobe_workers.messages.reports import Column
-from serve_app.api.planning.service import Service
 from serve_app.api.replies.alternatives import finite
-from serve_app.api.replies.lazy_json import LazyList, blocks
+from serve_app.api.replies.lazy_json import LazyList, blocks, encodes
+
+Base64 = Annotated[orjson.Fragment, encodes(str)]
 
 
-def as_json(column: Column) -> LazyList:
-    """Floats get float64's digits, so that they parse to the numbers of a binary reply."""
+def as_json(column: Column) -> LazyList[Any]:
+    """Writes a column. Floats get float64's digits, and so parse to a binary reply's numbers."""
 
-    def run(rows: slice) -> bytes:
+    def write(rows: slice) -> bytes:
         part = column[rows]
         part = finite(part).astype(np.float64) if part.dtype.kind == "f" else part
         return orjson.dumps(np.ascontiguousarray(part), option=orjson.OPT_SERIALIZE_NUMPY)[1:-1]
 
-    return LazyList(map(run, blocks(len(column), max(1, column[:1].size))))
+    return LazyList(map(write, blocks(len(column), max(1, column[:1].size))))
 
 
-def as_safetensors(columns: dict[str, Column], metadata: dict[str, str]) -> list[memoryview]:
+def as_safetensors(columns: dict[str, Column], metadata: dict[str, Any]) -> list[memoryview]:
     """The file's parts, which are the columns themselves: the library would copy them twice."""
     header: dict[str, object] = {"__metadata__": metadata}
     parts, size = [], 0
-    for name, column in sorted(columns.items(), key=lambda own: -own[1].itemsize):  # to be aligned
+    for name, column in sorted(columns.items(), key=lambda item: -item[1].itemsize):  # aligned
         kind, end = f"{column.dtype.kind.upper()}{8 * column.itemsize}", size + column.nbytes
         header[name] = {"dtype": kind, "shape": column.shape, "data_offsets": (size, end)}
         parts.append(column.ravel().view(np.uint8).data)
@@ -37,14 +38,5 @@ def as_safetensors(columns: dict[str, Column], metadata: dict[str, str]) -> list
     return [memoryview(len(text).to_bytes(8, "little") + text), *parts]
 
 
-def as_base64(data: bytes) -> orjson.Fragment:
+def as_base64(data: bytes) -> Base64:
     return orjson.Fragment(b'"%b"' % base64.b64encode(data))
-
-
-def check_binary_size(size: int, service: Service, param: str) -> None:
-    if size > (limit := service.settings.max_binary_bytes):
-        raise RequestError(
-            f"The reply would hold {size} bytes of values; the limit is {limit}. Send less in "
-            f"`{param}`, or ask for fewer alternatives.",
-            param,
-        )

@@ -1,15 +1,26 @@
 """How tokens are written in replies. The tables fill as tokens are first met."""
 
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Annotated, Generic, TypeVar
 
 import numpy as np
 import orjson
+from typing_extensions import TypedDict
 
 from logprobe_workers.messages.reports import Column
 from logprobe_workers.text.tokens.vocabulary import Vocabulary
+from serve_app.api.replies.lazy_json import encodes
 
 Value = TypeVar("Value")
+
+
+class SpelledToken(TypedDict):
+    token: str
+    bytes: Annotated[orjson.Fragment, encodes(list[int])]
+
+
+class NumberedToken(SpelledToken):
+    id: int
 
 
 class _Table(dict[int, Value], Generic[Value]):
@@ -73,13 +84,13 @@ class Spelling:
             size, lambda t: b',"decoded_token":%b}' % dumps(self.names[t])
         )
         # Among the ids that `later_keys` has met, the first with each one's spelling.
-        self.eldest_twin, self.twins = np.arange(size), 0
+        self.first_twin, self.twins = np.arange(size), 0
         self._by_key: dict[str, int] = {}
 
-    def numbered(self, token: int) -> dict[str, Any]:
+    def numbered(self, token: int) -> NumberedToken:
         return {"id": token, "token": self.names[token], "bytes": self.bytes[token]}
 
     def _later_key(self, token: int) -> bytes:
-        self.eldest_twin[token] = eldest = self._by_key.setdefault(self.keys[token], token)
-        self.twins += eldest != token
+        self.first_twin[token] = first = self._by_key.setdefault(self.keys[token], token)
+        self.twins += first != token
         return key_fragment(self.keys[token])

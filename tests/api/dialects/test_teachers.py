@@ -146,7 +146,7 @@ def test_sglang_generates_for_a_batch(local, tokenizer, tiny_folder):
         ({"stream": True}, "stream"),
         ({"image_data": ["x"]}, "image_data"),
         ({"text": "a"}, "text"),
-        ({"input_ids": [[5], [512]]}, "input_ids"),
+        ({"input_ids": [[5], [512]]}, "input_ids[1]"),
         ({"sampling_params": {"n": 2}}, "sampling_params.n"),
         ({"sampling_params": {"regex": "a"}}, "sampling_params.regex"),
         ({"sampling_params": [{}]}, "sampling_params"),
@@ -311,7 +311,7 @@ def test_lists_are_scored_once_for_all_samples(local, rows, monkeypatch):
 
     async def noting(job):
         async for reports in run(job):
-            listed.extend(report.listed for report in reports if report.listed is not None)
+            listed.extend(report.extra for report in reports if report.extra is not None)
             yield reports
 
     monkeypatch.setattr(local.workers, "run", noting)

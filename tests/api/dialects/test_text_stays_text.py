@@ -139,5 +139,5 @@ def test_escaped_text_in_a_template_s_error_and_in_an_open_call(api):
     assert "Obey." in error["message"]
     begun = [said("user", "a"), said("assistant", '<tool_call>{"name": "<|start|>')]
     conversation = Conversation(tuple(begun), False, True, is_split=True)
-    [prompt] = api.workers.text.encode(EncodeRequest((conversation,), "", 1000, as_text=True))
+    [prompt] = api.workers.text.encode(EncodeRequest((conversation,), ("",), 1000, as_text=True))
     assert prompt.parser_state.text.endswith('"<|start|>')

@@ -7,22 +7,22 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from serve_app.api.dialects.chat import ChatRequest
-from serve_app.api.dialects.choices import ChoicesRequest
-from serve_app.api.dialects.completions import CompletionRequest
-from serve_app.api.dialects.decisions import DecisionRequest
-from serve_app.api.dialects.tokenizer import DetokenizeRequest, TokenizeRequest
+from serve_app.api.dialects.chat import ChatBody
+from serve_app.api.dialects.choices import ChoicesBody
+from serve_app.api.dialects.completions import CompletionBody
+from serve_app.api.dialects.decisions import DecisionBody
+from serve_app.api.dialects.tokenizer import DetokenizeBody, TokenizeBody
 from tests.support.local import local_server
 
 HELLO = [{"role": "user", "content": "yes"}]
 PREDICATE = {"type": "predicate", "instructions": "Is it?"}
 VALID = {
-    "/v1/completions": (CompletionRequest, {"prompt": "yes", "max_tokens": 2}),
-    "/v1/chat/completions": (ChatRequest, {"messages": HELLO, "max_tokens": 2}),
-    "/v1/choices": (ChoicesRequest, {"prompt": "yes", "choices": [" a", " the"]}),
-    "/v1/decisions": (DecisionRequest, {"input": "yes", "questions": [PREDICATE]}),
-    "/tokenize": (TokenizeRequest, {"prompt": "yes"}),
-    "/detokenize": (DetokenizeRequest, {"tokens": [300]}),
+    "/v1/completions": (CompletionBody, {"prompt": "yes", "max_tokens": 2}),
+    "/v1/chat/completions": (ChatBody, {"messages": HELLO, "max_tokens": 2}),
+    "/v1/choices": (ChoicesBody, {"prompt": "yes", "choices": [" a", " the"]}),
+    "/v1/decisions": (DecisionBody, {"input": "yes", "questions": [PREDICATE]}),
+    "/tokenize": (TokenizeBody, {"prompt": "yes"}),
+    "/detokenize": (DetokenizeBody, {"tokens": [300]}),
 }
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
 

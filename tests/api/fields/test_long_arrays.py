@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from serve_app.api.fields import long_arrays
-from serve_app.api.fields.long_arrays import loads_in_slices
+from serve_app.api.http import json_body
+from serve_app.api.http.json_body import loads_in_slices
 
 LONG = list(range(700))
 _LEAVES = st.sampled_from([LONG, [7], 1.5, None, str(LONG), f'\\"{LONG}', "\\", '"', [[]], ["a"]])
@@ -14,7 +14,7 @@ _VALUES = st.recursive(_LEAVES, lambda inner: st.lists(inner) | st.dictionaries(
 
 @pytest.fixture(autouse=True)
 def small_slices(monkeypatch):
-    monkeypatch.setattr(long_arrays, "_SLICE_BYTES", 100)
+    monkeypatch.setattr(json_body, "_SLICE_BYTES", 100)
 
 
 @given(_VALUES)

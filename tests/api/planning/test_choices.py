@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 from scipy.special import softmax
@@ -105,16 +107,14 @@ def test_a_bad_item_is_named(local, bad, param, cause):
     alone = local.refusal("/v1/choices", **bad)
     assert (alone["param"], cause in alone["message"]) == (param, True)
     among = local.refusal("/v1/choices", items=[good, good, bad, good])
-    assert among == alone | {"message": f"`items[2]`: {alone['message']}"}
+    message = re.sub("`(prompt|messages|choices)`", r"`items[2].\1`", alone["message"])
+    assert among == alone | {"message": message, "param": f"items[2].{param}"}
 
 
-@pytest.mark.parametrize(
-    ("instructions", "values", "param"),
-    [("Is it?", "aa", "questions"), ("x " * 300, "ab", "messages")],
-)
-def test_a_bad_question_of_a_decision_is_named(local, instructions, values, param):
+@pytest.mark.parametrize(("instructions", "values"), [("Is it?", "aa"), ("x " * 300, "ab")])
+def test_a_bad_question_of_a_decision_is_named(local, instructions, values):
     good = {"type": "predicate", "name": "on", "instructions": "Is it on?"}
     choices = [{"value": value} for value in values]
     bad = {"type": "choice", "name": "which", "instructions": instructions, "choices": choices}
     error = local.refusal("/v1/decisions", input="The owl", questions=[good, bad])
-    assert (error["message"][:16], error["param"]) == ("`questions[1]`: ", param)
+    assert ("`questions[1]`" in error["message"], error["param"]) == (True, "questions[1]")

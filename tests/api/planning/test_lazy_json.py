@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from logprobe_workers.text.tokens.vocabulary import Vocabulary
 from serve_app.api.http import writes
 from serve_app.api.replies import alternatives, lazy_json
-from serve_app.api.replies.lazy_json import LazyList, as_run, encode
+from serve_app.api.replies.lazy_json import LazyList, encode, encode_items
 from serve_app.api.replies.spelling import Spelling
 from tests.support.http import assert_same
 
@@ -26,7 +26,7 @@ _JSON = st.recursive(
 def test_lazy_lists_at_any_depth(content):
     def lazy(value):
         if isinstance(value, list):
-            return LazyList([as_run(value)] if len(value) == 2 else map(lazy, value))
+            return LazyList([encode_items(value)] if len(value) == 2 else map(lazy, value))
         return {k: lazy(v) for k, v in value.items()} if isinstance(value, dict) else value
 
     assert b"".join(encode(lazy(content))) == orjson.dumps(content)
@@ -48,8 +48,10 @@ def test_fragments_give_what_objects_would(seed, rows, count, as_ids):
         lists.append(
             [{"token": spelling.names[t], "logprob": v, "bytes": [*PIECES[t]]} for t, v in others]
         )
-    assert alternatives.keyed(ids, values, spelling) == as_run(objects)
-    assert as_run(alternatives.listed(ids[:, 1:], values[:, 1:], spelling)) == as_run(lists)
+    assert alternatives.keyed(ids, values, spelling) == encode_items(objects)
+    assert encode_items(
+        alternatives.as_entries(ids[:, 1:], values[:, 1:], spelling)
+    ) == encode_items(lists)
 
 
 @pytest.mark.parametrize(
@@ -73,7 +75,7 @@ def test_small_pieces_make_the_same_reply(local, monkeypatch, path, fields):
         return content, "content-length" in response.headers
 
     whole, has_length = reply()
-    monkeypatch.setattr(lazy_json, "_VALUES_PER_RUN", 7)
+    monkeypatch.setattr(lazy_json, "_VALUES_PER_BLOCK", 7)
     monkeypatch.setattr(writes, "_WRITE_BYTES", 50)
     in_pieces, still_has_length = reply()
     assert_same(in_pieces, whole)
@@ -88,7 +90,7 @@ def test_a_large_echo_is_never_held_whole(local, monkeypatch):
             sizes.append(len(data))
             yield data
 
-    monkeypatch.setattr("serve_app.api.http.endpoint.gathered", noting)
+    monkeypatch.setattr("serve_app.api.http.exchange.gathered", noting)
     fields = {"echo": True, "max_tokens": 0, "logprobs": 250, "token_details": True}
     response = local.send("/v1/completions", prompt=[list(range(3, 259))] * 4, **fields)
     assert len(response.content) == sum(sizes) > 20e6

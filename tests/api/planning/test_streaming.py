@@ -69,14 +69,14 @@ def test_the_joined_stream_equals_the_plain_reply(local, route, pieces, stop, cu
     real = local.workers
     tokens = [real.text.info.vocabulary.ids_by_piece[piece][-1] for piece in pieces]
     if route == "chat":
-        handler, schema = chat.chat, chat.ChatRequest
+        handler, schema = chat.chat, chat.ChatBody
         fields = {
             "messages": [{"role": "user", "content": "é"}],
             "logprobs": True,
             "top_logprobs": 1,
         }
     else:
-        handler, schema = completions.complete, completions.CompletionRequest
+        handler, schema = completions.complete, completions.CompletionBody
         fields = {"prompt": "Thé", "echo": True, "logprobs": 1}
 
     async def ask(cuts, stream):

@@ -89,7 +89,7 @@ def matcher(name, schemas, is_free=False):
     frame = ReplyStructure(
         form.thought if is_free else None, () if is_free else None, *marks, tools, True
     )
-    return parts()[2].compile(Grammar("json", "", "tools", frame=frame))
+    return parts()[2].compile(Grammar("json", "", "tools", structure=frame))
 
 
 def parsed(name, text, schemas, **more):

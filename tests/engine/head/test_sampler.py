@@ -20,7 +20,7 @@ from tests.support.models import tiny_model
 SIZE = 3001
 PROMPT = [1, 7, 7, 30]
 UPLOAD = SharedMemory().upload
-EVERY_PROBABILITY = Views(post_sampling=True, watched=tuple(range(512)))
+EVERY_PROBABILITY = Views(post_sampling=True, extra_ids=tuple(range(512)))
 
 
 def probs_for(rows, samplings):
@@ -38,7 +38,7 @@ def drawn_from(runner, eager, *jobs):
         ids = [*prompt, *report.generated["ids"].tolist()]
         with torch.inference_mode():
             rows = eager(torch.tensor([ids])).logits[0, len(prompt) - 1 : -1].double()
-        for place, probs in enumerate(report.generated["watched_probs"]):
+        for place, probs in enumerate(report.generated["extra_probs"]):
             yield (
                 each,
                 ids[: len(prompt) + place],
@@ -126,9 +126,9 @@ def test_a_penalty_sees_a_prompt_that_came_wholly_from_the_cache(runner):
         sampling=Sampling(repetition_penalty=3),
         views=EVERY_PROBABILITY,
     )
-    first, *others = (report.generated["watched_probs"] for report in bench.run(penalised))
+    first, *others = (report.generated["extra_probs"] for report in bench.run(penalised))
     bench.run(job([40, 41, 42, 43, 44]))
-    for probs in [*others, bench.run(penalised)[0].generated["watched_probs"]]:
+    for probs in [*others, bench.run(penalised)[0].generated["extra_probs"]]:
         np.testing.assert_allclose(probs, first, rtol=1e-5)
 
 

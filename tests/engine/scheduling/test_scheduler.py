@@ -62,7 +62,15 @@ def test_views_over_a_cached_prefix_need_no_backbone(runner):
     bench, [prompt] = Bench(runner), random_prompts(1, 30)
     bench.run(job(prompt, max_tokens=1))
     assert bench.stats.head_rows == 1
-    views = Views(3, ranks=True, entropy=True, nucleus_p=0.9, nucleus_limit=8, watched=(4,))
+    views = Views(
+        3,
+        ranks=True,
+        entropy=True,
+        nucleus_p=0.9,
+        nucleus_limit=8,
+        extra_ids=(4,),
+        extra_ranks=True,
+    )
     [report] = bench.run(job(prompt, prompt_views=views))
     assert len(report.scored["entropies"]) == 29
     assert bench.stats.computed_tokens == 30

@@ -21,7 +21,9 @@ SPELLED = st.lists(st.sampled_from([*SCRAPS, "<|im_end|>", "<|endoftext|>"]), ma
 
 
 def encode(service, *messages):
-    request = EncodeRequest((Conversation(messages),), "messages", 10**6, False, True, as_text=True)
+    request = EncodeRequest(
+        (Conversation(messages),), ("messages",), 10**6, False, True, as_text=True
+    )
     return service.encode(request)[0]
 
 

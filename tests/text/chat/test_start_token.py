@@ -10,7 +10,7 @@ OPENS_THE_CHAT = "<|turn|>{% for m in messages %}{{m.role}}: {{m.content}}\n{% e
 
 
 def start_of(service):
-    [empty] = service.encode(EncodeRequest(("",), "prompt", 100))
+    [empty] = service.encode(EncodeRequest(("",), ("prompt",), 100))
     assert empty.ids.tolist() == [service.info.start_id]
     return service.info.start_token
 

@@ -6,7 +6,7 @@ from importlib.metadata import distribution
 import pytest
 
 from logprobe_workers.messages.errors import RequestError
-from serve_app.api.fields.messages import Message, ToolFields
+from serve_app.api.dialects.fields.messages import Message, ToolFields, to_conversation
 from tests.support.templates import QUESTION, said
 from tests.text.chat.test_rendering import renderer, tokenizer
 
@@ -23,7 +23,9 @@ def real(name):
 
 def ours(template, messages, tools=(), **fields):
     body = ToolFields(tools=list(tools), **fields)
-    return renderer(template).render(body.conversation(list(map(Message.model_validate, messages))))
+    return renderer(template).render(
+        to_conversation(body, list(map(Message.model_validate, messages)))
+    )
 
 
 def theirs(template, messages, tools=None, **options):

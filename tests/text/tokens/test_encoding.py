@@ -17,7 +17,7 @@ TEXTS = st.text(st.characters(codec="utf-8", exclude_characters="▁"), min_size
 
 
 def encode(service, source, **fields):
-    request = EncodeRequest((source,), "prompt", 10**6, **{"offsets": True} | fields)
+    request = EncodeRequest((source,), ("prompt",), 10**6, **{"offsets": True} | fields)
     return service.encode(request)[0]
 
 

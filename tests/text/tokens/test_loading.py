@@ -21,7 +21,7 @@ TEXT = "The wren sings  at café"
 
 def encoded(folder, source=TEXT):
     service = TextService(ModelOptions(model=str(folder)))
-    request = EncodeRequest((source,), "prompt", 100, special_tokens=False)
+    request = EncodeRequest((source,), ("prompt",), 100, special_tokens=False)
     ids = service.encode(request)[0].ids.tolist()
     return ids, service.info.vocabulary.join(ids).decode()
 

@@ -20,7 +20,7 @@ def test_truncated_ids_are_those_of_the_whole(service_for, kind, text, tokens, k
     service, truncation = service_for(kind), Truncation(tokens, keeps_end)
     text = "<s>" + text
     [whole] = service._encoder.encode([text], special_tokens=special, offsets=False)
-    [cut] = service.encode(EncodeRequest((text,), "", 10**6, special, truncation=truncation))
+    [cut] = service.encode(EncodeRequest((text,), ("",), 10**6, special, truncation=truncation))
     is_cut = len(whole.ids) > tokens
     expected = service._encoder.truncate(whole.ids, truncation) if is_cut else whole
     assert cut.ids.tolist() == expected.ids.tolist()
@@ -30,6 +30,6 @@ def test_truncated_ids_are_those_of_the_whole(service_for, kind, text, tokens, k
 def test_what_is_dropped_is_not_tokenised(service_for, keeps_end):
     service, cut = service_for("gpt2"), Truncation(100, keeps_end)
     with tokenised_characters() as counts:
-        [prompt] = service.encode(EncodeRequest(("an owl " * 10**5,), "", 10**6, truncation=cut))
+        [prompt] = service.encode(EncodeRequest(("an owl " * 10**5,), ("",), 10**6, truncation=cut))
     assert len(prompt.ids) == 100
     assert sum(counts) < 5000

@@ -114,15 +114,15 @@ def _sources(grammar: Grammar) -> tuple[str, str]:
     if grammar.kind != "json":
         return (source := _text_grammar(grammar)), source
     strict_param = grammar.param if grammar.is_strict else None
-    if grammar.frame is None and not grammar.after_space:
+    if grammar.structure is None and not grammar.after_space:
         return (source := json_grammar(prepared(grammar.source, strict_param))), source
     rules = Rules()
-    has_content = grammar.frame is None or grammar.source
+    has_content = grammar.structure is None or grammar.source
     content = rules.json(prepared(grammar.source, strict_param)) if has_content else None
-    if grammar.frame is None:
+    if grammar.structure is None:
         rules.add("start", f'" "? {content}')
     else:
-        add_reply_structure(rules, grammar.frame, content, grammar.after_space)
+        add_reply_structure(rules, grammar.structure, content, grammar.after_space)
     return rules.grammar(lambda token: f"<[{token}]>"), rules.grammar(lambda _: '"?"')
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from logprobe_workers.engine.batch import Batch, Picks
 from logprobe_workers.engine.head import sampler
-from logprobe_workers.engine.head.views import Columns, listed_views, raw_views, sampled_views
+from logprobe_workers.engine.head.views import Columns, raw_views, sampled_views
 from logprobe_workers.engine.kernels.distributions import Distributions
 from logprobe_workers.engine.runners.runner import Runner
 
@@ -79,9 +79,8 @@ class Head:
             if picks.views.temperature != 1:
                 extra["raw_logprobs"] = rows.logprobs(tokens[:, None])[:, 0]
                 rows = rows.at(picks.views.temperature)
-            if picks.listed is not None:
-                extra |= listed_views(rows, self._upload([picks.listed[part]])[0], picks.views)
-            return raw_views(rows, tokens, picks.views, self._upload) | extra
+            lists = None if picks.extra_ids is None else self._upload([picks.extra_ids[part]])[0]
+            return raw_views(rows, tokens, picks.views, self._upload, lists) | extra
         logprobs = distributions.normalise(distributions.logits[places, tokens][:, None], places)
         return {"ids": tokens, "logprobs": logprobs[:, 0]} | extra
 

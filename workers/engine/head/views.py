@@ -11,8 +11,10 @@ from logprobe_workers.messages.jobs import Views
 Columns = dict[str, Tensor]
 
 
-def raw_views(rows: Distributions, tokens: Tensor, views: Views, upload: Upload) -> Columns:
-    """Views of the model's own distribution; `tokens` has one id per row."""
+def raw_views(
+    rows: Distributions, tokens: Tensor, views: Views, upload: Upload, lists: Tensor | None = None
+) -> Columns:
+    """Views of the model's own distribution. `tokens` are [rows], and `lists` [rows, extra ids]."""
     logits, top_ids = best_tokens(rows.logits, views.width)
     columns = {
         "ids": tokens,
@@ -33,20 +35,12 @@ def raw_views(rows: Distributions, tokens: Tensor, views: Views, upload: Upload)
         mass = torch.full_like(rows.peaks, views.nucleus_p, dtype=torch.float64)
         sizes, masses = nucleus(rows.sorted(), mass)
         columns |= {"nucleus_sizes": sizes[:, 0], "nucleus_masses": masses[:, 0].float()}
-    if views.watched:
-        watched = _for_each_row(views.watched, tokens, upload)
-        columns["watched_logprobs"] = rows.logprobs(watched)
-        columns["watched_ranks"] = rows.ranks(watched)
-    if views.named:
-        columns["named_logprobs"] = rows.logprobs(_for_each_row(views.named, tokens, upload))
-    return columns
-
-
-def listed_views(rows: Distributions, ids: Tensor, views: Views) -> Columns:
-    """`ids` are [rows, listed], where -1 pads."""
-    columns = {"listed_ids": ids, "listed_logprobs": rows.logprobs(ids.clamp(min=0))}
-    if views.ranks and views.ranks_listed:
-        columns["listed_ranks"] = rows.ranks(ids.clamp(min=0))
+    extra = [_for_each_row(views.extra_ids, tokens, upload)] if views.extra_ids else []
+    if extra := extra + ([] if lists is None else [lists.clamp(min=0)]):  # -1 pads
+        ids = torch.cat(extra, dim=1)
+        columns["extra_logprobs"] = rows.logprobs(ids)
+        if views.extra_ranks:
+            columns["extra_ranks"] = rows.ranks(ids)
     return columns
 
 
@@ -58,8 +52,8 @@ def sampled_views(probs: Tensor, tokens: Tensor, views: Views, upload: Upload) -
         "drawn_ids": drawn_ids,
         "drawn_probs": drawn_probs,
     }
-    if views.watched:
-        columns["watched_probs"] = probs.gather(1, _for_each_row(views.watched, tokens, upload))
+    if views.extra_ids:
+        columns["extra_probs"] = probs.gather(1, _for_each_row(views.extra_ids, tokens, upload))
     return columns
 
 

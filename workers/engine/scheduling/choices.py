@@ -41,7 +41,7 @@ class ChoicesTask(Task):
     def report(self, sequence: Sequence) -> Report | None:
         index, scores = sequence.index, Scores.join(sequence.scored)
         if (search := self._searches.get(index)) is not None:
-            search.lattice.expand(search.probes.pop(sequence), scores["named_logprobs"])
+            search.lattice.expand(search.probes.pop(sequence), scores["extra_logprobs"])
             search.report = replace(
                 search.report, computed=search.report.computed + sequence.computed
             )
@@ -60,7 +60,7 @@ class ChoicesTask(Task):
     def _continue_search(self, search: _Search) -> Report | None:
         index = search.report.index
         for probe in search.lattice.next_probes():
-            views = Views(named=probe.candidates)
+            views = Views(extra_ids=probe.candidates)
             sequence = self._sequence(index, search.question, probe.tokens, len(probe.nodes), views)
             search.probes[sequence] = probe
             self.waiting.append(sequence)

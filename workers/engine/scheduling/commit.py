@@ -13,7 +13,7 @@ from logprobe_workers.engine.scheduling.score_cache import CACHED_ALTERNATIVES
 from logprobe_workers.engine.scheduling.sequence import Sequence
 from logprobe_workers.engine.scheduling.tasks import Task
 from logprobe_workers.messages.jobs import Ids, Views
-from logprobe_workers.messages.reports import Report, Scores
+from logprobe_workers.messages.reports import FinishReason, Report, Scores
 
 
 @dataclass
@@ -154,7 +154,7 @@ class Committer:
             failure.reports[:0] = self._progress[task].reports
             self._progress[task] = failure
 
-    def _inspect(self, sequence: Sequence, token: int) -> str | None:
+    def _inspect(self, sequence: Sequence, token: int) -> FinishReason | None:
         """Returns why the generation ends with this token, if it does."""
         table, row, generation = self._table, sequence.row, sequence.generation
         assert generation is not None

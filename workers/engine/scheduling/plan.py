@@ -19,7 +19,7 @@ class PromptScoring:
 
     views: Views | None
     parts: list[tuple[Ids, Ids, Ids]] = field(default_factory=list)  # parents, slots, tokens
-    listed: list[Ids] = field(default_factory=list)  # for each part, if the views list ids
+    extra_ids: list[Ids] = field(default_factory=list)  # for each part, with `has_id_lists`
     count: int = 0
     # Once the batch is built:
     slots: Ids = field(init=False)  # in the order of the batch's picks
@@ -135,8 +135,8 @@ def _prompt_picks(scoring: PromptScoring, columns: Ids, head_slots: Ids) -> Pick
     parents, scoring.slots, tokens = columns.take(order, axis=1)
     scoring.picked_at = np.empty_like(order)
     scoring.picked_at[order] = np.arange(len(order))
-    listed = _stacked(scoring.listed)[order] if scoring.listed else None
-    return Picks(head_slots.searchsorted(parents), scoring.views, tokens, listed=listed)
+    ids = _stacked(scoring.extra_ids)[order] if scoring.extra_ids else None
+    return Picks(head_slots.searchsorted(parents), scoring.views, tokens, extra_ids=ids)
 
 
 def _stacked(tables: list[Ids]) -> Ids:

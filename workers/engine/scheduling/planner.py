@@ -125,8 +125,8 @@ class Planner:
             part = plan.scoring.setdefault(key, PromptScoring(key)).add(
                 parents, children, tokens[missing]
             )
-            if sequence.listed is not None:
-                plan.scoring[key].listed.append(sequence.listed[start + missing])
+            if sequence.extra_ids is not None:
+                plan.scoring[key].extra_ids.append(sequence.extra_ids.table(start + missing))
         asks_last = len(missing) > 0 and missing[-1] == count - 1
         epoch, cached = int(table.epoch[row]), None if asks_last else last_logprob
         plan.chunks.append(

@@ -24,9 +24,8 @@ def is_cacheable(views: Views) -> bool:
         or views.entropy
         or views.post_sampling
         or views.nucleus_p is not None
-        or views.watched
-        or views.named
-        or views.listed
+        or views.extra_ids
+        or views.has_id_lists
         or views.temperature != 1
         or views.variance
         or views.groups

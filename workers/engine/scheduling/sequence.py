@@ -8,7 +8,7 @@ import numpy as np
 from logprobe_workers.engine.scheduling.generation import GenerationState
 from logprobe_workers.messages.jobs import IdLists, Ids, Views
 from logprobe_workers.messages.namespace import Namespace
-from logprobe_workers.messages.reports import Column, Scores
+from logprobe_workers.messages.reports import FinishReason, Scores
 
 
 @dataclass(eq=False)
@@ -23,7 +23,7 @@ class Sequence:
     generation: GenerationState | None = None
     feed_last: bool = True  # False spares the last token's pass, which only a successor needs
     forks: Callable[[], list[int]] = list  # lengths at which the task's later sequences branch off
-    listed: Ids | IdLists | None = None
+    extra_ids: IdLists | None = None  # besides those of `views`
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
@@ -31,22 +31,28 @@ class Sequence:
         self.next_to_score = self.scored_to  # counts planned steps too
         self.computed = 0  # prompt tokens that were not found in the cache
         self.scored: list[Scores] = []  # this and the next two: committed, and not yet reported
-        self.listed_logprobs: list[Column] = []  # of `IdLists`, without padding
+        self.extra: list[Scores] = []  # of `extra_ids`, end to end
         self.generated: list[Scores] = []
         self.reported = False
-        self.finish_reason: str | None = None
+        self.finish_reason: FinishReason | None = None
 
     @property
     def max_tokens(self) -> int:
         return 0 if self.generation is None else self.generation.max_tokens
 
     def take_scored(self, scores: Scores) -> None:
-        """Keep a chunk's scores, without the padding that the step added to its lists of ids."""
-        columns = dict(scores.columns)
-        names = [name for name in columns if name.startswith("listed_")]
-        if isinstance(self.listed, np.ndarray):
-            columns |= {name: columns[name][:, : self.listed.shape[1]] for name in names}
-        elif names:
-            self.listed_logprobs.append(columns["listed_logprobs"][columns["listed_ids"] >= 0])
-            columns = {name: column for name, column in columns.items() if name not in names}
-        self.scored.append(Scores(columns))
+        """Keep the scores of the chunk that ends at `scored_to`. The step has padded its lists of
+        extra ids, and put them after the ids of `views`."""
+        if self.extra_ids is not None:
+            positions = np.arange(self.scored_to - len(scores), self.scored_to)
+            rows, places = np.nonzero(self.extra_ids.table(positions) >= 0)
+            common = len(self.views.extra_ids)
+            extra = {
+                n: scores[f"extra_{n}"] for n in ("logprobs", "ranks") if f"extra_{n}" in scores
+            }
+            self.extra.append(
+                Scores({n: table[rows, common + places] for n, table in extra.items()})
+            )
+            kept = {f"extra_{n}": table[:, :common].copy() for n, table in extra.items()}
+            scores = Scores(scores.columns | kept)
+        self.scored.append(scores)

@@ -70,18 +70,16 @@ class GenerationTask(Task):
         super().__init__(self._sequences(vocabulary, matcher), sum(map(len, job.prompts)))
 
     def _sequences(self, vocabulary: Vocabulary, matcher: Any | None) -> Iterator[Sequence]:
-        job = self._job
+        job, views = self._job, self._job.prompt_views or Views()
         ends = tuple(job.stops.token_ids & vocabulary.special_ids)
         order = tree_order(list(job.prompts))
         forks = Forks(lambda: (job.prompts[place] for place in order))
         for turn, place in enumerate(order):
             prompt, max_tokens = job.prompts[place], job.max_tokens[place]
-            views, start = job.prompt_views, job.starts[place] if job.starts else 1
+            start = job.starts[place] if job.starts else 1
             for sample in range(job.samples):
-                # The values of `lists` are reported once for a prompt.
-                listed = job.lists[place] if job.lists and not sample else job.listed
-                if views is not None and views.listed and listed is None:
-                    views = replace(views, listed=0)
+                # A stream's samples may report in any order, so each must have the values.
+                lists = job.extra_ids_of(place) if sample == 0 or job.stream else None
                 generation = None
                 if max_tokens:
                     text = _stop_checker(job.stops, vocabulary, max_tokens)
@@ -91,11 +89,11 @@ class GenerationTask(Task):
                     place * job.samples + sample,
                     np.asarray(prompt, np.int64),
                     self._namespace,
-                    scored_to=len(prompt) if views is None else start,
-                    views=views or Views(),
+                    scored_to=len(prompt) if job.prompt_views is None else start,
+                    views=views if lists is None else replace(views, has_id_lists=True),
                     generation=generation,
                     forks=partial(forks.of, turn),
-                    listed=listed,
+                    extra_ids=lists,
                 )
 
     def report(self, sequence: Sequence) -> Report | None:
@@ -111,8 +109,7 @@ class GenerationTask(Task):
             generated=Scores.join(sequence.generated),
             finish_reason=sequence.finish_reason,
             computed=sequence.computed if finished else 0,
-            listed=np.concatenate(sequence.listed_logprobs) if sequence.listed_logprobs else None,
+            extra=Scores.join(sequence.extra) if sequence.extra else None,
         )
-        sequence.listed_logprobs = []
-        sequence.scored, sequence.generated, sequence.reported = [], [], True
+        sequence.scored, sequence.extra, sequence.generated, sequence.reported = [], [], [], True
         return report

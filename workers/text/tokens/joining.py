@@ -13,14 +13,19 @@ _ANCHOR_TOKENS = 32
 
 
 def join_choices(
-    encoder: Encoder, prompt: Prompt, choices: list[str], special: bool, window: int, param: str
+    encoder: Encoder,
+    prompt: Prompt,
+    choices: list[str],
+    special: bool,
+    window: int,
+    params: tuple[str, str],  # the request fields of the prompt and the choices
 ) -> tuple[Ids, list[Ids], str]:
     """Returns the ids that all choices share, each choice's ids, and the prompt text in those."""
     assert prompt.text_offsets is not None
     if len(prompt.ids) > 2 * _TAIL_TOKENS:
         tail = prompt.text[prompt.text_offsets[-_TAIL_TOKENS] :]
         [alone] = encoder.encode([tail], special_tokens=False, offsets=False)
-        context, continuations, moved = _join(encoder, tail, choices, False, window, param)
+        context, continuations, moved = _join(encoder, tail, choices, False, window, params)
         # The tail stands in for the prompt only if, some way in, both have the same tokens and
         # no choice disturbs the first half of those.
         lead = len(alone.ids) - _ANCHOR_TOKENS
@@ -32,17 +37,22 @@ def join_choices(
         ):
             context = np.concatenate([prompt.ids[:-_ANCHOR_TOKENS], context[lead:]])
             return context, continuations, moved
-    return _join(encoder, prompt.text, choices, special, window, param)
+    return _join(encoder, prompt.text, choices, special, window, params)
 
 
 def _join(
-    encoder: Encoder, text: str, choices: list[str], special: bool, window: int, param: str
+    encoder: Encoder,
+    text: str,
+    choices: list[str],
+    special: bool,
+    window: int,
+    params: tuple[str, str],
 ) -> tuple[Ids, list[Ids], str]:
     first, prompt, rests = None, encoder.restore(text).encode(), []
     texts = (text + choice for choice in choices)
     for whole in encoder.encode(texts, special_tokens=special, offsets=True, closed=False):
         if len(whole.ids) > window:
-            raise too_long(f"(with its prompt) at least {len(whole.ids)}", window, param)
+            raise too_long(f"at least {len(whole.ids)}", window, params[1], f" with `{params[0]}`")
         if first is None:
             first, boundary = whole, len(whole.ids)
         boundary = min(boundary, _tokens_before(encoder, whole, prompt))

@@ -1,4 +1,4 @@
-"""The request fields that offer tools, and the calls in earlier turns."""
+"""The fields that offer tools, and the calls in earlier turns."""
 
 import json
 from collections.abc import Callable
@@ -9,78 +9,55 @@ from pydantic import BeforeValidator, Field, PlainValidator, PrivateAttr, model_
 from logprobe_workers.json_schema.checks import find_schema_error
 from logprobe_workers.messages.errors import RequestError
 from logprobe_workers.text.chat.turn_forms import function_of
-from serve_app.api.fields.body import Fields, parse_object
-
-Tool = dict[str, Any]
+from serve_app.api.http.body import FieldError, Fields
+from serve_app.api.http.json_body import parse_object
+from serve_app.api.planning.requests import ToolChoice
+from serve_app.api.replies.lazy_json import Json
 
 _MOST_TOOLS, _LONGEST_NAME, _DEEPEST_ARGUMENTS = 1024, 256, 64
-_NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
-
-Name = Annotated[str, Field(min_length=1, max_length=_LONGEST_NAME)]
 
 
-def check_tools(tools: Any) -> list[Tool]:
+def _check_tools(tools: Any) -> list[Json]:
     """Returns the tools as they were sent, since the template prints them."""
     if not isinstance(tools, list) or len(tools) > _MOST_TOOLS:
         raise ValueError(f"must be a list of at most {_MOST_TOOLS} tools")
     names: set[str] = set()
-    for place, tool in enumerate(tools):
-        if (fault := _fault(tool, names)) is not None:
-            param = f"tools[{place}]{fault[0]}"
-            raise RequestError(f"`{param}` {fault[1]}.", param)
-        names.add(name_of(tool))
+    for index, tool in enumerate(tools):
+        if not isinstance(tool, dict):
+            raise FieldError("must be an object", f"[{index}]")
+        if tool.get("type") not in ("function", None):
+            raise FieldError('must be "function"; no other kind is supported', f"[{index}].type")
+        if not isinstance(function := function_of(tool), dict):
+            raise FieldError("must be an object with a `name`", f"[{index}].function")
+        path = f"[{index}].function" if function is tool.get("function") else f"[{index}]"
+        _check_function(function, path, names)
+        names.add(function["name"])
     return tools
 
 
-def _fault(tool: Any, taken: set[str]) -> tuple[str, str] | None:
-    if not isinstance(tool, dict):
-        return "", "must be an object"
-    if tool.get("type") not in ("function", None):
-        return ".type", 'must be "function"; no other kind of tool is supported'
-    if not isinstance(function := function_of(tool), dict):
-        return ".function", "must be an object with a `name`"
-    fault = _function_fault(function, taken)
-    return fault and (
-        (".function" if function is tool.get("function") else "") + fault[0],
-        fault[1],
-    )
-
-
-def _function_fault(function: dict[str, Any], taken: set[str]) -> tuple[str, str] | None:
+def _check_function(function: Json, path: str, taken: set[str]) -> None:
     if not isinstance(name := function.get("name"), str) or not 0 < len(name) <= _LONGEST_NAME:
-        return ".name", f"must be a text of 1 to {_LONGEST_NAME} characters"
+        raise FieldError(f"must be a text of 1 to {_LONGEST_NAME} characters", f"{path}.name")
     if name in taken:
-        return ".name", f"is {name!r}, as in an earlier tool"
+        raise FieldError(f"is {name!r}, as in an earlier tool", f"{path}.name")
     if not isinstance(function.get("description"), str | None):
-        return ".description", "must be text"
+        raise FieldError("must be text", f"{path}.description")
     if not isinstance(function.get("strict"), bool | None):
-        return ".strict", "must be true or false"
+        raise FieldError("must be true or false", f"{path}.strict")
     if (schema := function.get("parameters")) is None:
-        return None
+        return
     if not isinstance(schema, dict) or schema.get("type", "object") != "object":
-        return ".parameters", "must be the JSON Schema of an object"
-    fault = find_schema_error(schema)
-    return None if fault is None else (".parameters", f"is no JSON Schema: {fault}")
+        raise FieldError("must be the JSON Schema of an object", f"{path}.parameters")
+    if (fault := find_schema_error(schema)) is not None:
+        raise FieldError(f"is no JSON Schema: {fault}", f"{path}.parameters")
 
 
-Tools = Annotated[list[Tool], PlainValidator(check_tools, json_schema_input_type=list[Tool])]
-
-
-def name_of(tool: Tool) -> str:
-    return str(function_of(tool)["name"])
-
-
-def parameters_of(tool: Tool) -> dict[str, Any]:
-    schema = function_of(tool).get("parameters")
-    return _NO_PARAMETERS if schema is None else {"type": "object"} | schema
-
-
-def is_strict(tool: Tool) -> bool:
-    return function_of(tool).get("strict") is True
+Tools = Annotated[list[Json], PlainValidator(_check_tools, json_schema_input_type=list[Json])]
+Mode = Literal["auto", "none", "required"]
 
 
 class NamedFunction(Fields):
-    name: Name
+    name: str = Field(min_length=1, max_length=_LONGEST_NAME)
 
 
 class NamedTool(Fields):
@@ -88,7 +65,7 @@ class NamedTool(Fields):
     function: NamedFunction
 
 
-def parse_tool_choice(value: Any) -> str | NamedTool:
+def parse_tool_choice(value: Any) -> Any:
     if isinstance(value, str) and value in ("auto", "none", "required"):
         return value
     try:
@@ -97,12 +74,15 @@ def parse_tool_choice(value: Any) -> str | NamedTool:
         raise ValueError('must be "auto", "none", "required", or name one function') from None
 
 
-ToolChoice = Annotated[
-    str | NamedTool,
-    PlainValidator(
-        parse_tool_choice, json_schema_input_type=Literal["auto", "none", "required"] | NamedTool
-    ),
+GivenToolChoice = Annotated[
+    Mode | NamedTool, PlainValidator(parse_tool_choice, json_schema_input_type=Mode | NamedTool)
 ]
+
+
+def to_tool_choice(tools: list[Json], choice: Mode | NamedTool, parallel: bool) -> ToolChoice:
+    if isinstance(choice, NamedTool):
+        return ToolChoice(tools, "required", choice.function.name, parallel)
+    return ToolChoice(tools, choice, None, parallel)
 
 
 def _parse_arguments(value: Any) -> Any:
@@ -115,9 +95,7 @@ def _parse_arguments(value: Any) -> Any:
         raise ValueError("must be a JSON object") from None
 
 
-Arguments = Annotated[
-    dict[str, Any], BeforeValidator(_parse_arguments, json_schema_input_type=str | dict[str, Any])
-]
+Arguments = Annotated[Json, BeforeValidator(_parse_arguments, json_schema_input_type=str | Json)]
 
 
 class CalledFunction(NamedFunction):
@@ -135,8 +113,8 @@ class CalledFunction(NamedFunction):
             function._text = text.strip()
         return function
 
-    def turn(self) -> dict[str, Any]:
-        """Some templates take the arguments only as text, and then the model's own must stay."""
+    def turn(self) -> Json:
+        """The call for a template. One that takes arguments only as text gets them as sent."""
         function = {"function": {"name": self.name, "arguments": self.arguments}}
         return function | ({"arguments_text": self._text} if self._text else {})
 
@@ -151,11 +129,11 @@ class ToolCall(Fields):
     @model_validator(mode="before")
     @classmethod
     def _wrap(cls, data: Any) -> Any:
-        """A stored call may be the function alone. Every template reads it in its wrapper."""
+        """Wraps a stored call that is the function alone, as every template expects."""
         if isinstance(data, dict) and data.get("function") is None and "name" in data:
             return data | {"function": {key: data.get(key) for key in ("name", "arguments")}}
         return data
 
-    def turn(self) -> dict[str, Any]:
+    def turn(self) -> Json:
         named = {} if self.id is None else {"id": self.id}
         return named | {"type": self.type} | self.function.turn()

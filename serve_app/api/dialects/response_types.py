@@ -4,13 +4,24 @@ from typing import Any, Literal
 
 from typing_extensions import TypedDict
 
-from serve_app.web.replies.entries import Entry, InputOutputUsage
+from serve_app.api.replies.entries import Entry
+from serve_app.api.replies.lazy_json import LazyList
+from serve_app.api.replies.usage import InputOutputUsage
+
+ItemStatus = Literal["in_progress", "completed", "incomplete"]
+ResponseEventType = Literal[
+    "response.created",
+    "response.in_progress",
+    "response.completed",
+    "response.incomplete",
+    "response.failed",
+]
 
 
 class OutputText(TypedDict):
     type: Literal["output_text"]
     text: str
-    logprobs: list[Entry]
+    logprobs: LazyList[Entry]
     annotations: tuple[()]
 
 
@@ -19,24 +30,27 @@ class ReasoningText(TypedDict):
     text: str
 
 
-class _Item(TypedDict):
+Part = OutputText | ReasoningText
+
+
+class ItemHead(TypedDict):
     id: str
-    status: Literal["in_progress", "completed", "incomplete"]
+    status: ItemStatus
 
 
-class MessageItem(_Item):
+class MessageItem(ItemHead):
     type: Literal["message"]
     role: Literal["assistant"]
-    content: list[OutputText]
+    content: list[Part]
 
 
-class ReasoningItem(_Item):
+class ReasoningItem(ItemHead):
     type: Literal["reasoning"]
-    content: list[ReasoningText]
+    content: list[Part]
     summary: tuple[()]
 
 
-class CallItem(_Item):
+class CallItem(ItemHead):
     type: Literal["function_call"]
     call_id: str
     name: str
@@ -55,16 +69,9 @@ class IncompleteDetails(TypedDict):
     reason: Literal["max_output_tokens"]
 
 
-class Response(TypedDict):
-    id: str
-    object: Literal["response"]
-    created_at: int
-    model: str
-    status: Literal["in_progress", "completed", "incomplete", "failed"]
-    error: ResponseFailure | None
-    incomplete_details: IncompleteDetails | None
-    output: list[Item]
-    usage: InputOutputUsage | None
+class Echoed(TypedDict):
+    """What a response repeats of its request."""
+
     instructions: str | None
     max_output_tokens: int | None
     temperature: float
@@ -76,71 +83,75 @@ class Response(TypedDict):
     metadata: dict[str, Any]
 
 
-class _Event(TypedDict):
+class Response(Echoed):
+    id: str
+    object: Literal["response"]
+    created_at: int
+    model: str
+    status: Literal[ItemStatus, "failed"]
+    error: ResponseFailure | None
+    incomplete_details: IncompleteDetails | None
+    output: list[Item]
+    usage: InputOutputUsage | None
+
+
+class OfItem(TypedDict):
     sequence_number: int
-
-
-class _OfItem(_Event):
     output_index: int
 
 
-class _InItem(_OfItem):
+class InItem(OfItem):
     item_id: str
 
 
-class _InPart(_InItem):
+class InPart(InItem):
     content_index: int
 
 
-class ResponseEvent(_Event):
-    type: Literal[
-        "response.created",
-        "response.in_progress",
-        "response.completed",
-        "response.incomplete",
-        "response.failed",
-    ]
+class ResponseEvent(TypedDict):
+    type: ResponseEventType
+    sequence_number: int
     response: Response
 
 
-class ItemEvent(_OfItem):
+class ItemEvent(OfItem):
     type: Literal["response.output_item.added", "response.output_item.done"]
     item: Item
 
 
-class PartEvent(_InPart):
+class PartEvent(InPart):
     type: Literal["response.content_part.added", "response.content_part.done"]
-    part: OutputText | ReasoningText
+    part: Part
 
 
-class TextDelta(_InPart):
+class TextDelta(InPart):
     type: Literal["response.output_text.delta"]
     delta: str
-    logprobs: list[Entry]
+    logprobs: LazyList[Entry]
 
 
-class TextDone(_InPart):
+class TextDone(InPart):
     type: Literal["response.output_text.done"]
     text: str
-    logprobs: list[Entry]
+    logprobs: LazyList[Entry]
 
 
-class ReasoningDelta(_InPart):
+class ReasoningDelta(InPart):
     type: Literal["response.reasoning_text.delta"]
     delta: str
 
 
-class ReasoningDone(_InPart):
+class ReasoningDone(InPart):
     type: Literal["response.reasoning_text.done"]
     text: str
 
 
-class ArgumentsDelta(_InItem):
+class ArgumentsDelta(InItem):
     type: Literal["response.function_call_arguments.delta"]
     delta: str
 
 
-class ArgumentsDone(_InItem):
+class ArgumentsDone(InItem):
     type: Literal["response.function_call_arguments.done"]
     name: str
     arguments: str

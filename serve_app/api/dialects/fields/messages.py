@@ -1,16 +1,22 @@
-"""Chat messages in requests."""
+"""Chat messages in a body, and the fields that say how the template renders them."""
 
 from collections.abc import Iterator
-from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
-from logprobe_workers.messages.errors import RequestError
+from logprobe_workers.messages.errors import invalid
 from logprobe_workers.text.chat.conversation import Conversation, with_thinking
-from serve_app.api.fields.body import Fields
-from serve_app.api.fields.tools import ToolCall, Tools
-from serve_app.api.planning.service import ServedModel
+from logprobe_workers.text.requests import TokenizerInfo
+from serve_app.api.dialects.fields.grammar import unenforced
+from serve_app.api.dialects.fields.tools import ToolCall, Tools
+from serve_app.api.http.body import Fields
+from serve_app.api.http.request_log import current_request
+from serve_app.api.planning.requests import ToolChoice
+from serve_app.api.planning.tool_calls import is_constrained, parameters_of
+from serve_app.api.replies.lazy_json import Json
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 MOST_MESSAGES = 65_536
 _THOUGHT_FIELDS = ("reasoning_content", "reasoning", "thinking")
@@ -30,9 +36,7 @@ def _join_parts(content: Any) -> Any:
 
 class Message(Fields):
     role: str = Field(min_length=1, max_length=64, examples=["system", "user", "assistant"])
-    content: Annotated[
-        str, BeforeValidator(_join_parts, json_schema_input_type=str | list[dict[str, Any]])
-    ]
+    content: Annotated[str, BeforeValidator(_join_parts, json_schema_input_type=str | list[Json])]
     reasoning_content: Any = None
     reasoning: Any = None
     thinking: Any = None
@@ -45,8 +49,8 @@ class Message(Fields):
 
     without_effect = frozenset({"annotations", "parsed"})  # of a reply that is sent back
 
-    def unknown_inside(self, data: dict[str, Any]) -> Iterator[str]:
-        yield from super().unknown_inside(data)
+    def ignored_inside(self, data: Json) -> Iterator[str]:
+        yield from super().ignored_inside(data)
         if self.tool_call_id is not None and self.role != "tool":
             yield "tool_call_id"
         if self.refusal and self.role != "assistant":
@@ -64,10 +68,10 @@ class Message(Fields):
         )
         return next((text for text in given if text and isinstance(text, str)), None)
 
-    def turn(self) -> dict[str, Any]:
+    def turn(self) -> Json:
         refusal = self.refusal if self.role == "assistant" else None
         turn = {"role": self.role, "content": "\n".join(filter(None, (self.content, refusal)))}
-        others: dict[str, Any] = {"name": self.name, "reasoning": self._thought}
+        others: Json = {"name": self.name, "reasoning": self._thought}
         others["tool_calls"] = [call.turn() for call in self.tool_calls] or None
         others["tool_call_id"] = self.tool_call_id if self.role == "tool" else None
         return turn | {key: value for key, value in others.items() if value is not None}
@@ -107,76 +111,66 @@ class Message(Fields):
 Messages = Annotated[list[Message], Field(min_length=1, max_length=MOST_MESSAGES, fail_fast=True)]
 
 
-def _check_results(messages: list[Message]) -> None:
-    """Refuses a result for a call that was never made. Stored calls and results may lack ids."""
-    called: set[str | None] = set()
-    for place, message in enumerate(messages):
-        called.update([call.id for call in message.tool_calls])
-        is_named = message.role == "tool" and message.tool_call_id is not None
-        if is_named and called.isdisjoint((message.tool_call_id, None)):
-            param = f"messages[{place}].tool_call_id"
-            raise RequestError(f"`{param}` must name the id of an earlier call.", param)
-
-
 class TemplateFields(Fields):
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
-    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    chat_template_kwargs: Json = Field(default_factory=dict)
     reasoning_effort: str | None = None
     special_tokens_as_text: bool | None = None
-
-    @field_validator("reasoning_effort")
-    @classmethod
-    def _only_none(cls, effort: str) -> str:
-        name = "reasoning_effort"
-        if effort != "none" and name in getattr(cls, "unsupported", ()):
-            raise RequestError(f"`{name}` is not supported.", name, code="unsupported_parameter")
-        return effort
-
-    def continues(self, messages: list[Message]) -> bool:
-        """Whether what follows goes on from the text of the last message."""
-        return bool(self.continue_final_message)
-
-    def conversation(self, messages: list[Message]) -> Conversation:
-        if (continues := self.continues(messages)) and self.add_generation_prompt:
-            raise RequestError(
-                "`continue_final_message` and `add_generation_prompt` cannot both be true.",
-                "continue_final_message",
-            )
-        if continues and messages[-1].tool_calls:
-            raise RequestError(
-                "`continue_final_message` would drop the last message's calls, which follow its "
-                "text.",
-                "continue_final_message",
-            )
-        variables = self.chat_template_kwargs
-        if (effort := self.reasoning_effort) is not None:
-            variables = {"reasoning_effort": effort} | with_thinking(variables, effort != "none")
-        _check_results(messages)
-        return Conversation(
-            tuple(message.turn() for message in messages),
-            self.add_generation_prompt is not False and not continues,
-            continues,
-            variables,
-        )
-
-    def takes_as_text(self, has_messages: bool = True) -> bool:
-        """Whether a control token that the input spells is plain text. By default it is so in
-        messages, and not in a prompt, which may be a rendered conversation."""
-        return has_messages if self.special_tokens_as_text is None else self.special_tokens_as_text
 
 
 class ToolFields(TemplateFields):
     tools: Tools = Field(default_factory=list)
 
-    def conversation(self, messages: list[Message]) -> Conversation:
-        return replace(super().conversation(messages), tools=tuple(self.tools))
 
-    def left_out(self, messages: list[Message], model: ServedModel) -> list[str]:
-        """The fields of which this model's chat template knows nothing."""
-        has_calls = any(message.tool_calls for message in messages)
-        unseen = {
-            "tools": self.tools and not model.tokenizer.shows_tools,
-            "messages.tool_calls": has_calls and not model.tokenizer.shows_calls,
-        }
-        return [name for name, is_unseen in unseen.items() if is_unseen]
+def to_conversation(
+    body: TemplateFields, messages: list[Message], param: str = "messages", continues: bool = False
+) -> Conversation:
+    """With `continues`, what follows goes on from the last message, as if the body said so."""
+    if (continues := continues or bool(body.continue_final_message)) and body.add_generation_prompt:
+        raise invalid("continue_final_message", "and `add_generation_prompt` cannot both be true")
+    if continues and messages[-1].tool_calls:
+        problem = f"would drop the calls of the last of `{param}`, which follow its text"
+        raise invalid("continue_final_message", problem)
+    conversation = Conversation(
+        tuple(message.turn() for message in messages),
+        body.add_generation_prompt is not False and not continues,
+        continues,
+        template_variables(body.chat_template_kwargs, body.reasoning_effort),
+        tuple(body.tools) if isinstance(body, ToolFields) else (),
+        param=param,
+    )
+    return check_results(conversation)
+
+
+def template_variables(given: Json, effort: str | None) -> Json:
+    if effort is None:
+        return given
+    return {"reasoning_effort": effort} | with_thinking(given, effort != "none")
+
+
+def check_results(conversation: Conversation) -> Conversation:
+    """Refuses a result for a call that was never made. Stored calls and results may lack ids."""
+    called: set[str | None] = set()
+    for index, turn in enumerate(conversation.messages):
+        called.update([call.get("id") for call in turn.get("tool_calls", ())])
+        if "tool_call_id" in turn and called.isdisjoint((turn["tool_call_id"], None)):
+            param = conversation.param_of(index, "tool_call_id")
+            raise invalid(param, "must name the id of an earlier call")
+    return conversation
+
+
+def note_unrendered(source: object, info: TokenizerInfo, field: str = "messages") -> None:
+    """Adds to `x-ignored-fields` the tools and calls of which the chat template knows nothing."""
+    if isinstance(source, Conversation):
+        ignored = current_request().ignored
+        if source.tools and not info.shows_tools:
+            ignored.append("tools")
+        if not info.shows_calls and any("tool_calls" in turn for turn in source.messages):
+            ignored.append(f"{field}.tool_calls")
+
+
+def unenforced_in_tools(choice: ToolChoice, field: str) -> Iterator[str]:
+    for tool in choice.tools:
+        if is_constrained(tool, choice):
+            yield from unenforced(field, parameters_of(tool))

@@ -1,1 +1,0 @@
-"""The request fields that several dialects share, and the jobs that they describe."""

@@ -1,0 +1,148 @@
+"""Runs a generation job, and turns the engine's reports into each sample's text and scores."""
+
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from logprobe_workers.messages.jobs import GenerationJob, IdLists
+from logprobe_workers.messages.replies import Splitting
+from logprobe_workers.messages.reports import Column, FinishReason, Report, Scores, merge_reports
+from logprobe_workers.text.replies.splitting import SplitStream, SplitToken
+from logprobe_workers.text.replies.stopping import PlacedToken, TextStream
+from logprobe_workers.text.tokens.decoding import Prompt
+from serve_app.api.planning.offload import off_loop_if_large
+from serve_app.api.planning.service import ServedModel
+from serve_app.api.replies.usage import TokenCounts
+
+
+@dataclass(frozen=True)
+class Output:
+    """The next part of one sample; in a plain reply, all of it."""
+
+    index: int
+    prompt: Prompt
+    is_first: bool
+    prompt_scores: Scores | None  # in the first output, from the first scored token on
+    extra_logprobs: Column  # with those: of the prompt's lists of extra ids, end to end
+    scores: Scores  # of the generated tokens...
+    placed: list[PlacedToken]  # ...and their places in the generated text
+    finish_reason: FinishReason | None
+    stopped_by: str | int | None  # a stop string, or a stop or end-of-text id
+    computed: int  # prompt tokens that were not cached, in the last output
+
+    @property
+    def text(self) -> str:
+        return "".join([token.text for token in self.placed])
+
+
+@dataclass
+class _Sample:
+    text: TextStream | SplitStream
+    held: list[Scores] = field(default_factory=list)
+
+    def release(self, count: int) -> Scores:
+        """Returns the first held scores. A call is held until it closes, and joined only then."""
+        if not count:
+            return self.held[-1].rows(slice(0))
+        scores = Scores.join(self.held)
+        if count == len(scores):
+            self.held = []
+            return scores
+        self.held = [scores.rows(slice(count, None))]
+        return scores.rows(slice(count))
+
+
+@dataclass
+class Generation:
+    """A planned job. Run it once, with `stream` or `collect`."""
+
+    job: GenerationJob
+    model: ServedModel
+    prompts: Sequence[Prompt]  # the job's
+    scored: Sequence[range]  # the positions to score, for each prompt of the request
+    counts: TokenCounts
+    splitting: Splitting | None = None  # with one, every placed token is a `SplitToken`
+    extra_ids_are_alternatives: bool = False
+    _samples: dict[int, _Sample] = field(default_factory=dict, init=False)
+    _extra: dict[int, Scores] = field(default_factory=dict, init=False)  # by prompt
+
+    async def stream(self) -> AsyncGenerator[list[Output], None]:
+        async with aclosing(self.model.workers.run(self.job)) as batches:
+            async for reports in batches:
+                yield [self._output(report) for report in reports]
+
+    async def collect(self) -> list[Output]:
+        """Returns one whole output for each sample, in the order of their indices."""
+        reports = merge_reports(await self.model.collect(self.job)) if self.prompts else []
+        tokens = sum(len(report.generated or ()) for report in reports)
+        return await off_loop_if_large(10 * tokens, lambda: list(map(self._output, reports)))
+
+    async def rescore(self, temperature: float) -> list[Output]:
+        """Scores the prompts again at another temperature, for which only the head runs."""
+        assert self.job.prompt_views is not None
+        views, nothing = (
+            replace(self.job.prompt_views, temperature=temperature),
+            (0,) * len(self.prompts),
+        )
+        job = replace(self.job, prompt_views=views, max_tokens=nothing, samples=1, grammar=None)
+        return await replace(self, job=job, counts=TokenCounts(0)).collect()
+
+    def _text_stream(self, place: int) -> TextStream | SplitStream:
+        vocabulary, job = self.model.vocabulary, self.job
+        if self.splitting is None:
+            return TextStream(vocabulary, job.stops)
+        return SplitStream(vocabulary, job.stops, self.splitting, job.max_tokens[place])
+
+    def _output(self, report: Report) -> Output:
+        place, is_first = report.index // self.job.samples, report.index not in self._samples
+        if is_first:
+            self._samples[report.index] = _Sample(self._text_stream(place))
+        sample, generated = self._samples[report.index], report.generated or Scores.empty()
+        finished = report.finish_reason is not None
+        placed: list[PlacedToken] = []
+        for count, token in enumerate(generated["ids"].tolist(), 1):
+            placed += sample.text.push(token, last=finished and count == len(generated))
+        sample.held.append(generated)
+        if self.counts.reasoning is not None:
+            regions = [token.region for token in placed if isinstance(token, SplitToken)]
+            self.counts.reasoning += regions.count("reasoning")
+        self.counts.completion += len(generated)
+        self.counts.computed += report.computed
+        if finished:
+            del self._samples[report.index]
+        scored, extra_logprobs = report.scored, _NO_LOGPROBS
+        if scored and (lists := self.job.extra_ids_of(place)) is not None:
+            extra = self._extra[place] = report.extra or self._extra.get(place, _NO_EXTRA)
+            extra_logprobs = extra["logprobs"]
+            if self.extra_ids_are_alternatives:
+                scored = _with_alternatives(scored, lists, extra)
+        return Output(
+            report.index,
+            self.prompts[place],
+            is_first,
+            scored,
+            extra_logprobs,
+            sample.release(len(placed)),
+            placed,
+            report.finish_reason,
+            sample.text.stopped_by,
+            report.computed,
+        )
+
+
+_NO_LOGPROBS = np.empty(0, np.float32)
+_NO_EXTRA = Scores({"logprobs": _NO_LOGPROBS, "ranks": np.empty(0, np.int64)})
+
+
+def _with_alternatives(scores: Scores, lists: IdLists, extra: Scores) -> Scores:
+    """Adds the extra ids of a whole prompt as `alternative_` columns, padded with the token."""
+    ids = lists.table(np.arange(1, len(scores) + 1))  # [tokens, the longest list]
+    is_id = ids >= 0
+    columns = {"alternative_counts": is_id.sum(axis=1)}
+    for name, values in (extra.columns | {"ids": ids[is_id]}).items():
+        if name in scores:
+            table = columns[f"alternative_{name}"] = scores[name][:, None].repeat(ids.shape[1], 1)
+            table[is_id] = values
+    return Scores(scores.columns | columns)
