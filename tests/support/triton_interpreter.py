@@ -30,9 +30,33 @@ def interpreting():
             patch.setattr(interpreter, "_patch_lang", lambda _: interpreter._LangPatchScope())
             # Outside its debug mode it computes the conditions for overflow and then drops them.
             patch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
+            _remember_types(patch)
             patch.setattr(triton.JITFunction, "run", launch)
             patch.setattr(triton.JITFunction, "__call__", call)
             yield
     finally:
         for scope in reversed(scopes):
             scope.restore()
+
+
+def _remember_types(patch):
+    """Every operation would work out its result's type and shape anew, at a third of its cost."""
+    known, np_dtype = {}, interpreter._get_np_dtype
+    init_tensor, init_block = tl.tensor.__init__, tl.block_type.__init__
+
+    def once(key, compute):
+        if key not in known:
+            known[key] = compute()
+        return known[key]
+
+    def tensor(self, handle, kind):
+        fields = once(kind.name, lambda: init_tensor(self, None, kind) or dict(vars(self)))
+        vars(self).update(fields, handle=handle)
+
+    def block(self, element, shape):
+        key = element.name, *map(int, shape)
+        vars(self).update(once(key, lambda: init_block(self, element, shape) or dict(vars(self))))
+
+    patch.setattr(tl.tensor, "__init__", tensor)
+    patch.setattr(tl.block_type, "__init__", block)
+    patch.setattr(interpreter, "_get_np_dtype", lambda x: once((x.name,), lambda: np_dtype(x)))

@@ -40,7 +40,6 @@ def launches(monkeypatch):
         noted.append((kernel, dict(zip(kernel.arg_names, arguments, strict=False)) | keywords))
 
     monkeypatch.setattr(triton.JITFunction, "run", note)
-    monkeypatch.setenv("TRITON_DISABLE_LINE_INFO", "1")  # it only slows their compilation
     return noted
 
 
