@@ -7,7 +7,7 @@ import orjson
 from pydantic import ConfigDict, Field
 
 from logprobe_workers.json_schema.checks import unenforced_keywords
-from logprobe_workers.messages.errors import invalid
+from logprobe_workers.messages.errors import RequestError, invalid
 from logprobe_workers.messages.jobs import Grammar
 from serve_app.api.http.body import Fields
 from serve_app.api.replies.lazy_json import Json
@@ -85,7 +85,8 @@ def to_grammar(
         ]
         grammars += [Grammar(k, grammar_source(s), param) for k, s in sources if s is not None]
     if len(grammars) > 1:
-        raise invalid(param, f"adds to one in `{grammars[0].param}`; give one constraint only")
+        fields = " and ".join(dict.fromkeys(f"`{grammar.param}`" for grammar in grammars))
+        raise RequestError(f"Give one constraint only; there are several in {fields}.", param)
     return grammars[0] if grammars else None
 
 

@@ -130,7 +130,7 @@ def to_conversation(
     if (continues := continues or bool(body.continue_final_message)) and body.add_generation_prompt:
         raise invalid("continue_final_message", "and `add_generation_prompt` cannot both be true")
     if continues and messages[-1].tool_calls:
-        problem = f"would drop the calls of the last of `{param}`, which follow its text"
+        problem = f"would drop the calls of `{param}[{len(messages) - 1}]`, which follow its text"
         raise invalid("continue_final_message", problem)
     conversation = Conversation(
         tuple(message.turn() for message in messages),
