@@ -35,6 +35,7 @@ from logprobe_workers.messages.reports import Report
 _GREEDY, _TOP_P = Sampling(temperature=0), Sampling(temperature=0.7, top_p=0.9)
 _PASSAGE_TOKENS, _HEADER_TOKENS, _DECODING_PROMPT_TOKENS = 512, 400, 32
 _FLOAT32_TOLERANCE = 2e-4
+CEILING_SIZES = {"cpu": 1536, "cuda": 8192}  # of square matrices that keep the device busy
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ def run_engine(
 
 def matmul_ceiling(hardware: Hardware, dtype: torch.dtype) -> float:
     """The device's operations a second, in the best of some large square products."""
-    size = 8192 if hardware.is_gpu else 1536
+    size = CEILING_SIZES[hardware.backend.device.type]
     matrix = torch.randn(size, size, device=hardware.backend.device, dtype=dtype)
     products: list[Callable[[torch.Tensor], torch.Tensor]] = [matrix.matmul]
     if any(part.name == "native-layers" for part in hardware.parts):

@@ -12,9 +12,11 @@ from logprobe_workers.engine.startup.hardware import cpu
 
 # What a bare GPU machine may lack.
 WITHOUT_THE_SERVER = """
-import runpy, sys
+import sys
 sys.modules.update(dict.fromkeys(["ray", "llguidance", "starlette", "serve_app", "pydantic"]))
-runpy.run_module("loadtest.device_benchmark", run_name="__main__")
+from loadtest import device_benchmark
+device_benchmark.CEILING_SIZES["cpu"] = 64
+sys.exit(device_benchmark.main())
 """
 
 

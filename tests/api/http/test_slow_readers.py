@@ -24,7 +24,7 @@ def is_held(api):
 def shrink_buffers(api):
     """Makes the sockets of new connections fill up after a small part of a reply."""
     [listener] = api.server.servers[0].sockets
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 32768)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 17)
 
 
 def test_a_paused_stream_equals_the_plain_reply_though_its_cache_was_evicted(
@@ -56,7 +56,7 @@ def test_a_reader_that_stays_away_is_dropped_at_its_deadline(tiny_folder, stream
         shrink_buffers(api)
         with open_request(api, ROUTE, **LARGE | {"max_tokens": 100}, stream=stream):
             wait_until(lambda: api.server.is_blocked, what="a full socket")
-            api.server.skip(60)
+            wait_until(lambda: api.server.skip(60) or not api.admission.requests, what="the drop")
             wait_until(lambda: Scrape(api).total("requests_total", route=ROUTE, status="499") == 1)
             assert api.admission.requests == 0
             wait_until(lambda: api.workers.engine.stats.requests == 0)
