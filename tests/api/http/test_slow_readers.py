@@ -1,4 +1,4 @@
-"""A client that does not read costs neither memory nor a seat."""
+"""A client that does not read holds no memory, and no place among the running."""
 
 import json
 import socket
