@@ -7,8 +7,9 @@ BIN := $(VENV)/bin
 serve: $(VENV)/.installed
 	$(BIN)/logprobe serve $(ARGS)
 
+# Without cached bytecode, each process that the tests start would compile the project again.
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 3 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

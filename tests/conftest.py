@@ -1,21 +1,23 @@
+"""torch is imported only inside functions here, or xdist's controller would load it too."""
+
+import gc
 import os
 import signal
+from contextlib import ExitStack
 from pathlib import Path
 
-# Before torch loads: threads that spin while they wait would starve the other lane of tests.
+# Before torch loads: threads that spin while they wait would starve the other lanes of tests.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # Tests import Ray, and a stray call must not start one with its defaults, which are not quiet.
 os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
 
 import pytest
-import torch
+from filelock import FileLock
 from hypothesis import HealthCheck, settings
 
 from tests.support.forks import fork_server
-from tests.support.local import local_server
 from tests.support.loopback import loopback_only  # noqa: F401  # a fixture
-from tests.support.models import save_tiny_model
 from tests.support.skips import (  # noqa: F401  # pytest finds hooks by their names here
     pytest_configure,
     pytest_make_collect_report,
@@ -41,14 +43,27 @@ def _folder(item):
     return item.path.relative_to(Path(__file__).parent).parts[0]
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Hides the imports from the garbage collector, which would walk them again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The tests that start Ray take turns on one worker, where each server starts once. The other
-    takes file after file, the longest folder first, and the two share what is left at the end."""
-    first = ["cluster", "e2e", "engine"]
+    """Each folder that starts Ray stays on one lane, so that its servers start once. The rest goes
+    file by file, the longest folder first. The cluster's tests mostly wait, so `make test` has
+    three lanes for two cores."""
+    first = [*RAY_FOLDERS, "engine"]
     items.sort(key=lambda item: [*first, _folder(item)].index(_folder(item)))
     for item in items:
-        group = "ray" if _folder(item) in first[:2] else f"{_folder(item)}-{item.path.stem}"
+        folder = _folder(item)
+        group = folder if folder in RAY_FOLDERS else f"{folder}-{item.path.stem}"
         item.add_marker(pytest.mark.xdist_group(group))
 
 
@@ -58,6 +73,8 @@ def _one_thread_beside_ray(request):
     if _folder(request.node) not in RAY_FOLDERS:
         yield
         return
+    import torch
+
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     yield
@@ -67,18 +84,25 @@ def _one_thread_beside_ray(request):
 @pytest.fixture(scope="session")
 def tiny_folder(tmp_path_factory):
     """A tiny random Llama with a SentencePiece tokenizer, a window of 256 and a chat template."""
+    from tests.support.models import save_tiny_model
+
     return save_tiny_model(tmp_path_factory.mktemp("tiny"))
 
 
 @pytest.fixture(scope="session")
 def local(tiny_folder):
     """The tiny model behind the API, in this process."""
+    from tests.support.local import local_server
+
     with local_server(tiny_folder) as api:
         yield api
 
 
 @pytest.fixture(scope="session")
-def forks(tiny_folder):
+def forks(tiny_folder, tmp_path_factory):
     """For every test that starts Ray: its workers are forked, with their imports done."""
-    with fork_server(tiny_folder):
+    with ExitStack() as cleanup:
+        # One lane at a time, so that the next finds the kernels compiled.
+        with FileLock(tmp_path_factory.getbasetemp().parent / "forks.lock"):
+            cleanup.enter_context(fork_server(tiny_folder))
         yield

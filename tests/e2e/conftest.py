@@ -1,5 +1,7 @@
 """The real Ray Serve server that all end-to-end tests share, and the browser."""
 
+from contextlib import ExitStack
+
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
@@ -7,7 +9,7 @@ from tests.support.adapters import save_adapter
 from tests.support.http import Api
 from tests.support.local import local_server
 from tests.support.models import GPT2, SMOL, tiny_model
-from tests.support.page import CHROMIUM, PATIENCE_MS, QUIET
+from tests.support.page import CHROMIUM, DESKTOP, PATIENCE_MS, QUIET
 from tests.support.server import running, write_config
 from tests.support.talkers import save_talker
 
@@ -31,7 +33,10 @@ def server(forks, tiny_folder, adapter, tmp_path_factory):
         common | {"model": talker, "served_model_name": "talker"},
     ]
     path = tmp_path_factory.mktemp("server") / "config.yaml"
-    config = write_config(path, models=models, temper_prompt_logprobs=True)
+    # No engine or tokenizer fails here, so they need not spend their time on health checks.
+    names = [f"{kind}-{index}" for kind in ("tokenizer", "engine") for index in range(len(models))]
+    calm = [{"name": name, "health_check_period_s": 60} for name in names]
+    config = write_config(path, calm, models=models, temper_prompt_logprobs=True)
     with running("--config", config) as server:
         yield server
 
@@ -54,9 +59,7 @@ def tiny(server):
 @pytest.fixture(scope="package")
 def only_gpt2():
     """A server in this process, for clients that name no model: TGI's and two of lm-eval's."""
-    with local_server(
-        GPT2, model_settings={"threads": 1}, enable_tokenizer_info_endpoint=True
-    ) as api:
+    with local_server(GPT2, enable_tokenizer_info_endpoint=True) as api:
         yield Api(api.url)
 
 
@@ -67,25 +70,41 @@ def browser():
         yield playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET)
 
 
+@pytest.fixture(scope="module")
+def tab(browser):
+    """Tests take it over from each other, since a new one costs as much as most tests."""
+    context = browser.new_context(permissions=["clipboard-read", "clipboard-write"])
+    context.set_default_timeout(PATIENCE_MS)
+    # The page saves its state as it is left, so only the next one can clear that.
+    context.add_init_script("if (name === 'used') { name = ''; sessionStorage.clear() }")
+    return context.new_page()
+
+
 @pytest.fixture
-def visit(browser, server):
+def visit(tab, server):
     """Opens a view. No test may cause a script error, break the page's policy or leave the host."""
-    problems, contexts = [], []
+    problems = []
 
-    def visit(view, model=None, url=server.url, **options):
-        contexts.append(browser.new_context(**options))
-        page = contexts[-1].new_page()
-        page.set_default_timeout(PATIENCE_MS)
-        page.on("pageerror", problems.append)
-        page.on("dialog", problems.append)
-        page.on("console", lambda m: "Failed to load" in m.text or problems.append(m.text))
-        page.on("request", lambda r: r.url.startswith(url) or problems.append(r.url))
-        page.goto(url)
-        page.locator("#model").select_option(model, index=None if model else 0)
-        page.get_by_role("link", name=view).click()
-        return page.get_by_role("region", name=view)
+    def visit(view, model=None, url=server.url, viewport=DESKTOP, color_scheme="light"):
+        cleanup.close()  # a test's second visit starts afresh too
+        listeners = {
+            "pageerror": lambda error: problems.append(error),
+            "dialog": lambda dialog: problems.append(dialog),
+            "console": lambda m: "Failed to load" in m.text or problems.append(m.text),
+            "request": lambda r: r.url.startswith(url) or problems.append(r.url),
+        }
+        for event, listener in listeners.items():
+            tab.on(event, listener)
+            cleanup.callback(tab.remove_listener, event, listener)
+        cleanup.callback(tab.unroute_all, behavior="ignoreErrors")
+        cleanup.callback(tab.evaluate, "() => { name = 'used' }")
+        tab.set_viewport_size(viewport)
+        tab.emulate_media(color_scheme=color_scheme)
+        tab.goto(url)
+        tab.locator("#model").select_option(model, index=None if model else 0)
+        tab.get_by_role("link", name=view).click()
+        return tab.get_by_role("region", name=view)
 
-    yield visit
-    for context in contexts:
-        context.close()
+    with ExitStack() as cleanup:
+        yield visit
     assert not problems

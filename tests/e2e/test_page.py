@@ -268,7 +268,10 @@ def test_a_failed_run_keeps_the_result_before_it(visit):
     view = visit("Choices", "tiny")
     press(view, "Compare", prompt="I planted a", labels="pear\npear tree")
     expect(view.locator(".card")).to_contain_text("One label begins another")
-    press(view, "Compare", labels="\n".join(map(str, range(1100))))
+    labels = view.locator("[name=labels]")  # `fill` takes seconds for so many lines
+    labels.evaluate("(box, text) => { box.value = text }", "\n".join(map(str, range(1100))))
+    labels.dispatch_event("input")
+    press(view, "Compare")
     assert "more labels" in problem(view, "labels")
     view.get_by_text("Earlier result").click()
     assert copied_body(view)["choices"] == [" pear", " pear tree"]
@@ -456,7 +459,7 @@ def test_the_page_of_a_guarded_server_asks_for_the_key(browser, tiny_folder):
 
 
 def test_the_copied_command_runs_and_holds_no_key(visit):
-    view = visit("Choices", "tiny", permissions=["clipboard-read", "clipboard-write"])
+    view = visit("Choices", "tiny")
     view.page.get_by_label("API key").fill("wren-key")
     with view.page.expect_request("**/v1/choices") as sent:
         press(view, "Compare", labels=HTML)

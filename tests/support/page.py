@@ -15,6 +15,7 @@ QUIET = [
     *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
     *("--disable-background-networking", "--disable-component-update"),
 ]
+DESKTOP = {"width": 1280, "height": 720}
 PHONE = {"viewport": {"width": 360, "height": 700}, "color_scheme": "dark"}
 PATIENCE_MS = 120_000  # a bound against hanging
 

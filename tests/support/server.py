@@ -115,8 +115,9 @@ def running(*arguments, **options):
         yield server
 
 
-def write_config(path, **settings):
+def write_config(path, deployments=(), **settings):
     application = {"name": "logprobe", "import_path": "serve_app:build", "args": settings}
+    application["deployments"] = list(deployments)
     path.write_text(yaml.safe_dump({"applications": [application]}))
     return path
 
