@@ -36,7 +36,7 @@ _GREEDY, _TOP_P = Sampling(temperature=0), Sampling(temperature=0.7, top_p=0.9)
 class IdleRunner:
     vocab_size = 512
     traits = Traits()
-    repeated_tokens = 0
+    recomputed_tokens = 0
 
     def __init__(self, capacity: int) -> None:
         hardware = cpu()

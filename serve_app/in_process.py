@@ -18,7 +18,7 @@ from logprobe_workers.messages.adapters import Adapter
 from logprobe_workers.messages.jobs import Job
 from logprobe_workers.messages.options import ModelOptions
 from logprobe_workers.messages.reports import Report
-from logprobe_workers.text.requests import EncodeRequest, JoinedQuestion, JoinRequest
+from logprobe_workers.text.requests import EncodeChoicesRequest, EncodeRequest, JoinedQuestion
 from logprobe_workers.text.service import TextService
 from logprobe_workers.text.tokens.decoding import Prompt
 from serve_app.api.app import create_app
@@ -38,8 +38,8 @@ class LocalWorkers:
     async def encode(self, request: EncodeRequest) -> list[Prompt]:
         return await asyncio.to_thread(self.text.encode, request)
 
-    async def join(self, request: JoinRequest) -> list[JoinedQuestion]:
-        return await asyncio.to_thread(self.text.join, request)
+    async def encode_choices(self, request: EncodeChoicesRequest) -> list[JoinedQuestion]:
+        return await asyncio.to_thread(self.text.encode_choices, request)
 
     def run(self, job: Job) -> AsyncGenerator[list[Report], None]:
         return self.engine.run(job)

@@ -14,11 +14,11 @@ from starlette.routing import BaseRoute, Route
 
 from logprobe_workers.messages.errors import RequestError
 from serve_app.api.http.access import Guard, check_host, check_key, check_origin
-from serve_app.api.http.backlog import MeteredWorkers, RequestBacklog
+from serve_app.api.http.backlog import LimitedClient, RequestBacklog
 from serve_app.api.http.endpoint import Endpoint
 from serve_app.api.http.errors import error_response
-from serve_app.api.http.exchange import EndpointApp
 from serve_app.api.http.metrics import CONTENT_TYPE, Metrics
+from serve_app.api.http.request_handler import EndpointApp
 from serve_app.api.http.request_log import RequestLog, current_request
 from serve_app.api.planning.service import Service
 from serve_app.api.routes import endpoints
@@ -39,11 +39,11 @@ def create_app(
     settings, metrics = service.settings, metrics or Metrics()
     waits, most_tokens = settings.wait_when_full, settings.max_backlog_tokens
     models = {
-        name: replace(model, workers=MeteredWorkers(model, most_tokens, metrics, waits))
+        name: replace(model, workers=LimitedClient(model, most_tokens, metrics, waits))
         for name, model in service.models.items()
     }
     service = replace(service, models=models)
-    backlog = RequestBacklog(service.admission, settings.max_backlog_requests, metrics, waits)
+    backlog = RequestBacklog(service.state, settings.max_backlog_requests, metrics, waits)
 
     async def scrape(_: Request) -> Response:
         current_request().route = "/metrics"

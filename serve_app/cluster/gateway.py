@@ -20,11 +20,16 @@ from logprobe_workers.messages.errors import ENGINE_STOPPED, ENGINE_UNAVAILABLE,
 from logprobe_workers.messages.identity import MODEL_CHANGED
 from logprobe_workers.messages.jobs import Job
 from logprobe_workers.messages.reports import EngineInfo, ReplicaState
-from logprobe_workers.text.requests import EncodeRequest, JoinedQuestion, JoinRequest, TokenizerInfo
+from logprobe_workers.text.requests import (
+    EncodeChoicesRequest,
+    EncodeRequest,
+    JoinedQuestion,
+    TokenizerInfo,
+)
 from logprobe_workers.text.tokens.decoding import Prompt
 from serve_app.cluster import private_ray
 from serve_app.dispatch.dispatcher import Attempts, Batches, Dispatcher, ReplicaLostError
-from serve_app.dispatch.placement import Placement, Placer, Ticket
+from serve_app.dispatch.placement import Placement, Placer, RoutingHint
 from serve_app.settings import ModelSettings
 
 Handle = DeploymentHandle[Any]
@@ -52,7 +57,7 @@ class Gateway:
             transport |= {"request_serialization": "pickle", "response_serialization": "pickle"}
         self._tokenizer: Any = tokenizer.options(**transport)
         self._engine: Any = engine.options(**transport)
-        self._encode, self._join = self._tokenizer.encode, self._tokenizer.join
+        self._encode, self._encode_choices = self._tokenizer.encode, self._tokenizer.encode_choices
         self._run = self._engine.options(method_name="run", stream=True)
         self._model = model
         self._pins = pins
@@ -79,9 +84,9 @@ class Gateway:
         prompts: list[Prompt] = await self._call(self._encode, request, self._tokenizer_identity)
         return prompts
 
-    async def join(self, request: JoinRequest) -> list[JoinedQuestion]:
+    async def encode_choices(self, request: EncodeChoicesRequest) -> list[JoinedQuestion]:
         questions: list[JoinedQuestion] = await self._call(
-            self._join, request, self._tokenizer_identity
+            self._encode_choices, request, self._tokenizer_identity
         )
         return questions
 
@@ -145,8 +150,8 @@ class Gateway:
                 raise answer
             return answer
 
-    async def _send(self, job: Job, ticket: Ticket | None) -> Batches:
-        routing = {} if ticket is None else {"ticket": ticket}
+    async def _send(self, job: Job, hint: RoutingHint | None) -> Batches:
+        routing = {} if hint is None else {"hint": hint}
         response = _in_new_context(self._run.remote, job, self.engine_identity, **routing)
         try:
             async for reports in response:

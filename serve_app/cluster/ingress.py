@@ -20,8 +20,8 @@ from serve_app.cluster import exposure, private_ray
 from serve_app.cluster.gateway import Gateway, Handle, broadcast
 from serve_app.cluster.listener import Listener, SharedPort
 from serve_app.cluster.scaling import IngressLoad
+from serve_app.dispatch.announcements import Announcer
 from serve_app.dispatch.placement import Placement
-from serve_app.dispatch.sharing import Announcer
 from serve_app.settings import ModelSettings, Settings, is_loopback
 
 
@@ -59,9 +59,9 @@ class Ingress:
         }
         self._service = Service(settings, models)
         self._app = create_app(self._service, web, self._metrics, on_loopback)
-        self._load = IngressLoad(self._service.admission)
+        self._load = IngressLoad(self._service.state)
         if port is not None:
-            listener = Listener(self._app, port, self._service.admission, self._is_overloaded)
+            listener = Listener(self._app, port, self._service.state, self._is_overloaded)
             await listener.start()
             self._listener = listener
 

@@ -10,7 +10,7 @@ import uvicorn
 from starlette.responses import JSONResponse, PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from serve_app.api.planning.service import Admission
+from serve_app.api.planning.service import IngressState
 
 _KEEP_ALIVE_SECONDS = 90  # as at Serve's proxy
 _GRACE_SECONDS = 2  # for busy connections, before those that are idle are closed
@@ -29,12 +29,12 @@ class Listener:
         self,
         app: ASGIApp,
         port: SharedPort,
-        admission: Admission,
+        state: IngressState,
         is_overloaded: Callable[[], bool],
     ) -> None:
         self._app = app
         self._port = port
-        self._admission = admission
+        self._state = state
         self._is_overloaded = is_overloaded
         self._is_closing = False
         # It would log every malformed request, and every reply that a reader did not wait for.
@@ -73,7 +73,7 @@ class Listener:
             if message["type"] == "http.response.start":
                 added = [pair for pair in scope["headers"] if pair[0] == b"x-request-id"][:1]
                 # A kept connection would stay with this replica, however idle the others are.
-                if self._is_closing or self._admission.is_draining or self._is_overloaded():
+                if self._is_closing or self._state.is_draining or self._is_overloaded():
                     added.append((b"connection", b"close"))
                 message["headers"] = [*message.get("headers", ()), *added]
             await send(message)
@@ -93,7 +93,7 @@ class Listener:
     def _route(self, path: str, prefix: str) -> ASGIApp:
         """Returns the application, or the reply that Serve's proxy would give by itself."""
         if path in ("/-/healthz", "/-/routes"):
-            if self._admission.is_draining:
+            if self._state.is_draining:
                 return PlainTextResponse("This node is being drained.", 503)
             routes = {self._port.route_prefix: self._port.application}
             return JSONResponse(routes) if path == "/-/routes" else PlainTextResponse("success")
@@ -105,8 +105,8 @@ class Listener:
         with control:
             control.setblocking(False)
             await asyncio.get_running_loop().sock_recv(control, 1)
-            self._admission.is_draining = True
-            while self._admission.requests:  # noqa: ASYNC110  # no request pays for an event
+            self._state.is_draining = True
+            while self._state.requests:  # noqa: ASYNC110  # no request pays for an event
                 await asyncio.sleep(0.05)
             await self._stop()
 

@@ -48,7 +48,7 @@ class PlainRouter(_DeadReplicaRouter, private_ray.default_router()):  # type: ig
 
 
 class TicketRouter(_DeadReplicaRouter):
-    """Prefix-aware routing for an engine with several replicas: the call's ticket chooses."""
+    """Prefix-aware routing for an engine with several replicas: the call's hint chooses."""
 
     # A busy replica that answers a probe late is still the one with the prefix.
     queue_len_response_deadline_s = 1.0
@@ -61,14 +61,14 @@ class TicketRouter(_DeadReplicaRouter):
         if pending_request is None:
             return [candidate_replicas]
         pending_request.routing_context.should_backoff = True
-        if (ticket := pending_request.kwargs.get("ticket")) is None:
+        if (hint := pending_request.kwargs.get("hint")) is None:
             return [candidate_replicas]
         by_name = {replica.replica_id.unique_id: replica for replica in candidate_replicas}
-        chosen = by_name.pop(ticket.choose(list(by_name)))
+        chosen = by_name.pop(hint.choose(list(by_name)))
         return [[chosen], list(by_name.values())]
 
     def on_request_routed(
         self, pending_request: PendingRequest, replica_id: ReplicaID, result: Any
     ) -> None:
-        if (ticket := pending_request.kwargs.get("ticket")) is not None:
-            ticket.accepted_by(replica_id.unique_id)
+        if (hint := pending_request.kwargs.get("hint")) is not None:
+            hint.accepted_by(replica_id.unique_id)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ray.serve.config import AutoscalingContext
 
-    from serve_app.api.planning.service import Admission
+    from serve_app.api.planning.service import IngressState
 
 _REQUESTS_PER_INGRESS = 128
 _CORES_PER_INGRESS = 0.6
@@ -35,8 +35,8 @@ class IngressLoad:
     """An ingress replica's load, in replicas, by its CPU time and by its requests. A few scoring
     requests can fill a core, and many streams may hardly use it."""
 
-    def __init__(self, admission: "Admission") -> None:
-        self._admission = admission
+    def __init__(self, state: "IngressState") -> None:
+        self._state = state
         self._since = time.monotonic(), time.process_time()
         self._cores = 0.0
 
@@ -44,9 +44,7 @@ class IngressLoad:
         if (seconds := time.monotonic() - self._since[0]) >= 1:
             self._cores = (time.process_time() - self._since[1]) / seconds
             self._since = time.monotonic(), time.process_time()
-        return max(
-            self._cores / _CORES_PER_INGRESS, self._admission.requests / _REQUESTS_PER_INGRESS
-        )
+        return max(self._cores / _CORES_PER_INGRESS, self._state.requests / _REQUESTS_PER_INGRESS)
 
 
 def ingress_policy(context: "AutoscalingContext") -> tuple[float, dict[str, Any]]:

@@ -12,8 +12,8 @@ from logprobe_workers.messages.errors import RequestError
 from logprobe_workers.messages.jobs import Job
 from logprobe_workers.messages.reports import Report
 from serve_app.api.planning.offload import off_loop_if_large
-from serve_app.dispatch.placement import Placer, Ticket
-from serve_app.dispatch.splitting import Part, first_indices, prompts_of, select, split
+from serve_app.dispatch.partitioning import Part, first_indices, prompts_of, select, split
+from serve_app.dispatch.placement import Placer, RoutingHint
 
 Batches = AsyncGenerator[list[Report], None]
 
@@ -50,7 +50,7 @@ class Attempts:
 class Dispatcher:
     def __init__(
         self,
-        call: Callable[[Job, Ticket | None], Batches],
+        call: Callable[[Job, RoutingHint | None], Batches],
         most_replicas: int,
         placer: Placer,
         on_retry: Callable[[], None],
@@ -76,15 +76,15 @@ class Dispatcher:
         # None stands for the whole job, whose indices need no translation.
         places = None if part is None or len(part.places) == len(prompts) else part.places
         attempts = Attempts(self._on_retry)
-        tree = job.salt if job.adapter is None else job.adapter.digest + job.salt
+        namespace = job.salt if job.adapter is None else job.adapter.digest + job.salt
         finished: set[int] = set()
         begun: set[int] = set()  # only in a stream does a sequence have more than its last report
         failed: set[str] = set()
         while True:
-            ticket = None if part is None else self._placer.ticket(part, prompts, tree, failed)
+            hint = None if part is None else self._placer.hint(part, prompts, namespace, failed)
             sent, indices = (job, None) if places is None else _subset(job, places)
             try:
-                async with aclosing(self._call(sent, ticket)) as batches:
+                async with aclosing(self._call(sent, hint)) as batches:
                     async for reports in batches:
                         if indices is not None:
                             reports = [replace(r, index=indices[r.index]) for r in reports]
@@ -98,8 +98,8 @@ class Dispatcher:
             except ReplicaLostError as error:
                 if begun - finished:
                     raise _lost("The replica was lost in the middle of the stream.") from error
-                if ticket is not None:
-                    failed.add(ticket.replica)
+                if hint is not None:
+                    failed.add(hint.replica)
                 starts = first_indices(job)
                 places = [
                     place
@@ -110,8 +110,8 @@ class Dispatcher:
                     return
                 await attempts.after(error)
             finally:
-                if ticket is not None:
-                    ticket.close()
+                if hint is not None:
+                    hint.close()
 
 
 def _subset(job: Job, places: Sequence[int]) -> tuple[Job, list[int]]:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from logprobe_workers.messages.jobs import Ids
-from serve_app.dispatch.splitting import SMALLEST_PART, Part
+from serve_app.dispatch.partitioning import SMALLEST_PART, Part
 
 _SAMPLED_PROMPTS = 16
 _SHORTEST_PREFIX = 16
@@ -36,13 +36,13 @@ class Placer:
         self._slots = slots
         self._replicas: dict[str, _Replica] = {}
 
-    def ticket(
+    def hint(
         self, part: Part, prompts: Sequence[Ids], salt: str, avoid: Collection[str] = ()
-    ) -> "Ticket":
+    ) -> "RoutingHint":
         step = -(-len(part.places) // _SAMPLED_PROMPTS)
         sampled = (prompts[place] for place in part.places[::step])
         prefixes = dict(pair for prompt in sampled for pair in _prefixes(prompt, salt))
-        return Ticket(self, part, prefixes, avoid)
+        return RoutingHint(self, part, prefixes, avoid)
 
     def replicas(self, names: Sequence[str]) -> dict[str, _Replica]:
         """Returns these replicas' records, and forgets those of replicas that have left."""
@@ -64,7 +64,7 @@ class Placer:
             replica.remembered -= replica.prefixes.popitem(last=False)[1]
 
 
-class Ticket:
+class RoutingHint:
     """Travels with one call as far as the router, and holds its share of a replica's load."""
 
     def __init__(
@@ -81,10 +81,10 @@ class Ticket:
         self._is_closed = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()
+        return type(None), ()  # pickled as None, since only the local router needs it
 
     def choose(self, names: Sequence[str]) -> str:
-        """Picks a replica and reserves the load now: the next call may precede its acceptance."""
+        """Picks a replica, and reserves the load before it accepts, as more calls may come."""
         with self._placer.lock:
             self._release()
             self._known = replicas = self._placer.replicas(names)

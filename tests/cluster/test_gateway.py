@@ -13,7 +13,9 @@ def handle_to(info):
     async def describe(_):
         return info
 
-    handle = SimpleNamespace(describe=SimpleNamespace(remote=describe), encode=None, join=None)
+    handle = SimpleNamespace(
+        describe=SimpleNamespace(remote=describe), encode=None, encode_choices=None
+    )
     handle.options = lambda **_: handle
     return handle
 

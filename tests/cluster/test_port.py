@@ -9,7 +9,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from serve_app.api.planning.service import Admission
+from serve_app.api.planning.service import IngressState
 from serve_app.cluster.listener import Listener, SharedPort
 from serve_app.cluster.port import Port
 from tests.support.http import free_port
@@ -19,12 +19,12 @@ class Replica:
     """Answers with its name. `/wait` does so when told, and `/flood` gives up on its reader."""
 
     def __init__(self, name, shared_port):
-        self.name, self.admission = name, Admission()
+        self.name, self.state = name, IngressState()
         self.entered, self.told, self.returned = (asyncio.Event() for _ in range(3))
-        self.listener = Listener(self.answer, shared_port, self.admission, lambda: False)
+        self.listener = Listener(self.answer, shared_port, self.state, lambda: False)
 
     async def answer(self, scope, _, send):
-        self.admission.requests += 1
+        self.state.requests += 1
         self.entered.set()
         if scope["path"] == "/wait":
             await self.told.wait()
@@ -34,7 +34,7 @@ class Replica:
                 while scope["path"] == "/flood":
                     await send({"type": "http.response.body", "body": b"." * 9999, "more_body": 1})
             await send({"type": "http.response.body", "body": self.name.encode()})
-        self.admission.requests -= 1
+        self.state.requests -= 1
         self.returned.set()
 
 

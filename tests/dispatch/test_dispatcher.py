@@ -40,7 +40,7 @@ class Replicas:
         self.engine, self.lifetimes, self.refused = engine, list(lifetimes), refused
         self.jobs, self.open = [], 0
 
-    async def call(self, job, ticket):
+    async def call(self, job, hint):
         self.jobs.append(job)
         left = self.lifetimes.pop(0) if self.lifetimes else -1
         self.open += 1

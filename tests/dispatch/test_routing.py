@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 from logprobe_workers.messages.jobs import GenerationJob
 from serve_app.cluster.scaling import BacklogPolicy
+from serve_app.dispatch.announcements import Announcer
+from serve_app.dispatch.partitioning import split
 from serve_app.dispatch.placement import Placer
-from serve_app.dispatch.sharing import Announcer
-from serve_app.dispatch.splitting import split
 from serve_app.settings import Settings
 from tests.cluster.load import random_ids
 
@@ -35,10 +35,10 @@ def distinct_prefixes(prompts):
 
 def place(placer, prompt, salt="", names=NAMES, finish=True, max_tokens=0):
     job = job_of([prompt], max_tokens)
-    ticket = placer.ticket(split(job, 1)[0], job.prompts, salt)
-    chosen = ticket.choose(names)
+    hint = placer.hint(split(job, 1)[0], job.prompts, salt)
+    chosen = hint.choose(names)
     if finish:
-        ticket.close()
+        hint.close()
     return chosen
 
 
@@ -68,7 +68,7 @@ def test_a_small_batch_stays_whole():
 def test_a_batch_under_one_header_is_spread_over_all_replicas():
     job = job_of([random_ids(0, 1000) + random_ids(seed, 40) for seed in range(1, 401)])
     placer, names = Placer(100_000), list("abcd")
-    chosen = [placer.ticket(part, job.prompts, "").choose(names) for part in split(job, 4)]
+    chosen = [placer.hint(part, job.prompts, "").choose(names) for part in split(job, 4)]
     assert sorted(chosen) == names
 
 
@@ -123,20 +123,20 @@ def test_memory_is_bounded_by_the_cache_and_by_the_living_replicas():
 def test_a_retry_avoids_the_failed_replica_unless_it_is_the_only_one():
     placer, job = Placer(1000), job_of([random_ids(0, 300)])
     failed = place(placer, job.prompts[0])
-    ticket = placer.ticket(split(job, 1)[0], job.prompts, "", avoid={failed})
-    assert ticket.choose(NAMES) != failed
-    assert ticket.choose([failed]) == failed
-    assert pickle.loads(pickle.dumps(ticket)) is None
+    hint = placer.hint(split(job, 1)[0], job.prompts, "", avoid={failed})
+    assert hint.choose(NAMES) != failed
+    assert hint.choose([failed]) == failed
+    assert pickle.loads(pickle.dumps(hint)) is None
 
 
-def test_load_follows_the_replica_that_accepts_and_ends_with_the_ticket():
+def test_load_follows_the_replica_that_accepts_and_ends_with_the_hint():
     placer, job = Placer(1000), job_of([random_ids(0, 300)])
-    ticket = placer.ticket(split(job, 1)[0], job.prompts, "")
-    assert ticket.choose(NAMES) == "a"
-    ticket.accepted_by("b")
+    hint = placer.hint(split(job, 1)[0], job.prompts, "")
+    assert hint.choose(NAMES) == "a"
+    hint.accepted_by("b")
     assert [replica.load for replica in placer._replicas.values()] == [0, 301]
-    ticket.close()
-    ticket.choose(NAMES)  # a router on another thread may be late
+    hint.close()
+    hint.choose(NAMES)  # a router on another thread may be late
     assert [replica.load for replica in placer._replicas.values()] == [0, 0]
 
 

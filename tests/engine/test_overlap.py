@@ -80,4 +80,4 @@ def test_a_context_goes_to_the_device_once(small):
     bench.run(job(header))
     for token in range(4):
         bench.run(job([*header, token], [*header, token, 1], max_tokens=20))
-    assert sum(feed.known.shape[1] for feed in runner.feeds) < 2 * len(header)
+    assert sum(feed.table_updates.shape[1] for feed in runner.feeds) < 2 * len(header)

@@ -21,9 +21,9 @@ class CountingWorkers(LocalWorkers):
         self.tokenizer_calls += 1
         return await super().encode(request)
 
-    async def join(self, request):
+    async def encode_choices(self, request):
         self.tokenizer_calls += 1
-        return await super().join(request)
+        return await super().encode_choices(request)
 
 
 class _Server(uvicorn.Server):
@@ -86,7 +86,7 @@ def local_server(model, port=None, model_settings=None, skips_time=False, **sett
     thread.start()
     server.ready.result()
     api = Api(f"http://127.0.0.1:{port}", served.name)
-    api.workers, api.admission, api.registry = workers, service.admission, served.registry
+    api.workers, api.state, api.registry = workers, service.state, served.registry
     api.server = server
     try:
         yield api

@@ -221,11 +221,11 @@ def refusals(server):
     sent += [server.http.get(f"{path}?model=none") for path in ("/props", "/info")]
     sent += [server.http.get("/v1/models/none"), server.send("/generate", input_ids=[-5])]
     sent.append(server.send("/completion", prompt=[5] * 3000))
-    server.admission.is_draining = True
+    server.state.is_draining = True
     try:
         sent += [server.http.get("/ready"), *(server.send(path, **body) for path, body in STREAMS)]
     finally:
-        server.admission.is_draining = False
+        server.state.is_draining = False
     assert {own.status_code for own in sent} == {400, 404, 503}
     return sent
 

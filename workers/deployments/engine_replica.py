@@ -75,9 +75,9 @@ class EngineReplica:
         return None
 
     async def run(
-        self, job: Job, expected: str | None = None, ticket: None = None
+        self, job: Job, expected: str | None = None, hint: None = None
     ) -> AsyncIterator[list[Report] | RequestError]:
-        """Yields a job's reports or its error. `ticket` is for the router, and arrives as None."""
+        """Yields a job's reports or its error. `hint` is for the router, and arrives as None."""
         self._was_used = True
         if expected not in (None, self._identity):
             yield model_changed()

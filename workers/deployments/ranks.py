@@ -106,7 +106,11 @@ class ShardedRunner:
         runner.reason += f"; split over {size} ranks"
         self.info = describe_runner(runner, checkpoint)
         self.backend, self.table, self.vocab_size = runner.backend, runner.table, runner.vocab_size
-        self.pools, self.traits, self.repeated_tokens = pools, runner.traits, runner.repeated_tokens
+        self.pools, self.traits, self.recomputed_tokens = (
+            pools,
+            runner.traits,
+            runner.recomputed_tokens,
+        )
 
     def forward(self, feed: Feed) -> Tensor | None:
         if self._failure is None:
@@ -115,7 +119,7 @@ class ShardedRunner:
                 share_draws(self._runner, feed)
                 finite = self._runner.forward(feed)
                 ray.get(passes)
-                self.repeated_tokens = self._runner.repeated_tokens
+                self.recomputed_tokens = self._runner.recomputed_tokens
                 return finite
             except Exception as error:
                 # The ranks may now wait at different collectives, so no step can be tried again.

@@ -14,14 +14,14 @@ from logprobe_workers.messages.identity import model_changed
 from logprobe_workers.messages.options import ModelOptions
 from logprobe_workers.text.requests import (
     LANE_SIZES,
+    EncodeChoicesRequest,
     EncodeRequest,
     JoinedQuestion,
-    JoinRequest,
     TokenizerInfo,
 )
 from logprobe_workers.text.tokens.decoding import Prompt
 
-Request = TypeVar("Request", EncodeRequest, JoinRequest)
+Request = TypeVar("Request", EncodeRequest, EncodeChoicesRequest)
 Answer = TypeVar("Answer")
 
 
@@ -56,10 +56,10 @@ class TokenizerService:
     ) -> list[Prompt] | RequestError:
         return await self._answer(self._text.encode, request, expected)
 
-    async def join(
-        self, request: JoinRequest, expected: str | None = None
+    async def encode_choices(
+        self, request: EncodeChoicesRequest, expected: str | None = None
     ) -> list[JoinedQuestion] | RequestError:
-        return await self._answer(self._text.join, request, expected)
+        return await self._answer(self._text.encode_choices, request, expected)
 
     async def _answer(
         self, work: Callable[[Request], Answer], request: Request, expected: str | None

@@ -1,4 +1,4 @@
-"""All that the device is told of a step, and all that it answers: frozen, and arrays only.
+"""All that the device is told of a step, and all that it answers: frozen, with no sequences.
 
 A running sequence has a row in the runner's table of slots (a block table with blocks of one
 token). The table stays on the device, so a step sends only what is new in it.
@@ -32,7 +32,7 @@ SETTINGS = np.dtype(
         ("length", np.int64),  # tokens before the draw
     ]
 )
-Settings = NDArray[np.void]  # [draws], of SETTINGS
+SamplingArrays = NDArray[np.void]  # [draws], of SETTINGS
 
 
 def spread(starts: Ids, counts: Ids) -> Ids:
@@ -64,14 +64,14 @@ class StateMoves:
 
 @dataclass(frozen=True)
 class Feed:
-    """The input of a forward pass. A segment's context may be new in another segment of it."""
+    """The model input of a step. A segment's context may be new in another segment of it."""
 
     tokens: Ids  # [tokens], segment after segment
     slots: Ids  # [tokens]
     rows: Ids  # [segments]
     starts: Ids  # [segments], the first new position
     counts: Ids  # [segments]
-    known: Ids  # [3, cells]: row, position and slot of cached tokens that the table lacks
+    table_updates: Ids  # [3, cells]: row, position and slot of cached tokens that the table lacks
     states: StateMoves | None = None
     sliding: "Feed | None" = None  # the same, with the slots of the sliding-window pool
     is_long: NDArray[np.bool_] | None = None  # [segments], beyond the model's RoPE switch
@@ -82,9 +82,9 @@ class Feed:
         """A feed for a table that holds nothing yet. Segment i takes row i."""
         rows, starts = np.arange(len(segments)), np.array([s.start for s in segments])
         cached = np.concatenate([s.slots[: s.start] for s in segments])
-        known = np.stack([rows.repeat(starts), spread(0 * starts, starts), cached])
+        updates = np.stack([rows.repeat(starts), spread(0 * starts, starts), cached])
         slots = np.concatenate([s.slots[s.start :] for s in segments])
-        return cls(tokens, slots, rows, starts, np.array([s.new_count for s in segments]), known)
+        return cls(tokens, slots, rows, starts, np.array([s.new_count for s in segments]), updates)
 
     @cached_property
     def positions(self) -> Ids:
@@ -96,7 +96,7 @@ class Feed:
 
 
 @dataclass(frozen=True)
-class Edit:
+class LogitAdjustment:
     """The logit biases and the token mask of one draw."""
 
     bias_ids: Ids
@@ -105,16 +105,16 @@ class Edit:
 
 
 @dataclass(frozen=True)
-class Picks:
-    """Positions that want the same columns, each for one token: the prompt's, one that the
-    sampler draws, or else the best."""
+class HeadGroup:
+    """Positions that need the same columns from the head. At each, the target is a prompt token, a
+    token that the sampler draws, or else the argmax."""
 
     places: Ids  # in `Batch.head_slots`, rising
     views: Views | None = None  # None wants only `ids` and `logprobs`
     tokens: Ids | None = None  # either these...
     rows: Ids | None = None  # ...or the rows of the sequences that draw
-    settings: Settings | None = None
-    edits: tuple[Edit | None, ...] = ()  # one for each place, or none at all
+    settings: SamplingArrays | None = None
+    adjustments: tuple[LogitAdjustment | None, ...] = ()  # one for each place, or none at all
     extra_ids: Ids | None = None  # [places, ids], besides those of `views`; -1 pads
 
 
@@ -124,7 +124,7 @@ class Batch:
     feed: Feed | None
     head_slots: Ids  # distinct, and each is projected once
     width: int  # how many of the best tokens are wanted after each of them
-    picks: tuple[Picks, ...]
+    groups: tuple[HeadGroup, ...]
 
 
 @dataclass(frozen=True)
@@ -132,4 +132,4 @@ class Outcome:
     """A batch's results. The arrays may be views of one buffer: whoever keeps rows copies them."""
 
     best: Scores  # `top_ids` and `top_logprobs` [head slots, width]
-    picks: tuple[Scores, ...]
+    groups: tuple[Scores, ...]

@@ -40,9 +40,9 @@ class EngineCore:
             step_tokens, runner.pools.max_running(max_sequences)
         )
         self._launched: deque[tuple[Batch, Pending]] = deque()
-        self._suspects: list[Task] = []  # those of a failed step, each to be run alone
+        self._retry_alone: list[Task] = []  # those of a failed step, each to be run alone
         self._totals = EngineStats(slots=runner.pools.slots)
-        self._repeated_before = runner.repeated_tokens
+        self._recomputed_before = runner.recomputed_tokens
 
     @property
     def schedulable_tasks(self) -> int:
@@ -68,7 +68,7 @@ class EngineCore:
 
     def stats(self) -> EngineStats:
         tasks, tree = self._admission.tasks, self._scheduler.tree
-        repeated = self._runner.repeated_tokens - self._repeated_before
+        repeated = self._runner.recomputed_tokens - self._recomputed_before
         return replace(
             self._totals,
             computed_tokens=self._totals.computed_tokens + repeated,
@@ -83,7 +83,7 @@ class EngineCore:
 
     def step(self, flush: bool = True) -> dict[Task, Progress]:
         """Run one step. Without `flush`, a stream is told only of its first token and its end."""
-        if self._suspects:
+        if self._retry_alone:
             progress = self._step_suspect()
         elif not self._launched:
             self._launch()
@@ -119,14 +119,14 @@ class EngineCore:
         return self._scheduler.commit(batch, outcome)
 
     def _step_suspect(self) -> dict[Task, Progress]:
-        suspect, steps = self._suspects[0], self._totals.steps
+        suspect, steps = self._retry_alone[0], self._totals.steps
         progress = {}
         if suspect in self._admission.tasks:
             self._launch(suspect)
             progress = self._commit()
         if self._totals.steps > steps or suspect not in self._admission.tasks:
-            self._suspects.pop(0)
-            if self._suspects:  # the next must find the slots and rows free
+            self._retry_alone.pop(0)
+            if self._retry_alone:  # the next must find the slots and rows free
                 self._admission.preempt_all()
         return progress
 
@@ -134,19 +134,19 @@ class EngineCore:
         self._launched.clear()
         failed = self._scheduler.undo()
         try:
-            self._worker.launch(self._scheduler.probe()).result()
+            self._worker.launch(self._scheduler.dummy_step()).result()
         except Exception as broken:
             raise EngineBrokenError("Even a step of one token fails.") from broken
         if is_out_of_memory(error):
-            if (smaller := _halved(self._limits, failed.size)) != self._limits:
+            if (smaller := _halved(self._limits, failed.used)) != self._limits:
                 self._limits = smaller
                 logger.warning("Out of memory in a step; retrying with %s.", smaller)
                 return {}
-            if failed.is_certain:
+            if failed.has_one_culprit:
                 self._limits = self._full_limits
                 error = RequestError("This request needs more memory than is free.", status=503)
-        if not failed.is_certain:
-            self._suspects = failed.tasks
+        if not failed.has_one_culprit:
+            self._retry_alone = failed.tasks
             return {}
         return {task: self._scheduler.committer.fail(task, error) for task in failed.tasks}
 

@@ -28,7 +28,7 @@ class Pending:
         if self.error is not None:
             raise self.error
         arrays = iter(self.fetch())
-        best, *picks = [
+        best, *groups = [
             _joined([{name: next(arrays) for name in part} for part in parts])
             for parts in self.names
         ]
@@ -37,7 +37,7 @@ class Pending:
             raise RequestError(
                 "The model produced NaN or infinity for this input.", status=500, code="not_finite"
             )
-        return Outcome(best, tuple(picks))
+        return Outcome(best, tuple(groups))
 
 
 class Worker:

@@ -11,7 +11,7 @@ from logprobe_workers.messages.jobs import Ids, Question
 from logprobe_workers.text.chat.conversation import Conversation, without_thinking
 from logprobe_workers.text.chat.probes import Probes
 from logprobe_workers.text.chat.template import ChatTemplate
-from logprobe_workers.text.reading import Reader
+from logprobe_workers.text.preprocessor import Preprocessor
 from logprobe_workers.text.requests import Pair
 from logprobe_workers.text.tokens.decoding import Prompt
 from logprobe_workers.text.tokens.prefix_reuse import PrefixReusingEncoder
@@ -48,20 +48,23 @@ class Reranker:
         except RequestError as error:
             raise StartupError(error.message) from error
 
-    def asker(self, reader: Reader) -> Callable[[Pair, str], Question]:
+    def pair_encoder(self, processor: Preprocessor) -> Callable[[Pair, str], Question]:
         """Returns what makes a question of a pair and its document's path, with the choices no and
         yes. It serves one request, whose pairs may share a long query."""
-        encoder = PrefixReusingEncoder(reader.encoder)
+        encoder = PrefixReusingEncoder(processor.encoder)
 
         def ids(pair: Pair) -> Ids:
-            return encoder.encode(self._text(pair, reader), special_tokens=False).ids
+            return encoder.encode(self._text(pair, processor), special_tokens=False).ids
 
-        beginning, length = cache(partial(_beginning, reader)), cache(lambda pair: len(ids(pair)))
-        return partial(self._question, reader, beginning, ids, length)
+        beginning, length = (
+            cache(partial(_beginning, processor)),
+            cache(lambda pair: len(ids(pair))),
+        )
+        return partial(self._question, processor, beginning, ids, length)
 
     def _question(
         self,
-        reader: Reader,
+        processor: Preprocessor,
         beginning: Callable[[str, int | None], str],
         encode: Callable[[Pair], Ids],
         length: Callable[[Pair], int],
@@ -78,8 +81,8 @@ class Reranker:
             "instruction": pair.instruction,
         }
         for path, text in texts.items():
-            reader.check_size(text or "", path, must_fit=False)
-        limit, most = reader.window, pair.document_tokens
+            processor.check_size(text or "", path, must_fit=False)
+        limit, most = processor.window, pair.document_tokens
         if pair.prompt_tokens and pair.prompt_tokens > 0:
             limit = min(limit, pair.prompt_tokens)
         cut = replace(pair, query=beginning(pair.query, pair.query_tokens), document="")
@@ -91,11 +94,11 @@ class Reranker:
         while len(ids := encode(cut)) > limit:
             if not (pair.prompt_tokens and cut.document):
                 raise _too_long(len(ids), limit, param, may_cut=not pair.prompt_tokens)
-            starts = _encoded(reader, cut.document).text_offsets
+            starts = _encoded(processor, cut.document).text_offsets
             assert starts is not None
             end = starts[len(starts) - (len(ids) - limit)] if len(ids) - limit < len(starts) else 0
             cut = replace(cut, document=cut.document[: min(end, len(cut.document) - 1)])
-        reader.check_known(ids, param)
+        processor.check_known(ids, param)
         return Question(ids, self._answer_ids())
 
     @cached_property
@@ -120,12 +123,12 @@ class Reranker:
             if getattr(_MARKED, name) not in text:
                 raise RequestError(f"The rerank template would drop the {name}.")
 
-    def _text(self, pair: Pair, reader: Reader) -> str:
+    def _text(self, pair: Pair, processor: Preprocessor) -> str:
         if self._takes_roles:
-            return self._with_roles(pair, reader.text)
+            return self._with_roles(pair, processor.text)
         asked = _USER.format(pair.instruction or _INSTRUCTION, pair.query, pair.document)
         turns = {"role": "system", "content": _SYSTEM}, {"role": "user", "content": asked}
-        return reader.text(
+        return processor.text(
             Conversation(turns, True, False, without_thinking({}), param=pair.query_param)
         )
 
@@ -140,7 +143,7 @@ class Reranker:
 
     def _answer_ids(self) -> tuple[Ids, ...]:
         found = [self._vocabulary.ids_by_piece.get(text.encode()) for text in self._answers]
-        ids = [twins[-1] for twins in found if twins]  # byte-fallback twins come first
+        ids = [same[-1] for same in found if same]  # a byte-fallback id comes first
         if len(set(ids)) < 2:
             no, yes = self._answers
             raise RequestError(
@@ -149,16 +152,16 @@ class Reranker:
         return tuple(np.array([token]) for token in ids)
 
 
-def _beginning(reader: Reader, text: str, tokens: int | None) -> str:
+def _beginning(processor: Preprocessor, text: str, tokens: int | None) -> str:
     if tokens is None:
         return text
-    starts = first_part(text, tokens, partial(_encoded, reader))[1].text_offsets
+    starts = first_part(text, tokens, partial(_encoded, processor))[1].text_offsets
     assert starts is not None
     return text[: starts[tokens]] if tokens < len(starts) else text
 
 
-def _encoded(reader: Reader, text: str) -> Prompt:
-    return reader.encode_alone(reader.text(text), offsets=True)
+def _encoded(processor: Preprocessor, text: str) -> Prompt:
+    return processor.encode_alone(processor.text(text), offsets=True)
 
 
 def _too_long(tokens: int, limit: int, param: str, may_cut: bool) -> RequestError:

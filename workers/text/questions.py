@@ -8,8 +8,8 @@ from logprobe_workers.messages.errors import RequestError, invalid, too_long
 from logprobe_workers.messages.jobs import Ids, Question, shared_length
 from logprobe_workers.text.chat.conversation import Conversation, without_thinking
 from logprobe_workers.text.chat.probes import PromptAdjustment
-from logprobe_workers.text.reading import Reader
-from logprobe_workers.text.requests import JoinedQuestion, JoinRequest, QuestionText
+from logprobe_workers.text.preprocessor import Preprocessor
+from logprobe_workers.text.requests import EncodeChoicesRequest, JoinedQuestion, QuestionText
 from logprobe_workers.text.tokens.decoding import Prompt
 from logprobe_workers.text.tokens.joining import join_choices
 from logprobe_workers.text.tokens.prefix_reuse import PrefixReusingEncoder
@@ -17,36 +17,39 @@ from logprobe_workers.text.tokens.prefix_reuse import PrefixReusingEncoder
 
 class QuestionJoiner:
     def __init__(
-        self, request: JoinRequest, reader: Reader, end_ids: tuple[int | None, ...]
+        self,
+        request: EncodeChoicesRequest,
+        processor: Preprocessor,
+        end_ids: tuple[int | None, ...],
     ) -> None:
         """`end_ids` are the tokens that end a text, and a chat's reply."""
-        self._request, self._reader, self._end_ids = request, reader, end_ids
-        self._prompts = PrefixReusingEncoder(reader.encoder)
-        self._place: PromptAdjustment | None = None
+        self._request, self._processor, self._end_ids = request, processor, end_ids
+        self._prompts = PrefixReusingEncoder(processor.encoder)
+        self._adjustment: PromptAdjustment | None = None
 
     def join(self, question: QuestionText) -> JoinedQuestion:
-        request, reader, window = self._request, self._reader, self._reader.window
+        request, processor, window = self._request, self._processor, self._processor.window
         source, is_chat = question.whole_prompt(), isinstance(question.prompt, Conversation)
         param, choices_param = question.param, question.choices_param
         special = not is_chat if request.special_tokens is None else request.special_tokens
         special &= request.start_id is None
         if isinstance(source, Conversation):
-            reader.check_size(source, param)
+            processor.check_size(source, param)
         if not question.choices:
             return JoinedQuestion(self._whole_text(source, special, param), "")
         given = [
-            reader.text(choice, is_reply=is_chat) if isinstance(choice, str) else choice
+            processor.text(choice, is_reply=is_chat) if isinstance(choice, str) else choice
             for choice in question.choices
         ]
         texts = [choice + request.terminator for choice in given if isinstance(choice, str)]
         for text in texts:
-            reader.check_size(text, choices_param)
+            processor.check_size(text, choices_param)
         space = ""
         if isinstance(source, np.ndarray):
             prompt = Prompt(source)
         else:
             text, space = self._before_choices(source)
-            reader.check_size(text, param)
+            processor.check_size(text, param)
             prompt = self._prompts.encode(text, special)
         if len(prompt.ids) > window:
             raise too_long(len(prompt.ids), window, param)
@@ -57,7 +60,7 @@ class QuestionJoiner:
         else:
             spaced = [_after(space, text) for text in texts]
             context, choices, tail = join_choices(
-                reader.encoder, prompt, spaced, special, window, (param, choices_param)
+                processor.encoder, prompt, spaced, special, window, (param, choices_param)
             )
         if not all(map(len, choices)):
             raise invalid(choices_param, "has a choice with no tokens once it is normalised")
@@ -67,16 +70,16 @@ class QuestionJoiner:
             choices = [np.append(choice, end) for choice in choices]
         if request.start_id is not None:
             context = np.insert(context, 0, request.start_id)
-        context = context if len(context) else reader.start(param)
-        reader.check_known(context, param)
-        reader.check_known(np.concatenate(choices), choices_param)
+        context = context if len(context) else processor.start(param)
+        processor.check_known(context, param)
+        processor.check_known(np.concatenate(choices), choices_param)
         if (longest := len(context) + max(map(len, choices))) > window:
             raise too_long(longest, window, choices_param, f" with `{param}`")
         joined = Question(context, tuple(choices), request.require_eos)
-        return JoinedQuestion(joined, reader.encoder.restore(tail))
+        return JoinedQuestion(joined, processor.encoder.restore(tail))
 
     def _whole_text(self, source: str | Conversation | Ids, special: bool, param: str) -> Question:
-        reader, start = self._reader, 1
+        processor, start = self._processor, 1
         if isinstance(source, Conversation):
             whole = replace(source, add_generation_prompt=False)
             ids = self._through_last_turn(self._encode(whole, special, param, closed=False))
@@ -84,26 +87,26 @@ class QuestionJoiner:
             start = max(1, shared_length(ids, self._encode(before, special, param, closed=False)))
         else:
             ids = source if isinstance(source, np.ndarray) else self._encode(source, special, param)
-        ids = ids if len(ids) else reader.start(param)
-        if len(ids) > reader.window:
-            raise too_long(len(ids), reader.window, param)
-        reader.check_known(ids, param)
+        ids = ids if len(ids) else processor.start(param)
+        if len(ids) > processor.window:
+            raise too_long(len(ids), processor.window, param)
+        processor.check_known(ids, param)
         return Question(ids[:start], (ids[start:],))
 
     def _encode(
         self, source: str | Conversation, special: bool, param: str, closed: bool = True
     ) -> Ids:
-        self._reader.check_size(text := self._reader.text(source), param)
-        encoder = self._reader.encoder
+        self._processor.check_size(text := self._processor.text(source), param)
+        encoder = self._processor.encoder
         return next(
             encoder.encode([text], special_tokens=special, offsets=False, closed=closed)
         ).ids
 
     def _through_last_turn(self, ids: Ids) -> Ids:
         """Cuts after the last turn's end token, counted from the end: a reply may spell one."""
-        reader = self._reader
-        ends = [*reader.encoder.vocabulary.eos_ids, *(t for t in self._end_ids if t is not None)]
-        closing = reader.encoder.encode_continuation(reader.renderer.probes.closing)
+        processor = self._processor
+        ends = [*processor.encoder.vocabulary.eos_ids, *(t for t in self._end_ids if t is not None)]
+        closing = processor.encoder.encode_continuation(processor.renderer.probes.closing)
         count, places = int(np.isin(closing, ends).sum()), np.flatnonzero(np.isin(ids, ends))
         return ids[: places[-count] + 1] if 0 < count <= len(places) else ids
 
@@ -111,22 +114,24 @@ class QuestionJoiner:
         """The text up to where a choice stands, and a last space, which is scored with the choice.
         In a chat that is the place of a reply, after no thought unless the caller wants one."""
         if isinstance(source, str) or not source.awaits_reply:
-            return self._reader.text(source), ""
+            return self._processor.text(source), ""
         variables = without_thinking(source.template_arguments)
-        text = self._reader.text(replace(source, template_arguments=variables))
-        place = self._place = self._place or self._reader.renderer.probes.prompt_adjustment(
-            variables
+        text = self._processor.text(replace(source, template_arguments=variables))
+        adjustment = self._adjustment = (
+            self._adjustment or self._processor.renderer.probes.prompt_adjustment(variables)
         )
-        text = place.after(text)
-        return (text[:-1], " ") if place.added.endswith(" ") and text[-1:] == " " else (text, "")
+        text = adjustment.after(text)
+        return (
+            (text[:-1], " ") if adjustment.added.endswith(" ") and text[-1:] == " " else (text, "")
+        )
 
     def _choice_ids(self, choice: str | Ids, space: str) -> Ids:
         given, text = (
             ([], _after(space, choice)) if isinstance(choice, str) else (choice.tolist(), "")
         )
         text += self._request.terminator
-        self._reader.check_size(text, "terminator")
-        encoded = self._reader.encoder.encode_continuation(text) if text else []
+        self._processor.check_size(text, "terminator")
+        encoded = self._processor.encoder.encode_continuation(text) if text else []
         return np.array(given + encoded, np.int64)
 
 

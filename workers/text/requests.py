@@ -19,10 +19,10 @@ class EncodeRequest:
     max_chars: int
     special_tokens: bool = True
     offsets: bool = False
-    # A model input must fit the window, and starts from BOS when it is empty.
-    model_input: bool = True
+    # A prompt for the model must fit the window, and starts from BOS when it is empty.
+    must_fit: bool = True
     truncation: Truncation | None = None
-    as_text: bool = False  # whether control tokens that the user's text spells are plain text
+    as_text: bool = False  # escape the control tokens that the user's text spells
     window: int | None = None  # the engine's, which may be shorter than the model's own
 
     @property
@@ -45,8 +45,8 @@ class Pair:
 
 @dataclass(frozen=True)
 class QuestionText:
-    """A prompt and its choices, not yet tokenised. Without choices, a text is itself the one choice
-    after its first token, a conversation's is its last turn, and a pair's are no and yes."""
+    """A prompt and its choices, not yet tokenised. With no choices, what is scored is a text from
+    its second token, a conversation's last turn, or no and yes for a pair."""
 
     prompt: str | Conversation | Ids | Pair
     choices: tuple[str | Ids, ...]
@@ -67,15 +67,15 @@ class QuestionText:
 
 
 @dataclass(frozen=True)
-class JoinRequest:
+class EncodeChoicesRequest:
     questions: tuple[QuestionText, ...]
     max_chars: int
     special_tokens: bool | None = None  # by default, added to text but not to a conversation
     terminator: str = ""
     require_eos: bool = False
     most_ids: int | None = None  # the answer ends with the question that brings it to this many
-    repeated_tokens: int = 0  # known beforehand to be in the contexts, which repeat one text
-    as_text: bool | None = False  # these two as in `EncodeRequest`; None is true in conversations
+    shared_prompt_tokens: int = 0  # in all contexts together, known beforehand
+    as_text: bool | None = False  # as in `EncodeRequest`; None escapes conversations only
     window: int | None = None
     start_id: int | None = None  # begins each prompt, in place of what the tokenizer would add
 
@@ -117,7 +117,7 @@ class TokenizerInfo:
     pad_token: str | None
     chat_template: str | None
     turn_end_id: int | None = None  # the special token with which the template closes a reply
-    spaces_replies: bool = False  # whether a reply's first space belongs to the template
+    adds_leading_space: bool = False  # whether a reply's first space belongs to the template
     shows_tools: bool = False
     shows_calls: bool = False  # those of earlier turns
     reply_format: ReplyFormat = field(default_factory=ReplyFormat)

@@ -1,4 +1,4 @@
-"""Everything that needs the tokenizer itself, as one call per request."""
+"""The tokenizer service: everything that needs the tokenizer itself."""
 
 from dataclasses import replace
 from functools import cache, cached_property
@@ -17,14 +17,14 @@ from logprobe_workers.text.chat.rendering import Renderer
 from logprobe_workers.text.chat.start_token import find_start_id
 from logprobe_workers.text.chat.template import ChatTemplate
 from logprobe_workers.text.pairs import Reranker
+from logprobe_workers.text.preprocessor import Preprocessor
 from logprobe_workers.text.questions import QuestionJoiner
-from logprobe_workers.text.reading import Reader
 from logprobe_workers.text.replies.regions import state_after
 from logprobe_workers.text.replies.reply_formats import find_format
 from logprobe_workers.text.requests import (
+    EncodeChoicesRequest,
     EncodeRequest,
     JoinedQuestion,
-    JoinRequest,
     Pair,
     QuestionText,
     TokenizerInfo,
@@ -58,7 +58,7 @@ class TextService:
             probes,
             vocabulary,
         )
-        # All that a request's text may pass through beside the checkpoint's rerank files.
+        # The templates belong to the identity, as the checkpoint's files do.
         templates = template.source, rerank and rerank.source, options.rerank_tokens
         splitting = options.response_template and repr(reply_format.template)
         identity = digest_of(
@@ -77,43 +77,47 @@ class TextService:
             pad_token=tokenizer.pad_token,
             chat_template=template.source,
             turn_end_id=self._turn_end_id(),
-            spaces_replies=self._spaces_replies(),
+            adds_leading_space=self._adds_leading_space(),
             shows_tools=probes.shows_tools,
             shows_calls=bool(probes.written_call),
             reply_format=reply_format,
         )
 
     def encode(self, request: EncodeRequest) -> list[Prompt]:
-        reader = self._reader(request, request.as_text, any(map(_uses_tools, request.sources)))
+        processor = self._processor(
+            request, request.as_text, any(map(_uses_tools, request.sources))
+        )
         sources = list(zip(request.sources, request.params, strict=True))
-        texts = [_text_to_encode(source, param, request, reader) for source, param in sources]
+        texts = [_text_to_encode(source, param, request, processor) for source, param in sources]
         prompts = []
-        encoded = reader.encoder.encode(
+        encoded = processor.encoder.encode(
             texts, special_tokens=request.special_tokens, offsets=request.offsets
         )
         for (source, param), whole in zip(sources, encoded, strict=True):
-            reader.check_known(whole.ids, param)
-            prompt = replace(whole, text=reader.encoder.restore(whole.text))
-            prompt = _fit(prompt, param, request, reader) if request.model_input else prompt
+            processor.check_known(whole.ids, param)
+            prompt = replace(whole, text=processor.encoder.restore(whole.text))
+            prompt = _fit(prompt, param, request, processor) if request.must_fit else prompt
             cut = request.truncation if len(prompt.ids) < len(whole.ids) else None
             if isinstance(source, Conversation) and source.is_split and (not cut or cut.keeps_end):
-                turn = reader.reply_prefix(source)[-len(prompt.text) if cut else 0 :]
-                prompt = replace(prompt, parser_state=self._parser_state(turn, reader))
+                turn = processor.reply_prefix(source)[-len(prompt.text) if cut else 0 :]
+                prompt = replace(prompt, parser_state=self._parser_state(turn, processor))
             prompts.append(prompt)
         return prompts
 
-    def join(self, request: JoinRequest) -> list[JoinedQuestion]:
+    def encode_choices(self, request: EncodeChoicesRequest) -> list[JoinedQuestion]:
         @cache
         def joiner(as_text: bool, uses_tools: bool) -> QuestionJoiner:
             return QuestionJoiner(
-                request, self._reader(request, as_text, uses_tools), self._end_ids
+                request, self._processor(request, as_text, uses_tools), self._end_ids
             )
 
-        asker = cache(lambda: self._reranker.asker(self._reader(request, bool(request.as_text))))
+        pair_encoder = cache(
+            lambda: self._reranker.pair_encoder(self._processor(request, bool(request.as_text)))
+        )
 
         def join_one(question: QuestionText) -> JoinedQuestion:
             if isinstance(question.prompt, Pair):
-                return JoinedQuestion(asker()(question.prompt, question.param), "")
+                return JoinedQuestion(pair_encoder()(question.prompt, question.param), "")
             is_chat = isinstance(question.prompt, Conversation)
             if isinstance(question.prompt, Conversation) and not self.info.shows_calls:
                 _refuse_calls(question.prompt)
@@ -128,18 +132,20 @@ class TextService:
                 break
         return answer
 
-    def _parser_state(self, turn: str, reader: Reader) -> ParserState:
+    def _parser_state(self, turn: str, processor: Preprocessor) -> ParserState:
         """Parses the reply's prefix. Escaped text is no delimiter, but may be in an open call."""
         state = state_after(mask_stand_ins(turn), self.info.reply_format.template)
-        return replace(state, text=reader.encoder.restore(turn[len(turn) - len(state.text) :]))
+        return replace(state, text=processor.encoder.restore(turn[len(turn) - len(state.text) :]))
 
-    def _reader(
-        self, request: EncodeRequest | JoinRequest, as_text: bool, uses_tools: bool = False
-    ) -> Reader:
+    def _processor(
+        self, request: EncodeRequest | EncodeChoicesRequest, as_text: bool, uses_tools: bool = False
+    ) -> Preprocessor:
         facts = self.info.start_id, request.window or self.info.window, request.max_chars
         if not (as_text or uses_tools):
-            return Reader(self._renderer, self._encoder, None, *facts)
-        return Reader(self._renderer, self._escaped_encoder, self._escaper, *facts, not as_text)
+            return Preprocessor(self._renderer, self._encoder, None, *facts)
+        return Preprocessor(
+            self._renderer, self._escaped_encoder, self._escaper, *facts, not as_text
+        )
 
     @cached_property
     def _escaper(self) -> Escaper:
@@ -167,18 +173,18 @@ class TextService:
         written = (t for t in closing if t < len(vocabulary) and vocabulary.pieces[t].strip())
         return first if (first := next(written, None)) in vocabulary.special_ids else None
 
-    def _spaces_replies(self) -> bool:
+    def _adds_leading_space(self) -> bool:
         """Whether a reply's first space is the template's, or one that the tokenizer adds."""
         probes = self._renderer.probes
-        prompt, place = probes.generation_prompt, probes.prompt_adjustment({})
+        prompt, adjustment = probes.generation_prompt, probes.prompt_adjustment({})
         if (
             not prompt
             or prompt.endswith(" ")
-            or place not in (PromptAdjustment(), PromptAdjustment(added=" "))
+            or adjustment not in (PromptAdjustment(), PromptAdjustment(added=" "))
         ):
             return False
         [whole] = self._encoder.encode(
-            [f"{prompt}{place.added}a"], special_tokens=False, offsets=False
+            [f"{prompt}{adjustment.added}a"], special_tokens=False, offsets=False
         )
         return self._encoder.vocabulary.known_bytes(whole.ids[-2:]).endswith(b" a")
 
@@ -196,22 +202,22 @@ def _uses_tools(source: object) -> bool:
 
 
 def _text_to_encode(
-    source: str | Conversation, param: str, request: EncodeRequest, reader: Reader
+    source: str | Conversation, param: str, request: EncodeRequest, processor: Preprocessor
 ) -> str:
-    must_fit = request.model_input and not request.truncation
-    reader.check_size(source, param, must_fit)
-    reader.check_size(text := reader.text(source), param, must_fit)
-    if not (request.model_input and request.truncation):
+    must_fit = request.must_fit and not request.truncation
+    processor.check_size(source, param, must_fit)
+    processor.check_size(text := processor.text(source), param, must_fit)
+    if not (request.must_fit and request.truncation):
         return text
-    return pretruncate(text, request.truncation, reader.encode_alone)
+    return pretruncate(text, request.truncation, processor.encode_alone)
 
 
-def _fit(prompt: Prompt, param: str, request: EncodeRequest, reader: Reader) -> Prompt:
+def _fit(prompt: Prompt, param: str, request: EncodeRequest, processor: Preprocessor) -> Prompt:
     if not len(prompt.ids):
         start = np.zeros(1, np.int64)
-        return Prompt(reader.start(param), prompt.text, start, start, prompt.byte_length)
+        return Prompt(processor.start(param), prompt.text, start, start, prompt.byte_length)
     if request.truncation is not None and len(prompt.ids) > request.truncation.tokens:
-        prompt = reader.encoder.truncate(prompt.ids, request.truncation)
-    if len(prompt.ids) > reader.window:
-        raise too_long(len(prompt.ids), reader.window, param)
+        prompt = processor.encoder.truncate(prompt.ids, request.truncation)
+    if len(prompt.ids) > processor.window:
+        raise too_long(len(prompt.ids), processor.window, param)
     return prompt

@@ -58,7 +58,7 @@ async def health(_: Query, service: Service) -> Status:
 
 async def ready(_: Query, service: Service) -> Status:
     """Answer 200 while every model that keeps a replica can answer, and 503 otherwise."""
-    if service.admission.is_draining:
+    if service.state.is_draining:
         raise shutting_down()
     kept = [service.models[model.name] for model in service.settings.models if model.min_replicas]
     if not all(await asyncio.gather(*(model.workers.can_answer() for model in kept))):

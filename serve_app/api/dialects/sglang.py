@@ -184,7 +184,7 @@ def to_request(body: SglangBody) -> GenerationRequest:
         eos="ignore" if given.ignore_eos else "stop",
         views=views.changed(temperature=(body.return_logprob and body.logprobs_temperature) or 1),
         prompt_views=views.changed(temperature=temperature or 1) if body.scores_prompt else None,
-        may_temper_prompt=temperature is None,
+        prompt_follows_sampler=temperature is None,
         scored_size=partial(_size, body),
     )
 

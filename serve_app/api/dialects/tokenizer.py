@@ -136,7 +136,7 @@ async def _encode(
     service: Service,
 ) -> Prompt:
     inputs = [PromptInput(source, param)]
-    return (await encode_prompts(inputs, options, model, service.settings, model_input=False))[0]
+    return (await encode_prompts(inputs, options, model, service.settings, must_fit=False))[0]
 
 
 def _tokenized(prompt: Prompt, body: TokenizeBody, model: ServedModel) -> Tokenized:
@@ -155,7 +155,7 @@ def _tokenized(prompt: Prompt, body: TokenizeBody, model: ServedModel) -> Tokeni
         reply["pieces"] = _each(placed, ids, prompt.text_offsets, prompt.byte_offsets)
     if body.messages is not None:  # what a client needs to write the reply on /v1/completions
         reply["stop_token_ids"] = sorted(model.tokenizer.reply_end_ids)
-        reply["spaces_replies"] = model.tokenizer.spaces_replies
+        reply["spaces_replies"] = model.tokenizer.adds_leading_space
     return reply
 
 

@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from logprobe_workers.messages.errors import RequestError
 from serve_app.api.http.errors import error_response, openai_error
-from serve_app.api.http.exchange import EndpointApp
+from serve_app.api.http.request_handler import EndpointApp
 from serve_app.api.http.request_log import current_request
 from serve_app.settings import is_this_machine
 

@@ -15,40 +15,40 @@ from logprobe_workers.messages.adapters import Adapter
 from logprobe_workers.messages.errors import RequestError, shutting_down
 from logprobe_workers.messages.jobs import ChoicesJob, Job
 from logprobe_workers.messages.reports import Report
-from logprobe_workers.text.requests import EncodeRequest, JoinedQuestion, JoinRequest
+from logprobe_workers.text.requests import EncodeChoicesRequest, EncodeRequest, JoinedQuestion
 from logprobe_workers.text.tokens.decoding import Prompt
 from serve_app.api.http.metrics import Metrics
 from serve_app.api.http.request_log import current_request
-from serve_app.api.planning.service import Admission, ServedModel
+from serve_app.api.planning.service import IngressState, ServedModel
 from serve_app.api.replies.usage import TokenCounts
 
 
 class RequestBacklog:
     """A context that holds one of a bounded number of places."""
 
-    def __init__(self, admission: Admission, limit: int, metrics: Metrics, waits: bool) -> None:
-        self._admission, self._limit, self._waits = admission, limit, waits
+    def __init__(self, state: IngressState, limit: int, metrics: Metrics, waits: bool) -> None:
+        self._state, self._limit, self._waits = state, limit, waits
         self._places = asyncio.Semaphore(limit)
-        metrics.backlog_requests.set_function(lambda: admission.requests)
+        metrics.backlog_requests.set_function(lambda: state.requests)
 
     async def __aenter__(self) -> None:
-        if self._admission.is_draining:
+        if self._state.is_draining:
             raise shutting_down()
         if self._places.locked() and not self._waits:
             raise _full(f"{self._limit} requests")
         await self._places.acquire()
-        if self._admission.is_draining:
+        if self._state.is_draining:
             self._places.release()
             raise shutting_down()
-        self._admission.requests += 1
+        self._state.requests += 1
 
     async def __aexit__(self, *_: object) -> None:
-        self._admission.requests -= 1
+        self._state.requests -= 1
         self._places.release()
 
 
-class MeteredWorkers:
-    """A model's workers, behind its bound on tokens."""
+class LimitedClient:
+    """A `ModelClient` that holds jobs to the limit on backlog tokens, and records metrics."""
 
     def __init__(self, model: ServedModel, limit: int, metrics: Metrics, waits: bool) -> None:
         self._workers = model.workers
@@ -61,13 +61,13 @@ class MeteredWorkers:
         metrics.backlog_tokens.labels(model.name).set_function(lambda: self._tokens)
 
     async def encode(self, request: EncodeRequest) -> list[Prompt]:
-        if request.model_input:
+        if request.must_fit:
             await self._find_room()
         return await self._workers.encode(request)
 
-    async def join(self, request: JoinRequest) -> list[JoinedQuestion]:
-        async with self._holding(request.repeated_tokens):
-            return await self._workers.join(request)
+    async def encode_choices(self, request: EncodeChoicesRequest) -> list[JoinedQuestion]:
+        async with self._holding(request.shared_prompt_tokens):
+            return await self._workers.encode_choices(request)
 
     async def run(self, job: Job) -> AsyncGenerator[list[Report], None]:
         counts = TokenCounts(_given_tokens(job))

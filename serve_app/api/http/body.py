@@ -36,7 +36,7 @@ class UnsupportedField(FieldError):
 
 
 class Fields(BaseModel):
-    """A JSON object in which null means absent, and which knows the fields that it lacks."""
+    """A JSON object in which null means absent, with lists of the fields to ignore or refuse."""
 
     model_config = ConfigDict(allow_inf_nan=False, arbitrary_types_allowed=True)
     without_effect: ClassVar[frozenset[str]] = frozenset()

@@ -3,7 +3,7 @@
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, Generic, TypeVar, get_type_hints
+from typing import Any, ClassVar, Generic, TypeVar, cast, get_type_hints
 
 from logprobe_workers.messages.errors import RequestError
 from serve_app.api.http.body import Body
@@ -50,7 +50,8 @@ class Endpoint:
 
     @cached_property
     def schema(self) -> type[Body] | None:
-        return get_type_hints(self.handler).get("body")
+        first = next(iter(get_type_hints(self.handler).values()), Query)
+        return None if first == Query else cast(type[Body], first)
 
     @property
     def method(self) -> str:

@@ -12,7 +12,7 @@ from serve_app.api.replies.lazy_json import Json, encode
 _WRITE_BYTES = 256 << 10
 
 
-def gathered(pieces: Iterable[bytes | memoryview]) -> Iterator[bytes]:
+def coalesced(pieces: Iterable[bytes | memoryview]) -> Iterator[bytes]:
     held, size = [], 0
     for piece in pieces:
         held.append(piece)
@@ -34,7 +34,7 @@ def as_events(events: Iterable[Any], are_named: bool = False) -> Iterator[bytes]
         return b"event: %b\ndata: " % event["type"].encode() if are_named else b"data: "
 
     framed = (chain([opening(event)], encode(event), [b"\n\n"]) for event in events)
-    for text in gathered(chain.from_iterable(framed)):
+    for text in coalesced(chain.from_iterable(framed)):
         # Clients that split lines as Python's str.splitlines does would cut an event at these.
         for separator in "" if text.isascii() else "\x85\u2028\u2029":
             text = text.replace(separator.encode(), b"\\u%04x" % ord(separator))

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from logprobe_workers.messages.errors import invalid
 from logprobe_workers.messages.jobs import ChoicesJob, Question, Search, Views
 from logprobe_workers.messages.reports import Report, Scores
-from logprobe_workers.text.requests import JoinedQuestion, JoinRequest, QuestionText
+from logprobe_workers.text.requests import EncodeChoicesRequest, JoinedQuestion, QuestionText
 from serve_app.api.planning.limits import check_ids, check_reply_size
 from serve_app.api.planning.offload import off_loop_if_large
 from serve_app.api.planning.prompts import check_question_ids, encode_prompts
@@ -108,7 +108,7 @@ async def _rounds(
         room = max(1, most_ids)
         while waiting and room > 0:
             part = replace(join, questions=_first_part(waiting), most_ids=room)
-            answers = await model.workers.join(part)
+            answers = await model.workers.encode_choices(part)
             for asked, answer in zip(waiting, answers, strict=False):
                 _check_choices(asked, answer.question, request.tolerance is not None, model)
                 values += views.values_per_token * sum(map(len, answer.question.choices))
@@ -121,19 +121,19 @@ async def _rounds(
 
 async def _join_request(
     request: ChoicesRequest, model: ServedModel, settings: Settings
-) -> JoinRequest:
+) -> EncodeChoicesRequest:
     """A prompt that all questions share is tokenised first, and refused before it is copied."""
     shared = [request.shared_prompt] if request.shared_prompt else []
     encoded = await encode_prompts(
         shared, TextOptions(False, request.text.as_text), model, settings
     )
-    return JoinRequest(
+    return EncodeChoicesRequest(
         request.questions,
         settings.max_text_chars,
         request.text.special_tokens,
         request.terminator,
         request.require_eos,
-        repeated_tokens=sum(len(prompt.ids) for prompt in encoded) * len(request.questions),
+        shared_prompt_tokens=sum(len(prompt.ids) for prompt in encoded) * len(request.questions),
         as_text=request.text.as_text,
         window=model.window,
         start_id=request.start_id.value if request.start_id else None,

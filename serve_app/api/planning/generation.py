@@ -104,7 +104,7 @@ async def _prompt_views(
     if request.prompt_views is None:
         return None
     views = await plan_views(request.prompt_views, model, settings)
-    if request.may_temper_prompt:
+    if request.prompt_follows_sampler:
         return replace(views, temperature=prompt_temperature(request.sampling, settings))
     return views
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from logprobe_workers.messages.errors import too_long
 from logprobe_workers.text.chat.conversation import Conversation
-from logprobe_workers.text.requests import EncodeRequest, JoinRequest, QuestionText
+from logprobe_workers.text.requests import EncodeChoicesRequest, EncodeRequest, QuestionText
 from logprobe_workers.text.tokens.decoding import Prompt, decode_prompt
 from serve_app.api.planning.limits import check_ids
 from serve_app.api.planning.offload import off_loop_if_large
@@ -21,7 +21,7 @@ async def encode_prompts(
     options: TextOptions,
     model: ServedModel,
     settings: Settings,
-    model_input: bool = True,
+    must_fit: bool = True,
 ) -> list[Prompt]:
     """Encodes all texts and conversations in one call. Ids are used as given, and need none."""
     prompts: dict[int, Prompt] = {}
@@ -51,7 +51,7 @@ async def encode_prompts(
             if options.special_tokens is None
             else options.special_tokens,
             offsets=options.offsets,
-            model_input=model_input,
+            must_fit=must_fit,
             truncation=options.truncation,
             as_text=is_chat if options.as_text is None else options.as_text,
             window=model.window,
@@ -68,14 +68,14 @@ async def join_prompts(
     questions = {at: p.source for at, p in enumerate(inputs) if isinstance(p.source, QuestionText)}
     if questions:
         check_question_ids(tuple(questions.values()), model)
-        request = JoinRequest(
+        request = EncodeChoicesRequest(
             tuple(questions.values()),
             settings.max_text_chars,
             options.special_tokens,
             as_text=options.as_text,
             window=model.window,
         )
-        for at, answer in zip(questions, await model.workers.join(request), strict=True):
+        for at, answer in zip(questions, await model.workers.encode_choices(request), strict=True):
             context, continuations = answer.question.context, answer.question.choices
             ids = np.concatenate([context, *continuations])
             score_from = inputs[at].score_from or ScoreFrom(len(context))

@@ -114,11 +114,11 @@ class GenerationRequest:
 
     views: ViewsRequest = ViewsRequest()  # of generated tokens
     prompt_views: ViewsRequest | None = None  # None leaves the prompts unscored
-    may_temper_prompt: bool = False  # whether `--temper-prompt-logprobs` applies to those
+    prompt_follows_sampler: bool = False  # whether `--temper-prompt-logprobs` applies to those
     extra_ids_are_alternatives: bool = False  # a prompt's lists stand in for the best tokens
     skips_unscored: bool = False  # a prompt with no token to score is not run at all
     repeats_prompt: bool = False  # the reply grows with the prompts, even if they are unscored
-    # What so many scored tokens add to the reply, if that is not one JSON value for each of theirs.
+    # Overrides the estimate of the reply's size, given the prompt views and the scored tokens.
     scored_size: Callable[[Views, int], ReplySize] | None = None
 
 

@@ -43,7 +43,7 @@ class _Sample:
     held: list[Scores] = field(default_factory=list)
 
     def release(self, count: int) -> Scores:
-        """Returns the first held scores. A call is held until it closes, and joined only then."""
+        """Returns the first held scores. Those of a tool call are joined only when it ends."""
         if not count:
             return self.held[-1].rows(slice(0))
         scores = Scores.join(self.held)
@@ -56,7 +56,7 @@ class _Sample:
 
 @dataclass
 class Generation:
-    """A planned job. Run it once, with `stream` or `collect`."""
+    """A planned job and the state of its run. Run it once, with `stream` or `collect`."""
 
     job: GenerationJob
     model: ServedModel

@@ -13,7 +13,12 @@ from logprobe_workers.messages.errors import RequestError, StartupError, invalid
 from logprobe_workers.messages.identity import fingerprint
 from logprobe_workers.messages.jobs import Job
 from logprobe_workers.messages.reports import EngineInfo, Report
-from logprobe_workers.text.requests import EncodeRequest, JoinedQuestion, JoinRequest, TokenizerInfo
+from logprobe_workers.text.requests import (
+    EncodeChoicesRequest,
+    EncodeRequest,
+    JoinedQuestion,
+    TokenizerInfo,
+)
 from logprobe_workers.text.tokens.decoding import Prompt
 from logprobe_workers.text.tokens.vocabulary import Vocabulary
 from serve_app.api.planning.adapter_files import read_adapter
@@ -23,12 +28,12 @@ from serve_app.api.replies.spelling import Spelling
 from serve_app.settings import LONGEST_ADAPTER_NAME, Settings
 
 
-class Workers(Protocol):
-    """One model's tokenizer service and engine. Each method may raise `RequestError`."""
+class ModelClient(Protocol):
+    """The way to one model's tokenizer and engine. Each method may raise `RequestError`."""
 
     async def encode(self, request: EncodeRequest) -> list[Prompt]: ...
 
-    async def join(self, request: JoinRequest) -> list[JoinedQuestion]: ...
+    async def encode_choices(self, request: EncodeChoicesRequest) -> list[JoinedQuestion]: ...
 
     def run(self, job: Job) -> AsyncGenerator[list[Report], None]: ...
 
@@ -43,7 +48,7 @@ class ServedModel:
     name: str
     tokenizer: TokenizerInfo
     engine: EngineInfo
-    workers: Workers
+    workers: ModelClient
     created: int = field(default_factory=lambda: int(time.time()))
     registry: AdapterRegistry = field(default_factory=AdapterRegistry)
     # If it is an adapter of another:
@@ -97,7 +102,7 @@ class ServedModel:
 
 
 @dataclass
-class Admission:
+class IngressState:
     requests: int = 0  # admitted and unfinished
     is_draining: bool = False
 
@@ -106,7 +111,7 @@ class Admission:
 class Service:
     settings: Settings
     models: dict[str, ServedModel]
-    admission: Admission = field(default_factory=Admission)
+    state: IngressState = field(default_factory=IngressState)
 
     async def resolve(self, name: str | None, adapter: Input[str] | None = None) -> ServedModel:
         """Finds a base model, or an adapter with the weights that its name has now."""

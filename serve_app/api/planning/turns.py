@@ -28,7 +28,7 @@ def as_chat_turn(
     check_calls(request.tool_choice, grammar, info, settings.max_grammar_bytes)
     if request.eos != "ignore":
         stops = replace(stops, token_ids=stops.token_ids | info.reply_end_ids)
-    if info.spaces_replies and conversation.awaits_reply:
+    if info.adds_leading_space and conversation.awaits_reply:
         stops = replace(stops, drops_first_space=True)
         grammar = grammar and replace(grammar, after_space=True)
     is_split = conversation.is_split or info.reply_format.is_always_used

@@ -44,9 +44,9 @@ def _distinct(group: Input[Ids | None], model: ServedModel) -> bytes:
 
 async def _one_token(text: str, param: str, model: ServedModel) -> int:
     if ids := model.vocabulary.ids_by_piece.get(text.encode()):
-        return ids[-1]  # byte-fallback twins come first in a vocabulary
+        return ids[-1]  # of ids with the same bytes, the byte-fallback one comes first
     text = text[:200]
-    request = EncodeRequest((text,), (param,), len(text), special_tokens=False, model_input=False)
+    request = EncodeRequest((text,), (param,), len(text), special_tokens=False, must_fit=False)
     [prompt] = await model.workers.encode(request)
     pieces = [model.spelling.names[token] for token in prompt.ids.tolist()]
     raise RequestError(f"`{param}`: {text!r} is not one token; its pieces are {pieces}.", param)

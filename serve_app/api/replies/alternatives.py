@@ -45,8 +45,8 @@ def keyed(ids: Column, logprobs: Column, spelling: Spelling) -> bytes:
     kept[:, 0] = True
     keys = spelling.later_keys[ids]
     keys[:, 0] = spelling.first_keys[ids[:, 0]]
-    if spelling.twins:
-        _tell_twins_apart(keys, ids, kept, spelling)
+    if spelling.duplicates:
+        _rename_duplicates(keys, ids, kept, spelling)
     return b"".join(_interleaved(keys[kept].tolist(), _numbers(logprobs[kept])))[2:] + b"}"
 
 
@@ -67,9 +67,9 @@ def by_id(ids: Column, logprobs: Column, ranks: Column, spelling: Spelling) -> b
     return b"".join(parts)[2:] + b"}"
 
 
-def _tell_twins_apart(keys: Column, ids: Column, kept: Column, spelling: Spelling) -> None:
+def _rename_duplicates(keys: Column, ids: Column, kept: Column, spelling: Spelling) -> None:
     """Of ids with one spelling, the first in a row keeps it."""
-    spellings = np.where(kept, spelling.first_twin[ids], -1)
+    spellings = np.where(kept, spelling.first_with_spelling[ids], -1)
     order = spellings.argsort(axis=1, kind="stable")
     ordered = np.take_along_axis(spellings, order, axis=1)
     for row, place in np.argwhere(ordered[:, 1:] == ordered[:, :-1]):

@@ -86,6 +86,11 @@ class EntryWriter:
     # The first so many extra ids are `watched`. Any others take the place of the best tokens.
     watched: int = 0
 
+    @property
+    def has_details(self) -> bool:
+        """Whether `token_details` is on, which alone asks for entropies on these routes."""
+        return self.views.entropy
+
     def keyed_alternatives(self, scores: Scores) -> Iterator[bytes]:
         """Completions' `top_logprobs`: the token itself, then its alternatives, by spelling."""
         for _, block in score_blocks(scores):
@@ -112,7 +117,7 @@ class EntryWriter:
         """The entry of a prompt's first token: whatever the model would give is null."""
         name, data = self.spelling.names[token], self.spelling.bytes[token]
         entry = Entry(token=name, logprob=None, bytes=data, top_logprobs=None)
-        if self.views.entropy:
+        if self.has_details:
             entry |= {
                 "id": token,
                 "rank": None,
@@ -158,7 +163,7 @@ class EntryWriter:
             {"token": names[token], "logprob": logprob, "bytes": data[token], "top_logprobs": best}
             for token, logprob, best in rows
         ]
-        if self.views.entropy:
+        if self.has_details:
             _add(entries, id=scores["ids"].tolist(), rank=scores["ranks"].tolist())
             _add(entries, entropy=scores["entropies"].tolist())
             _add(entries, text_offset=text_offsets, byte_offset=byte_offsets)

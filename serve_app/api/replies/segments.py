@@ -27,7 +27,7 @@ class Tokens(NamedTuple):
     def entries(self, writer: EntryWriter) -> LazyList[Entry]:
         placed = self.placed
         offsets = [token.text_offset for token in placed], [token.byte_offset for token in placed]
-        labels = list(map(_label, placed)) if writer.views.entropy else []
+        labels = list(map(_label, placed)) if writer.has_details else []
         return LazyList(writer.entries(self.scores, *offsets, labels))
 
 

@@ -84,13 +84,13 @@ class Spelling:
             size, lambda t: b',"decoded_token":%b}' % dumps(self.names[t])
         )
         # Among the ids that `later_keys` has met, the first with each one's spelling.
-        self.first_twin, self.twins = np.arange(size), 0
+        self.first_with_spelling, self.duplicates = np.arange(size), 0
         self._by_key: dict[str, int] = {}
 
     def numbered(self, token: int) -> NumberedToken:
         return {"id": token, "token": self.names[token], "bytes": self.bytes[token]}
 
     def _later_key(self, token: int) -> bytes:
-        self.first_twin[token] = first = self._by_key.setdefault(self.keys[token], token)
-        self.twins += first != token
+        self.first_with_spelling[token] = first = self._by_key.setdefault(self.keys[token], token)
+        self.duplicates += first != token
         return key_fragment(self.keys[token])

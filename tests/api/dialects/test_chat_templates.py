@@ -8,7 +8,7 @@ import pytest
 from tokenizers import AddedToken
 
 from logprobe_workers.text.chat.conversation import Conversation
-from logprobe_workers.text.requests import JoinRequest, QuestionText
+from logprobe_workers.text.requests import EncodeChoicesRequest, QuestionText
 from tests.support import templates
 from tests.support.http import join_chunks
 from tests.support.local import local_server
@@ -252,7 +252,9 @@ OPENED = "{% if add_generation_prompt %}assistant:OPENING{% endif %}"
 def test_where_a_choice_stands(served, turn, opening, variables, expected):
     api = served(PLAIN_TURNS.replace("TURN", turn) + OPENED.replace("OPENING", opening))
     conversation = Conversation((QUESTION,), template_arguments=variables)
-    [joined] = api.workers.text.join(JoinRequest((QuestionText(conversation, ("Wren",)),), 999))
+    [joined] = api.workers.text.encode_choices(
+        EncodeChoicesRequest((QuestionText(conversation, ("Wren",)),), 999)
+    )
     ids = [*joined.question.context, *joined.question.choices[0]]
     assert ids == tokenizer().encode(
         f"user:{turn * (turn == ' ')}Name a bird;assistant:{expected}", add_special_tokens=False

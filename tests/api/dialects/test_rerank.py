@@ -6,7 +6,7 @@ from scipy.special import expit
 
 from logprobe_workers.messages.errors import StartupError
 from logprobe_workers.messages.options import ModelOptions
-from logprobe_workers.text.requests import JoinRequest, Pair, QuestionText
+from logprobe_workers.text.requests import EncodeChoicesRequest, Pair, QuestionText
 from logprobe_workers.text.service import TextService
 from tests.support.local import local_server
 from tests.support.models import save_tiny_model
@@ -117,8 +117,8 @@ def test_the_query_is_tokenised_once_and_leaves_room_for_others(wide, tokenizer,
     query, documents = "the wren sings " * 400, [f"{n}" for n in range(40)]
     pairs = [Pair(query, document, prompt_tokens=most and 4096) for document in documents]
     with tokenised_characters() as counts:
-        request = JoinRequest(tuple(QuestionText(pair, ()) for pair in pairs), 10**6)
-        joined = wide.workers.text.join(request)
+        request = EncodeChoicesRequest(tuple(QuestionText(pair, ()) for pair in pairs), 10**6)
+        joined = wide.workers.text.encode_choices(request)
     assert sum(counts) < len(query) + 500 * len(documents)
     expected = tokenizer([prompt(query, own) for own in documents], add_special_tokens=False)
     assert [own.question.context.tolist() for own in joined] == expected["input_ids"]

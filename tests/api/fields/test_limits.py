@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from logprobe_workers.text import reading
+from logprobe_workers.text import prompt_encoder as reading
 from tests.support.local import local_server
 from tests.support.tokenising import tokenised_characters
 

@@ -7,7 +7,7 @@ def statuses(api):
 
 def test_a_draining_server_is_healthy_but_takes_no_work(local, monkeypatch):
     assert statuses(local) == [200, 200]
-    monkeypatch.setattr(local.admission, "is_draining", True)
+    monkeypatch.setattr(local.state, "is_draining", True)
     assert statuses(local) == [200, 503]
     assert local.refusal("/v1/completions", 503, prompt="a")["code"] == "shutting_down"
 

@@ -83,14 +83,14 @@ def test_small_pieces_make_the_same_reply(local, monkeypatch, path, fields):
 
 
 def test_a_large_echo_is_never_held_whole(local, monkeypatch):
-    sizes, gathered = [], writes.gathered
+    sizes, coalesced = [], writes.coalesced
 
     def noting(pieces):
-        for data in gathered(pieces):
+        for data in coalesced(pieces):
             sizes.append(len(data))
             yield data
 
-    monkeypatch.setattr("serve_app.api.http.exchange.gathered", noting)
+    monkeypatch.setattr("serve_app.api.http.request_handler.coalesced", noting)
     fields = {"echo": True, "max_tokens": 0, "logprobs": 250, "token_details": True}
     response = local.send("/v1/completions", prompt=[list(range(3, 259))] * 4, **fields)
     assert len(response.content) == sum(sizes) > 20e6

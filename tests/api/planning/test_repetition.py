@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from logprobe_workers.text.requests import JoinRequest, QuestionText
+from logprobe_workers.text.requests import EncodeChoicesRequest, QuestionText
 from tests.support.http import assert_same
 from tests.support.local import local_server
 from tests.support.models import CORPUS, TRIMMING_TEMPLATE, save_tiny_model
@@ -62,7 +62,7 @@ def test_the_input_is_sent_and_tokenised_once_for_all_questions(wide):
     def cost(text):
         service = wide.workers.text
         with (
-            spying(service, "join") as joins,
+            spying(service, "encode_choices") as joins,
             spying(service._escaped_encoder._aligner, "byte_offsets") as texts,
         ):
             wide.post(DECISIONS, input=text, questions=predicates(30))
@@ -115,7 +115,7 @@ def test_repeated_ids_are_made_and_scored_a_round_at_a_time(wide, narrow):
     ids=["text", "ids", "terminator"],
 )
 def test_inherited_choices_are_refused_before_all_items_have_them(narrow, inherited):
-    with spying(narrow.workers.text, "join") as joins:
+    with spying(narrow.workers.text, "encode_choices") as joins:
         error = narrow.refusal(CHOICES, items=[{"prompt": "The"}] * 300, **inherited)
     assert f"the limit is {MOST_IDS}" in error["message"]
     assert sum(len(answer) for _, answer in joins) <= MOST_IDS // 1000
@@ -123,7 +123,7 @@ def test_inherited_choices_are_refused_before_all_items_have_them(narrow, inheri
 
 def test_copies_count_in_the_backlog_before_they_are_made(narrow, monkeypatch):
     service, joining, released = narrow.workers.text, threading.Event(), threading.Event()
-    join, fields = service.join, {"input": INPUT, "questions": predicates(2)}
+    join, fields = service.encode_choices, {"input": INPUT, "questions": predicates(2)}
 
     def hold_the_first(request):
         if not joining.is_set():
@@ -131,7 +131,7 @@ def test_copies_count_in_the_backlog_before_they_are_made(narrow, monkeypatch):
             assert released.wait(120)
         return join(request)
 
-    monkeypatch.setattr(service, "join", hold_the_first)
+    monkeypatch.setattr(service, "encode_choices", hold_the_first)
     with ThreadPoolExecutor() as pool:
         first = pool.submit(narrow.send, DECISIONS, **fields)
         try:
@@ -153,7 +153,7 @@ def test_a_prompt_is_not_kept_for_each_choice(wide, monkeypatch):
     question = QuestionText(INPUT, tuple(f" {number}" for number in range(60)))
     tracemalloc.start()
     try:
-        [joined] = wide.workers.text.join(JoinRequest((question,), 10**6))
+        [joined] = wide.workers.text.encode_choices(EncodeChoicesRequest((question,), 10**6))
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

@@ -59,7 +59,7 @@ def test_sentencepiece_round_trip(service_for, tiny_folder, text):
 @example(text="\U00040000")
 def test_offsets_stay_in_the_text_where_the_tokenizer_changes_it(service_for, kind, name, text):
     service = service_for(kind)
-    prompt = encode(service, text, model_input=False)
+    prompt = encode(service, text, must_fit=False)
     assert prompt.ids.tolist() == hf_tokenizer(name).encode(text)
     assert prompt.text == text
     for offsets, end in (
@@ -102,7 +102,7 @@ def test_offsets_after_bytes_that_are_dropped_within_a_word(service_for):
 def test_each_token_begins_at_its_own_first_byte(service_for, kind, opening, text):
     """Both lack the lead byte of U+40000. Pythia's normaliser also changes the opening."""
     service, data = service_for(kind), (opening + text).encode()
-    prompt = encode(service, opening + text, model_input=False)
+    prompt = encode(service, opening + text, must_fit=False)
     firsts = [service.info.vocabulary.pieces[token][0] for token in prompt.ids[bool(opening) :]]
     assert [data[at] for at in prompt.byte_offsets[bool(opening) :]] == firsts
     assert (np.diff(prompt.byte_offsets) > 0).all()

@@ -5,13 +5,15 @@ from hypothesis import strategies as st
 
 from logprobe_workers.messages.errors import RequestError
 from logprobe_workers.text.chat.conversation import Conversation
-from logprobe_workers.text.requests import JoinRequest, QuestionText
+from logprobe_workers.text.requests import EncodeChoicesRequest, QuestionText
 from tests.support.models import GPT2
 from tests.support.oracle import hf_tokenizer
 
 
 def join(service, prompt, *choices, **fields):
-    [joined] = service.join(JoinRequest((QuestionText(prompt, choices),), 10**6, **fields))
+    [joined] = service.encode_choices(
+        EncodeChoicesRequest((QuestionText(prompt, choices),), 10**6, **fields)
+    )
     ids = [choice.tolist() for choice in joined.question.choices]
     return joined.question.context.tolist(), ids, joined.prompt_tail
 
@@ -69,8 +71,8 @@ def test_require_eos_ends_a_chat_turn(service_for):
 
 def test_a_choice_s_dropped_bytes_move_no_token_of_the_prompt_into_it(service_for):
     def joined(choice):
-        request = JoinRequest((QuestionText("The owl", (choice,)),), 1000)
-        return service_for("smol").join(request)[0].question
+        request = EncodeChoicesRequest((QuestionText("The owl", (choice,)),), 1000)
+        return service_for("smol").encode_choices(request)[0].question
 
     plain, dropped = joined("!"), joined("\x04!")
     assert dropped.context.tolist() == plain.context.tolist()

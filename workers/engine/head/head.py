@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from logprobe_workers.engine.batch import Batch, Picks
+from logprobe_workers.engine.batch import Batch, HeadGroup
 from logprobe_workers.engine.head import sampler
 from logprobe_workers.engine.head.views import Columns, raw_views, sampled_views
 from logprobe_workers.engine.kernels.distributions import Distributions
@@ -31,67 +31,67 @@ class Head:
         self._chunk_rows = max(1, runner.backend.head_bytes // (4 * runner.vocab_size))
 
     def launch(self, batch: Batch) -> list[Parts]:
-        """Returns the best tokens after each slot, and then the columns of each of the picks."""
+        """Returns the best tokens after each slot, and then the columns of each group."""
         if not (count := len(batch.head_slots)):
             return [[]]
         arrays = [batch.head_slots]
-        for picks in batch.picks:
-            arrays += [x for x in (picks.places, picks.tokens, picks.rows) if x is not None]
+        for group in batch.groups:
+            arrays += [x for x in (group.places, group.tokens, group.rows) if x is not None]
         slots, *inputs = self._upload(arrays)
-        results: list[Parts] = [[] for _ in range(1 + len(batch.picks))]
+        results: list[Parts] = [[] for _ in range(1 + len(batch.groups))]
         size = -(-count // -(-count // self._chunk_rows))
         for first in range(0, count, size):
             logits = self._runner.logits(slots[first : first + size])
             distributions, best, top_ids = self._backend.summarise(logits, batch.width)
             results[0].append({"top_ids": top_ids, "top_logprobs": distributions.normalise(best)})
             chunk = _Chunk(distributions, top_ids)
-            for number, picks in enumerate(batch.picks):
-                for part in self._parts(picks, first, first + size):
+            for number, group in enumerate(batch.groups):
+                for part in self._parts(group, first, first + size):
                     places, targets = inputs[2 * number][part], inputs[2 * number + 1][part]
                     places = places - first if first else places
-                    results[1 + number].append(self._pick(chunk, picks, part, places, targets))
+                    results[1 + number].append(self._columns(chunk, group, part, places, targets))
         return results
 
-    def _parts(self, picks: Picks, first: int, end: int) -> list[slice]:
-        """Splits the picks within one chunk into slices. Those that copy whole rows get small
+    def _parts(self, group: HeadGroup, first: int, end: int) -> list[slice]:
+        """Splits a group's positions in one chunk into slices. Those that copy whole rows get small
         slices, since any number of them may share a row."""
-        start, stop = picks.places.searchsorted((first, end)).tolist()
-        copies_rows = picks.views is not None or picks.settings is not None
+        start, stop = group.places.searchsorted((first, end)).tolist()
+        copies_rows = group.views is not None or group.settings is not None
         size = max(1, self._chunk_rows // 4 if copies_rows else stop - start)
         return [slice(at, min(at + size, stop)) for at in range(start, stop, size)]
 
-    def _pick(
-        self, chunk: _Chunk, picks: Picks, part: slice, places: Tensor, targets: Tensor
+    def _columns(
+        self, chunk: _Chunk, group: HeadGroup, part: slice, places: Tensor, targets: Tensor
     ) -> Columns:
-        """Returns the picks' columns. `targets` are their tokens, or the table rows that draw."""
+        """Returns a group's columns. `targets` are its tokens, or the table rows that draw."""
         distributions, extra = chunk.distributions, Columns()
-        if picks.rows is None:
+        if group.rows is None:
             tokens = targets
-        elif picks.settings is None:
+        elif group.settings is None:
             tokens = chunk.top_ids[:, 0].index_select(0, places)
         else:
             logits = distributions.logits.index_select(0, places)
-            tokens, extra = self._draw(logits, picks, part, targets)
-        if picks.rows is not None and self._backend.overlaps:
+            tokens, extra = self._draw(logits, group, part, targets)
+        if group.rows is not None and self._backend.overlaps:
             self._runner.table.last_drawn.index_copy_(0, targets, tokens)
-        if picks.views is not None:
+        if group.views is not None:
             rows = distributions.rows(places)
-            if picks.views.temperature != 1:
+            if group.views.temperature != 1:
                 extra["raw_logprobs"] = rows.logprobs(tokens[:, None])[:, 0]
-                rows = rows.at(picks.views.temperature)
-            lists = None if picks.extra_ids is None else self._upload([picks.extra_ids[part]])[0]
-            return raw_views(rows, tokens, picks.views, self._upload, lists) | extra
+                rows = rows.at(group.views.temperature)
+            lists = None if group.extra_ids is None else self._upload([group.extra_ids[part]])[0]
+            return raw_views(rows, tokens, group.views, self._upload, lists) | extra
         logprobs = distributions.normalise(distributions.logits[places, tokens][:, None], places)
         return {"ids": tokens, "logprobs": logprobs[:, 0]} | extra
 
     def _draw(
-        self, logits: Tensor, picks: Picks, part: slice, rows: Tensor
+        self, logits: Tensor, group: HeadGroup, part: slice, rows: Tensor
     ) -> tuple[Tensor, Columns]:
         """Returns tokens that are safe to index with, and the columns that tell what was drawn."""
-        assert picks.settings is not None
-        settings, views = picks.settings[part], picks.views
+        assert group.settings is not None
+        settings, views = group.settings[part], group.views
         logits.nan_to_num_(0, 0, -torch.inf)  # such a step fails, but only once it has run
-        sampler.apply_edits(logits, picks.edits[part], self._upload)
+        sampler.apply_adjustments(logits, group.adjustments[part], self._upload)
         sampler.apply_penalties(logits, settings, rows, self._runner.table, self._upload)
         if views is None or not views.post_sampling:
             drawn = self._backend.draw(logits, settings, self._upload)

@@ -6,15 +6,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from logprobe_workers.engine.batch import Edit, Settings
+from logprobe_workers.engine.batch import LogitAdjustment, SamplingArrays
 from logprobe_workers.engine.kernels.interface import Backend, Upload
 from logprobe_workers.engine.kernels.reference.draw import probabilities
 from logprobe_workers.engine.kernels.slot_table import SlotTable
 
 
-def apply_edits(logits: Tensor, edits: Sequence[Edit | None], upload: Upload) -> None:
+def apply_adjustments(
+    logits: Tensor, adjustments: Sequence[LogitAdjustment | None], upload: Upload
+) -> None:
     """Applies each row's logit bias and token mask to `logits` [rows, vocabulary], in place."""
-    for place, edit in enumerate(edits):
+    for place, edit in enumerate(adjustments):
         if edit is None:
             continue
         row = logits[place]
@@ -28,7 +30,7 @@ def apply_edits(logits: Tensor, edits: Sequence[Edit | None], upload: Upload) ->
 
 
 def apply_penalties(
-    logits: Tensor, settings: Settings, rows: Tensor, table: SlotTable, upload: Upload
+    logits: Tensor, settings: SamplingArrays, rows: Tensor, table: SlotTable, upload: Upload
 ) -> None:
     """Applies the penalties in place. The sequences' tokens are read from the table's `rows`."""
     penalties = np.array([settings["presence"], settings["frequency"], settings["repetition"] - 1])
@@ -53,7 +55,7 @@ def apply_penalties(
 
 
 def draw_with_probabilities(
-    logits: Tensor, settings: Settings, backend: Backend
+    logits: Tensor, settings: SamplingArrays, backend: Backend
 ) -> tuple[Tensor, Tensor]:
     """Returns the same tokens as `backend.draw`, and the very probabilities that they came from."""
     probs = probabilities(logits, settings, backend.transfer.upload)

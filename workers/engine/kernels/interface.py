@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from logprobe_workers.engine.batch import Feed, Settings
+from logprobe_workers.engine.batch import Feed, SamplingArrays
 from logprobe_workers.engine.kernels.distributions import Distributions
 from logprobe_workers.engine.kernels.slot_table import SlotTable
 
@@ -90,7 +90,7 @@ class Backend:
     # Rows of logits, and a count of at least 1 -> their distributions, best logits and best ids.
     summarise: Callable[[Tensor, int], tuple[Distributions, Tensor, Tensor]]
     # Rows of logits, which it may overwrite -> a token for each, after temperature and truncation.
-    draw: Callable[[Tensor, Settings, Upload], Tensor]
+    draw: Callable[[Tensor, SamplingArrays, Upload], Tensor]
     joins_projections: bool = False
     compiler: str | Callable[..., Any] | None = None  # a backend of `torch.compile`
     graphs: Callable[[], Graphs] | None = None

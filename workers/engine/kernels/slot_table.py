@@ -25,9 +25,9 @@ class SlotTable:
 
     def catch_up(self, feed: Feed, upload: Callable[[list[Ids]], list[Tensor]]) -> None:
         """Writes the slots of the feed's cached tokens into the table."""
-        if feed.known.size:
-            self.on_host[feed.known[0], feed.known[1]] = feed.known[2]
-            rows, positions, slots = upload([feed.known])[0]
+        if feed.table_updates.size:
+            self.on_host[feed.table_updates[0], feed.table_updates[1]] = feed.table_updates[2]
+            rows, positions, slots = upload([feed.table_updates])[0]
             self.slots[rows, positions] = slots.int()
 
     def note(self, feed: Feed) -> None:

@@ -37,7 +37,7 @@ class _Pass:
 class PackedRunner:
     kind = "packed"
     reason = "it matches eager transformers at start-up"
-    repeated_tokens = 0
+    recomputed_tokens = 0
 
     @torch.inference_mode()
     def __init__(self, model: Any, window: int, backend: Backend) -> None:

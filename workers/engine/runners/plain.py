@@ -39,7 +39,7 @@ class _Pass:
 class PlainRunner:
     kind = "plain"
     reason = ""
-    repeated_tokens = 0
+    recomputed_tokens = 0
 
     @torch.inference_mode()
     def __init__(
@@ -95,7 +95,7 @@ class PlainRunner:
             if cost <= room and cache is not None:
                 self._caches[_key(segment, run.tokens, run.adapter)] = cache
                 room -= cost
-            self.repeated_tokens += len(hidden) - segment.new_count
+            self.recomputed_tokens += len(hidden) - segment.new_count
             hidden = hidden[-segment.new_count :]
             self._hidden.index_copy_(0, upload([segment.slots[segment.start :]])[0], hidden)
             finite.append(hidden.isfinite().all())

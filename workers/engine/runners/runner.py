@@ -21,7 +21,7 @@ class Runner(Protocol):
     vocab_size: int
     traits: Traits
     pools: Pools
-    repeated_tokens: int  # a running total of the context tokens that it had to recompute
+    recomputed_tokens: int  # a running total of the context tokens that it had to recompute
 
     def forward(self, feed: Feed) -> Tensor | None:
         """Compute the new positions into their slots. Returns whether all of it is finite, as a

@@ -1,9 +1,9 @@
 """Admission and preemption: which sequences run, and which wait.
 
-A sequence is *waiting* until it is admitted, and then *running*: it has a row in the table. It is
-*finishing* once its last work is planned. A *preempted* sequence waits again, at the front of its
-request's queue, and later recomputes whatever the prefix tree has evicted. A request whose reader
-has fallen behind is *backpressured*: its sequences wait, and none is admitted.
+A sequence is *waiting* until it is admitted, and then *running*: it has a row in the table. If it
+generates at most one token, it is *finishing* once its prefill is planned. A *preempted* one waits
+again, at the front of its request's queue, and later recomputes whatever the prefix tree has
+evicted. A stream whose reader has fallen behind is *backpressured*: all of its sequences wait.
 
 Slots are promised only for the tokens that a sequence already has. When they run out, the request
 with the most running sequences (or else the youngest) has one preempted. The oldest request always
@@ -12,17 +12,18 @@ keeps one, so there is always progress.
 
 from collections.abc import Iterable
 
-from logprobe_workers.engine.scheduling.paths import Paths
+from logprobe_workers.engine.scheduling.kv_manager import KVManager
 from logprobe_workers.engine.scheduling.sequence import Sequence
 from logprobe_workers.engine.scheduling.tasks import Task
 
 # For this many steps a request that does not fit lets later ones pass; then room is kept for it.
-_PATIENCE = 32
+_STARVATION_STEPS = 32
+_MOST_BLOCKED = 32  # requests that a step tries in vain to admit
 
 
 class Admission:
-    def __init__(self, paths: Paths) -> None:
-        self._paths, self._table = paths, paths.table
+    def __init__(self, kv: KVManager) -> None:
+        self._kv, self._table = kv, kv.table
         self.tasks: dict[Task, int] = {}  # oldest first, with the order of their arrival
         self.task_of: dict[Sequence, Task] = {}  # from a sequence's first admission to its end
         self.backpressured: set[Task] = set()
@@ -76,9 +77,9 @@ class Admission:
 
     def lacks_room(self, spare_slots: int = 0) -> bool:
         """Whether the running sequences need more slots than the tree can free."""
-        if self._table.promised_slots + spare_slots > self._paths.tree.available:
+        if self._table.promised_slots + spare_slots > self._kv.tree.available:
             return True
-        return self._paths.hybrid is not None and self._paths.hybrid.lacks_room
+        return self._kv.hybrid is not None and self._kv.hybrid.lacks_room
 
     def begin_step(self, step: int, max_running: int, only: Task | None) -> list[Task]:
         """Preempt until the running sequences fit, and admit one for each task that has none.
@@ -110,7 +111,7 @@ class Admission:
         """Give each task one running sequence, longest wait first. Returns whether all got one."""
         for task in idle:
             task.waiting_since = task.waiting_since or step
-        # The sort is stable: among equals, a request that has just had its turn goes last.
+        # The sort is stable: among equals, the request that was scheduled last goes last.
         idle.sort(key=lambda task: task.waiting_since or 0)
         blocked = 0
         for task in idle:
@@ -118,7 +119,7 @@ class Admission:
                 task.waiting_since = None
                 continue
             blocked += 1
-            if blocked > _PATIENCE or step - (task.waiting_since or 0) >= _PATIENCE:
+            if blocked > _MOST_BLOCKED or step - (task.waiting_since or 0) >= _STARVATION_STEPS:
                 break
         return not blocked
 
@@ -131,7 +132,10 @@ class Admission:
         # A preempted generation whose tokens are all still cached needs no prefill.
         table, sequence = self._table, task.prefilling[-1]
         row = sequence.row
-        if table.length[row] > sequence.prompt_length and table.wanted[row] - table.fed[row] <= 1:
+        if (
+            table.length[row] > sequence.prompt_length
+            and table.needed[row] - table.allocated[row] <= 1
+        ):
             task.prefilling.pop()
             table.decoding[row] = True
         return True
@@ -142,13 +146,13 @@ class Admission:
             return False
         # A task's further sequences count towards the limit only if they will decode.
         counts = sequence.max_tokens > 1 or not task.running
-        places_left = max(0, self._max_running - self._counted)
-        if not (places_left and table.free_rows if counts else len(table.free_rows) > places_left):
+        capacity = max(0, self._max_running - self._counted)
+        if not (capacity and table.free_rows if counts else len(table.free_rows) > capacity):
             return False
-        self._paths.open(sequence)
+        self._kv.open(sequence)
         # A watermark of one slot for each sequence keeps a new one from being preempted at once.
         if self.lacks_room(self._counted):
-            self._paths.close(sequence)
+            self._kv.close(sequence)
             return False
         task.running[task.waiting.popleft()] = None
         task.prefilling.append(sequence)
@@ -176,4 +180,4 @@ class Admission:
             self._running -= 1
             if sequence in task.prefilling:
                 task.prefilling.remove(sequence)
-        self._paths.close(sequence)
+        self._kv.close(sequence)

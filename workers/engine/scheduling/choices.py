@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from logprobe_workers.engine.scheduling.forks import Forks
-from logprobe_workers.engine.scheduling.lattice import Lattice, Probe
+from logprobe_workers.engine.scheduling.lattice import Expansion, Lattice
 from logprobe_workers.engine.scheduling.sequence import Sequence
 from logprobe_workers.engine.scheduling.tasks import Task, tree_order
 from logprobe_workers.messages.jobs import ChoicesJob, Ids, Question, Views
@@ -21,7 +21,7 @@ class _Search:
     question: Question
     lattice: Lattice
     report: Report  # of the canonical spelling, with all that has been computed since
-    probes: dict[Sequence, Probe] = field(default_factory=dict)  # that are under way
+    expansions: dict[Sequence, Expansion] = field(default_factory=dict)  # that are under way
 
 
 class ChoicesTask(Task):
@@ -41,11 +41,11 @@ class ChoicesTask(Task):
     def report(self, sequence: Sequence) -> Report | None:
         index, scores = sequence.index, Scores.join(sequence.scored)
         if (search := self._searches.get(index)) is not None:
-            search.lattice.expand(search.probes.pop(sequence), scores["extra_logprobs"])
+            search.lattice.expand(search.expansions.pop(sequence), scores["extra_logprobs"])
             search.report = replace(
                 search.report, computed=search.report.computed + sequence.computed
             )
-            return None if search.probes else self._continue_search(search)
+            return None if search.expansions else self._continue_search(search)
         place = int(self._first_index.searchsorted(index, side="right")) - 1
         question, is_first = self._job.questions[place], index == self._first_index[place]
         self.backlog_tokens -= len(scores) + (len(question.context) if is_first else 0)
@@ -59,12 +59,14 @@ class ChoicesTask(Task):
 
     def _continue_search(self, search: _Search) -> Report | None:
         index = search.report.index
-        for probe in search.lattice.next_probes():
-            views = Views(extra_ids=probe.candidates)
-            sequence = self._sequence(index, search.question, probe.tokens, len(probe.nodes), views)
-            search.probes[sequence] = probe
+        for expansion in search.lattice.next_expansions():
+            views = Views(extra_ids=expansion.candidates)
+            sequence = self._sequence(
+                index, search.question, expansion.tokens, len(expansion.nodes), views
+            )
+            search.expansions[sequence] = expansion
             self.waiting.append(sequence)
-        if search.probes:
+        if search.expansions:
             return None
         del self._searches[index]
         return replace(search.report, bounds=search.lattice.bounds())

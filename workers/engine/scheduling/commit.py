@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from logprobe_workers.engine.batch import NO_TOKEN, Batch, Outcome, Picks
+from logprobe_workers.engine.batch import NO_TOKEN, Batch, HeadGroup, Outcome
 from logprobe_workers.engine.scheduling.admission import Admission
-from logprobe_workers.engine.scheduling.paths import Paths
+from logprobe_workers.engine.scheduling.kv_manager import KVManager
 from logprobe_workers.engine.scheduling.plan import Plan, ScoredChunk
 from logprobe_workers.engine.scheduling.score_cache import CACHED_ALTERNATIVES
 from logprobe_workers.engine.scheduling.sequence import Sequence
@@ -26,9 +26,9 @@ class Progress:
 
 
 class Committer:
-    def __init__(self, paths: Paths, admission: Admission) -> None:
-        self._paths, self._admission = paths, admission
-        self._tree, self._cache, self._table = paths.tree, paths.cache, paths.table
+    def __init__(self, kv: KVManager, admission: Admission) -> None:
+        self._kv, self._admission = kv, admission
+        self._tree, self._cache, self._table = kv.tree, kv.cache, kv.table
         self._progress: dict[Task, Progress] = defaultdict(Progress)
         self.generated_tokens = 0
 
@@ -36,15 +36,15 @@ class Committer:
         """Returns reports for the sequences that ended, and for the first token of a stream."""
         self._progress = defaultdict(Progress)
         table, count = self._table, len(plan.scoring)
-        scored = dict(zip(plan.scoring, outcome.picks[:count], strict=True))
+        scored = dict(zip(plan.scoring, outcome.groups[:count], strict=True))
         self._store(plan, batch, outcome.best, scored)
         for sequence, tokens in plan.computed:
             sequence.computed = min(sequence.prompt_length, sequence.computed + tokens)
         for chunk in plan.chunks:
             if (row := chunk.sequence.row) >= 0 and table.epoch[row] == chunk.epoch:
                 self._commit_chunk(plan, chunk, scored)
-        for picks, scores in zip(batch.picks[count:], outcome.picks[count:], strict=True):
-            self._commit_draws(plan, picks, scores, outcome.best)
+        for group, scores in zip(batch.groups[count:], outcome.groups[count:], strict=True):
+            self._commit_draws(plan, group, scores, outcome.best)
         if plan.cached_draws:
             self._commit_cached_draws(plan)
         for sequence in plan.score_only:
@@ -94,19 +94,19 @@ class Committer:
         sequence, slots, views = chunk.sequence, chunk.slots, chunk.views
         sequence.scored_to = chunk.start + len(slots) - 1
         if views is not None:
-            sequence.take_scored(scored[views].rows(plan.scoring[views].picked_at[chunk.part]))
+            sequence.take_scored(scored[views].rows(plan.scoring[views].row_of[chunk.part]))
             return
         if (last := chunk.last_logprob) is None:
-            last = scored[None]["logprobs"][plan.scoring[None].picked_at[chunk.part.stop - 1]]
+            last = scored[None]["logprobs"][plan.scoring[None].row_of[chunk.part.stop - 1]]
         tokens, top_k = sequence.tokens[chunk.start : sequence.scored_to], sequence.views.top_k
         sequence.scored.append(self._cache.read(slots[:-1], slots[1:], tokens, top_k, last))
 
-    def _commit_draws(self, plan: Plan, picks: Picks, scores: Scores, best: Scores) -> None:
-        table, rows, places = self._table, picks.rows, picks.places
+    def _commit_draws(self, plan: Plan, group: HeadGroup, scores: Scores, best: Scores) -> None:
+        table, rows, places = self._table, group.rows, group.places
         assert rows is not None
         if not (stays := table.epoch[rows] == plan.epochs[rows]).all():
             rows, places, scores = rows[stays], places[stays], scores.rows(stays)
-        if picks.views is None:
+        if group.views is None:
             top_ids, top_logprobs = best["top_ids"][places], best["top_logprobs"][places]
             table.buffer_scores(rows, scores["logprobs"], top_ids, top_logprobs)
         else:
@@ -133,7 +133,9 @@ class Committer:
         """Finish the sequence if it has ended, and report it. An error fails only its task."""
         task = self._admission.task_of[sequence]
         try:
-            sequence.finish_reason = "length" if token is None else self._inspect(sequence, token)
+            sequence.finish_reason = (
+                "length" if token is None else self._check_stop(sequence, token)
+            )
             if sequence.finish_reason is not None:
                 self._admission.finish(sequence)
             elif task.streams and not sequence.reported:
@@ -154,7 +156,7 @@ class Committer:
             failure.reports[:0] = self._progress[task].reports
             self._progress[task] = failure
 
-    def _inspect(self, sequence: Sequence, token: int) -> FinishReason | None:
+    def _check_stop(self, sequence: Sequence, token: int) -> FinishReason | None:
         """Returns why the generation ends with this token, if it does."""
         table, row, generation = self._table, sequence.row, sequence.generation
         assert generation is not None
@@ -167,6 +169,6 @@ class Committer:
         if table.length[row] > table.rope_limit[row]:
             self._admission.requeue(sequence)  # it is recomputed with the other frequencies
         else:
-            self._paths.attach_drawn(row)
-            table.plan_inspection(sequence)
+            self._kv.attach_drawn(row)
+            table.plan_stop_check(sequence)
         return None

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from logprobe_workers.engine.batch import Edit
+from logprobe_workers.engine.batch import LogitAdjustment
 from logprobe_workers.messages.errors import RequestError
 from logprobe_workers.messages.jobs import GenerationJob
 from logprobe_workers.text.replies.splitting import SplitStream
@@ -33,7 +33,7 @@ class GenerationState:
 
     @property
     def is_constrained(self) -> bool:
-        """Whether every draw needs an `Edit`."""
+        """Whether every draw needs an `LogitAdjustment`."""
         sampling = self.job.sampling
         return (
             bool(sampling.logit_bias)
@@ -51,7 +51,7 @@ class GenerationState:
             and not self.is_constrained
         )
 
-    def edit(self, generated: int) -> Edit:
+    def adjustment(self, generated: int) -> LogitAdjustment:
         """The biases and the mask for the next draw. The matcher must have seen all tokens."""
         sampling, stops = self.job.sampling, self.job.stops
         ids, biases = sampling.bias_arrays
@@ -63,7 +63,7 @@ class GenerationState:
             mask = self._grammar_mask(self.matcher)
             size = min(len(allowed), len(mask))
             allowed = allowed[:size] & mask[:size] if size else mask
-        return Edit(ids, biases, allowed)
+        return LogitAdjustment(ids, biases, allowed)
 
     def _grammar_mask(self, matcher: Any) -> NDArray[np.uint8]:
         """The grammar's token bitmask. A failed matcher allows nothing: raising fails the step."""

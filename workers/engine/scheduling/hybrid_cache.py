@@ -20,22 +20,22 @@ class HybridCache(Protocol):
     def resume(self, row: int) -> int:
         """The last position, up to the row's first without a slot, from which it can be fed."""
 
-    def fit(self, sequence: Sequence, start: int, end: int) -> int:
-        """How far towards `end` this step has room to feed it."""
+    def make_room_for(self, sequence: Sequence, start: int, end: int) -> int:
+        """Evict what may go. Returns how far towards `end` this step can then feed it."""
 
-    def record(self, sequence: Sequence, start: int, end: int) -> None:
-        """Allocate for the tokens that `fit` allowed. All of them have slots by now."""
+    def allocate(self, sequence: Sequence, start: int, end: int) -> None:
+        """Allocate for the tokens that `make_room_for` allowed. All of them have slots by now."""
 
     def can_decode(self, rows: Ids) -> Column:
-        """Which of these private rows can be fed their next token at once."""
+        """Which of these rows with tails can be fed their next token at once."""
 
     def decode(self, rows: Ids, positions: Ids, slots: Ids) -> None:
         """Allocate for these decoding rows. It is called before the step's prefill."""
 
-    def describe(self, feed: Feed) -> Feed:
+    def add_to_feed(self, feed: Feed) -> Feed:
         """Add this cache's part of the step to the feed."""
 
-    def describe_probe(self, feed: Feed) -> Feed:
+    def add_to_dummy(self, feed: Feed) -> Feed:
         """The same for one token that belongs to nobody, and of which nothing is kept."""
 
     def leave(self, row: int) -> None:

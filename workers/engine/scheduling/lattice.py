@@ -31,7 +31,7 @@ class Node(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Probe:
+class Expansion:
     """Asks for the candidates' logprobs after each of some nodes that follow one another."""
 
     nodes: list[Node]
@@ -65,22 +65,24 @@ class Lattice:
         self._canonical_probed = 0
         self._nodes = 0
 
-    def next_probes(self) -> list[Probe]:
-        """What to score next, once all earlier probes are expanded; empty when the search ends."""
+    def next_expansions(self) -> list[Expansion]:
+        """What to score next, once all earlier ones are done; empty when the search ends."""
         # The canonical path's own nodes come first, outside the budget.
         if depths := range(self._canonical_probed, len(self._canonical))[:_CANONICAL_STRETCH]:
             self._canonical_probed = depths.stop
-            return [self._probe([Node(-self._masses[d], d, (), self._spelled[d]) for d in depths])]
+            return [
+                self._expansion([Node(-self._masses[d], d, (), self._spelled[d]) for d in depths])
+            ]
         count = min(_BATCH, len(self._frontier), self._search.max_nodes - self._nodes)
         if self.bounds().converged:
             return []
         self._nodes += count
-        return [self._probe([heapq.heappop(self._frontier)]) for _ in range(count)]
+        return [self._expansion([heapq.heappop(self._frontier)]) for _ in range(count)]
 
-    def expand(self, probe: Probe, logprobs: Column) -> None:
+    def expand(self, expansion: Expansion, logprobs: Column) -> None:
         """`logprobs` are [nodes, candidates]."""
-        for node, row in zip(probe.nodes, logprobs.tolist(), strict=True):
-            logprob_of = dict(zip(probe.candidates, row, strict=True))
+        for node, row in zip(expansion.nodes, logprobs.tolist(), strict=True):
+            logprob_of = dict(zip(expansion.candidates, row, strict=True))
             for token in self._candidates(node.spelled):
                 if node.branch or token != self._canonical[node.trunk]:
                     self._add_child(node, token, logprob_of[token] - node.cost)
@@ -106,11 +108,11 @@ class Lattice:
         elif self._candidates(spelled):
             heapq.heappush(self._frontier, Node(-mass, node.trunk, (*node.branch, token), spelled))
 
-    def _probe(self, nodes: list[Node]) -> Probe:
+    def _expansion(self, nodes: list[Node]) -> Expansion:
         candidates = tuple({token: None for n in nodes for token in self._candidates(n.spelled)})
         last = nodes[-1]
         tokens = np.concatenate([self._canonical[: last.trunk], [*last.branch, candidates[0]]])
-        return Probe(nodes, tokens, candidates)
+        return Expansion(nodes, tokens, candidates)
 
     def _candidates(self, spelled: int) -> tuple[int, ...]:
         """The tokens that could follow this many bytes."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from logprobe_workers.engine.batch import Batch, Edit, Feed, Picks
+from logprobe_workers.engine.batch import Batch, Feed, HeadGroup, LogitAdjustment
 from logprobe_workers.engine.scheduling.hybrid_cache import HybridCache
 from logprobe_workers.engine.scheduling.sequence import Sequence
 from logprobe_workers.engine.scheduling.table import SequenceTable
@@ -22,8 +22,8 @@ class PromptScoring:
     extra_ids: list[Ids] = field(default_factory=list)  # for each part, with `has_id_lists`
     count: int = 0
     # Once the batch is built:
-    slots: Ids = field(init=False)  # in the order of the batch's picks
-    picked_at: Ids = field(init=False)  # where each token of `parts` is among them
+    slots: Ids = field(init=False)  # in the order of the batch's groups
+    row_of: Ids = field(init=False)  # where each token of `parts` is among them
 
     def add(self, parents: Ids, slots: Ids, tokens: Ids) -> slice:
         self.parts.append((parents, slots, tokens))
@@ -64,26 +64,26 @@ class Plan:
     epochs: Ids = field(init=False)  # of all rows, when it was built
 
     def build(self, table: SequenceTable, hybrid: HybridCache | None) -> Batch:
-        """Make the device's batch. Its picks are those of `scoring`, and then the draws."""
+        """Make the device's batch. Its groups are those of `scoring`, and then the draws."""
         self.epochs = table.epoch.copy()
         rows = self.decoded[0]
         drawing = np.concatenate([rows, self.drawing]) if self.drawing else rows
         feed = self._feed(table, hybrid)
         if self.cached_draws:
-            table.await_draws(np.array(self.cached_draws))
-        lengths = table.await_draws(drawing)
+            table.add_placeholders(np.array(self.cached_draws))
+        lengths = table.add_placeholders(drawing)
         last_slots = table.slots[drawing, lengths - 1]
         prompts = [(group, np.concatenate(group.parts, axis=1)) for group in self.scoring.values()]
         head_slots = np.concatenate([last_slots, *(columns[0] for _, columns in prompts)])
         head_slots.sort()
-        if prompts or self.drawing:  # private rows share no slot
+        if prompts or self.drawing:  # tails share no slot
             head_slots = head_slots[np.flatnonzero(np.diff(head_slots, append=-1))]
-        picks = [_prompt_picks(group, columns, head_slots) for group, columns in prompts]
+        groups = [_prompt_group(group, columns, head_slots) for group, columns in prompts]
         if len(drawing):
             order = last_slots.argsort(kind="stable")
             places = head_slots.searchsorted(last_slots[order])
-            picks += self._draw_picks(table, drawing[order], lengths[order], places)
-        return Batch(self.number, feed, head_slots, self.width, tuple(picks))
+            groups += self._draw_groups(table, drawing[order], lengths[order], places)
+        return Batch(self.number, feed, head_slots, self.width, tuple(groups))
 
     def _feed(self, table: SequenceTable, hybrid: HybridCache | None) -> Feed | None:
         rows, starts, slots = self.decoded
@@ -95,48 +95,47 @@ class Plan:
             rows, starts, ends = np.hstack([[rows, starts, ends], np.array(self.segments).T])
         if not len(rows):
             return None
-        known = table.send(rows, starts, ends)
+        known = table.take_updates(rows, starts, ends)
         counts = ends - starts
         has_new = slice(None) if counts.all() else counts > 0
         rows, starts, counts = rows[has_new], starts[has_new], counts[has_new]
         is_long = None if table.rope_switch is None else table.is_long(rows)
         adapters = table.adapters[rows] if table.adapter_rows else None
         feed = Feed(tokens, slots, rows, starts, counts, known, is_long=is_long, adapters=adapters)
-        return feed if hybrid is None else hybrid.describe(feed)
+        return feed if hybrid is None else hybrid.add_to_feed(feed)
 
-    def _draw_picks(
+    def _draw_groups(
         self, table: SequenceTable, rows: Ids, lengths: Ids, places: Ids
-    ) -> list[Picks]:
+    ) -> list[HeadGroup]:
         kinds: dict[Views | None, int] = {None: 0}
-        groups = (lengths < table.greedy_from[rows]).astype(np.int64)  # odd ones need the sampler
+        labels = (lengths < table.greedy_from[rows]).astype(np.int64)  # odd ones need the sampler
         has_extra_views = table.extra_views[rows]
         for place in np.flatnonzero(has_extra_views).tolist():
             generation = table.sequences[rows[place]].generation
             assert generation is not None
-            groups[place] += 2 * kinds.setdefault(generation.job.views, len(kinds))
+            labels[place] += 2 * kinds.setdefault(generation.job.views, len(kinds))
         self.width = int(table.top_k[rows].max(initial=self.width, where=~has_extra_views))
-        picks, views = [], list(kinds)
-        for group in (distinct := sorted(set(groups.tolist()))):
-            inside = slice(None) if len(distinct) == 1 else groups == group
-            group_rows, settings = rows[inside], None
-            edits: tuple[Edit | None, ...] = ()
-            if group % 2:
-                settings = table.settings[group_rows]
+        groups, views = [], list(kinds)
+        for label in (distinct := sorted(set(labels.tolist()))):
+            inside = slice(None) if len(distinct) == 1 else labels == label
+            members, settings = rows[inside], None
+            adjustments: tuple[LogitAdjustment | None, ...] = ()
+            if label % 2:
+                settings = table.settings[members]
                 settings["length"] = lengths[inside]
-                edits = _edits(table, group_rows, lengths[inside])
-            picks.append(
-                Picks(places[inside], views[group // 2], None, group_rows, settings, edits)
-            )
-        return picks
+                adjustments = _adjustments(table, members, lengths[inside])
+            wanted = views[label // 2]
+            groups.append(HeadGroup(places[inside], wanted, None, members, settings, adjustments))
+        return groups
 
 
-def _prompt_picks(scoring: PromptScoring, columns: Ids, head_slots: Ids) -> Picks:
+def _prompt_group(scoring: PromptScoring, columns: Ids, head_slots: Ids) -> HeadGroup:
     order = columns[0].argsort(kind="stable")
     parents, scoring.slots, tokens = columns.take(order, axis=1)
-    scoring.picked_at = np.empty_like(order)
-    scoring.picked_at[order] = np.arange(len(order))
+    scoring.row_of = np.empty_like(order)
+    scoring.row_of[order] = np.arange(len(order))
     ids = _stacked(scoring.extra_ids)[order] if scoring.extra_ids else None
-    return Picks(head_slots.searchsorted(parents), scoring.views, tokens, extra_ids=ids)
+    return HeadGroup(head_slots.searchsorted(parents), scoring.views, tokens, extra_ids=ids)
 
 
 def _stacked(tables: list[Ids]) -> Ids:
@@ -146,11 +145,15 @@ def _stacked(tables: list[Ids]) -> Ids:
     )
 
 
-def _edits(table: SequenceTable, rows: Ids, lengths: Ids) -> tuple[Edit | None, ...]:
-    edited = np.flatnonzero(lengths < table.unedited_from[rows]).tolist()
-    edits: list[Edit | None] = [None] * len(rows) if edited else []
+def _adjustments(
+    table: SequenceTable, rows: Ids, lengths: Ids
+) -> tuple[LogitAdjustment | None, ...]:
+    edited = np.flatnonzero(lengths < table.unconstrained_from[rows]).tolist()
+    adjustments: list[LogitAdjustment | None] = [None] * len(rows) if edited else []
     for place in edited:
         sequence = table.sequences[rows[place]]
         assert sequence.generation is not None
-        edits[place] = sequence.generation.edit(int(lengths[place]) - sequence.prompt_length)
-    return tuple(edits)
+        adjustments[place] = sequence.generation.adjustment(
+            int(lengths[place]) - sequence.prompt_length
+        )
+    return tuple(adjustments)

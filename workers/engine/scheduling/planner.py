@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from logprobe_workers.engine.scheduling.paths import Paths
+from logprobe_workers.engine.scheduling.kv_manager import KVManager
 from logprobe_workers.engine.scheduling.plan import Plan, PromptScoring, ScoredChunk
 from logprobe_workers.engine.scheduling.score_cache import is_cacheable
 from logprobe_workers.engine.scheduling.sequence import Sequence
@@ -21,47 +21,47 @@ class Budget:
 
 
 class Planner:
-    def __init__(self, paths: Paths, whole_prompts: bool) -> None:
-        self._paths = paths
-        self._table, self._cache, self._hybrid = paths.table, paths.cache, paths.hybrid
+    def __init__(self, kv: KVManager, whole_prompts: bool) -> None:
+        self._kv = kv
+        self._table, self._cache, self._hybrid = kv.table, kv.cache, kv.hybrid
         self._whole_prompts = whole_prompts
-        self._projected_in = np.zeros(paths.tree.capacity, np.int64)  # by slot: the latest step
+        self._projected_in = np.zeros(kv.tree.capacity, np.int64)  # by slot: the latest step
 
-    def decode(self, plan: Plan, spare: int) -> None:
-        """Schedule one token for every decoding row: private rows all at once, others one by one.
-        Rows whose hybrid cache was evicted share `spare` tokens to recompute it."""
+    def decode(self, plan: Plan, recompute_budget: int) -> None:
+        """Schedule one token for every decoding row: those with tails at once, others one by one.
+        Rows whose hybrid cache was evicted share a budget of tokens to recompute it."""
         table, hybrid = self._table, self._hybrid
         rows = np.flatnonzero(table.decoding)
         if hybrid is not None:
-            private = rows[table.private[rows]]
-            for row in private[~hybrid.can_decode(private)].tolist():
-                self._paths.publish(row)
-        if not (is_private := table.private[rows]).all():
-            rows, shared = rows[is_private], rows[~is_private]
+            tails = rows[table.has_tail[rows]]
+            for row in tails[~hybrid.can_decode(tails)].tolist():
+                self._kv.insert_tail(row)
+        if not (has_tail := table.has_tail[rows]).all():
+            rows, shared = rows[has_tail], rows[~has_tail]
             # Their tokens may be in the tree already, or be each other's.
-            shared = shared[table.wanted[shared] <= table.length[shared]]
+            shared = shared[table.needed[shared] <= table.length[shared]]
         else:
             shared = rows[:0]
         if len(rows):
-            plan.decoded = (rows, *self._paths.extend_private(rows))
+            plan.decoded = (rows, *self._kv.extend_tails(rows))
             if hybrid is not None:
                 hybrid.decode(*plan.decoded)
-            if self._whole_prompts:  # a prompt that was cached whole is computed now
+            if self._whole_prompts:  # the plain runner recomputes even a cached prompt to decode
                 sequences = map(table.sequences.__getitem__, rows.tolist())
                 plan.computed += [(sequence, sequence.prompt_length) for sequence in sequences]
         for row in shared.tolist():
-            self.schedule(plan, table.sequences[row], budget := Budget(1 + spare, 1))
-            spare = min(spare, max(0, budget.tokens))
+            self.schedule(plan, table.sequences[row], budget := Budget(1 + recompute_budget, 1))
+            recompute_budget = min(recompute_budget, max(0, budget.tokens))
 
     def schedule(self, plan: Plan, sequence: Sequence, budget: Budget) -> bool:
         """Match the cached prefix, then feed, score and draw as far as the budget allows.
         Returns whether the sequence has nothing more to do in this step."""
         table, row = self._table, sequence.row
         plan.scheduled.append(sequence)
-        self._paths.match_prefix(row)
-        if table.fed[row] < table.wanted[row] and budget.tokens > 0:
+        self._kv.match_prefix(row)
+        if table.allocated[row] < table.needed[row] and budget.tokens > 0:
             self._feed(plan, sequence, budget)
-        end, wanted = int(table.fed[row]), int(table.wanted[row])
+        end, wanted = int(table.allocated[row]), int(table.needed[row])
         if sequence.next_to_score < sequence.prompt_length:
             # A token that will get a slot is scored once it has one, so that its score is kept.
             self._score(plan, sequence, sequence.prompt_length if end == wanted else end, budget)
@@ -75,16 +75,16 @@ class Planner:
     def _feed(self, plan: Plan, sequence: Sequence, budget: Budget) -> None:
         """Schedule the next chunk of tokens that the cache lacks."""
         hybrid, row = self._hybrid, sequence.row
-        fed, end = int(self._table.fed[row]), int(self._table.wanted[row])
+        fed, end = int(self._table.allocated[row]), int(self._table.needed[row])
         start = fed if hybrid is None else hybrid.resume(row)
         if not self._whole_prompts:
             end = min(end, start + budget.tokens)
-        if hybrid is not None and (end := hybrid.fit(sequence, start, end)) == start:
+        if hybrid is not None and (end := hybrid.make_room_for(sequence, start, end)) == start:
             return
         if end > fed:
-            self._paths.extend(row, end - fed)
+            self._kv.extend(row, end - fed)
         if hybrid is not None:
-            hybrid.record(sequence, start, end)
+            hybrid.allocate(sequence, start, end)
         budget.tokens -= end - start
         plan.segments.append((row, start, end))
         first = 0 if self._whole_prompts else start
@@ -97,7 +97,7 @@ class Planner:
             return
         # Token m is scored from the slot at m - 1.
         slots, tokens = table.slots[row, start - 1 : end].copy(), sequence.tokens[start:end]
-        if end > table.fed[row]:
+        if end > table.allocated[row]:
             slots[-1] = self._cache.no_slot
         parents, children = slots[:-1], slots[1:]
         views, top_k = sequence.views, sequence.views.top_k
@@ -137,10 +137,10 @@ class Planner:
     def _draw(self, plan: Plan, row: int, budget: Budget) -> bool:
         """Schedule the row's next draw. Returns whether the budget allowed it."""
         table = self._table
-        length = int(table.fed[row])
+        length = int(table.allocated[row])
         parent, count = int(table.slots[row, length - 1]), max(1, int(table.top_k[row]))
         takes_best = length >= table.greedy_from[row] and not table.extra_views[row]
-        if takes_best and self._cache.has_best(parent, count):
+        if takes_best and self._cache.will_have_best(parent, count):
             plan.cached_draws.append(row)
             return True
         if budget.head_rows < 0:  # n scored tokens and a draw fit a budget of n
@@ -152,5 +152,5 @@ class Planner:
         if settings["presence"] or settings["frequency"] or settings["repetition"] != 1:
             plan.segments.append((row, length, length))  # penalties read the device's table
         plan.drawing.append(row)
-        self._paths.try_private(row)
+        self._kv.try_tail(row)
         return True

@@ -11,12 +11,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from logprobe_workers.engine.batch import PROBE_TOKEN, Batch, Feed, Outcome, Picks, Segment
+from logprobe_workers.engine.batch import PROBE_TOKEN, Batch, Feed, HeadGroup, Outcome, Segment
 from logprobe_workers.engine.pools import Pools, Traits
 from logprobe_workers.engine.scheduling.admission import Admission
 from logprobe_workers.engine.scheduling.commit import Committer, Progress
 from logprobe_workers.engine.scheduling.hybrid_cache import HybridCache
-from logprobe_workers.engine.scheduling.paths import Paths
+from logprobe_workers.engine.scheduling.kv_manager import KVManager
 from logprobe_workers.engine.scheduling.plan import Plan
 from logprobe_workers.engine.scheduling.planner import Budget, Planner
 from logprobe_workers.engine.scheduling.score_cache import CACHED_ALTERNATIVES, ScoreCache
@@ -37,9 +37,9 @@ class Limits:
 
 @dataclass(frozen=True)
 class FailedStep:
-    size: Limits
+    used: Limits  # its prefill tokens, and its sequences that drew
     tasks: list[Task]  # that had a part in it and are still there
-    is_certain: bool  # whether a single task must have caused the failure
+    has_one_culprit: bool  # whether a single task must have caused the failure
 
 
 class Scheduler:
@@ -54,10 +54,10 @@ class Scheduler:
         elif pools.sliding_slots:
             count, window = pools.sliding_slots, traits.sliding_window
             self._hybrid = SlidingWindowPool(count, window, self.tree, self._table)
-        paths = Paths(self.tree, self._cache, self._table, traits.shares_prefixes, self._hybrid)
-        self.admission = Admission(paths)
-        self.committer = Committer(paths, self.admission)
-        self._planner = Planner(paths, traits.whole_prompts)
+        kv = KVManager(self.tree, self._cache, self._table, traits.shares_prefixes, self._hybrid)
+        self.admission = Admission(kv)
+        self.committer = Committer(kv, self.admission)
+        self._planner = Planner(kv, traits.whole_prompts)
         self._plans: deque[tuple[Plan, Batch]] = deque()
 
     @property
@@ -65,8 +65,8 @@ class Scheduler:
         """Whether there is more to do, and none of it needs a token that is still being drawn."""
         table = self._table
         rows = np.flatnonzero(table.decoding)
-        is_drawing = table.wanted[rows] > table.length[rows]
-        waits = is_drawing & ~(table.private & table.can_overlap)[rows]
+        is_drawing = table.needed[rows] > table.length[rows]
+        waits = is_drawing & ~(table.has_tail & table.can_overlap)[rows]
         has_work = len(rows) > 0 or bool(self.admission.tasks_to_prefill())
         return has_work and not waits.any() and not self.admission.lacks_room()
 
@@ -97,7 +97,7 @@ class Scheduler:
         staying = decoded[table.epoch[decoded] == plan.epochs[decoded]].tolist()
         sequences = [*(table.sequences[row] for row in staying), *plan.scheduled]
         owners = list(dict.fromkeys(map(self.admission.task_of.get, sequences)))
-        is_certain = len(owners) == 1 and len(staying) == len(decoded) and not plan.is_ahead
+        has_one_culprit = len(owners) == 1 and len(staying) == len(decoded) and not plan.is_ahead
         drawing = len(decoded) + len(plan.drawing)
         self.admission.preempt_all()
         self.tree.discard(plan.number)
@@ -109,17 +109,17 @@ class Scheduler:
             self._cache.withdraw(batch.head_slots, np.concatenate([decoded[:0], *scored]))
         self._plans.clear()
         tasks = [task for task in owners if task is not None]
-        return FailedStep(Limits(plan.prefill_tokens, drawing), tasks, is_certain)
+        return FailedStep(Limits(plan.prefill_tokens, drawing), tasks, has_one_culprit)
 
-    def probe(self) -> Batch:
+    def dummy_step(self) -> Batch:
         """A step of one token for no request, to check the device. Nothing may be running."""
         slots = self.tree.reserve(1)
-        self.tree.free_loose(slots)
+        self.tree.free_detached(slots)
         feed = Feed.of([Segment(slots, 0)], np.array([PROBE_TOKEN]))
         if self._hybrid is not None:
             self._hybrid.forget(slots)
-            feed = self._hybrid.describe_probe(feed)
-        return Batch(self.tree.step, feed, slots, 1, (Picks(feed.rows, rows=feed.rows),))
+            feed = self._hybrid.add_to_dummy(feed)
+        return Batch(self.tree.step, feed, slots, 1, (HeadGroup(feed.rows, rows=feed.rows),))
 
     def _prefill(self, plan: Plan, tasks: deque[Task], budget: int) -> None:
         """Share the budget evenly, in rounds: what some tasks leave goes to the others."""

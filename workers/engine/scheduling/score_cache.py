@@ -1,8 +1,8 @@
 """Raw scores kept with the tree's slots, so that a repeated echo needs not even the head.
 
 The best alternatives belong to the slot they follow; a token's logprob belongs to its slot.
-A score is *due* from when a step is planned to compute it. Steps are committed in order and read
-here only then, so whatever is due needs no second request.
+A score is *available* once it is stored, or a planned step will compute it. Steps are committed in
+order and read here only then, so such a score need not be computed again.
 """
 
 import numpy as np
@@ -40,22 +40,22 @@ class ScoreCache:
         self._top_ids = np.zeros((capacity, width), np.int32)
         self._top_logprobs = np.zeros((capacity, width), np.float32)
         self._top_count = np.zeros(capacity, np.int8)
-        self._top_due = np.zeros(capacity, np.int8)
+        self._top_available = np.zeros(capacity, np.int8)
         self._logprobs = np.zeros(capacity + 1, np.float32)
-        self._logprob_due = np.zeros(capacity + 1, np.bool_)
+        self._logprob_available = np.zeros(capacity + 1, np.bool_)
 
     def forget(self, slots: Ids) -> None:
-        self._top_count[slots] = self._top_due[slots] = 0
-        self._logprob_due[slots] = False
+        self._top_count[slots] = self._top_available[slots] = 0
+        self._logprob_available[slots] = False
 
-    def has_best(self, slot: int, count: int) -> bool:
-        return bool(self._top_due[slot] >= count)
+    def will_have_best(self, slot: int, count: int) -> bool:
+        return bool(self._top_available[slot] >= count)
 
     def missing(self, parents: Ids, slots: Ids, tokens: Ids, top_k: int) -> tuple[Ids, float]:
         """Returns the places of the tokens whose scores need the head, and the cached logprob of
         the last token in case it has no slot."""
-        self._logprob_due[self.no_slot] = False
-        known = self._logprob_due[slots]
+        self._logprob_available[self.no_slot] = False
+        known = self._logprob_available[slots]
         # A token among its parent's best has its value there.
         if len(unknown := np.flatnonzero(~known & (self._top_count[parents] > 0))):
             above = parents[unknown]
@@ -63,19 +63,19 @@ class ScoreCache:
             rows, columns = np.nonzero((self._top_ids[above] == tokens[unknown, None]) & is_stored)
             self.store_logprobs(slots[unknown[rows]], self._top_logprobs[above[rows], columns])
             known[unknown[rows]] = True
-        places = np.flatnonzero(~known | (self._top_due[parents] < top_k))
+        places = np.flatnonzero(~known | (self._top_available[parents] < top_k))
         return places, float(self._logprobs[self.no_slot])
 
     def expect_best(self, slots: Ids | int, count: int) -> None:
-        self._top_due[slots] = np.maximum(self._top_due[slots], count)
+        self._top_available[slots] = np.maximum(self._top_available[slots], count)
 
     def expect_logprobs(self, slots: Ids) -> None:
-        self._logprob_due[slots] = True
+        self._logprob_available[slots] = True
 
     def withdraw(self, head_slots: Ids, slots: Ids) -> None:
-        """Mark the scores of a failed step as no longer due."""
-        self._top_due[head_slots] = self._top_count[head_slots]
-        self._logprob_due[slots] = False
+        """Mark the scores of a failed step as no longer available."""
+        self._top_available[head_slots] = self._top_count[head_slots]
+        self._logprob_available[slots] = False
 
     def store_best(self, slots: Ids, top_ids: Column, top_logprobs: Floats) -> None:
         count = top_ids.shape[1]
@@ -88,7 +88,7 @@ class ScoreCache:
 
     def store_logprobs(self, slots: Ids, logprobs: Floats) -> None:
         self._logprobs[slots] = logprobs
-        self._logprob_due[slots] = True
+        self._logprob_available[slots] = True
 
     def best(self, slots: Ids, count: int) -> tuple[Column, Floats]:
         return self._top_ids[slots, :count], self._top_logprobs[slots, :count]
@@ -100,7 +100,7 @@ class ScoreCache:
         self._logprobs[self.no_slot] = last_logprob
         logprobs = self._logprobs[slots]
         top_ids, top_logprobs = self.best(parents, top_k)
-        # Two head runs differ by float noise, but a token must equal its twin exactly.
+        # Two head runs differ by float noise, but a token must equal its top-k entry exactly.
         rows, columns = np.nonzero(top_ids == tokens[:, None])
         logprobs[rows] = top_logprobs[rows, columns]
         return Scores(

@@ -20,47 +20,47 @@ _EVICTED_TOGETHER = 16  # a sixteenth of the pool at least, since choosing scans
 
 
 class SlidingWindowPool:
-    def __init__(self, count: int, window: int, tree: PrefixTree, table: SequenceTable) -> None:
-        self._count, self._window, self._tree, self._table = count, window, tree, table
-        self._of_slot = np.full(tree.capacity, _NONE)
-        self._slot = np.full(count, _NONE)
+    def __init__(self, count: int, width: int, tree: PrefixTree, table: SequenceTable) -> None:
+        self._count, self._width, self._tree, self._table = count, width, tree, table
+        self._sliding_slot = np.full(tree.capacity, _NONE)  # by slot of the tree
+        self._tree_slot = np.full(count, _NONE)  # by sliding slot
         self._used_in = np.zeros(count, np.int64)  # steps
         self._written_in = np.zeros(count, np.int64)
         self._stack, self._free_count = np.arange(count), count
-        # By row: where its last feed ended. The device's table has what it sees from there.
-        self._reached = np.zeros(len(table.fed), np.int64)
+        # By row: where its last feed ended. The device's table holds the window that ends there.
+        self._reached = np.zeros(len(table.allocated), np.int64)
         self._unsent: list[tuple[int, int]] = []  # rows, and the positions that they resume at
 
     @property
     def lacks_room(self) -> bool:
         """Whether the running windows leave less than a quarter of the pool for new tokens."""
-        wanted = self._table.wanted
-        seen = np.minimum(wanted[wanted > self._table.fed], self._window).sum()
-        return bool(seen > self._count - self._count // 4)
+        needed = self._table.needed
+        in_window = np.minimum(needed[needed > self._table.allocated], self._width).sum()
+        return bool(in_window > self._count - self._count // 4)
 
     def resume(self, row: int) -> int:
-        fed = int(self._table.fed[row])
+        fed = int(self._table.allocated[row])
         if (self._window_before(row, fed) != _NONE).all():
             return fed
-        gaps = np.flatnonzero(self._of_slot[self._table.slots[row, :fed]] == _NONE)
-        ends_a_whole_window = np.diff(gaps, prepend=-self._window) >= self._window
+        gaps = np.flatnonzero(self._sliding_slot[self._table.slots[row, :fed]] == _NONE)
+        ends_a_whole_window = np.diff(gaps, prepend=-self._width) >= self._width
         return int(gaps[ends_a_whole_window][-1])
 
-    def fit(self, sequence: Sequence, start: int, end: int) -> int:
+    def make_room_for(self, sequence: Sequence, start: int, end: int) -> int:
         self._used_in[self._window_before(sequence.row, start)] = self._tree.step
         self._make_room(end - start)
         return min(end, start + self._free_count)
 
-    def record(self, sequence: Sequence, start: int, end: int) -> None:
+    def allocate(self, sequence: Sequence, start: int, end: int) -> None:
         slots = self._table.slots[sequence.row, start:end]
-        self._allocate(slots[self._of_slot[slots] == _NONE])
-        self._used_in[self._of_slot[slots]] = self._tree.step
+        self._allocate(slots[self._sliding_slot[slots] == _NONE])
+        self._used_in[self._sliding_slot[slots]] = self._tree.step
         self._reached[sequence.row] = end
         self._unsent.append((sequence.row, start))
 
     def can_decode(self, rows: Ids) -> Column:
         self._make_room(len(rows))
-        goes_on = self._reached[rows] == self._table.fed[rows]
+        goes_on = self._reached[rows] == self._table.allocated[rows]
         ready: Column = goes_on & (goes_on.cumsum() <= self._free_count)
         return ready
 
@@ -68,56 +68,58 @@ class SlidingWindowPool:
         self._allocate(slots)
         self._reached[rows] = positions + 1
 
-    def describe(self, feed: Feed) -> Feed:
+    def add_to_feed(self, feed: Feed) -> Feed:
         rows, starts = np.array(self._unsent, np.int64).reshape(-1, 2).T
         self._unsent = []
-        counts = np.minimum(starts, self._window - 1)
+        counts = np.minimum(starts, self._width - 1)
         cells = rows.repeat(counts), spread(starts - counts, counts)
-        known = np.stack([*cells, self._of_slot[self._table.slots[cells]]])
-        return replace(feed, sliding=replace(feed, slots=self._of_slot[feed.slots], known=known))
+        updates = np.stack([*cells, self._sliding_slot[self._table.slots[cells]]])
+        return replace(
+            feed, sliding=replace(feed, slots=self._sliding_slot[feed.slots], table_updates=updates)
+        )
 
-    def describe_probe(self, feed: Feed) -> Feed:
+    def add_to_dummy(self, feed: Feed) -> Feed:
         return replace(feed, sliding=replace(feed, slots=np.array([self._count])))  # as for padding
 
     def leave(self, row: int) -> None:
-        # Counting as used in this step would keep them from the sequence that preempts this one.
-        seen = self._window_before(row, int(self._reached[row]))
-        self._used_in[seen] = np.maximum(self._used_in[seen], self._tree.step - 1)
+        # They count as used in the last step, so that they can be evicted in this one.
+        in_window = self._window_before(row, int(self._reached[row]))
+        self._used_in[in_window] = np.maximum(self._used_in[in_window], self._tree.step - 1)
         self._reached[row] = 0
 
     def forget(self, slots: Ids) -> None:
-        mapped = self._of_slot[slots]
+        mapped = self._sliding_slot[slots]
         self._free_slots(mapped[mapped != _NONE])
 
     def discard(self, step: int) -> None:
-        self._free_slots(np.flatnonzero((self._written_in >= step) & (self._slot != _NONE)))
+        self._free_slots(np.flatnonzero((self._written_in >= step) & (self._tree_slot != _NONE)))
 
     def _window_before(self, row: int, position: int) -> Ids:
-        seen: Ids = self._of_slot[
-            self._table.slots[row, max(0, position + 1 - self._window) : position]
+        in_window: Ids = self._sliding_slot[
+            self._table.slots[row, max(0, position + 1 - self._width) : position]
         ]
-        return seen
+        return in_window
 
     def _make_room(self, count: int) -> None:
         if self._free_count >= count:
             return
-        is_evictable = (self._slot != _NONE) & (self._used_in < self._tree.step)
-        counts = np.minimum(self._reached, self._window)
+        is_evictable = (self._tree_slot != _NONE) & (self._used_in < self._tree.step)
+        counts = np.minimum(self._reached, self._width)
         cells = np.arange(len(counts)).repeat(counts), spread(self._reached - counts, counts)
-        seen = self._of_slot[self._table.slots[cells]]
-        is_evictable[seen[seen != _NONE]] = False
+        in_window = self._sliding_slot[self._table.slots[cells]]
+        is_evictable[in_window[in_window != _NONE]] = False
         evictable = np.flatnonzero(is_evictable)
-        wanted = max(count - self._free_count, self._count // _EVICTED_TOGETHER)
-        self._free_slots(evictable[self._used_in[evictable].argsort(kind="stable")[:wanted]])
+        needed = max(count - self._free_count, self._count // _EVICTED_TOGETHER)
+        self._free_slots(evictable[self._used_in[evictable].argsort(kind="stable")[:needed]])
 
     def _allocate(self, slots: Ids) -> None:
         self._free_count -= len(slots)
         sliding = self._stack[self._free_count : self._free_count + len(slots)]
-        self._slot[sliding], self._of_slot[slots] = slots, sliding
+        self._tree_slot[sliding], self._sliding_slot[slots] = slots, sliding
         self._used_in[sliding] = self._written_in[sliding] = self._tree.step
 
     def _free_slots(self, sliding: Ids) -> None:
-        self._of_slot[self._slot[sliding]] = _NONE
-        self._slot[sliding] = _NONE
+        self._sliding_slot[self._tree_slot[sliding]] = _NONE
+        self._tree_slot[sliding] = _NONE
         self._stack[self._free_count : self._free_count + len(sliding)] = sliding
         self._free_count += len(sliding)

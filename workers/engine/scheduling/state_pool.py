@@ -1,7 +1,7 @@
 """The `HybridCache` of recurrent layers: a small pool of states, each saved after a token.
 
 A state is saved where a step leaves a sequence, at a prompt's end, and where the request's later
-sequences will branch off. A private generation updates its state in place. No state is evicted
+sequences will branch off. A sequence with a tail updates its state in place. No state is evicted
 while a sequence will resume from it, nor in a step that uses it.
 """
 
@@ -27,39 +27,39 @@ class RecurrentStatePool:
 
     def __init__(self, count: int, tree: PrefixTree, table: SequenceTable) -> None:
         self._count, self._tree, self._table = count, tree, table
-        self._of_slot = np.full(tree.capacity, NO_STATE)
+        self._state_of = np.full(tree.capacity, NO_STATE)  # by slot of the tree
         self._fed_in = np.zeros(tree.capacity, np.int64)  # steps, as are the next two
         self._used_in = np.zeros(count, np.int64)
         self._written_in = np.zeros(count, np.int64)
-        self._slot = np.full(count, -1)
+        self._tree_slot = np.full(count, -1)  # by state
         self._is_shared = np.zeros(count, np.bool_)  # others may want it, so it is never updated
         self._priority = np.full(count, -1)  # the lowest is evicted first
         self._clock = 0  # counts the states that were saved
-        self._of_row = np.full(len(table.fed), NO_STATE)  # by row: the state it resumes from
+        self._of_row = np.full(len(table.allocated), NO_STATE)  # by row: the state it resumes from
         self._sources: list[int] = []  # by segment of this step, which may feed a row twice
         self._forks: list[int] = []  # of the sequence that is being planned
 
     def resume(self, row: int) -> int:
-        path = self._table.slots[row, : self._table.fed[row]]
-        if len(path) and self._of_slot[path[-1]] != NO_STATE:
+        path = self._table.slots[row, : self._table.allocated[row]]
+        if len(path) and self._state_of[path[-1]] != NO_STATE:
             return len(path)
         # What this very step feeds can still be made to save its state.
-        usable = (self._of_slot[path] != NO_STATE) | (self._fed_in[path] == self._tree.step)
+        usable = (self._state_of[path] != NO_STATE) | (self._fed_in[path] == self._tree.step)
         return int(np.flatnonzero(usable).max(initial=-1)) + 1
 
-    def fit(self, sequence: Sequence, start: int, end: int) -> int:
+    def make_room_for(self, sequence: Sequence, start: int, end: int) -> int:
         source, lacks_source = self._before(sequence.row, start), False
         if source != NO_STATE:
             self._used_in[source] = self._tree.step
         elif start:
             lacks_source = True
-        room, fed = len(self._evictable()) - lacks_source, int(self._table.fed[sequence.row])
+        room, fed = len(self._evictable()) - lacks_source, int(self._table.allocated[sequence.row])
         # Where it leaves the cached path, others are likely to.
         self._forks = sorted({fork for fork in (*sequence.forks(), fed) if fork > start})
         stops = [*(fork for fork in self._forks if fork < end), end]
         return start if room <= 0 else stops[min(room, len(stops)) - 1]
 
-    def record(self, sequence: Sequence, start: int, end: int) -> None:
+    def allocate(self, sequence: Sequence, start: int, end: int) -> None:
         row, table = sequence.row, self._table
         path = table.slots[row]
         if start and self._before(row, start) == NO_STATE:
@@ -74,7 +74,7 @@ class RecurrentStatePool:
         for fork in forks:
             self._priority[self._save(path[fork - 1])] += self._count
         self._of_row[row] = NO_STATE
-        if end < table.wanted[row] or sequence.max_tokens > 1:
+        if end < table.needed[row] or sequence.max_tokens > 1:
             self._of_row[row] = self._save(path[end - 1], is_shared=end == sequence.prompt_length)
         guesses = [sequence.prompt_length]
         if not sequence.forks():
@@ -86,12 +86,12 @@ class RecurrentStatePool:
                 self._save(path[place - 1])
 
     def can_decode(self, rows: Ids) -> Column:
-        ready: Column = self._of_slot[self._last_slots(rows)] != NO_STATE
+        ready: Column = self._state_of[self._last_slots(rows)] != NO_STATE
         return ready
 
     def decode(self, rows: Ids, positions: Ids, slots: Ids) -> None:
         before = self._table.slots[rows, positions - 1]
-        states = self._of_slot[before]
+        states = self._state_of[before]
         self._sources += states.tolist()
         self._used_in[states] = self._tree.step
         if (shared := np.flatnonzero(self._is_shared[states])).size:
@@ -101,28 +101,28 @@ class RecurrentStatePool:
         self._move(states, slots)
         self._of_row[rows], self._is_shared[states] = states, False
 
-    def describe(self, feed: Feed) -> Feed:
+    def add_to_feed(self, feed: Feed) -> Feed:
         sources, self._sources = np.array(self._sources, np.int64), []
-        return replace(feed, states=StateMoves(sources, self._of_slot[feed.slots]))
+        return replace(feed, states=StateMoves(sources, self._state_of[feed.slots]))
 
-    def describe_probe(self, feed: Feed) -> Feed:
+    def add_to_dummy(self, feed: Feed) -> Feed:
         return feed
 
     def leave(self, row: int) -> None:
         self._of_row[row] = NO_STATE
 
     def forget(self, slots: Ids) -> None:
-        states = self._of_slot[slots]
+        states = self._state_of[slots]
         self._drop(states[states != NO_STATE])
 
     def discard(self, step: int) -> None:
         self._drop(np.flatnonzero(self._written_in >= step))
 
     def _before(self, row: int, position: int) -> int:
-        return int(self._of_slot[self._table.slots[row, position - 1]]) if position else NO_STATE
+        return int(self._state_of[self._table.slots[row, position - 1]]) if position else NO_STATE
 
     def _last_slots(self, rows: Ids) -> Ids:
-        slots: Ids = self._table.slots[rows, self._table.fed[rows] - 1]
+        slots: Ids = self._table.slots[rows, self._table.allocated[rows] - 1]
         return slots
 
     def _evictable(self) -> Ids:
@@ -131,7 +131,7 @@ class RecurrentStatePool:
         return np.flatnonzero(is_evictable)
 
     def _save(self, slot: int, is_shared: bool = True) -> int:
-        if (state := int(self._of_slot[slot])) == NO_STATE:
+        if (state := int(self._state_of[slot])) == NO_STATE:
             evictable = self._evictable()
             state = int(evictable[self._priority[evictable].argmin()])
             self._clock += 1
@@ -141,7 +141,7 @@ class RecurrentStatePool:
 
     def _move(self, states: Ids, slots: Ids) -> None:
         self._drop(states)
-        self._slot[states], self._of_slot[slots], self._priority[states] = (
+        self._tree_slot[states], self._state_of[slots], self._priority[states] = (
             slots,
             states,
             self._clock,
@@ -149,6 +149,6 @@ class RecurrentStatePool:
         self._used_in[states] = self._written_in[states] = self._tree.step
 
     def _drop(self, states: Ids) -> None:
-        slots = self._slot[states]
-        self._of_slot[slots[slots >= 0]] = NO_STATE
-        self._slot[states] = self._priority[states] = -1
+        slots = self._tree_slot[states]
+        self._state_of[slots[slots >= 0]] = NO_STATE
+        self._tree_slot[states] = self._priority[states] = -1

@@ -1,7 +1,7 @@
 """The running sequences as a table of arrays, so that a decoding step is a few array operations.
 
-A generation is *inspected*, one by one in Python, only at the length in `inspect_at` and when it
-draws a stop token. Until then its scores are buffered in its row.
+A generation's stop rules are checked, one by one in Python, only at the length in `next_check_at`
+and when it draws a stop token. Until then its scores are buffered in its row.
 """
 
 import numpy as np
@@ -15,7 +15,7 @@ from logprobe_workers.messages.reports import Column, Scores
 
 NEVER = 1 << 62
 _BUFFERED_TOKENS = 64  # whose scores a row buffers before they must be drained
-_STOP_IDS = 8  # with this many, or more, every token is inspected
+_STOP_IDS = 8  # with this many, or more, every token is checked
 
 
 class SequenceTable:
@@ -34,23 +34,25 @@ class SequenceTable:
         self.tokens = np.zeros((rows, window + 1), np.int64)
         self.slots = np.zeros((rows, window + 1), np.int64)
         self.length = numbers()  # tokens that the host knows
-        self.wanted = numbers()  # tokens that need a slot, one that is being drawn included
-        self.fed = numbers()  # tokens that have one: cached, computed, or in a planned step
+        self.needed = numbers()  # tokens that need a slot, one that is being drawn included
+        self.allocated = numbers()  # tokens that have one: cached, computed, or in a planned step
         self.max_length = numbers()  # of prompt and generation together
         self.adapters = numbers()
         self.adapter_rows = 0  # how many rows have an adapter
         self.epoch = numbers()  # changes when what was planned for the row no longer counts
         self.rope_limit = numbers()  # the length after which its RoPE changes
         self.decoding = flags()  # its prefill is done, and it has tokens left to plan
-        self.private = flags()  # no other sequence, and nothing cached, shares its next token
+        self.has_tail = flags()  # no other sequence, and nothing cached, shares its end
         self.can_overlap = flags()  # its next step can be planned before its token is known
 
         self.settings = np.zeros(rows, SETTINGS)
         self.top_k = numbers()
         self.extra_views = flags()  # it wants more columns than a row buffers
         self.greedy_from = numbers()  # the length from which it takes the best token
-        self.unedited_from = numbers()  # the length from which its draws need no `Edit`
-        self.inspect_at = numbers()
+        self.unconstrained_from = (
+            numbers()
+        )  # the length from which its draws need no `LogitAdjustment`
+        self.next_check_at = numbers()
         self.stop_ids = np.full((rows, _STOP_IDS), NO_TOKEN)
 
         self._sent = numbers()  # leading slots that the device's table has too
@@ -62,14 +64,14 @@ class SequenceTable:
     @property
     def promised_slots(self) -> int:
         """Slots that running sequences need for the tokens that they already have."""
-        return int((self.wanted - self.fed).sum())
+        return int((self.needed - self.allocated).sum())
 
     def enter(self, sequence: Sequence) -> int:
         sequence.row = row = self.free_rows.pop()
         self.sequences[row] = sequence
         self.length[row] = self._drained[row] = length = len(sequence.tokens)
         self.tokens[row, :length] = sequence.tokens
-        self.wanted[row] = length - (not sequence.feed_last)
+        self.needed[row] = length - (not sequence.feed_last)
         self.adapters[row] = sequence.namespace.adapter_number
         self.adapter_rows += sequence.namespace.adapter_number > 0
         switch = self.rope_switch or NEVER
@@ -84,8 +86,8 @@ class SequenceTable:
         if self.length[row] > len(sequence.tokens):
             sequence.tokens = self.tokens[row, : self.length[row]].copy()
         sequence.row, sequence.next_to_score = -1, sequence.scored_to
-        self.wanted[row] = self.fed[row] = 0
-        self.decoding[row] = self.private[row] = False
+        self.needed[row] = self.allocated[row] = 0
+        self.decoding[row] = self.has_tail[row] = False
         self.adapter_rows -= sequence.namespace.adapter_number > 0
         self.epoch[row] += 1
         del self.sequences[row]
@@ -97,14 +99,14 @@ class SequenceTable:
 
     def append_cached(self, row: int, slots: Ids) -> None:
         """Append a prefix cache hit. Slots that the device's row already has are not resent."""
-        start, sent = int(self.fed[row]), int(self._sent[row])
+        start, sent = int(self.allocated[row]), int(self._sent[row])
         cells = self.slots[row, start : start + len(slots)]
         if start < sent and (differs := cells != slots).any():
             self._sent[row] = min(sent, start + int(differs.argmax()))
         cells[:] = slots
-        self.fed[row] += len(slots)
+        self.allocated[row] += len(slots)
 
-    def send(self, rows: Ids, starts: Ids, ends: Ids) -> Ids:
+    def take_updates(self, rows: Ids, starts: Ids, ends: Ids) -> Ids:
         """Returns the cells before `starts` that the device lacks. It writes the rest itself."""
         sent = self._sent[rows]
         self._sent[rows] = ends
@@ -117,21 +119,21 @@ class SequenceTable:
     def forget_sent(self) -> None:
         self._sent[:] = 0
 
-    def await_draws(self, rows: Ids) -> Ids:
+    def add_placeholders(self, rows: Ids) -> Ids:
         """Put placeholders for the tokens that a planned step draws. Returns their positions."""
-        positions = self.fed[rows]
+        positions = self.allocated[rows]
         self.tokens[rows, positions] = LAST_DRAWN
         self.decoding[rows] = goes_on = positions + 1 < self.max_length[rows]
-        self.wanted[rows] = positions + goes_on
+        self.needed[rows] = positions + goes_on
         return positions
 
     def append_drawn(self, rows: Ids, ids: Column) -> Ids:
-        """Append each row's drawn token. Returns the places among `rows` to inspect."""
+        """Append each row's drawn token. Returns the places among `rows` to check."""
         positions = self.length[rows]
         self.tokens[rows, positions] = ids
         self.length[rows] = lengths = positions + 1
         is_stop = (self.stop_ids[rows] == ids[:, None]).any(axis=1)
-        return np.flatnonzero(is_stop | (lengths >= self.inspect_at[rows]))
+        return np.flatnonzero(is_stop | (lengths >= self.next_check_at[rows]))
 
     def buffer_scores(
         self, rows: Ids, logprobs: Floats, top_ids: Column, top_logprobs: Floats
@@ -157,8 +159,8 @@ class SequenceTable:
             sequence.generated.append(Scores(columns))
         self._drained[row] = end
 
-    def plan_inspection(self, sequence: Sequence) -> None:
-        """Set the length at which a generation is next inspected."""
+    def plan_stop_check(self, sequence: Sequence) -> None:
+        """Set the length at which a generation's stop rules are next checked."""
         row, generation = sequence.row, sequence.generation
         assert generation is not None
         if self.length[row] - self._drained[row] >= _BUFFERED_TOKENS:
@@ -171,7 +173,7 @@ class SequenceTable:
         )
         full = self._drained[row] + _BUFFERED_TOKENS
         crossed = self.rope_limit[row] + 1
-        self.inspect_at[row] = 0 if every_token else min(self.max_length[row], full, crossed)
+        self.next_check_at[row] = 0 if every_token else min(self.max_length[row], full, crossed)
 
     def _enter_generation(self, row: int, prompt: int, generation: GenerationState) -> None:
         sampling, stops, views = generation.job.sampling, generation.job.stops, generation.job.views
@@ -182,8 +184,8 @@ class SequenceTable:
         self.greedy_from[row] = (
             may_stop if generation.is_greedy and not views.post_sampling else NEVER
         )
-        self.unedited_from[row] = NEVER if generation.is_constrained else may_stop
-        self.inspect_at[row] = 0
+        self.unconstrained_from[row] = NEVER if generation.is_constrained else may_stop
+        self.next_check_at[row] = 0
         self.stop_ids[row] = NO_TOKEN  # at least one stays, and so catches a draw that failed
         if len(stops.token_ids) < _STOP_IDS:
             self.stop_ids[row, : len(stops.token_ids)] = stops.token_array

@@ -74,7 +74,7 @@ class GenerationTask(Task):
         ends = tuple(job.stops.token_ids & vocabulary.special_ids)
         order = tree_order(list(job.prompts))
         forks = Forks(lambda: (job.prompts[place] for place in order))
-        for turn, place in enumerate(order):
+        for position, place in enumerate(order):
             prompt, max_tokens = job.prompts[place], job.max_tokens[place]
             start = job.starts[place] if job.starts else 1
             for sample in range(job.samples):
@@ -92,7 +92,7 @@ class GenerationTask(Task):
                     scored_to=len(prompt) if job.prompt_views is None else start,
                     views=views if lists is None else replace(views, has_id_lists=True),
                     generation=generation,
-                    forks=partial(forks.of, turn),
+                    forks=partial(forks.of, position),
                     extra_ids=lists,
                 )
 

@@ -35,7 +35,7 @@ from serve_app.api.planning.requests import (
 SampleCount = Annotated[int, Field(ge=1), at_most("max_n")]
 
 
-def _parse_alternatives(value: Any, info: ValidationInfo) -> list[int] | IdLists:
+def _parse_requested_ids(value: Any, info: ValidationInfo) -> list[int] | IdLists:
     """Takes one list of ids for all positions, or a list for each of a prompt's tokens."""
     if isinstance(value, list) and value and isinstance(value[0], list):
         parse_id_lists(value)  # checks the types, before the ids are hashed
@@ -44,9 +44,9 @@ def _parse_alternatives(value: Any, info: ValidationInfo) -> list[int] | IdLists
     return list(dict.fromkeys(ids.tolist()))
 
 
-Alternatives = Annotated[
+RequestedIds = Annotated[
     list[int] | IdLists,
-    PlainValidator(_parse_alternatives, json_schema_input_type=list[int] | list[list[int]]),
+    PlainValidator(_parse_requested_ids, json_schema_input_type=list[int] | list[list[int]]),
 ]
 
 
@@ -68,7 +68,7 @@ class GenerationFields(ViewFields, SamplerFields):
     truncation_side: Literal["left", "right"] = "left"
     prompt_logprobs: TopLogprobs | None = None
     logprobs_temperature: LogprobsTemperature | None = None
-    logprob_token_ids: Alternatives | None = None
+    logprob_token_ids: RequestedIds | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
 
@@ -144,7 +144,7 @@ def generation_request(
         grammar=to_grammar(of_format, body.structured_outputs, prefix),
         views=views.changed(post_sampling=body.post_sampling_probs),
         prompt_views=prompt_views,
-        may_temper_prompt=not echo and body.logprobs_temperature is None,
+        prompt_follows_sampler=not echo and body.logprobs_temperature is None,
         extra_ids_are_alternatives=has_lists,
     )
 

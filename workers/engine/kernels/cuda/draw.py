@@ -5,7 +5,7 @@ import torch
 import triton
 from torch import Tensor
 
-from logprobe_workers.engine.batch import Settings
+from logprobe_workers.engine.batch import SamplingArrays
 from logprobe_workers.engine.kernels.cuda import head_kernels as kernels
 from logprobe_workers.engine.kernels.distributions import best_tokens
 from logprobe_workers.engine.kernels.interface import Array, Upload
@@ -15,7 +15,7 @@ LARGEST_CHUNK = 4096
 WARPS = 16
 
 
-def draw(logits: Tensor, settings: Settings, upload: Upload) -> Tensor:
+def draw(logits: Tensor, settings: SamplingArrays, upload: Upload) -> Tensor:
     rows, size = logits.shape
     before, after = temperatures(settings)
     with np.errstate(divide="ignore"):
@@ -40,7 +40,7 @@ def draw(logits: Tensor, settings: Settings, upload: Upload) -> Tensor:
     return tokens
 
 
-def _noise_keys(settings: Settings) -> Array:
+def _noise_keys(settings: SamplingArrays) -> Array:
     """Hashes each row's seed, sample and position with SplitMix64's finaliser."""
     keys = np.zeros(len(settings), np.uint64)
     for name in ("seed", "sample", "length"):

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from logprobe_workers.engine.batch import NO_TOKEN, Settings
+from logprobe_workers.engine.batch import NO_TOKEN, SamplingArrays
 from logprobe_workers.engine.kernels.distributions import nucleus, sort_descending
 from logprobe_workers.engine.kernels.interface import Array, Upload
 
@@ -12,11 +12,11 @@ BLOCK = 256
 SMALLEST_TEMPERATURE = 1e-30  # still positive in float32
 
 
-def draw(logits: Tensor, settings: Settings, upload: Upload) -> Tensor:
+def draw(logits: Tensor, settings: SamplingArrays, upload: Upload) -> Tensor:
     return _gumbel_max(probabilities(logits, settings, upload), settings, upload)
 
 
-def probabilities(logits: Tensor, settings: Settings, upload: Upload) -> Tensor:
+def probabilities(logits: Tensor, settings: SamplingArrays, upload: Upload) -> Tensor:
     """Overwrites `logits` with the sampling distributions; a row is 0 if no token is possible."""
     peaks = logits.amax(-1, keepdim=True)
     impossible = peaks == -torch.inf
@@ -33,20 +33,20 @@ def probabilities(logits: Tensor, settings: Settings, upload: Upload) -> Tensor:
     return weights.div_(weights.sum(-1, keepdim=True).masked_fill_(impossible, torch.inf))
 
 
-def temperatures(settings: Settings) -> tuple[Array, Array]:
+def temperatures(settings: SamplingArrays) -> tuple[Array, Array]:
     """Returns what scores are divided by before the truncation, and after it."""
     asked, is_last = settings["temperature"], settings["temperature_last"] != 0
     usable = np.where(asked == 0, 1, np.maximum(asked, SMALLEST_TEMPERATURE))
     return np.where(is_last, 1, usable), np.where(is_last, usable, 1)
 
 
-def kept_counts(settings: Settings, size: int) -> Array:
+def kept_counts(settings: SamplingArrays, size: int) -> Array:
     """How many tokens top-k leaves. Greedy is a top-k of 1."""
     top_k = np.where(settings["temperature"] == 0, 1, settings["top_k"])
     return np.where(top_k == 0, size, np.minimum(top_k, size))
 
 
-def _truncate(scores: Tensor, settings: Settings, upload: Upload) -> None:
+def _truncate(scores: Tensor, settings: SamplingArrays, upload: Upload) -> None:
     """Apply top-k and top-p to scores whose largest is 0."""
     size = scores.shape[1]
     top_k = kept_counts(settings, size)
@@ -68,7 +68,7 @@ def _truncate(scores: Tensor, settings: Settings, upload: Upload) -> None:
     scores[rows] = part.masked_fill_(dropped, -torch.inf)
 
 
-def _gumbel_max(probs: Tensor, settings: Settings, upload: Upload) -> Tensor:
+def _gumbel_max(probs: Tensor, settings: SamplingArrays, upload: Upload) -> Tensor:
     """Draw a block of the vocabulary, then a token in it, each by the Gumbel-max rule.
 
     Packing moves logits by float noise. That shifts every boundary of a cumulative sum, but

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from logprobe_workers.engine.batch import NO_TOKEN, Settings
+from logprobe_workers.engine.batch import NO_TOKEN, SamplingArrays
 from logprobe_workers.engine.kernels.interface import Upload
 from logprobe_workers.engine.kernels.reference.draw import BLOCK, SMALLEST_TEMPERATURE
 from logprobe_workers.engine.kernels.x86.compiling import (
@@ -21,7 +21,7 @@ from logprobe_workers.engine.kernels.x86.noise import fill_uniform
 from logprobe_workers.engine.kernels.x86.simd import LANES, address, load, offset, splat, store
 
 
-def draw(logits: Tensor, settings: Settings, upload: Upload) -> Tensor:
+def draw(logits: Tensor, settings: SamplingArrays, upload: Upload) -> Tensor:
     (rows, size), threads = logits.shape, torch.get_num_threads()
     blocks, busy, tokens = -(-size // BLOCK), min(threads, rows), np.empty(rows, np.int64)
     scratch = (  # for each thread that has a row

@@ -3,8 +3,8 @@
 import asyncio
 import logging
 from collections.abc import Callable, Iterable
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, nullcontext
-from dataclasses import dataclass, field
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing
+from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 from urllib.parse import quote
@@ -19,7 +19,7 @@ from serve_app.api.http.endpoint import Document, Endpoint, EventStream
 from serve_app.api.http.errors import error_response
 from serve_app.api.http.json_body import parse_object
 from serve_app.api.http.request_log import HUNG_UP, current_request
-from serve_app.api.http.writes import as_events, begin_response, gathered, send_all, sliced
+from serve_app.api.http.writes import as_events, begin_response, coalesced, send_all, sliced
 from serve_app.api.planning.service import Service
 from serve_app.api.replies.lazy_json import Json, encode
 from serve_app.settings import DEADLINE_HEADER
@@ -35,7 +35,7 @@ _GRACE_SECONDS = 2  # after the deadline, for a reader to take the error event
 class EndpointApp:
     endpoint: Endpoint
     service: Service
-    backlog: AbstractAsyncContextManager[None] = field(default_factory=nullcontext)
+    backlog: AbstractAsyncContextManager[None]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         record = current_request()
@@ -74,13 +74,13 @@ class EndpointApp:
             if names := ", ".join(quote(name[:64], safe="") for name in ignored):
                 headers["x-ignored-fields"] = names[:_IGNORED_FIELDS_CHARS].strip()
             if isinstance(reply, Document):
-                writes = gathered(sliced(reply.parts))
+                writes = coalesced(sliced(reply.parts))
                 headers |= {
                     "content-type": reply.media_type,
                     "content-length": str(sum(map(len, reply.parts))),
                 }
             elif not isinstance(reply, EventStream):
-                writes = gathered(encode(reply))
+                writes = coalesced(encode(reply))
                 headers["content-type"] = "application/json"
             opening = [] if isinstance(reply, EventStream) else list(islice(writes, 2))
         except Exception as raised:

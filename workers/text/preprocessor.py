@@ -1,4 +1,4 @@
-"""How one request's text is read, and the checks on it."""
+"""Renders, escapes and checks one request's texts, before and after they are tokenised."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from logprobe_workers.text.tokens.escaping import Escaper
 
 
 @dataclass(frozen=True)
-class Reader:
+class Preprocessor:
     renderer: Renderer
     encoder: Encoder
     escaper: Escaper | None  # if control tokens that the user spells are plain text
