@@ -147,7 +147,7 @@ def _engine(
         },
     )
     options |= _QUICK_CHECKS | {"user_config": (pins.scope, model.step_timeout)}
-    options |= _router("TicketRouter" if model.most_replicas > 1 else "PlainRouter")
+    options |= _router("PrefixRouter" if model.most_replicas > 1 else "PlainRouter")
     # The builder may run on a node without a GPU, so the cluster is asked, not torch.
     on_gpu = model.uses_gpu(ray.is_initialized() and "GPU" in ray.cluster_resources())
     if model.tensor_parallel_size > 1:

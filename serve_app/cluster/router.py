@@ -47,7 +47,7 @@ class PlainRouter(_DeadReplicaRouter, private_ray.default_router()):  # type: ig
     """Chooses as Serve does by default."""
 
 
-class TicketRouter(_DeadReplicaRouter):
+class PrefixRouter(_DeadReplicaRouter):
     """Prefix-aware routing for an engine with several replicas: the call's hint chooses."""
 
     # A busy replica that answers a probe late is still the one with the prefix.

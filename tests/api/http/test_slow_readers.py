@@ -56,7 +56,7 @@ def test_a_reader_that_stays_away_is_dropped_at_its_deadline(tiny_folder, stream
         shrink_buffers(api)
         with open_request(api, ROUTE, **LARGE | {"max_tokens": 100}, stream=stream):
             wait_until(lambda: api.server.is_blocked, what="a full socket")
-            wait_until(lambda: api.server.skip(60) or not api.admission.requests, what="the drop")
+            wait_until(lambda: api.server.skip(60) or not api.state.requests, what="the drop")
             wait_until(lambda: Scrape(api).total("requests_total", route=ROUTE, status="499") == 1)
             assert api.state.requests == 0
             wait_until(lambda: api.workers.engine.stats.requests == 0)

@@ -13,9 +13,6 @@ from tests.support.bench import Bench, assert_reports_match, job
 from tests.support.fake_gpu import fake_gpu, only
 from tests.support.families import PACKED, WINDOW, family_model
 
-# Dynamo traces every family. AOTAutograd, which takes as long again, gets a dense and a sparse one.
-FUNCTIONALISED = ("llama", "qwen3_moe")
-
 
 @pytest.mark.parametrize("name", PACKED)
 def test_each_layer_is_one_graph_for_any_number_of_tokens(name):
@@ -23,8 +20,7 @@ def test_each_layer_is_one_graph_for_any_number_of_tokens(name):
 
     def compiler(graph, inputs):
         compilations.append(graph)
-        backend = "aot_eager" if name in FUNCTIONALISED else "eager"
-        run = torch._dynamo.lookup_backend(backend)(graph, inputs)
+        run = torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
         return lambda *arguments: calls.append(1) or run(*arguments)
 
     hardware = only(fake_gpu(compiler=compiler), "joined-projections", "compiled-layers")
