@@ -203,12 +203,11 @@ class _ResultWriter:
         )
 
     def _lengths(self, scored: ScoredQuestion) -> list[int]:
-        question = scored.question
         if self.body.length_normalization == "byte":
-            spelled = (ids[: len(ids) - question.ends_with_eos] for ids in question.choices)
+            spelled = (ids[: len(ids) - scored.ends_with_eos] for ids in scored.choices)
             return [max(1, len(self.vocabulary.join(ids.tolist()))) for ids in spelled]
         by_token = self.body.length_normalization == "token"
-        return [len(ids) if by_token else 1 for ids in question.choices]
+        return [len(ids) if by_token else 1 for ids in scored.choices]
 
     def _choice(
         self, scored: ScoredQuestion, index: int, given: str | Ids, logprob: float, share: float
@@ -242,8 +241,8 @@ class _ResultWriter:
                 "every choice, and absolute values include its probability."
             )
         # In sorted order, a prefix of any choice is also a prefix of the very next.
-        join, choices = self.vocabulary.join, scored.question.choices
-        spelled = sorted((join(ids.tolist()), at) for at, ids in enumerate(choices))
+        join = self.vocabulary.join
+        spelled = sorted((join(ids.tolist()), at) for at, ids in enumerate(scored.choices))
         warnings += [
             f"Choice {shorter} is a prefix of choice {longer}, so the events overlap; a "
             "`terminator` or `require_eos` separates them."

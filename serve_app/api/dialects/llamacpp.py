@@ -17,6 +17,7 @@ from serve_app.api.dialects.llamacpp_output import LlamaCompletion, LlamaEvent, 
 from serve_app.api.http.body import NeutralValues, check_setting
 from serve_app.api.http.endpoint import EventStream
 from serve_app.api.planning.generation import plan
+from serve_app.api.planning.offload import off_loop_if_large
 from serve_app.api.planning.requests import Concatenation, GenerationRequest, ViewsRequest
 from serve_app.api.planning.service import Service
 from serve_app.api.replies.lazy_json import Json, LazyList
@@ -120,7 +121,8 @@ async def complete(
     body: LlamaBody, service: Service
 ) -> LlamaCompletion | LazyList[LlamaCompletion] | EventStream[LlamaEvent]:
     """Continue prompts, as llama.cpp's server does."""
-    generation = await plan(to_request(body), service)
+    request = await off_loop_if_large(len(body.logit_bias), lambda: to_request(body))
+    generation = await plan(request, service)
     _check_penalty_window(body, generation.job)
     writer = LlamaWriter(generation, body.return_tokens)
     if body.stream:

@@ -131,9 +131,11 @@ class Safetensors(Document):
 
 async def logprobs(body: LogprobsBody, service: Service) -> Columns | Safetensors:
     """Score sequences, and give the values as columns."""
-    generation = await plan(to_request(body), service)
-    turns = [message.turn() for given in body.sequences for message in given.messages or ()]
-    note_unrendered(Conversation(tuple(turns), tools=tuple(body.tools)), generation.model.tokenizer)
+    messages = sum(len(given.messages or ()) for given in body.sequences)
+    request = await off_loop_if_large(10 * messages, lambda: to_request(body))
+    generation = await plan(request, service)
+    # Only tools can be left out here: calls that the template would drop are refused.
+    note_unrendered(Conversation((), tools=tuple(body.tools)), generation.model.tokenizer)
     outputs, views = await generation.collect(), generation.job.prompt_views or Views()
     values = generation.counts.prompt * views.values_per_token
     write = partial(_columns, body.sequences, generation, outputs, views)

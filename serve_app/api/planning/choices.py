@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from logprobe_workers.messages.errors import invalid
-from logprobe_workers.messages.jobs import ChoicesJob, Question, Search, Views
+from logprobe_workers.messages.jobs import ChoicesJob, Ids, Question, Search, Views
 from logprobe_workers.messages.reports import Report, Scores
 from logprobe_workers.text.requests import EncodeChoicesRequest, JoinedQuestion, QuestionText
 from serve_app.api.planning.limits import check_ids, check_reply_size
@@ -30,7 +30,10 @@ _USUAL_SEARCH_NODES = 512
 
 @dataclass(frozen=True)
 class ScoredQuestion:
-    question: Question
+    """It lacks the context, since a request's contexts fit in memory only a round at a time."""
+
+    choices: tuple[Ids, ...]
+    ends_with_eos: bool
     prompt_tail: str  # prompt text that is scored as part of every choice
     reports: list[Report]  # one per choice
 
@@ -67,7 +70,7 @@ async def score_choices(request: ChoicesRequest, service: Service) -> ChoiceScor
     model, settings = await service.resolve(request.model), service.settings
     if request.start_id is not None:
         check_ids([request.start_id.value], model, request.start_id.param)
-    work = 100 * len(request.questions)
+    work = 10 * sum(10 + len(question.choices) for question in request.questions)
     await off_loop_if_large(work, lambda: check_question_ids(request.questions, model))
     views = await plan_views(request.views, model, settings)
     search = None
@@ -82,13 +85,15 @@ async def score_choices(request: ChoicesRequest, service: Service) -> ChoiceScor
             questions = tuple(answer.question for answer in joined)
             job = ChoicesJob(questions, views, search, request.salt, model.adapter)
             reports = iter(await model.collect(job))
-            for answer in joined:
-                choices = list(islice(reports, len(answer.question.choices)))
+            for question, answer in zip(questions, joined, strict=True):
+                taken = list(islice(reports, len(question.choices)))
                 scores.questions.append(
-                    ScoredQuestion(answer.question, answer.prompt_tail, choices)
+                    ScoredQuestion(
+                        question.choices, question.ends_with_eos, answer.prompt_tail, taken
+                    )
                 )
-                scores.counts.prompt += answer.question.tokens
-                scores.counts.computed += sum(report.computed for report in choices)
+                scores.counts.prompt += question.tokens
+                scores.counts.computed += sum(report.computed for report in taken)
     return scores
 
 

@@ -28,6 +28,7 @@ async def plan(request: GenerationRequest, service: Service) -> Generation:
     """Checks the request, tokenises its prompts, and makes its whole job."""
     model, settings = await service.resolve(request.model, request.adapter), service.settings
     _check_sampler(request, model, settings)
+    _check_extra_ids(request, model, settings)
     request = as_chat_turn(request, model, settings)
     sampling = await _sampling(request, model, settings)
     views = await plan_views(request.views, model, settings)
@@ -38,7 +39,7 @@ async def plan(request: GenerationRequest, service: Service) -> Generation:
     scored = [
         _scored(given, len(prompt.ids)) for given, prompt in zip(inputs, prompts, strict=True)
     ]
-    lists = [_extra_ids(*pair, model, settings) for pair in zip(inputs, scored, strict=True)]
+    lists = list(map(_extra_ids, inputs, scored))
     size = _prompts_size(request, prompt_views, scored, lists)
     max_tokens = _max_tokens(request, views, scored, size, model, settings)
     stops, grammar, splitting = await plan_splitting(request, prompts[0], model)
@@ -80,6 +81,14 @@ def _check_sampler(request: GenerationRequest, model: ServedModel, settings: Set
         check_limit(
             len(grammar.source.encode()), settings.max_grammar_bytes, grammar.param, "bytes"
         )
+
+
+def _check_extra_ids(request: GenerationRequest, model: ServedModel, settings: Settings) -> None:
+    """Checks each field's lists once, however many prompts share them."""
+    fields = {p.extra_ids.param: p.extra_ids.value for p in request.prompts if p.extra_ids}
+    for param, lists in fields.items():
+        check_limit(lists.longest, settings.max_watch_tokens, param, "ids in one list")
+        check_ids(lists.ids, model, param)
 
 
 async def _sampling(request: GenerationRequest, model: ServedModel, settings: Settings) -> Sampling:
@@ -125,9 +134,7 @@ def _scored(given: PromptInput, length: int) -> range:
     return range(min(position, length), length)
 
 
-def _extra_ids(
-    given: PromptInput, scored: range, model: ServedModel, settings: Settings
-) -> IdLists | None:
+def _extra_ids(given: PromptInput, scored: range) -> IdLists | None:
     if given.extra_ids is None:
         return None
     lists, param = given.extra_ids.value, given.extra_ids.param
@@ -135,8 +142,6 @@ def _extra_ids(
     if len(lists.counts) != (wanted := scored.stop - start):
         each = f"one for each token of `{given.param}` from position {start}"
         raise invalid(param, f"has {len(lists.counts)} lists, and needs {wanted}: {each}")
-    check_limit(lists.longest, settings.max_watch_tokens, param, "ids in one list")
-    check_ids(lists.ids, model, param)
     return lists if lists.start is not None else replace(lists, start=start)
 
 

@@ -1,5 +1,6 @@
 """Runs a generation job, and turns the engine's reports into each sample's text and scores."""
 
+from collections import Counter
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
@@ -66,7 +67,9 @@ class Generation:
     splitting: Splitting | None = None  # with one, every placed token is a `SplitToken`
     extra_ids_are_alternatives: bool = False
     _samples: dict[int, _Sample] = field(default_factory=dict, init=False)
-    _extra: dict[int, Scores] = field(default_factory=dict, init=False)  # by prompt
+    # By prompt:
+    _computed: Counter[int] = field(default_factory=Counter, init=False)
+    _with_lists: dict[int, tuple[Scores, Column]] = field(default_factory=dict, init=False)
 
     async def stream(self) -> AsyncGenerator[list[Output], None]:
         async with aclosing(self.model.workers.run(self.job)) as batches:
@@ -76,8 +79,8 @@ class Generation:
     async def collect(self) -> list[Output]:
         """Returns one whole output for each sample, in the order of their indices."""
         reports = merge_reports(await self.model.collect(self.job)) if self.prompts else []
-        tokens = sum(len(report.generated or ()) for report in reports)
-        return await off_loop_if_large(10 * tokens, lambda: list(map(self._output, reports)))
+        work = sum(100 + 10 * len(r.generated or ()) + len(r.extra or ()) for r in reports)
+        return await off_loop_if_large(work, lambda: list(map(self._output, reports)))
 
     async def rescore(self, temperature: float) -> list[Output]:
         """Scores the prompts again at another temperature, for which only the head runs."""
@@ -109,15 +112,21 @@ class Generation:
             regions = [token.region for token in placed if isinstance(token, SplitToken)]
             self.counts.reasoning += regions.count("reasoning")
         self.counts.completion += len(generated)
-        self.counts.computed += report.computed
+        # A prompt counts once, however many of its samples have computed it.
+        computed = min(report.computed, len(self.prompts[place].ids) - self._computed[place])
+        self._computed[place] += computed
+        self.counts.computed += computed
         if finished:
             del self._samples[report.index]
         scored, extra_logprobs = report.scored, _NO_LOGPROBS
         if scored and (lists := self.job.extra_ids_of(place)) is not None:
-            extra = self._extra[place] = report.extra or self._extra.get(place, _NO_EXTRA)
-            extra_logprobs = extra["logprobs"]
-            if self.extra_ids_are_alternatives:
-                scored = _with_alternatives(scored, lists, extra)
+            # Later samples take all of the first one's values: two runs differ by float noise.
+            if place not in self._with_lists:
+                extra = report.extra or _NO_EXTRA
+                if self.extra_ids_are_alternatives:
+                    scored = _with_alternatives(scored, lists, extra)
+                self._with_lists[place] = scored, extra["logprobs"]
+            scored, extra_logprobs = self._with_lists[place]
         return Output(
             report.index,
             self.prompts[place],

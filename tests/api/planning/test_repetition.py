@@ -1,8 +1,10 @@
 """Requests whose questions repeat something that the body holds once."""
 
+import gc
 import pickle
 import threading
 import tracemalloc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -107,6 +109,22 @@ def test_repeated_ids_are_made_and_scored_a_round_at_a_time(wide, narrow):
     held = [sum(len(question.context) for question in job.questions[:-1]) for job, _ in jobs]
     assert max(held) < MOST_IDS < sum(held)
     assert_same(reply, wide.post(DECISIONS, **fields))
+
+
+def test_the_contexts_of_earlier_rounds_are_not_kept(narrow, monkeypatch):
+    join, contexts, kept = narrow.workers.text.encode_choices, [], []
+
+    def count_kept(request):
+        gc.collect()
+        kept.append(sum(len(ids) for ref in contexts if (ids := ref()) is not None))
+        answer = join(request)
+        contexts.extend(weakref.ref(joined.question.context) for joined in answer)
+        return answer
+
+    monkeypatch.setattr(narrow.workers.text, "encode_choices", count_kept)
+    narrow.post(DECISIONS, input=INPUT, questions=predicates(50))
+    assert len(kept) > 2
+    assert max(kept) < 2 * MOST_IDS
 
 
 @pytest.mark.parametrize(

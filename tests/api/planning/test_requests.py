@@ -1,9 +1,13 @@
 """What every dialect gets from the one way to a job: paths in errors, extra ids and usage."""
 
+import asyncio
 import uuid
+from dataclasses import replace
+from pkgutil import resolve_name
 
 import pytest
 
+from logprobe_workers.messages.reports import Scores
 from tests.support.http import assert_same, join_chunks
 
 ASKED = [{"role": "user", "content": "yes"}]
@@ -82,3 +86,92 @@ def test_both_kinds_of_extra_ids_reach_every_sample_of_a_stream(local):
             values = {token["id"]: token["logprob"] for token in other["watched"]}
             assert_same(entry["watched"], other["watched"][:2])
             assert_same([top["logprob"] for top in entry["top_logprobs"]], [values[t] for t in ids])
+
+
+def change_reports(api, monkeypatch, change):
+    run = api.workers.run
+
+    async def changed(job):
+        async for reports in run(job):
+            yield list(map(change, reports))
+
+    monkeypatch.setattr(api.workers, "run", changed)
+
+
+def test_a_token_equals_its_twin_among_extra_ids_in_every_sample(local, monkeypatch):
+    def add_noise(report):
+        noisy = {"logprobs": report.scored["logprobs"] - 1e-5 * report.index}
+        return replace(report, scored=Scores(report.scored.columns | noisy))
+
+    change_reports(local, monkeypatch, add_noise)
+    fields = {"echo": True, "token_details": True, "max_tokens": 0, "n": 2}
+    reply = local.post("/v1/completions", prompt=[5, 6], logprob_token_ids=[[], [6]], **fields)
+    for choice in reply["choices"]:
+        entry = choice["logprobs"]["content"][1]
+        assert entry["logprob"] == entry["top_logprobs"][0]["logprob"]
+
+
+def test_a_prompt_that_each_sample_computes_does_not_hide_a_cached_one(local, monkeypatch):
+    change_reports(local, monkeypatch, lambda r: replace(r, computed=3 if r.index < 2 else 0))
+    reply = local.post("/v1/completions", prompt=[[5] * 3, [6] * 4], n=2, max_tokens=1)
+    assert reply["usage"]["prompt_tokens_details"] == {"cached_tokens": 4}
+
+
+def calls_on_the_loop(monkeypatch, name):
+    """Returns a list that gets, for each call of a function, whether it held up the event loop."""
+    function, calls = resolve_name(name := f"serve_app.api.{name}"), []
+
+    def noted(*arguments):
+        calls.append(asyncio._get_running_loop() is not None)
+        return function(*arguments)
+
+    monkeypatch.setattr(name, noted)
+    return calls
+
+
+MANY_LISTS = {"echo": True, "max_tokens": 0, "logprob_token_ids": [list(range(500))] * 128}
+
+
+@pytest.mark.parametrize(
+    ("function", "path", "body"),
+    [
+        (
+            "planning.running._with_alternatives",
+            "/v1/completions",
+            {"prompt": [5] * 128, "n": 2} | MANY_LISTS,
+        ),
+        (
+            "planning.choices.check_question_ids",
+            "/v1/choices",
+            {"items": [{"prompt": "a", "choices": [[512]] * 1000}] * 6},
+        ),
+        (
+            "dialects.llamacpp.to_request",
+            "/completion",
+            {"prompt": "a", "logit_bias": [[token, 1] for token in range(60_000)]},
+        ),
+        (
+            "dialects.logprobs.to_request",
+            "/v1/logprobs",
+            {"sequences": [{"messages": ASKED * 6000}]},
+        ),
+    ],
+)
+def test_large_work_is_done_once_and_off_the_event_loop(local, monkeypatch, function, path, body):
+    calls = calls_on_the_loop(monkeypatch, function)
+    assert local.send(path, **body).status_code in (200, 400)
+    assert calls == [False]
+
+
+def test_lists_that_prompts_share_are_not_checked_for_each(local, monkeypatch):
+    calls = calls_on_the_loop(monkeypatch, "planning.generation.check_ids")
+    error = local.refusal("/v1/completions", prompt=[[5] * 128] * 300, **MANY_LISTS)
+    assert "The reply could hold" in error["message"]
+    assert len(calls) < 10
+
+
+def test_a_split_reply_waits_for_no_thread_once_its_template_is_compiled(local, monkeypatch):
+    local.post("/v1/responses", input="a", max_output_tokens=1)
+    calls = calls_on_the_loop(monkeypatch, "planning.turns.compile_template")
+    local.post("/v1/responses", input="a", max_output_tokens=1)
+    assert not calls
