@@ -8,9 +8,11 @@ from types import UnionType
 from typing import Any, Union, get_args, get_origin, get_type_hints
 
 from pydantic import TypeAdapter
+from pydantic.json_schema import JsonSchemaMode
 from starlette.routing import compile_path
 
 from serve_app import __version__
+from serve_app.api.http.body import Body
 from serve_app.api.http.endpoint import Document, Endpoint, EventStream
 from serve_app.api.http.errors import OpenaiError
 from serve_app.api.replies.lazy_json import Json
@@ -28,17 +30,22 @@ class _Schemas:
 
     def __init__(self, kinds: Iterable[Any]) -> None:
         self._schemas, definitions = TypeAdapter.json_schemas(
-            [(kind, "validation", TypeAdapter(kind)) for kind in dict.fromkeys(kinds) if kind],
+            [(kind, _mode(kind), TypeAdapter(kind)) for kind in dict.fromkeys(kinds) if kind],
             ref_template="#/components/schemas/{model}",
         )
         self.definitions: Json = definitions.get("$defs", {})
 
     def content(self, kinds: Iterable[object], media_type: str = "application/json") -> Json:
         """Describes content that is of any of the `kinds` which are not None."""
-        found = [self._schemas[kind, "validation"] for kind in dict.fromkeys(kinds) if kind]
+        found = [self._schemas[kind, _mode(kind)] for kind in dict.fromkeys(kinds) if kind]
         if len(found) > 1:
             found = [{"anyOf": [part for one in found for part in one.get("anyOf", [one])]}]
         return {media_type: {"schema": found[0]}} if found else {}
+
+
+def _mode(kind: object) -> JsonSchemaMode:
+    """A body is described as it is read, and a reply as it is written."""
+    return "validation" if isinstance(kind, type) and issubclass(kind, Body) else "serialization"
 
 
 class _Replies:

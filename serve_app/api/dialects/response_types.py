@@ -1,75 +1,79 @@
 """The Responses API: a response, its items, and the events that build them."""
 
-from typing import Any, Literal
+from dataclasses import dataclass, field
+from typing import Literal
 
-from typing_extensions import TypedDict
+from pydantic import ConfigDict
 
 from serve_app.api.replies.entries import Entry
-from serve_app.api.replies.lazy_json import LazyList
+from serve_app.api.replies.lazy_json import Json, LazyList
 from serve_app.api.replies.usage import InputOutputUsage
 
 ItemStatus = Literal["in_progress", "completed", "incomplete"]
-ResponseEventType = Literal[
-    "response.created",
-    "response.in_progress",
-    "response.completed",
-    "response.incomplete",
-    "response.failed",
-]
 
 
-class OutputText(TypedDict):
-    type: Literal["output_text"]
+class _Object:
+    """A JSON object that has all of its keys, also those with defaults."""
+
+    __pydantic_config__ = ConfigDict(json_schema_serialization_defaults_required=True)
+
+
+@dataclass
+class OutputText(_Object):
     text: str
     logprobs: LazyList[Entry]
-    annotations: tuple[()]
+    annotations: tuple[()] = ()
+    type: Literal["output_text"] = "output_text"
 
 
-class ReasoningText(TypedDict):
-    type: Literal["reasoning_text"]
+@dataclass
+class ReasoningText(_Object):
     text: str
+    type: Literal["reasoning_text"] = "reasoning_text"
 
 
 Part = OutputText | ReasoningText
 
 
-class ItemHead(TypedDict):
+@dataclass
+class MessageItem(_Object):
     id: str
     status: ItemStatus
-
-
-class MessageItem(ItemHead):
-    type: Literal["message"]
-    role: Literal["assistant"]
     content: list[Part]
+    role: Literal["assistant"] = "assistant"
+    type: Literal["message"] = "message"
 
 
-class ReasoningItem(ItemHead):
-    type: Literal["reasoning"]
+@dataclass
+class ReasoningItem(_Object):
+    id: str
+    status: ItemStatus
     content: list[Part]
-    summary: tuple[()]
+    summary: tuple[()] = ()
+    type: Literal["reasoning"] = "reasoning"
 
 
-class CallItem(ItemHead):
-    type: Literal["function_call"]
+@dataclass
+class CallItem(_Object):
+    id: str
+    status: ItemStatus
     call_id: str
     name: str
     arguments: str
+    type: Literal["function_call"] = "function_call"
 
 
 Item = MessageItem | ReasoningItem | CallItem
 
 
-class ResponseFailure(TypedDict):
+@dataclass
+class ResponseFailure:
     code: Literal["server_error", "invalid_prompt"]
     message: str
 
 
-class IncompleteDetails(TypedDict):
-    reason: Literal["max_output_tokens"]
-
-
-class Echoed(TypedDict):
+@dataclass
+class Echoed(_Object):
     """What a response repeats of its request."""
 
     instructions: str | None
@@ -77,84 +81,105 @@ class Echoed(TypedDict):
     temperature: float
     top_p: float
     top_logprobs: int
-    tools: list[dict[str, Any]]
-    tool_choice: str | dict[str, Any]
+    tools: list[Json]
+    tool_choice: str | Json
     parallel_tool_calls: bool
-    metadata: dict[str, Any]
+    metadata: Json
 
 
+@dataclass
 class Response(Echoed):
     id: str
-    object: Literal["response"]
     created_at: int
     model: str
-    status: Literal[ItemStatus, "failed"]
-    error: ResponseFailure | None
-    incomplete_details: IncompleteDetails | None
-    output: list[Item]
-    usage: InputOutputUsage | None
+    status: Literal[ItemStatus, "failed"] = "in_progress"
+    output: list[Item] = field(default_factory=list)
+    usage: InputOutputUsage | None = None
+    error: ResponseFailure | None = None
+    incomplete_details: dict[Literal["reason"], Literal["max_output_tokens"]] | None = None
+    object: Literal["response"] = "response"
 
 
-class OfItem(TypedDict):
-    sequence_number: int
+@dataclass(kw_only=True)
+class _Event(_Object):
+    sequence_number: int = 0  # given when it is sent
+
+
+@dataclass
+class ResponseEvent(_Event):
+    response: Response
+    type: Literal[
+        "response.created",
+        "response.in_progress",
+        "response.completed",
+        "response.incomplete",
+        "response.failed",
+    ]
+
+
+@dataclass
+class ItemEvent(_Event):
     output_index: int
+    item: Item
+    type: Literal["response.output_item.added", "response.output_item.done"]
 
 
-class InItem(OfItem):
+@dataclass
+class _InItem(_Event):
+    output_index: int
     item_id: str
 
 
-class InPart(InItem):
-    content_index: int
+@dataclass(kw_only=True)
+class _InPart(_InItem):
+    content_index: int = 0
 
 
-class ResponseEvent(TypedDict):
-    type: ResponseEventType
-    sequence_number: int
-    response: Response
-
-
-class ItemEvent(OfItem):
-    type: Literal["response.output_item.added", "response.output_item.done"]
-    item: Item
-
-
-class PartEvent(InPart):
-    type: Literal["response.content_part.added", "response.content_part.done"]
+@dataclass
+class PartEvent(_InPart):
     part: Part
+    type: Literal["response.content_part.added", "response.content_part.done"]
 
 
-class TextDelta(InPart):
-    type: Literal["response.output_text.delta"]
+@dataclass
+class TextDelta(_InPart):
     delta: str
     logprobs: LazyList[Entry]
+    type: Literal["response.output_text.delta"] = "response.output_text.delta"
 
 
-class TextDone(InPart):
-    type: Literal["response.output_text.done"]
+@dataclass
+class TextDone(_InPart):
     text: str
     logprobs: LazyList[Entry]
+    type: Literal["response.output_text.done"] = "response.output_text.done"
 
 
-class ReasoningDelta(InPart):
-    type: Literal["response.reasoning_text.delta"]
+@dataclass
+class ReasoningDelta(_InPart):
     delta: str
+    type: Literal["response.reasoning_text.delta"] = "response.reasoning_text.delta"
 
 
-class ReasoningDone(InPart):
-    type: Literal["response.reasoning_text.done"]
+@dataclass
+class ReasoningDone(_InPart):
     text: str
+    type: Literal["response.reasoning_text.done"] = "response.reasoning_text.done"
 
 
-class ArgumentsDelta(InItem):
-    type: Literal["response.function_call_arguments.delta"]
+@dataclass
+class ArgumentsDelta(_InItem):
     delta: str
+    type: Literal["response.function_call_arguments.delta"] = (
+        "response.function_call_arguments.delta"
+    )
 
 
-class ArgumentsDone(InItem):
-    type: Literal["response.function_call_arguments.done"]
+@dataclass
+class ArgumentsDone(_InItem):
     name: str
     arguments: str
+    type: Literal["response.function_call_arguments.done"] = "response.function_call_arguments.done"
 
 
 Event = (ResponseEvent | ItemEvent | PartEvent) | (

@@ -113,7 +113,7 @@ async def respond(body: ResponsesBody, service: Service) -> Response | EventStre
     """Continue a conversation, with the reply as a list of items."""
     generation = await plan(request := to_request(body), service)
     chat_fields.note_unrendered(request.prompts[0].source, generation.model.tokenizer, "input")
-    echoed: Any = {name: getattr(body, name) for name in Echoed.__annotations__}
+    echoed = {name: getattr(body, name) for name in Echoed.__annotations__}
     writer = ResponseWriter(generation, body.wants_logprobs, echoed)
     if body.stream:
         return EventStream(writer.stream(), False, writer.failure, names_events=True)

@@ -2,9 +2,10 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 from urllib.parse import quote
@@ -20,13 +21,14 @@ from serve_app.api.http.errors import error_response
 from serve_app.api.http.json_body import parse_object
 from serve_app.api.http.request_log import HUNG_UP, current_request
 from serve_app.api.http.writes import as_events, begin_response, coalesced, send_all, sliced
+from serve_app.api.planning.offload import off_loop_if_large
 from serve_app.api.planning.service import Service
 from serve_app.api.replies.lazy_json import Json, encode
 from serve_app.settings import DEADLINE_HEADER
 
 logger = logging.getLogger(__name__)
 
-_LARGE_BODY = 256 << 10
+_BYTES_PER_VALUE = 5  # of a body, roughly
 _IGNORED_FIELDS, _IGNORED_FIELDS_CHARS = 512, 1024
 _GRACE_SECONDS = 2  # after the deadline, for a reader to take the error event
 
@@ -63,7 +65,7 @@ class EndpointApp:
                     await cleanup.enter_async_context(self.backlog)
                     data, size = await self._read(request)
                     endpoint = endpoint.for_body(data)
-                    body = await _off_loop_for(size, self._validate, endpoint, data)
+                    body = await off_loop_if_large(size, partial(self._validate, endpoint, data))
                     del data  # a large body's objects must not outlive its validation
                     # Serve would cancel the request itself, but a header turns that off.
                     watcher = asyncio.create_task(_expire_on_disconnect(request.receive, hang_up))
@@ -103,7 +105,10 @@ class EndpointApp:
     async def _read(self, request: Request) -> tuple[Json, int]:
         settings = self.service.settings
         raw = await _read_body(request, settings.max_body_bytes)
-        return await _off_loop_for(len(raw), parse_object, raw, settings.max_json_depth), len(raw)
+        size = len(raw) // _BYTES_PER_VALUE
+        return await off_loop_if_large(
+            size, lambda: parse_object(raw, settings.max_json_depth)
+        ), size
 
     def _validate(self, endpoint: Endpoint, data: Json) -> Body:
         assert endpoint.schema is not None
@@ -155,10 +160,6 @@ class EndpointApp:
             return RequestError(message, status=503, code="deadline_exceeded")
         logger.error("Request %s failed unexpectedly.", current_request().id, exc_info=error)
         return RequestError(f"Internal error ({type(error).__name__}).", status=500)
-
-
-async def _off_loop_for(size: int, work: Callable[..., Any], *arguments: object) -> Any:
-    return await asyncio.to_thread(work, *arguments) if size > _LARGE_BODY else work(*arguments)
 
 
 async def _expire_on_disconnect(receive: Receive, hang_up: asyncio.Timeout) -> None:

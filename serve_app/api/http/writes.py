@@ -7,7 +7,7 @@ from typing import Any
 
 from starlette.types import Send
 
-from serve_app.api.replies.lazy_json import Json, encode
+from serve_app.api.replies.lazy_json import encode
 
 _WRITE_BYTES = 256 << 10
 
@@ -30,8 +30,8 @@ def sliced(parts: list[memoryview]) -> Iterator[memoryview]:
 
 
 def as_events(events: Iterable[Any], are_named: bool = False) -> Iterator[bytes]:
-    def opening(event: Json) -> bytes:
-        return b"event: %b\ndata: " % event["type"].encode() if are_named else b"data: "
+    def opening(event: Any) -> bytes:
+        return b"event: %b\ndata: " % event.type.encode() if are_named else b"data: "
 
     framed = (chain([opening(event)], encode(event), [b"\n\n"]) for event in events)
     for text in coalesced(chain.from_iterable(framed)):

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from logprobe_workers.messages.errors import too_long
+from logprobe_workers.messages.jobs import Ids
 from logprobe_workers.text.chat.conversation import Conversation
 from logprobe_workers.text.requests import EncodeChoicesRequest, EncodeRequest, QuestionText
 from logprobe_workers.text.tokens.decoding import Prompt, decode_prompt
@@ -32,9 +33,7 @@ async def encode_prompts(
             continue
         assert isinstance(given.source, np.ndarray)
         ids = given.source if options.truncation is None else options.truncation.of(given.source)
-        if len(ids) > model.window:
-            raise too_long(len(ids), model.window, given.param)
-        check_ids(ids, model, given.param)
+        _check_given(ids, model, given.param)
         prompts[index] = Prompt(ids)
     if options.offsets and prompts:
         prompts = await off_loop_if_large(
@@ -98,8 +97,15 @@ def check_question_ids(questions: Sequence[QuestionText], model: ServedModel) ->
     checked: set[int] = set()  # many questions can share one tuple of choices
     for question in questions:
         if isinstance(question.prompt, np.ndarray):
-            check_ids(question.prompt, model, question.param)
+            _check_given(question.prompt, model, question.param)
         if id(question.choices) not in checked:
             checked.add(id(question.choices))
             if ids := [choice for choice in question.choices if not isinstance(choice, str)]:
+                _check_given(max(ids, key=len), model, question.choices_param)
                 check_ids(np.concatenate(ids), model, question.choices_param)
+
+
+def _check_given(ids: Ids, model: ServedModel, param: str) -> None:
+    if len(ids) > model.window:
+        raise too_long(len(ids), model.window, param)
+    check_ids(ids, model, param)

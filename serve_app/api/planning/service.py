@@ -51,6 +51,7 @@ class ServedModel:
     workers: ModelClient
     created: int = field(default_factory=lambda: int(time.time()))
     registry: AdapterRegistry = field(default_factory=AdapterRegistry)
+    compiled_templates: set[str] = field(default_factory=set)  # for splitting its replies
     # If it is an adapter of another:
     adapter: Adapter | None = None
     base: "ServedModel | None" = None

@@ -17,8 +17,6 @@ from serve_app.api.planning.service import ServedModel
 from serve_app.api.planning.tool_calls import check_calls, is_constrained, name_of, parameters_of
 from serve_app.settings import Settings
 
-_compiled: set[str] = set()  # response templates, whose first use takes a second
-
 
 def as_chat_turn(
     request: GenerationRequest, model: ServedModel, settings: Settings
@@ -47,9 +45,9 @@ async def plan_splitting(
     conversation, form = request.prompts[0].source, model.tokenizer.reply_format
     if not (isinstance(conversation, Conversation) and conversation.is_split):
         return stops, grammar, None
-    if form.template not in _compiled:
+    if form.template not in model.compiled_templates:  # the first use takes a second
         await asyncio.to_thread(compile_template, form.template)
-        _compiled.add(form.template)
+        model.compiled_templates.add(form.template)
     is_for_content = grammar is not None and grammar.is_for_content
     is_for_all = grammar is not None and not is_for_content
     splitting = Splitting(

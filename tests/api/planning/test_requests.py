@@ -175,3 +175,11 @@ def test_a_split_reply_waits_for_no_thread_once_its_template_is_compiled(local, 
     calls = calls_on_the_loop(monkeypatch, "planning.turns.compile_template")
     local.post("/v1/responses", input="a", max_output_tokens=1)
     assert not calls
+
+
+@pytest.mark.parametrize("field", ["prompt", "continuation"])
+def test_ids_beyond_the_window_never_reach_the_tokenizer(local, field):
+    calls, sequence = local.workers.tokenizer_calls, {"prompt": "a", field: [5] * 257}
+    error = local.refusal("/v1/logprobs", sequences=[sequence])
+    assert (error["param"], error["code"]) == (f"sequences[0].{field}", "context_length_exceeded")
+    assert local.workers.tokenizer_calls == calls
