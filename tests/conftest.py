@@ -9,6 +9,8 @@ from pathlib import Path
 # Before torch loads: threads that spin while they wait would starve the other lanes of tests.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# A server that is given a home of its own still finds the compiled kernels.
+os.environ.setdefault("XDG_CACHE_HOME", os.path.expanduser("~/.cache"))
 # Tests import Ray, and a stray call must not start one with its defaults, which are not quiet.
 os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
 

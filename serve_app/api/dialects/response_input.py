@@ -102,9 +102,12 @@ def _text(content: Any, path: str) -> str:
     if not isinstance(content, list):
         raise invalid(path, "must be text, or a list of text parts")
     texts = []
-    for part in content:
+    for index, part in enumerate(content):
         kind = str(part.get("type")) if isinstance(part, dict) else None
-        if kind not in _TEXT_KEYS or not isinstance(part.get(_TEXT_KEYS[kind]), str):
-            raise invalid(path, f"may have only text parts, not {str(kind)[:40]!r}")
+        if kind not in _TEXT_KEYS:
+            problem = f"is {str(kind)[:40]!r}; only text parts, such as 'input_text', are supported"
+            raise invalid(f"{path}[{index}].type", problem)
+        if not isinstance(part.get(_TEXT_KEYS[kind]), str):
+            raise invalid(f"{path}[{index}].{_TEXT_KEYS[kind]}", "must be text")
         texts.append(part[_TEXT_KEYS[kind]])
     return "\n".join(texts)

@@ -105,8 +105,8 @@ def validate(
         param = (path + cause.inner).lstrip(".")
         raise unsupported(param) if type(cause) is UnsupportedField else invalid(param, str(cause))
     param, reason = path.lstrip("."), first["msg"].removeprefix("Value error, ")[:300]
-    if first["type"] == "missing":
-        raise invalid(param, "is required")
+    if problem := {"missing": "is required", "model_type": "must be an object"}.get(first["type"]):
+        raise invalid(param, problem)
     raise RequestError(f"`{param}`: {reason}." if param else f"{reason}.", param or None)
 
 

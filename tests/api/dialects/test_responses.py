@@ -161,7 +161,7 @@ BAD_CALL = {"type": "function_call", "call_id": "c", "name": "f", "arguments": "
         ({"input": [{"type": "item_reference"}]}, "input[0].type", "item_reference"),
         (
             {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},
-            "input[0].content",
+            "input[0].content[0].type",
             "input_image",
         ),
         ({"input": [*ASKED, BAD_CALL]}, "input[1].arguments", "JSON object"),

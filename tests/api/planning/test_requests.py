@@ -20,6 +20,13 @@ VLLM, SGLANG = "/inference/v1/generate", "/generate"
         ("/v1/completions", {"prompt": ["a", [512]]}, "prompt[1]"),
         ("/v1/completions", {"prompt": ["a", "a", 1.5]}, "prompt[2]"),
         ("/v1/completions", {"prompt": [[5], [5] * 256]}, "prompt[1]"),
+        ("/v1/completions", {"prompt": [None, "a"]}, "prompt[0]"),
+        ("/v1/choices", {"choices": ["a"], "items": [{"prompt": "a"}, "a"]}, "items[1]"),
+        (
+            "/v1/responses",
+            {"input": [{"role": "user", "content": [{"type": "input_text"}]}]},
+            "input[0].content[0].text",
+        ),
         ("/v1/responses", {"input": "a", "tools": [{"type": "x"}]}, "tools[0].type"),
         (
             "/v1/choices",

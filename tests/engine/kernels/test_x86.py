@@ -265,3 +265,8 @@ def test_wrong_products_leave_the_models_own_layers(monkeypatch):
     assert runner.reason.endswith("; native-layers failed: its products differ from PyTorch's")
     echo = job(SHORT[:9], max_tokens=2, top_k=1)
     assert_reports_match(Bench(runner).run(echo), echo, tiny_model())
+
+
+def test_compiled_kernels_are_kept_outside_the_package(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert disk_cache._writable_folder().parent == tmp_path / "logprobe"

@@ -45,7 +45,7 @@ def _parse_text_or_ids(value: Any) -> str | Ids:
 
 
 def _parse_prompts(value: Any, info: ValidationInfo) -> str | Ids | list[str | Ids]:
-    if not (isinstance(value, list) and value and isinstance(value[0], str | list)):
+    if not (isinstance(value, list) and value) or isinstance(value[0], int | float):
         return _parse_text_or_ids(value)
     check_setting(len(value), "max_prompts", info, "prompts")
     prompts: list[str | Ids] = []

@@ -21,12 +21,12 @@ def _writable_folder() -> Path | None:
     package = Path(__file__).parent
     sources = b"".join(path.read_bytes() for path in sorted(package.glob("*.py")))
     digest = hashlib.sha256(sources + repr(sorted(FEATURES)).encode()).hexdigest()
-    for parent in (package / "__pycache__", cache_folder()):
-        folder = parent / f"kernels-{digest[:16]}"
-        with contextlib.suppress(OSError):
-            folder.mkdir(parents=True, exist_ok=True)
-            (folder / "writable").touch()
-            return folder
+    # Not in the package, where pip would leave it behind, to shadow the next installation.
+    folder = cache_folder() / f"kernels-{digest[:16]}"
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "writable").touch()
+        return folder
     return None
 
 
