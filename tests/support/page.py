@@ -10,7 +10,8 @@ import subprocess
 import pytest
 from playwright.sync_api import expect
 
-CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser"))), None)
+_NAMES = "chromium-headless-shell", "chromium", "chromium-browser"  # the first takes least CPU
+CHROMIUM = next(filter(None, map(shutil.which, _NAMES)), None)
 QUIET = [
     *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
     *("--disable-background-networking", "--disable-component-update"),
