@@ -79,7 +79,7 @@ def test_every_shard_counts(tmp_path):
 def test_a_large_file_is_read_again_only_after_a_write(folder, tmp_path, monkeypatch):
     path, reads, file_digest = folder / "model.safetensors", [], hashlib.file_digest
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr(contents, "_REMEMBERED_BYTES", path.stat().st_size)
+    monkeypatch.setattr(contents, "_MEMOIZED_FROM_BYTES", path.stat().st_size)
     monkeypatch.setattr(
         hashlib,
         "file_digest",

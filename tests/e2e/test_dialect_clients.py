@@ -124,7 +124,7 @@ def test_inference_client_generates(inference_client, stream):
 
 
 def test_inference_client_reads_errors(inference_client):
-    with pytest.raises(ValidationError, match="`typical_p` is not supported"):
+    with pytest.raises(ValidationError, match=r"`parameters\.typical_p` is not supported"):
         inference_client.text_generation("Tea", typical_p=0.5)
 
 
