@@ -22,7 +22,7 @@ PATIENCE_MS = 120_000  # a bound against hanging
 
 needs_browser = pytest.mark.skipif(
     not (CHROMIUM and shutil.which("curl")),
-    reason="the browser tests need Chromium (Debian: chromium) and curl on PATH",
+    reason="the browser tests need Chromium (Debian: chromium-headless-shell) and curl on PATH",
 )
 
 
