@@ -39,10 +39,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
             options.url, options.pid = cleanup.enter_context(started_server(model + options.serve))
             options.model = None  # the flags may have given it another name
         rates = options.rates
+        answers: list[faults.Answer] = []
         if options.overload:
             # Waiting for slow readers at the end would count as time, and understate the rates.
             plain = argparse.Namespace(**vars(options) | {"slow_readers": None})
-            counts, seconds, _ = _locust(plain, options.calibration, None)
+            counts, seconds, answers = _locust(plain, options.calibration, None)
             if not _report_requests("Calibration", counts, seconds):
                 return 1
             rates = [options.overload * counts["answered"][kind] / seconds for kind in wire.KINDS]
@@ -50,7 +51,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             samples = watch.enter_context(memory_samples(options.pid, 1)) if options.pid else []
             asked = {name: at for name in faults.SIGNALS if (at := getattr(options, name))}
             recovered = watch.enter_context(faults.injected(options.url, options.pid, asked))
-            counts, seconds, answers = _locust(options, options.duration, rates)
+            counts, seconds, under_load = _locust(options, options.duration, rates)
+            answers += under_load
         lost = counts["failures"].pop(wire.LostReplicaError.__name__, 0) if asked else 0
         passed = _report_requests("Load test", counts, seconds)
         if asked:

@@ -53,6 +53,7 @@ def pytest_collection():
         return (yield)
     finally:
         gc.freeze()
+        gc.set_threshold(50_000, 20, 100)  # the compilers make millions of short-lived objects
         gc.enable()
 
 

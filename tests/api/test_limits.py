@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from logprobe_workers.text import prompt_encoder as reading
+from logprobe_workers.text import preprocessor
 from tests.support.local import local_server
 from tests.support.tokenising import tokenised_characters
 
@@ -124,7 +124,7 @@ def tool_with(**function):
     ],
 )
 def test_no_part_of_a_conversation_that_is_too_large_is_escaped(local, monkeypatch, fields):
-    monkeypatch.setattr(reading, "render_escaped", None)
+    monkeypatch.setattr(preprocessor, "render_escaped", None)
     body = fields("<s> " * 600_000)
     assert local.refusal(CHAT, **body)["code"] == "context_length_exceeded"
     assert "2000000" in local.refusal("/tokenize", **body)["message"]

@@ -8,7 +8,8 @@ from tests.support.server import ROOT, START_SECONDS
 
 def test_a_few_seconds_of_overload(forks, tiny_folder, tmp_path, capfd):
     report = tmp_path / "report.html"
-    load = ["--users=6", "--calibration=2", "--duration=3", "--overload=2", f"--report={report}"]
+    # One user of each kind fits the backlog, so the calibration gets an answer of each.
+    load = ["--users=3", "--calibration=3", "--duration=3", "--overload=4", f"--report={report}"]
     load += ["--slow-readers=1", f"--check={tiny_folder}"]
     serve = ["--max-backlog-requests=3", "--cache-slots=4096"]
     status = run.main([f"--model={tiny_folder}", *load, "--", *serve])

@@ -1,4 +1,3 @@
-import gc
 from functools import cache
 
 import pytest
@@ -11,11 +10,6 @@ from logprobe_workers.messages.options import ModelOptions
 from logprobe_workers.text.tokens.loading import load_tokenizer
 from tests.support.bench import cpu_runner
 from tests.support.models import tiny_model
-
-
-def pytest_collection_finish():
-    """Or each full collection would walk all that torch and transformers have imported."""
-    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

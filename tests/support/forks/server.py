@@ -101,6 +101,7 @@ def become_worker(folder, request, descriptors):
         os.kill(os.getpid(), signal.SIGKILL)
 
     threading.Thread(target=end_with_stand_in, daemon=True).start()
+    gc.set_threshold(50_000, 20, 100)
     gc.enable()
     sys.argv = request["arguments"]
     runpy.run_path(sys.argv[0], run_name="__main__")
