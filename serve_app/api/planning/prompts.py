@@ -42,13 +42,12 @@ async def encode_prompts(
         )
     if texts:
         is_chat = any(isinstance(text, Conversation) for text in texts.values())
+        special = not is_chat if options.special_tokens is None else options.special_tokens
         request = EncodeRequest(
             tuple(texts.values()),
             tuple(inputs[index].param for index in texts),
             settings.max_text_chars,
-            special_tokens=not is_chat
-            if options.special_tokens is None
-            else options.special_tokens,
+            special_tokens=special,
             offsets=options.offsets,
             must_fit=must_fit,
             truncation=options.truncation,

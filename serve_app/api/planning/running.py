@@ -85,10 +85,8 @@ class Generation:
     async def rescore(self, temperature: float) -> list[Output]:
         """Scores the prompts again at another temperature, for which only the head runs."""
         assert self.job.prompt_views is not None
-        views, nothing = (
-            replace(self.job.prompt_views, temperature=temperature),
-            (0,) * len(self.prompts),
-        )
+        views = replace(self.job.prompt_views, temperature=temperature)
+        nothing = (0,) * len(self.prompts)
         job = replace(self.job, prompt_views=views, max_tokens=nothing, samples=1, grammar=None)
         return await replace(self, job=job, counts=TokenCounts(0)).collect()
 
