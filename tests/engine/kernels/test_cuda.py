@@ -14,65 +14,18 @@ from logprobe_workers.engine.runners.packed import PackedRunner
 from logprobe_workers.engine.scheduling.scheduler import Limits
 from logprobe_workers.engine.startup.hardware import cpu
 from logprobe_workers.engine.startup.kernel_checks import attend
-from logprobe_workers.engine.startup.parts import with_parts
 from logprobe_workers.engine.startup.selection import build_runner
 from logprobe_workers.messages.jobs import Sampling, StopRules, Views
 from tests.support.adapters import save_adapter, stored_adapter
 from tests.support.attention import segment
 from tests.support.bench import Bench, job
-from tests.support.drawing import NeverTwice, settings_of
+from tests.support.drawing import NeverTwice
 from tests.support.fake_gpu import fake_gpu, staged
 from tests.support.families import PACKED, WINDOW, family_model
 
-triton = pytest.importorskip("triton")
+pytest.importorskip("triton")
 
-SMALLEST_SHARED_MEMORY = 99 << 10  # per block, on sm_86 and sm_89
-TYPES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
-TYPES |= {torch.int32: "i32", torch.int64: "i64", int: "i32", float: "fp32"}
-
-
-@pytest.fixture
-def launches(monkeypatch):
-    """Kernels are noted instead of run."""
-    noted = []
-
-    def note(kernel, *arguments, grid, warmup, **keywords):
-        noted.append((kernel, dict(zip(kernel.arg_names, arguments, strict=False)) | keywords))
-
-    monkeypatch.setattr(triton.JITFunction, "run", note)
-    return noted
-
-
-@pytest.fixture
-def on_meta():
-    """Without graphs and compilation, which only repeat what runs here."""
-    hardware = fake_gpu("meta").without("graphs", "compiled-layers")
-    return with_parts(hardware.backend, hardware.parts)
-
-
-def compiled(kernel, arguments, capability):
-    """Specialised as a real launch with these arguments would be."""
-    from triton.backends.compiler import GPUTarget
-
-    options = {name: arguments[name] for name in ("num_warps", "num_stages") if name in arguments}
-    signature, constants, aligned = {}, {}, {}
-    for parameter in kernel.params:
-        name, value = parameter.name, arguments[parameter.name]
-        if parameter.is_constexpr:
-            signature[name], constants[name] = "constexpr", value
-            continue
-        is_pointer = isinstance(value, torch.Tensor)
-        signature[name] = f"*{TYPES[value.dtype]}" if is_pointer else TYPES[type(value)]
-        if is_pointer or (
-            type(value) is int and value % 16 == 0 and not parameter.do_not_specialize
-        ):
-            aligned[parameter.num,] = [["tt.divisibility", 16]]
-    source = triton.compiler.ASTSource(kernel, signature, constants, aligned)
-    result = triton.compile(source, GPUTarget("cuda", capability, 32), options)
-    assert result.asm["cubin"].startswith(b"\x7fELF")
-    assert f".target sm_{capability}" in result.asm["ptx"]
-    assert result.metadata.shared <= SMALLEST_SHARED_MEMORY
-    return result
+from tests.support.triton_compiler import compiled
 
 
 @pytest.mark.parametrize("capability", [80, 90])
@@ -101,14 +54,6 @@ def test_every_tile_compiles_ahead_of_time(launches, on_meta, capability, dtype,
     for name, launch in zip(names[1:], launches[1:], strict=True):
         has_tensor_cores = "mma" in compiled(*launch, capability).asm["ptx"]
         assert has_tensor_cores == (name == "attend" and dtype != torch.float32)  # never TF32
-
-
-@pytest.mark.parametrize("capability", [80, 90])
-def test_the_heads_kernels_compile_ahead_of_time(launches, on_meta, capability):
-    logits = torch.empty(2, 128_256, device="meta")
-    on_meta.summarise(logits, 20)
-    on_meta.draw(logits, settings_of([Sampling(top_p=0.9)] * 2), on_meta.transfer.upload)
-    assert len([compiled(*launch, capability) for launch in launches]) == 3
 
 
 class NoBlockingCopies(TorchFunctionMode):

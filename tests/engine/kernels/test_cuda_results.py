@@ -3,14 +3,10 @@
 from contextlib import nullcontext
 from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
-from scipy.stats import chisquare
 
 from logprobe_workers.engine.kernels.interface import AttentionRule
-from logprobe_workers.engine.kernels.reference.draw import probabilities
-from logprobe_workers.engine.kernels.reference.transfer import SharedMemory
 from logprobe_workers.engine.pools import Pools
 from logprobe_workers.engine.runners import graphs
 from logprobe_workers.engine.startup.hardware import find_hardware
@@ -22,7 +18,6 @@ from logprobe_workers.messages.options import ModelOptions
 from tests.support.adapters import assert_adapters_share_steps
 from tests.support.attention import attention_error, segment
 from tests.support.bench import Bench, assert_reports_match, job
-from tests.support.drawing import settings_of
 from tests.support.fake_gpu import fake_capture, fake_gpu, only
 from tests.support.families import PACKED, WINDOW
 from tests.support.models import tiny_model
@@ -108,62 +103,6 @@ def test_split_keys(new, window, dtype):
 def test_sinks(segments, window, backend):
     rule = AttentionRule(0.2, window)
     assert attention_error(backend, segments[1:], (4, 2, 16, 16), rule, has_sinks=True) <= 2e-5
-
-
-@pytest.mark.parametrize("size", [5, 515, 9000, *[128_256, 262_144] * ON_GPU])
-def test_summaries_equal_a_stable_sort_and_float64(size):
-    logits = 3 * torch.randn(5, size, generator=torch.Generator().manual_seed(0)) - 100
-    logits[1] = (logits[1] + 100).round()  # ties, with zeros of both signs
-    logits[2, 3:] = logits[3, :-2] = -torch.inf
-    logits[4, -1] = 99
-    rows, best, ids = TUNED.summarise(logits.to(DEVICE), 20)
-    expected = logits.sort(descending=True, stable=True)
-    assert torch.equal(ids.cpu(), expected.indices[:, :20])
-    assert torch.equal(best.cpu(), expected.values[:, :20])
-    log_sums = (logits.double() - expected.values[:, :1]).logsumexp(-1, keepdim=True)
-    torch.testing.assert_close(rows.log_sums.cpu().double(), log_sums, rtol=0, atol=2e-6)
-
-
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, in the interpreter
-@pytest.mark.parametrize("value", [torch.nan, torch.inf])
-def test_a_broken_logit_shows_in_the_best_logprob_and_ids_stay_tokens(value):
-    logits = torch.randn(3, 300)
-    logits[0, 200] = logits[1] = value
-    rows, best, ids = TUNED.summarise(logits.to(DEVICE), 3)
-    assert rows.normalise(best)[:, 0].isfinite().tolist() == [False, False, True]
-    assert 0 <= ids.min() <= ids.max() < 300
-
-
-@pytest.mark.parametrize(
-    "sampling",
-    [
-        Sampling(0.7),
-        Sampling(1.5, top_p=0.6),
-        Sampling(2, top_k=7, top_p=0.9, min_p=0.1),
-        Sampling(3, top_p=0.8, temperature_last=True),
-    ],
-    ids=str,
-)
-def test_draws_follow_the_references_probabilities(sampling):
-    count, row = (
-        100_000 if ON_GPU else 250,
-        (2 * torch.randn(1, 24, generator=torch.manual_seed(0))).round(),
-    )
-    settings = settings_of([sampling] * count)
-    expected = probabilities(row.clone(), settings[:1], SharedMemory().upload)[0].double()
-    tokens = TUNED.draw(row.repeat(count, 1).to(DEVICE), settings, TUNED.transfer.upload)
-    seen, expected = tokens.bincount(minlength=24).cpu(), expected / expected.sum() * count
-    assert not seen[expected == 0].any()
-    cells = [[*x[expected >= 5], x[expected < 5].sum() + 1e-9] for x in (seen.double(), expected)]
-    assert chisquare(*np.array(cells)).pvalue > 0.01
-
-
-def test_greedy_draws_take_the_lower_id_and_none_may_be_possible():
-    logits = torch.full((4, 5000), -9.0)
-    logits[:, [4100, 70, 4]], logits[3] = 1, -torch.inf
-    settings = settings_of([Sampling(0), Sampling(top_p=0), Sampling(top_k=1), Sampling()])
-    tokens = TUNED.draw(logits.to(DEVICE), settings, TUNED.transfer.upload)
-    assert tokens.tolist() == [4, 4, 4, -1]
 
 
 @pytest.fixture

@@ -22,12 +22,8 @@ from logprobe_workers.engine.kernels.interface import Backend
 from logprobe_workers.engine.kernels.reference import draw, projection, summary
 from logprobe_workers.engine.kernels.reference.attention import ReferenceAttention
 from logprobe_workers.engine.kernels.reference.transfer import SharedMemory
-from logprobe_workers.engine.startup.kernel_checks import (
-    check_attention,
-    check_draw,
-    check_linear,
-    check_summary,
-)
+from logprobe_workers.engine.startup.head_checks import check_draw, check_summary
+from logprobe_workers.engine.startup.kernel_checks import check_attention, check_linear
 from logprobe_workers.engine.startup.overlap_check import check_overlap
 from logprobe_workers.engine.startup.parts import Part, kernel
 from logprobe_workers.engine.startup.resources import DEVICE_MEMORY, HOST_MEMORY, Memory
