@@ -11,7 +11,7 @@ TYPES |= {torch.int32: "i32", torch.int64: "i64", int: "i32", float: "fp32"}
 
 def compiled(kernel, arguments, capability):
     """Specialised as a real launch with these arguments would be."""
-    options = {name: arguments[name] for name in ("num_warps", "num_stages") if name in arguments}
+    options = {name: value for name, value in arguments.items() if name not in kernel.arg_names}
     signature, constants, aligned = {}, {}, {}
     for parameter in kernel.params:
         name, value = parameter.name, arguments[parameter.name]

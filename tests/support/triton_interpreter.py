@@ -4,7 +4,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 
+import numpy as np
 import pytest
+import torch
 import triton
 import triton.language as tl
 from triton.runtime import interpreter
@@ -31,12 +33,43 @@ def interpreting():
             # Outside its debug mode it computes the conditions for overflow and then drops them.
             patch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
             _remember_types(patch)
+            _imitate_hardware(patch, builder)
             patch.setattr(triton.JITFunction, "run", launch)
             patch.setattr(triton.JITFunction, "__call__", call)
             yield
     finally:
         for scope in reversed(scopes):
             scope.restore()
+
+
+def _imitate_hardware(patch, builder):
+    """numpy's float32 products follow the shapes, and the interpreter truncates to bfloat16."""
+    cast = builder.cast_impl
+
+    def dot(left, right, start, *_):
+        # As a tensor core, it adds exact products 16 at a time, and truncates each sum.
+        assert left.dtype.scalar == right.dtype.scalar == tl.float16
+        a, b, total = left.data.astype(np.float64), right.data.astype(np.float64), start.data
+        for first in range(0, len(b), 16):
+            total = a[:, first : first + 16] @ b[first : first + 16] + total
+            total.view(np.int64)[:] &= -1 << 29
+        return interpreter.TensorHandle(total.astype(np.float32), tl.float32)
+
+    def fma(x, y, z):
+        total = x.data.astype(np.float64) * y.data + z.data
+        return interpreter.TensorHandle(total.astype(z.data.dtype), z.dtype.scalar)
+
+    def convert(source, kind):
+        if source.dtype.scalar == tl.bfloat16:
+            wide = (source.data.astype(np.uint32) << 16).view(np.float32)
+            source = interpreter.TensorHandle(wide, tl.float32)
+        if kind.scalar != tl.bfloat16:
+            return cast(source, kind)
+        rounded = torch.tensor(source.data).bfloat16().view(torch.uint16)
+        return interpreter.TensorHandle(rounded.numpy(), tl.bfloat16)
+
+    for name, function in [("create_dot", dot), ("create_fma", fma), ("cast_impl", convert)]:
+        patch.setattr(builder, name, function)
 
 
 def _remember_types(patch):

@@ -2,21 +2,26 @@
 
 from contextlib import nullcontext
 from dataclasses import replace
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
-from logprobe_workers.engine.kernels.interface import AttentionRule
+from logprobe_workers.engine.batch import Segment
+from logprobe_workers.engine.kernels.interface import AttentionRule, Layer
 from logprobe_workers.engine.pools import Pools
 from logprobe_workers.engine.runners import graphs
+from logprobe_workers.engine.runners.runner import UnsupportedModelError
 from logprobe_workers.engine.startup.hardware import find_hardware
+from logprobe_workers.engine.startup.kernel_checks import attend, check_attention
 from logprobe_workers.engine.startup.parts import with_parts
 from logprobe_workers.engine.startup.resources import allocate
 from logprobe_workers.engine.startup.selection import build_runner
 from logprobe_workers.messages.jobs import Sampling, Views
 from logprobe_workers.messages.options import ModelOptions
 from tests.support.adapters import assert_adapters_share_steps
-from tests.support.attention import attention_error, segment
+from tests.support.attention import attention_error, nan_pool, segment
 from tests.support.bench import Bench, assert_reports_match, job
 from tests.support.fake_gpu import fake_capture, fake_gpu, only
 from tests.support.families import PACKED, WINDOW
@@ -32,9 +37,7 @@ HARDWARE = find_hardware(ModelOptions()) if ON_GPU else fake_gpu()
 TUNED = with_parts(HARDWARE.backend, HARDWARE.parts)
 UNSPLIT = replace(TUNED, attention=attention.TritonAttention)
 DEVICE = TUNED.device
-TOLERANCE = {torch.float32: 2e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}
-# The interpreter computes in numpy, which has no bfloat16.
-HALVES = [torch.float16] + [torch.bfloat16] * ON_GPU
+TOLERANCE = {torch.float32: 3e-6, torch.float16: 5e-3, torch.bfloat16: 5e-3}
 
 # A chunk after its cached start, two branches from it, a fresh prompt and a lone token.
 RAGGED = [
@@ -62,7 +65,7 @@ def segments(request):
     return request.param
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, *HALVES], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("dim", [64, 80, 128, 256])
 def test_head_sizes(segments, dim, dtype):
     assert_matches(segments, (4, 1, dim, dim), AttentionRule(dim**-0.5), dtype)
@@ -91,9 +94,10 @@ def test_values_narrower_than_keys(segments):
     assert_matches(segments, (2, 2, 96, 64), AttentionRule(0.1))
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, *HALVES], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(("new", "window"), [(1, None), (7, None), (7, 4), (1, 70)])
-def test_split_keys(new, window, dtype):
+def test_split_keys(monkeypatch, new, window, dtype):
+    monkeypatch.setattr(attention, "SPAN", 64)
     segments = [segment(new, (0, 197)), *DECODING[1:]]
     assert_matches(segments, (2, 1, 48, 24), AttentionRule(0.2, window, 9.0), dtype, TUNED)
 
@@ -102,14 +106,55 @@ def test_split_keys(new, window, dtype):
 @pytest.mark.parametrize("window", [None, 4])
 def test_sinks(segments, window, backend):
     rule = AttentionRule(0.2, window)
-    assert attention_error(backend, segments[1:], (4, 2, 16, 16), rule, has_sinks=True) <= 2e-5
+    assert attention_error(backend, segments[1:], (4, 2, 16, 16), rule, has_sinks=True) <= 3e-6
+
+
+@pytest.mark.parametrize("size", [1 / 256, 256])
+def test_numbers_far_from_one_lose_nothing(size):
+    assert attention_error(TUNED, DECODING, (2, 1, 16, 16), AttentionRule(0.2), size=size) <= 3e-6
+
+
+@pytest.mark.parametrize(
+    ("dtype", "rule", "has_sinks"),
+    [(torch.float32, AttentionRule(0.2), True), (torch.bfloat16, AttentionRule(0.2, 70, 9), False)],
+)
+def test_a_token_has_the_same_bits_in_every_step(monkeypatch, dtype, rule, has_sinks):
+    monkeypatch.setattr(attention, "SPAN", 64)
+    random, generator = np.random.default_rng(0), torch.manual_seed(0)
+    new = [torch.randn(200, heads, 28, generator=generator).to(DEVICE) for heads in (3, 1, 1)]
+    pools = [nan_pool(tensor, dtype, DEVICE) for tensor in new[1:]]
+    layer = Layer(*pools, 3, rule, new[0][0, :, 0].clone() if has_sinks else None)
+    slots = random.permutation(200)
+    whole = attend(UNSPLIT, UNSPLIT.attention, layer, [Segment(slots, 0)], *new)
+    for counts in ([1, 1], [5, 2], [1, 9, 3], [1, 40, 4], [1], [2], [7], [30]):
+        starts = random.choice(range(0, 160, 40), len(counts), replace=False) + random.integers(40)
+        step = [range(start, start + count) for start, count in zip(starts, counts, strict=True)]
+        segments, rows = [Segment(slots[: x.stop], x.start) for x in step], np.concatenate(step)
+        cached = replace(layer, keys=layer.keys.clone(), values=layer.values.clone())
+        forgotten = slots[: max(min(starts) + 1 - (rule.window or 200), 0)]
+        for pool in (cached.keys, cached.values):
+            pool[forgotten] = torch.nan
+        again = attend(TUNED, TUNED.attention, cached, segments, *(x[rows] for x in new))
+        assert again.equal(whole[rows])
+
+
+def test_split_keys_are_left_out_if_they_change_a_bit():
+    class OneBitOff(attention.SplitKeyAttention):
+        def __call__(self, layer, query, *others):
+            result = super().__call__(layer, query, *others)
+            return result.nextafter(result + 1) if len(query) < 9 else result
+
+    pool = torch.empty(1, 1, 16, device=DEVICE)
+    runner = SimpleNamespace(layers=[Layer(pool, pool, 1, AttentionRule(1, 9))])
+    with pytest.raises(UnsupportedModelError, match="depends on the step"):
+        check_attention(replace(TUNED, attention=OneBitOff), runner)
 
 
 @pytest.fixture
 def few_buckets(monkeypatch):
     if not ON_GPU:
         monkeypatch.setattr(graphs, "BUCKETS", (4, 12))
-        monkeypatch.setattr(attention.SplitKeyAttention, "splits", ((4, 2),))
+        monkeypatch.setattr(attention, "_SPLITS", ((4, 2),))
 
 
 def family_model(name):

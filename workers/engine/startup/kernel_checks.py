@@ -15,26 +15,24 @@ from logprobe_workers.engine.kernels.slot_table import SlotTable
 from logprobe_workers.engine.runners.packed import PackedRunner
 from logprobe_workers.engine.runners.runner import Runner, UnsupportedModelError
 
-# The largest error of an output, where values have a spread of 1.
-_TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
-_POOL = 300
+# The largest error of an output, where values have a spread of 1, by the type of the pools.
+_TOLERANCE = {torch.float32: 2e-5, torch.float16: 1e-2, torch.bfloat16: 6e-2}
+_LENGTH = 290  # crosses a span of the CUDA kernel
+# Steps that compute parts of one sequence again, as each segment's first and last position + 1:
+# chunks beside a lone token, a few tokens, and a few more, whose keys are split in another way.
+_STEPS = (
+    [(37, 75), (141, 144), (200, 201), (250, 275)],
+    [(0, 1), (70, 71), (255, 257), (289, 290)],
+    [(position, position + 1) for position in range(8, _LENGTH, 35)],
+)
 
 
 def check_attention(backend: Backend, runner: PackedRunner) -> None:
-    """Checks prefill and decode for each kind of layer, which also compiles their variants."""
-    kinds = {_kind_of(layer): layer for layer in runner.layers}
-    slots = np.random.default_rng(0).permutation(_POOL)
-    branch = np.concatenate([slots[:70], slots[200:203]])
-    prompts = [Segment(slots[:200], 50), Segment(branch, 70)]
-    decoding = [Segment(path, len(path) - 1) for path in (slots[:200], branch, slots[250:251])]
-    # Few sequences have their keys split in one way, and a few more in another.
-    more = [Segment(np.append(slots[: 15 * row], slots[260 + row]), 15 * row) for row in range(12)]
-    for layer in kinds.values():
+    """For each kind of layer, compares a prefill with PyTorch's, and demands its very bits from
+    other chunks and from decoding. That also compiles the kernel's variants."""
+    for layer in {_kind_of(layer): layer for layer in runner.layers}.values():
         rule = replace(layer.rule, window=layer.rule.window and min(layer.rule.window, 90))
-        for segments in (prompts, decoding, more):
-            error = _attention_error(backend, replace(layer, rule=rule), segments)
-            if not error <= _TOLERANCE[layer.keys.dtype]:
-                raise UnsupportedModelError(f"it differs from PyTorch's attention by {error:.2g}")
+        _check_layer(backend, replace(layer, rule=rule))
 
 
 def attend(
@@ -70,20 +68,27 @@ def _kind_of(layer: Layer) -> Hashable:
     return shapes, replace(layer.rule, scale=1), layer.sinks is None
 
 
-def _attention_error(backend: Backend, layer: Layer, segments: list[Segment]) -> float:
-    tokens, dim = sum(segment.new_count for segment in segments), layer.keys.shape[2]
-    query = _normal(tokens, layer.heads, dim) / (layer.rule.scale * dim**0.5)
-    keys = _normal(_POOL + tokens, *layer.keys.shape[1:])
-    values = _normal(_POOL + tokens + 1, *layer.values.shape[1:])[1:].flip(0)
-    query, keys, values = (tensor.to(layer.keys) for tensor in (query, keys, values))
+def _check_layer(backend: Backend, layer: Layer) -> None:
+    slots, dim = np.random.default_rng(0).permutation(_LENGTH), layer.keys.shape[2]
+    query = _normal(_LENGTH, layer.heads, dim) / (layer.rule.scale * dim**0.5)
+    key = _normal(_LENGTH + 1, *layer.keys.shape[1:])[1:]
+    value = _normal(_LENGTH + 2, *layer.values.shape[1:])[2:]
+    new = [tensor.to(backend.device) for tensor in (query, key, value)]
 
-    def result(attention: AttentionFactory, dtype: torch.dtype) -> Tensor:
-        fresh = replace(layer, keys=keys.to(dtype, copy=True), values=values.to(dtype, copy=True))
-        new = query, keys[_POOL:], values[_POOL:]
-        return attend(backend, attention, fresh, segments, *(tensor.to(dtype) for tensor in new))
+    def with_pools(dtype: torch.dtype) -> Layer:
+        keys, values = (torch.zeros_like(tensor, dtype=dtype) for tensor in new[1:])
+        return replace(layer, keys=keys, values=values)
 
-    difference = result(backend.attention, query.dtype) - result(ReferenceAttention, torch.float32)
-    return float(difference.abs().max())
+    prefill, ours = [Segment(slots, 0)], with_pools(layer.keys.dtype)
+    whole = attend(backend, backend.attention, ours, prefill, *new)
+    expected = attend(backend, ReferenceAttention, with_pools(torch.float32), prefill, *new)
+    if not (error := float((whole - expected).abs().max())) <= _TOLERANCE[layer.keys.dtype]:
+        raise UnsupportedModelError(f"it differs from PyTorch's attention by {error:.2g}")
+    for step in _STEPS:
+        segments = [Segment(slots[:end], start) for start, end in step]
+        *parts, before = (torch.cat([x[start:end] for start, end in step]) for x in (*new, whole))
+        if not attend(backend, backend.attention, ours, segments, *parts).equal(before):
+            raise UnsupportedModelError("a token's result depends on the step that computes it")
 
 
 def _normal(*shape: int) -> Tensor:
