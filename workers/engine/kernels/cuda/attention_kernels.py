@@ -16,7 +16,7 @@ import triton
 import triton.language as tl
 
 from logprobe_workers.engine.kernels import tiles
-from logprobe_workers.engine.kernels.cuda.functions import tanh
+from logprobe_workers.engine.kernels.cuda.math_kernels import tanh
 
 TILE_COLUMNS = tl.constexpr(tiles.TILE_COLUMNS)
 LOG2_E = tl.constexpr(1.4426950408889634)
