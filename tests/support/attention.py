@@ -4,7 +4,8 @@ import numpy as np
 import torch
 
 from logprobe_workers.engine.batch import Segment
-from logprobe_workers.engine.kernels.interface import AttentionRule, Layer
+from logprobe_workers.engine.kernels.interface import Layer
+from logprobe_workers.engine.kernels.program import AttentionRule
 from logprobe_workers.engine.startup.kernel_checks import attend
 
 POOL = 400

@@ -3,7 +3,6 @@
 from collections import defaultdict
 
 import numpy as np
-import torch
 
 from logprobe_workers.engine.core import EngineCore
 from logprobe_workers.engine.pools import Pools, table_rows
@@ -22,7 +21,7 @@ GREEDY = Sampling(temperature=0)
 
 def cpu_runner(model, window=256, native=True):
     """With `native=False` the model keeps its own layers, and their hooks."""
-    return build_runner(model, window, cpu(native and model.dtype == torch.float32))
+    return build_runner(model, window, cpu(native).in_precision(model.dtype))
 
 
 def job(*prompts, max_tokens=0, top_k=None, sampling=GREEDY, **fields):

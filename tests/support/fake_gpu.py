@@ -27,11 +27,9 @@ def fake_capture(work):
     return replay
 
 
-def fake_gpu(device="cpu", capture=fake_capture, compiler="aot_eager"):
-    torch.compiler.reset()
-    real, cpu = hardware.cuda(staged(device), lambda: capture, compiler), hardware.cpu(native=False)
-    backend = replace(real.backend, float32_head=cpu.backend.float32_head)
-    return replace(real, backend=backend, memory=cpu.memory, auto_dtype=cpu.auto_dtype)
+def fake_gpu(device="cpu", capture=fake_capture):
+    real = hardware.cuda(staged(device), lambda: capture)
+    return replace(real, memory=hardware.cpu(native=False).memory)
 
 
 def only(whole, *names):

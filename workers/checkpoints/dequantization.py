@@ -24,6 +24,7 @@ from logprobe_workers.checkpoints.formats.weight import (
     Tensors,
     is_code,
 )
+from logprobe_workers.checkpoints.narrowing import narrowest
 from logprobe_workers.checkpoints.quantization import quantization_config
 
 # Imported on demand, since compressed-tensors is an extra.
@@ -43,7 +44,7 @@ class LazyWeight:
         return list(self.shape)
 
     def __getitem__(self, index: Any) -> Tensor:
-        whole = self._weight.dequantize(*(part.to(self._device) for part in self._parts))
+        whole = narrowest(self._weight.dequantize(*(x.to(self._device) for x in self._parts)))
         if index is ...:
             return whole.contiguous()
         # A rank's share is copied, or it would keep the whole weight in memory.
@@ -81,7 +82,6 @@ def dequantized_state(checkpoint: Checkpoint, model: Any, device: torch.device) 
         is_quantized = is_code(tensor) or last.endswith(("_packed", "_blocks"))
         if is_quantized and "scale" not in last and "zero_point" not in last:
             raise FormatError(f"its checkpoint lacks the scale of {name}")
-    # The plain ones come first: where the config names no precision, the first float's is taken.
     state = plain | {weight.name: LazyWeight(weight, stored, device) for weight in weights}
     is_llama4 = checkpoint.config.get_text_config().model_type == "llama4_text"
     return _with_stacked_experts(state) if is_llama4 else state

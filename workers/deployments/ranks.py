@@ -104,7 +104,7 @@ class ShardedRunner:
         ray.get(self._broadcast("allocate", pools))
         runner.allocate(pools)
         runner.reason += f"; split over {size} ranks"
-        self.info = describe_runner(runner, checkpoint)
+        self.info = describe_runner(runner, checkpoint, size)
         self.backend, self.table, self.vocab_size = runner.backend, runner.table, runner.vocab_size
         self.pools, self.traits, self.recomputed_tokens = (
             pools,

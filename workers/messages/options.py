@@ -25,7 +25,7 @@ class ModelOptions(BaseModel):
     model: str = Field(DEFAULT_MODEL, min_length=1, description="Hugging Face id or local folder")
     revision: str | None = Field(None, description="branch, tag or commit of the model")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
-        "auto", description="precision; auto is float32 on CPU and the checkpoint's on CUDA"
+        "auto", description="precision; auto is float32, which is exact; the others halve the cache"
     )
     device: Literal["auto", "cpu", "cuda"] = Field(
         "auto", description="where it runs; auto prefers a GPU"

@@ -124,6 +124,8 @@ class EngineInfo:
     window: int  # shorter than the model's own where that does not fit
     contents: str  # a digest of the checkpoint's files
     quantization: str | None = None  # of the checkpoint
+    varies_because: str | None = None  # why a token's bits may follow how it is computed
+    ranks: int = 1  # tensor-parallel ones
 
     @property
     def identity(self) -> str:

@@ -7,7 +7,8 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from logprobe_workers.engine.kernels.interface import AttentionRule, Layer
+from logprobe_workers.engine.kernels.interface import Layer
+from logprobe_workers.engine.kernels.program import AttentionRule
 from logprobe_workers.engine.pools import Pools
 from logprobe_workers.engine.runners.latent import latent_of
 from logprobe_workers.engine.runners.packed import PackedRunner

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from logprobe_workers.engine.batch import Segment
-from logprobe_workers.engine.kernels.interface import AttentionRule, Layer
+from logprobe_workers.engine.kernels.interface import Layer
+from logprobe_workers.engine.kernels.program import AttentionRule
 from logprobe_workers.engine.pools import Pools
 from logprobe_workers.engine.runners import graphs
 from logprobe_workers.engine.runners.runner import UnsupportedModelError

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from logprobe_workers.engine.kernels.interface import AttentionRule
+from logprobe_workers.engine.kernels.program import AttentionRule
 from logprobe_workers.engine.kernels.reference.attention import ReferenceAttention
 from logprobe_workers.engine.startup.hardware import cpu, find_hardware
 from logprobe_workers.engine.startup.parts import with_parts

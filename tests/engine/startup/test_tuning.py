@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from logprobe.cli import create_parser, read_arguments
-from logprobe_workers.engine.kernels.interface import AttentionRule
+from logprobe_workers.engine.kernels.program import AttentionRule
 from logprobe_workers.engine.kernels.reference.attention import ReferenceAttention
 from logprobe_workers.engine.kernels.reference.draw import draw
 from logprobe_workers.engine.kernels.reference.summary import summarise

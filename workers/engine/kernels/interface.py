@@ -1,15 +1,16 @@
 """What a backend provides. `startup` chooses one, and nothing else asks which device it is on."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 
 from logprobe_workers.engine.batch import Feed, SamplingArrays
 from logprobe_workers.engine.kernels.distributions import Distributions
+from logprobe_workers.engine.kernels.program import AttentionRule, Program
 from logprobe_workers.engine.kernels.slot_table import SlotTable
 
 Array = NDArray[Any]
@@ -24,15 +25,6 @@ class Transfer(Protocol):
 
     def download(self, tensors: Sequence[Tensor]) -> Callable[[], list[Array]]:
         """Begins a copy to the host. Calling the result waits for it."""
-
-
-@dataclass(frozen=True)
-class AttentionRule:
-    """How one layer turns query-key products into weights."""
-
-    scale: float
-    window: int | None = None  # a query sees this many positions, its own included
-    softcap: float | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,12 +52,54 @@ class Attention(Protocol):
     def __call__(
         self, layer: Layer, query: Tensor, key: Tensor, value: Tensor, inputs: list[Tensor]
     ) -> Tensor:
-        """[tokens, heads or kv heads, dim] -> [tokens, heads, value dim]. `inputs` are the tokens'
-        slots and then `arrays`. All keys and values are written before any is read."""
+        """[tokens, heads or kv heads, dim] -> [tokens, heads, value dim], all float32. `inputs` are
+        the tokens' slots and then `arrays`. All keys and values are written before any is read."""
 
 
 # The last argument is the number of tokens that the feed is padded to, for a graph to replay.
 AttentionFactory = Callable[[Feed, SlotTable, list[Layer], int | None], Attention]
+
+AttentionCall = tuple[Attention, Layer, list[Tensor]]  # with the inputs that it takes
+
+
+@dataclass(frozen=True)
+class Factors:
+    """A LoRA adapter's change to a layer: its output grows by `inputs @ down.T @ up.T`."""
+
+    down: Tensor  # float32 [rank, inputs], lora_A
+    up: Tensor  # float32 [outputs, rank], lora_B times the scale
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a program needs of a step, besides each token's inputs."""
+
+    precision: torch.dtype  # in half precision, products may round their operands
+    attention: Sequence[AttentionCall] = ()
+    # int64 [2, tokens]: the recurrent state to load before each token, and where to save the state
+    # after it. A negative number is none. A token may load what an earlier one saves.
+    states: Tensor | None = None
+    adapters: Mapping[int, Any] = field(default_factory=dict)  # from `Executor.pack_adapter`
+    adapter_numbers: Array | None = None  # [tokens], each a key of `adapters`, or 0 for none
+
+
+class Executable(Protocol):
+    def __call__(self, inputs: Sequence[Tensor], context: Context) -> Tensor:
+        """[tokens] or [tokens, size], of any type -> a new float32 [tokens, size], whose rows may
+        have gaps between them."""
+
+    def allocate(self, states: int) -> None:
+        """Makes room for that many recurrent states, all of zeros."""
+
+
+class Executor(Protocol):
+    """Runs the programs of one model on a device."""
+
+    def compile(self, program: Program) -> Executable:
+        """Takes and packs each of the program's matrices that an earlier program did not have."""
+
+    def pack_adapter(self, factors: Mapping[str, Factors]) -> Any:
+        """Lays out an adapter's factors, given by their layers' paths. Any thread may call it."""
 
 
 class Graphs(Protocol):
@@ -85,13 +119,16 @@ class Backend:
     transfer: Transfer
     step_tokens: int  # unless the options say otherwise
     head_bytes: int  # of logits at a time
-    float32_head: Callable[[nn.Linear], nn.Module]
+    # For layers that PyTorch runs: float32 rows [rows, depth], 16-bit weights [width, depth] and
+    # the precision -> float32 [rows, width].
+    product: Callable[[Tensor, Tensor, torch.dtype], Tensor]
     attention: AttentionFactory
     # Rows of logits, and a count of at least 1 -> their distributions, best logits and best ids.
     summarise: Callable[[Tensor, int], tuple[Distributions, Tensor, Tensor]]
     # Rows of logits, which it may overwrite -> a token for each, after temperature and truncation.
     draw: Callable[[Tensor, SamplingArrays, Upload], Tensor]
-    joins_projections: bool = False
-    compiler: str | Callable[..., Any] | None = None  # a backend of `torch.compile`
+    precision: torch.dtype = torch.float32  # of keys and values, and the least of operands
+    executor: Callable[[], Executor] | None = None  # without one, PyTorch runs the layers
+    joins_projections: bool = False  # whether products of one input become one
     graphs: Callable[[], Graphs] | None = None
     overlaps: bool = False  # whether a step is launched before the last one's results are in

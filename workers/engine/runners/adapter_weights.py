@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import safetensors.torch
-import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from logprobe_workers.engine.kernels.interface import Factors
 from logprobe_workers.messages.adapters import Adapter, adapter_error
 from logprobe_workers.messages.layer_selection import LayerSelection
 
@@ -29,14 +29,6 @@ class Target:
     # Whether a tensor-parallel rank sees only its part of them:
     splits_inputs: bool = False
     splits_outputs: bool = False
-
-
-@dataclass(frozen=True)
-class Factors:
-    """The layer's output grows by `inputs @ down.T @ up.T`."""
-
-    down: Tensor  # [rank, inputs], lora_A
-    up: Tensor  # [outputs, rank], lora_B times the scale
 
 
 def linear_layers(model: nn.Module) -> list[Target]:
@@ -66,7 +58,7 @@ def parts_for_media(model: Any, used: Iterable[nn.Module]) -> list[str]:
 
 
 def read_factors(
-    adapter: Adapter, targets: list[Target], for_media: list[str], dtype: torch.dtype
+    adapter: Adapter, targets: list[Target], for_media: list[str]
 ) -> dict[Target, Factors]:
     """Each layer's LoRA factors, but for the parts `for_media` and what the config omits."""
     selection, tensors = _read(adapter)
@@ -89,9 +81,9 @@ def read_factors(
             raise adapter_error(
                 f"{name} has the shape {list(tensor.shape)}, and should have {shape}"
             )
-        factor = (tensor.float() * (adapter.scale if is_up else 1)).to(dtype)
+        factor = tensor.float() * (adapter.scale if is_up else 1)
         if not (tensor.is_floating_point() and factor.isfinite().all()):
-            raise adapter_error(f"{name} holds values that are no finite numbers of type {dtype}")
+            raise adapter_error(f"{name} holds values that are no finite numbers")
         found.setdefault(target, {})[match[2]] = factor
     for target, pair in found.items():
         if len(pair) < 2:

@@ -1,8 +1,9 @@
 """LoRA adapters beside the model's own weights, any number of them in one pass.
 
-For a pass that has adapters, their layers get a hook. It multiplies by the factors of all of them
-at once, and between the two products each token keeps only its own adapter's columns. So a pass
-launches as many operations for ten adapters as for two, and reads nothing from the device.
+A traced model's executor applies them itself. Where PyTorch runs the layers, they get a hook for a
+pass that has adapters. It multiplies by the factors of all of them at once, and between the two
+products each token keeps only its own adapter's columns. So a pass launches as many operations for
+ten adapters as for two, and reads nothing from the device.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -15,8 +16,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from logprobe_workers.engine.kernels.interface import Executor, Factors
+from logprobe_workers.engine.kernels.program import Linear, Program
 from logprobe_workers.engine.runners.adapter_weights import (
-    Factors,
     Target,
     linear_layers,
     parts_for_media,
@@ -47,26 +49,47 @@ _owners: ContextVar[_Owners | None] = ContextVar("owners", default=None)
 
 class Adapters:
     def __init__(self, model: Any) -> None:
-        """Make it before any of the model's layers is replaced."""
-        self._model, self._dtype, self._device = model, model.dtype, model.device
+        self._model, self._device = model, model.device
         self._linear_layers = linear_layers(model)
+        self._shardings = {
+            target.path: (weight.device_mesh, weight.placements)
+            for target in self._linear_layers
+            if hasattr(weight := model.get_submodule(target.path).weight, "placements")
+        }
         self._layers: dict[Target, nn.Module] = {}  # those that can be adapted
         self._for_media: list[str] = []
-        self._loaded: dict[int, _Loaded] = {}
+        self._executor: Executor | None = None
+        self._loaded: dict[int, Any] = {}  # each a `_Loaded`, or in the executor's layout
 
     def load(self, number: int, adapter: Adapter) -> None:
         """Read an adapter's factors onto the device. Any thread may call it."""
         try:
-            factors = read_factors(adapter, list(self._layers), self._for_media, self._dtype)
-            placed = {target: self._to_device(target, factors.pop(target)) for target in [*factors]}
+            self._loaded[number] = self._read(number, adapter)
         finally:
             release_free_memory()
-        columns = torch.full((adapter.rank,), number, device=self._device)
-        self._loaded[number] = _Loaded(placed, columns)
 
     def drop(self, number: int) -> None:
         self._loaded.pop(number, None)
         release_free_memory()
+
+    def packed(self, numbers: Iterable[int]) -> dict[int, Any]:
+        """These adapters as the executor has laid them out."""
+        return {number: self._loaded[number] for number in sorted(set(numbers) - {0})}
+
+    def follow(self, program: Program, executor: Executor) -> None:
+        """Take the layers that can be adapted from a traced backbone."""
+        shapes = {
+            part.path: (node.matrix.shape[2], part.width)
+            for node in program.nodes
+            if isinstance(node, Linear)
+            for part in node.projections
+        }
+        self._executor, self._layers = executor, {}
+        for target in self._linear_layers:
+            if (shape := shapes.get(target.path)) is not None:
+                target = _as_seen(target, *shape)
+                self._layers[target] = self._model.get_submodule(target.path)
+        self._for_media = parts_for_media(self._model, self._layers.values())
 
     @contextmanager
     def applied(self, numbers: Iterable[int], owners: Tensor) -> Iterator[None]:
@@ -103,12 +126,19 @@ class Adapters:
         self._layers = {target: layer for layer, target in candidates.items()}
         self._for_media = parts_for_media(self._model, called)
 
+    def _read(self, number: int, adapter: Adapter) -> Any:
+        factors = read_factors(adapter, list(self._layers), self._for_media)
+        placed = {target: self._to_device(target, factors.pop(target)) for target in [*factors]}
+        if self._executor is not None:
+            return self._executor.pack_adapter({key.path: pair for key, pair in placed.items()})
+        return _Loaded(placed, torch.full((adapter.rank,), number, device=self._device))
+
     def _to_device(self, target: Target, factors: Factors) -> Factors:
         down, up = factors.down.to(self._device), factors.up.to(self._device)
         if target.splits_inputs:
-            down = _shard_like(self._layers[target].weight, down)
+            down = _shard(down, *self._shardings[target.path])
         if target.splits_outputs:
-            up = _shard_like(self._layers[target].weight, up)
+            up = _shard(up, *self._shardings[target.path])
         return Factors(down, up)
 
     def _add(
@@ -122,7 +152,7 @@ class Adapters:
             mask = owners.masks[numbers] = owners.numbers[:, None, None] != columns
         down = _joined([adapter.factors[target].down for adapter in loaded], 0)
         up = _joined([adapter.factors[target].up for adapter in loaded], 1)
-        low_rank = inputs[0].reshape(-1, down.shape[1]).to(down.dtype) @ down.T  # [rows, ranks]
+        low_rank = inputs[0].reshape(-1, down.shape[1]) @ down.T  # [rows, ranks]
         if target.splits_inputs:
             torch.distributed.all_reduce(low_rank)
         # Not a product: another adapter's overflow must not become this token's NaN.
@@ -152,10 +182,16 @@ def _check_layer(
         is_in_order = leading[:1] == [shares]
     else:
         is_in_order = shares == 1 or leading in ([shares], [1, shares])
-    splits = width != target.inputs, output.shape[-1] != target.outputs
+    local = _as_seen(target, width, output.shape[-1])
     is_sharded = hasattr(getattr(layer, "weight", None), "placements")
-    if is_in_order and ".experts." not in target.path and (is_sharded or not any(splits)):
-        seen[layer] = replace(target, splits_inputs=splits[0], splits_outputs=splits[1])
+    if is_in_order and ".experts." not in target.path and (is_sharded or local == target):
+        seen[layer] = local
+
+
+def _as_seen(target: Target, inputs: int, outputs: int) -> Target:
+    """The target, given how many of its inputs and outputs this rank has."""
+    splits_inputs, splits_outputs = inputs != target.inputs, outputs != target.outputs
+    return replace(target, splits_inputs=splits_inputs, splits_outputs=splits_outputs)
 
 
 @contextmanager
@@ -170,8 +206,7 @@ def _joined(tensors: list[Tensor], dim: int) -> Tensor:
     return tensors[0] if len(tensors) == 1 else torch.cat(tensors, dim)
 
 
-def _shard_like(weight: Any, factor: Tensor) -> Tensor:
+def _shard(factor: Tensor, mesh: Any, placements: Any) -> Tensor:
     from torch.distributed.tensor import distribute_tensor  # slow to import
 
-    split = distribute_tensor(factor, weight.device_mesh, weight.placements, src_data_rank=None)
-    return split.to_local()
+    return distribute_tensor(factor, mesh, placements, src_data_rank=None).to_local()

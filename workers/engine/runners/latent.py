@@ -48,7 +48,7 @@ def latent_of(module: nn.Module) -> Latent | None:
 def _is_plain_product(layer: Any) -> bool:
     """Whether it is a linear layer without a bias, and neither sharded nor quantised."""
     is_linear = type(layer) is nn.Linear and "forward" not in vars(layer)
-    return is_linear and layer.bias is None and type(layer.weight) is nn.Parameter
+    return is_linear and layer.bias is None and not hasattr(layer.weight, "placements")
 
 
 def _unexpanded(

@@ -1,10 +1,9 @@
-"""Runs all of a step's tokens as one row through transformers' own model classes.
+"""Runs all of a step's tokens as one row through the model's layers.
 
 `forward` only launches: nothing in it reads a value from the device.
 """
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -17,15 +16,14 @@ from logprobe_workers.engine.batch import Feed
 from logprobe_workers.engine.kernels.interface import Array, Backend, Graphs, Layer
 from logprobe_workers.engine.kernels.slot_table import SlotTable
 from logprobe_workers.engine.pools import Costs, Pools, Traits
-from logprobe_workers.engine.runners import compiling, joining, long_rope, recurrence
+from logprobe_workers.engine.runners import long_rope
 from logprobe_workers.engine.runners.adapters import Adapters
 from logprobe_workers.engine.runners.architecture import freeze_rope, rope_switch
+from logprobe_workers.engine.runners.eager_layers import EagerLayers
 from logprobe_workers.engine.runners.graphs import bucket_for, buckets_within, sample_feed
-from logprobe_workers.engine.runners.output_head import OutputHead, backbone_of
-from logprobe_workers.engine.runners.packed_attention import Call, attending, install_attention
-from logprobe_workers.engine.runners.runner import GraphError, UnsupportedModelError
-
-_COMPILED_FOR = 96  # tokens; the code serves any number above 1
+from logprobe_workers.engine.runners.packed_attention import install_attention
+from logprobe_workers.engine.runners.runner import GraphError, Step, UnsupportedModelError
+from logprobe_workers.engine.runners.traced_layers import TracedLayers
 
 
 @dataclass(frozen=True)
@@ -37,16 +35,13 @@ class _Pass:
 class PackedRunner:
     kind = "packed"
     reason = "it matches eager transformers at start-up"
+    varies_because: str | None = None
     recomputed_tokens = 0
 
     @torch.inference_mode()
     def __init__(self, model: Any, window: int, backend: Backend) -> None:
         self.backend = backend
-        self.dtype: torch.dtype = model.dtype
-        self._model = model
         self.adapters = Adapters(model)
-        self._backbone = backbone_of(model)
-        self._head = OutputHead(model)
         self._graphs: Graphs | None = None
         self._sliding_table: SlotTable | None = None
         if (switch := rope_switch(model.config.get_text_config(), window)) is None:
@@ -54,64 +49,42 @@ class PackedRunner:
         else:
             long_rope.precompute(model, switch, window)
         self.layers, self._hidden = install_attention(model, window)  # [slots, hidden]
-        self._recurrence = None
-        if recurrence.mixers_of(self._backbone):
-            self._recurrence = recurrence.Recurrence(self._backbone, self._hidden.to(self.dtype))
-        elif not self.layers:
+        self.layers = [_with_pools(layer, 0, backend.precision) for layer in self.layers]
+        eager = EagerLayers(model, self.layers, self._hidden, self.adapters)
+        self._model_layers: EagerLayers | TracedLayers = eager
+        if not (self.layers or eager.state_bytes):
             raise UnsupportedModelError("it does not use transformers' attention interface")
         # A sequence resumes by one kind of history only.
-        spans = [layer.rule.window or 0 for layer in self.layers if self._recurrence is None]
+        spans = [layer.rule.window or 0 for layer in self.layers if not eager.state_bytes]
         self.traits = Traits(rope_switch=switch, sliding_window=max(spans, default=0))
-        self.vocab_size: int = self._head(self._hidden).shape[1]
+        self.vocab_size: int = eager.logits(self._hidden, backend).shape[1]
 
     @property
     def costs(self) -> Costs:
         sliding = sum(_slot_bytes(layer) for layer in self.layers if self._is_sliding(layer))
         whole = self._hidden[0].nbytes + sum(map(_slot_bytes, self.layers))
-        return Costs(
-            whole - sliding, sliding, self._recurrence.state_bytes if self._recurrence else 0
-        )
+        return Costs(whole - sliding, sliding, self._model_layers.state_bytes)
+
+    def trace(self) -> None:
+        """Raises if the model cannot be traced. It changes nothing that the runner computes."""
+        if isinstance(self._model_layers, EagerLayers):
+            self._model_layers.programs()
 
     @torch.inference_mode()
     def use(self, backend: Backend) -> None:
-        """Switch to a backend, or pick up replaced layers. The pools must be allocated."""
-        self.backend, self._graphs, self._head = backend, None, OutputHead(self._model)
-        compiling.restore_layers(self._backbone)
-        joining.separate_projections(self._backbone)
-        if backend.joins_projections:
-            joining.join_projections(self._backbone)
-        if backend.compiler is not None:
-            compiling.compile_layers(self._backbone, backend.compiler)
-            feed = self._sample(_COMPILED_FOR, self.pools.window, seed=0)
-            with compiling.compiling_now():
-                self._run_without_graph(self._prepare(feed, None))
+        """Switch to a backend, and empty the pools. The first one with an executor takes the
+        model's weights, so every later one must have it too."""
+        self.backend = backend
+        if backend.executor is not None and isinstance(self._model_layers, EagerLayers):
+            programs = self._model_layers.give_up_weights()
+            executor, joins = backend.executor(), backend.joins_projections
+            self._model_layers = TracedLayers(programs, executor, joins, self.adapters)
+        self._make_pools(self.pools)
         self._record_graphs()
 
     @torch.inference_mode()
     def allocate(self, pools: Pools) -> None:
-        def resized(pool: Tensor, slots: int) -> Tensor:
-            # Writing it now makes the kernel hand the pages over, which would otherwise slow steps.
-            return pool.new_zeros((slots + 1, *pool.shape[1:]))  # the last slot takes padding
-
-        def with_pools(layer: Layer) -> Layer:
-            slots = (
-                pools.sliding_slots
-                if pools.sliding_slots and self._is_sliding(layer)
-                else pools.slots
-            )
-            keys = resized(layer.keys, slots)
-            values = keys if layer.values is layer.keys else resized(layer.values, slots)
-            return replace(layer, keys=keys, values=values)
-
-        self._graphs, self._sliding_table, self.pools = None, None, pools
-        self.layers = list(map(with_pools, self.layers))
-        self._hidden = resized(self._hidden, pools.slots)
-        shape = pools.rows, pools.window, self.backend.device
-        self.table = SlotTable(pools.slots, *shape)
-        if pools.sliding_slots:
-            self._sliding_table = SlotTable(pools.sliding_slots, *shape, self.traits.sliding_window)
-        if self._recurrence is not None:
-            self._recurrence.allocate(pools.states)
+        self._make_pools(pools)
         try:
             self._record_graphs()  # they hold the pools' addresses
         except Exception as error:
@@ -122,31 +95,37 @@ class PackedRunner:
             table.catch_up(part, self.backend.transfer.upload)
         if not len(feed.tokens):
             return None
-        if feed.adapters is not None and feed.adapters.any():
-            # Neither a graph nor compiled code would run the adapters' hooks.
-            [by_token] = self.backend.transfer.upload([feed.adapters.repeat(feed.counts)])
-            with self.adapters.applied(feed.adapters.tolist(), by_token):
-                return self._run_eagerly(feed)
-        padded = None if self._graphs is None else bucket_for(len(feed.tokens))
-        prepared = self._prepare(feed, padded)
-        if self._graphs is not None and padded is not None and prepared.arrays in self._graphs:
-            return self._graphs.replay(prepared.arrays)
-        with self._stance():
-            return self._run_without_graph(prepared)
+        # A graph was recorded without adapters.
+        if self._graphs is not None and _adapter_numbers(feed) is None:
+            if (padded := bucket_for(len(feed.tokens))) is not None:
+                prepared = self._prepare(feed, padded)
+                if prepared.arrays in self._graphs:
+                    return self._graphs.replay(prepared.arrays)
+        return self._run_without_graph(self._prepare(feed, None))
 
     def logits(self, slots: Tensor) -> Tensor:
-        return self._head(self._hidden.index_select(0, slots))
+        return self._model_layers.logits(self._hidden.index_select(0, slots), self.backend)
 
     def survey(self, feeds: list[Feed]) -> None:
         def run(feed: Feed) -> None:
             self.table.catch_up(feed, self.backend.transfer.upload)
-            self._run_eagerly(feed)
+            self._run_without_graph(self._prepare(feed, None))
 
-        self.adapters.survey((len(feed.tokens), partial(run, feed)) for feed in feeds)
+        if isinstance(self._model_layers, EagerLayers):  # a trace has told the adapters already
+            self.adapters.survey((len(feed.tokens), partial(run, feed)) for feed in feeds)
 
-    def _run_eagerly(self, feed: Feed) -> Tensor:
-        with self._stance("force_eager"):
-            return self._run_without_graph(self._prepare(feed, None))
+    def _make_pools(self, pools: Pools) -> None:
+        def slots(layer: Layer) -> int:
+            return (pools.sliding_slots if self._is_sliding(layer) else 0) or pools.slots
+
+        self._graphs, self._sliding_table, self.pools = None, None, pools
+        self.layers = [_with_pools(x, slots(x), self.backend.precision) for x in self.layers]
+        self._hidden = _pool(self._hidden, pools.slots, torch.float32)
+        shape = pools.rows, pools.window, self.backend.device
+        self.table = SlotTable(pools.slots, *shape)
+        if pools.sliding_slots:
+            self._sliding_table = SlotTable(pools.sliding_slots, *shape, self.traits.sliding_window)
+        self._model_layers.allocate(pools.states)
 
     def _is_sliding(self, layer: Layer) -> bool:
         return self.traits.sliding_window > 0 and layer.rule.window is not None
@@ -166,7 +145,7 @@ class PackedRunner:
 
     def _prepare(self, feed: Feed, padded: int | None) -> _Pass:
         """Build a pass. Its arrays are the tokens, their rows and positions; each group's slots and
-        attention metadata; LongRoPE's position ids; and the recurrent layers' pieces."""
+        attention metadata; LongRoPE's position ids; and what the recurrent layers need."""
 
         def column(values: Array, padding: int = 0) -> Array:
             if padded is None:
@@ -190,63 +169,71 @@ class PackedRunner:
             is_long = 0 if feed.is_long is None else feed.is_long.repeat(feed.counts)
             position_ids_at = len(arrays)
             arrays.append(column(feed.positions + switch * is_long))
-        pieces = slice(len(arrays), None)
-        if self._recurrence is not None:
-            arrays += self._recurrence.arrays(feed)
+        states = slice(len(arrays), None)
+        arrays += self._model_layers.state_arrays(feed, padded)
 
         def run(inputs: list[Tensor]) -> Tensor:
             tokens, rows, positions = inputs[:3]
             [ids, *_] = [table.append(tokens, rows, positions, inputs[at]) for table, at in tables]
             calls = [(attended[x][0], x, inputs[attended[x][1]]) for x in self.layers]
-            with recurrence.running(inputs[pieces]):
-                return self._run(ids, inputs[position_ids_at], inputs[3], calls)
+            step = Step(calls, inputs[states], _adapter_numbers(feed))
+            hidden = self._model_layers.run(ids, inputs[position_ids_at], step, self.backend)
+            self._hidden.index_copy_(0, inputs[3], hidden)
+            # A row's largest magnitude is NaN if any is. Padding holds garbage.
+            return ((hidden.abs().amax(-1) < torch.inf) | (inputs[3] == self.pools.slots)).all()
 
         return _Pass(arrays, run)
 
     def _run_without_graph(self, prepared: _Pass) -> Tensor:
         return prepared.run(self.backend.transfer.upload(prepared.arrays))
 
-    def _run(self, ids: Tensor, positions: Tensor, slots: Tensor, calls: list[Call]) -> Tensor:
-        inputs = {"input_ids": ids[None], "position_ids": positions[None]}
-        with attending(calls):
-            hidden: Tensor = self._backbone(**inputs, use_cache=False).last_hidden_state[0]
-        self._hidden.index_copy_(0, slots, hidden)
-        # A row's largest magnitude is NaN if any is. Padding holds garbage.
-        return ((hidden.abs().amax(-1) < torch.inf) | (slots == self.pools.slots)).all()
-
     def _sample(self, tokens: int, longest: int, seed: int) -> Feed:
         tokens = min(tokens, self.pools.sliding_slots or self.pools.slots)
         return sample_feed(tokens, longest, self.pools.rows, self.vocab_size, seed)
-
-    def _stance(self, stance: str = "eager_on_recompile") -> Any:
-        """How compiled layers run. They never recompile: that would stall every stream, for code
-        that start-up has not compared."""
-        return nullcontext() if self.backend.compiler is None else torch.compiler.set_stance(stance)
 
     def _record_graphs(self) -> None:
         """Capture a CUDA graph for each bucket, and check its replay on another feed."""
         if self.backend.graphs is None:
             return
+        if isinstance(self._model_layers, EagerLayers) and self._model_layers.state_bytes:
+            raise UnsupportedModelError("PyTorch batches its recurrent layers anew in every step")
         graphs = self.backend.graphs()
-        with self._stance():
-            for bucket in buckets_within(self.pools.slots):
-                for longest in (min(bucket, self.pools.window), 1):  # prompts, then decoding
-                    prepared = self._prepare(self._sample(bucket, longest, seed=0), bucket)
-                    if prepared.arrays not in graphs:
-                        graphs.record(prepared.arrays, prepared.run)
-                        self._check_replay(graphs, self._sample(bucket, longest, seed=1), bucket)
+        for bucket in buckets_within(self.pools.slots):
+            for longest in (min(bucket, self.pools.window), 1):  # prompts, then decoding
+                prepared = self._prepare(self._sample(bucket, longest, seed=0), bucket)
+                if prepared.arrays not in graphs:
+                    graphs.record(prepared.arrays, prepared.run)
+                    self._check_replay(graphs, self._sample(bucket, longest, seed=1), bucket)
         self._graphs = graphs
 
     def _check_replay(self, graphs: Graphs, feed: Feed, bucket: int) -> None:
         prepared = self._prepare(feed, bucket)
         graphs.replay(prepared.arrays)
-        replayed = self._hidden[: len(feed.tokens)].to(torch.float32, copy=True)
+        replayed = self._hidden[: len(feed.tokens)].clone()
         self._run_without_graph(prepared)
-        expected = self._hidden[: len(feed.tokens)].float()
-        # The same kernels ran, but some add their terms in any order.
-        noise = 4 * torch.finfo(self.dtype).eps * expected.abs().mean()
+        expected = self._hidden[: len(feed.tokens)]
+        # The same kernels ran, but some of PyTorch's add their terms in any order.
+        noise = 4 * torch.finfo(self.backend.precision).eps * expected.abs().mean()
         if not (replayed - expected).abs().mean() <= noise:
             raise UnsupportedModelError(f"the graph for {bucket} tokens computes something else")
+
+
+def _adapter_numbers(feed: Feed) -> Array | None:
+    """Each token's adapter, if any token has one."""
+    if feed.adapters is None or not feed.adapters.any():
+        return None
+    return feed.adapters.repeat(feed.counts)
+
+
+def _pool(like: Tensor, slots: int, dtype: torch.dtype) -> Tensor:
+    # Writing it now makes the kernel hand the pages over, which would otherwise slow steps.
+    return like.new_zeros((slots + 1, *like.shape[1:]), dtype=dtype)  # the last slot takes padding
+
+
+def _with_pools(layer: Layer, slots: int, dtype: torch.dtype) -> Layer:
+    keys = _pool(layer.keys, slots, dtype)
+    values = keys if layer.values is layer.keys else _pool(layer.values, slots, dtype)
+    return replace(layer, keys=keys, values=values)
 
 
 def _slot_bytes(layer: Layer) -> int:

@@ -1,10 +1,10 @@
 """The attention functions that transformers' models call when they run packed.
 
 Layers are told apart by the order of their calls. A pass's state reaches them through a context
-variable, since a compiled layer must not see the pools: it would guard on them, or copy them.
+variable, since not every model hands its arguments on.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from logprobe_workers.engine.kernels.interface import Attention, AttentionRule, Layer
+from logprobe_workers.engine.kernels.interface import AttentionCall, Layer
+from logprobe_workers.engine.kernels.program import AttentionRule
 from logprobe_workers.engine.runners.architecture import MaskRule, sliding_window
 from logprobe_workers.engine.runners.latent import keep_latent, latent_of
 from logprobe_workers.engine.runners.output_head import backbone_of
@@ -31,9 +32,7 @@ _HARMLESS = frozenset(
     }
 )
 
-Call = tuple[Attention, Layer, list[Tensor]]  # with the inputs that it takes
-
-_pass: ContextVar[Iterator[Call]] = ContextVar("pass")
+_pass: ContextVar[Iterator[AttentionCall]] = ContextVar("pass")
 _first_pass: ContextVar[tuple[list[Layer], int]] = ContextVar("first pass")
 
 
@@ -54,7 +53,7 @@ def install_attention(model: Any, window: int) -> tuple[list[Layer], Tensor]:
     return layers, output.last_hidden_state[0]
 
 
-def attending(calls: list[Call]) -> Any:
+def attending(calls: Sequence[AttentionCall]) -> Any:
     """A context in which one forward pass's attention layers make these calls, in order."""
     return context_value(_pass, iter(calls))
 
@@ -89,7 +88,7 @@ def _note_layer(
         raise UnsupportedModelError("its attention sinks are not one to a head")
     latent = latent_of(module)
     layers.append(Layer(keys, values if latent is None else keys, query.shape[1], rule, sinks))
-    output = _like_output(query, key, value).zero_()
+    output = query.new_zeros((1, query.shape[2], query.shape[1], value.shape[3]))
     return output if latent is None else latent.output(output), None
 
 
@@ -105,10 +104,9 @@ def _packed_attention(
     _refuse_unknown(others)
     if attention_mask is not None:
         raise UnsupportedModelError("it makes its own attention mask")
-    attend: Callable[..., Tensor] = _opaque_attend if torch.compiler.is_compiling() else _attend
     if (latent := latent_of(module)) is not None:
-        return latent.output(attend(latent.query(query), key, value)), None
-    return attend(query, key, value), None
+        return latent.output(_attend(latent.query(query), key, value)), None
+    return _attend(query, key, value), None
 
 
 def _refuse_unknown(arguments: dict[str, Any]) -> None:
@@ -123,11 +121,3 @@ def _attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     attention, layer, inputs = next(_pass.get())
     by_token = query[0].transpose(0, 1), key[0].transpose(0, 1), value[0].transpose(0, 1)
     return attention(layer, *by_token, inputs).contiguous()[None]
-
-
-def _like_output(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    return query.new_empty((1, query.shape[2], query.shape[1], value.shape[3]))
-
-
-_opaque_attend = torch.library.custom_op("logprobe::attend", _attend, mutates_args=())
-_opaque_attend.register_fake(_like_output)

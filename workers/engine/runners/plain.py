@@ -21,6 +21,7 @@ from logprobe_workers.engine.pools import Costs, Pools, Traits
 from logprobe_workers.engine.runners.adapters import Adapters
 from logprobe_workers.engine.runners.architecture import rope_switch
 from logprobe_workers.engine.runners.output_head import OutputHead, backbone_of
+from logprobe_workers.engine.runners.stored_weights import multiplying_with
 from logprobe_workers.messages.jobs import Ids
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
@@ -39,6 +40,7 @@ class _Pass:
 class PlainRunner:
     kind = "plain"
     reason = ""
+    varies_because: str | None = None
     recomputed_tokens = 0
 
     @torch.inference_mode()
@@ -46,7 +48,6 @@ class PlainRunner:
         self, model: Any, window: int, backend: Backend, *, keeps_caches: bool = True
     ) -> None:
         self.backend = backend
-        self.dtype: torch.dtype = model.dtype
         self.adapters = Adapters(model)
         self._backbone = backbone_of(model)
         self._head = OutputHead(model)
@@ -102,7 +103,8 @@ class PlainRunner:
         return torch.stack(finite).all()
 
     def logits(self, slots: Tensor) -> Tensor:
-        return self._head(self._hidden.index_select(0, slots))
+        with multiplying_with(self.backend):
+            return self._head(self._hidden.index_select(0, slots))
 
     def survey(self, feeds: list[Feed]) -> None:
         self.adapters.survey((1, partial(self.forward, feed)) for feed in feeds)
@@ -129,7 +131,8 @@ class PlainRunner:
             if self._takes_positions:  # as `generate` does: some hybrids cannot count their own
                 arguments["position_ids"] = torch.tensor([[start]], device=self.backend.device)
         ids = torch.tensor(tokens[None, start:], device=self.backend.device)
-        output = self._backbone(input_ids=ids, **arguments)
+        with multiplying_with(self.backend):
+            output = self._backbone(input_ids=ids, **arguments)
         return output[0][0], None if name is None else getattr(output, name, None)
 
 

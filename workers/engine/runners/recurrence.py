@@ -1,4 +1,4 @@
-"""Recurrent and convolutional layers in a packed pass, by the model's own code.
+"""Recurrent and convolutional layers in a packed pass that PyTorch runs, by the model's own code.
 
 Each such mixer gets the pass's tokens in pieces, which begin and end where a state is read or
 saved. Pieces of one length that do not wait for each other go as one batch, as all decoding does.
@@ -23,6 +23,7 @@ _Key = tuple[str, int]  # the kind of a state, and its number in the mixer
 _TRIED_TOKENS = 8
 
 _inputs: ContextVar[list[Tensor] | None] = ContextVar("pieces", default=None)
+_is_decoding: ContextVar[bool] = ContextVar("decoding", default=False)
 
 
 @dataclass
@@ -71,10 +72,7 @@ class _Mixer:
         self._forward(sample, cache=cache)
         if not cache.states:
             raise TypeError(f"{type(module).__name__} keeps no state in its cache")
-        self.pools = {
-            key: torch.zeros_like(state, dtype=torch.float32 if key[0] == "recurrent" else None)
-            for key, state in cache.states.items()
-        }
+        self.pools = {key: torch.zeros_like(state) for key, state in cache.states.items()}
         self._steps = not sample.is_meta and self._scan_forgets(sample, cache)
 
     def _scan_forgets(self, sample: Tensor, cache: _Cache) -> bool:
@@ -90,6 +88,9 @@ class _Mixer:
         return torch.equal(*results)
 
     def __call__(self, hidden_states: Tensor, *others: Any, **named: Any) -> Tensor:
+        if _is_decoding.get():
+            states = {key: pool[:1].clone() for key, pool in self.pools.items()}
+            return self._forward(hidden_states, cache=_Cache(states))
         if (inputs := _inputs.get()) is None:
             return self._forward(hidden_states, *others, **named)
         outputs = torch.empty_like(hidden_states[0])
@@ -98,9 +99,9 @@ class _Mixer:
             cache = _Cache(states, places.shape[1] * self._steps)
             with in_pieces(places):  # [pieces, tokens, hidden]
                 mixed = self._forward(hidden_states[0][places], cache=cache)
-            outputs.index_copy_(0, places.flatten(), mixed.flatten(0, 1).to(outputs.dtype))
+            outputs.index_copy_(0, places.flatten(), mixed.flatten(0, 1))
             for key, pool in self.pools.items():
-                pool.index_copy_(0, targets, cache.states[key].to(pool.dtype))
+                pool.index_copy_(0, targets, cache.states[key])
         return outputs[None]
 
 
@@ -108,7 +109,7 @@ class Recurrence:
     """All of a model's mixers. Outside `running` they work as they did."""
 
     def __init__(self, backbone: nn.Module, hidden: Tensor) -> None:
-        """`hidden` is [1, hidden], of the model's type."""
+        """`hidden` is [1, hidden]."""
         values = torch.arange(_TRIED_TOKENS * hidden.shape[1]).sin()
         sample = values.view(1, _TRIED_TOKENS, -1).to(hidden)
         self._mixers: list[_Mixer] = []
@@ -116,6 +117,10 @@ class Recurrence:
         for module in mixers_of(backbone):
             self._mixers.append(mixer := _Mixer(module, sample))
             vars(module)["forward"] = mixer
+
+    @property
+    def pool_count(self) -> int:
+        return sum(len(mixer.pools) for mixer in self._mixers)
 
     @property
     def state_bytes(self) -> int:
@@ -152,6 +157,11 @@ class Recurrence:
 def running(inputs: list[Tensor]) -> Any:
     """A context for one forward pass, given its `Recurrence.arrays` on the device."""
     return context_value(_inputs, inputs)
+
+
+def decoding() -> Any:
+    """A context in which each mixer takes one token that follows others, for tracing."""
+    return context_value(_is_decoding, True)
 
 
 def mixers_of(backbone: nn.Module) -> list[nn.Module]:

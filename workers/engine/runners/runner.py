@@ -3,16 +3,25 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any, Protocol
 
-import torch
 from torch import Tensor
 
 from logprobe_workers.engine.batch import Feed
-from logprobe_workers.engine.kernels.interface import Backend
+from logprobe_workers.engine.kernels.interface import Array, AttentionCall, Backend
 from logprobe_workers.engine.kernels.slot_table import SlotTable
 from logprobe_workers.engine.pools import Costs, Pools, Traits
 from logprobe_workers.messages.adapters import Adapter
+
+
+@dataclass(frozen=True)
+class Step:
+    """What a model's layers need of a packed step, besides its tokens and their positions."""
+
+    attention: list[AttentionCall]
+    states: list[Tensor]  # the layers' own `state_arrays`, on the device
+    adapter_numbers: Array | None  # [tokens], if any token has an adapter
 
 
 class Runner(Protocol):
@@ -41,9 +50,9 @@ class AdapterLoader(Protocol):
 class ModelRunner(Runner, Protocol):
     """A runner, with what start-up needs of it besides."""
 
-    dtype: torch.dtype
     kind: str
     reason: str  # why this runner serves the model
+    varies_because: str | None  # why a token's bits may follow how it is computed, if they may
 
     @property
     def costs(self) -> Costs: ...

@@ -1,49 +1,25 @@
 """The start-up comparison: a runner serves only if it gives eager transformers' numbers.
 
-In half precision the reference is the same weights in float32 arithmetic, and a runner may be only
-so much further from it than eager transformers is.
+The reference is the same weights in float32 arithmetic, in either precision.
 """
 
-import logging
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map
 
 from logprobe_workers.engine.batch import NO_STATE, PROBE_TOKEN, Feed, Segment, StateMoves
 from logprobe_workers.engine.pools import Pools
 from logprobe_workers.engine.runners.architecture import rope_switch
 from logprobe_workers.engine.runners.runner import ModelRunner, Runner
 
-logger = logging.getLogger(__name__)
-
 _LENGTH = 24
 _DECODED = 2
 # Root-mean-square error of the logprobs, as a share of their spread.
 _TOLERANCE_FLOAT32 = 2e-3
 _TOLERANCE_HALF = 0.1
-_TIMES_EAGER_ERROR = 2
-_HALVES = (torch.float16, torch.bfloat16)
-
-
-class _Float32Arithmetic(TorchDispatchMode):
-    """Upcasts each operation's operands as it runs, so the model is never held in float32."""
-
-    def __torch_dispatch__(
-        self, operation: Any, types: Any, arguments: Any = (), keywords: Any = None
-    ) -> Any:
-        def widened(value: Any) -> Any:
-            if isinstance(value, Tensor) and value.dtype in _HALVES:
-                return value.float()
-            return torch.float32 if isinstance(value, torch.dtype) and value in _HALVES else value
-
-        kept = int(operation.is_view)  # a view must stay one; its user widens it
-        arguments = (*arguments[:kept], *tree_map(widened, arguments[kept:]))
-        return operation(*arguments, **tree_map(widened, keywords or {}))
 
 
 class Comparison:
@@ -61,15 +37,7 @@ class Comparison:
         self._branch, self._prompt = max(1, length // 3), max(length - _DECODED, length // 2 + 1)
         self._tokens[1, : self._branch] = self._tokens[0, : self._branch]
         self._slots[1, : self._branch] = self._slots[0, : self._branch]
-        self._tolerance = _TOLERANCE_FLOAT32 if model.dtype == torch.float32 else _TOLERANCE_HALF
         self._expected = self._eager(model)  # [sequences, length, vocabulary]
-        self._exact: Tensor | None = None
-        if model.dtype in _HALVES:
-            try:
-                with _Float32Arithmetic():  # type: ignore[no-untyped-call]
-                    self._exact = self._eager(model)
-            except Exception as error:
-                logger.warning("The start-up comparison is loose: float32 fails with %r.", error)
 
     @property
     def is_finite(self) -> bool:
@@ -79,7 +47,7 @@ class Comparison:
     def is_causal(self) -> bool:
         """Whether a common prefix got the same logprobs, whatever followed it."""
         first, second = self._expected[:2, : self._branch]
-        return self._excess_error(first, second) is None
+        return _excess_error(first, second, _TOLERANCE_FLOAT32) is None
 
     def pools(self, runner: ModelRunner) -> Pools:
         """Pools that are just large enough for `mismatch`."""
@@ -100,28 +68,33 @@ class Comparison:
     @torch.inference_mode()
     def mismatch(self, runner: Runner) -> str | None:
         """How the runner's logprobs differ, if by more than float noise."""
-        length, expected, exact = self._tokens.shape[1], self._expected, self._exact
-        for feed in self.feeds():
-            runner.forward(feed)
-        [slots] = runner.backend.transfer.upload([self._slots.ravel()])
-        actual = runner.logits(slots).reshape_as(expected)
+        length, expected = self._tokens.shape[1], self._expected
+        actual = self._logits(runner, self.feeds())
+        is_exact = runner.backend.precision == torch.float32
+        tolerance = _TOLERANCE_FLOAT32 if is_exact else _TOLERANCE_HALF
         if self._switch is not None and runner.traits.rope_switch is None:
             # This runner goes by a sequence's true length, so the third is not long for it.
             actual = torch.cat([actual[:2], expected[2:]])
         # The few decoded positions are also judged apart, or the others would hide their error.
         decoded = min(self._prompt, length - 1)
         for start in (0, decoded):
-            error = self._excess_error(actual[:, start:], expected[:, start:])
+            error = _excess_error(actual[:, start:], expected[:, start:], tolerance)
             if error is not None:
                 return f"its logprobs differ from eager transformers' by {error:.2g} at start-up"
-        if exact is not None:
-            ours, eager = _errors(actual, exact), _errors(expected, exact)
-            # Medians, since rounding now and then sends a token to another expert.
-            for part in (np.s_[0], np.s_[1, self._branch :], np.s_[2], np.s_[:, decoded:]):
-                ratio = ours[part].median() / max(eager[part].median(), eager.median())
-                if ratio > _TIMES_EAGER_ERROR:
-                    return f"its error against float32 is {ratio:.2g} times eager transformers'"
         return None
+
+    @torch.inference_mode()
+    def has_same_bits(self, runner: Runner) -> bool:
+        """Whether one step for everything gives the very logits of chunks and decoding."""
+        length = self._tokens.shape[1]
+        at_once = self._feed([(2, 0, length), (0, 0, length), (1, self._branch, length)], {})
+        return torch.equal(self._logits(runner, self.feeds()), self._logits(runner, [at_once]))
+
+    def _logits(self, runner: Runner, feeds: list[Feed]) -> Tensor:
+        for feed in feeds:
+            runner.forward(feed)
+        [slots] = runner.backend.transfer.upload([self._slots.ravel()])
+        return runner.logits(slots).reshape_as(self._expected)
 
     def _feed(self, step: list[tuple[int, int, int]], states: dict[int, int]) -> Feed:
         """A step of (sequence, start, end). `states` numbers the saved recurrent states by slot."""
@@ -147,11 +120,12 @@ class Comparison:
             logits[2] = output.logits[0, :-1]
         return torch.stack(logits).float()
 
-    def _excess_error(self, actual: Tensor, expected: Tensor) -> float | None:
-        error = _errors(actual, expected).square().mean().sqrt().item()
-        logprobs = expected.log_softmax(-1)
-        spread = logprobs[_is_possible(logprobs)].std().item()
-        return None if error <= self._tolerance * spread else error
+
+def _excess_error(actual: Tensor, expected: Tensor, tolerance: float) -> float | None:
+    error = _errors(actual, expected).square().mean().sqrt().item()
+    logprobs = expected.log_softmax(-1)
+    spread = logprobs[_is_possible(logprobs)].std().item()
+    return None if error <= tolerance * spread else error
 
 
 def _errors(actual: Tensor, expected: Tensor) -> Tensor:

@@ -10,20 +10,19 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
-from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
-from logprobe_workers.engine.kernels.cuda import projection as cuda_projection
 from logprobe_workers.engine.kernels.cuda.graphs import BufferedGraphs, CudaCapture, Work
 from logprobe_workers.engine.kernels.cuda.transfer import StagedTransfer
 from logprobe_workers.engine.kernels.interface import Backend
-from logprobe_workers.engine.kernels.reference import draw, projection, summary
+from logprobe_workers.engine.kernels.reference import draw, product, summary
 from logprobe_workers.engine.kernels.reference.attention import ReferenceAttention
 from logprobe_workers.engine.kernels.reference.transfer import SharedMemory
+from logprobe_workers.engine.runners.packed import PackedRunner
 from logprobe_workers.engine.startup.head_checks import check_draw, check_summary
-from logprobe_workers.engine.startup.kernel_checks import check_attention, check_linear
+from logprobe_workers.engine.startup.kernel_checks import check_attention
 from logprobe_workers.engine.startup.overlap_check import check_overlap
 from logprobe_workers.engine.startup.parts import Part, kernel
 from logprobe_workers.engine.startup.resources import DEVICE_MEMORY, HOST_MEMORY, Memory
@@ -31,7 +30,7 @@ from logprobe_workers.machine import cache_folder
 from logprobe_workers.messages.errors import StartupError
 
 if TYPE_CHECKING:  # the device benchmark runs without pydantic
-    from logprobe_workers.messages.options import ModelOptions
+    from logprobe_workers.messages.options import ModelOptions, PartName
 
 _X86_FEATURES = frozenset({"+avx2", "+fma", "+f16c"})
 
@@ -40,14 +39,13 @@ _X86_FEATURES = frozenset({"+avx2", "+fma", "+f16c"})
 class Hardware:
     backend: Backend  # with PyTorch's own operations
     memory: Memory
-    auto_dtype: str
     collectives: str  # between tensor-parallel ranks
     title: str = ""  # how `runner_reason` names the parts together
     parts: tuple[Part, ...] = ()
+    parts_for_same_bits: tuple[str, ...] = ()
     # Whether a check passed on all ranks, given this one's error. They must drop a part together,
     # or their collectives would no longer match.
     agree: Callable[[Exception | None], bool] = lambda error: error is None
-    has_bfloat16: bool = True  # in hardware; a GPU older than Ampere only emulates it
 
     @property
     def is_gpu(self) -> bool:
@@ -56,26 +54,17 @@ class Hardware:
     def without(self, *names: str) -> "Hardware":
         return replace(self, parts=tuple(part for part in self.parts if part.name not in names))
 
-    def for_dtype(self, dtype: torch.dtype) -> "Hardware":
-        """Returns the hardware without what it cannot do in this precision."""
-        if dtype != torch.bfloat16 or self.has_bfloat16:
-            return self
-        # There torch refuses a bfloat16 product with a float32 result, and inductor compiles
-        # nothing in bfloat16.
-        backend = replace(self.backend, float32_head=projection.Float32Projection)
-        return replace(self.without("compiled-layers"), backend=backend)
+    def in_precision(self, dtype: torch.dtype) -> "Hardware":
+        return replace(self, backend=replace(self.backend, precision=dtype))
 
 
 def find_hardware(options: "ModelOptions") -> Hardware:
     has_gpu = torch.cuda.is_available()
     if options.device == "cuda" and not has_gpu:
         raise StartupError("device is cuda, but torch finds no GPU.")
-    if has_gpu and options.device != "cpu":
-        hardware = gpu()
-    else:
-        is_split = options.tensor_parallel_size > 1
-        hardware = cpu(native=options.dtype in ("auto", "float32") and not is_split)
-    return hardware.without(*options.without)
+    hardware = gpu() if has_gpu and options.device != "cpu" else cpu()
+    precision = getattr(torch, "float32" if options.dtype == "auto" else options.dtype)
+    return hardware.without(*options.without).in_precision(precision)
 
 
 def cpu(native: bool = True) -> Hardware:
@@ -84,35 +73,37 @@ def cpu(native: bool = True) -> Hardware:
         SharedMemory(),
         step_tokens=512,
         head_bytes=12 << 20,  # twice as much fragments the heap, and triples a long echo's memory
-        float32_head=projection.Float32Projection,
+        product=product.product,
         attention=ReferenceAttention,
         summarise=summary.summarise,
         draw=draw.draw,
     )
-    hardware = Hardware(backend, HOST_MEMORY, "float32", "gloo")
+    hardware = Hardware(backend, HOST_MEMORY, "gloo")
     if not (native and _has_x86_kernels()):
         return hardware
     same_draws = partial(check_draw, same_as_reference=True)
     parts = (
         Part("attention", kernel("attention", "x86.attention:NativeAttention"), check_attention),
-        Part("native-layers", check=check_linear, rewrite=_install_native_layers),
+        Part("joined-projections", lambda: {"joins_projections": True}),
+        _traced_layers("native-layers", "x86.executor:NativeExecutor"),
         Part("head", kernel("summarise", "x86.summary:summarise"), check_summary, packed=False),
         Part("sampler", kernel("draw", "x86.draw:draw"), same_draws, packed=False),
     )
-    return replace(hardware, title="the native CPU kernels", parts=parts)
+    needed = "attention", "native-layers", "head", "sampler"
+    return replace(
+        hardware, title="the native CPU kernels", parts=parts, parts_for_same_bits=needed
+    )
 
 
 def gpu() -> Hardware:
     _keep_compiled_code()
     # Ray shows a replica only the GPU that it was given.
-    hardware = cuda(StagedTransfer(torch.device("cuda:0")))
-    return replace(hardware, has_bfloat16=torch.cuda.is_bf16_supported(including_emulation=False))
+    return cuda(StagedTransfer(torch.device("cuda:0")))
 
 
 def cuda(
     transfer: StagedTransfer,
     capture: Callable[[], Callable[[Work], Work]] = CudaCapture,
-    compiler: str | Callable[..., Any] = "inductor",
 ) -> Hardware:
     """The CUDA hardware. With mocks as arguments, and Triton's interpreter, it needs no GPU."""
     backend = replace(
@@ -121,7 +112,6 @@ def cuda(
         transfer=transfer,
         step_tokens=8192,
         head_bytes=256 << 20,
-        float32_head=cuda_projection.Float32Projection,
     )
     split_keys = kernel("attention", "cuda.attention:SplitKeyAttention")
 
@@ -132,13 +122,20 @@ def cuda(
         Part("attention", kernel("attention", "cuda.attention:TritonAttention"), check_attention),
         Part("split-keys", split_keys, check_attention, needs="attention"),
         Part("joined-projections", lambda: {"joins_projections": True}),
-        Part("compiled-layers", lambda: {"compiler": compiler}),
         Part("graphs", lambda: {"graphs": graphs}, needs="attention"),
         Part("head", kernel("summarise", "cuda.summary:summarise"), check_summary, packed=False),
         Part("sampler", kernel("draw", "cuda.draw:draw"), check_draw, packed=False),
         Part("overlap", lambda: {"overlaps": True}, check_last=check_overlap),
     )
-    return Hardware(backend, DEVICE_MEMORY, "auto", "nccl", "the tuned CUDA step", parts)
+    needed = "attention", "compiled-layers", "head", "sampler"
+    return Hardware(backend, DEVICE_MEMORY, "nccl", "the tuned CUDA step", parts, needed)
+
+
+def _traced_layers(name: "PartName", executor: str) -> Part:
+    def check(_: Backend, runner: PackedRunner) -> None:
+        runner.trace()
+
+    return Part(name, kernel("executor", executor), check, is_irreversible=True, needs="attention")
 
 
 def _has_x86_kernels() -> bool:
@@ -151,20 +148,11 @@ def _has_x86_kernels() -> bool:
     return _X86_FEATURES <= FEATURES
 
 
-def _install_native_layers(model: Any) -> None:
-    from logprobe_workers.engine.kernels.x86.layers import install_native_layers
-
-    install_native_layers(model)
-
-
 def _keep_compiled_code() -> None:
-    """Moves torch's and Triton's caches to our folder: a reboot empties torch's default one."""
+    """Moves Triton's cache to our folder, which a container can keep on one volume."""
     folder = cache_folder()
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError:
         return
-    # torch has put its default there by now, unless the operator chose a folder.
-    if os.environ.get("TORCHINDUCTOR_CACHE_DIR") in (None, default_cache_dir()):
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")
     os.environ.setdefault("TRITON_CACHE_DIR", str(folder / "triton"))

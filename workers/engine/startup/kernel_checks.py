@@ -13,7 +13,7 @@ from logprobe_workers.engine.kernels.interface import AttentionFactory, Backend,
 from logprobe_workers.engine.kernels.reference.attention import ReferenceAttention
 from logprobe_workers.engine.kernels.slot_table import SlotTable
 from logprobe_workers.engine.runners.packed import PackedRunner
-from logprobe_workers.engine.runners.runner import Runner, UnsupportedModelError
+from logprobe_workers.engine.runners.runner import UnsupportedModelError
 
 # The largest error of an output, where values have a spread of 1, by the type of the pools.
 _TOLERANCE = {torch.float32: 2e-5, torch.float16: 1e-2, torch.bfloat16: 6e-2}
@@ -52,15 +52,6 @@ def attend(
     inputs = upload([feed.tokens, feed.token_rows, feed.positions, feed.slots, *prepared.arrays])
     table.append(*inputs[:4])
     return prepared(layer, new[0], new[1], new[2], inputs[3:])
-
-
-def check_linear(backend: Backend, runner: Runner) -> None:
-    """Checks the native linear layer before it replaces the model's."""
-    from logprobe_workers.engine.kernels.x86.linear import NativeLinear
-
-    weight, inputs = _normal(101, 512).bfloat16().float(), _normal(127, 512) / 8
-    if not torch.allclose(NativeLinear(weight, None)(inputs), inputs @ weight.T, 0, 1e-4):
-        raise UnsupportedModelError("its products differ from PyTorch's")
 
 
 def _kind_of(layer: Layer) -> Hashable:

@@ -3,6 +3,7 @@
 import gc
 import logging
 from collections.abc import Callable
+from typing import Any
 
 from logprobe_workers.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from logprobe_workers.engine.core import EngineCore
@@ -16,7 +17,7 @@ from logprobe_workers.engine.startup.failures import as_startup_error
 from logprobe_workers.engine.startup.hardware import Hardware, find_hardware
 from logprobe_workers.engine.startup.resources import allocate, plan_pools
 from logprobe_workers.engine.startup.selection import build_runner
-from logprobe_workers.engine.startup.tuning import RewriteError
+from logprobe_workers.engine.startup.tuning import ReloadError
 from logprobe_workers.engine.startup.weights import load_model
 from logprobe_workers.messages.errors import StartupError
 from logprobe_workers.messages.identity import digest_of
@@ -46,8 +47,8 @@ def pools_for(
     )
 
 
-def describe_runner(runner: ModelRunner, checkpoint: Checkpoint) -> EngineInfo:
-    dtype, device = str(runner.dtype).removeprefix("torch."), runner.backend.device.type
+def describe_runner(runner: ModelRunner, checkpoint: Checkpoint, ranks: int = 1) -> EngineInfo:
+    dtype, device = str(runner.backend.precision).removeprefix("torch."), runner.backend.device.type
     slots, window = runner.pools.slots, runner.pools.window
     if window < checkpoint.window:
         logger.warning(
@@ -57,7 +58,10 @@ def describe_runner(runner: ModelRunner, checkpoint: Checkpoint) -> EngineInfo:
         )
     contents = digest_of(checkpoint.contents.descriptions, checkpoint.contents.weights)
     return EngineInfo(
-        dtype, device, runner.kind, runner.reason, slots, window, contents, checkpoint.quantization
+        *(dtype, device, runner.kind, runner.reason, slots, window, contents),
+        quantization=checkpoint.quantization,
+        varies_because=runner.varies_because,
+        ranks=ranks,
     )
 
 
@@ -84,16 +88,19 @@ def start_engine(
     return create(core, vocabulary, grammars, info.window, namespace, info, adapters, idle)
 
 
-def load_runner(checkpoint: Checkpoint, options: ModelOptions, hardware: Hardware) -> ModelRunner:
+def load_runner(
+    checkpoint: Checkpoint,
+    options: ModelOptions,
+    hardware: Hardware,
+    load: Callable[[Checkpoint, ModelOptions, Hardware], Any] = load_model,
+) -> ModelRunner:
     with as_startup_error(options.model):
         try:
-            return build_runner(
-                load_model(checkpoint, options, hardware), checkpoint.window, hardware
-            )
-        except RewriteError as error:
-            logger.warning("%s keeps its own layers: %s.", options.model, str(error))
+            return build_runner(load(checkpoint, options, hardware), checkpoint.window, hardware)
+        except ReloadError as error:
+            logger.warning("%s is loaded again: %s.", options.model, str(error))
             part, note = error.part, str(error)
         gc.collect()  # the first copy's modules refer to each other
-    runner = load_runner(checkpoint, options, hardware.without(part))
+    runner = load_runner(checkpoint, options, hardware.without(part), load)
     runner.reason += f"; {note}"
     return runner

@@ -19,7 +19,7 @@ class Part:
     # Checks beside the comparison of the whole model: one before the part is in use, one after.
     check: Callable[[Backend, Any], None] | None = None
     check_last: Callable[[ModelRunner], None] | None = None
-    rewrite: Callable[[Any], None] | None = None  # replaces the model's layers, irreversibly
+    is_irreversible: bool = False  # it takes the model's weights, for a layout of its own
     needs: "PartName | None" = None
     packed: bool = True  # only the packed runner uses it
 

@@ -1,5 +1,6 @@
 """Chooses the fastest runner that gives eager transformers' numbers, and records why."""
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from logprobe_workers.engine.runners.consistency import make_consistent
 from logprobe_workers.engine.runners.packed import PackedRunner
 from logprobe_workers.engine.runners.plain import PlainRunner
 from logprobe_workers.engine.runners.runner import ModelRunner, UnsupportedModelError
+from logprobe_workers.engine.runners.stored_weights import compute_in_float32
 from logprobe_workers.engine.startup.comparison import Comparison
 from logprobe_workers.engine.startup.failures import as_unsupported, one_line
 from logprobe_workers.engine.startup.hardware import Hardware
@@ -17,26 +19,21 @@ from logprobe_workers.engine.startup.tuning import enable_parts
 
 def build_runner(model: Any, window: int, hardware: Hardware) -> ModelRunner:
     """Returns a runner that has passed the start-up comparison. Its pools are still tiny."""
-    hardware = hardware.for_dtype(model.dtype)
+    compute_in_float32(model)
     make_consistent(model)
     try:
         comparison = Comparison(model, window)
     except Exception as error:
         raise UnsupportedModelError(f"transformers cannot run it: {one_line(error)}") from error
     if not comparison.is_finite:
-        raise UnsupportedModelError("it produces NaN or infinity; another dtype may help")
+        raise UnsupportedModelError("it produces NaN or infinity")
     if not comparison.is_causal:
         raise UnsupportedModelError("it is not causal: later tokens change earlier predictions")
-    head = model.get_output_embeddings()
-    if isinstance(head, torch.nn.Linear) and head.weight.dtype != torch.float32:
-        model.set_output_embeddings(hardware.backend.float32_head(head))
     if (obstacle := packing_obstacle(model)) is None:
         try:
             with as_unsupported():
                 runner = PackedRunner(model, window, hardware.backend)
-            # How a step's pieces are batched differs each time, so no recording would fit again.
-            unusable = ("compiled-layers", "graphs") if runner.costs.state else ()
-            return _checked(runner, model, hardware.without(*unusable), comparison)
+            return _checked(runner, hardware, comparison)
         except UnsupportedModelError as error:
             obstacle = str(error)
     return _plain(model, window, hardware, comparison, obstacle)
@@ -58,22 +55,33 @@ def _plain(
                     model.set_attn_implementation(attention)
                 runner = PlainRunner(model, window, hardware.backend, keeps_caches=keeps_caches)
             runner.reason = reason + ("" if keeps_caches else "; its own cache is not usable")
-            return _checked(runner, model, hardware, comparison)
+            return _checked(runner, hardware, comparison)
         except UnsupportedModelError as error:
             failure = error
     raise UnsupportedModelError(f"{reason}, and on the plain runner {failure}") from failure
 
 
-def _checked(
-    runner: ModelRunner, model: Any, hardware: Hardware, comparison: Comparison
-) -> ModelRunner:
+def _checked(runner: ModelRunner, hardware: Hardware, comparison: Comparison) -> ModelRunner:
     @as_unsupported()
     def compare() -> None:
         if (mismatch := comparison.mismatch(runner)) is not None:
             raise UnsupportedModelError(mismatch)
 
     runner.allocate(comparison.pools(runner))
-    enable_parts(runner, model, hardware, compare)
+    in_use = {part.name for part in enable_parts(runner, hardware, compare)}
+    runner.varies_because = _why_bits_vary(runner, hardware, in_use, comparison)
     with torch.inference_mode():
         runner.survey(comparison.feeds()[:3])
     return runner
+
+
+def _why_bits_vary(
+    runner: ModelRunner, hardware: Hardware, in_use: Collection[str], comparison: Comparison
+) -> str | None:
+    if runner.kind != "packed":
+        return "the plain runner leaves the model's arithmetic to PyTorch"
+    if not hardware.parts_for_same_bits:
+        return "this device has no kernels of ours"
+    if missing := [name for name in hardware.parts_for_same_bits if name not in in_use]:
+        return f"PyTorch does the work of {', '.join(missing)}"
+    return None if comparison.has_same_bits(runner) else "two ways of batching differ at start-up"

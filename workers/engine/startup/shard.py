@@ -19,16 +19,14 @@ from logprobe_workers.checkpoints.checkpoint import Checkpoint
 from logprobe_workers.engine.batch import LAST_DRAWN, Feed
 from logprobe_workers.engine.core import is_out_of_memory
 from logprobe_workers.engine.runners.runner import ModelRunner
-from logprobe_workers.engine.startup.failures import as_startup_error, one_line
+from logprobe_workers.engine.startup.failures import one_line
 from logprobe_workers.engine.startup.hardware import Hardware
-from logprobe_workers.engine.startup.selection import build_runner
+from logprobe_workers.engine.startup.loading import load_runner
 from logprobe_workers.engine.startup.weights import load_model
 from logprobe_workers.messages.errors import StartupError
 from logprobe_workers.messages.options import ModelOptions
 
 _TIMEOUT = timedelta(minutes=30)  # for the slowest rank to read its weights
-# These would have to see through sharded weights, and through the collectives between layers.
-_UNSHARDABLE_PARTS = ("native-layers", "joined-projections", "compiled-layers", "graphs")
 
 
 def check_shardable(checkpoint: Checkpoint, options: ModelOptions, hardware: Hardware) -> None:
@@ -87,12 +85,13 @@ def load_shard(checkpoint: Checkpoint, options: ModelOptions, hardware: Hardware
     has_experts = getattr(checkpoint.config.get_text_config(), "base_model_ep_plan", None)
     size = options.tensor_parallel_size
     sharding = DistributedConfig(tp_size=size, ep_size=size if has_experts else None)
-    model = load_model(checkpoint, options, hardware, sharding)
-    _gather_head(model)
-    with as_startup_error(options.model):
-        return build_runner(
-            model, checkpoint.window, replace(hardware.without(*_UNSHARDABLE_PARTS), agree=agree)
-        )
+
+    def load(checkpoint: Checkpoint, options: ModelOptions, hardware: Hardware) -> Any:
+        _gather_head(model := load_model(checkpoint, options, hardware, sharding))
+        return model
+
+    # A graph would have to hold the collectives between layers.
+    return load_runner(checkpoint, options, replace(hardware.without("graphs"), agree=agree), load)
 
 
 def load_beside(

@@ -5,8 +5,8 @@ Usually all do, and one comparison shows it. Otherwise they are added one at a t
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 
@@ -18,8 +18,8 @@ from logprobe_workers.engine.startup.parts import Part, with_parts
 logger = logging.getLogger(__name__)
 
 
-class RewriteError(Exception):
-    """A part that rewrote the model's layers may be at fault: load it again without that part."""
+class ReloadError(Exception):
+    """A part that took the model's weights is at fault: load the model again without that part."""
 
     def __init__(self, part: str, reason: str) -> None:
         super().__init__(f"{part} failed: {reason}")
@@ -27,10 +27,10 @@ class RewriteError(Exception):
 
 
 def enable_parts(
-    runner: ModelRunner, model: Any, hardware: Hardware, compare: Callable[[], None]
-) -> None:
-    """Gives the runner the parts that pass their checks. `compare` raises if the runner's numbers
-    are not the model's; if it does so even without any part, so does this."""
+    runner: ModelRunner, hardware: Hardware, compare: Callable[[], None]
+) -> list[Part]:
+    """Gives the runner the parts that pass their checks, and returns them. `compare` raises if the
+    runner's numbers are not the model's; if it does so even without any part, so does this."""
     failures: dict[str, str] = {}
 
     def check_alone(parts: list[Part]) -> None:
@@ -40,16 +40,21 @@ def enable_parts(
                 check(backend, runner)
 
     def check_in_use(parts: list[Part]) -> None:
-        runner.use(with_parts(hardware.backend, parts))
+        backend = with_parts(hardware.backend, parts)
+        if backend.precision != torch.float32:  # its noise could hide a fault
+            runner.use(replace(backend, precision=torch.float32, graphs=None))
+            compare()
+        runner.use(backend)
         compare()
         for part in parts:
             if part.check_last is not None:
                 part.check_last(runner)
 
-    def passing(parts: list[Part], check: Callable[[list[Part]], None]) -> list[Part]:
-        kept: list[Part] = []
+    def passing(
+        parts: list[Part], check: Callable[[list[Part]], None], kept: list[Part]
+    ) -> list[Part]:
         for part in parts:
-            if part.needs in (None, *(other.name for other in kept)):
+            if part not in kept and part.needs in (None, *(other.name for other in kept)):
                 failure = _failure(partial(check, [*kept, part]), hardware)
                 if failure is None:
                     kept.append(part)
@@ -58,23 +63,20 @@ def enable_parts(
                     failures[part.name] = failure
         return kept
 
-    def rewrite_and_check() -> None:
-        for part in rewriting:
-            assert part.rewrite is not None
-            part.rewrite(model)
-        check_in_use(parts)
-
-    parts = passing(list(hardware.parts), check_alone)
-    rewriting = [part for part in parts if part.rewrite is not None]
-    if (failure := _failure(rewrite_and_check, hardware)) is not None:
-        if rewriting:
-            raise RewriteError(rewriting[0].name, failure)
-        check_in_use([])
-        parts = passing(parts, check_in_use)
-        check_in_use(parts)
+    parts = passing(list(hardware.parts), check_alone, [])
+    if _failure(partial(check_in_use, parts), hardware) is not None:
+        taken = [part for part in parts if part.is_irreversible]
+        least = [x for x in parts if x in taken or x.name in (part.needs for part in taken)]
+        if not taken:
+            check_in_use([])
+        elif (failure := _failure(partial(check_in_use, least), hardware)) is not None:
+            raise ReloadError(taken[-1].name, failure)
+        kept = passing(parts, check_in_use, least)
+        check_in_use(parts := [part for part in parts if part in kept])
     if parts and runner.kind == "packed":  # a plain runner's reason is why it is not packed
         runner.reason += f", with {hardware.title} ({', '.join(part.name for part in parts)})"
     runner.reason += "".join(f"; {name} failed: {why}" for name, why in failures.items())
+    return parts
 
 
 def _failure(check: Callable[[], None], hardware: Hardware) -> str | None:

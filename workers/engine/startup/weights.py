@@ -3,10 +3,14 @@ cannot see that: it compares with the model as it was loaded."""
 
 import logging
 import re
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
 
 from logprobe_workers.checkpoints.checkpoint import Checkpoint, has_causal_class
 from logprobe_workers.checkpoints.dequantization import dequantized_state
@@ -17,13 +21,14 @@ from logprobe_workers.messages.errors import StartupError
 from logprobe_workers.messages.options import ModelOptions
 
 logger = logging.getLogger(__name__)
+_planning = threading.Lock()
 
 _WITHOUT_EFFECT = re.compile(
     r"(attn|attention)\.(bias|masked_bias|causal_mask|embed_positions|norm_factor)$"
     r"|rotary_emb|inv_freq|_extra_state$"  # these the model computes for itself
     r"|(^|\.)(mtp|visual|vision_\w+|audio_\w+|multi_modal_projector|pooler)\."
 )
-# They only say arguments an engine with 8-bit arithmetic rounds what it computes.
+# They only say how an engine with 8-bit arithmetic rounds what it computes.
 _ROUNDS_ACTIVATIONS = re.compile(
     r"[._]((input|output)(_global)?|activation)_(scale|zero_point)$"
     r"|\.(q|k|v|kv|prob)_(scale|zero_point)$|\.qscale_act$"
@@ -34,7 +39,6 @@ def load_model(
     checkpoint: Checkpoint, options: ModelOptions, hardware: Hardware, sharding: Any = None
 ) -> Any:
     """Returns the model. With `sharding`, a `DistributedConfig`, transformers picks the device."""
-    dtype = hardware.auto_dtype if options.dtype == "auto" else options.dtype
     _check_size(checkpoint, options, hardware)
     placement: dict[str, Any] = {}
     if sharding is not None:
@@ -42,7 +46,7 @@ def load_model(
     elif hardware.is_gpu:  # straight to the GPU, with no whole copy on the host
         placement["device_map"] = hardware.backend.device
     arguments = {
-        "dtype": dtype,
+        "dtype": torch.float32,  # of what the model computes for itself, such as Gemma's scale
         "attn_implementation": "eager",
         "trust_remote_code": options.trust_remote_code,
         "use_kernels": False,  # it would fetch them from the Hub
@@ -50,11 +54,13 @@ def load_model(
     }
     method = checkpoint.quantization
     try:
-        if method is None:
-            kind = _auto_class(checkpoint.config)
-            model, report = kind.from_pretrained(checkpoint.folder, **placement, **arguments)
-        else:
-            model, report = _load_dequantized(checkpoint, options, hardware, placement | arguments)
+        with _in_stored_types(checkpoint, hardware.backend.precision):
+            if method is None:
+                kind = _auto_class(checkpoint.config)
+                model, report = kind.from_pretrained(checkpoint.folder, **placement, **arguments)
+            else:
+                arguments |= placement
+                model, report = _load_dequantized(checkpoint, options, hardware, arguments)
     except Exception as error:
         form = f", which is quantised with {method}" if method else ""
         reason = f"{error}." if isinstance(error, FormatError) else str(error).partition("\n")[0]
@@ -62,7 +68,6 @@ def load_model(
     if missing := sorted(report["missing_keys"]):  # transformers fills these with random numbers
         raise StartupError(f"The checkpoint of {options.model!r} lacks {missing[0]}.")
     _check_unused(sorted(report["unexpected_keys"]), model, checkpoint, options)
-    _check_precision(model, options)
     if not hardware.is_gpu:
         # transformers leaves unconverted weights mapped from their file, which may be overwritten.
         for tensor in (*model.parameters(), *model.buffers()):
@@ -82,6 +87,26 @@ def empty_model(config: Any, dtype: torch.dtype, trust_remote_code: bool = False
         )
 
 
+@contextmanager
+def _in_stored_types(checkpoint: Checkpoint, precision: torch.dtype) -> Iterator[None]:
+    """A context in which this thread's `from_pretrained` converts no tensor. Its `dtype` can only
+    name one type for all, which would round a mixed checkpoint's float32 tensors or widen the rest.
+    In half precision, it rounds the weights of a checkpoint that is not in 16 bits."""
+    plan: dict[str, torch.dtype | None] = {"": None}  # by a pattern of the tensors' names
+    is_narrow = checkpoint.config.dtype in (torch.float16, torch.bfloat16)
+    if precision != torch.float32 and (checkpoint.quantization or not is_narrow):
+        plan = {"^.+(?:weight|_proj)$": precision} | plan
+    thread = threading.get_ident()
+    with _planning:
+        usual = PreTrainedModel._get_dtype_plan
+
+        def get_plan(model: Any, dtype: torch.dtype) -> Any:
+            return plan if threading.get_ident() == thread else usual(model, dtype)
+
+        with mock.patch.object(PreTrainedModel, "_get_dtype_plan", get_plan):
+            yield
+
+
 def _load_dequantized(
     checkpoint: Checkpoint, options: ModelOptions, hardware: Hardware, arguments: dict[str, Any]
 ) -> Any:
@@ -90,8 +115,7 @@ def _load_dequantized(
     state = dequantized_state(checkpoint, empty, hardware.backend.device)
     config = without_quantization(checkpoint.config)
     if type(empty.config) is not type(config):  # the text class of a multimodal model
-        dtype, config = config.dtype, config.get_text_config()
-        config.dtype = config.dtype or dtype
+        config = config.get_text_config()
     return type(empty).from_pretrained(None, config=config, state_dict=state, **arguments)
 
 
@@ -112,19 +136,6 @@ def _check_size(checkpoint: Checkpoint, options: ModelOptions, hardware: Hardwar
             f"Too little memory: the weights of {options.model!r} take {size / 2**30:.1f} GiB"
             f"{form} and {free / 2**30:.1f} GiB are free."
         )
-
-
-def _check_precision(model: Any, options: ModelOptions) -> None:
-    """Refuses a model with a weight in a lower precision than the reported one. Float32 tensors,
-    such as routers, are fine. A constant that a model rounds on purpose, as RecurrentGemma does
-    its normaliser, is not in its state."""
-    for name, tensor in model.state_dict().items():
-        is_narrow = torch.is_tensor(tensor) and tensor.is_floating_point() and tensor.itemsize < 4
-        if is_narrow and tensor.dtype != model.dtype:
-            raise StartupError(
-                f"Cannot serve {options.model!r} in {model.dtype}: its own code keeps {name} in "
-                f"{tensor.dtype}."
-            )
 
 
 def _check_unused(

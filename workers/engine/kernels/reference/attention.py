@@ -31,8 +31,8 @@ class ReferenceAttention:
         self, layer: Layer, query: Tensor, key: Tensor, value: Tensor, inputs: list[Tensor]
     ) -> Tensor:
         new_slots, places, *calls = inputs
-        layer.keys.index_copy_(0, new_slots, key)
-        layer.values.index_copy_(0, new_slots, value)
+        layer.keys.index_copy_(0, new_slots, key.to(layer.keys.dtype))
+        layer.values.index_copy_(0, new_slots, value.to(layer.values.dtype))
         window, outputs = layer.rule.window, []
         if window not in self._masks:
             self._masks[window] = [_mask(distances, window, query) for distances in calls[2::3]]
@@ -40,7 +40,7 @@ class ReferenceAttention:
         for rows, slots, mask in zip(calls[::3], calls[1::3], self._masks[window], strict=True):
             queries = query if is_single else query.index_select(0, rows)
             keys, values = layer.keys.index_select(0, slots), layer.values.index_select(0, slots)
-            outputs.append(_attend(queries, keys, values, mask, layer))
+            outputs.append(_attend(queries, keys.float(), values.float(), mask, layer))
         output = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
         return output if self._in_order else output.index_select(0, places)
 
@@ -64,13 +64,13 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, layer: Laye
         )
     else:
         grouped = query.unflatten(1, (kv_heads, -1))  # [groups, kv heads, share, queries, dim]
-        scores = (grouped @ key[:, :, None].transpose(-1, -2)).float() * rule.scale
+        scores = (grouped @ key[:, :, None].transpose(-1, -2)) * rule.scale
         if rule.softcap is not None:
             scores = (scores / rule.softcap).tanh_() * rule.softcap
         scores = scores + mask[:, None]
         if layer.sinks is not None:
             sinks = layer.sinks.view(kv_heads, -1, 1, 1).expand(groups, -1, -1, queries, 1)
             scores = torch.cat([scores, sinks], dim=-1)
-        weights = scores.softmax(-1)[..., :keys].to(value.dtype)
+        weights = scores.softmax(-1)[..., :keys]
         output = (weights @ value[:, :, None]).flatten(1, 2)
     return output.transpose(1, 2).flatten(0, 1)

@@ -1,11 +1,10 @@
 """Attention that reads keys and values where they lie in the slot pool.
 
-A vector's lanes are (token, head) pairs that share a key head. Keys and values then enter one
-number at a time, so nothing is gathered or columns, and the softmax runs lane by lane. Blocks
-of keys begin at fixed positions: a token's result does not depend on how its prefill was chunked.
+A job is one key head and a tile of a segment's (token, head) pairs. Blocks of keys begin at fixed
+positions, and a pair's sums run over fixed lanes, so its result does not depend on its tile.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,184 +12,343 @@ from torch import Tensor
 
 from logprobe_workers.engine.batch import Feed
 from logprobe_workers.engine.kernels.interface import Array, Layer
-from logprobe_workers.engine.kernels.reference.attention import ReferenceAttention
+from logprobe_workers.engine.kernels.program import AttentionRule
 from logprobe_workers.engine.kernels.slot_table import SlotTable
-from logprobe_workers.engine.kernels.tiles import cut_tiles
-from logprobe_workers.engine.kernels.x86.compiling import inlined, parallel, thread_id
-from logprobe_workers.engine.kernels.x86.functions import exp, maximum
+from logprobe_workers.engine.kernels.tiles import TILE_COLUMNS, cut_tiles
+from logprobe_workers.engine.kernels.x86.compiling import barrier, inlined, thread_rows
+from logprobe_workers.engine.kernels.x86.functions import (
+    copy_padded,
+    copy_row,
+    exp,
+    maximum,
+    store_some,
+    tanh,
+)
 from logprobe_workers.engine.kernels.x86.simd import (
     LANES,
+    SQUARE,
+    TILE_ROWS,
+    add_lanes,
     add_outer,
     add_to_rows,
-    address,
     atomic_increment,
     fma,
+    lane,
+    lane_numbers,
     load,
+    max_lane,
     offset,
+    pointer_like,
     prefetch,
     splat,
     store,
+    store_rows,
+    transpose,
     where_less,
     zero_tile,
 )
+from logprobe_workers.engine.kernels.x86.stages import (
+    ABSOLUTE,
+    Frame,
+    Place,
+    as_words,
+    floats,
+    integers,
+    locate,
+    own_scratch,
+    read_frame,
+    reader,
+    run_stages,
+    stage_kernel,
+)
 
-_BLOCK_KEYS = 64
-_FLOATS_PER_LINE = 16
+_TILE_PAIRS = 96
+_BLOCK_KEYS = 128
+# Rows of a power of two would share a few sets of the cache.
+_KEY_STRIDE, _PAIR_STRIDE = _BLOCK_KEYS + 16, _TILE_PAIRS + 16
 _NO_WINDOW = 1 << 24  # positions are compared as float32
 _LOWEST = float(np.finfo(np.float32).min)  # not -inf: two of those differ by NaN
-_NO_SINKS = np.empty(0, np.float32)
+
+
+class AttendRecord(NamedTuple):
+    """The part of a call that is the same in every step."""
+
+    layer: int  # its place among the frame's `Plan`s
+    query: Place
+    key: Place
+    value: Place
+    output: Place
+    kv_heads: int
+    group: int
+    dim: int
+    value_dim: int
+    window: int
+    scale: float
+    softcap: float  # or 0
+
+    @classmethod
+    def of(
+        cls, layer: int, rule: AttentionRule, places: list[Place], shapes: list[tuple[int, ...]]
+    ) -> "AttendRecord":
+        """`places` and `shapes` are a token's query, key, value and output."""
+        (query, key, value, output), ((heads, dim), (kv_heads, _), (_, value_dim), _) = (
+            places,
+            shapes,
+        )
+        sizes = kv_heads, heads // kv_heads, dim, value_dim
+        window, softcap = min(rule.window or _NO_WINDOW, _NO_WINDOW), float(rule.softcap or 0)
+        return cls(layer, query, key, value, output, *sizes, window, float(rule.scale), softcap)
+
+    @property
+    def scratch_bytes(self) -> int:
+        dim, value_dim = (size + -size % LANES for size in (self.dim, self.value_dim))
+        return int(4 * _layout.py_func(dim, value_dim)[-1])  # type: ignore[attr-defined]
+
+
+class Plan(NamedTuple):
+    """One layer's pools, and a step's work on them."""
+
+    keys: int
+    values: int
+    sinks: int  # or 0
+    tiles: int
+    tile_count: int
+    new_slots: int
+    table: int  # int32
+    table_stride: int
+
+
+_read_record, _read_plan = reader(AttendRecord), reader(Plan)
 
 
 class NativeAttention:
     def __init__(
         self, feed: Feed, table: SlotTable, layers: list[Layer], padded: int | None = None
     ) -> None:
-        self._slots, self._table = feed.slots, table.on_host
-        self._tiles = {group: cut_tiles(feed, group, LANES) for group in {x.group for x in layers}}
-        vectors = 1 + max(x.keys.shape[2] + x.values.shape[2] for x in layers) + _BLOCK_KEYS
-        # Unlike numpy, torch aligns it to cache lines.
-        self._scratch = torch.zeros(torch.get_num_threads(), vectors, LANES).numpy()
-        needs_reference = not all(map(_is_supported, layers))
-        self._reference = ReferenceAttention(feed, table, layers) if needs_reference else None
-        self.arrays: list[Array] = self._reference.arrays if self._reference else []
+        self.arrays: list[Array] = []
+        self._slots, self._table = np.ascontiguousarray(feed.slots, np.int64), table.on_host
+        self._tiles = {x: cut_tiles(feed, x, _TILE_PAIRS) for x in {x.group for x in layers}}
+        shared = self._slots.ctypes.data, self._table.ctypes.data, self._table.shape[1]
+        self._work = {
+            x: (tiles.ctypes.data, len(tiles), *shared) for x, tiles in self._tiles.items()
+        }
+
+    def plan(self, layer: Layer) -> tuple[int, ...]:
+        """The fields of the layer's `Plan`."""
+        sinks = 0 if layer.sinks is None else layer.sinks.data_ptr()
+        return layer.keys.data_ptr(), layer.values.data_ptr(), sinks, *self._work[layer.group]
 
     def __call__(
         self, layer: Layer, query: Tensor, key: Tensor, value: Tensor, inputs: list[Tensor]
     ) -> Tensor:
-        if self._reference is not None and not _is_supported(layer):
-            return self._reference(layer, query, key, value, inputs)
-        keys, values, rule = layer.keys.numpy(), layer.values.numpy(), layer.rule
-        keys[self._slots], values[self._slots] = key.numpy(), value.numpy()
-        outputs = np.empty((len(self._slots), layer.heads, values.shape[2]), np.float32)
-        sinks = _NO_SINKS if layer.sinks is None else layer.sinks.numpy()
-        arrays = np.ascontiguousarray(query.numpy()), keys, values, outputs, sinks
-        plan = self._tiles[layer.group], self._table, self._scratch, np.zeros(1, int)
-        window = min(rule.window or _NO_WINDOW, _NO_WINDOW)
-        _attend(len(self._scratch), arrays, plan, float(rule.scale), window)
-        return torch.from_numpy(outputs)
+        output = torch.empty(len(query), layer.heads, layer.values.shape[2])
+        parts = [part.float().contiguous() for part in (query, key, value, output)]
+        places = [Place(ABSOLUTE, part.data_ptr(), 0, part[0].nbytes) for part in parts]
+        record = AttendRecord.of(0, layer.rule, places, [part.shape[1:] for part in parts])
+        plan = np.array(self.plan(layer))
+        scratch = torch.empty(torch.get_num_threads(), record.scratch_bytes, dtype=torch.uint8)
+        frame = Frame(len(query), 0, scratch.data_ptr(), scratch.stride(0), plan.ctypes.data)
+        words = as_words(record)
+        run_stages(len(scratch), np.array([[attend(layer.keys.dtype), words.ctypes.data]]), frame)
+        return output
 
 
-def _is_supported(layer: Layer) -> bool:
-    return layer.rule.softcap is None and layer.values.shape[2] % 4 == 0
+@inlined
+def _layout(dim: int, value_dim: int) -> Any:
+    """Where a thread's arrays begin, in floats, and their end. The sizes are whole vectors."""
+    queries = SQUARE * dim  # after the rows that wait to be transposed; [dim, pairs]
+    keys = queries + dim * _PAIR_STRIDE  # [dim, keys]
+    values = keys + dim * _KEY_STRIDE  # [value dim / LANES, keys, LANES]
+    scores = values + _BLOCK_KEYS * value_dim  # [TILE_ROWS, keys]
+    sums = scores + TILE_ROWS * _KEY_STRIDE  # [pairs, value dim]
+    masses = sums + _TILE_PAIRS * value_dim  # [pairs, LANES], added up at the end
+    peaks = masses + _TILE_PAIRS * LANES  # [pairs]
+    return queries, keys, values, scores, sums, masses, peaks, peaks + _TILE_PAIRS
 
 
-@parallel
-def _attend(arrays: Any, plan: Any, scale: float, window: int) -> None:
-    (queries, keys, values, outputs, sinks), (tiles, slots, scratches, counter) = arrays, plan
-    scratch = scratches[thread_id()]
-    (_, kv_heads, dim), value_dim = keys.shape, values.shape[2]
-    group = queries.shape[1] // kv_heads
-    positions, columns = scratch[0], scratch[1 : 1 + dim]  # the queries, [dim, pairs]
-    sums, weights = scratch[1 + dim :][:value_dim], address(scratch[-_BLOCK_KEYS:])
+@stage_kernel
+def attend(record: int, frame_at: int, counter: Any, like: Any) -> None:
+    stage, frame = _read_record(record, 0), read_frame(frame_at, 0)
+    plan = _read_plan(frame.attention, stage.layer)
+    for token in thread_rows(frame.tokens):
+        slot = integers(plan.new_slots)[token]
+        for place, pool, dim in (
+            (stage.key, plan.keys, stage.dim),
+            (stage.value, plan.values, stage.value_dim),
+        ):
+            target = offset(pointer_like(like, pool), slot * stage.kv_heads * dim)
+            copy_row(floats(locate(frame, 0, place, token)), target, stage.kv_heads * dim)
+    barrier()
     while True:
-        job = atomic_increment(address(counter))
-        if job >= kv_heads * len(tiles):
+        job = atomic_increment(counter)
+        if job >= stage.kv_heads * plan.tile_count:
             return
-        kv_head, tile = divmod(job, len(tiles))
-        first_row, count, context, row, first_pair = tiles[tile]
-        pairs = min(LANES, count * group - first_pair)
-        for pair in range(pairs):
-            token, head = divmod(first_pair + pair, group)
-            positions[pair] = context + token
-            for feature in range(dim):
-                columns[feature, pair] = queries[first_row + token, kv_head * group + head, feature]
-        positions[pairs:] = positions[0]
-        sums[:] = 0
-
-        head_keys = offset(address(keys), kv_head * dim), kv_heads * dim, dim
-        head_values = offset(address(values), kv_head * value_dim), kv_heads * value_dim, value_dim
-        earliest, end = int(positions[0]), int(positions[pairs - 1]) + 1
-        first_visible = max(0, earliest + 1 - window)
-        peak, mass = splat(_LOWEST), splat(0)
-        if len(sinks):
-            for pair in range(LANES):
-                scratch[-1, pair] = sinks[kv_head * group + (first_pair + pair) % group]
-            peak, mass = load(address(scratch[-1])), splat(1)
-        for edge in range(first_visible - first_visible % _BLOCK_KEYS, end, _BLOCK_KEYS):
-            begin = max(edge, first_visible)  # slots outside the window may hold anything
-            block, size = offset(address(slots[row]), begin), min(edge + _BLOCK_KEYS, end) - begin
-            if count == 1:  # no other tile has brought these into the cache
-                _prefetch_rows(head_keys, block, size)
-                _prefetch_rows(head_values, block, size)
-            _score(address(columns), head_keys, block, size, scale, weights)
-            if begin + size > earliest + 1 or begin < end - window:
-                _mask(weights, size, load(address(positions)) - splat(begin), window)
-            peak, mass, rescale = _online_softmax(weights, size, peak, mass)
-            for feature in range(value_dim):
-                at = offset(address(sums), feature * LANES)
-                store(at, load(at) * rescale)
-            _add_values(weights, head_values, block, size, address(sums))
-
-        for feature in range(value_dim):
-            at = offset(address(sums), feature * LANES)
-            store(at, load(at) / mass)
-        for pair in range(pairs):
-            token, head = divmod(first_pair + pair, group)
-            for feature in range(value_dim):
-                outputs[first_row + token, kv_head * group + head, feature] = sums[feature, pair]
+        tile, kv_head = divmod(job, stage.kv_heads)
+        _attend_tile(
+            stage, frame, plan, like, offset(integers(plan.tiles), tile * TILE_COLUMNS), kv_head
+        )
 
 
 @inlined
-def _prefetch_rows(pool: Any, slots: Any, size: int) -> None:
-    rows, stride, dim = pool
-    for key in range(size):
-        for feature in range(0, dim, _FLOATS_PER_LINE):
-            prefetch(offset(rows, slots[key] * stride + feature))
+def _attend_tile(stage: Any, frame: Any, plan: Any, like: Any, tile: Any, kv_head: int) -> None:
+    first_token, count, context, first_pair = tile[0], tile[1], tile[2], tile[4]
+    slots = offset(pointer_like(np.int32(0), plan.table), tile[3] * plan.table_stride)
+    group, dim, value_dim = stage.group, stage.dim, stage.value_dim
+    wide, value_wide = dim + -dim % LANES, value_dim + -value_dim % LANES
+    rows, starts = floats(own_scratch(frame)), _layout(wide, value_wide)
+    queries, keys, values = (
+        offset(rows, starts[0]),
+        offset(rows, starts[1]),
+        offset(rows, starts[2]),
+    )
+    scores, sums = offset(rows, starts[3]), offset(rows, starts[4])
+    masses, peaks = offset(rows, starts[5]), offset(rows, starts[6])
+
+    pairs = min(_TILE_PAIRS, count * group - first_pair)
+    for pair in range(pairs):
+        token, head = divmod(first_pair + pair, group)
+        head += kv_head * group
+        query = floats(locate(frame, 0, stage.query, first_token + token))
+        copy_padded(offset(query, head * dim), offset(rows, pair % SQUARE * wide), dim)
+        if pair % SQUARE == SQUARE - 1 or pair == pairs - 1:
+            _transpose(rows, dim, wide, offset(queries, pair - pair % SQUARE), _PAIR_STRIDE)
+        peaks[pair] = floats(plan.sinks)[head] if plan.sinks else _LOWEST
+        store(offset(masses, pair * LANES), splat(0))
+        masses[pair * LANES] = 1 if plan.sinks else 0
+    for at in range(0, pairs * value_wide, LANES):
+        store(offset(sums, at), splat(0))
+
+    key_pool = offset(pointer_like(like, plan.keys), kv_head * dim)
+    value_pool = offset(pointer_like(like, plan.values), kv_head * value_dim)
+    end = context + (first_pair + pairs - 1) // group + 1
+    first_visible = max(0, context + first_pair // group + 1 - stage.window)
+    for edge in range(first_visible - first_visible % _BLOCK_KEYS, end, _BLOCK_KEYS):
+        # Slots outside the window may hold anything.
+        begin, stop = max(0, first_visible - edge), min(_BLOCK_KEYS, end - edge)
+        for key in range(begin, stop):
+            cell, upcoming = slots[edge + key], slots[min(edge + key + SQUARE, end - 1)]
+            _prefetch_row(offset(key_pool, upcoming * stage.kv_heads * dim), dim)
+            _prefetch_row(offset(value_pool, upcoming * stage.kv_heads * value_dim), value_dim)
+            source = offset(key_pool, cell * stage.kv_heads * dim)
+            copy_padded(source, offset(rows, key % SQUARE * wide), dim)
+            if key % SQUARE == SQUARE - 1 or key == stop - 1:
+                _transpose(rows, dim, wide, offset(keys, key - key % SQUARE), _KEY_STRIDE)
+            source = offset(value_pool, cell * stage.kv_heads * value_dim)
+            for at in range(0, value_dim, LANES):
+                target = offset(values, at * _BLOCK_KEYS + key * LANES)
+                copy_padded(offset(source, at), target, min(LANES, value_dim - at))
+        pair = 0
+        while pair < pairs:
+            left = pairs - pair
+            size = TILE_ROWS if left >= TILE_ROWS else 4 if left >= 3 else 1
+            real = min(size, left)
+            seen = min(stop, context + (first_pair + pair + real - 1) // group + 1 - edge)
+            first = begin - begin % LANES
+            for at in range(first, seen, LANES):
+                _score(size, offset(queries, pair), offset(keys, at), dim, offset(scores, at))
+            for place in range(pair, pair + real if seen > begin else 0):
+                last = context + (first_pair + place) // group - edge
+                row = offset(scores, (place - pair) * _KEY_STRIDE)
+                rescale = _soften(
+                    stage,
+                    row,
+                    first,
+                    seen,
+                    last,
+                    offset(peaks, place),
+                    offset(masses, place * LANES),
+                )
+                for at in range(place * value_wide, (place + 1) * value_wide, LANES):
+                    store(offset(sums, at), load(offset(sums, at)) * rescale)
+            for at in range(0, value_dim if seen > begin else 0, LANES):
+                target = offset(sums, pair * value_wide + at)
+                _mix(
+                    size, scores, offset(values, at * _BLOCK_KEYS), begin, seen, target, value_wide
+                )
+            pair += real
+
+    for pair in range(pairs):
+        token, head = divmod(first_pair + pair, group)
+        output = floats(locate(frame, 0, stage.output, first_token + token))
+        output = offset(output, (kv_head * group + head) * value_dim)
+        mass = splat(add_lanes(load(offset(masses, pair * LANES))))
+        for at in range(0, value_dim, LANES):
+            total = load(offset(sums, pair * value_wide + at))
+            store_some(offset(output, at), total / mass, value_dim - at)
 
 
 @inlined
-def _score(queries: Any, pool: Any, slots: Any, size: int, scale: float, scores: Any) -> None:
-    """Writes the query-key products, four keys at a time. Past the end the last key repeats."""
-    keys, stride, dim = pool
-    for key in range(0, size, 4):
-        first = offset(keys, slots[key] * stride)
-        second = offset(keys, slots[min(key + 1, size - 1)] * stride)
-        third = offset(keys, slots[min(key + 2, size - 1)] * stride)
-        fourth = offset(keys, slots[min(key + 3, size - 1)] * stride)
-        a = b = c = d = splat(0)
-        for feature in range(dim):
-            query = load(offset(queries, feature * LANES))
-            a = fma(splat(first[feature]), query, a)
-            b = fma(splat(second[feature]), query, b)
-            c = fma(splat(third[feature]), query, c)
-            d = fma(splat(fourth[feature]), query, d)
-        store(offset(scores, key * LANES), a * splat(scale))
-        store(offset(scores, (key + 1) * LANES), b * splat(scale))
-        store(offset(scores, (key + 2) * LANES), c * splat(scale))
-        store(offset(scores, (key + 3) * LANES), d * splat(scale))
+def _prefetch_row(row: Any, size: int) -> None:
+    for at in range(0, size, 16):
+        prefetch(offset(row, at))
 
 
 @inlined
-def _mask(scores: Any, size: int, positions: Any, window: int) -> None:
-    """Applies the causal and sliding-window mask. The queries' `positions` count from key 0."""
-    hidden = splat(-np.inf)
-    for key in range(size):
-        at, distance = offset(scores, key * LANES), positions - splat(key)
-        within = where_less(distance, splat(window), load(at), hidden)
-        store(at, where_less(distance, splat(0), hidden, within))
+def _transpose(rows: Any, dim: int, stride: int, columns: Any, column_stride: int) -> None:
+    for at in range(0, dim, SQUARE):
+        transpose(offset(rows, at), stride, offset(columns, at * column_stride), column_stride)
 
 
 @inlined
-def _online_softmax(scores: Any, size: int, old_peak: Any, old_mass: Any) -> tuple[Any, Any, Any]:
-    """Turns scores into weights. Returns their maximum, their sum, and earlier blocks' factor."""
-    peak, mass = old_peak, splat(0)
-    for key in range(size):
-        peak = maximum(peak, load(offset(scores, key * LANES)))
-    for key in range(size):
-        at = offset(scores, key * LANES)
-        weight = exp(load(at) - peak)
-        store(at, weight)
-        mass = mass + weight
-    rescale = exp(old_peak - peak)
-    return peak, fma(old_mass, rescale, mass), rescale
+def _score(size: int, queries: Any, keys: Any, dim: int, scores: Any) -> None:
+    """The products of `size` pairs with one vector of keys."""
+    if size == TILE_ROWS:
+        _score_tile(zero_tile(TILE_ROWS), queries, keys, dim, scores)
+    elif size == 4:
+        _score_tile(zero_tile(4), queries, keys, dim, scores)
+    else:
+        _score_tile(zero_tile(1), queries, keys, dim, scores)
 
 
 @inlined
-def _add_values(weights: Any, pool: Any, slots: Any, size: int, sums: Any) -> None:
-    values, stride, dim = pool
-    for feature in range(0, dim, 4):
-        tile = zero_tile(4)
-        for key in range(size):
-            value = offset(values, slots[key] * stride + feature)
-            tile = add_outer(tile, value, 1, load(offset(weights, key * LANES)))
-        add_to_rows(offset(sums, feature * LANES), LANES, tile)
+def _score_tile(tile: Any, queries: Any, keys: Any, dim: int, scores: Any) -> None:
+    for feature in range(dim):
+        column = offset(queries, feature * _PAIR_STRIDE)
+        tile = add_outer(tile, column, 1, load(offset(keys, feature * _KEY_STRIDE)))
+    store_rows(scores, _KEY_STRIDE, tile)
+
+
+@inlined
+def _soften(stage: Any, scores: Any, first: int, end: int, last: int, peak: Any, mass: Any) -> Any:
+    """One step of a pair's online softmax: turns its scores into weights, and returns the factor
+    for earlier blocks. It sees the keys up to `last`."""
+    hidden, peaks = splat(-np.inf), splat(peak[0])
+    for at in range(first, end, LANES):
+        score = load(offset(scores, at)) * splat(stage.scale)
+        if stage.softcap:
+            score = tanh(score / splat(stage.softcap)) * splat(stage.softcap)
+        if at + LANES - 1 > last or last - at >= stage.window:
+            distance = splat(last - at) - lane_numbers()
+            score = where_less(distance, splat(stage.window), score, hidden)
+            score = where_less(distance, splat(0), hidden, score)
+        store(offset(scores, at), score)
+        peaks = maximum(peaks, score)
+    peaks, total = splat(max_lane(peaks)), splat(0)
+    for at in range(first, end, LANES):
+        weight = exp(load(offset(scores, at)) - peaks)
+        store(offset(scores, at), weight)
+        total = total + weight
+    rescale = exp(splat(peak[0]) - peaks)
+    peak[0] = lane(peaks, 0)
+    store(mass, fma(load(mass), rescale, total))
+    return rescale
+
+
+@inlined
+def _mix(
+    size: int, weights: Any, values: Any, begin: int, end: int, sums: Any, stride: int
+) -> None:
+    """Adds the weighted values, for `size` pairs and one vector of features."""
+    if size == TILE_ROWS:
+        add_to_rows(sums, stride, _mix_tile(zero_tile(TILE_ROWS), weights, values, begin, end))
+    elif size == 4:
+        add_to_rows(sums, stride, _mix_tile(zero_tile(4), weights, values, begin, end))
+    else:
+        add_to_rows(sums, stride, _mix_tile(zero_tile(1), weights, values, begin, end))
+
+
+@inlined
+def _mix_tile(tile: Any, weights: Any, values: Any, begin: int, end: int) -> Any:
+    for key in range(begin, end):
+        tile = add_outer(tile, offset(weights, key), _KEY_STRIDE, load(offset(values, key * LANES)))
+    return tile

@@ -7,7 +7,7 @@ it. And if two processes compile at once, it may store one's code under the othe
 import contextlib
 import fcntl
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -38,12 +38,26 @@ def cached_njit(function: Callable[..., Any], **options: Any) -> Any:
         return numba.njit(function, **options)
     numba.config.CACHE_DIR = str(_FOLDER)
     kernel = numba.njit(function, cache=True, **options)
-    compile_or_load, lock = kernel.compile, _FOLDER / f"{function.__qualname__}.lock"
+    compile_or_load, folder = kernel.compile, _FOLDER
 
     def one_process_at_a_time(signature: Any) -> Any:
-        with lock.open("a") as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
+        with _locked(folder, function):
             return compile_or_load(signature)
 
     kernel.compile = one_process_at_a_time
     return kernel
+
+
+def cached_cfunc(function: Callable[..., Any], signature: Any, **options: Any) -> Any:
+    if _FOLDER is None:
+        return numba.cfunc(signature, **options)(function)
+    numba.config.CACHE_DIR = str(_FOLDER)
+    with _locked(_FOLDER, function):
+        return numba.cfunc(signature, cache=True, **options)(function)
+
+
+@contextlib.contextmanager
+def _locked(folder: Path, function: Callable[..., Any]) -> Iterator[None]:
+    with (folder / f"{function.__qualname__}.lock").open("a") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield

@@ -1,145 +1,162 @@
-"""Linear layers: float32 arithmetic on weights that are packed once into panels.
+"""The stages that read a matrix: linear layers, with or without experts, and embeddings."""
 
-Decoding is bound by reading the weights, and most checkpoints were saved in 16 bits. Where that
-loses nothing they stay so, and are widened in registers. A row's result does not depend on the
-other rows.
-"""
+from typing import Any, NamedTuple
 
-from typing import Any
-
-import numpy as np
-import torch
-from torch import Tensor, nn
-
-from logprobe_workers.engine.kernels.x86.compiling import inlined, parallel, serial, thread_count
+from logprobe_workers.engine.kernels.x86.compiling import (
+    inlined,
+    thread_count,
+    thread_id,
+    thread_rows,
+)
+from logprobe_workers.engine.kernels.x86.panels import (
+    BLOCK_ROWS,
+    Panels,
+    gather_block,
+    multiply_block,
+    padded_depth,
+)
 from logprobe_workers.engine.kernels.x86.simd import (
     LANES,
-    TILE_ROWS,
-    add_outer,
-    add_to_rows,
-    address,
     atomic_increment,
-    load,
+    lane,
+    load_pair,
     offset,
-    prefetch,
-    store,
-    zero_tile,
+    pointer_like,
+)
+from logprobe_workers.engine.kernels.x86.stages import (
+    Place,
+    floats,
+    integers,
+    locate,
+    own_scratch,
+    read_frame,
+    reader,
+    stage_kernel,
 )
 
-_BLOCK_ROWS = 96  # inputs that stay in the second-level cache while the weights pass
-_PARTIAL_SUM = 192  # terms summed by themselves: one long sum would gather more rounding error
 _CHUNKS_PER_THREAD = 4
-_SHORT_PREFETCH = 2048  # its distance, in weights
-_STORED_AS = {torch.float16: torch.int16, torch.bfloat16: torch.uint16}  # see `simd.load`
+_JOBS_PER_THREAD = 32
 
 
-class NativeLinear(nn.Module):
-    def __init__(self, weight: Tensor, bias: Tensor | None, keeps_padding: bool = False) -> None:
-        """With `keeps_padding`, padding may stay between the output's rows, which spares a copy."""
-        super().__init__()
-        self._keeps_padding = keeps_padding
-        self.weight = weight.new_empty(0)  # some models ask it for their type
-        self._width, self._depth = weight.shape
-        self._panels, self._bias = pack_weights(weight, bias)
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        if inputs.shape[-1] != self._depth or inputs.dtype != torch.float32:
-            raise ValueError("The inputs do not fit this layer.")  # the kernel checks nothing
-        rows = np.ascontiguousarray(inputs.detach().numpy()).reshape(-1, self._depth)
-        padded = np.empty((len(rows), self._bias.shape[1]), np.float32)
-        _linear(torch.get_num_threads(), rows, self._panels, self._bias, padded, np.zeros(1, int))
-        outputs = padded[:, : self._width]
-        outputs = outputs if self._keeps_padding else np.ascontiguousarray(outputs)
-        return torch.from_numpy(outputs.reshape(*inputs.shape[:-1], self._width))
+class LinearRecord(NamedTuple):
+    inputs: Place
+    rows: int  # of a token
+    row_stride: int  # in bytes
+    outputs: Place
+    choices: Place
+    groups: int  # 0 without choices
+    group_bytes: int
+    matrix: Panels
+    block_bytes: int
 
 
-class NativeColumns(NativeLinear):
-    """A range of the outputs of a layer that is packed already, whose memory it shares."""
-
-    def __init__(self, panels: Any, biases: Any, first: int, width: int) -> None:
-        nn.Module.__init__(self)
-        begin, end, self._skipped = first // LANES, -(-(first + width) // LANES), first % LANES
-        self._panels, self._bias = panels[begin:end], biases[:, begin * LANES : end * LANES].copy()
-        self._width, self._depth, self._keeps_padding = self._skipped + width, panels.shape[1], True
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        return super().forward(inputs)[..., self._skipped :].contiguous()
+class LookupRecord(NamedTuple):
+    index: Place
+    output: Place
+    matrix: Panels
 
 
-def pack_weights(weight: Tensor, bias: Tensor | None) -> tuple[Any, Any]:
-    """Returns panels [width / LANES, depth, LANES] and biases [1, width], padded with zeros."""
-    width, depth = weight.shape
-    padded = nn.functional.pad(_narrowest(weight.detach()), (0, 0, 0, -width % LANES))
-    if padded.dtype == torch.bfloat16:
-        panels = padded.reshape(-1, 2, LANES // 2, depth).permute(0, 3, 2, 1)
-    else:
-        panels = padded.reshape(-1, LANES, depth).transpose(1, 2)
-    panels = panels.contiguous().view(-1, depth, LANES)
-    biases = np.zeros((1, len(padded)), np.float32)
-    if bias is not None:
-        biases[0, :width] = bias.detach().numpy()
-    return panels.view(_STORED_AS.get(panels.dtype, panels.dtype)).numpy(), biases
+_read_linear, _read_lookup = reader(LinearRecord), reader(LookupRecord)
 
 
-def _narrowest(weight: Tensor) -> Tensor:
-    for dtype in _STORED_AS:
-        if torch.equal((narrow := weight.to(dtype)).float(), weight):
-            return narrow
-    return weight
+def scratch_bytes(record: LinearRecord) -> tuple[int, int]:
+    """How much scratch memory a thread needs: in any step, and for each of its tokens."""
+    return record.block_bytes + 8 * (2 * BLOCK_ROWS + record.groups + 3), 8 * record.rows
 
 
-@parallel
-def _linear(inputs: Any, panels: Any, biases: Any, outputs: Any, counter: Any) -> None:
-    matmul(inputs, panels, biases, outputs, address(counter))
+@stage_kernel
+def linear(record: int, frame: int, counter: Any, like: Any) -> None:
+    multiply_rows(record, frame, counter, like, gather_block, multiply_block)
 
 
-@serial
-def matmul(inputs: Any, panels: Any, starts: Any, outputs: Any, counter: Any) -> None:
-    """outputs [rows, width] = starts [1 or rows, width] + inputs [rows, depth] @ the panels.
-    All threads call it, and take chunks of the work by `counter`, which points to a zero."""
-    (rows, depth), width = inputs.shape, outputs.shape[1]
-    blocks, chunks = -(-rows // _BLOCK_ROWS), thread_count() * _CHUNKS_PER_THREAD
+@inlined
+def multiply_rows(
+    record: int, frame_at: int, counter: Any, like: Any, gather: Any, multiply: Any
+) -> None:
+    """A job is a block of one group's rows, and a chunk of its panels. `gather` and `multiply` have
+    the signatures of `gather_block` and `multiply_block`."""
+    stage, frame = _read_linear(record, 0), read_frame(frame_at, 0)
+    block, groups = own_scratch(frame), max(stage.groups, 1)
+    sources = integers(block + stage.block_bytes)
+    targets, starts = offset(sources, BLOCK_ROWS), offset(sources, 2 * BLOCK_ROWS)
+    order = offset(starts, groups + 2)
+    _sort_by_group(stage, frame, starts, order)
+    blocks, panels = 0, -(-stage.matrix.width // LANES)
+    for group in range(groups):
+        blocks += -(-(starts[group + 1] - starts[group]) // BLOCK_ROWS)
+    chunks = min(_CHUNKS_PER_THREAD, -(-_JOBS_PER_THREAD // max(blocks, 1))) * thread_count()
+    chunks, group, first, count, reached = min(chunks, panels), 0, 0, 0, -1
     while True:
         job = atomic_increment(counter)
         if job >= blocks * chunks:
             return
-        block, chunk = divmod(job, chunks)
-        first = block * _BLOCK_ROWS
-        count = min(_BLOCK_ROWS, rows - first)
-        # Each pass over a panel prefetches its part of the next one. A single pass looks less far
-        # ahead, since at the end of a chunk the next panel is another thread's.
-        prefetch_step = -(-LANES // -(-count // TILE_ROWS))
-        distance = depth * LANES if count > TILE_ROWS else _SHORT_PREFETCH
-        for panel in range(chunk * len(panels) // chunks, (chunk + 1) * len(panels) // chunks):
-            weights = offset(address(panels), panel * depth * LANES)
-            upcoming = offset(weights, distance)
-            for row in range(first, first + count):
-                start = offset(address(starts), min(row, len(starts) - 1) * width + panel * LANES)
-                store(offset(address(outputs), row * width + panel * LANES), load(start))
-            row = first
-            while row < first + count:
-                left = first + count - row
-                source = offset(address(inputs), row * depth)
-                target = offset(address(outputs), row * width + panel * LANES)
-                operands = source, depth, weights, target, width, upcoming, prefetch_step
-                if left >= TILE_ROWS:
-                    row += _tile(zero_tile(TILE_ROWS), operands)
-                elif left >= 4:
-                    row += _tile(zero_tile(4), operands)
-                elif left >= 2:
-                    row += _tile(zero_tile(2), operands)
-                else:
-                    row += _tile(zero_tile(1), operands)
-                upcoming = offset(upcoming, depth * prefetch_step)
+        if reached < job // chunks:
+            while reached < job // chunks:
+                first, reached = first + count, reached + 1
+                while first == starts[group + 1]:
+                    group += 1
+                count = min(BLOCK_ROWS, starts[group + 1] - first)
+            for place in range(count):
+                token, row = divmod(order[first + place], stage.rows)
+                sources[place] = locate(frame, 0, stage.inputs, token) + row * stage.row_stride
+                targets[place] = (
+                    locate(frame, 0, stage.outputs, token) + 4 * row * stage.matrix.width
+                )
+            gather(sources, count, stage.matrix.depth, block)
+        weights, bias, width, depth = stage.matrix
+        matrix = Panels(
+            weights + group * stage.group_bytes, bias and bias + 4 * group * width, width, depth
+        )
+        chunk = job % chunks
+        span = chunk * panels // chunks, (chunk + 1) * panels // chunks
+        multiply(block, count, matrix, like, span, targets, chunk < 0)
 
 
 @inlined
-def _tile(zeros: Any, operands: Any) -> int:
-    source, depth, weights, target, width, upcoming, prefetch_step = operands
-    for begin in range(0, depth, _PARTIAL_SUM):
-        sums = zeros
-        for k in range(begin, min(begin + _PARTIAL_SUM, depth)):
-            prefetch(offset(upcoming, k * prefetch_step))
-            sums = add_outer(sums, offset(source, k), depth, load(offset(weights, k * LANES)))
-        add_to_rows(target, width, sums)
-    return len(zeros)
+def _sort_by_group(stage: Any, frame: Any, starts: Any, order: Any) -> None:
+    """A counting sort of the step's rows, which each thread does for itself. Afterwards a group's
+    rows are order[starts[group] : starts[group + 1]]. A row without a group gets its zeros here."""
+    total, groups = frame.tokens * stage.rows, max(stage.groups, 1)
+    for group in range(groups + 2):
+        starts[group] = 0
+    for entry in range(total):
+        group = _group_of(stage, frame, entry)
+        if group >= 0:
+            starts[group + 2] += 1
+        elif thread_id() == 0:
+            token, row = divmod(entry, stage.rows)
+            for column in range(row * stage.matrix.width, (row + 1) * stage.matrix.width):
+                floats(locate(frame, 0, stage.outputs, token))[column] = 0
+    for group in range(groups):
+        starts[group + 2] += starts[group + 1]
+    for entry in range(total):
+        group = _group_of(stage, frame, entry)
+        if group >= 0:
+            order[starts[group + 1]] = entry
+            starts[group + 1] += 1
+
+
+@inlined
+def _group_of(stage: Any, frame: Any, entry: int) -> int:
+    if not stage.groups:
+        return 0
+    token, row = divmod(entry, stage.rows)
+    choice = floats(locate(frame, 0, stage.choices, token))[row]
+    return int(choice) if 0 <= choice < stage.groups else -1
+
+
+@stage_kernel
+def lookup(record: int, frame_at: int, _counter: Any, like: Any) -> None:
+    stage, frame = _read_lookup(record, 0), read_frame(frame_at, 0)
+    _, _, width, depth = stage.matrix
+    for token in thread_rows(frame.tokens):
+        index = floats(locate(frame, 0, stage.index, token))[0]
+        panel, column = divmod(int(min(index, width - 1)) if index > 0 else 0, LANES)
+        weights = offset(
+            pointer_like(like, stage.matrix.weights), panel * padded_depth(depth) * LANES
+        )
+        output = floats(locate(frame, 0, stage.output, token))
+        for k in range(0, depth, 2):
+            even, odd = load_pair(offset(weights, k * LANES))
+            output[min(k + 1, depth - 1)] = lane(odd, column)
+            output[k] = lane(even, column)

@@ -1,0 +1,204 @@
+"""Runs a program on x86: all of a step's stages in one call, unless ranks must talk in between."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from logprobe_workers.engine.kernels.interface import Array, Context, Factors
+from logprobe_workers.engine.kernels.program import (
+    Attend,
+    Buffer,
+    Collective,
+    History,
+    Linear,
+    Lookup,
+    Matrix,
+    Program,
+    Rows,
+    Scan,
+    View,
+)
+from logprobe_workers.engine.kernels.x86 import adapters, attention, linear, recurrences, rows
+from logprobe_workers.engine.kernels.x86.arena import Arena
+from logprobe_workers.engine.kernels.x86.panels import Panels, block_bytes, pack_panels
+from logprobe_workers.engine.kernels.x86.simd import LANES
+from logprobe_workers.engine.kernels.x86.stages import Frame, Place, as_words, run_stages
+
+_Kernel = Callable[[torch.dtype], int]  # the precision -> its address
+
+
+class NativeExecutor:
+    def __init__(self) -> None:
+        self.adaptable: list[str] = []  # the layers' paths
+        self._panels: WeakKeyDictionary[Matrix, Tensor] = WeakKeyDictionary()
+        self._scratch = torch.empty(0, 0, dtype=torch.uint8)
+
+    def compile(self, program: Program) -> "_Executable":
+        return _Executable(program, self)
+
+    def pack_adapter(self, factors: Mapping[str, Factors]) -> adapters.PackedAdapter:
+        return adapters.PackedAdapter.of(factors, self.adaptable)
+
+    def linear_kernel(self, dtype: torch.dtype) -> _Kernel:
+        """The kernel for weights of that type."""
+        return lambda _: linear.linear(dtype)
+
+    def panels_of(self, matrix: Matrix) -> Tensor:
+        if matrix not in self._panels:
+            self._panels[matrix] = pack_panels(matrix.take())
+        return self._panels[matrix]
+
+    def scratch(self, size: int) -> Tensor:
+        """At least that many bytes for each thread."""
+        threads, held = torch.get_num_threads(), self._scratch.shape[1]
+        if threads != len(self._scratch) or size > held:
+            size = max(held, size + -size % 4096)
+            self._scratch = torch.zeros(threads, size, dtype=torch.uint8)
+        return self._scratch
+
+
+@dataclass
+class _Section:
+    """The stages up to an exchange between ranks."""
+
+    stages: list[tuple[_Kernel, Array, bool]] = field(default_factory=list)  # is it for adapters?
+    collective: Collective | None = None
+    _tables: dict[tuple[torch.dtype, bool], Array] = field(default_factory=dict)
+
+    def table(self, precision: torch.dtype, has_adapters: bool) -> Array:
+        if (precision, has_adapters) not in self._tables:
+            chosen = [stage for stage in self.stages if has_adapters or not stage[2]]
+            addresses = [(kernel(precision), record.ctypes.data) for kernel, record, _ in chosen]
+            self._tables[precision, has_adapters] = np.array(addresses, np.int64).reshape(-1, 2)
+        return self._tables[precision, has_adapters]
+
+
+class _Executable:
+    def __init__(self, program: Program, executor: NativeExecutor) -> None:
+        self._program, self._executor, self._arena = program, executor, Arena(program)
+        self._sections = [_Section()]
+        self._kept: list[Any] = []  # what the records point to
+        self._scratch_bytes, self._scratch_bytes_per_token = 0, 0
+        self._state_sizes: list[int] = []
+        for stage in program.stages:
+            self._lower(stage)
+        self.allocate(0)
+
+    def allocate(self, states: int) -> None:
+        self._pools = [torch.zeros(states, size) for size in self._state_sizes]
+        self._pool_addresses = np.array([pool.data_ptr() for pool in self._pools], np.int64)
+
+    def __call__(self, inputs: Sequence[Tensor], context: Context) -> Tensor:
+        tokens, numbers = len(inputs[0]), context.adapter_numbers
+        memory = torch.empty(tokens * self._arena.token_bytes // 4)
+        for buffer, values in zip(self._program.inputs, inputs, strict=True):
+            self._rows(memory, tokens, _whole(buffer)).copy_(values.reshape(tokens, -1))
+        calls: Any = context.attention
+        plans = np.array([native.plan(layer) for native, layer, _ in calls], np.int64)
+        runs = plans[:0] if numbers is None else adapters.runs_of(numbers, context.adapters)
+        needed = self._scratch_bytes + tokens * self._scratch_bytes_per_token
+        scratch = self._executor.scratch(
+            max([needed, *(x.scratch_bytes for x in context.adapters.values())])
+        )
+        states = 0 if context.states is None else context.states.data_ptr()
+        frame = Frame(
+            *(tokens, memory.data_ptr(), scratch.data_ptr(), scratch.stride(0), plans.ctypes.data),
+            *(states, self._pool_addresses.ctypes.data, runs.ctypes.data, len(runs)),
+        )
+        for section in self._sections:
+            run_stages(len(scratch), section.table(context.precision, len(runs) > 0), frame)
+            if (node := section.collective) is not None:
+                result = node.exchange(self._rows(memory, tokens, node.inputs[0]))
+                self._rows(memory, tokens, node.output).copy_(result)
+        return self._rows(memory, tokens, _whole(self._program.output))
+
+    def _rows(self, memory: Tensor, tokens: int, view: View) -> Tensor:
+        """A contiguous view of the arena, as [tokens, size]."""
+        _, offset, start, stride = self._arena.place_of(view)
+        return memory.as_strided(
+            (tokens, view.size), (stride // 4, 1), (offset + start * tokens) // 4
+        )
+
+    def _add(self, kernel: _Kernel, record: tuple[Any, ...], for_adapters: bool = False) -> None:
+        self._sections[-1].stages.append((kernel, as_words(record), for_adapters))
+
+    def _need(self, size: int, per_token: int = 0) -> None:
+        self._scratch_bytes = max(self._scratch_bytes, size)
+        self._scratch_bytes_per_token = max(self._scratch_bytes_per_token, per_token)
+
+    def _places(self, *views: View) -> list[Place]:
+        return list(map(self._arena.place_of, views))
+
+    def _lower(self, stage: Any) -> None:
+        match stage:
+            case Rows():
+                self._lower_rows(stage)
+            case Linear():
+                self._lower_linear(stage)
+            case Lookup():
+                places, dtype = self._places(*stage.inputs, stage.output), stage.matrix.dtype
+                record = linear.LookupRecord(places[0], places[1], self._matrix(stage.matrix, None))
+                self._add(lambda _: linear.lookup(dtype), record)
+            case Attend():
+                views = (*stage.inputs, stage.output)
+                places, shapes = self._places(*views), [view.shape for view in views]
+                call = attention.AttendRecord.of(stage.layer, stage.rule, places, shapes)
+                self._need(call.scratch_bytes)
+                self._add(attention.attend, call)
+            case History() | Scan():
+                self._lower_recurrence(stage)
+            case Collective():
+                self._sections[-1].collective = stage
+                self._sections.append(_Section())
+
+    def _lower_rows(self, stage: Rows) -> None:
+        spare, place_of = self._arena.scratch_bytes, self._arena.place_of
+        steps = [x for node in stage.nodes for x in rows.instructions_for(node, place_of, spare)]
+        self._kept.append(words := as_words(*steps))
+        self._need(spare + 4 * 4 * max(step.rows * step.length for step in steps))
+        self._add(lambda _: rows.rows(), rows.RowsRecord(words.ctypes.data, len(steps)))
+
+    def _lower_linear(self, node: Linear) -> None:
+        source, matrix = node.inputs[0], self._matrix(node.matrix, node.bias)
+        inputs, choices, outputs = self._places(source, node.inputs[-1], node.output)
+        groups = node.matrix.shape[0] if len(node.inputs) > 1 else 0
+        record = linear.LinearRecord(
+            *(inputs, source.shape[0], 4 * source.strides[0], outputs, choices, groups),
+            *(self._executor.panels_of(node.matrix)[0].nbytes, matrix, block_bytes(matrix.depth)),
+        )
+        self._need(*linear.scratch_bytes(record))
+        self._add(self._executor.linear_kernel(node.matrix.dtype), record)
+        for part in node.projections:
+            if part.path not in (paths := self._executor.adaptable):
+                paths.append(part.path)
+            [columns] = self._places(replace(node.output, offset=node.output.offset + part.first))
+            adapted = adapters.AdaptedRecord(paths.index(part.path), inputs, columns)
+            self._add(lambda _: adapters.adapt(), adapted, for_adapters=True)
+
+    def _lower_recurrence(self, node: History | Scan) -> None:
+        pool, (*inputs, output) = len(self._state_sizes), self._places(*node.inputs, node.output)
+        self._state_sizes.append(node.state_size)
+        if isinstance(node, History):
+            self._add(lambda _: recurrences.history(), (pool, *inputs, output, *node.output.shape))
+            return
+        decay, is_delta_rule = node.inputs[3], len(inputs) > 4
+        record = recurrences.ScanRecord(
+            *(pool, *inputs[:4], inputs[-1], output, is_delta_rule, *decay.shape),
+            *(decay.shape[0] // node.inputs[0].shape[0], *decay.strides),
+        )
+        self._need(4 * LANES * record.keys)
+        self._add(lambda _: recurrences.scan(), record)
+
+    def _matrix(self, matrix: Matrix, bias: Tensor | None) -> Panels:
+        bias = None if bias is None else bias.contiguous()
+        self._kept += [panels := self._executor.panels_of(matrix), bias]
+        return Panels(panels.data_ptr(), 0 if bias is None else bias.data_ptr(), *matrix.shape[1:])
+
+
+def _whole(buffer: Buffer) -> View:
+    return View(buffer, 0, (buffer.size,), (1,))

@@ -1,0 +1,132 @@
+"""The layout of weights, and their product with a block of rows in float32 arithmetic.
+
+A panel holds LANES outputs' weights as [depth, LANES]. Decoding is bound by reading them, so 16-bit
+weights stay so, and are widened in registers. An output is its bias plus partial sums of a fixed
+length, in order, whatever tile its row falls in.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from logprobe_workers.engine.kernels.x86.compiling import inlined, serial
+from logprobe_workers.engine.kernels.x86.functions import copy_padded, load_some, store_some
+from logprobe_workers.engine.kernels.x86.simd import (
+    LANES,
+    TILE_ROWS,
+    add_outer,
+    add_to_rows,
+    load,
+    load_pair,
+    offset,
+    pointer_like,
+    prefetch,
+    splat,
+    store,
+    zero_tile,
+)
+from logprobe_workers.engine.kernels.x86.stages import floats
+
+BLOCK_ROWS = 96  # inputs that stay in the second-level cache while the weights pass
+PARTIAL_SUM = 192  # terms summed by themselves: one long sum would gather more rounding error
+DEPTH_MULTIPLE = 32  # AMX's
+_SHORT_PREFETCH = 2048  # its distance, in weights
+
+
+class Panels(NamedTuple):
+    """One group's weights. Those of the next group, and its bias, follow them."""
+
+    weights: int
+    bias: int  # or 0
+    width: int
+    depth: int
+
+
+def pack_panels(weights: Tensor) -> Tensor:
+    """[groups, width, depth] -> [groups, panels, padded depth, LANES], padded with zeros."""
+    groups, width, depth = weights.shape
+    padding = (0, -depth % DEPTH_MULTIPLE, 0, -width % LANES)
+    panels = weights.new_empty((groups, -(-width // LANES), depth + padding[1], LANES))
+    together = 2 if weights.dtype == torch.bfloat16 else 1  # see `simd.load_pair`
+    for group, packed in zip(weights, panels, strict=True):
+        padded = torch.nn.functional.pad(group, padding) if any(padding) else group
+        parts = padded.unflatten(0, (-1, LANES)).unflatten(2, (-1, together)).transpose(1, 2)
+        packed.view(parts.shape).copy_(parts)
+    return panels
+
+
+def block_bytes(depth: int) -> int:
+    """The scratch memory for a block of rows, with room for AMX's three pieces."""
+    return BLOCK_ROWS * (6 * -(-depth // PARTIAL_SUM) * PARTIAL_SUM + 4 * LANES)
+
+
+@inlined
+def padded_depth(depth: int) -> int:
+    return depth + -depth % DEPTH_MULTIPLE
+
+
+@serial
+def gather_block(sources: Any, count: int, depth: int, block: int) -> None:
+    """Copies the rows at the `sources` addresses to [partial sums, BLOCK_ROWS, PARTIAL_SUM], after
+    the room for a tile's totals. The tiles then read them at constant offsets."""
+    for row in range(count):
+        for begin in range(0, depth, PARTIAL_SUM):
+            target = offset(
+                floats(block), TILE_ROWS * LANES + begin * BLOCK_ROWS + row * PARTIAL_SUM
+            )
+            size = min(PARTIAL_SUM, depth - begin)
+            store(offset(target, padded_depth(size) - LANES), splat(0))
+            copy_padded(offset(floats(sources[row]), begin), target, size)
+
+
+@serial
+def multiply_block(
+    block: int, count: int, matrix: Any, like: Any, panels: Any, targets: Any, adds: bool
+) -> None:
+    """Writes, or with `adds` adds, the product of a gathered block with the range of `panels` to
+    the rows at the `targets` addresses."""
+    depth, totals = padded_depth(matrix.depth), floats(block)
+    # Each pass over a panel prefetches its part of the next one. A single pass looks less far
+    # ahead, since at the end of a range the next panel is another thread's.
+    prefetch_step = -(-LANES // -(-count // TILE_ROWS))
+    distance = depth * LANES if count > TILE_ROWS else _SHORT_PREFETCH
+    for panel in range(panels[0], panels[1]):
+        weights = offset(pointer_like(like, matrix.weights), panel * depth * LANES)
+        upcoming, first = offset(weights, distance), panel * LANES
+        columns, row = matrix.width - first, 0
+        bias = load_some(offset(floats(matrix.bias), first), columns) if matrix.bias else splat(0)
+        while row < count:
+            left = count - row
+            size = TILE_ROWS if left >= TILE_ROWS else 4 if left >= 4 else 2 if left >= 2 else 1
+            for place in range(size):
+                target = offset(floats(targets[row + place]), first)
+                store(offset(totals, place * LANES), load_some(target, columns) if adds else bias)
+            source = offset(totals, TILE_ROWS * LANES + row * PARTIAL_SUM)
+            operands = source, depth, weights, totals, upcoming, prefetch_step
+            if size == TILE_ROWS:
+                _tile(zero_tile(TILE_ROWS), operands)
+            elif size == 4:
+                _tile(zero_tile(4), operands)
+            elif size == 2:
+                _tile(zero_tile(2), operands)
+            else:
+                _tile(zero_tile(1), operands)
+            for place in range(size):
+                target = offset(floats(targets[row + place]), first)
+                store_some(target, load(offset(totals, place * LANES)), columns)
+            row, upcoming = row + size, offset(upcoming, depth * prefetch_step)
+
+
+@inlined
+def _tile(zeros: Any, operands: Any) -> None:
+    source, depth, weights, totals, upcoming, prefetch_step = operands
+    for begin in range(0, depth, PARTIAL_SUM):
+        sums, inputs = zeros, offset(source, begin * (BLOCK_ROWS - 1))
+        for k in range(begin, min(begin + PARTIAL_SUM, depth), 2):
+            prefetch(offset(upcoming, k * prefetch_step))
+            prefetch(offset(upcoming, (k + 1) * prefetch_step))
+            even, odd = load_pair(offset(weights, k * LANES))
+            sums = add_outer(sums, offset(inputs, k), PARTIAL_SUM, even)
+            sums = add_outer(sums, offset(inputs, k + 1), PARTIAL_SUM, odd)
+        add_to_rows(totals, LANES, sums)

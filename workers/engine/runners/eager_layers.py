@@ -1,0 +1,67 @@
+"""A packed model's layers, run by its own code in PyTorch."""
+
+from contextlib import ExitStack
+from typing import Any
+
+from torch import Tensor
+
+from logprobe_workers.engine.batch import Feed
+from logprobe_workers.engine.kernels.interface import Array, Backend, Layer
+from logprobe_workers.engine.kernels.program import Program
+from logprobe_workers.engine.runners import recurrence
+from logprobe_workers.engine.runners.adapters import Adapters
+from logprobe_workers.engine.runners.output_head import OutputHead, backbone_of
+from logprobe_workers.engine.runners.packed_attention import attending
+from logprobe_workers.engine.runners.runner import Step
+from logprobe_workers.engine.runners.stored_weights import multiplying_with
+from logprobe_workers.engine.runners.tracing.model import trace_model
+
+
+class EagerLayers:
+    def __init__(self, model: Any, layers: list[Layer], hidden: Tensor, adapters: Adapters) -> None:
+        """`layers` are its calls of attention, and `hidden` is any final state [1, hidden]."""
+        self._model, self._layers, self._adapters = model, layers, adapters
+        self._backbone, self._head = backbone_of(model), OutputHead(model)
+        self._recurrence = recurrence.Recurrence(self._backbone, hidden)
+        self._programs: tuple[Program, Program] | None = None
+        self.state_bytes = self._recurrence.state_bytes
+
+    def allocate(self, states: int) -> None:
+        self._recurrence.allocate(states)
+
+    def state_arrays(self, feed: Feed, padded: int | None) -> list[Array]:
+        return self._recurrence.arrays(feed) if self.state_bytes else []
+
+    def run(self, ids: Tensor, positions: Tensor, step: Step, backend: Backend) -> Tensor:
+        """[tokens] -> the final hidden states [tokens, hidden]"""
+        with ExitStack() as contexts:
+            if step.adapter_numbers is not None:
+                [owners] = backend.transfer.upload([step.adapter_numbers])
+                contexts.enter_context(
+                    self._adapters.applied(step.adapter_numbers.tolist(), owners)
+                )
+            contexts.enter_context(attending(step.attention))
+            contexts.enter_context(recurrence.running(step.states))
+            contexts.enter_context(multiplying_with(backend))
+            output = self._backbone(
+                input_ids=ids[None], position_ids=positions[None], use_cache=False
+            )
+        hidden: Tensor = output.last_hidden_state[0]
+        return hidden
+
+    def logits(self, hidden: Tensor, backend: Backend) -> Tensor:
+        with multiplying_with(backend):
+            return self._head(hidden)
+
+    def programs(self) -> tuple[Program, Program]:
+        """The backbone and the head, traced."""
+        if self._programs is None:
+            self._programs = trace_model(self._model, self._layers, self._recurrence.pool_count)
+        return self._programs
+
+    def give_up_weights(self) -> list[Program]:
+        """Returns the programs, which are then the weights' only holders. The model is unusable."""
+        programs, self._programs = list(self.programs()), None
+        for module in self._model.modules():
+            module._parameters.update(dict.fromkeys(module._parameters))
+        return programs

@@ -1,0 +1,129 @@
+"""Lets a model's own code compute in float32 while its matrices stay in their 16 bits."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from logprobe_workers.checkpoints.narrowing import narrowest
+from logprobe_workers.engine.kernels.interface import Backend
+from logprobe_workers.engine.kernels.reference.product import product
+from logprobe_workers.engine.runners.runner import context_value
+
+aten = torch.ops.aten
+
+_SELECTIONS = (aten.embedding, aten.index, aten.index_select)
+_backend: ContextVar[Backend | None] = ContextVar("backend", default=None)
+
+
+class StoredWeight(Tensor):
+    """A float32 tensor whose values are held in 16 bits. An operation widens what it reads."""
+
+    stored: Tensor
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, stored: Tensor) -> "StoredWeight":
+        # torch refuses a view that is an inference tensor of a base that is none.
+        with torch.inference_mode(False):
+            weight: StoredWeight = Tensor._make_wrapper_subclass(
+                cls,
+                stored.shape,
+                stored.stride(),
+                stored.storage_offset(),
+                dtype=torch.float32,
+                device=stored.device,
+            )
+        weight.stored = stored
+        return weight
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        return f"StoredWeight({self.stored!r})"
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, operation: Any, types: Any, arguments: Any = (), keywords: Any = None
+    ) -> Any:
+        keywords, packet, first = keywords or {}, operation.overloadpacket, arguments[0]
+        if (result := operation.decompose(*arguments, **keywords)) is not NotImplemented:
+            return result
+        if isinstance(first, cls):
+            if operation.is_view or packet is aten._unsafe_view:
+                return tree_map_only(
+                    Tensor, cls, operation(first.stored, *arguments[1:], **keywords)
+                )
+            if packet in _SELECTIONS:
+                return operation(first.stored, *arguments[1:], **keywords).float()
+            if operation._schema.is_mutable:
+                raise TypeError(f"a 16-bit weight cannot be changed by {operation}")
+        if (multiply := _PRODUCTS.get(operation)) is not None and not first.is_meta:
+            if isinstance(arguments[1 + (packet is aten.addmm)], cls) and not keywords:
+                return multiply(*arguments)
+        arguments, keywords = tree_map_only(cls, _widened, (arguments, keywords))
+        return operation(*arguments, **keywords)
+
+
+def compute_in_float32(model: nn.Module) -> None:
+    """Makes every parameter and buffer float32. Matrices that fit 16 bits take no more room."""
+    replaced: dict[int, Tensor] = {}  # by the id of the old one, since tied weights stay tied
+    for module in model.modules():
+        for name, parameter in module._parameters.items():
+            if parameter is not None and parameter.is_floating_point():
+                if id(parameter) not in replaced:
+                    replaced[id(parameter)] = _as_float32(parameter)
+                module._parameters[name] = replaced[id(parameter)]  # type: ignore[assignment]
+        for name, buffer in module._buffers.items():
+            if buffer is not None and buffer.is_floating_point():
+                module._buffers[name] = buffer.float()
+
+
+def stored(weight: Tensor) -> Tensor:
+    """The weight in the type that it is held in."""
+    return weight.stored if isinstance(weight, StoredWeight) else weight
+
+
+def multiplying_with(backend: Backend) -> AbstractContextManager[None]:
+    """A context in which stored weights use the backend's product. Elsewhere they are widened."""
+    return context_value(_backend, backend)
+
+
+def _as_float32(parameter: Any) -> nn.Parameter:
+    local = getattr(parameter, "_local_tensor", parameter).detach()  # of a sharded one
+    local = narrowest(local) if local.ndim > 1 else local.float()
+    weight = local if local.dtype == torch.float32 else StoredWeight(local)
+    if hasattr(parameter, "placements"):
+        mesh, shape, stride = parameter.device_mesh, parameter.shape, parameter.stride()
+        weight = type(parameter).from_local(
+            weight, mesh, parameter.placements, shape=shape, stride=stride
+        )
+    return nn.Parameter(weight, requires_grad=False)
+
+
+def _widened(weight: Tensor) -> Tensor:
+    return stored(weight).float()
+
+
+def _mm(rows: Tensor, weight: StoredWeight) -> Tensor:
+    if (backend := _backend.get()) is None:
+        return product(_widened(rows), weight.stored.T, torch.float32)
+    return backend.product(_widened(rows), weight.stored.T, backend.precision)
+
+
+def _grouped_mm(rows: Tensor, experts: StoredWeight, ends: Tensor) -> Tensor:
+    """The product of sorted rows with their experts, of which it widens only those that it needs."""
+    outputs = rows.new_zeros((len(rows), experts.shape[2]))
+    for expert, (start, end) in enumerate(pairwise([0, *ends.tolist()])):
+        if start < end:
+            outputs[start:end] = _mm(rows[start:end], StoredWeight(experts.stored[expert]))
+    return outputs
+
+
+_PRODUCTS: dict[Any, Callable[..., Tensor]] = {
+    aten.mm.default: _mm,
+    aten.addmm.default: lambda bias, rows, weight: _mm(rows, weight).add_(_widened(bias)),
+    aten._grouped_mm.default: _grouped_mm,
+}

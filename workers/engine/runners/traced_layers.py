@@ -1,0 +1,54 @@
+"""A packed model's layers, traced and run by our own kernels."""
+
+import numpy as np
+from torch import Tensor
+
+from logprobe_workers.engine.batch import NO_STATE, Feed
+from logprobe_workers.engine.kernels.interface import Array, Backend, Context, Executor
+from logprobe_workers.engine.kernels.program import Program
+from logprobe_workers.engine.runners.adapters import Adapters
+from logprobe_workers.engine.runners.runner import Step
+from logprobe_workers.engine.runners.tracing.passes import with_joined_projections
+
+
+class TracedLayers:
+    def __init__(
+        self, programs: list[Program], executor: Executor, joins: bool, adapters: Adapters
+    ) -> None:
+        """`programs` are the backbone's and the head's. Joined ones replace them in the list, so
+        that nothing keeps a weight once it is packed."""
+        if joins:
+            programs[:] = map(with_joined_projections, programs)
+        adapters.follow(programs[0], executor)
+        self.state_bytes = programs[0].state_bytes
+        self._backbone, self._head = map(executor.compile, programs)
+        self._adapters, self._zero_state = adapters, 0
+
+    def allocate(self, states: int) -> None:
+        """Make that many states, and one of zeros for new sequences."""
+        self._zero_state = states
+        self._backbone.allocate(states + 1)
+
+    def state_arrays(self, feed: Feed, padded: int | None) -> list[Array]:
+        """`Context.states`, if the model has any."""
+        if not self.state_bytes:
+            return []
+        moves = np.full((2, padded or len(feed.tokens)), NO_STATE)
+        firsts = feed.counts.cumsum() - feed.counts
+        moves[0, firsts] = self._zero_state
+        if (states := feed.states) is not None:
+            moves[0, firsts] = np.where(
+                states.sources == NO_STATE, self._zero_state, states.sources
+            )
+            moves[1, : len(feed.tokens)] = states.saves
+        return [moves]
+
+    def run(self, ids: Tensor, positions: Tensor, step: Step, backend: Backend) -> Tensor:
+        """[tokens] -> the final hidden states [tokens, hidden]"""
+        numbers, states = step.adapter_numbers, next(iter(step.states), None)
+        adapters = {} if numbers is None else self._adapters.packed(np.unique(numbers).tolist())
+        context = Context(backend.precision, step.attention, states, adapters, numbers)
+        return self._backbone([ids, positions], context)
+
+    def logits(self, hidden: Tensor, backend: Backend) -> Tensor:
+        return self._head([hidden], Context(backend.precision))
