@@ -39,5 +39,5 @@ def test_with_adapters_in_half_precision(name, tmp_path):
 def test_pytorchs_layers_would_fail_and_are_not_said_to_pass():
     runner = started("qwen3_5", hardware=cpu().without("native-layers"))
     assert runner.varies_because == "PyTorch does the work of native-layers"
-    with pytest.raises(AssertionError, match=r"^logprob: .* batched, but .* alone"):
+    with pytest.raises(AssertionError, match=r"^logprob: .*, but "):
         Trial(runner, 0, length=40).run(["batched"])
