@@ -5,8 +5,11 @@ import pytest
 import torch
 from scipy.special import logsumexp
 
+from logprobe_workers.engine.scheduling.choices import ChoicesTask
 from logprobe_workers.engine.scheduling.sequence import Sequence
 from logprobe_workers.messages.jobs import ChoicesJob, Question, Search
+from logprobe_workers.messages.namespace import Namespace
+from logprobe_workers.messages.reports import Scores
 from logprobe_workers.text.tokens.vocabulary import Vocabulary
 from tests.support.bench import Bench, cpu_runner
 from tests.support.models import GPT2, tiny_model
@@ -105,3 +108,24 @@ def test_the_search_grows_no_faster_than_the_choice(monkeypatch):
         looked_up.clear()
         sequences.clear()
     assert counts[1] <= 10 * counts[0]
+
+
+def test_the_bounds_ignore_the_order_in_which_expansions_end():
+    pieces = (b"a", b"aa", b"aaa", *[b""] * 509)
+    vocabulary = Vocabulary(pieces, frozenset(), frozenset(), False)
+    job = ChoicesJob((Question(np.array([5]), (np.full(9, 0),)),), search=Search(0, 60))
+
+    def bounds(order):
+        task = ChoicesTask(job, Namespace(), vocabulary, 64)
+        while task.next_waiting() is not None:
+            for sequence in order([task.waiting.popleft() for _ in range(len(task.waiting))]):
+                ids = sequence.tokens[sequence.scored_to :]
+                random = np.random.default_rng(sequence.tokens)
+                extra = -1 - random.random((len(ids), len(sequence.views.extra_ids)))
+                columns = {"ids": ids, "logprobs": -np.ones(len(ids)), "extra_logprobs": extra}
+                sequence.scored.append(Scores(columns))
+                report = task.report(sequence)
+        return report.bounds
+
+    assert bounds(list) == bounds(reversed)
+    assert bounds(list).nodes == 60

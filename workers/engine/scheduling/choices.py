@@ -12,7 +12,7 @@ from logprobe_workers.engine.scheduling.sequence import Sequence
 from logprobe_workers.engine.scheduling.tasks import Task, tree_order
 from logprobe_workers.messages.jobs import ChoicesJob, Ids, Question, Views
 from logprobe_workers.messages.namespace import Namespace
-from logprobe_workers.messages.reports import Report, Scores
+from logprobe_workers.messages.reports import Column, Report, Scores
 from logprobe_workers.text.tokens.vocabulary import Vocabulary
 
 
@@ -21,7 +21,8 @@ class _Search:
     question: Question
     lattice: Lattice
     report: Report  # of the canonical spelling, with all that has been computed since
-    expansions: dict[Sequence, Expansion] = field(default_factory=dict)  # that are under way
+    expansions: dict[Sequence, Expansion] = field(default_factory=dict)  # of this round
+    results: dict[Sequence, Column] = field(default_factory=dict)  # of those that have ended
 
 
 class ChoicesTask(Task):
@@ -41,11 +42,12 @@ class ChoicesTask(Task):
     def report(self, sequence: Sequence) -> Report | None:
         index, scores = sequence.index, Scores.join(sequence.scored)
         if (search := self._searches.get(index)) is not None:
-            search.lattice.expand(search.expansions.pop(sequence), scores["extra_logprobs"])
+            search.results[sequence] = scores["extra_logprobs"]
             search.report = replace(
                 search.report, computed=search.report.computed + sequence.computed
             )
-            return None if search.expansions else self._continue_search(search)
+            is_complete = len(search.results) == len(search.expansions)
+            return self._continue_search(search) if is_complete else None
         place = int(self._first_index.searchsorted(index, side="right")) - 1
         question, is_first = self._job.questions[place], index == self._first_index[place]
         self.backlog_tokens -= len(scores) + (len(question.context) if is_first else 0)
@@ -59,6 +61,10 @@ class ChoicesTask(Task):
 
     def _continue_search(self, search: _Search) -> Report | None:
         index = search.report.index
+        # The order in which sequences end follows the load, and must not be that of the sums.
+        for sequence, expansion in search.expansions.items():
+            search.lattice.expand(expansion, search.results.pop(sequence))
+        search.expansions.clear()
         for expansion in search.lattice.next_expansions():
             views = Views(extra_ids=expansion.candidates)
             sequence = self._sequence(
