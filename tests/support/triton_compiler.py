@@ -6,7 +6,7 @@ from triton.backends.compiler import GPUTarget
 
 SMALLEST_SHARED_MEMORY = 99 << 10  # per block, on sm_86 and sm_89
 TYPES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
-TYPES |= {torch.int32: "i32", torch.int64: "i64", int: "i32", float: "fp32"}
+TYPES |= {torch.int32: "i32", torch.int64: "i64", torch.float64: "fp64", int: "i32", float: "fp32"}
 
 
 def compiled(kernel, arguments, capability):
@@ -20,9 +20,8 @@ def compiled(kernel, arguments, capability):
             continue
         is_pointer = isinstance(value, torch.Tensor)
         signature[name] = f"*{TYPES[value.dtype]}" if is_pointer else TYPES[type(value)]
-        if is_pointer or (
-            type(value) is int and value % 16 == 0 and not parameter.do_not_specialize
-        ):
+        is_aligned = is_pointer or (type(value) is int and value % 16 == 0)
+        if is_aligned and not parameter.do_not_specialize:
             aligned[parameter.num,] = [["tt.divisibility", 16]]
     source = triton.compiler.ASTSource(kernel, signature, constants, aligned)
     result = triton.compile(source, GPUTarget("cuda", capability, 32), options)

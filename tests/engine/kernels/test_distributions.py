@@ -3,7 +3,8 @@ import pytest
 import torch
 
 from logprobe_workers.engine.head.views import raw_views
-from logprobe_workers.engine.kernels.distributions import Distributions, best_tokens
+from logprobe_workers.engine.kernels.distributions import best_tokens
+from logprobe_workers.engine.kernels.reference.summary import summarise
 from logprobe_workers.engine.kernels.reference.transfer import SharedMemory
 from logprobe_workers.messages.jobs import Views
 
@@ -11,7 +12,7 @@ UPLOAD = SharedMemory().upload
 
 
 def of(logits):
-    return Distributions.of(logits, logits.amax(-1, keepdim=True))
+    return summarise(logits, 1)[0]
 
 
 @pytest.mark.parametrize("size", [5, 640, 50_257])

@@ -1,21 +1,27 @@
 """The native CPU kernels after the logits."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from logprobe_workers.engine.kernels.reference import draw as reference
 from logprobe_workers.engine.startup.hardware import cpu
 from logprobe_workers.engine.startup.parts import with_parts
-from logprobe_workers.messages.jobs import Sampling
 from tests.support.drawing import settings_of
+from tests.support.head import (
+    SAMPLINGS,
+    assert_draws_match,
+    assert_rows_ignore_their_company,
+    assert_views_match,
+    awkward_logits,
+)
 
-numba = pytest.importorskip("numba")
+pytest.importorskip("numba")
 
-from logprobe_workers.engine.kernels.x86.noise import fill_uniform  # noqa: E402
-from logprobe_workers.engine.kernels.x86.summary import summarise  # noqa: E402
+from logprobe_workers.engine.kernels.x86.summary import summarise
 
 pytestmark = pytest.mark.skipif(not cpu().parts, reason="needs AVX2")
 
@@ -50,39 +56,22 @@ def test_a_broken_logit_shows_in_the_normaliser(place, value):
     assert summarise(logits, 3)[0].log_sums.isfinite().ravel().tolist() == [False, True]
 
 
-@numba.njit
-def uniform(seed, sample, length, numbers):
-    fill_uniform(seed, sample, length, numbers)
-
-
-@given(st.integers(0, 2**64 - 1), st.integers(0, 10**6), st.integers(0, 10**7))
-def test_the_noise_is_numpys(seed, sample, length):
-    uniform(np.uint64(seed), sample, length, numbers := np.empty(300))
-    expected = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(sample, length)))
-    np.testing.assert_array_equal(numbers, expected.random(300))
-
-
-_SAMPLINGS = st.builds(
-    Sampling,
-    temperature=st.sampled_from([0, 1e-300, 0.3, 1, 5]),
-    top_k=st.sampled_from([0, 0, 1, 7, 300, 10**9]),
-    top_p=st.sampled_from([1, 1, 0, 0.31, 0.93, 0.9999]),
-    min_p=st.sampled_from([0, 0, 0.03, 1]),
-    temperature_last=st.booleans(),
-)
-
-
 @settings(max_examples=60)
 @given(
-    st.lists(_SAMPLINGS, min_size=6, max_size=6),
+    st.lists(SAMPLINGS, min_size=6, max_size=6),
     st.sampled_from([3, 257, 5000]),
     st.integers(0, 99),
 )
 def test_draws_equal_the_references(samplings, size, seed):
-    logits = 3 * normal(6, size)
-    logits[1], logits[2] = logits[1].round(), 0  # ties
-    logits[3, 2:] = logits[4] = -torch.inf
-    logits, own = logits.repeat(4, 1), settings_of(samplings * 4, seed * 24 + np.arange(24))
-    expected = reference.draw(logits.clone(), own, NATIVE.transfer.upload)
-    assert NATIVE.draw(logits, own, NATIVE.transfer.upload).tolist() == expected.tolist()
-    assert expected[4] == -1
+    logits = awkward_logits(size).repeat(4, 1)
+    assert_draws_match(NATIVE, logits, settings_of(samplings * 4, seed * 24 + np.arange(24)))
+
+
+@pytest.mark.parametrize("size", [5, 1027, 50_257])
+def test_views_equal_float64(x86, size):
+    assert_views_match(replace(NATIVE, summarise=x86.summary.summarise), size)
+
+
+@pytest.mark.parametrize("size", [37, 1027, 50_257])
+def test_a_rows_numbers_ignore_its_company(size):
+    assert_rows_ignore_their_company(NATIVE, size)

@@ -49,10 +49,10 @@ def biased_summary(logits, count):
 
 
 def changed_draw(**settings):
-    def changed(logits, own, upload):
+    def changed(logits, own, *others):
         own = own.copy()
         own[list(settings)] = tuple(settings.values())
-        return draw(logits, own, upload)
+        return draw(logits, own, *others)
 
     return changed
 
@@ -67,8 +67,8 @@ def wrong_compiler(graph, _):
         ("attention", True, {"attention": Unscaled}, "it differs from PyTorch's attention"),
         ("attention", False, {"attention": Unscaled}, "its logprobs differ"),
         ("head", True, {"summarise": biased_summary}, "its best tokens or their logprobs differ"),
-        ("sampler", True, {"draw": changed_draw(top_p=1)}, "its draws do not follow"),
-        ("sampler", True, {"draw": changed_draw(top_k=1)}, "its draws do not follow"),
+        ("sampler", True, {"draw": changed_draw(min_p=0)}, "its probabilities differ"),
+        ("sampler", True, {"draw": changed_draw(sample=0)}, "its seeded draws differ"),
         ("compiled-layers", True, {"compiler": wrong_compiler}, "its logprobs differ"),
         ("compiled-layers", True, {"compiler": lambda *_: 1 / 0}, "BackendCompilerFailed"),
     ],

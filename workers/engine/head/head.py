@@ -93,9 +93,9 @@ class Head:
         logits.nan_to_num_(0, 0, -torch.inf)  # such a step fails, but only once it has run
         sampler.apply_adjustments(logits, group.adjustments[part], self._upload)
         sampler.apply_penalties(logits, settings, rows, self._runner.table, self._upload)
-        if views is None or not views.post_sampling:
-            drawn = self._backend.draw(logits, settings, self._upload)
-            return drawn.clamp(min=0), {"ids": drawn}
-        drawn, probs = sampler.draw_with_probabilities(logits, settings, self._backend)
+        probs = torch.empty_like(logits) if views is not None and views.post_sampling else None
+        drawn = self._backend.draw(logits, settings, self._upload, probs)
         tokens = drawn.clamp(min=0)
+        if views is None or probs is None:
+            return tokens, {"ids": drawn}
         return tokens, sampled_views(probs, tokens, views, self._upload) | {"ids": drawn}

@@ -1,4 +1,4 @@
-"""Draws next tokens: bias and masks, penalties, and then the backend's truncation and draw."""
+"""Edits logits before the backend's truncation and draw: bias and masks, and then penalties."""
 
 from collections.abc import Sequence
 
@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from logprobe_workers.engine.batch import LogitAdjustment, SamplingArrays
-from logprobe_workers.engine.kernels.interface import Backend, Upload
-from logprobe_workers.engine.kernels.reference.draw import probabilities
+from logprobe_workers.engine.kernels.interface import Upload
 from logprobe_workers.engine.kernels.slot_table import SlotTable
 
 
@@ -52,13 +51,3 @@ def apply_penalties(
     repeats, values = seen.gather(1, tokens), logits[places, tokens]
     values = torch.where(values < 0, values * repetition, values / repetition)
     logits[places, tokens] = values - (presence * (repeats > 0) + frequency * repeats)
-
-
-def draw_with_probabilities(
-    logits: Tensor, settings: SamplingArrays, backend: Backend
-) -> tuple[Tensor, Tensor]:
-    """Returns the same tokens as `backend.draw`, and the very probabilities that they came from."""
-    probs = probabilities(logits, settings, backend.transfer.upload)
-    neutral = settings.copy()
-    neutral[["temperature", "top_p", "min_p", "top_k"]] = (1, 1, 0, 0)
-    return backend.draw(probs.log(), neutral, backend.transfer.upload), probs

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from logprobe_workers.engine.kernels.distributions import Distributions, best_tokens, nucleus
+from logprobe_workers.engine.kernels.distributions import Distributions, best_tokens
 from logprobe_workers.engine.kernels.interface import Upload
 from logprobe_workers.messages.jobs import Views
 
@@ -32,8 +32,7 @@ def raw_views(
         groups = upload([np.frombuffer(ids, np.int32).copy() for ids in views.groups])
         columns["group_logprobs"] = torch.stack([rows.log_mass(ids) for ids in groups], dim=1)
     if views.nucleus_p is not None:
-        mass = torch.full_like(rows.peaks, views.nucleus_p, dtype=torch.float64)
-        sizes, masses = nucleus(rows.sorted(), mass)
+        sizes, masses = rows.nucleus(views.nucleus_p)
         columns |= {"nucleus_sizes": sizes[:, 0], "nucleus_masses": masses[:, 0].float()}
     extra = [_for_each_row(views.extra_ids, tokens, upload)] if views.extra_ids else []
     if extra := extra + ([] if lists is None else [lists.clamp(min=0)]):  # -1 pads

@@ -1,14 +1,25 @@
-"""Exact reductions of rows of logits. Ties always go to the lower id."""
+"""Exact reductions of rows of logits. Ties always go to the lower id.
 
+PyTorch's sums of floats and its transcendental functions round in ways that follow a tensor's
+shape. They are left to the backend's `Exponentiate`, so that a row's numbers can be the same in any
+company. All else here is exact, or one correctly rounded operation on each element.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
+UNDERFLOW = -200.0  # a score whose exponential is 0 in float32
 _BLOCK = 64
-_UNDERFLOW = -200.0  # a logprob whose probability is 0 in float32
-_CPU_CACHE_BYTES = 2 << 20
+
+# Overwrites contiguous scores [rows, n], whose largest is 0 in each row, with their exponentials.
+# Returns float32 [rows, 3]: the log of their sum, and the mean and the variance of the scores under
+# their softmax.
+Exponentiate = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -16,23 +27,15 @@ class Distributions:
     logits: Tensor  # [rows, vocabulary], float32
     peaks: Tensor  # [rows, 1], the largest logit
     log_sums: Tensor  # [rows, 1], log of the sum of exp((logit - peak) / temperature)
+    exponentiate: Exponentiate
     temperature: float = 1.0
-
-    @classmethod
-    def of(cls, logits: Tensor, peaks: Tensor, temperature: float = 1.0) -> "Distributions":
-        # torch's float32 log_softmax is biased by about 1.5e-5 a token; this sum is not.
-        # On CPU a few rows at a time stay in cache between the three passes.
-        rows = max(1, _CPU_CACHE_BYTES // logits[0].nbytes) if logits.is_cpu else len(logits)
-        sums = [
-            _tempered(part - peak, temperature).exp_().sum(-1, keepdim=True)
-            for part, peak in zip(logits.split(rows), peaks.split(rows), strict=True)
-        ]
-        return cls(logits, peaks, torch.cat(sums).log_(), temperature)
 
     def at(self, temperature: float) -> "Distributions":
         """The same rows at another temperature. The logits stay, and so do ranks and ties."""
-        is_same = temperature == self.temperature
-        return self if is_same else Distributions.of(self.logits, self.peaks, temperature)
+        if temperature == self.temperature:
+            return self
+        tempered = replace(self, temperature=temperature)
+        return replace(tempered, log_sums=tempered._moments[:, :1])
 
     def rows(self, rows: Tensor) -> "Distributions":
         peaks, log_sums = self.peaks[rows], self.log_sums[rows]
@@ -46,32 +49,32 @@ class Distributions:
         return self.normalise(self.logits.gather(1, ids))
 
     def entropies(self) -> Tensor:
-        entropies: Tensor = torch.special.entr(self.normalise(self.logits).exp_()).sum(-1)
-        return entropies
+        return self._moments[:, 0] - self._moments[:, 1]
 
     def variances(self) -> Tensor:
         """The variance of a sampled token's logprob, for each row."""
-        logprobs = self.normalise(self.logits).clamp_(min=_UNDERFLOW)
-        probs = logprobs.exp()
-        logprobs -= (probs * logprobs).sum(-1, keepdim=True)
-        return logprobs.square_().mul_(probs).sum(-1)
+        return self._moments[:, 2].clamp(min=0)
 
     def log_mass(self, ids: Tensor) -> Tensor:
         """The log of the ids' total probability in each row, also where the terms underflow."""
-        return self.normalise(self.logits.index_select(1, ids)).logsumexp(-1).clamp_(max=0)
+        logits = self.logits.index_select(1, ids)
+        best = logits.amax(-1, keepdim=True)
+        finite_best = best.clamp(min=torch.finfo(best.dtype).min)  # -inf less -inf is NaN
+        log_sums = self.exponentiate(self._scores(logits, finite_best))[:, 0]
+        return (self.normalise(best)[:, 0] + log_sums).clamp_(max=0)
 
-    def sorted(self) -> Tensor:
-        """Descending scores whose softmax is each row's distribution."""
-        ordered = sort_descending(self.logits)
-        if self.temperature == 1:
-            return ordered
-        return _tempered(ordered - self.peaks, self.temperature)
+    def nucleus(self, mass: float) -> tuple[Tensor, Tensor]:
+        """How many of each row's best tokens it takes to reach `mass`, and the mass they hold."""
+        ordered = self._scores(sort_descending(self.logits), self.peaks)
+        return nucleus(
+            ordered, torch.full_like(self.peaks, mass, dtype=torch.float64), self.exponentiate
+        )
 
     def ranks(self, ids: Tensor) -> Tensor:
         """The ranks of ids [rows, n], from 1."""
         positions = torch.arange(self.logits.shape[1], device=ids.device)
         if ids.shape[1] > 32:  # one sort is then cheaper than a pass for each id
-            order = self.logits.argsort(dim=-1, descending=True, stable=True)
+            order = (self.logits + 0.0).argsort(dim=-1, descending=True, stable=True)
             places = torch.empty_like(order).scatter_(1, order, positions.expand_as(order))
             return places.gather(1, ids) + 1
         ranks = []
@@ -80,6 +83,13 @@ class Distributions:
             ahead = (self.logits > logit) | ((self.logits == logit) & (positions < column))
             ranks.append(ahead.sum(-1, dtype=torch.int32) + 1)
         return torch.stack(ranks, dim=1)
+
+    @cached_property
+    def _moments(self) -> Tensor:
+        return self.exponentiate(self._scores(self.logits, self.peaks))
+
+    def _scores(self, logits: Tensor, peaks: Tensor) -> Tensor:
+        return _tempered(logits - peaks, self.temperature).contiguous()
 
 
 def _tempered(gaps: Tensor, temperature: float) -> Tensor:
@@ -121,12 +131,17 @@ def sort_descending(scores: Tensor) -> Tensor:
     return scores.sort(dim=-1, descending=True).values
 
 
-def nucleus(ordered: Tensor, mass: Tensor) -> tuple[Tensor, Tensor]:
-    """How many of the descending scores [rows, n] it takes to reach `mass` [rows, 1] of their
-    softmax, and the mass that they hold. Summed in float64: a nucleus can be long."""
-    cumulative = (ordered.double() - ordered[:, :1]).exp_().cumsum_(-1)
-    cumulative /= cumulative[:, -1:].clone()
+def nucleus(
+    ordered: Tensor, mass: Tensor, exponentiate: Callable[[Tensor], object]
+) -> tuple[Tensor, Tensor]:
+    """How many of the scores [rows, n], descending from 0, it takes to reach `mass` [rows, 1] of
+    their softmax, and the mass that they hold. Overwrites the scores."""
     possible = (ordered > -torch.inf).sum(-1, keepdim=True)
-    reached = (cumulative < mass).sum(-1, keepdim=True) + 1
+    exponentiate(ordered)
+    # Summed in fixed point, where the order of the additions cannot matter.
+    one = 2.0 ** (63 - ordered.shape[1].bit_length())
+    cumulative = ordered.mul_(one).long().cumsum_(-1).double()
+    cumulative /= cumulative[:, -1:].clone()
+    reached = torch.searchsorted(cumulative, mass) + 1
     sizes = torch.where(mass >= 1, possible, torch.minimum(reached, possible)).clamp_(min=1)
     return sizes, cumulative.gather(1, sizes - 1)

@@ -126,7 +126,8 @@ class Backend:
     # Rows of logits, and a count of at least 1 -> their distributions, best logits and best ids.
     summarise: Callable[[Tensor, int], tuple[Distributions, Tensor, Tensor]]
     # Rows of logits, which it may overwrite -> a token for each, after temperature and truncation.
-    draw: Callable[[Tensor, SamplingArrays, Upload], Tensor]
+    # A contiguous tensor as the last argument gets the very probabilities that they came from.
+    draw: Callable[[Tensor, SamplingArrays, Upload, Tensor | None], Tensor]
     precision: torch.dtype = torch.float32  # of keys and values, and the least of operands
     executor: Callable[[], Executor] | None = None  # without one, PyTorch runs the layers
     joins_projections: bool = False  # whether products of one input become one

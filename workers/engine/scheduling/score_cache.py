@@ -100,7 +100,7 @@ class ScoreCache:
         self._logprobs[self.no_slot] = last_logprob
         logprobs = self._logprobs[slots]
         top_ids, top_logprobs = self.best(parents, top_k)
-        # Two head runs differ by float noise, but a token must equal its top-k entry exactly.
+        # A token must equal its top-k entry, also where PyTorch's kernels round two runs apart.
         rows, columns = np.nonzero(top_ids == tokens[:, None])
         logprobs[rows] = top_logprobs[rows, columns]
         return Scores(

@@ -9,7 +9,6 @@ import platform
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
@@ -81,13 +80,12 @@ def cpu(native: bool = True) -> Hardware:
     hardware = Hardware(backend, HOST_MEMORY, "gloo")
     if not (native and _has_x86_kernels()):
         return hardware
-    same_draws = partial(check_draw, same_as_reference=True)
     parts = (
         Part("attention", kernel("attention", "x86.attention:NativeAttention"), check_attention),
         Part("joined-projections", lambda: {"joins_projections": True}),
         _traced_layers("native-layers", "x86.executor:NativeExecutor"),
         Part("head", kernel("summarise", "x86.summary:summarise"), check_summary, packed=False),
-        Part("sampler", kernel("draw", "x86.draw:draw"), same_draws, packed=False),
+        Part("sampler", kernel("draw", "x86.draw:draw"), check_draw, packed=False),
     )
     needed = "attention", "native-layers", "head", "sampler"
     return replace(

@@ -1,4 +1,6 @@
-"""Draws tokens without sorting the vocabulary. A seed gives other samples here than on a CPU."""
+"""Draws the reference sampler's tokens from its noise, without sorting the vocabulary."""
+
+import math
 
 import numpy as np
 import torch
@@ -6,46 +8,43 @@ import triton
 from torch import Tensor
 
 from logprobe_workers.engine.batch import SamplingArrays
-from logprobe_workers.engine.kernels.cuda import head_kernels as kernels
-from logprobe_workers.engine.kernels.distributions import best_tokens
-from logprobe_workers.engine.kernels.interface import Array, Upload
-from logprobe_workers.engine.kernels.reference.draw import kept_counts, temperatures
+from logprobe_workers.engine.kernels.cuda import draw_kernels as kernels
+from logprobe_workers.engine.kernels.cuda.summary import CHUNK, WARPS
+from logprobe_workers.engine.kernels.interface import Upload
+from logprobe_workers.engine.kernels.reference import noise
+from logprobe_workers.engine.kernels.reference.draw import BLOCK, kept_counts, temperatures
 
-LARGEST_CHUNK = 4096
-WARPS = 16
+BLOCKS_AT_ONCE = 4
 
 
-def draw(logits: Tensor, settings: SamplingArrays, upload: Upload) -> Tensor:
+def draw(
+    logits: Tensor, settings: SamplingArrays, upload: Upload, probs: Tensor | None = None
+) -> Tensor:
+    logits = logits.contiguous()
     rows, size = logits.shape
     before, after = temperatures(settings)
-    with np.errstate(divide="ignore"):
-        columns = [1 / before, 1 / (before * after), settings["top_p"], np.log(settings["min_p"])]
     top_k = kept_counts(settings, size)
-    cut_rows = np.flatnonzero(top_k < size)
-    numbers, keys, cut, counts = upload(
-        [np.array(columns, np.float32).T, _noise_keys(settings), cut_rows, top_k[cut_rows, None]]
+    floors = [math.log(min_p) if min_p else -math.inf for min_p in settings["min_p"].tolist()]
+    columns = [1 / before, 1 / (before * after), floors, top_k, settings["top_p"]]
+    numbers, keys = upload([np.stack(columns, axis=1), noise.keys(settings).view(np.int64)])
+    peaks, tokens = logits.amax(-1), torch.empty_like(keys)
+    cuts, last_ids = torch.empty_like(peaks), torch.empty_like(keys, dtype=torch.int32)
+    is_cut = (top_k < size) | (settings["top_p"] < 1)
+    scratch = logits.new_empty((rows, 2, size) if is_cut.any() else 1)
+    truncated = logits, peaks, numbers, cuts, last_ids
+    chunk = min(CHUNK, triton.next_power_of_2(size))
+    kernels.find_cut[(rows,)](*truncated, scratch, size, chunk, num_warps=WARPS)
+    blocks = triton.cdiv(size, BLOCK)
+    masses, totals = logits.new_empty((rows, blocks)), logits.new_empty((rows, 1))
+    kernels.weigh_blocks[rows, triton.cdiv(blocks, BLOCKS_AT_ONCE)](
+        *(*truncated, masses, masses if probs is None else probs, int(probs is not None)),
+        *(size, blocks, BLOCK, BLOCKS_AT_ONCE),
+        num_warps=1,  # as in the summary
     )
-    if len(cut_rows):
-        part = logits[cut]
-        best, ids = best_tokens(part, int(top_k[cut_rows].max()))
-        best.masked_fill_(torch.arange(best.shape[1], device=best.device) >= counts, -torch.inf)
-        logits[cut] = part.fill_(-torch.inf).scatter_(1, ids, best)
-    tokens = torch.empty_like(keys)
-    chunk = min(LARGEST_CHUNK, triton.next_power_of_2(size))
     kernels.draw[(rows,)](
-        *(logits, logits.amax(-1), numbers.contiguous(), keys, tokens, logits.stride(0)),
-        *(size, chunk),
-        num_warps=WARPS,
+        *(*truncated, masses, keys, tokens, totals),
+        *(size, blocks, triton.next_power_of_2(blocks), BLOCK),
     )
+    if probs is not None:
+        probs /= totals
     return tokens
-
-
-def _noise_keys(settings: SamplingArrays) -> Array:
-    """Hashes each row's seed, sample and position with SplitMix64's finaliser."""
-    keys = np.zeros(len(settings), np.uint64)
-    for name in ("seed", "sample", "length"):
-        keys += settings[name].astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
-        keys = (keys ^ (keys >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
-        keys = (keys ^ (keys >> 27)) * np.uint64(0x94D049BB133111EB)
-        keys ^= keys >> 31
-    return keys.view(np.int64)

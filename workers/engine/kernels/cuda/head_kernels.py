@@ -1,10 +1,26 @@
-"""Triton kernels for rows of logits: their summary in one pass, and a draw without a sort."""
+"""Triton kernels for rows of logits: their summary in one pass, and their moments."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
 
 import triton
 import triton.language as tl
 
+from logprobe_workers.engine.kernels import distributions
 
-@triton.jit
+UNDERFLOW = tl.constexpr(distributions.UNDERFLOW)
+
+
+def unspecialised(function: Callable[..., None]) -> Any:
+    """`triton.jit`, with one binary for all values and alignments of the arguments. Triton would
+    lay out aligned rows differently from others, and so sum them in another order."""
+    parameters = inspect.signature(function).parameters.values()
+    names = [each.name for each in parameters if each.annotation is not tl.constexpr]
+    return triton.jit(function, do_not_specialize=names)
+
+
+@unspecialised
 def reduce_blocks(
     logits,
     maxima,  # [rows, BLOCKS]
@@ -25,7 +41,7 @@ def reduce_blocks(
     tl.store(sums + row * BLOCKS + blocks, total, blocks < BLOCKS)
 
 
-@triton.jit(do_not_specialize=["count"])
+@unspecialised
 def pick_best(
     logits,
     maxima,
@@ -62,53 +78,28 @@ def pick_best(
         tl.store(best_ids + row * count + place, last_id)
 
 
-@triton.jit
-def draw(
-    logits,
-    peaks,  # [rows]
-    settings,  # [rows, 4]: 1 / temperature for the truncation and for the draw, top-p, log min-p
-    keys,  # [rows], of the noise
-    tokens,  # [rows]; -1 where none is possible
-    stride,
-    SIZE: tl.constexpr,
+@unspecialised
+def exponentiate(
+    scores,  # [rows, size]
+    moments,  # [rows, 3]
+    size,
     CHUNK: tl.constexpr,
 ):
-    """Gumbel-max inside the nucleus. The winner among all tokens stands if the mass ahead of it is
-    under top-p. If not, only the tokens ahead of it compete again, with the same noise. That finds
-    the winner within the nucleus, in about 1 - log(top-p) rounds."""
     row = tl.program_id(0).to(tl.int64)
-    logits += row * stride
-    peak, key = tl.load(peaks + row), tl.load(keys + row)
-    cut_factor, draw_factor = tl.load(settings + row * 4), tl.load(settings + row * 4 + 1)
-    top_p, floor = tl.load(settings + row * 4 + 2), tl.load(settings + row * 4 + 3)
-    pivot, token = tl.full([], float("-inf"), tl.float32), tl.full([], -1, tl.int32)
-    searching = (tl.abs(peak) < float("inf")).to(tl.int32)
-    while searching > 0:
-        leads, leaders = tl.full([CHUNK], float("-inf"), tl.float32), tl.zeros([CHUNK], tl.int32)
-        for first in range(0, SIZE, CHUNK):
-            ids = first + tl.arange(0, CHUNK)
-            values = tl.load(logits + ids, ids < SIZE, float("-inf"))
-            bits = tl.randint(key, ids).to(tl.uint32, bitcast=True)
-            uniform = tl.minimum((bits.to(tl.float32) + 0.5) * 2.3283064365386963e-10, 0.99999994)
-            # -log(1 - u), by its series where float32 would round 1 - u: the far tail needs those.
-            series = uniform * (1 + uniform * (0.5 + uniform / 3))
-            wait = tl.where(uniform < 0.01, series, -tl.log(1 - uniform))
-            is_ahead = (values > pivot) | ((values == pivot) & (ids < token))
-            competes = is_ahead & ((values - peak) * cut_factor >= floor)
-            noisy = tl.where(competes, (values - peak) * draw_factor - tl.log(wait), float("-inf"))
-            leaders, leads = tl.where(noisy > leads, ids, leaders), tl.maximum(leads, noisy)
-        token = tl.min(tl.where(leads == tl.max(leads, 0), leaders, SIZE - 1), 0)
-        pivot = tl.load(logits + token)
-        searching = tl.full([], 0, tl.int32)
-        if top_p < 1:
-            ahead, whole = tl.zeros([CHUNK], tl.float32), tl.zeros([CHUNK], tl.float32)
-            for first in range(0, SIZE, CHUNK):
-                ids = first + tl.arange(0, CHUNK)
-                values = tl.load(logits + ids, ids < SIZE, float("-inf"))
-                weights = tl.exp((values - peak) * cut_factor)
-                is_ahead = (values > pivot) | ((values == pivot) & (ids < token))
-                ahead += tl.where(is_ahead, weights, 0.0)
-                whole += weights
-            mass = tl.sum(ahead, 0)
-            searching = ((mass > 0) & (mass >= top_p * tl.sum(whole, 0))).to(tl.int32)
-    tl.store(tokens + row, token)
+    scores += row * size
+    masses = tl.zeros([CHUNK], tl.float32)
+    firsts, seconds = masses, masses
+    for begin in range(0, size, CHUNK):
+        ids = begin + tl.arange(0, CHUNK)
+        values = tl.load(scores + ids, ids < size, UNDERFLOW)
+        values = tl.where(values < UNDERFLOW, UNDERFLOW, values)
+        weights = tl.exp(values)
+        tl.store(scores + ids, weights, ids < size)
+        masses += weights
+        firsts += weights * values
+        seconds += weights * values * values
+    mass = tl.sum(masses.to(tl.float64), 0)
+    mean = tl.sum(firsts.to(tl.float64), 0) / mass
+    tl.store(moments + row * 3, tl.log(mass))
+    tl.store(moments + row * 3 + 1, mean)
+    tl.store(moments + row * 3 + 2, tl.sum(seconds.to(tl.float64), 0) / mass - mean * mean)

@@ -1,4 +1,11 @@
-"""Draws tokens for rows with different settings. Order: temperature, top-k, top-p, min-p."""
+"""Draws tokens for rows with different settings. Order: temperature, top-k, top-p, min-p.
+
+Every backend draws a block of the vocabulary and then a token in it, each by the Gumbel-max rule,
+with the same noise. Backends round differently, which would shift every boundary of a cumulative
+sum, but hardly ever changes an argmax. Two levels need a few hundred random numbers instead of one
+for each token, so they can be float64, which the far tail needs. The counters below `BLOCK` are
+those of the places in a block, and the blocks' follow.
+"""
 
 import numpy as np
 import torch
@@ -7,13 +14,19 @@ from torch import Tensor
 from logprobe_workers.engine.batch import NO_TOKEN, SamplingArrays
 from logprobe_workers.engine.kernels.distributions import nucleus, sort_descending
 from logprobe_workers.engine.kernels.interface import Array, Upload
+from logprobe_workers.engine.kernels.reference import noise
 
 BLOCK = 256
 SMALLEST_TEMPERATURE = 1e-30  # still positive in float32
 
 
-def draw(logits: Tensor, settings: SamplingArrays, upload: Upload) -> Tensor:
-    return _gumbel_max(probabilities(logits, settings, upload), settings, upload)
+def draw(
+    logits: Tensor, settings: SamplingArrays, upload: Upload, probs: Tensor | None = None
+) -> Tensor:
+    distributions = probabilities(logits, settings, upload)
+    if probs is not None:
+        probs.copy_(distributions)
+    return _gumbel_max(distributions, settings, upload)
 
 
 def probabilities(logits: Tensor, settings: SamplingArrays, upload: Upload) -> Tensor:
@@ -60,7 +73,7 @@ def _truncate(scores: Tensor, settings: SamplingArrays, upload: Upload) -> None:
     ordered = sort_descending(part) if width > size // 8 else part.topk(width).values
     places = torch.arange(ordered.shape[1], device=scores.device)
     ordered.masked_fill_(places >= counts, -torch.inf)
-    counts, _ = nucleus(ordered, top_p)
+    counts, _ = nucleus(ordered.clone(), top_p, Tensor.exp_)
     cut = ordered.gather(1, counts - 1)
     # Of the tokens that tie with the cut, the lowest ids fill the places that are left.
     tied, places_left = part == cut, counts - (ordered > cut).sum(-1, keepdim=True)
@@ -69,19 +82,11 @@ def _truncate(scores: Tensor, settings: SamplingArrays, upload: Upload) -> None:
 
 
 def _gumbel_max(probs: Tensor, settings: SamplingArrays, upload: Upload) -> Tensor:
-    """Draw a block of the vocabulary, then a token in it, each by the Gumbel-max rule.
-
-    Packing moves logits by float noise. That shifts every boundary of a cumulative sum, but
-    hardly ever changes an argmax. Two levels need a few hundred random numbers instead of one per
-    token, so they can be float64 and come from the host.
-    """
     blocks = torch.nn.functional.pad(probs, (0, -probs.shape[1] % BLOCK))
     blocks = blocks.unflatten(1, (-1, BLOCK))  # [rows, blocks, block]
-    noise = np.empty((len(settings), BLOCK + blocks.shape[1]))
-    for row, (seed, sample, length) in enumerate(settings[["seed", "sample", "length"]].tolist()):
-        key = np.random.SeedSequence(seed, spawn_key=(sample, length))
-        noise[row] = np.random.default_rng(key).gumbel(size=noise.shape[1])
-    [gumbel] = upload([noise])
+    counters = np.arange(BLOCK + blocks.shape[1], dtype=np.uint64)
+    uniform = noise.uniform(noise.split_mix(noise.keys(settings)[:, None], counters))
+    gumbel = -upload([uniform])[0].log().neg_().log_()
     best, block = (blocks.sum(-1).log_() + gumbel[:, BLOCK:]).max(-1)
     inside = blocks[torch.arange(len(block), device=probs.device), block]
     tokens: Tensor = block * BLOCK + (inside.log_() + gumbel[:, :BLOCK]).argmax(-1)

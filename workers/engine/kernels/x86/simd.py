@@ -228,18 +228,6 @@ def atomic_increment(_: Any, counter: Any) -> Any:
 
 
 @intrinsic
-def high_product(_: Any, left: Any, right: Any) -> Any:
-    """The upper 64 bits of the product of two uint64."""
-
-    def emit(builder: Any, *factors: Any) -> Any:
-        wide = ir.IntType(128)
-        product = builder.mul(*(builder.zext(factor, wide) for factor in factors))
-        return builder.trunc(builder.lshr(product, wide(64)), ir.IntType(64))
-
-    return _emits(types.uint64(types.uint64, types.uint64), emit)
-
-
-@intrinsic
 def splat(_: Any, number: Any) -> Any:
     return _emits(_VECTOR(types.float32), _splat)
 

@@ -1,4 +1,7 @@
-"""The top-k and log-sum-exp of each row of logits, in three passes while the row is in cache."""
+"""The top-k, the log-sum-exp and the moments of each row of logits.
+
+One thread takes a whole row, in an order that only its length decides.
+"""
 
 from typing import Any
 
@@ -6,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from logprobe_workers.engine.kernels.distributions import Distributions, best_tokens
-from logprobe_workers.engine.kernels.x86.compiling import inlined, parallel, serial, thread_rows
+from logprobe_workers.engine.kernels.distributions import UNDERFLOW, Distributions, best_tokens
+from logprobe_workers.engine.kernels.x86.compiling import parallel, serial, thread_rows
 from logprobe_workers.engine.kernels.x86.functions import exp, max_lane, maximum, sum_lanes
 from logprobe_workers.engine.kernels.x86.simd import (
     LANES,
@@ -18,6 +21,7 @@ from logprobe_workers.engine.kernels.x86.simd import (
     load,
     offset,
     splat,
+    store,
 )
 
 _MOST_INSERTED = 32  # a longer list is found faster by sorting
@@ -35,7 +39,15 @@ def summarise(logits: Tensor, count: int) -> tuple[Distributions, Tensor, Tensor
     best, ids = map(torch.from_numpy, arrays)
     if count > _MOST_INSERTED:
         best, ids = best_tokens(logits, count)
-    return Distributions(logits, best[:, :1], torch.from_numpy(log_sums)), best, ids
+    return Distributions(logits, best[:, :1], torch.from_numpy(log_sums), exponentiate), best, ids
+
+
+def exponentiate(scores: Tensor) -> Tensor:
+    if not scores.is_contiguous():
+        raise ValueError("The scores must be contiguous.")
+    moments = np.empty((len(scores), 3), np.float32)
+    _exponentiate(torch.get_num_threads(), scores.numpy(), moments)
+    return torch.from_numpy(moments)
 
 
 @parallel
@@ -48,7 +60,7 @@ def _summarise(memory: Any, stride: int, size: int, best: Any, ids: Any, log_sum
 
 @serial
 def _find_best(row: Any, best: Any, ids: Any) -> None:
-    floor, found, last = splat(_floor(row, len(best))), 0, len(best) - 1
+    floor, found, last = splat(floor_of_best(row, len(best))), 0, len(best) - 1
     for begin in range(0, len(row), LANES):
         candidates = (1 << min(LANES, len(row) - begin)) - 1  # a bit for each lane
         if begin + LANES <= len(row):
@@ -69,10 +81,10 @@ def _find_best(row: Any, best: Any, ids: Any) -> None:
                 found += 1
 
 
-@inlined
-def _floor(row: Any, count: int) -> Any:
+@serial
+def floor_of_best(row: Any, count: int) -> Any:
     """Returns a lower bound on the `count` best logits that few others reach: the row is split
-    into 4 * LANES groups, and this is the `count`-th largest of their maxima."""
+    into 4 * LANES groups, and this is the `count`-th largest of their maxima, if any."""
     a = b = c = d = splat(-np.inf)
     for begin in range(0, len(row) - 4 * LANES + 1, 4 * LANES):
         at = offset(address(row), begin)
@@ -101,3 +113,32 @@ def _log_sum(row: Any, peak: float) -> float:
     for token in range(whole, len(row)):
         mass += np.exp(row[token] - peak)
     return float(np.log(mass))
+
+
+@parallel
+def _exponentiate(all_scores: Any, moments: Any) -> None:
+    for row in thread_rows(len(moments)):
+        scores = all_scores[row]
+        whole = len(scores) - len(scores) % LANES
+        mass = first = second = 0.0  # the sums of the weights, times the scores' powers
+        for begin in range(0, whole, _PARTIAL_SUM):
+            masses = firsts = seconds = splat(0)
+            for at in range(begin, min(begin + _PARTIAL_SUM, whole), LANES):
+                place = offset(address(scores), at)
+                finite = maximum(load(place), splat(UNDERFLOW))
+                weights = exp(finite)
+                store(place, weights)
+                terms = weights * finite
+                masses, firsts, seconds = masses + weights, firsts + terms, seconds + terms * finite
+            mass += sum_lanes(masses)
+            first += sum_lanes(firsts)
+            second += sum_lanes(seconds)
+        for token in range(whole, len(scores)):
+            score = max(np.float64(scores[token]), UNDERFLOW)
+            scores[token] = np.exp(score)
+            mass += scores[token]
+            first += scores[token] * score
+            second += scores[token] * score * score
+        mean = first / mass
+        moments[row, 0], moments[row, 1] = np.log(mass), mean
+        moments[row, 2] = second / mass - mean * mean
