@@ -27,6 +27,22 @@ def fake_capture(work):
     return replay
 
 
+def fake_cublas(monkeypatch, has_bfloat16=True):
+    """Gives `torch.mm` the `out_dtype` that it has on CUDA. Returns its operands' types so far."""
+    seen, multiply = [], torch.mm
+
+    def mm(left, right, out_dtype=None):
+        if out_dtype is None:
+            return multiply(left, right)
+        if left.dtype == torch.bfloat16 and not has_bfloat16:
+            raise RuntimeError("only supported for CUDA devices with compute capability 8.0")
+        seen.append(left.dtype)
+        return multiply(left.to(out_dtype), right.to(out_dtype))
+
+    monkeypatch.setattr(torch, "mm", mm)
+    return seen
+
+
 def fake_gpu(device="cpu", capture=fake_capture):
     real = hardware.cuda(staged(device), lambda: capture)
     return replace(real, memory=hardware.cpu(native=False).memory)

@@ -9,6 +9,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PartName = Literal[
     "attention",
     "split-keys",
+    "split-products",
     "native-layers",
     "joined-projections",
     "compiled-layers",

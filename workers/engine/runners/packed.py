@@ -14,6 +14,7 @@ from torch import Tensor
 
 from logprobe_workers.engine.batch import Feed
 from logprobe_workers.engine.kernels.interface import Array, Backend, Graphs, Layer
+from logprobe_workers.engine.kernels.program import Program
 from logprobe_workers.engine.kernels.slot_table import SlotTable
 from logprobe_workers.engine.pools import Costs, Pools, Traits
 from logprobe_workers.engine.runners import long_rope
@@ -65,10 +66,10 @@ class PackedRunner:
         whole = self._hidden[0].nbytes + sum(map(_slot_bytes, self.layers))
         return Costs(whole - sliding, sliding, self._model_layers.state_bytes)
 
-    def trace(self) -> None:
-        """Raises if the model cannot be traced. It changes nothing that the runner computes."""
-        if isinstance(self._model_layers, EagerLayers):
-            self._model_layers.programs()
+    def trace(self) -> tuple[Program, ...]:
+        """Returns the programs, unless an executor has them. Raises if the model cannot be traced.
+        It changes nothing that the runner computes."""
+        return self._model_layers.programs() if isinstance(self._model_layers, EagerLayers) else ()
 
     @torch.inference_mode()
     def use(self, backend: Backend) -> None:

@@ -9,13 +9,13 @@ import platform
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from logprobe_workers.engine.kernels.cuda.graphs import BufferedGraphs, CudaCapture, Work
 from logprobe_workers.engine.kernels.cuda.transfer import StagedTransfer
-from logprobe_workers.engine.kernels.interface import Backend
+from logprobe_workers.engine.kernels.interface import Backend, Executor
 from logprobe_workers.engine.kernels.reference import draw, product, summary
 from logprobe_workers.engine.kernels.reference.attention import ReferenceAttention
 from logprobe_workers.engine.kernels.reference.transfer import SharedMemory
@@ -24,6 +24,7 @@ from logprobe_workers.engine.startup.head_checks import check_draw, check_summar
 from logprobe_workers.engine.startup.kernel_checks import check_attention
 from logprobe_workers.engine.startup.overlap_check import check_overlap
 from logprobe_workers.engine.startup.parts import Part, kernel
+from logprobe_workers.engine.startup.product_checks import check_linear, check_split_products
 from logprobe_workers.engine.startup.resources import DEVICE_MEMORY, HOST_MEMORY, Memory
 from logprobe_workers.machine import cache_folder
 from logprobe_workers.messages.errors import StartupError
@@ -83,7 +84,7 @@ def cpu(native: bool = True) -> Hardware:
     parts = (
         Part("attention", kernel("attention", "x86.attention:NativeAttention"), check_attention),
         Part("joined-projections", lambda: {"joins_projections": True}),
-        _traced_layers("native-layers", "x86.executor:NativeExecutor"),
+        _traced_layers("native-layers", kernel("executor", "x86.executor:NativeExecutor")),
         Part("head", kernel("summarise", "x86.summary:summarise"), check_summary, packed=False),
         Part("sampler", kernel("draw", "x86.draw:draw"), check_draw, packed=False),
     )
@@ -116,10 +117,18 @@ def cuda(
     def graphs() -> BufferedGraphs:
         return BufferedGraphs(transfer, capture())
 
+    def executor() -> Executor:
+        from logprobe_workers.engine.kernels.cuda.executor import TritonExecutor
+
+        return TritonExecutor(transfer.device, transfer.upload)
+
+    products = kernel("product", "cuda.product:product")
     parts = (
+        Part("split-products", products, check_split_products, packed=False),
         Part("attention", kernel("attention", "cuda.attention:TritonAttention"), check_attention),
         Part("split-keys", split_keys, check_attention, needs="attention"),
         Part("joined-projections", lambda: {"joins_projections": True}),
+        _traced_layers("compiled-layers", lambda: {"executor": executor}, check_linear),
         Part("graphs", lambda: {"graphs": graphs}, needs="attention"),
         Part("head", kernel("summarise", "cuda.summary:summarise"), check_summary, packed=False),
         Part("sampler", kernel("draw", "cuda.draw:draw"), check_draw, packed=False),
@@ -129,11 +138,12 @@ def cuda(
     return Hardware(backend, DEVICE_MEMORY, "nccl", "the tuned CUDA step", parts, needed)
 
 
-def _traced_layers(name: "PartName", executor: str) -> Part:
-    def check(_: Backend, runner: PackedRunner) -> None:
-        runner.trace()
-
-    return Part(name, kernel("executor", executor), check, is_irreversible=True, needs="attention")
+def _traced_layers(
+    name: "PartName",
+    changes: Callable[[], dict[str, Any]],
+    check: Callable[[Backend, PackedRunner], Any] = lambda _, runner: runner.trace(),
+) -> Part:
+    return Part(name, changes, check, is_irreversible=True, needs="attention")
 
 
 def _has_x86_kernels() -> bool:

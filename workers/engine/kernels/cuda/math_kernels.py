@@ -16,3 +16,30 @@ def tanh(x):
     quotient = (1 - decay) / (1 + decay)
     far = tl.where(x < 0, -quotient, quotient)
     return tl.where(tl.abs(x) < 0.625, tl.fma(series * square, x, x), far)
+
+
+@triton.jit
+def softplus(x):
+    """The quotient undoes the rounding of `1 + small`."""
+    small = tl.exp(-tl.abs(x))
+    kept = (1 + small) - 1
+    log = tl.log(1 + small) * small / tl.where(kept == 0, 1.0, kept)
+    return tl.where(x > 0, x, 0.0) + tl.where(kept == 0, small, log)
+
+
+@triton.jit
+def scale_for(peak):
+    """The power of two that divides a row with this largest magnitude into float16's top range."""
+    exponent = tl.maximum((peak.to(tl.int32, bitcast=True) >> 23 & 255) - 14, 1)
+    return (exponent << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def store_pieces(target, numbers, scale, mask, depth, PIECES: tl.constexpr):
+    """Stores `numbers / scale` as float16, and `depth` further on what that rounding left."""
+    # A power of two's reciprocal has the opposite exponent.
+    numbers *= ((254 << 23) - scale.to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)
+    first = numbers.to(tl.float16)
+    tl.store(target, first, mask)
+    if PIECES == 2:
+        tl.store(target + depth, (numbers - first.to(tl.float32)).to(tl.float16), mask)

@@ -1,0 +1,161 @@
+"""Launches the linear kernels. A step's size chooses the tile, but never the order of summation."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from logprobe_workers.engine.kernels.cuda import linear_kernels as kernels
+from logprobe_workers.engine.kernels.cuda.pieces import BLOCK, Pieces, padded
+
+_CHUNK = kernels.CHUNK.value
+_BAND = 8  # row tiles
+_FULL = 96  # programs that keep most of a GPU busy; with fewer, a product is split
+_SPLIT_PROGRAMS = 256  # that a product of one row should have, to draw all the memory's bandwidth
+_MOST_PARTS = 8
+_LEAST_PART = 512  # columns
+_LEAST_GROUPS = 64  # that a kernel is compiled for, so that most counts of adapters share one
+
+
+class Tile(NamedTuple):
+    rows: int
+    width: int
+    warps: int
+    stages: int
+
+
+_TILES = [Tile(16, 64, 4, 5), Tile(64, 64, 4, 4), Tile(128, 128, 8, 3)]
+
+
+class _Plan(NamedTuple):
+    tile: Tile
+    grid: tuple[int, int, int]
+    part_depth: int
+    is_split: bool
+
+
+class Grouping(NamedTuple):
+    order: Tensor  # the rows, group after group
+    counts: Tensor  # [groups + 1]; the last group has the rows that chose none
+
+
+class Scattered(NamedTuple):
+    """Groups of weights in two pieces, each with its own shape and place. Beyond a group's width
+    its products are zeros, and beyond its depth a row is not read."""
+
+    addresses: Tensor  # [groups, 4]: of the numbers and the scales; then the width and the depth
+    width: int
+    block: int
+
+
+def pieces_for(precision: torch.dtype) -> int:
+    """How many pieces of a row are multiplied."""
+    return 2 if precision == torch.float32 else 1
+
+
+def group_rows(choices: Tensor, groups: int) -> Grouping:
+    """float32 [tokens, rows of a token], whose last axis is contiguous."""
+    order, counts = (choices.new_empty(n, dtype=torch.int32) for n in (choices.numel(), groups + 1))
+    sizes = choices.stride(0), choices.shape[1], len(order), groups
+    kernels.sort_rows[(groups + 1,)](choices, order, counts, *sizes)
+    return Grouping(order, counts)
+
+
+def cut_rows(rows: Tensor, precision: torch.dtype) -> Pieces:
+    """Contiguous float32 [rows, depth], in whole blocks."""
+    count, depth = rows.shape
+    cut = Pieces(rows.new_empty((count, 2, depth), dtype=torch.float16), rows.new_empty(count))
+    kernels.cut_rows[(count,)](rows, *cut, depth, pieces_for(precision), enable_fp_fusion=False)
+    return cut
+
+
+def multiply(
+    rows: Pieces,
+    weights: Pieces | Scattered,
+    precision: torch.dtype,
+    bias: Tensor | None = None,
+    grouping: Grouping | None = None,
+    repeats: int = 1,
+    onto: Tensor | None = None,
+) -> Tensor:
+    """Returns float32 [rows * repeats, width]. A grouped product may be added `onto` one."""
+    count, depth = len(rows.scales) * repeats, rows.numbers.shape[2]
+    if isinstance(weights, Scattered):
+        (addresses, width, block), weight_pieces = weights, 2
+        weights = rows  # only its types are read
+    else:
+        addresses, block, (_, width, weight_pieces, _) = None, BLOCK, weights.numbers.shape
+    groups = 1 if grouping is None else len(grouping.counts) - 1
+    plan = _plan(count, None if grouping is None else groups, width, depth, weight_pieces)
+    tile, grid, part_depth, is_split = plan
+    parts = cdiv(depth, part_depth)
+    outputs = rows.scales.new_empty((count, width)) if onto is None else onto
+    target = outputs.new_empty((parts, count, width)) if is_split else outputs
+    kernels.multiply[grid](
+        *(*rows, *weights, bias, target, *(grouping or (None, None)), addresses),
+        *(count, repeats, groups, width, depth, part_depth),
+        PIECES=pieces_for(precision),
+        WEIGHT_PIECES=weight_pieces,
+        PADDED_GROUPS=max(next_power_of_2(groups + 1), _LEAST_GROUPS),
+        TILE_ROWS=tile.rows,
+        TILE_WIDTH=tile.width,
+        BLOCK=block,
+        HAS_PARTS=parts > 1,
+        SPLIT=is_split,
+        ADDS=onto is not None,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+        enable_fp_fusion=False,  # or each variant would fuse other operations
+    )
+    if is_split:
+        kernels.add_parts[count, cdiv(width, _CHUNK)](
+            *(target, rows.scales, weights.scales, bias, outputs, repeats, width, parts),
+            enable_fp_fusion=False,
+        )
+    return outputs
+
+
+def look_up(indices: Tensor, table: Pieces, depth: int) -> Tensor:
+    """float32 [tokens, 1] -> [tokens, depth]"""
+    (_, width, count, padded_depth), tokens = table.numbers.shape, len(indices)
+    outputs = indices.new_empty((tokens, depth))
+    kernels.look_up[tokens, cdiv(depth, _CHUNK)](
+        indices, *table, outputs, indices.stride(0), width, depth, padded_depth, count
+    )
+    return outputs
+
+
+def variant_sizes(rows: int, weights: Pieces, is_grouped: bool) -> list[int]:
+    """Rising numbers of tokens, of so many `rows` each, that reach every variant of the kernel."""
+    groups, width, weight_pieces, depth = weights.numbers.shape
+    sizes: dict[tuple[Tile, bool], int] = {}
+    # A variant begins where the rows outgrow some number of tiles.
+    edges = {0} | {tile.rows * count for tile in _TILES for count in range(1, _BAND + 1)}
+    for tokens in sorted(edge * groups // rows + 1 for edge in edges):
+        plan = _plan(tokens * rows, groups if is_grouped else None, width, depth, weight_pieces)
+        sizes.setdefault((plan.tile, plan.is_split), tokens)
+    return list(sizes.values())
+
+
+def _plan(rows: int, groups: int | None, width: int, depth: int, weight_pieces: int) -> _Plan:
+    tile = _tile_for(cdiv(rows, groups or 1), weight_pieces)
+    tiles = min(cdiv(rows, tile.rows) + (groups or 0), rows)  # each group may leave one part empty
+    part_depth = _part_depth(width, depth) if groups is None else depth
+    parts, width_tiles = cdiv(depth, part_depth), cdiv(width, tile.width)
+    is_split = parts > 1 and tiles <= _BAND and tiles * width_tiles < _FULL
+    grid = min(tiles, _BAND), width_tiles, parts if is_split else cdiv(tiles, _BAND)
+    return _Plan(tile, grid, part_depth, is_split)
+
+
+def _tile_for(rows: int, weight_pieces: int) -> Tile:
+    if weight_pieces == 1:
+        return next((tile for tile in _TILES if rows <= tile.rows), _TILES[-1])
+    # A second piece of the weights leaves less shared memory.
+    return _TILES[rows > _TILES[0].rows]._replace(stages=3)
+
+
+def _part_depth(width: int, depth: int) -> int:
+    """It follows the layer's shape alone."""
+    parts = min(cdiv(_SPLIT_PROGRAMS * _TILES[0].width, width), _MOST_PARTS, depth // _LEAST_PART)
+    return padded(cdiv(depth, max(parts, 1)))

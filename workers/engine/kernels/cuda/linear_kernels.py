@@ -1,0 +1,223 @@
+"""Triton kernels for products of rows and weights, both in float16 pieces.
+
+An output has one order of summation, whatever its tile: a tensor core sums a block of the depth,
+blocks are added in order into parts, and the parts are added in order. The weights are the left
+operand, so that few rows and many use the same instructions.
+"""
+
+import triton
+import triton.language as tl
+
+from logprobe_workers.engine.kernels.cuda.math_kernels import scale_for, store_pieces
+
+CHUNK = tl.constexpr(1024)
+
+
+@triton.jit(do_not_specialize=["row_count", "groups"])
+def sort_rows(
+    choices,  # float32 [tokens, token_rows]: each row's group
+    order,  # [row_count]: the rows, group after group
+    counts,  # [groups + 1]; the last group has the rows that chose none
+    token_stride,
+    token_rows,
+    row_count,
+    groups,
+):
+    """The grid is [groups + 1]."""
+    group, earlier, count = tl.program_id(0), 0, 0
+    for is_writing in tl.static_range(2):
+        for first in range(0, row_count, CHUNK):
+            rows = first + tl.arange(0, CHUNK)
+            places = (rows // token_rows).to(tl.int64) * token_stride + rows % token_rows
+            chosen = tl.load(choices + places, rows < row_count, -1.0)
+            chosen = tl.where((chosen >= 0) & (chosen < groups), chosen, groups).to(tl.int32)
+            if is_writing:
+                is_own = (chosen == group) & (rows < row_count)
+                ranks = earlier + count + tl.cumsum(is_own.to(tl.int32), 0) - 1
+                tl.store(order + ranks, rows, is_own)
+                count += tl.sum(is_own.to(tl.int32))
+            else:
+                earlier += tl.sum((chosen < group).to(tl.int32))
+    tl.store(counts + group, count)
+
+
+@triton.jit
+def _find_group(counts, groups, tile, TILE_ROWS: tl.constexpr, PADDED_GROUPS: tl.constexpr):
+    """A tile's group, its first place in the order, and where the group's places end."""
+    numbers = tl.arange(0, PADDED_GROUPS)
+    sizes = tl.load(counts + numbers, numbers <= groups, 0)
+    tiles = tl.cdiv(sizes, TILE_ROWS)
+    is_earlier = tl.cumsum(tiles, 0) <= tile
+    group = tl.sum(is_earlier.to(tl.int32))
+    first = tl.sum(tl.where(is_earlier, sizes - tiles * TILE_ROWS, 0)) + tile * TILE_ROWS
+    return group, first, tl.sum(tl.where(numbers <= group, sizes, 0))
+
+
+@triton.jit
+def _add_block(
+    part, weights, pieces, depth, row_depth, WEIGHT_PIECES: tl.constexpr, PIECES: tl.constexpr
+):
+    """A tensor core truncates its running sum. So an exact product gives it one block, the small
+    terms first, and adds the result outside."""
+    weight, piece = tl.load(weights), tl.load(pieces).T
+    if PIECES == 2:
+        small = tl.dot(weight, tl.load(pieces + row_depth).T)
+        if WEIGHT_PIECES == 2:
+            small = tl.dot(tl.load(weights + depth), piece, small)
+        part += tl.dot(weight, piece, small)
+    else:
+        if WEIGHT_PIECES == 2:
+            part = tl.dot(tl.load(weights + depth), piece, part)
+        part = tl.dot(weight, piece, part)
+    return part
+
+
+@triton.jit
+def _finish(total, columns, inside, weight_scales, row_scales, bias):
+    total = total * tl.load(weight_scales + columns, inside, 0.0) * row_scales
+    if bias is not None:
+        total += tl.load(bias + columns, inside, 0.0)
+    return total
+
+
+@triton.jit(do_not_specialize=["row_count", "groups"])
+def multiply(
+    pieces,  # [row_count / repeats, 2, row_depth]
+    row_scales,  # [row_count / repeats]
+    weights,  # [groups, width, WEIGHT_PIECES, depth]
+    weight_scales,  # [groups, width]
+    bias,  # [groups, width], or None
+    outputs,  # [row_count, width]; in a split, [parts, row_count, width] for `add_parts`
+    order,  # from `sort_rows`, or None with one group
+    counts,
+    # None, or [groups, 4]: each group's own weights, scales (both as addresses), width and depth.
+    addresses,
+    row_count,
+    repeats,  # rows in a row that have the same pieces
+    groups,
+    width,
+    row_depth,
+    part_depth,
+    PIECES: tl.constexpr,
+    WEIGHT_PIECES: tl.constexpr,
+    PADDED_GROUPS: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    HAS_PARTS: tl.constexpr,
+    SPLIT: tl.constexpr,  # whether each part has its own programs
+    ADDS: tl.constexpr,  # to what `outputs` holds
+):
+    """The grid is [row tiles of a band, width tiles, bands or else parts]. A band's rows stay in
+    the cache while the weights pass."""
+    tile, group, depth, own_width = tl.program_id(0), 0, row_depth, width
+    if not SPLIT:
+        tile += tl.program_id(2) * tl.num_programs(0)
+    first, end = tile * TILE_ROWS, row_count
+    if order is not None:
+        group, first, end = _find_group(counts, groups, tile, TILE_ROWS, PADDED_GROUPS)
+    if first >= end:
+        return
+    places = first + tl.arange(0, TILE_ROWS)
+    rows = tl.minimum(places, end - 1)  # padding repeats the last row
+    if order is not None:
+        rows, exists = tl.load(order + rows), group < groups
+        if addresses is None:
+            before = group.to(tl.int64) * width
+            weights += before * WEIGHT_PIECES * depth
+            weight_scales += before
+            if bias is not None:
+                bias += before
+            own_width, depth = tl.where(exists, width, 0), tl.where(exists, depth, 0)
+        else:
+            entry = addresses + 4 * group
+            weights = tl.multiple_of(tl.load(entry, exists, 0).to(weights.dtype), 16)
+            weight_scales = tl.load(entry + 1, exists, 0).to(weight_scales.dtype)
+            own_width = tl.load(entry + 2, exists, 0).to(tl.int32)
+            depth = tl.multiple_of(tl.load(entry + 3, exists, 0).to(tl.int32), BLOCK)
+    columns, block = tl.program_id(1) * TILE_WIDTH + tl.arange(0, TILE_WIDTH), tl.arange(0, BLOCK)
+    weight_rows = tl.minimum(columns, own_width - 1).to(tl.int64) * WEIGHT_PIECES * depth
+    weights += weight_rows[:, None] + block[None, :]
+    pieces += ((rows // repeats).to(tl.int64) * 2 * row_depth)[:, None] + block[None, :]
+
+    begin, stop = 0, depth
+    if SPLIT:
+        begin = tl.program_id(2) * part_depth
+        stop = tl.minimum(begin + part_depth, depth)
+    part = tl.zeros([TILE_WIDTH, TILE_ROWS], tl.float32)
+    total = tl.zeros([TILE_WIDTH, TILE_ROWS], tl.float32)
+    part_end = part_depth
+    for at in range(begin, stop, BLOCK):
+        part = _add_block(part, weights + at, pieces + at, depth, row_depth, WEIGHT_PIECES, PIECES)
+        if HAS_PARTS and not SPLIT:  # noqa: SIM102  # Triton decides this one as it compiles
+            if at + BLOCK == part_end:
+                total, part, part_end = total + part, tl.zeros_like(part), part_end + part_depth
+
+    columns = columns[:, None]
+    inside = (columns < width) & (places < end)[None, :]
+    if SPLIT:
+        saved = tl.program_id(2) * row_count + rows
+        tl.store(outputs + saved[None, :] * width + columns, part, inside)
+    else:
+        scales = tl.load(row_scales + rows // repeats)[None, :]
+        total = total + part if HAS_PARTS else part
+        total = _finish(total, columns, columns < own_width, weight_scales, scales, bias)
+        if order is not None:
+            total = tl.where(columns < own_width, total, 0.0)
+        outputs += rows.to(tl.int64)[None, :] * width + columns
+        if ADDS:
+            total += tl.load(outputs, inside)
+        tl.store(outputs, total, inside)
+
+
+@triton.jit
+def add_parts(parts, row_scales, weight_scales, bias, outputs, repeats, width, PARTS: tl.constexpr):
+    """Ends a split as `multiply` ends without one. The grid is [rows, chunks of the width]."""
+    row, columns = tl.program_id(0), tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
+    total, inside = tl.zeros([CHUNK], tl.float32), columns < width
+    for part in tl.static_range(PARTS):
+        total += tl.load(parts + (part * tl.num_programs(0) + row) * width + columns, inside, 0.0)
+    scale = tl.load(row_scales + row // repeats)
+    total = _finish(total, columns, inside, weight_scales, scale, bias)
+    tl.store(outputs + row * width + columns, total, inside)
+
+
+@triton.jit
+def cut_rows(rows, pieces, scales, depth, PIECES: tl.constexpr):
+    """[rows, depth] -> [rows, 2, depth] and [rows]. The grid is [rows]."""
+    row, peaks = tl.program_id(0).to(tl.int64), tl.zeros([CHUNK], tl.float32)
+    for first in range(0, depth, CHUNK):
+        columns = first + tl.arange(0, CHUNK)
+        numbers = tl.load(rows + row * depth + columns, columns < depth, 0.0)
+        peaks = tl.maximum(peaks, tl.abs(numbers))
+    scale = scale_for(tl.max(peaks))
+    tl.store(scales + row, scale)
+    for first in range(0, depth, CHUNK):
+        columns = first + tl.arange(0, CHUNK)
+        numbers = tl.load(rows + row * depth + columns, columns < depth, 0.0)
+        target = pieces + row * 2 * depth + columns
+        store_pieces(target, numbers, scale, columns < depth, depth, PIECES)
+
+
+@triton.jit
+def look_up(
+    indices,  # float32 [tokens], with the stride below
+    weights,  # [width, WEIGHT_PIECES, padded_depth]
+    weight_scales,
+    outputs,  # [tokens, depth]
+    token_stride,
+    width,
+    depth,
+    padded_depth,
+    WEIGHT_PIECES: tl.constexpr,
+):
+    """The grid is [tokens, chunks of the depth]."""
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
+    index = tl.load(indices + token * token_stride)
+    row = tl.where(index > 0, tl.minimum(index, width - 1), 0).to(tl.int64)  # NaN is 0
+    weights += row * WEIGHT_PIECES * padded_depth + columns
+    numbers = tl.load(weights, columns < depth, 0.0).to(tl.float32)
+    if WEIGHT_PIECES == 2:
+        numbers += tl.load(weights + padded_depth, columns < depth, 0.0).to(tl.float32)
+    numbers *= tl.load(weight_scales + row)
+    tl.store(outputs + token * depth + columns, numbers, columns < depth)

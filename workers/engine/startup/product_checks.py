@@ -1,0 +1,108 @@
+"""Start-up's checks of the CUDA products. The comparison with eager transformers has only small
+steps and no adapters, so these compile and check what it does not reach."""
+
+from collections.abc import Callable, Hashable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from logprobe_workers.engine.kernels.cuda.pieces import Pieces, pack
+from logprobe_workers.engine.kernels.interface import Backend, Context, Factors
+from logprobe_workers.engine.kernels.program import Linear, Matrix, Projection
+from logprobe_workers.engine.runners.packed import PackedRunner
+from logprobe_workers.engine.runners.runner import UnsupportedModelError
+from logprobe_workers.engine.runners.tracing.passes import with_joined_projections
+
+# The largest error of an output, as a share of the length of its terms.
+_EXACT, _HALF = 1e-5, 4e-3
+_COMPARED = 64  # columns, against float64
+
+
+def check_linear(backend: Backend, runner: PackedRunner) -> None:
+    """For each shape of the model's products, demands the same bits from every tile and split, and
+    compares them with float64. The model keeps its weights."""
+    programs = runner.trace()
+    if backend.joins_projections:
+        programs = tuple(map(with_joined_projections, programs))
+    nodes = [node for program in programs for node in program.nodes if isinstance(node, Linear)]
+    for node in {_kind_of(node): node for node in nodes}.values():
+        _check_node(backend, node)
+    _check_adapters(backend)
+
+
+def check_split_products(backend: Backend, _: object) -> None:
+    """Checks `Backend.product`. A GPU older than Ampere refuses its bfloat16."""
+    rows = _normal(backend, 3, 4096)
+    for dtype in (torch.float16, torch.bfloat16):
+        weights = _normal(backend, _COMPARED, 4096).to(dtype)
+        _compare(backend, backend.product(rows, weights, backend.precision), rows, weights)
+
+
+def _kind_of(node: Linear) -> Hashable:
+    rows = node.inputs[0]
+    return node.matrix.shape, node.matrix.dtype, node.bias is None, rows.shape, rows.strides[0] == 0
+
+
+def _check_node(backend: Backend, node: Linear) -> None:
+    from logprobe_workers.engine.kernels.cuda import linear
+
+    weights, each = Matrix(*node.matrix.parts).take(), node.output.shape[0]
+    (groups, width, depth), packed = weights.shape, pack(weights)
+    repeats = each if node.inputs[0].strides[0] == 0 else 1
+    sizes = linear.variant_sizes(each, packed, is_grouped=len(node.inputs) > 1)
+    rows = _normal(backend, sizes[-1] * each // repeats, depth)
+    choices = torch.arange(sizes[-1] * each, device=backend.device).view(-1, each) % groups
+
+    def result(tokens: int) -> Tensor:
+        cut = Pieces(*(x[0] for x in pack(rows[None, : tokens * each // repeats])))
+        grouping = None
+        if len(node.inputs) > 1:
+            grouping = linear.group_rows(choices[:tokens].float(), groups)
+        return linear.multiply(cut, packed, backend.precision, node.bias, grouping, repeats)
+
+    columns = slice(None, None, max(width // _COMPARED, 1))
+    first = _same_for_all(result, sizes)[:1, columns]
+    bias = None if node.bias is None else node.bias[0, columns]
+    _compare(backend, first, rows[:1], weights[0, columns], bias)
+
+
+def _check_adapters(backend: Backend) -> None:
+    from logprobe_workers.engine.kernels.cuda import adapters
+
+    size, site = 64, (Projection("", 0, 64),)
+    rows, sites = _normal(backend, 40, size), {site: (0, size)}
+    factors = Factors(torch.eye(size, device=backend.device), _normal(backend, size, size))
+    loaded = {1: adapters.pack_adapter({"": factors}, sites)}
+
+    def result(tokens: int) -> Tensor:
+        context = Context(backend.precision, adapters=loaded, adapter_numbers=np.ones(tokens, int))
+        cut, outputs = Pieces(*(x[0] for x in pack(rows[None, :tokens]))), rows[:tokens] * 0
+        adapters.StepAdapters(context, sites, backend.transfer.upload).add(site, cut, outputs)
+        return outputs
+
+    _compare(backend, _same_for_all(result, [2, len(rows)]), rows, factors.up)
+
+
+def _same_for_all(result: Callable[[int], Tensor], sizes: list[int]) -> Tensor:
+    """Returns the result for the last and largest number of tokens, which begins with the rest."""
+    *smaller, largest = map(result, sizes)
+    if not all(largest[: len(each)].equal(each) for each in smaller):
+        raise UnsupportedModelError("a token's products depend on the size of the step")
+    return largest
+
+
+def _compare(
+    backend: Backend, actual: Tensor, rows: Tensor, weights: Tensor, bias: Tensor | None = None
+) -> None:
+    rows, weights = rows.double(), weights.double()
+    added = weights.new_zeros(1) if bias is None else bias.double()
+    lengths = (rows.square() @ weights.T.square() + added.square()).sqrt()
+    tolerance = _EXACT if backend.precision == torch.float32 else _HALF
+    if not ((actual - rows @ weights.T - added).abs() <= tolerance * lengths).all():
+        raise UnsupportedModelError("its products differ from float64's")
+
+
+def _normal(backend: Backend, *shape: int) -> Tensor:
+    generator = torch.Generator().manual_seed(sum(shape))
+    return torch.randn(shape, generator=generator).to(backend.device)
