@@ -4,7 +4,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-SMALLEST_SHARED_MEMORY = 99 << 10  # per block, on sm_86 and sm_89
+SHARED_MEMORY = {80: 99 << 10, 90: 227 << 10}  # per block; sm_86 and sm_89 have the least
 TYPES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 TYPES |= {torch.int32: "i32", torch.int64: "i64", torch.float64: "fp64", int: "i32", float: "fp32"}
 
@@ -15,7 +15,8 @@ def compiled(kernel, arguments, capability):
     signature, constants, aligned = {}, {}, {}
     for parameter in kernel.params:
         name, value = parameter.name, arguments[parameter.name]
-        if parameter.is_constexpr:
+        is_one = type(value) is int and value == 1 and not parameter.do_not_specialize
+        if parameter.is_constexpr or value is None or is_one:
             signature[name], constants[name] = "constexpr", value
             continue
         is_pointer = isinstance(value, torch.Tensor)
@@ -27,5 +28,5 @@ def compiled(kernel, arguments, capability):
     result = triton.compile(source, GPUTarget("cuda", capability, 32), options)
     assert result.asm["cubin"].startswith(b"\x7fELF")
     assert f".target sm_{capability}" in result.asm["ptx"]
-    assert result.metadata.shared <= SMALLEST_SHARED_MEMORY
+    assert result.metadata.shared <= SHARED_MEMORY[capability]
     return result

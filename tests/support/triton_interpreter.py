@@ -1,6 +1,6 @@
 """Runs Triton kernels in Triton's interpreter, inside a process that also compiles them."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import cache
 
@@ -10,6 +10,19 @@ import torch
 import triton
 import triton.language as tl
 from triton.runtime import interpreter
+
+from logprobe_workers.engine.startup.hardware import gpu
+from tests.support.fake_gpu import fake_gpu
+
+ON_GPU = torch.cuda.is_available()
+HARDWARE = gpu() if ON_GPU else fake_gpu()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def interpreter_without_gpu():
+    """A module that imports it runs its kernels on a GPU, or else in the interpreter."""
+    with nullcontext() if ON_GPU else interpreting():
+        yield
 
 
 @contextmanager
@@ -28,7 +41,8 @@ def interpreting():
     scopes = [interpreter._patch_lang(function) for function in (launch, tl.standard.cdiv.fn)]
     builder = interpreter.interpreter_builder
     try:
-        with pytest.MonkeyPatch.context() as patch:
+        # Masked lanes compute on zeros.
+        with pytest.MonkeyPatch.context() as patch, np.errstate(all="ignore"):
             patch.setattr(interpreter, "_patch_lang", lambda _: interpreter._LangPatchScope())
             # Outside its debug mode it computes the conditions for overflow and then drops them.
             patch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))

@@ -53,6 +53,6 @@ def launches(monkeypatch):
 
 @pytest.fixture
 def on_meta():
-    """Without graphs and compilation, which only repeat what runs here."""
-    hardware = fake_gpu("meta").without("graphs", "compiled-layers")
+    """Without graphs, which only repeat what runs here."""
+    hardware = fake_gpu("meta").without("graphs")
     return with_parts(hardware.backend, hardware.parts)

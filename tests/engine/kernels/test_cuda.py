@@ -9,9 +9,6 @@ from torch.overrides import TorchFunctionMode
 
 from logprobe_workers.engine.kernels.interface import Layer
 from logprobe_workers.engine.kernels.program import AttentionRule
-from logprobe_workers.engine.pools import Pools
-from logprobe_workers.engine.runners.latent import latent_of
-from logprobe_workers.engine.runners.packed import PackedRunner
 from logprobe_workers.engine.scheduling.scheduler import Limits
 from logprobe_workers.engine.startup.hardware import cpu
 from logprobe_workers.engine.startup.kernel_checks import attend
@@ -21,8 +18,8 @@ from tests.support.adapters import save_adapter, stored_adapter
 from tests.support.attention import segment
 from tests.support.bench import Bench, job
 from tests.support.drawing import NeverTwice
-from tests.support.fake_gpu import fake_gpu, staged
-from tests.support.families import PACKED, WINDOW, family_model
+from tests.support.fake_gpu import staged
+from tests.support.families import PACKED, RECURRENT, WINDOW, family_model
 
 pytest.importorskip("triton")
 
@@ -84,23 +81,26 @@ class Unfetched:
         self.downloads += 1
 
 
+def move_to_meta(programs):
+    for node in (node for program in programs for node in program.nodes):
+        for owner in (node, *(view.buffer for view in node.inputs)):
+            tensors = {name: x for name, x in vars(owner).items() if isinstance(x, torch.Tensor)}
+            vars(owner).update({name: x.to("meta") for name, x in tensors.items()})
+        if hasattr(node, "matrix"):
+            node.matrix.parts = [part.to("meta") for part in node.matrix.parts]
+
+
 def launch_on_meta(name, backend, adapter=None):
     model = family_model(name).bfloat16()
-    if adapter:  # start-up finds the layers that it can change
-        runner = build_runner(model, WINDOW, cpu(native=False))
+    runner = build_runner(model, WINDOW, cpu(native=False))
+    if backend.executor is None:
+        model.float().to("meta")
     else:
-        runner = PackedRunner(model, WINDOW, fake_gpu().backend)
-    model.to("meta")
-    for latent in filter(None, map(latent_of, model.modules())):
-        latent._to_latent, latent._to_value = (
-            latent._to_latent.to("meta"),
-            latent._to_value.to("meta"),
-        )
+        move_to_meta(runner.trace())
     runner.layers = [
         replace(x, keys=x.keys.to("meta"), values=x.values.to("meta")) for x in runner.layers
     ]
-    runner._hidden, runner.backend = runner._hidden.to("meta"), backend
-    runner.allocate(Pools(8, 8, WINDOW))
+    runner._hidden = runner._hidden.to("meta")
     runner.use(replace(backend, transfer=Unfetched(backend.transfer)))
     bench = Bench(runner)
     everything = Views(30, True, True, True, 0.9, 40, tuple(range(40)), (3, 4))
@@ -134,13 +134,15 @@ def launch_on_meta(name, backend, adapter=None):
     return batch.feed
 
 
-@pytest.mark.parametrize("name", PACKED)
+@pytest.mark.parametrize("name", PACKED | RECURRENT)
 def test_a_launch_never_waits_for_the_device(launches, on_meta, name):
     launch_on_meta(name, on_meta)
-    assert {"attend", "pick_best", "draw"} <= {kernel.__name__ for kernel, _ in launches}
+    assert {"multiply", "pick_best", "draw"} <= {kernel.__name__ for kernel, _ in launches}
 
 
-def test_nor_does_a_launch_with_adapters(launches, on_meta, tmp_path):
+@pytest.mark.parametrize("changes", [{}, {"executor": None}], ids=["Triton", "PyTorch"])
+def test_nor_does_a_launch_with_adapters(launches, on_meta, tmp_path, changes):
+    on_meta = replace(on_meta, **changes)
     save_adapter(family_model("llama"), tmp_path)
     assert {*launch_on_meta("llama", on_meta, stored_adapter(tmp_path)).adapters} == {0, 1, 2}
 

@@ -1,6 +1,5 @@
 """The CUDA backend's results, on a GPU or else under Triton's interpreter."""
 
-from contextlib import nullcontext
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -14,27 +13,23 @@ from logprobe_workers.engine.kernels.program import AttentionRule
 from logprobe_workers.engine.pools import Pools
 from logprobe_workers.engine.runners import graphs
 from logprobe_workers.engine.runners.runner import UnsupportedModelError
-from logprobe_workers.engine.startup.hardware import find_hardware
 from logprobe_workers.engine.startup.kernel_checks import attend, check_attention
 from logprobe_workers.engine.startup.parts import with_parts
 from logprobe_workers.engine.startup.resources import allocate
 from logprobe_workers.engine.startup.selection import build_runner
 from logprobe_workers.messages.jobs import Sampling, Views
-from logprobe_workers.messages.options import ModelOptions
 from tests.support.adapters import assert_adapters_share_steps
 from tests.support.attention import attention_error, nan_pool, segment
 from tests.support.bench import Bench, assert_reports_match, job
-from tests.support.fake_gpu import fake_capture, fake_gpu, only
+from tests.support.fake_gpu import fake_capture, fake_cublas, fake_gpu, only
 from tests.support.families import PACKED, WINDOW
 from tests.support.models import tiny_model
 
 pytest.importorskip("triton")
 
 from logprobe_workers.engine.kernels.cuda import attention
-from tests.support.triton_interpreter import interpreting
+from tests.support.triton_interpreter import HARDWARE, ON_GPU, interpreter_without_gpu  # noqa: F401
 
-ON_GPU = torch.cuda.is_available()
-HARDWARE = find_hardware(ModelOptions()) if ON_GPU else fake_gpu()
 TUNED = with_parts(HARDWARE.backend, HARDWARE.parts)
 UNSPLIT = replace(TUNED, attention=attention.TritonAttention)
 DEVICE = TUNED.device
@@ -49,12 +44,6 @@ RAGGED = [
     segment(1, (140, 141)),
 ]
 DECODING = [segment(1, (0, 129)), segment(1, (0, 63), (150, 151)), segment(1, (160, 161))]
-
-
-@pytest.fixture(scope="module", autouse=True)
-def interpreter():
-    with nullcontext() if ON_GPU else interpreting():
-        yield
 
 
 def assert_matches(segments, shape, rule, dtype=torch.float32, backend=UNSPLIT):
@@ -187,11 +176,12 @@ def assert_serves(runner, name):
 
 @pytest.mark.filterwarnings("ignore:All-NaN")  # the padding
 def test_a_model_on_all_parts(few_buckets, tmp_path, monkeypatch):
+    if not ON_GPU:
+        fake_cublas(monkeypatch)
     runner = build_runner(family_model("gemma2").to(DEVICE), WINDOW, HARDWARE)
-    names = (
-        "attention, split-keys, joined-projections, compiled-layers, graphs, head, sampler, overlap"
-    )
-    assert runner.reason.endswith(f", with the tuned CUDA step ({names})")
+    assert runner.varies_because is None
+    names = "split-products, attention, split-keys, joined-projections, compiled-layers, graphs"
+    assert runner.reason.endswith(f", with the tuned CUDA step ({names}, head, sampler, overlap)")
     assert_serves(runner, "gemma2")
     monkeypatch.setattr(runner, "allocate", lambda _: None)  # keeps the pools and their graphs
     assert_adapters_share_steps(
