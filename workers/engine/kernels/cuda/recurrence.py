@@ -16,7 +16,7 @@ class Recurrences:
     def __init__(self, moves: Tensor, states: int) -> None:
         """`moves` is `Context.states`, and `states` how many there are."""
         self._tokens = moves.shape[1]
-        self._plan = moves.contiguous(), _run_bounds(moves, states), self._tokens
+        self._plan = moves.contiguous(), _run_bounds(moves, states), _stops(moves), self._tokens
         self._side_by_side = min(self._tokens, _MOST_SIDE_BY_SIDE)
 
     def history(self, states: Tensor, inputs: Tensor, length: int) -> Tensor:
@@ -56,6 +56,14 @@ class Recurrences:
 
 def _tile(columns: int, rows: int) -> int:
     return int(min(next_power_of_2(columns), max(_TILE_NUMBERS // rows, 1)))
+
+
+def _stops(moves: Tensor) -> Tensor:
+    """For each token, the next one that follows a save or has a load, or else their number."""
+    tokens = moves.shape[1]
+    following = torch.arange(1, tokens + 1, device=moves.device)
+    has_move = (moves[1] >= 0) | (moves[0].roll(-1) >= 0)
+    return torch.where(has_move, following, tokens).flip(0).cummin(0).values.flip(0)
 
 
 def _run_bounds(moves: Tensor, states: int) -> Tensor:
