@@ -1,6 +1,8 @@
 """The CUDA backend without a GPU: its kernels compile, and a launch never waits for the device."""
 
+import re
 from dataclasses import replace
+from itertools import cycle
 
 import numpy as np
 import pytest
@@ -23,6 +25,8 @@ from tests.support.families import PACKED, RECURRENT, WINDOW, family_model
 
 pytest.importorskip("triton")
 
+from logprobe_workers.engine.kernels.cuda import linear
+from logprobe_workers.engine.kernels.cuda.pieces import pack
 from tests.support.triton_compiler import compiled
 
 
@@ -138,6 +142,31 @@ def launch_on_meta(name, backend, adapter=None):
 def test_a_launch_never_waits_for_the_device(launches, on_meta, name):
     launch_on_meta(name, on_meta)
     assert {"multiply", "pick_best", "draw"} <= {kernel.__name__ for kernel, _ in launches}
+
+
+def test_a_programs_kernels_compile_ahead_of_time(launches, on_meta):
+    launch_on_meta("qwen3_next", on_meta)
+    names = {"rows", "look_up", "sort_rows", "history", "scan"}
+    distinct = {x[0].src: x for x in launches if x[0].__name__ in names}.values()
+    for launch, capability in zip(distinct, cycle([80, 90])):
+        compiled(*launch, capability)
+    assert names == {kernel.__name__ for kernel, _ in distinct}
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_every_variant_of_a_product_compiles_ahead_of_time(launches, capability):
+    weights = pack(torch.empty(1, 4096, 4096, dtype=torch.bfloat16, device="meta"))
+    for tokens in linear.variant_sizes(1, weights, is_grouped=False):
+        rows = linear.cut_rows(torch.empty(tokens, 4096, device="meta"), torch.float32)
+        linear.multiply(rows, weights, torch.float32)
+    products = [launch for launch in launches if launch[0].__name__ == "multiply"]
+    variants = [(arguments["TILE_ROWS"], arguments["SPLIT"]) for _, arguments in products]
+    assert variants == [(16, True), (64, True), (128, True), (128, False)]
+    for launch in products:
+        code = compiled(*launch, capability).asm
+        assert ("wgmma" if capability == 90 else "mma.sync") in code["ptx"]
+        # The sum of blocks has not been folded into the tensor core's own.
+        assert re.search(r"%part\w* = arith.addf", code["ttgir"])
 
 
 @pytest.mark.parametrize("changes", [{}, {"executor": None}], ids=["Triton", "PyTorch"])

@@ -19,8 +19,7 @@ PROMPTS = [TRUNK, TRUNK[:3] + OTHER[:9], TRUNK[:33] + OTHER[:5], OTHER[:2]]
 
 
 def gpu_runner(name, dtype):
-    torch.compiler.reset()
-    runner = build_runner(family_model(name).to("cuda", dtype), WINDOW, gpu())
+    runner = build_runner(family_model(name).to("cuda", dtype), WINDOW, gpu().in_precision(dtype))
     print(runner.reason)
     assert runner.kind == ("plain" if name in PLAIN else "packed"), runner.reason
     return runner
@@ -37,7 +36,7 @@ def test_float32_is_exact(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", PACKED | RECURRENT)
-def test_bfloat16_is_as_close_as_transformers_own(name):
+def test_bfloat16_has_a_third_of_transformers_own_error(name):
     runner = gpu_runner(name, torch.bfloat16)
     reports = Bench(runner, step_tokens=20).run(job(*PROMPTS, top_k=1))
     rounded = family_model(name).bfloat16()
@@ -46,5 +45,5 @@ def test_bfloat16_is_as_close_as_transformers_own(name):
         np.concatenate([token_logprobs(model, prompt) for prompt in PROMPTS])
         for model in (rounded, family_model(name).bfloat16().float())
     )
-    assert np.median(abs(ours - exact)) <= 2 * np.median(abs(theirs - exact))
+    assert np.median(abs(ours - exact)) <= np.median(abs(theirs - exact)) / 3
     assert "failed" not in runner.reason
