@@ -1,6 +1,7 @@
 """The Triton executor's stages against PyTorch, on a GPU or else under Triton's interpreter."""
 
 import math
+from functools import partial
 from types import SimpleNamespace
 from typing import get_args
 
@@ -10,7 +11,7 @@ import torch
 from torch.nn import functional
 
 from logprobe_workers.engine.kernels.interface import Context
-from logprobe_workers.engine.kernels.program import History, Program, Scan, Unary
+from logprobe_workers.engine.kernels.program import Collective, History, Program, Scan, Unary
 from logprobe_workers.engine.runners.runner import UnsupportedModelError
 from logprobe_workers.engine.runners.tracing.passes import as_stages
 from logprobe_workers.engine.runners.tracing.rules import RULES
@@ -154,6 +155,14 @@ def test_a_lookup_returns_16_bit_weights_as_they_were():
     indices = torch.tensor([[2], [9], [-1], [math.nan]], device=DEVICE)
     actual = run(lambda tracer, index: tracer.lookup(table, index), indices)
     assert actual.equal(table[[2, 3, 0, 0]].float())
+
+
+def test_an_exchange_in_place_leaves_its_input():
+    def exchanged(tracer, x):
+        kind = partial(Collective, exchange=lambda rows: rows.mul_(2))
+        return tracer.record(kind, tracer.new((3,)), x[1:]) + x[1:]
+
+    assert run(exchanged, values := normal(2, 4)).equal(2 * values[:, 1:] + values[:, 1:])
 
 
 @pytest.mark.parametrize("seed", range(3))

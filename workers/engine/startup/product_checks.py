@@ -71,7 +71,8 @@ def _check_adapters(backend: Backend) -> None:
     from logprobe_workers.engine.kernels.cuda import adapters
 
     size, site = 64, (Projection("", 0, 64),)
-    rows, sites = _normal(backend, 40, size), {site: (0, size)}
+    rows = _normal(backend, 40, size)
+    sites: adapters.Sites = {site: (0, size)}
     factors = Factors(torch.eye(size, device=backend.device), _normal(backend, size, size))
     loaded = {1: adapters.pack_adapter({"": factors}, sites)}
 

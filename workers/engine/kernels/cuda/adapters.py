@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -47,10 +46,11 @@ def pack_adapter(factors: Mapping[str, Factors], sites: Sites) -> PackedAdapter:
 class StepAdapters:
     def __init__(self, context: Context, sites: Sites, upload: Upload) -> None:
         self._sites, self._precision = sites, context.precision
-        adapters: list[Any] = list(context.adapters.values())
+        adapters: list[PackedAdapter] = list(context.adapters.values())
         table = np.stack([adapter.addresses for adapter in adapters], axis=2)
         self._ranks = table[:, 0, :, 2].max(1).tolist()
-        choices = np.full(np.shape(context.adapter_numbers), -1, np.float32)
+        assert context.adapter_numbers is not None
+        choices = np.full(len(context.adapter_numbers), -1, np.float32)
         for group, number in enumerate(context.adapters):
             choices[context.adapter_numbers == number] = group
         self._addresses, by_token = upload([table, choices])

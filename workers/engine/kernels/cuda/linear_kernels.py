@@ -123,7 +123,7 @@ def multiply(
     if order is not None:
         rows, exists = tl.load(order + rows), group < groups
         if addresses is None:
-            before = group.to(tl.int64) * width
+            before = tl.cast(group, tl.int64) * width
             weights += before * WEIGHT_PIECES * depth
             weight_scales += before
             if bias is not None:
