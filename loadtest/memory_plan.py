@@ -76,20 +76,20 @@ class _AlwaysTrue(TorchDispatchMode):
         return True if asks and arguments[0].is_meta else operation(*arguments, **keywords or {})
 
 
-def published(name: str) -> Needs:
+def published(name: str, precision: torch.dtype = torch.float32) -> Needs:
     kind, sizes = PUBLISHED[name]
     config = AutoConfig.for_model(kind, **sizes)
-    return needs(config, config.get_text_config().max_position_embeddings)
+    return needs(config, config.get_text_config().max_position_embeddings, precision)
 
 
-def needs(config: Any, window: int) -> Needs:
+def needs(config: Any, window: int, precision: torch.dtype) -> Needs:
     model = empty_model(config, torch.bfloat16)
     if model._can_set_experts_implementation():
         model.set_experts_implementation("batched_mm")  # the others read which experts were chosen
-    backend = replace(cpu(native=False).backend, device=model.device)
-    with _AlwaysTrue():  # type: ignore[no-untyped-call]
-        runner = PackedRunner(model, window, backend)
     weights = sum(weight.nbytes for weight in model.parameters())
+    backend = replace(cpu(native=False).backend, device=model.device, precision=precision)
+    with _AlwaysTrue():  # type: ignore[no-untyped-call]
+        runner = PackedRunner(model.float(), window, backend)
     return Needs(weights, runner.costs, runner.traits.sliding_window, window)
 
 
@@ -114,7 +114,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser = flags.create_parser("memory_plan", __doc__)
     parser.add_argument("models", nargs="*", help="ids or folders (default: five published sizes)")
     parser.add_argument("--gib", nargs="+", type=int, default=[24, 80], help="GPU sizes (24 80)")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     options = parser.parse_args(arguments)
+    precision = getattr(torch, options.dtype)
     heads = ["model", "weights", "cache", "own window"]
     heads += [f"window / slots on {size} GiB" for size in options.gib]
     print(f"| {' | '.join(heads)} |\n{'|---' * len(heads)}|")
@@ -124,9 +126,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
                 checkpoint = open_checkpoint(ModelOptions(model=name), weights=False)
             except StartupError as error:
                 raise SystemExit(str(error)) from error
-            model = needs(checkpoint.config, checkpoint.window)
+            model = needs(checkpoint.config, checkpoint.window, precision)
         else:
-            model = published(name)
+            model = published(name, precision)
         print(row(name, model, options.gib), flush=True)
 
 

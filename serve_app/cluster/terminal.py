@@ -39,6 +39,7 @@ def describe(engines: dict[str, EngineInfo]) -> str:
     return "\n".join(
         f"{name}: {info.dtype} on {info.device}, {info.slots:,} cache slots, "
         f"a window of {info.window:,}, {info.runner} runner ({info.runner_reason})"
+        + (f"; last bits may vary, since {info.varies_because}" if info.varies_because else "")
         for name, info in engines.items()
     )
 

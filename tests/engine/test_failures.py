@@ -35,8 +35,8 @@ def run_beside_innocents(bench, eager, guilty_job):
 @pytest.mark.parametrize("top_k", [None, 1], ids=["unscored", "scored"])
 def test_a_nan_is_an_error_for_its_own_request_only(eager, top_k):
     model = tiny_model()
-    runner = cpu_runner(model, 256)
     model.get_input_embeddings().weight.data[POISON] = torch.nan
+    runner = cpu_runner(model, 256)
     error = run_beside_innocents(Bench(runner), eager, job([*SHARED, POISON, 3], top_k=top_k))
     assert (error.status, error.code) == (500, "not_finite")
 

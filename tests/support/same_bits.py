@@ -30,13 +30,16 @@ _VIEWS = (
 )
 
 
-def awkward_model(name):
+def awkward_model(name, **changes):
     """A family's tiny model, with gains and biases that matter, and weights that fit bfloat16."""
     kind, settings = (PACKED | RECURRENT)[name]
     sizes = _EVERY_FAMILY | {key: _WHERE_SET[key] for key in settings.keys() & _WHERE_SET.keys()}
     if "kv_lora_rank" in settings:
         sizes["num_key_value_heads"] = 6
-    model, generator = tiny_model(kind, **settings | sizes), torch.Generator().manual_seed(0)
+    model, generator = (
+        tiny_model(kind, **settings | sizes | changes),
+        torch.Generator().manual_seed(0),
+    )
     for parameter in model.parameters():
         noise = 0.1 * torch.randn(parameter.shape, generator=generator) * (parameter.ndim == 1)
         parameter.data = (parameter + noise).bfloat16().float()

@@ -10,6 +10,10 @@ class Costs:
     slot: int
     sliding_slot: int = 0  # a token's keys and values in sliding layers, which `slot` leaves out
     state: int = 0  # of all recurrent layers, for one place in one sequence
+    float32_cache: int = 0  # the part of `slot` that half precision would halve
+
+    def in_half_precision(self) -> "Costs":
+        return Costs(self.slot - self.float32_cache // 2, self.sliding_slot // 2, self.state)
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ PartName = Literal[
     "split-keys",
     "split-products",
     "native-layers",
+    "amx",
     "joined-projections",
     "compiled-layers",
     "graphs",

@@ -131,6 +131,15 @@ class EngineInfo:
     def identity(self) -> str:
         return digest_of(self.contents, self.dtype, self.window)
 
+    @property
+    def same_bits_reason(self) -> str:
+        """How far a token's numbers are the same to the last bit, or why they are not."""
+        ranks = f"{self.ranks} tensor-parallel {'rank' if self.ranks == 1 else 'ranks'}"
+        return self.varies_because or (
+            f"our kernels fix the order of every sum, for this kind of device and {ranks}; "
+            "another kind or another number of ranks gives other last bits"
+        )
+
 
 @dataclass
 class EngineStats:

@@ -20,6 +20,8 @@ class _BeyondOpenai(TypedDict, total=False):
     quantization: str | None
     runner: str
     runner_reason: str
+    same_bits: bool
+    same_bits_reason: str
 
 
 class ModelCard(_BeyondOpenai):
@@ -82,4 +84,6 @@ def _card(model: ServedModel, service: Service) -> ModelCard:
         "quantization": model.engine.quantization,
         "runner": model.engine.runner,
         "runner_reason": model.engine.runner_reason,
+        "same_bits": model.engine.varies_because is None,
+        "same_bits_reason": model.engine.same_bits_reason,
     }

@@ -5,58 +5,66 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from torch import nn
 
 from logprobe_workers.engine.kernels.program import AttentionRule
-from logprobe_workers.engine.kernels.reference.attention import ReferenceAttention
 from logprobe_workers.engine.startup.hardware import cpu, find_hardware
 from logprobe_workers.engine.startup.parts import with_parts
 from logprobe_workers.messages.options import ModelOptions
 from tests.support.attention import attention_error, segment
-from tests.support.bench import Bench, assert_reports_match, cpu_runner, job
-from tests.support.families import family_model
-from tests.support.models import tiny_model
+from tests.support.programs import (
+    assert_experts_are_sound,
+    assert_linear_layer_is_sound,
+    linear_layer,
+    normal,
+    traced,
+)
 
 numba = pytest.importorskip("numba")
 
-from logprobe_workers.engine.kernels.x86 import compiling, disk_cache, functions, simd  # noqa: E402
-from logprobe_workers.engine.kernels.x86.attention import NativeAttention  # noqa: E402
-from logprobe_workers.engine.kernels.x86.linear import NativeLinear  # noqa: E402
-from logprobe_workers.engine.kernels.x86.llama import FusedLlamaLayer  # noqa: E402
+from logprobe_workers.engine.kernels.x86 import compiling, disk_cache, functions, panels, simd  # noqa: E402
+from logprobe_workers.engine.kernels.x86.executor import NativeExecutor  # noqa: E402
 
 pytestmark = pytest.mark.skipif(not cpu().parts, reason="needs AVX2")
 
 NATIVE = with_parts(cpu().backend, cpu().parts)
 
 
-def normal(*shape):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
-
-
 @pytest.mark.parametrize("saved_as", [torch.bfloat16, torch.float16, torch.float32], ids=str)
-def test_weights_and_inputs_keep_every_bit(x86, saved_as):
-    weight = (normal(40, 24) * 10 ** torch.linspace(-9, 1, 40)[:, None]).to(saved_as).float()
-    inputs = torch.eye(24) * (1 + 2**-12)  # not representable in half precision
-    layer = x86.linear.NativeLinear(weight, None)
-    assert layer._panels.itemsize == saved_as.itemsize
-    assert torch.equal(layer(inputs), inputs @ weight.T)
+def test_weights_and_inputs_keep_every_bit(saved_as):
+    weight = (normal(41, 23) * 10 ** torch.linspace(-9, 1, 41)[:, None]).to(saved_as)
+    inputs = torch.eye(23) * (1 + 2**-12)  # not representable in half precision
+    assert panels.pack_panels(weight[None]).dtype == saved_as
+    assert linear_layer(NativeExecutor(), weight)(inputs).equal(inputs @ weight.float().T)
+    table = traced(NativeExecutor(), lambda ids: weight[ids.view(1)], torch.int64, 1)
+    assert table(torch.tensor([40, 0, 33, 99, -1])).equal(weight[[40, 0, 33, 40, 0]].float())
 
 
-@pytest.mark.parametrize(("width", "depth"), [(1, 1), (33, 7), (64, 192), (517, 400)])
+@pytest.mark.parametrize(("width", "depth"), [(1, 2), (33, 7), (64, 192), (517, 401)])
 def test_products_of_any_shape_and_rows_that_ignore_their_company(x86, width, depth):
-    weight, bias, inputs = normal(width, depth) / depth**0.5, normal(width), normal(211, depth)
-    layer = x86.linear.NativeLinear(weight, bias)
-    together = layer(inputs)
-    expected = inputs.double() @ weight.double().T + bias
-    torch.testing.assert_close(together.double(), expected, rtol=0, atol=1e-5)
-    for rows in (*range(18), 96, 97):
-        assert torch.equal(layer(inputs[5 : 5 + rows]), together[5 : 5 + rows])
+    weight = (normal(width, depth) / depth**0.5).bfloat16()
+    assert_linear_layer_is_sound(x86.executor.NativeExecutor(), weight, 1e-5)
 
 
-def test_operands_that_do_not_fit_never_reach_the_kernel():
-    layer = NativeLinear(normal(32, 8), None)
-    for inputs in (normal(3, 7), normal(3, 8).double()):
-        with pytest.raises(ValueError, match="do not fit"):
-            layer(inputs)
+def test_rows_go_to_their_experts_and_those_without_one_give_zeros(x86):
+    assert_experts_are_sound(x86.executor.NativeExecutor(), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("function", "low", "high"),
+    [
+        *((function, -30, 30) for function in (torch.exp, torch.sigmoid, nn.functional.softplus)),
+        *((function, -6, 6) for function in (torch.tanh, torch.erf)),
+        *((function, -2e5, 2e5) for function in (torch.sin, torch.cos)),
+        *((function, 1e-9, 40) for function in (torch.log, torch.sqrt)),
+    ],
+)
+def test_functions_are_good_to_a_few_last_bits(function, low, high):
+    inputs = torch.linspace(low, high, 1001 * 64).view(64, -1)
+    inputs[0, :2] = torch.tensor([torch.nan, 1e-20])
+    actual = traced(NativeExecutor(), function, torch.float32, 1001)(inputs)
+    expected = function(inputs.double())
+    torch.testing.assert_close(actual.double(), expected, rtol=3e-7, atol=0, equal_nan=True)
 
 
 def test_exp_is_as_good_as_float32():
@@ -95,35 +103,11 @@ def test_attention_matches_float64(x86, heads, kv_heads, dim, value_dim, window,
     assert attention_error(backend, segments, shape, rule, has_sinks=has_sinks) <= 2e-5
 
 
-def shaken(name):
-    model, generator = family_model(name), torch.Generator().manual_seed(0)
-    for parameter in model.parameters():  # gains and biases start out as ones and zeros
-        noise = 0.1 * torch.randn(parameter.shape, generator=generator)
-        parameter.data = (parameter + noise).bfloat16().float()
-    return model
-
-
-LONG, SHORT = np.random.default_rng(0).integers(3, 512, (2, 230)).tolist()
-
-
-@pytest.mark.parametrize("kind", ["llama", "mistral", "qwen2", "gpt_neox", "gpt2"])
-@pytest.mark.parametrize("native", [False, True], ids=["stock", "native"])
-def test_either_choice_of_kernels_is_exact(kind, native):
-    served = shaken(kind)
-    runner = cpu_runner(served, native=native)
-    assert runner.backend.attention is (NativeAttention if native else ReferenceAttention)
-    assert runner.reason.endswith("(attention, native-layers, head, sampler)") == native
-    is_fused = any(isinstance(module, FusedLlamaLayer) for module in served.modules())
-    assert is_fused == (native and not kind.startswith("gpt"))
-    echo = job(LONG, LONG[:100] + SHORT[:9], SHORT[:5], max_tokens=4, top_k=3)
-    assert_reports_match(Bench(runner).run(echo), echo, shaken(kind))
-
-
-@pytest.mark.parametrize("odd", [{"mlp_bias": True}, {"intermediate_size": 72}], ids=str)
-def test_a_layer_that_the_fused_kernels_do_not_suit_keeps_its_own_code(odd):
-    runner = cpu_runner(served := tiny_model(**odd))
-    assert "native-layers, head" in runner.reason
-    assert not any(isinstance(module, FusedLlamaLayer) for module in served.modules())
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 6e-2), (torch.float16, 1e-2)])
+def test_attention_on_16_bit_pools_with_a_soft_cap(dtype, tolerance):
+    segments, rule = [segment(150, (0, 200)), segment(1, (240, 241))], AttentionRule(0.3, 70, 2.0)
+    assert attention_error(NATIVE, segments, (6, 2, 28, 20), rule) <= 2e-5
+    assert attention_error(NATIVE, segments, (6, 2, 28, 20), rule, dtype) <= tolerance
 
 
 @pytest.fixture(scope="module")
@@ -158,22 +142,14 @@ def test_an_error_on_any_thread_reaches_the_caller(note_threads, failing):
         note_threads(2, np.full(5, -1), failing)
 
 
-def test_the_choice_depends_on_the_switches_and_the_precision():
+def test_the_choice_depends_on_the_switches_alone():
     def parts(**options):
-        return [part.name for part in find_hardware(ModelOptions(device="cpu", **options)).parts]
+        found = find_hardware(ModelOptions(device="cpu", **options)).without("amx")
+        return [part.name for part in found.parts]
 
-    assert parts() == ["attention", "native-layers", "head", "sampler"]
-    assert parts(without=["head", "graphs"]) == ["attention", "native-layers", "sampler"]
-    assert parts(dtype="bfloat16") == parts(tensor_parallel_size=2) == []
-    assert parts(without=["attention", "native-layers", "head", "sampler"]) == []
-
-
-def test_wrong_products_leave_the_models_own_layers(monkeypatch):
-    monkeypatch.setattr(NativeLinear, "forward", lambda _, inputs: torch.zeros(len(inputs), 101))
-    runner = cpu_runner(tiny_model())
-    assert runner.reason.endswith("; native-layers failed: its products differ from PyTorch's")
-    echo = job(SHORT[:9], max_tokens=2, top_k=1)
-    assert_reports_match(Bench(runner).run(echo), echo, tiny_model())
+    assert parts() == ["attention", "joined-projections", "native-layers", "head", "sampler"]
+    assert parts(dtype="bfloat16") == parts(tensor_parallel_size=2) == parts()
+    assert parts(without=["head", "graphs"]) == [name for name in parts() if name != "head"]
 
 
 def test_compiled_kernels_are_kept_outside_the_package(tmp_path, monkeypatch):

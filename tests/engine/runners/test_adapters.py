@@ -30,6 +30,12 @@ def test_two_adapters_and_the_base_share_steps(name, tmp_path):
     assert bench.stats.steps == 4
 
 
+@pytest.mark.parametrize("name", ["gpt2", "qwen2_moe", "granite4"])
+def test_where_pytorch_runs_the_layers(name, tmp_path):
+    model = family_model(name)
+    assert_adapters_share_steps(cpu_runner(copy.deepcopy(model), native=False), model, tmp_path)
+
+
 def test_in_chunks_and_with_eviction(tmp_path):
     model = family_model("qwen3_5")
     runner = cpu_runner(copy.deepcopy(model), WINDOW)

@@ -28,9 +28,9 @@ TRUNK, OTHER = np.random.default_rng(1).integers(3, 500, (2, 45)).tolist()
 PROMPTS = [TRUNK, TRUNK[:3] + OTHER[:9], TRUNK[:33] + OTHER[:5], OTHER[:1]]
 
 
-def assert_matches_eager(model):
+def assert_matches_eager(model, native=True):
     """Branches, chunks, generation, and then a branch from the cache. Returns the runner."""
-    runner = cpu_runner(copy.deepcopy(model), WINDOW)
+    runner = cpu_runner(copy.deepcopy(model), WINDOW, native)
     bench = Bench(runner, step_tokens=7)
     echo = job(*PROMPTS, top_k=3)
     assert_reports_match(bench.run(echo), echo, model)
@@ -58,9 +58,12 @@ def count_tokens(model):
 
 
 @pytest.mark.parametrize("name", PACKED | RECURRENT)
-def test_packed_families(name):
-    runner = assert_matches_eager(family_model(name))
+@pytest.mark.parametrize("native", [True, False], ids=["traced", "PyTorch"])
+def test_packed_families(name, native):
+    model = family_model(name)
+    runner = assert_matches_eager(model if native else model.bfloat16().float(), native)
     assert runner.kind == "packed", runner.reason
+    assert "failed" not in runner.reason
 
 
 @pytest.mark.parametrize("name", PLAIN)

@@ -10,8 +10,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from logprobe_workers.checkpoints.checkpoint import open_checkpoint
 from logprobe_workers.checkpoints.dequantization import StackedExperts
-from logprobe_workers.engine.startup.hardware import cpu
+from logprobe_workers.engine.startup.hardware import find_hardware
+from logprobe_workers.engine.startup.resources import HOST_MEMORY
 from logprobe_workers.engine.startup.weights import load_model
+from logprobe_workers.messages.errors import StartupError
 from logprobe_workers.messages.options import ModelOptions
 from tests.engine.startup.test_selection import assert_serves, refusal
 from tests.support.families import DELTA, HEADS
@@ -31,15 +33,16 @@ from tests.support.quantized import (
 )
 
 
-def loaded(folder, dtype="float32", hardware=None):
+def loaded(folder, dtype="float32", free=1 << 30):
     options = ModelOptions(model=str(folder), dtype=dtype)
-    hardware = hardware or cpu(native=False)
+    hardware = replace(find_hardware(options), memory=replace(HOST_MEMORY, free=lambda _: free))
     return load_model(open_checkpoint(options, weights=True), options, hardware)
 
 
 def assert_same_weights(model, expected):
-    """In their types too, and to the last bit."""
-    torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=0)
+    """To the last bit, whichever types hold them."""
+    states = model.state_dict(), expected.state_dict()
+    torch.testing.assert_close(*states, rtol=0, atol=0, check_dtype=False)
 
 
 @pytest.mark.parametrize("name", CHECKPOINTS)
@@ -47,7 +50,11 @@ def test_each_format_widens_to_the_weights_that_it_stands_for(tmp_path, name):
     save_quantized(tmp_path, CHECKPOINTS[name])
     expected = dequantized_model(tmp_path)
     assert_same_weights(loaded(tmp_path), expected)
-    assert_same_weights(loaded(tmp_path, "bfloat16"), expected.bfloat16())
+    half = loaded(tmp_path, "bfloat16")
+    assert {x.dtype for key, x in half.named_parameters() if key.endswith("weight")} == {
+        torch.bfloat16
+    }
+    assert_same_weights(half.bfloat16(), expected.bfloat16())
 
 
 @pytest.mark.parametrize(
@@ -80,17 +87,17 @@ def test_a_weight_and_its_scale_may_lie_in_two_files(tmp_path):
     assert_same_weights(loaded(tmp_path), dequantized_model(tmp_path))
 
 
-@pytest.mark.parametrize(
-    ("stated", "expected"), [("float16", torch.float16), (None, torch.float32)]
-)
-def test_the_checkpoints_own_precision_is_its_configs_or_its_plain_weights(
-    tmp_path, stated, expected
-):
-    save_quantized(tmp_path, CHECKPOINTS["W4A16"])
-    config = json.loads((tmp_path / "config.json").read_text())
-    (tmp_path / "config.json").write_text(json.dumps(config | {"dtype": stated}))
-    model = loaded(tmp_path, "auto", replace(cpu(native=False), auto_dtype="auto"))
-    assert {weight.dtype for weight in model.parameters()} == {expected}
+def test_weights_that_fit_only_in_half_precision_are_told_so(tmp_path):
+    save_quantized(tmp_path, CHECKPOINTS["FP8 by tensor"])
+    free = 3 * loaded(tmp_path).num_parameters()
+    with pytest.raises(StartupError, match=r"widened to float32 .* With --dtype bfloat16, .* fit"):
+        loaded(tmp_path, free=free)
+    assert loaded(tmp_path, "bfloat16", free).lm_head.weight.dtype == torch.bfloat16
+
+
+def test_mxfp4s_experts_take_16_bits(tmp_path):
+    save_quantized(tmp_path, CHECKPOINTS["MXFP4"])
+    assert loaded(tmp_path).model.layers[0].mlp.experts.down_proj.dtype == torch.bfloat16
 
 
 @pytest.mark.parametrize(

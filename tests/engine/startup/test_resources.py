@@ -8,11 +8,16 @@ from hypothesis import strategies as st
 
 from loadtest import memory_plan
 from loadtest.memory_plan import GIB
+from logprobe_workers.checkpoints.checkpoint import open_checkpoint
 from logprobe_workers.engine.pools import Costs
+from logprobe_workers.engine.startup.hardware import cpu
+from logprobe_workers.engine.startup.loading import pools_for
 from logprobe_workers.engine.startup.resources import DEVICE_MEMORY, plan_pools
 from logprobe_workers.messages.errors import StartupError
 from logprobe_workers.messages.options import ModelOptions
+from tests.support.bench import cpu_runner
 from tests.support.local import local_server
+from tests.support.models import tiny_model
 
 published = cache(memory_plan.published)
 
@@ -30,30 +35,31 @@ def test_a_gpu_pool_keeps_to_its_share_and_to_what_is_unused(monkeypatch, share,
     assert plan_pools(options, DEVICE_MEMORY, Costs(1 << 19), 0, 64).slots == slots * 1024
 
 
-# In bfloat16: layers * heads * width * (keys and values), and the final hidden state.
+# Keys and values are layers * heads * width * 2. The final hidden state is always float32.
 @pytest.mark.parametrize(
-    ("name", "billions", "slot", "sliding_slot"),
+    ("name", "billions", "slot", "hidden", "sliding_slot"),
     [
-        ("Llama 3.1 8B", 8.03, 32 * 8 * 128 * 2 + 4096, 0),
-        ("Gemma 3 27B", 27.43, 10 * 16 * 128 * 2 + 5376, 52 * 16 * 128 * 2),
-        ("Qwen3-Next 80B", 79.67, 12 * 2 * 256 * 2 + 2048, 0),
-        ("gpt-oss-20b", 20.91, 12 * 8 * 64 * 2 + 2880, 12 * 8 * 64 * 2),
-        ("DeepSeek-V2-Lite", 15.71, 27 * (512 + 64) + 2048, 0),
+        ("Llama 3.1 8B", 8.03, 32 * 8 * 128 * 2, 4096, 0),
+        ("Gemma 3 27B", 27.43, 10 * 16 * 128 * 2, 5376, 52 * 16 * 128 * 2),
+        ("Qwen3-Next 80B", 79.67, 12 * 2 * 256 * 2, 2048, 0),
+        ("gpt-oss-20b", 20.91, 12 * 8 * 64 * 2, 2880, 12 * 8 * 64 * 2),
+        ("DeepSeek-V2-Lite", 15.71, 27 * (512 + 64), 2048, 0),
     ],
 )
-def test_what_a_token_costs_a_published_model(name, billions, slot, sliding_slot):
+def test_what_a_token_costs_a_published_model(name, billions, slot, hidden, sliding_slot):
     needs = published(name)
     assert round(needs.weights / 2e9, 2) == billions
-    assert (needs.costs.slot, needs.costs.sliding_slot) == (2 * slot, 2 * sliding_slot)
+    for size, costs in ((4, needs.costs), (2, needs.costs.in_half_precision())):
+        assert (costs.slot, costs.sliding_slot) == (size * slot + 4 * hidden, size * sliding_slot)
 
 
 @pytest.mark.parametrize(
     ("name", "gib", "window"),
     [
-        ("Llama 3.1 8B", 24, 52_224),
+        ("Llama 3.1 8B", 24, 25_600),
         ("Llama 3.1 8B", 80, 131_072),
         ("Gemma 3 27B", 24, None),
-        ("Gemma 3 27B", 80, 131_072),
+        ("Gemma 3 27B", 80, 68_608),
         ("Qwen3-Next 80B", 24, None),
         ("Qwen3-Next 80B", 80, None),
         ("Qwen3-Next 80B", 180, 262_144),
@@ -76,7 +82,7 @@ def test_a_published_model_gets_the_longest_window_that_fits(name, gib, window):
 
 
 def test_a_window_that_was_asked_for_is_refused_with_the_longest():
-    with pytest.raises(StartupError, match="the longest that fits is 52224"):
+    with pytest.raises(StartupError, match="the longest that fits is 25600"):
         published("Llama 3.1 8B").pools(24 * GIB, ModelOptions(max_model_len=100_000))
 
 
@@ -105,3 +111,22 @@ def test_a_shortened_window_is_told_and_kept_to(tiny_folder, caplog):
             for prompt in ([7] * 41, "7" * 41):
                 assert "is 40 tokens" in api.refusal(path, prompt=prompt, **more)["message"]
     assert "window is 40 tokens, the longest that fits" in caplog.text
+
+
+@pytest.mark.parametrize("asked", [None, 250])
+def test_what_fits_only_with_the_smaller_cache_is_told_with_the_flag(tiny_folder, caplog, asked):
+    def plan(dtype):
+        options = ModelOptions(model=tiny_folder, dtype=dtype, max_model_len=asked)
+        memory = replace(DEVICE_MEMORY, free=lambda _: 100_000)
+        runner = cpu_runner(tiny_model().to(getattr(torch, dtype)))
+        checkpoint = open_checkpoint(options, weights=False)
+        return pools_for(runner, checkpoint, options, replace(cpu(), memory=memory))
+
+    assert plan("bfloat16").window == (asked or 256)
+    advice = f" With --dtype bfloat16, which is not exact, {asked or 256} tokens fit."
+    if asked:
+        with pytest.raises(StartupError, match=rf"the longest that fits is 221\.{advice}"):
+            plan("float32")
+    else:
+        assert plan("float32").window == 221
+        assert advice in caplog.text

@@ -6,8 +6,9 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForMaskedLM, AutoModelForSequenceClassification
 
+from logprobe_workers.engine.kernels.program import Matrix
 from logprobe_workers.engine.runners.runner import UnsupportedModelError
-from logprobe_workers.engine.startup import hardware
+from logprobe_workers.engine.runners.traced_layers import TracedLayers
 from logprobe_workers.engine.startup.loading import load_engine
 from logprobe_workers.messages.errors import StartupError
 from logprobe_workers.messages.options import ModelOptions
@@ -68,9 +69,7 @@ def test_a_model_that_overflows_is_refused_in_one_line(tmp_path):
     model.model.norm.weight.data.fill_(torch.inf)
     model.save_pretrained(tmp_path)
     sentencepiece_tokenizer().save_pretrained(tmp_path)
-    assert refusal(tmp_path) == (
-        f"Cannot serve '{tmp_path}' exactly: it produces NaN or infinity; another dtype may help."
-    )
+    assert refusal(tmp_path) == (f"Cannot serve '{tmp_path}' exactly: it produces NaN or infinity.")
 
 
 @pytest.mark.parametrize(
@@ -94,11 +93,29 @@ def test_other_kinds_of_model_are_refused_in_one_line(tmp_path, kind, auto, word
 
 
 def test_cpu_layers_that_break_the_model_are_left_out(tiny_folder, monkeypatch, caplog):
-    monkeypatch.setattr(hardware, "_install_native_layers", lambda m: m.lm_head.weight.data.mul_(2))
+    monkeypatch.setattr(Matrix, "take", lambda matrix: 2 * torch.cat(matrix.parts, dim=1))
     with local_server(tiny_folder) as api:
-        reason = assert_serves(api, tiny_model(), "packed")["runner_reason"]
-    assert "(attention, head, sampler); native-layers failed: its logprobs differ" in reason
-    assert "keeps its own layers" in caplog.text
+        card = assert_serves(api, tiny_model(), "packed")
+    assert "head, sampler); native-layers failed: its logprobs differ" in card["runner_reason"]
+    assert "is loaded again" in caplog.text
+    assert not card["same_bits"]
+    assert card["same_bits_reason"] == "PyTorch does the work of native-layers"
+
+
+def test_an_operation_without_a_kernel_leaves_the_layers_to_pytorch():
+    model = with_hook(torch.atan)
+    runner = cpu_runner(copy.deepcopy(model))
+    assert runner.reason.endswith("; native-layers failed: no kernel of ours does aten.atan")
+    echo = job(PROMPT, max_tokens=2, top_k=2)
+    assert_reports_match(Bench(runner).run(echo), echo, model)
+
+
+def test_kernels_that_follow_the_batch_are_not_said_to_give_the_same_bits(monkeypatch):
+    run = TracedLayers.run
+    monkeypatch.setattr(
+        TracedLayers, "run", lambda own, ids, *rest: run(own, ids, *rest) * (1 + 1e-7 * len(ids))
+    )
+    assert cpu_runner(tiny_model()).varies_because == "two ways of batching differ at start-up"
 
 
 def test_weights_that_are_overwritten_in_place_do_not_reach_a_running_engine(tmp_path):
@@ -107,13 +124,17 @@ def test_weights_that_are_overwritten_in_place_do_not_reach_a_running_engine(tmp
         with weights.open("r+b") as file:
             file.seek(start := 8 + int.from_bytes(file.read(8), "little"))
             file.write(bytes(weights.stat().st_size - start))
-        assert_serves(api, tiny_model(), "packed")
+        card = assert_serves(api, tiny_model(), "packed")
+    assert card["same_bits"]
+    assert "1 tensor-parallel rank; another kind or another number" in card["same_bits_reason"]
 
 
 def test_the_plain_runner_behind_the_api(tmp_path):
     with local_server(save_tiny_model(tmp_path, "bloom")) as api:
         card = assert_serves(api, tiny_model("bloom"), "plain")
         assert card["runner_reason"] == "it does not use transformers' attention interface"
+        assert not card["same_bits"]
+        assert card["same_bits_reason"].startswith("the plain runner")
         body = {"model": card["id"], "messages": [{"role": "user", "content": "Snow is"}]}
         body |= {"max_tokens": 3, "allowed_token_ids": PROMPT, "logprobs": True, "top_logprobs": 2}
         [choice] = api.http.post("/v1/chat/completions", json=body).json()["choices"]

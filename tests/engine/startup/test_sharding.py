@@ -9,12 +9,15 @@ import threading
 from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from transformers.distributed.configuration_utils import DistributedConfig
 
 from logprobe_workers.checkpoints.checkpoint import open_checkpoint
+from logprobe_workers.engine.runners.stored_weights import compute_in_float32
+from logprobe_workers.engine.startup import shard
 from logprobe_workers.engine.startup.hardware import cpu
 from logprobe_workers.engine.startup.parts import Part
 from logprobe_workers.engine.startup.shard import (
@@ -33,6 +36,7 @@ from tests.support.families import PACKED, family_model
 from tests.support.models import save_tiny_model
 from tests.support.oracle import assert_close, token_logprobs
 from tests.support.quantized import CHECKPOINTS, dequantized_model, save_quantized
+from tests.support.same_bits import Trial, awkward_model
 from tests.support.server import ROOT
 
 # The key-value heads that a rank holds, of two. transformers' plans for Phi-3 and OLMo 2 gather
@@ -41,14 +45,24 @@ FAMILIES = {"llama": 1, "qwen2": 1, "qwen3_moe": 1, "gemma2": 1, "gemma3": 1, "p
 QUANTIZED = ["FP8 in blocks of 128", "W4A16 experts", "MXFP4"]
 # Once they are widened these are Llamas like the first, so they are spared the start-up comparison.
 ONLY_LOADED = ["FP8 by tensor", "FP8 by channel", "W8A8", "W4A16", "NVFP4"]
-CPU = cpu(native=False)
+EVEN = {"vocab_size": 516, "num_experts": 6}  # two ranks must share them
+CPU = cpu()
 PROMPT = list(range(300, 340))
 
 
 def assert_holds_half(model):
     for key, weight in model.named_parameters():
         if ".mlp." in key and key.endswith(("_proj", "_proj.weight")):
-            assert 2 * weight.to_local().untyped_storage().nbytes() == 4 * weight.numel(), key
+            assert 2 * weight.to_local().untyped_storage().nbytes() == weight.nbytes, key
+
+
+def started(options, hardware=CPU):
+    def load(*arguments):
+        assert_holds_half(model := load_model(*arguments))
+        return model
+
+    with mock.patch.object(shard, "load_model", load):
+        return load_shard(open_checkpoint(options, weights=True), options, hardware)
 
 
 def run_rank(rank, folder):
@@ -57,21 +71,27 @@ def run_rank(rank, folder):
     for name, heads in FAMILIES.items():
         print(name, flush=True)
         options = ModelOptions(model=str(folder / name), device="cpu", tensor_parallel_size=2)
-        runner = load_shard(open_checkpoint(options, weights=True), options, CPU)
-        assert runner.kind == "packed", runner.reason
+        runner = started(options)
+        assert runner.varies_because is None, runner.reason
         assert {layer.keys.shape[1] for layer in runner.layers} == {heads}
-        assert_holds_half(runner._backbone)
         echo = job(PROMPT, PROMPT[:30] + PROMPT[:5], max_tokens=3, top_k=3)
         assert_reports_match(Bench(runner, step_tokens=16).run(echo), echo, family_model(name))
         assert_adapters_share_steps(runner, family_model(name), folder / f"{name}-{rank}")
 
+    for name in ("llama", "qwen3_moe"):
+        options = options.model_copy(update={"model": str(folder / f"awkward {name}")})
+        Trial(started(options), 0, length=40, threads=(1,)).run(["batched", "echoed"])
+        runner = started(options, CPU.without("native-layers"))  # its weights have 16 bits
+        assert_adapters_share_steps(
+            runner, awkward_model(name, **EVEN), folder / f"eager {name}-{rank}"
+        )
+
     for name in QUANTIZED:
         print(name, flush=True)
         options = options.model_copy(update={"model": str(folder / name)})
-        runner = load_shard(open_checkpoint(options, weights=True), options, CPU)
+        runner = started(options)
         echo = job(PROMPT, top_k=3)
         assert_reports_match(Bench(runner).run(echo), echo, dequantized_model(folder / name))
-        assert_holds_half(runner._backbone)
 
     for name in ONLY_LOADED:
         print(name, flush=True)
@@ -79,12 +99,13 @@ def run_rank(rank, folder):
         checkpoint = open_checkpoint(options, weights=True)
         model = load_model(checkpoint, options, CPU, DistributedConfig(tp_size=2))
         expected = token_logprobs(dequantized_model(folder / name), PROMPT)
-        assert_close(token_logprobs(model, PROMPT), expected)
         assert_holds_half(model)
+        compute_in_float32(model)
+        assert_close(token_logprobs(model, PROMPT), expected)
 
     options = options.model_copy(update={"model": str(folder / "llama"), "dtype": "bfloat16"})
-    runner = load_shard(open_checkpoint(options, weights=True), options, CPU)
-    assert (runner.kind, runner.dtype) == ("packed", torch.bfloat16)
+    runner = started(options, CPU.in_precision(torch.bfloat16))
+    assert (runner.kind, runner.layers[0].keys.dtype) == ("packed", torch.bfloat16)
     [report] = Bench(runner).run(job(PROMPT, top_k=1))
     errors = report.scored["logprobs"] - token_logprobs(family_model("llama"), PROMPT)
     assert 0 < abs(errors).mean() < 0.1
@@ -101,6 +122,8 @@ def run_rank(rank, folder):
 def test_two_ranks_match_eager_transformers(tmp_path):
     for name in FAMILIES:
         family_model(name).save_pretrained(tmp_path / name)
+    for name in ("llama", "qwen3_moe"):
+        awkward_model(name, **EVEN).bfloat16().save_pretrained(tmp_path / f"awkward {name}")
     for name in QUANTIZED + ONLY_LOADED:
         save_quantized(tmp_path / name, CHECKPOINTS[name])
     command = [sys.executable, "-m", "tests.engine.startup.test_sharding", tmp_path]

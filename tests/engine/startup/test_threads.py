@@ -5,7 +5,7 @@ import asyncio
 import pytest
 import torch
 
-from logprobe_workers.engine.kernels.x86 import linear
+from logprobe_workers.engine.kernels.x86 import stages
 from logprobe_workers.engine.startup import cpu
 from logprobe_workers.engine.startup.loading import load_engine
 from logprobe_workers.machine import requested_threads
@@ -33,7 +33,7 @@ def one_of_two_cores(monkeypatch):
 
 def threads_in_a_step(engine, monkeypatch):
     """torch's, as the engine's own thread has them, and those that a native kernel runs on."""
-    seen, kernel = set(), linear._linear
+    seen, kernel = set(), stages._run_stages
 
     def noting(threads, *arguments):
         seen.add((torch.get_num_threads(), threads))
@@ -42,7 +42,7 @@ def threads_in_a_step(engine, monkeypatch):
     async def score():
         return [reports async for reports in engine.run(job([5, 6, 7], top_k=1))]
 
-    monkeypatch.setattr(linear, "_linear", noting)
+    monkeypatch.setattr(stages, "_run_stages", noting)
     try:
         asyncio.run(score())
     finally:

@@ -3,6 +3,7 @@
 import os
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
@@ -12,13 +13,14 @@ from logprobe_workers.engine.kernels.reference.attention import ReferenceAttenti
 from logprobe_workers.engine.kernels.reference.draw import draw
 from logprobe_workers.engine.kernels.reference.summary import summarise
 from logprobe_workers.engine.kernels.slot_table import SlotTable
-from logprobe_workers.engine.runners import joining
-from logprobe_workers.engine.startup import comparison, hardware
+from logprobe_workers.engine.startup import hardware
+from logprobe_workers.engine.startup.parts import Part
 from logprobe_workers.engine.startup.selection import build_runner
 from logprobe_workers.messages.options import PartName
 from tests.support.bench import Bench, assert_reports_match, cpu_runner, job
 from tests.support.fake_gpu import fake_gpu, only
 from tests.support.families import PACKED, PLAIN, WINDOW, family_model
+from tests.support.oracle import token_logprobs
 
 ECHO = job(list(range(300, 330)), max_tokens=3, top_k=2)
 
@@ -57,10 +59,6 @@ def changed_draw(**settings):
     return changed
 
 
-def wrong_compiler(graph, _):
-    return lambda *inputs: [1.5 * output for output in graph(*inputs)]
-
-
 @pytest.mark.parametrize(
     ("name", "checked", "changes", "words"),
     [
@@ -69,8 +67,6 @@ def wrong_compiler(graph, _):
         ("head", True, {"summarise": biased_summary}, "its best tokens or their logprobs differ"),
         ("sampler", True, {"draw": changed_draw(min_p=0)}, "its probabilities differ"),
         ("sampler", True, {"draw": changed_draw(sample=0)}, "its seeded draws differ"),
-        ("compiled-layers", True, {"compiler": wrong_compiler}, "its logprobs differ"),
-        ("compiled-layers", True, {"compiler": lambda *_: 1 / 0}, "BackendCompilerFailed"),
     ],
 )
 def test_a_wrong_part_alone_is_left_out(caplog, name, checked, changes, words):
@@ -80,13 +76,15 @@ def test_a_wrong_part_alone_is_left_out(caplog, name, checked, changes, words):
     assert_exact(runner)
 
 
-def test_wrongly_joined_projections_are_left_out(monkeypatch):
-    forward = joining.JoinedProjection.forward
-    monkeypatch.setattr(joining.JoinedProjection, "forward", lambda *given: 2 * forward(*given))
-    runner = build_runner(
-        family_model("llama"), WINDOW, only(fake_gpu(), "joined-projections", "overlap")
-    )
-    assert "(overlap); joined-projections failed: its logprobs differ" in runner.reason
+def test_a_later_part_is_left_out_without_loading_the_weights_again():
+    def fail(_):
+        raise ValueError("wrong")
+
+    late = Part("overlap", check_last=fail)
+    own = replace(hardware.cpu(), parts=(*hardware.cpu().parts, late))
+    runner = build_runner(family_model("llama"), WINDOW, own)
+    assert runner.reason.endswith("head, sampler); overlap failed: ValueError: wrong")
+    assert runner.varies_because is None
     assert_exact(runner)
 
 
@@ -102,54 +100,48 @@ def test_overlap_that_feeds_the_wrong_token_is_left_out(monkeypatch):
 
 def test_without_triton_the_other_parts_remain():
     # Outside its interpreter, Triton cannot launch on a CPU.
-    runner = build_runner(family_model("gemma2"), WINDOW, fake_gpu().without("compiled-layers"))
+    runner = build_runner(family_model("gemma2"), WINDOW, fake_gpu().without("split-products"))
     assert "(joined-projections, overlap); attention failed: " in runner.reason
     assert_exact(runner, "gemma2")
 
 
 def test_every_part_has_a_switch():
     names = {part.name for own in (fake_gpu(), hardware.cpu()) for part in own.parts}
-    assert names | {"native-layers"} == set(PartName.__args__)
+    assert names | {"native-layers", "amx"} == set(PartName.__args__)
     parsed = create_parser().parse_args(["serve", "--without", "graphs", "head"])
     assert read_arguments(parsed)[0].models[0].options().without == ["graphs", "head"]
 
 
-@pytest.mark.parametrize("chosen", [False, True])
-def test_compiled_code_is_kept_beyond_a_reboot(monkeypatch, tmp_path, chosen):
-    before = "/chosen" if chosen else hardware.default_cache_dir()
-    monkeypatch.setattr(
-        os, "environ", {"XDG_CACHE_HOME": str(tmp_path), "TORCHINDUCTOR_CACHE_DIR": before}
-    )
+@pytest.mark.parametrize("chosen", [{}, {"TRITON_CACHE_DIR": "/chosen"}])
+def test_compiled_code_is_kept_in_our_folder(monkeypatch, tmp_path, chosen):
+    monkeypatch.setattr(os, "environ", {"XDG_CACHE_HOME": str(tmp_path)} | chosen)
     hardware._keep_compiled_code()
-    expected = before if chosen else str(tmp_path / "logprobe/inductor")
-    assert os.environ["TORCHINDUCTOR_CACHE_DIR"] == expected
+    expected = "/chosen" if chosen else str(tmp_path / "logprobe/triton")
+    assert os.environ["TRITON_CACHE_DIR"] == expected
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("name", PACKED | PLAIN)
-def test_sound_runners_pass_the_tight_comparison_in_half_precision(caplog, name, dtype):
+def test_half_precision_is_closer_to_float32_than_transformers_own(name, dtype):
     runner = cpu_runner(family_model(name).to(dtype))
     assert runner.kind == ("packed" if name in PACKED else "plain"), runner.reason
-    assert "float32" not in runner.reason + caplog.text
+    assert "failed" not in runner.reason
     assert "cache is not usable" not in runner.reason
+    [report], model = Bench(runner).run(ECHO), family_model(name)
+    for weight in model.parameters():  # and not the buffers, as `from_pretrained` does it
+        weight.data = weight.to(dtype)
+    theirs = token_logprobs(model, ECHO.prompts[0])
+    exact = token_logprobs(model.float(), ECHO.prompts[0])
+    assert np.median(abs(report.scored["logprobs"] - exact)) < np.median(abs(theirs - exact))
 
 
-def test_the_standard_for_half_precision_is_the_float32_model():
-    model = family_model("llama").bfloat16()
-    exact = comparison.Comparison(model, WINDOW)._exact
-    assert model.dtype == torch.bfloat16
-    torch.testing.assert_close(exact, comparison.Comparison(model.float(), WINDOW)._expected)
-
-
-@pytest.mark.parametrize(
-    ("dtype", "error"), [(torch.bfloat16, 0.1), (torch.float16, 0.01)], ids=str
-)
-def test_a_small_fault_shows_in_half_precision(dtype, error):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_small_fault_shows_in_half_precision(dtype):
     class Overscaled(ReferenceAttention):
         def __call__(self, layer, *others):
-            rule = AttentionRule(layer.rule.scale * (1 + error))
+            rule = AttentionRule(layer.rule.scale * 1.01)
             return super().__call__(replace(layer, rule=rule), *others)
 
     faulty = with_stand_in("attention", checked=False, attention=Overscaled)
-    runner = build_runner(family_model("llama").to(dtype), WINDOW, faulty)
-    assert "attention failed: its error against float32 is" in runner.reason
+    runner = build_runner(family_model("llama").to(dtype), WINDOW, faulty.in_precision(dtype))
+    assert "attention failed: its logprobs differ" in runner.reason

@@ -1,13 +1,21 @@
 """Checkpoints that hold more than a model uses, or also see pictures."""
 
+import gc
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from torch.multiprocessing.reductions import StorageWeakRef
 from transformers import AutoConfig, AutoModelForImageTextToText
-from transformers.models.llama.modeling_llama import LlamaMLP
 
+from logprobe_workers.checkpoints.checkpoint import open_checkpoint
+from logprobe_workers.engine.runners.stored_weights import stored
+from logprobe_workers.engine.startup.hardware import cpu
+from logprobe_workers.engine.startup.weights import load_model
+from logprobe_workers.messages.options import ModelOptions
 from tests.engine.startup.test_selection import assert_serves, refusal
-from tests.support.families import HEADS
+from tests.support.bench import cpu_runner
+from tests.support.families import HEADS, family_model
 from tests.support.local import local_server
 from tests.support.models import save_tiny_model, sentencepiece_tokenizer, tiny_model
 
@@ -46,16 +54,45 @@ def test_an_adapter_that_would_go_unused_is_refused(tmp_path):
     assert "holds an adapter" in refusal(tmp_path)
 
 
-def test_a_tensor_in_a_lower_precision_than_the_reported_one_is_refused(tmp_path, monkeypatch):
-    save_tiny_model(tmp_path)
-    initialise = LlamaMLP.__init__
+@pytest.mark.parametrize(
+    ("name", "without"), [("gemma2", []), ("qwen3_moe", ["native-layers"]), ("bloom", [])]
+)
+def test_a_mixed_checkpoint_is_held_as_it_is_stored_and_computed_in_float32(
+    tmp_path, name, without
+):
+    model = family_model(name)
+    for place, weight in enumerate(model.parameters()):
+        weight.data = weight.to([torch.bfloat16, torch.float32, torch.float16][place % 3])
+    types = {key: weight.dtype for key, weight in model.named_parameters()}
+    model.save_pretrained(tmp_path)
+    sentencepiece_tokenizer().save_pretrained(tmp_path)
+    options = ModelOptions(model=str(tmp_path))
+    loaded = load_model(open_checkpoint(options, weights=True), options, cpu())
+    assert {key: weight.dtype for key, weight in loaded.named_parameters()} == types
+    with local_server(str(tmp_path), None, {"without": without}) as api:
+        # Gemma's scale, the root of 32, would be off by 1e-4 if it were built in bfloat16.
+        card = assert_serves(api, model.float(), "plain" if name == "bloom" else "packed")
+    assert card["dtype"] == "float32"
 
-    def with_a_narrow_layer(self, config):
-        initialise(self, config)
-        self.down_proj.bfloat16()
 
-    monkeypatch.setattr(LlamaMLP, "__init__", with_a_narrow_layer)
-    assert "keeps model.layers.0.mlp.down_proj.weight in torch.bfloat16" in refusal(tmp_path)
+def test_pytorchs_layers_keep_no_wider_copy_of_a_matrix():
+    model = tiny_model(tie_word_embeddings=True).bfloat16().float()
+    cpu_runner(model, native=False)
+    assert {stored(weight).dtype for weight in model.parameters() if weight.ndim > 1} == {
+        torch.bfloat16
+    }
+    assert model.lm_head.weight is model.get_input_embeddings().weight
+    with pytest.raises(TypeError, match="cannot be changed"):
+        model.lm_head.weight.mul_(2)
+
+
+def test_traced_layers_let_go_of_the_weights_that_they_have_packed():
+    model = family_model("qwen3_moe").bfloat16()
+    held = [StorageWeakRef(x.untyped_storage()) for x in model.parameters() if x.ndim > 1]
+    runner = cpu_runner(model)
+    gc.collect()
+    assert runner.varies_because is None
+    assert all(storage.expired() for storage in held)
 
 
 def test_a_constant_that_a_model_rounds_on_purpose_is_kept(tmp_path):

@@ -207,7 +207,7 @@ def buffers_of(node: Node) -> list[Buffer]:
 
 
 def merged_axes(*views: View) -> list[View]:
-    """The same views, which have one shape, with as few axes as serve them all, but at least one."""
+    """The same views, which have one shape, with as few axes as serve all, but at least one."""
     axes: list[list[int]] = []  # the length, and then each view's stride
     for length, *strides in zip(views[0].shape, *(view.strides for view in views), strict=True):
         if length == 1:

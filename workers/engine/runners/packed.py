@@ -63,8 +63,10 @@ class PackedRunner:
     @property
     def costs(self) -> Costs:
         sliding = sum(_slot_bytes(layer) for layer in self.layers if self._is_sliding(layer))
-        whole = self._hidden[0].nbytes + sum(map(_slot_bytes, self.layers))
-        return Costs(whole - sliding, sliding, self._model_layers.state_bytes)
+        full = sum(map(_slot_bytes, self.layers)) - sliding
+        in_float32 = full if self.backend.precision == torch.float32 else 0
+        state = self._model_layers.state_bytes
+        return Costs(self._hidden[0].nbytes + full, sliding, state, in_float32)
 
     def trace(self) -> tuple[Program, ...]:
         """Returns the programs, unless an executor has them. Raises if the model cannot be traced.
@@ -97,11 +99,11 @@ class PackedRunner:
         if not len(feed.tokens):
             return None
         # A graph was recorded without adapters.
-        if self._graphs is not None and _adapter_numbers(feed) is None:
-            if (padded := bucket_for(len(feed.tokens))) is not None:
-                prepared = self._prepare(feed, padded)
-                if prepared.arrays in self._graphs:
-                    return self._graphs.replay(prepared.arrays)
+        padded = bucket_for(len(feed.tokens)) if _adapter_numbers(feed) is None else None
+        if self._graphs is not None and padded is not None:
+            prepared = self._prepare(feed, padded)
+            if prepared.arrays in self._graphs:
+                return self._graphs.replay(prepared.arrays)
         return self._run_without_graph(self._prepare(feed, None))
 
     def logits(self, slots: Tensor) -> Tensor:

@@ -60,9 +60,10 @@ class StoredWeight(Tensor):
                 return operation(first.stored, *arguments[1:], **keywords).float()
             if operation._schema.is_mutable:
                 raise TypeError(f"a 16-bit weight cannot be changed by {operation}")
-        if (multiply := _PRODUCTS.get(operation)) is not None and not first.is_meta:
-            if isinstance(arguments[1 + (packet is aten.addmm)], cls) and not keywords:
-                return multiply(*arguments)
+        if operation in _PRODUCTS and not (keywords or first.is_meta):
+            weight = arguments[2 if packet is aten.addmm else 1]
+            if isinstance(weight, cls):
+                return _PRODUCTS[operation](*arguments)
         arguments, keywords = tree_map_only(cls, _widened, (arguments, keywords))
         return operation(*arguments, **keywords)
 
@@ -114,7 +115,7 @@ def _mm(rows: Tensor, weight: StoredWeight) -> Tensor:
 
 
 def _grouped_mm(rows: Tensor, experts: StoredWeight, ends: Tensor) -> Tensor:
-    """The product of sorted rows with their experts, of which it widens only those that it needs."""
+    """The product of sorted rows with their experts, of which only the chosen are read."""
     outputs = rows.new_zeros((len(rows), experts.shape[2]))
     for expert, (start, end) in enumerate(pairwise([0, *ends.tolist()])):
         if start < end:

@@ -3,13 +3,14 @@
 import gc
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from logprobe_workers.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from logprobe_workers.engine.core import EngineCore
 from logprobe_workers.engine.grammar.compiler import GrammarCompiler
 from logprobe_workers.engine.loop import Engine
-from logprobe_workers.engine.pools import Pools
+from logprobe_workers.engine.pools import Costs, Pools
 from logprobe_workers.engine.runners.allocator import release_free_memory
 from logprobe_workers.engine.runners.runner import AdapterLoader, ModelRunner, Runner
 from logprobe_workers.engine.startup.cpu import configure_cpu
@@ -42,20 +43,34 @@ def load_engine(options: ModelOptions, hardware: Hardware | None = None) -> Engi
 def pools_for(
     runner: ModelRunner, checkpoint: Checkpoint, options: ModelOptions, hardware: Hardware
 ) -> Pools:
-    return plan_pools(
-        options, hardware.memory, runner.costs, runner.traits.sliding_window, checkpoint.window
-    )
+    """Plans the pools. Where memory is short, it says what half precision's cache would allow."""
+
+    def plan(costs: Costs) -> Pools:
+        span = runner.traits.sliding_window
+        return plan_pools(options, hardware.memory, costs, span, checkpoint.window)
+
+    def advice(window: int) -> str:
+        if runner.costs.float32_cache:
+            with suppress(StartupError):
+                if (longer := plan(runner.costs.in_half_precision()).window) > window:
+                    return f" With --dtype bfloat16, which is not exact, {longer} tokens fit."
+        return ""
+
+    try:
+        pools = plan(runner.costs)
+    except StartupError as error:
+        raise StartupError(f"{error}{advice(0)}") from error
+    if pools.window < checkpoint.window:
+        logger.warning(
+            "The context window is %d tokens, the longest that fits; the model's own is %d.%s",
+            *(pools.window, checkpoint.window, advice(pools.window)),
+        )
+    return pools
 
 
 def describe_runner(runner: ModelRunner, checkpoint: Checkpoint, ranks: int = 1) -> EngineInfo:
     dtype, device = str(runner.backend.precision).removeprefix("torch."), runner.backend.device.type
     slots, window = runner.pools.slots, runner.pools.window
-    if window < checkpoint.window:
-        logger.warning(
-            "The context window is %d tokens, the longest that fits; the model's own is %d.",
-            window,
-            checkpoint.window,
-        )
     contents = digest_of(checkpoint.contents.descriptions, checkpoint.contents.weights)
     return EngineInfo(
         *(dtype, device, runner.kind, runner.reason, slots, window, contents),

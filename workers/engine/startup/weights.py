@@ -125,16 +125,21 @@ def _auto_class(config: Any) -> Any:
 
 def _check_size(checkpoint: Checkpoint, options: ModelOptions, hardware: Hardware) -> None:
     size = sum(path.stat().st_size for path in checkpoint.folder.glob("*.safetensors"))
-    least, form = size / 2, ""  # loading at most halves the precision
+    free = hardware.memory.free(options) * options.tensor_parallel_size
+    least, form, advice = size / 2, "", ""  # loading at most halves the precision
     if checkpoint.quantization is not None:
         model = empty_model(checkpoint.config, torch.bfloat16, options.trust_remote_code)
         size = least = sum(weight.nbytes for weight in model.parameters())
         form = " once they are widened to 16 bits"
-    free = hardware.memory.free(options) * options.tensor_parallel_size
+        # Of the formats, only MXFP4 has values that all fit bfloat16.
+        if hardware.backend.precision == torch.float32 and checkpoint.quantization != "mxfp4":
+            advice = " With --dtype bfloat16, which is not exact, they fit." * (size <= free)
+            size = least = 2 * size
+            form = " once they are widened to float32"
     if least > free:
         raise StartupError(
             f"Too little memory: the weights of {options.model!r} take {size / 2**30:.1f} GiB"
-            f"{form} and {free / 2**30:.1f} GiB are free."
+            f"{form} and {free / 2**30:.1f} GiB are free.{advice}"
         )
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -87,7 +88,7 @@ def runs_of(numbers: Array, adapters: Mapping[int, PackedAdapter]) -> Array:
     edges = [0, *(np.flatnonzero(np.diff(numbers)) + 1).tolist(), len(numbers)]
     runs = [
         _Run(first, min(_RUN_TOKENS, end - first), adapter.pairs.ctypes.data, adapter.block_bytes)
-        for start, end in zip(edges, edges[1:], strict=False)
+        for start, end in pairwise(edges)
         if (adapter := adapters.get(numbers[start])) is not None
         for first in range(start, end, _RUN_TOKENS)
     ]

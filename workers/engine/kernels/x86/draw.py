@@ -17,8 +17,16 @@ from logprobe_workers.engine.kernels.x86.compiling import (
     thread_count,
     thread_id,
 )
-from logprobe_workers.engine.kernels.x86.functions import exp, max_lane, maximum, sum_lanes
-from logprobe_workers.engine.kernels.x86.simd import LANES, address, load, offset, splat, store
+from logprobe_workers.engine.kernels.x86.functions import exp, maximum, sum_lanes
+from logprobe_workers.engine.kernels.x86.simd import (
+    LANES,
+    address,
+    load,
+    max_lane,
+    offset,
+    splat,
+    store,
+)
 from logprobe_workers.engine.kernels.x86.summary import floor_of_best
 
 _split_mix, _uniform = inlined(noise.split_mix), inlined(noise.uniform)

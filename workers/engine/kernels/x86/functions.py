@@ -13,7 +13,6 @@ from logprobe_workers.engine.kernels.x86.simd import (
     lane,
     load,
     load_masked,
-    max_lane,  # noqa: F401
     offset,
     splat,
     store,

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from logprobe_workers.engine.kernels.distributions import UNDERFLOW, Distributions, best_tokens
 from logprobe_workers.engine.kernels.x86.compiling import parallel, serial, thread_rows
-from logprobe_workers.engine.kernels.x86.functions import exp, max_lane, maximum, sum_lanes
+from logprobe_workers.engine.kernels.x86.functions import exp, maximum, sum_lanes
 from logprobe_workers.engine.kernels.x86.simd import (
     LANES,
     address,
@@ -19,6 +19,7 @@ from logprobe_workers.engine.kernels.x86.simd import (
     lane,
     lanes_less,
     load,
+    max_lane,
     offset,
     splat,
     store,

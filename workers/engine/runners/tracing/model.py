@@ -63,15 +63,18 @@ def trace_model(model: Any, layers: list[Layer], states: int) -> tuple[Program, 
         _naming_projections(tracer, model),
     ):
         inputs = [tracer.new((1, 1), torch.int64) for _ in range(2)]
-        body = _program(tracer, run_backbone, inputs)
+        body = trace_function(tracer, run_backbone, inputs)
     # A state that the mixer advanced in some other way has been taken for a constant.
     if sum(isinstance(stage, History | Scan) for stage in body.stages) != states:
         raise UnsupportedModelError("no kernel of ours does its kind of recurrence")
     hidden = tracer.new((1, body.output.size))
-    return body, _program(tracer, OutputHead(model), [hidden])
+    return body, trace_function(tracer, OutputHead(model), [hidden])
 
 
-def _program(tracer: Tracer, function: Callable[..., Tensor], inputs: list[Tensor]) -> Program:
+def trace_function(
+    tracer: Tracer, function: Callable[..., Tensor], inputs: list[Tensor]
+) -> Program:
+    """The program for a function of `inputs`, which come from `tracer.new`."""
     tracer.nodes = []
     with tracer:
         result = function(*inputs).flatten().contiguous()

@@ -60,7 +60,8 @@ def with_joined_projections(program: Program) -> Program:
 def as_stages(nodes: list[Any]) -> tuple[Stage, ...]:
     stages: list[Stage] = []
     for are_rows, run in groupby(nodes, lambda node: isinstance(node, Elementwise | Reduction)):
-        stages += [Rows(tuple(run))] if are_rows else run
+        members = tuple(run)
+        stages += [Rows(members)] if are_rows else members
     return tuple(stages)
 
 
@@ -68,10 +69,10 @@ def _sharing_an_input(program: Program) -> list[list[Linear]]:
     groups: dict[Hashable, list[Linear]] = defaultdict(list)
     writes: Counter[Buffer] = Counter()
     for node in program.nodes:
-        if isinstance(node, Linear) and node.output.buffer is not program.output:
-            if len(node.inputs) == node.output.shape[0] == 1:
-                [row], dtype = node.inputs, node.matrix.dtype
-                groups[row.buffer, writes[row.buffer], row.offset, row.shape, dtype].append(node)
+        is_one_row = node.output.shape[:1] == (1,) and len(node.inputs) == 1
+        if isinstance(node, Linear) and is_one_row and node.output.buffer is not program.output:
+            [row], dtype = node.inputs, node.matrix.dtype
+            groups[row.buffer, writes[row.buffer], row.offset, row.shape, dtype].append(node)
         writes[node.output.buffer] += 1
     return [group for group in groups.values() if len(group) > 1]
 

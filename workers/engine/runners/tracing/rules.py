@@ -319,6 +319,15 @@ def _index(tracer: Tracer, table: Tensor, indices: list[Tensor | None]) -> Tenso
     return rows
 
 
+@rule(aten.index_put)
+def _fill_by_mask(
+    _: Tracer, x: Tensor, indices: list[Tensor], value: Tensor, accumulate: bool = False
+) -> Tensor:
+    if len(indices) > 1 or indices[0].dtype != torch.bool or value.ndim or accumulate:
+        raise UnsupportedModelError("it writes to places that depend on the token")
+    return x.masked_fill(indices[0][(..., *[None] * (x.ndim - indices[0].ndim))], value)
+
+
 @rule(aten.bmm)
 def _batched_product(
     tracer: Tracer, left: Tensor, right: Tensor, bias: Tensor | None = None
@@ -339,6 +348,8 @@ def _batched_product(
 
 
 RULES |= {
+    aten.dot: lambda _, x, y: (x * y).sum(),
+    aten.mv: lambda _, x, y: torch.mm(x, y[:, None])[:, 0],
     aten.mm: lambda t, x, y: _batched_product(t, x[None], y[None])[0],
     aten.addmm: lambda t, bias, x, y: _batched_product(t, x[None], y[None], bias)[0],
 }

@@ -64,12 +64,11 @@ class Tracer(TorchDispatchMode):
                 return self._rules[packet](self, *arguments, **keywords)
             if (result := operation.decompose(*arguments, **keywords)) is not NotImplemented:
                 return result
-            if torch.Tag.inplace_view not in operation.tags and packet.__name__.endswith("_"):
-                if (pure := getattr(aten, packet.__name__[:-1], None)) is not None:
-                    return arguments[0].copy_(pure(*arguments, **keywords))
-        is_view = (
-            operation.is_view or packet in _ALIASES or torch.Tag.inplace_view in operation.tags
-        )
+            changes_view = torch.Tag.inplace_view in operation.tags
+            name = packet.__name__
+            if name.endswith("_") and not changes_view and hasattr(aten, name[:-1]):
+                return arguments[0].copy_(getattr(aten, name[:-1])(*arguments, **keywords))
+        is_view = operation.is_view or packet in _ALIASES or changes_view
         if not is_view or operation is aten.view.dtype:
             raise UnsupportedModelError(f"no kernel of ours does {packet}")
         return operation(*arguments, **keywords)
