@@ -82,8 +82,9 @@ def test_pytorchs_layers_keep_no_wider_copy_of_a_matrix():
         torch.bfloat16
     }
     assert model.lm_head.weight is model.get_input_embeddings().weight
-    with pytest.raises(TypeError, match="cannot be changed"):
-        model.lm_head.weight.mul_(2)
+    with pytest.raises(TypeError, match="need more bits"):
+        model.lm_head.weight.mul_(1.1)
+    assert (2 * model.lm_head.weight).equal(model.lm_head.weight.mul_(2))
 
 
 def test_traced_layers_let_go_of_the_weights_that_they_have_packed():

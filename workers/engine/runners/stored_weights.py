@@ -41,6 +41,11 @@ class StoredWeight(Tensor):
         weight.stored = stored
         return weight
 
+    def assign(self, values: Tensor) -> None:
+        if not (narrow := values.to(self.stored.dtype)).float().equal(values):
+            raise TypeError("its code changes a 16-bit weight to values that need more bits")
+        self.stored.copy_(narrow)
+
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"StoredWeight({self.stored!r})"
 
@@ -58,8 +63,9 @@ class StoredWeight(Tensor):
                 )
             if packet in _SELECTIONS:
                 return operation(first.stored, *arguments[1:], **keywords).float()
-            if operation._schema.is_mutable:
-                raise TypeError(f"a 16-bit weight cannot be changed by {operation}")
+            if operation._schema.is_mutable:  # RWKV halves some weights before its first pass
+                first.assign(operation(_widened(first), *arguments[1:], **keywords))
+                return first
         if operation in _PRODUCTS and not (keywords or first.is_meta):
             weight = arguments[2 if packet is aten.addmm else 1]
             if isinstance(weight, cls):

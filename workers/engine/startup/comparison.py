@@ -20,6 +20,7 @@ _DECODED = 2
 # Root-mean-square error of the logprobs, as a share of their spread.
 _TOLERANCE_FLOAT32 = 2e-3
 _TOLERANCE_HALF = 0.1
+_TIMES_PYTORCHS_ERROR = 2
 
 
 class Comparison:
@@ -37,6 +38,7 @@ class Comparison:
         self._branch, self._prompt = max(1, length // 3), max(length - _DECODED, length // 2 + 1)
         self._tokens[1, : self._branch] = self._tokens[0, : self._branch]
         self._slots[1, : self._branch] = self._slots[0, : self._branch]
+        self._half_tolerance = _TOLERANCE_HALF
         self._expected = self._eager(model)  # [sequences, length, vocabulary]
 
     @property
@@ -47,7 +49,7 @@ class Comparison:
     def is_causal(self) -> bool:
         """Whether a common prefix got the same logprobs, whatever followed it."""
         first, second = self._expected[:2, : self._branch]
-        return _excess_error(first, second, _TOLERANCE_FLOAT32) is None
+        return _relative_error(first, second) <= _TOLERANCE_FLOAT32
 
     def pools(self, runner: ModelRunner) -> Pools:
         """Pools that are just large enough for `mismatch`."""
@@ -65,23 +67,30 @@ class Comparison:
         states: dict[int, int] = {}
         return [self._feed(step, states) for step in steps]
 
-    @torch.inference_mode()
+    def allow_for_rounding(self, runner: Runner) -> None:
+        """Learns from a runner on PyTorch's operations what 16-bit keys and values cost this model.
+        Some, such as pythia-70m, have keys so large that it is more than the usual tolerance."""
+        noise = max(self._relative_errors(runner))
+        self._half_tolerance = max(_TOLERANCE_HALF, _TIMES_PYTORCHS_ERROR * noise)
+
     def mismatch(self, runner: Runner) -> str | None:
         """How the runner's logprobs differ, if by more than float noise."""
+        is_exact = runner.backend.precision == torch.float32
+        for error in self._relative_errors(runner):
+            if not error <= (_TOLERANCE_FLOAT32 if is_exact else self._half_tolerance):
+                return f"its logprobs differ from eager transformers' by {error:.1%} at start-up"
+        return None
+
+    @torch.inference_mode()
+    def _relative_errors(self, runner: Runner) -> list[float]:
+        """The error of all positions, and of the few decoded ones, which the others would hide."""
         length, expected = self._tokens.shape[1], self._expected
         actual = self._logits(runner, self.feeds())
-        is_exact = runner.backend.precision == torch.float32
-        tolerance = _TOLERANCE_FLOAT32 if is_exact else _TOLERANCE_HALF
         if self._switch is not None and runner.traits.rope_switch is None:
             # This runner goes by a sequence's true length, so the third is not long for it.
             actual = torch.cat([actual[:2], expected[2:]])
-        # The few decoded positions are also judged apart, or the others would hide their error.
-        decoded = min(self._prompt, length - 1)
-        for start in (0, decoded):
-            error = _excess_error(actual[:, start:], expected[:, start:], tolerance)
-            if error is not None:
-                return f"its logprobs differ from eager transformers' by {error:.2g} at start-up"
-        return None
+        starts = 0, min(self._prompt, length - 1)
+        return [_relative_error(actual[:, start:], expected[:, start:]) for start in starts]
 
     @torch.inference_mode()
     def has_same_bits(self, runner: Runner) -> bool:
@@ -121,11 +130,10 @@ class Comparison:
         return torch.stack(logits).float()
 
 
-def _excess_error(actual: Tensor, expected: Tensor, tolerance: float) -> float | None:
+def _relative_error(actual: Tensor, expected: Tensor) -> float:
     error = _errors(actual, expected).square().mean().sqrt().item()
     logprobs = expected.log_softmax(-1)
-    spread = logprobs[_is_possible(logprobs)].std().item()
-    return None if error <= tolerance * spread else error
+    return error and error / max(logprobs[_is_possible(logprobs)].std().item(), 1e-30)
 
 
 def _errors(actual: Tensor, expected: Tensor) -> Tensor:

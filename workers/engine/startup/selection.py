@@ -68,6 +68,9 @@ def _checked(runner: ModelRunner, hardware: Hardware, comparison: Comparison) ->
             raise UnsupportedModelError(mismatch)
 
     runner.allocate(comparison.pools(runner))
+    if runner.backend.precision != torch.float32:
+        with as_unsupported():
+            comparison.allow_for_rounding(runner)
     in_use = {part.name for part in enable_parts(runner, hardware, compare)}
     runner.varies_because = _why_bits_vary(runner, hardware, in_use, comparison)
     with torch.inference_mode():

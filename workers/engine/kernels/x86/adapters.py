@@ -115,6 +115,6 @@ def adapt(record: int, frame_at: int, counter: Any, like: Any) -> None:
             outputs[place] = locate(frame, 0, stage.outputs, run.first + place)
         for second in range(2):
             matrix, sources, targets = (up, between, outputs) if second else (down, inputs, between)
-            gather_block(sources, run.size, matrix.depth, block)
+            gather_block(sources, run.size, matrix.depth, like, block)
             panels = 0 * second, -(-matrix.width // LANES)
             multiply_block(block, run.size, matrix, like, panels, targets, second > 0)

@@ -29,7 +29,7 @@ from logprobe_workers.engine.kernels.x86.panels import Panels, block_bytes, pack
 from logprobe_workers.engine.kernels.x86.simd import LANES
 from logprobe_workers.engine.kernels.x86.stages import Frame, Place, as_words, run_stages
 
-_Kernel = Callable[[torch.dtype], int]  # the precision -> its address
+Kernel = Callable[[torch.dtype], int]  # the precision -> its address
 
 
 class NativeExecutor:
@@ -44,7 +44,7 @@ class NativeExecutor:
     def pack_adapter(self, factors: Mapping[str, Factors]) -> adapters.PackedAdapter:
         return adapters.PackedAdapter.of(factors, self.adaptable)
 
-    def linear_kernel(self, dtype: torch.dtype) -> _Kernel:
+    def linear_kernel(self, dtype: torch.dtype) -> Kernel:
         """The kernel for weights of that type."""
         return lambda _: linear.linear(dtype)
 
@@ -66,7 +66,7 @@ class NativeExecutor:
 class _Section:
     """The stages up to an exchange between ranks."""
 
-    stages: list[tuple[_Kernel, Array, bool]] = field(default_factory=list)  # is it for adapters?
+    stages: list[tuple[Kernel, Array, bool]] = field(default_factory=list)  # is it for adapters?
     collective: Collective | None = None
     _tables: dict[tuple[torch.dtype, bool], Array] = field(default_factory=dict)
 
@@ -124,7 +124,7 @@ class _Executable:
             (tokens, view.size), (stride // 4, 1), (offset + start * tokens) // 4
         )
 
-    def _add(self, kernel: _Kernel, record: tuple[Any, ...], for_adapters: bool = False) -> None:
+    def _add(self, kernel: Kernel, record: tuple[Any, ...], for_adapters: bool = False) -> None:
         self._sections[-1].stages.append((kernel, as_words(record), for_adapters))
 
     def _need(self, size: int, per_token: int = 0) -> None:

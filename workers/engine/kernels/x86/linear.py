@@ -74,7 +74,7 @@ def multiply_rows(
     record: int, frame_at: int, counter: Any, like: Any, gather: Any, multiply: Any
 ) -> None:
     """A job is a block of one group's rows, and a chunk of its panels. `gather` and `multiply` have
-    the signatures of `gather_block` and `multiply_block`."""
+    the signatures of `gather_block` and `multiply_block`, and are handed `like`."""
     stage, frame = _read_linear(record, 0), read_frame(frame_at, 0)
     block, groups = own_scratch(frame), max(stage.groups, 1)
     sources = integers(block + stage.block_bytes)
@@ -102,7 +102,7 @@ def multiply_rows(
                 targets[place] = (
                     locate(frame, 0, stage.outputs, token) + 4 * row * stage.matrix.width
                 )
-            gather(sources, count, stage.matrix.depth, block)
+            gather(sources, count, stage.matrix.depth, like, block)
         weights, bias, width, depth = stage.matrix
         matrix = Panels(
             weights + group * stage.group_bytes, bias and bias + 4 * group * width, width, depth

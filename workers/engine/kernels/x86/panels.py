@@ -31,6 +31,7 @@ from logprobe_workers.engine.kernels.x86.stages import floats
 BLOCK_ROWS = 96  # inputs that stay in the second-level cache while the weights pass
 PARTIAL_SUM = 192  # terms summed by themselves: one long sum would gather more rounding error
 DEPTH_MULTIPLE = 32  # AMX's
+HEADER_BYTES = 16 << 10  # of a block, for sums on their way to the outputs
 _SHORT_PREFETCH = 2048  # its distance, in weights
 
 
@@ -57,8 +58,8 @@ def pack_panels(weights: Tensor) -> Tensor:
 
 
 def block_bytes(depth: int) -> int:
-    """The scratch memory for a block of rows, with room for AMX's three pieces."""
-    return BLOCK_ROWS * (6 * -(-depth // PARTIAL_SUM) * PARTIAL_SUM + 4 * LANES)
+    """The scratch memory for a block of rows, with room for AMX's pieces and tiles."""
+    return BLOCK_ROWS * 6 * -(-depth // PARTIAL_SUM) * PARTIAL_SUM + HEADER_BYTES
 
 
 @inlined
@@ -67,7 +68,7 @@ def padded_depth(depth: int) -> int:
 
 
 @serial
-def gather_block(sources: Any, count: int, depth: int, block: int) -> None:
+def gather_block(sources: Any, count: int, depth: int, _like: Any, block: int) -> None:
     """Copies the rows at the `sources` addresses to [partial sums, BLOCK_ROWS, PARTIAL_SUM], after
     the room for a tile's totals. The tiles then read them at constant offsets."""
     for row in range(count):

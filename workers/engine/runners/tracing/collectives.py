@@ -14,7 +14,7 @@ from logprobe_workers.engine.runners.tracing.tracer import Rule, Tracer
 def _gather(rows: Tensor) -> Tensor:
     """[tokens, size] -> [tokens, ranks * size]"""
     parts = rows.new_empty((distributed.get_world_size(), *rows.shape))
-    distributed.all_gather_into_tensor(parts.flatten(0, 1), rows.contiguous())
+    distributed.all_gather(list(parts), rows.contiguous())
     return parts.transpose(0, 1).flatten(1)
 
 
@@ -24,7 +24,7 @@ def _sum(rows: Tensor) -> Tensor:
     ranks = distributed.get_world_size()
     values = torch.nn.functional.pad(rows.flatten(), (0, -rows.numel() % ranks))
     distributed.all_to_all_single(shares := torch.empty_like(values), values)
-    distributed.all_gather_into_tensor(values, reduce(torch.add, shares.view(ranks, -1)))
+    distributed.all_gather(list(values.view(ranks, -1)), reduce(torch.add, shares.view(ranks, -1)))
     return values[: rows.numel()].view(rows.shape)
 
 

@@ -20,6 +20,7 @@ aten = torch.ops.aten
 
 Axes = Sequence[int] | int | None
 _MOST_UNROLLED = 16  # a short outer axis is added slice by slice, which spares a transposition
+_WHOLE = 2.0**23  # from here on, every float32 is an integer
 
 RULES: dict[Any, Rule] = {}
 
@@ -58,7 +59,9 @@ RULES |= {
     aten.abs: lambda _, x: torch.maximum(x, -x),
     aten.reciprocal: lambda t, x: _to_float("divide", t, 1, x),
     aten.rsqrt: lambda _, x: x.sqrt().reciprocal(),
-    aten.expm1: lambda _, x: x.exp() - 1,
+    aten.log1p: lambda _, x: torch.where(1 + x == 1, x, (1 + x).log() * x / (1 + x - 1)),
+    aten.trunc: lambda _, x: torch.where(x < 0, -(-x).floor(), x.floor()),
+    aten.floor_divide: lambda _, x, y: torch.div(x, y, rounding_mode="floor"),
     aten.relu: lambda _, x: x.clamp(min=0),
     aten.silu: lambda _, x: x * x.sigmoid(),
     aten.lt: _less,
@@ -120,9 +123,23 @@ def _dtype(value: Any) -> torch.dtype | None:
 
 @rule(aten.div)
 def _divide(tracer: Tracer, left: Any, right: Any, rounding_mode: str | None = None) -> Tensor:
-    if rounding_mode is not None:
-        raise UnsupportedModelError("it rounds a quotient")
-    return _to_float("divide", tracer, left, right)
+    quotient = _to_float("divide", tracer, left, right)
+    if rounding_mode is None:
+        return quotient
+    rounded = quotient.floor() if rounding_mode == "floor" else quotient.trunc()
+    return tracer.elementwise("copy", torch.result_type(left, right), rounded)
+
+
+@rule(aten.floor)
+def _floor(_: Tracer, x: Tensor) -> Tensor:
+    shift = torch.where(x < 0, -_WHOLE, _WHOLE)
+    nearest = torch.where(x.abs() < _WHOLE, x + shift - shift, x)
+    return nearest - (nearest > x).float()
+
+
+def _remainder(mode: str, tracer: Tracer, left: Tensor, right: Any) -> Tensor:
+    whole = torch.div(left, right, rounding_mode=mode)
+    return left - _promoting("multiply", tracer, whole, right)
 
 
 @rule(aten.pow)
@@ -232,6 +249,8 @@ RULES |= {
     aten.sum: partial(_reduce, "sum"),
     aten.amax: partial(_reduce, "max"),
     aten.amin: lambda _, x, *axes: -(-x).amax(*axes),
+    aten.fmod: partial(_remainder, "trunc"),
+    aten.remainder: partial(_remainder, "floor"),
     aten.any: lambda _, x, *axes: x.bool().amax(*axes),
 }
 
@@ -279,6 +298,13 @@ def _top_k(
     best = tracer.elementwise("multiply", x.dtype, torch.cat(values, -1), 1 if largest else -1)
     where = tracer.elementwise("subtract", torch.int64, 0, torch.cat(indices, -1))
     return best.movedim(-1, axis), where.movedim(-1, axis)
+
+
+@rule(aten.max)
+def _best(_: Tracer, x: Tensor, axis: Any = None, keepdim: bool = False) -> Any:
+    if not isinstance(axis, int):
+        return x.amax() if axis is None else torch.maximum(x, axis)
+    return tuple(part if keepdim else part.squeeze(axis) for part in x.topk(1, axis))
 
 
 def _is_at(indices: Tensor, axis: int, length: int) -> Tensor:
