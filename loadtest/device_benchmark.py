@@ -2,8 +2,9 @@
 
     python -m loadtest.device_benchmark [--size 1b] [--json]
 
-The model is a Llama with random weights, so this needs neither Ray nor a download. Each accelerated
-part is then switched off in turn. The exit status is 1 if the engine's logprobs are not the loop's.
+The model has random bfloat16 weights, so this needs neither Ray nor a download. In each precision,
+the engine's error and its bits are checked before anything is timed; if either check fails, the
+exit status is 1. Each accelerated part is then switched off in turn.
 """
 
 import copy
@@ -21,7 +22,16 @@ import transformers
 from numpy.typing import NDArray
 
 from loadtest import flags
-from loadtest.plain_loop import SIZES, WINDOW, build_model, generate_in_one_batch, score_in_batches
+from loadtest.plain_loop import (
+    FAMILIES,
+    SIZES,
+    WINDOW,
+    build_model,
+    generate_in_one_batch,
+    in_float32,
+    multiplied_weights,
+    score_in_batches,
+)
 from loadtest.timing import timed
 from logprobe_workers.engine.core import EngineCore
 from logprobe_workers.engine.pools import Pools, table_rows
@@ -78,21 +88,18 @@ def run_engine(
     return run_to_the_end(core, job)
 
 
-def matmul_ceiling(hardware: Hardware, dtype: torch.dtype) -> float:
-    """The device's operations a second, in the best of some large square products."""
-    size = CEILING_SIZES[hardware.backend.device.type]
-    matrix = torch.randn(size, size, device=hardware.backend.device, dtype=dtype)
-    products: list[Callable[[torch.Tensor], torch.Tensor]] = [matrix.matmul]
-    if any(part.name == "native-layers" for part in hardware.parts):
-        from logprobe_workers.engine.kernels.x86.linear import NativeLinear
+def matmul_ceiling(hardware: Hardware) -> float:
+    """The device's operations a second, in the best of some large square products by PyTorch:
+    in bfloat16 on a GPU, and in float32 on a CPU."""
+    device = hardware.backend.device
+    size, dtype = CEILING_SIZES[device.type], torch.bfloat16 if hardware.is_gpu else torch.float32
+    matrix = torch.randn(size, size, device=device, dtype=dtype)
 
-        products.append(NativeLinear(matrix, None))  # the engine's own, often the faster
-
-    def four(product: Callable[[torch.Tensor], torch.Tensor]) -> float:
+    def four() -> float:
         # Reading one number waits for the device.
-        return timed(lambda: [product(matrix) for _ in range(4)][-1][0, 0].item())[1]
+        return timed(lambda: [matrix @ matrix for _ in range(4)][-1][0, 0].item())[1]
 
-    return 8 * size**3 / min(four(product) for product in products for _ in range(5))
+    return 8 * size**3 / min(four() for _ in range(5))
 
 
 def busy_seconds(work: Callable[[], object]) -> float:
@@ -117,10 +124,7 @@ class Benchmark:
         self._model, self._hardware, self._load, self._repeats = model, hardware, load, repeats
         self._random = np.random.default_rng(0)
         _, self.start_seconds = timed(lambda: self._start(hardware))
-        self.ceiling = matmul_ceiling(hardware, model.dtype)
-        # Attention's own products are left out, as is usual.
-        linears = [layer for layer in model.modules() if isinstance(layer, torch.nn.Linear)]
-        self._operations_per_token = 2 * sum(layer.weight.numel() for layer in linears)
+        self._loop_model = in_float32(model) if self._is_exact and not hardware.is_gpu else model
         chats = [self._tokens(_DECODING_PROMPT_TOKENS) for _ in range(load.streams)]
         passages = [self._tokens(_PASSAGE_TOKENS) for _ in range(load.passages)]
         self.workloads = {
@@ -131,9 +135,13 @@ class Benchmark:
             "one_stream": Workload(chats[:1], 2 * load.new_tokens),
         }
 
+    @property
+    def _is_exact(self) -> bool:
+        return self._hardware.backend.precision == torch.float32
+
     def parity(self) -> dict[str, Any]:
-        """Compares scored and generated tokens with float32. In half precision the engine may be
-        off by twice as much as transformers itself is."""
+        """Compares scored and generated tokens with float32 transformers. In half precision the
+        engine may be off by as much as transformers itself is in bfloat16."""
         scored, seeds = [self._tokens(_PASSAGE_TOKENS), *self._few_shot(1)], [self._tokens(100)]
         [generation] = run_engine(self._core(), seeds, 16)
         assert generation.generated is not None
@@ -145,21 +153,42 @@ class Benchmark:
 
         parts = [report.scored for report in run_engine(self._core(), scored)]
         actual = np.concatenate([p["logprobs"] for p in [*parts, generation.generated] if p])
-        usual = exact = by_loop(self._model)
-        if self._model.dtype != torch.float32:
-            exact = by_loop(copy.deepcopy(self._model).float())
+        exact, allowed = by_loop(in_float32(self._model)), _FLOAT32_TOLERANCE
+        if not self._is_exact:
+            allowed = float(np.abs(by_loop(self._model) - exact).max())
         error = float(np.abs(actual - exact).max())
-        allowed = max(_FLOAT32_TOLERANCE, 2 * float(np.abs(usual - exact).max()))
         return {"largest_error": error, "allowed": allowed, "passed": error <= allowed}
 
-    def compare_with_loop(self, workload: Workload) -> dict[str, float | None]:
+    def same_bits(self) -> dict[str, Any]:
+        """Compares tokens that all streams generated together with the same tokens scored in large
+        steps, and one stream's in small steps and generated alone."""
+        prompts = self.workloads["decoding"].prompts
+        generated = [x.generated for x in run_engine(self._core(), prompts, 8) if x.generated]
+        sequences = [np.concatenate([a, b["ids"]]) for a, b in zip(prompts, generated, strict=True)]
+        others = [
+            run_engine(self._core(), sequences),
+            run_engine(EngineCore(self.runner, 3, 1), sequences[:1]),
+            run_engine(self._core(), prompts[:1], 8),
+        ]
+        pairs = [
+            (first["logprobs"], scores["logprobs"][-8:])
+            for reports in others
+            for first, report in zip(generated, reports, strict=False)
+            if (scores := report.scored or report.generated)
+        ]
+        differing = sum(int((first != second).sum()) for first, second in pairs)
+        # Where the engine does not claim the same bits, they are only reported.
+        passed = not differing or self.runner.varies_because is not None
+        return {"compared": 8 * len(pairs), "differing": differing, "passed": passed}
+
+    def compare_with_loop(self, workload: Workload, ceiling: float) -> dict[str, float | None]:
         def loop() -> None:
             if workload.new_tokens:
                 generate_in_one_batch(
-                    self._model, workload.prompts, workload.new_tokens, workload.sampling
+                    self._loop_model, workload.prompts, workload.new_tokens, workload.sampling
                 )
             else:
-                score_in_batches(self._model, workload.prompts, self._load.batch)
+                score_in_batches(self._loop_model, workload.prompts, self._load.batch)
 
         loop_seconds, seconds = self._median(loop), self._engine_seconds(workload)
         core = self._core()
@@ -169,16 +198,17 @@ class Benchmark:
         else:
             _run(core, workload)
         stats = core.stats()
-        # A generating prompt's tokens need no head.
-        spared = 2 * self._model.lm_head.weight.numel() * (stats.computed_tokens - stats.head_rows)
-        operations = stats.computed_tokens * self._operations_per_token - spared
+        # Attention's own products are left out, as is usual.
+        in_layers, in_head = multiplied_weights(self._model)
+        operations = 2 * (stats.computed_tokens * in_layers + stats.head_rows * in_head)
         return {
             "tokens": workload.tokens,
             "computed_tokens": stats.computed_tokens,
             "engine_tokens_per_second": workload.tokens / seconds,
             "loop_tokens_per_second": workload.tokens / loop_seconds,
             "speedup": loop_seconds / seconds,
-            "share_of_ceiling": operations / seconds / self.ceiling,
+            "gflops": operations / seconds / 1e9,
+            "share_of_ceiling": operations / seconds / ceiling,
             "gpu_busy": busy,
         }
 
@@ -186,7 +216,6 @@ class Benchmark:
         """Starts the engine again without one part, and those that need it."""
         del self.runner
         gc.collect()
-        torch.compiler.reset()
         self._start(self._hardware.without(part))
         rates = {
             name: load.tokens / self._engine_seconds(load) for name, load in self.workloads.items()
@@ -199,7 +228,8 @@ class Benchmark:
         self.runner = build_runner(served, WINDOW, hardware)
         decoded = load.streams * (_DECODING_PROMPT_TOKENS + load.new_tokens + 1)
         slots = max(decoded, 4 * load.step_tokens, 2 * WINDOW)
-        allocate(self.runner, Pools(slots, table_rows(load.streams, WINDOW), WINDOW))
+        states = (2 * load.streams + 64) * bool(self.runner.costs.state)
+        allocate(self.runner, Pools(slots, table_rows(load.streams, WINDOW), WINDOW, states=states))
 
     def _engine_seconds(self, workload: Workload) -> float:
         unused = iter([self._core() for _ in range(self._repeats + 1)])  # each with an empty cache
@@ -225,15 +255,20 @@ def _run(core: EngineCore, workload: Workload) -> None:
     run_engine(core, workload.prompts, workload.new_tokens, workload.sampling)
 
 
-def _print_table(results: dict[str, Any]) -> None:
-    print(*(f"{name}: {value}" for name, value in results["setup"].items()), sep="\n")
-    parity = results["parity"]
+def _print_checks(dtype: str, results: dict[str, Any]) -> None:
+    parity, bits = results["parity"], results["same_bits"]
     print(
+        f"\n{dtype}: {results['runner']}, started in {results['start_seconds']} s\n"
         f"parity: {'passed' if parity['passed'] else 'FAILED'}, largest error "
         f"{parity['largest_error']:.2g} of {parity['allowed']:.2g} allowed\n"
+        f"same bits: {'passed' if bits['passed'] else 'FAILED'}, {bits['differing']} of "
+        f"{bits['compared']} logprobs differ"
     )
+
+
+def _print_rates(results: dict[str, Any]) -> None:
     print(
-        f"{'tokens a second':<18}{'engine':>12}{'loop':>12}{'ratio':>9}{'of ceiling':>12}"
+        f"{'tokens a second':<18}{'engine':>12}{'loop':>12}{'ratio':>9}{'GFLOP/s':>10}{'of ceiling':>12}"
         f"{'GPU busy':>10}"
     )
     for name, row in results["workloads"].items():
@@ -241,7 +276,7 @@ def _print_table(results: dict[str, Any]) -> None:
         print(
             f"{name.replace('_', ' '):<18}{row['engine_tokens_per_second']:>12,.0f}"
             f"{row['loop_tokens_per_second']:>12,.0f}{row['speedup']:>8.1f}x"
-            f"{row['share_of_ceiling']:>12.0%}{busy}"
+            f"{row['gflops']:>10,.0f}{row['share_of_ceiling']:>12.0%}{busy}"
         )
     if results["without"]:
         rates = {
@@ -253,29 +288,84 @@ def _print_table(results: dict[str, Any]) -> None:
             print(f"{title:<22}" + "".join(f"{rate:>18,.0f}" for rate in row.values()))
 
 
+def _print_table(results: dict[str, Any]) -> None:
+    print(*(f"{name}: {value}" for name, value in results["setup"].items()), sep="\n")
+    for dtype, measured in results["precisions"].items():
+        _print_checks(dtype, measured)
+        if "workloads" in measured:
+            _print_rates(measured)
+    if shares := results.get("exact_share_of_half"):
+        listed = ", ".join(f"{name.replace('_', ' ')} {x:.0%}" for name, x in shares.items())
+        print(f"\nthe exact rate, as a share of half precision's: {listed}")
+
+
+def measure(
+    model: Any, hardware: Hardware, dtypes: list[str], repeats: int, without: list[str]
+) -> dict[str, Any]:
+    """Checks every precision, and times them only if all pass. One engine is held at a time."""
+
+    def started(dtype: str) -> Benchmark:
+        gc.collect()
+        own = hardware.in_precision(getattr(torch, dtype))
+        return Benchmark(model, own, _LOADS[hardware.backend.device.type], repeats)
+
+    def checks(benchmark: Benchmark) -> dict[str, Any]:
+        return {
+            "runner": f"{benchmark.runner.kind} ({benchmark.runner.reason})",
+            "start_seconds": round(benchmark.start_seconds, 1),
+            "parity": benchmark.parity(),
+            "same_bits": benchmark.same_bits(),
+        }
+
+    def rates(benchmark: Benchmark, parts: list[str]) -> dict[str, Any]:
+        loads = benchmark.workloads.items()
+        return {
+            "workloads": {name: benchmark.compare_with_loop(x, ceiling) for name, x in loads},
+            "without": {name: benchmark.without(name) for name in parts},
+        }
+
+    measured = {dtype: checks(started(dtype)) for dtype in dtypes}
+    passed = all(x[check]["passed"] for x in measured.values() for check in ("parity", "same_bits"))
+    results: dict[str, Any] = {"setup": {}, "precisions": measured, "passed": passed}
+    if not passed:
+        return results
+    ceiling = matmul_ceiling(hardware)
+    results["setup"]["ceiling_tflops"] = round(ceiling / 1e12, 3)
+    for dtype in dtypes:
+        measured[dtype] |= rates(started(dtype), without if dtype == dtypes[0] else [])
+    if "float32" in dtypes and (halves := [dtype for dtype in dtypes if dtype != "float32"]):
+        exact, half = (measured[dtype]["workloads"] for dtype in ("float32", halves[0]))
+        rate = "engine_tokens_per_second"
+        results["exact_share_of_half"] = {x: exact[x][rate] / half[x][rate] for x in exact}
+    return results
+
+
 def main(arguments: list[str] | None = None) -> int:
     on_gpu = torch.cuda.is_available()
     parser = flags.create_parser("device_benchmark", __doc__)
     parser.add_argument("--size", choices=SIZES, default="1b" if on_gpu else "135m")
+    parser.add_argument("--family", choices=FAMILIES, default="llama")
+    parser.add_argument("--vocabulary", type=int, help="in place of the size's own")
     parser.add_argument(
         "--dtype",
+        nargs="+",
         choices=["float32", "bfloat16", "float16"],
-        default="bfloat16" if on_gpu else "float32",
+        default=["float32", "bfloat16"],
     )
     parser.add_argument("--repeats", type=int, default=3, help="timed runs of each workload")
     parser.add_argument(
         "--without",
         nargs="*",
         metavar="PART",
-        help="the parts to switch off in turn (default: all)",
+        help="the parts to switch off in turn, in the first precision (default: all)",
     )
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
     parsed = parser.parse_args(arguments)
     if parsed.repeats < 1:
         parser.error("--repeats must be at least 1")
 
-    hardware = gpu() if on_gpu else cpu(native=parsed.dtype == "float32")
-    device, names = hardware.backend.device, [part.name for part in hardware.parts]
+    hardware = gpu() if on_gpu else cpu()
+    names: list[str] = [part.name for part in hardware.parts]
     if unknown := set(parsed.without or ()) - set(names):
         parser.error(f"{unknown.pop()} is not among this device's parts: {', '.join(names)}")
     if not on_gpu:
@@ -285,31 +375,19 @@ def main(arguments: list[str] | None = None) -> int:
         from logprobe_workers.machine import requested_threads
 
         configure_cpu(requested_threads())
-    model = build_model(parsed.size, device, getattr(torch, parsed.dtype))
-    benchmark = Benchmark(model, hardware, _LOADS[device.type], parsed.repeats)
-    results: dict[str, Any] = {
-        "setup": {
-            "device": torch.cuda.get_device_name() if on_gpu else "cpu",
-            "versions": f"torch {torch.__version__}, transformers {transformers.__version__}",
-            "model": f"{model.num_parameters():,} parameters in {parsed.dtype}",
-            "runner": f"{benchmark.runner.kind} ({benchmark.runner.reason})",
-            "start_seconds": round(benchmark.start_seconds, 1),
-            "ceiling_tflops": round(benchmark.ceiling / 1e12, 3),
-        },
-        "parity": benchmark.parity(),
-        "workloads": {
-            name: benchmark.compare_with_loop(load) for name, load in benchmark.workloads.items()
-        },
-        "without": {
-            name: benchmark.without(name)
-            for name in (names if parsed.without is None else parsed.without)
-        },
+    model = build_model(parsed.size, hardware.backend.device, parsed.family, parsed.vocabulary)
+    without = names if parsed.without is None else parsed.without
+    results = measure(model, hardware, parsed.dtype, parsed.repeats, without)
+    results["setup"] |= {
+        "device": torch.cuda.get_device_name() if on_gpu else "cpu",
+        "versions": f"torch {torch.__version__}, transformers {transformers.__version__}",
+        "model": f"{parsed.family} with {model.num_parameters():,} parameters",
     }
     if parsed.json:
         print(json.dumps(results, indent=2))
     else:
         _print_table(results)
-    return 0 if results["parity"]["passed"] else 1
+    return 0 if results["passed"] else 1
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
-"""A Llama with random weights, and the usual transformers loops over it."""
+"""A model with random weights, and the usual transformers loops over it."""
 
+import copy
 from typing import Any
 
 import numpy as np
@@ -18,25 +19,48 @@ SIZES = {
     "8b": (4096, 14336, 32, 32, 8, 128256),
 }
 WINDOW = 1024
+FAMILIES = ("llama", "qwen3", "gemma3_text", "qwen3_moe", "qwen3_5_text")
+_EXPERTS, _CHOSEN = 8, 2
 
 
-def build_model(size: str, device: torch.device, dtype: torch.dtype) -> Any:
-    hidden, feed_forward, layers, heads, kv_heads, vocabulary = SIZES[size]
+def build_model(
+    size: str, device: torch.device, family: str = "llama", vocabulary: int | None = None
+) -> Any:
+    """A model with bfloat16 weights. A mixture's experts share the size's feed-forward width."""
+    hidden, feed_forward, layers, heads, kv_heads, usual_vocabulary = SIZES[size]
+    sizes = {"hidden_size": hidden, "intermediate_size": feed_forward, "head_dim": hidden // heads}
+    sizes |= {"num_hidden_layers": layers, "num_attention_heads": heads}
+    sizes |= {"num_key_value_heads": kv_heads, "vocab_size": vocabulary or usual_vocabulary}
+    if family == "qwen3_moe":
+        sizes |= {"num_experts": _EXPERTS, "num_experts_per_tok": _CHOSEN}
+        sizes |= {"moe_intermediate_size": feed_forward // _EXPERTS}
+    elif family == "qwen3_5_text":
+        sizes |= dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim"], hidden // heads)
+        sizes |= dict.fromkeys(["linear_num_key_heads", "linear_num_value_heads"], heads)
     config = transformers.AutoConfig.for_model(
-        "llama",
-        hidden_size=hidden,
-        intermediate_size=feed_forward,
-        num_hidden_layers=layers,
-        num_attention_heads=heads,
-        num_key_value_heads=kv_heads,
-        vocab_size=vocabulary,
+        family,
+        **sizes,
         max_position_embeddings=WINDOW,
         tie_word_embeddings=size != "8b",
         eos_token_id=None,
     )
     torch.manual_seed(0)
     with device:
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+
+def in_float32(model: Any) -> Any:
+    return copy.deepcopy(model).float()
+
+
+def multiplied_weights(model: Any) -> tuple[int, int]:
+    """How many weights a token is multiplied by: in the layers, and in the output head."""
+    in_layers = sum(
+        weight.numel() * _CHOSEN // _EXPERTS if ".experts." in name else weight.numel()
+        for name, weight in model.model.layers.named_parameters()
+        if weight.ndim > 1
+    )
+    return in_layers, model.lm_head.weight.numel()
 
 
 @torch.inference_mode()

@@ -5,9 +5,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 from loadtest import device_benchmark, host_step, precision
+from logprobe_workers.engine.runners.traced_layers import TracedLayers
 from logprobe_workers.engine.startup.hardware import cpu
 
 # What a bare GPU machine may lack.
@@ -39,17 +41,20 @@ def test_the_benchmark_needs_no_server_packages(capsys):
         text=True,
     )
     assert result.returncode == 0, result.stdout + result.stderr
-    results = json.loads(result.stdout)
-    assert results["parity"]["passed"]
+    whole = json.loads(result.stdout)
+    assert list(whole["precisions"]) == ["float32", "bfloat16"]
+    for results in reversed(whole["precisions"].values()):
+        assert results["parity"]["passed"]
+        assert results["same_bits"] == {"compared": 144, "differing": 0, "passed": True}
     unshared, few_shot, decoding, _, one_stream = results["workloads"].values()
     assert unshared["computed_tokens"] > 0.99 * unshared["tokens"]
     assert few_shot["computed_tokens"] < 0.1 * few_shot["tokens"]
     assert decoding["computed_tokens"] > decoding["tokens"] > one_stream["tokens"]
     [without] = results["without"].values()
-    assert "sampler" in results["setup"]["runner"]
+    assert "sampler" in results["runner"]
     assert "sampler" not in without["runner"]
     assert without["tokens_per_second"].keys() == results["workloads"].keys()
-    device_benchmark._print_table(results)
+    device_benchmark._print_table(whole)
     assert "no sampler" in capsys.readouterr().out
 
 
@@ -66,22 +71,35 @@ def test_the_host_benchmark_times_full_steps(capsys):
     assert 8100 < tokens[4] <= 8192
 
 
-def test_parity_fails_for_an_engine_with_other_numbers(monkeypatch):
-    monkeypatch.setattr(device_benchmark, "matmul_ceiling", lambda *_: 1.0)
-    model = device_benchmark.build_model("tiny", torch.device("cpu"), torch.bfloat16)
-    benchmark = device_benchmark.Benchmark(
-        model, cpu(native=False), device_benchmark.Load(512, 1, 1, 1, 1, 1), 1
-    )
-    assert benchmark.parity()["passed"]
-    model.model.norm.weight.data *= 1.5  # the engine has a copy of its own
-    assert not benchmark.parity()["passed"]
+@pytest.mark.parametrize("check", ["parity", "same_bits"])
+def test_nothing_is_timed_for_an_engine_with_other_numbers(monkeypatch, capsys, check):
+    """The fault begins after start-up, which would leave such kernels out."""
+    allocate, run = device_benchmark.allocate, TracedLayers.run
+
+    def faulty(layers, ids, *rest):
+        return run(layers, ids, *rest) * (1.01 if check == "parity" else 1 + 1e-6 * (len(ids) == 1))
+
+    def allocate_and_break(*arguments):
+        allocate(*arguments)
+        monkeypatch.setattr(TracedLayers, "run", faulty)
+
+    monkeypatch.setattr(device_benchmark, "allocate", allocate_and_break)
+    model = device_benchmark.build_model("tiny", torch.device("cpu"), "qwen3_moe")
+    results = device_benchmark.measure(model, cpu(), ["float32"], 1, [])
+    measured = results["precisions"]["float32"]
+    assert [name for name in ("parity", "same_bits") if not measured[name]["passed"]] == [check]
+    assert "workloads" not in measured
+    device_benchmark._print_table(results)
+    assert f"{check.replace('_', ' ')}: FAILED" in capsys.readouterr().out
 
 
-def test_precision_tells_the_two_halves_apart(tiny_folder, capsys):
+def test_precision_gives_both_precisions_beside_transformers(tiny_folder, capsys):
     errors = {}
     for dtype in ("bfloat16", "float16"):
         precision.main([tiny_folder, "--dtype", dtype, "--passages", "2"])
         figures = json.loads(capsys.readouterr().out)
         assert figures["tokens"] == 2 * 255
-        errors[dtype] = figures["mean_error"]
+        assert 0 < figures["float32"]["largest_difference"] < 2e-4
+        errors[dtype] = figures[dtype]["logprobe"]["mean_error"]
+        assert errors[dtype] < figures[dtype]["transformers"]["mean_error"]
     assert 0 < 4 * errors["float16"] < errors["bfloat16"]  # it has three bits more

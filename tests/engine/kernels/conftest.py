@@ -19,24 +19,29 @@ class _Modules:
         return import_module(f"{self._package}.{name}")
 
 
-@pytest.fixture(scope="session", params=["own width", "other width"])
-def x86(request, tmp_path_factory):
+@pytest.fixture(scope="session")
+def x86_by_lanes(tmp_path_factory):
     """The kernels with AVX-512's and with AVX2's vectors. The width that this CPU does not have is
     a copy of their package, which LLVM fits to its registers."""
     from logprobe_workers.engine.kernels.x86 import simd
 
-    package = simd.__package__
+    (copy := tmp_path_factory.mktemp("kernels") / "other_x86").mkdir()
+    for path in Path(simd.__file__).parent.glob("*.py"):
+        source = path.read_text().replace('"+avx512f" in', '"+avx512f" not in')
+        (copy / path.name).write_text(source.replace(simd.__package__, copy.name))
     with pytest.MonkeyPatch.context() as patch:
-        if request.param == "other width":
-            (copy := tmp_path_factory.mktemp("kernels") / "other_x86").mkdir()
-            for path in Path(simd.__file__).parent.glob("*.py"):
-                source = path.read_text().replace('"+avx512f" in', '"+avx512f" not in')
-                (copy / path.name).write_text(source.replace(package, copy.name))
-            patch.syspath_prepend(copy.parent)
-            package = copy.name
-        modules = _Modules(package)
-    assert (modules.simd.LANES == simd.LANES) == (request.param == "own width")
-    return modules
+        patch.syspath_prepend(copy.parent)
+        return {own.simd.LANES: own for own in map(_Modules, (simd.__package__, copy.name))}
+
+
+@pytest.fixture(params=[32, 16], ids=["AVX-512", "AVX2"])
+def x86(request, x86_by_lanes):
+    return x86_by_lanes[request.param]
+
+
+@pytest.fixture
+def wide_x86(x86_by_lanes):
+    return x86_by_lanes[32]
 
 
 @pytest.fixture

@@ -26,13 +26,15 @@ from logprobe_workers.engine.startup.overlap_check import check_overlap
 from logprobe_workers.engine.startup.parts import Part, kernel
 from logprobe_workers.engine.startup.product_checks import check_linear, check_split_products
 from logprobe_workers.engine.startup.resources import DEVICE_MEMORY, HOST_MEMORY, Memory
+from logprobe_workers.engine.startup.tile_check import check_tiles
 from logprobe_workers.machine import cache_folder
 from logprobe_workers.messages.errors import StartupError
 
 if TYPE_CHECKING:  # the device benchmark runs without pydantic
     from logprobe_workers.messages.options import ModelOptions, PartName
 
-_X86_FEATURES = frozenset({"+avx2", "+fma", "+f16c"})
+_AVX2 = frozenset({"+avx2", "+fma", "+f16c"})
+_AMX = frozenset({"+avx512f", "+amx-tile", "+amx-bf16"})
 
 
 @dataclass(frozen=True)
@@ -79,12 +81,13 @@ def cpu(native: bool = True) -> Hardware:
         draw=draw.draw,
     )
     hardware = Hardware(backend, HOST_MEMORY, "gloo")
-    if not (native and _has_x86_kernels()):
+    if not (native and (features := _x86_features()) >= _AVX2):
         return hardware
     parts = (
         Part("attention", kernel("attention", "x86.attention:NativeAttention"), check_attention),
         Part("joined-projections", lambda: {"joins_projections": True}),
         _traced_layers("native-layers", kernel("executor", "x86.executor:NativeExecutor")),
+        *([amx_part()] if features >= _AMX else []),
         Part("head", kernel("summarise", "x86.summary:summarise"), check_summary, packed=False),
         Part("sampler", kernel("draw", "x86.draw:draw"), check_draw, packed=False),
     )
@@ -92,6 +95,11 @@ def cpu(native: bool = True) -> Hardware:
     return replace(
         hardware, title="the native CPU kernels", parts=parts, parts_for_same_bits=needed
     )
+
+
+def amx_part() -> Part:
+    changes = kernel("executor", "x86.amx:AmxExecutor")
+    return Part("amx", changes, check_tiles, is_irreversible=True, needs="native-layers")
 
 
 def gpu() -> Hardware:
@@ -146,14 +154,14 @@ def _traced_layers(
     return Part(name, changes, check, is_irreversible=True, needs="attention")
 
 
-def _has_x86_kernels() -> bool:
+def _x86_features() -> frozenset[str]:
     if sys.platform != "linux" or platform.machine() != "x86_64":
-        return False
+        return frozenset()
     try:
         from logprobe_workers.engine.kernels.x86.simd import FEATURES
     except ImportError:
-        return True  # the parts then fail, and say why
-    return _X86_FEATURES <= FEATURES
+        return _AVX2  # the parts then fail, and say why
+    return FEATURES
 
 
 def _keep_compiled_code() -> None:

@@ -35,7 +35,7 @@ from logprobe_workers.engine.kernels.x86.stages import (
 )
 from logprobe_workers.engine.kernels.x86.tile_unit import ROW_BYTES, ROWS, TILE_BYTES
 
-EXACT_PIECES = 3
+_EXACT_PIECES = 3  # with two, a logprob of SmolLM2 is now and then more than 2e-4 off
 _STEP = ROW_BYTES // 2  # the depth of one product
 _PANEL_STRIDE = 2 * ROW_BYTES  # a pair of depths, for a panel's 32 outputs
 _STEP_BYTES = ROWS * _PANEL_STRIDE
@@ -70,7 +70,7 @@ def _emulated(record: int, frame: int, counter: Any, like: Any) -> None:
 @intrinsic
 def _pieces(_: Any, like: Any) -> Any:
     """Float16 has three bits more than bfloat16, so it takes a second piece."""
-    count = {types.float32: EXACT_PIECES, types.int16: 2, types.uint16: 1}[like.dtype]
+    count = {types.float32: _EXACT_PIECES, types.int16: 2, types.uint16: 1}[like.dtype]
     return types.int64(like), lambda context, *_: context.get_constant(types.int64, count)
 
 
@@ -79,7 +79,12 @@ def _split_block(sources: Any, count: int, depth: int, unit: Any, block: int) ->
     """Writes the rows' pieces as tiles: [tiles of rows, steps, pieces, ROWS, _STEP]."""
     pieces, steps = unit[1], padded_depth(depth) // _STEP
     for row in range(count):
-        first = block + HEADER_BYTES + row // ROWS * steps * pieces * TILE_BYTES + row % ROWS * ROW_BYTES
+        first = (
+            block
+            + HEADER_BYTES
+            + row // ROWS * steps * pieces * TILE_BYTES
+            + row % ROWS * ROW_BYTES
+        )
         for step in range(steps):
             rest = load_some(offset(floats(sources[row]), step * _STEP), depth - step * _STEP)
             for piece in range(pieces):
@@ -114,7 +119,9 @@ def _multiply_block(
                     prefetch(floats(line))
                 upcoming += share
                 tile_unit.load(registers, 4, weights + step * _STEP_BYTES, _PANEL_STRIDE)
-                tile_unit.load(registers, 5, weights + step * _STEP_BYTES + ROW_BYTES, _PANEL_STRIDE)
+                tile_unit.load(
+                    registers, 5, weights + step * _STEP_BYTES + ROW_BYTES, _PANEL_STRIDE
+                )
                 for piece in range(step * pieces, (step + 1) * pieces):
                     _add_products(registers, rows + piece * TILE_BYTES, tile_stride, has_two)
             tile_unit.store(registers, 0, block, _PANEL_STRIDE)
