@@ -19,7 +19,6 @@ VARIABLES = {
     "OMP_NUM_THREADS": "the default of `threads` under `logprobe serve` and `logprobe.load`",
     "XDG_CACHE_HOME": "compiled code and the digests of weights are kept in its folder `logprobe` "
     "(default: `~/.cache`)",
-    "TORCHINDUCTOR_CACHE_DIR": "another folder for the code that torch compiles",
     "TRITON_CACHE_DIR": "another folder for the code that Triton compiles",
     "THP_MEM_ALLOC_ENABLE": "`0` keeps torch from asking Linux for huge pages",
     "TRANSFORMERS_NO_ADVISORY_WARNINGS": "an empty value lets tokenizer replicas print advice",
