@@ -154,6 +154,34 @@ def test_one_batch_uses_both_replicas_and_finds_its_cache_again(pair, tiny_folde
     assert sum(computed_by(pair, score)) <= len(prompts)
 
 
+@pytest.mark.parametrize("model", ["pair", "tuned"])
+def test_both_replicas_give_the_same_bits_generated_or_echoed(pair, model):
+    def ask(prompts, **fields):
+        body = {"model": model, "prompt": prompts, "logprobs": 3, "return_token_ids": True}
+        return pair.post(ROUTE, **body | fields)["choices"]
+
+    def numbers(choice):
+        return [choice["logprobs"][key][-12:] for key in ("token_logprobs", "top_logprobs")]
+
+    prompts, sampled = batch(3000, 12), {"max_tokens": 12, "ignore_eos": True, "seed": 5}
+    together = []
+    assert min(computed_by(pair, lambda: together.extend(ask(prompts, **sampled)))) > 0
+    sequences = [a + b["token_ids"] for a, b in zip(prompts, together, strict=True)]
+    with ThreadPoolExecutor(4) as pool:
+
+        def again(number):
+            salt = {"cache_salt": f"{model} {number}"}  # a cold cache, on either replica
+            [alone] = ask([prompts[number % 2]], **sampled, **salt)
+            assert alone["token_ids"] == together[number % 2]["token_ids"]
+            assert numbers(alone) == numbers(together[number % 2])
+
+        assert min(computed_by(pair, lambda: list(pool.map(again, range(16))))) > 0
+    for salt in ({}, {"cache_salt": "echo"}):
+        echoed = ask(sequences[::-1], echo=True, max_tokens=0, **salt)[::-1]
+        assert list(map(numbers, echoed)) == list(map(numbers, together))
+    assert pair.http.get(f"/v1/models/{model}").json()["same_bits"]
+
+
 @pytest.mark.parametrize(
     ("stream", "headers"),
     [(True, []), (False, []), (False, ["x-request-disconnect-disabled: ?1"])],

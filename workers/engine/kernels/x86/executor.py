@@ -23,7 +23,13 @@ from logprobe_workers.engine.kernels.program import (
     Scan,
     View,
 )
-from logprobe_workers.engine.kernels.x86 import adapters, attention, linear, recurrences, rows
+from logprobe_workers.engine.kernels.x86 import (
+    adapters,
+    attention_kernel,
+    linear,
+    recurrences,
+    rows,
+)
 from logprobe_workers.engine.kernels.x86.arena import Arena
 from logprobe_workers.engine.kernels.x86.panels import Panels, block_bytes, pack_panels
 from logprobe_workers.engine.kernels.x86.simd import LANES
@@ -147,9 +153,9 @@ class _Executable:
             case Attend():
                 views = (*stage.inputs, stage.output)
                 places, shapes = self._places(*views), [view.shape for view in views]
-                call = attention.AttendRecord.of(stage.layer, stage.rule, places, shapes)
+                call = attention_kernel.AttendRecord.of(stage.layer, stage.rule, places, shapes)
                 self._need(call.scratch_bytes)
-                self._add(attention.attend, call)
+                self._add(attention_kernel.attend, call)
             case History() | Scan():
                 self._lower_recurrence(stage)
             case Collective():
