@@ -54,7 +54,7 @@ def test_the_benchmark_needs_no_server_packages(capsys):
     assert "sampler" in results["runner"]
     assert "sampler" not in without["runner"]
     assert without["tokens_per_second"].keys() == results["workloads"].keys()
-    device_benchmark._print_table(whole)
+    device_benchmark.print_table(whole)
     assert "no sampler" in capsys.readouterr().out
 
 
@@ -89,7 +89,7 @@ def test_nothing_is_timed_for_an_engine_with_other_numbers(monkeypatch, capsys, 
     measured = results["precisions"]["float32"]
     assert [name for name in ("parity", "same_bits") if not measured[name]["passed"]] == [check]
     assert "workloads" not in measured
-    device_benchmark._print_table(results)
+    device_benchmark.print_table(results)
     assert f"{check.replace('_', ' ')}: FAILED" in capsys.readouterr().out
 
 

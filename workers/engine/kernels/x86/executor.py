@@ -193,9 +193,10 @@ class _Executable:
             self._add(lambda _: recurrences.history(), (pool, *inputs, output, *node.output.shape))
             return
         decay, is_delta_rule = node.inputs[3], len(inputs) > 4
+        query, key, value, decays = inputs[:4]
+        sizes = *decay.shape, decay.shape[0] // node.inputs[0].shape[0], *decay.strides
         record = recurrences.ScanRecord(
-            *(pool, *inputs[:4], inputs[-1], output, is_delta_rule, *decay.shape),
-            *(decay.shape[0] // node.inputs[0].shape[0], *decay.strides),
+            pool, query, key, value, decays, inputs[-1], output, is_delta_rule, *sizes
         )
         self._need(4 * LANES * record.keys)
         self._add(lambda _: recurrences.scan(), record)

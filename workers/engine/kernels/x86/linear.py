@@ -51,7 +51,7 @@ class LinearRecord(NamedTuple):
 
 
 class LookupRecord(NamedTuple):
-    index: Place
+    row: Place
     output: Place
     matrix: Panels
 
@@ -150,7 +150,7 @@ def lookup(record: int, frame_at: int, _counter: Any, like: Any) -> None:
     stage, frame = _read_lookup(record, 0), read_frame(frame_at, 0)
     _, _, width, depth = stage.matrix
     for token in thread_rows(frame.tokens):
-        index = floats(locate(frame, 0, stage.index, token))[0]
+        index = floats(locate(frame, 0, stage.row, token))[0]
         panel, column = divmod(int(min(index, width - 1)) if index > 0 else 0, LANES)
         weights = offset(
             pointer_like(like, stage.matrix.weights), panel * padded_depth(depth) * LANES

@@ -38,7 +38,8 @@ def _all_reduce(tracer: Tracer, values: Tensor, operation: str = "sum", *_: Any)
 def _all_reduce_in_place(tracer: Tracer, tensors: list[Tensor], *_: Any) -> Any:
     done: Any = torch.futures.Future()
     done.set_result([tensor.copy_(_all_reduce(tracer, tensor)) for tensor in tensors])
-    return tensors, torch._C._distributed_c10d._create_work_from_future(done).boxed()
+    c10d: Any = torch._C._distributed_c10d
+    return tensors, c10d._create_work_from_future(done).boxed()
 
 
 def _all_gather(tracer: Tracer, values: Tensor, ranks: int, *_: Any) -> Tensor:

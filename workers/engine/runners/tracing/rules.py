@@ -160,8 +160,8 @@ def _clamp(tracer: Tracer, x: Tensor, least: Any = None, most: Any = None) -> Te
 @rule(aten.gelu)
 def _gelu(_: Tracer, x: Tensor, approximate: str = "none") -> Tensor:
     if approximate == "none":
-        return x * ((x * 0.5**0.5).erf() * 0.5 + 0.5)
-    factor = 2 * (2 / math.pi) ** 0.5  # (1 + tanh(u)) / 2 is sigmoid(2u)
+        return x * ((x * math.sqrt(0.5)).erf() * 0.5 + 0.5)
+    factor = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(u)) / 2 is sigmoid(2u)
     return x * (x * (x * x * (0.044715 * factor) + factor)).sigmoid()
 
 

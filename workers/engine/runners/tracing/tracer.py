@@ -166,7 +166,7 @@ class Tracer(TorchDispatchMode):
 
 
 def _storage(tensor: Tensor) -> int:
-    return stored(tensor).untyped_storage()._cdata
+    return int(stored(tensor).untyped_storage()._cdata)
 
 
 def _dense_rows(values: Tensor) -> Tensor:
