@@ -10,6 +10,7 @@ from logprobe_workers.engine.kernels.program import Matrix
 from logprobe_workers.engine.runners.runner import UnsupportedModelError
 from logprobe_workers.engine.runners.traced_layers import TracedLayers
 from logprobe_workers.engine.startup.loading import load_engine
+from logprobe_workers.engine.startup.tuning import ReloadError
 from logprobe_workers.messages.errors import StartupError
 from logprobe_workers.messages.options import ModelOptions
 from tests.support.bench import Bench, assert_reports_match, cpu_runner, job
@@ -100,6 +101,12 @@ def test_cpu_layers_that_break_the_model_are_left_out(tiny_folder, monkeypatch, 
     assert "is loaded again" in caplog.text
     assert not card["same_bits"]
     assert card["same_bits_reason"] == "PyTorch does the work of native-layers"
+
+
+def test_a_failure_while_the_weights_are_packed_keeps_its_reason(monkeypatch):
+    monkeypatch.setattr(Matrix, "take", lambda _: 1 / 0)
+    with pytest.raises(ReloadError, match="native-layers failed: ZeroDivisionError"):
+        cpu_runner(tiny_model())
 
 
 def test_an_operation_without_a_kernel_leaves_the_layers_to_pytorch():

@@ -17,7 +17,7 @@ from logprobe_workers.engine.startup import hardware
 from logprobe_workers.engine.startup.parts import Part
 from logprobe_workers.engine.startup.selection import build_runner
 from logprobe_workers.messages.options import PartName
-from tests.support.bench import Bench, assert_reports_match, cpu_runner, job
+from tests.support.bench import Bench, assert_reports_match, job
 from tests.support.fake_gpu import fake_gpu, only
 from tests.support.families import PACKED, PLAIN, WINDOW, family_model
 from tests.support.oracle import token_logprobs
@@ -123,7 +123,8 @@ def test_compiled_code_is_kept_in_our_folder(monkeypatch, tmp_path, chosen):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("name", PACKED | PLAIN)
 def test_half_precision_is_closer_to_float32_than_transformers_own(name, dtype):
-    runner = cpu_runner(family_model(name).to(dtype))
+    own = hardware.cpu().without("amx").in_precision(dtype)  # so that every CPU rounds alike
+    runner = build_runner(family_model(name).to(dtype), WINDOW, own)
     assert runner.kind == ("packed" if name in PACKED else "plain"), runner.reason
     assert "failed" not in runner.reason
     assert "cache is not usable" not in runner.reason

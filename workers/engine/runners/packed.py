@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from logprobe_workers.engine.batch import Feed
-from logprobe_workers.engine.kernels.interface import Array, Backend, Graphs, Layer
+from logprobe_workers.engine.kernels.interface import Array, Backend, Executor, Graphs, Layer
 from logprobe_workers.engine.kernels.program import Program
 from logprobe_workers.engine.kernels.slot_table import SlotTable
 from logprobe_workers.engine.pools import Costs, Pools, Traits
@@ -44,6 +44,7 @@ class PackedRunner:
         self.backend = backend
         self.adapters = Adapters(model)
         self._graphs: Graphs | None = None
+        self._compile_error: Exception | None = None
         self._sliding_table: SlotTable | None = None
         if (switch := rope_switch(model.config.get_text_config(), window)) is None:
             freeze_rope(model)
@@ -79,9 +80,7 @@ class PackedRunner:
         model's weights, so every later one must have it too."""
         self.backend = backend
         if backend.executor is not None and isinstance(self._model_layers, EagerLayers):
-            programs = self._model_layers.give_up_weights()
-            executor, joins = backend.executor(), backend.joins_projections
-            self._model_layers = TracedLayers(programs, executor, joins, self.adapters)
+            self._model_layers = self._compiled(self._model_layers, backend.executor())
         self._make_pools(self.pools)
         self._record_graphs()
 
@@ -116,6 +115,16 @@ class PackedRunner:
 
         if isinstance(self._model_layers, EagerLayers):  # a trace has told the adapters already
             self.adapters.survey((len(feed.tokens), partial(run, feed)) for feed in feeds)
+
+    def _compiled(self, eager: EagerLayers, executor: Executor) -> TracedLayers:
+        if self._compile_error is not None:  # the weights went with the first attempt
+            raise self._compile_error
+        try:
+            joins = self.backend.joins_projections
+            return TracedLayers(eager.give_up_weights(), executor, joins, self.adapters)
+        except Exception as error:
+            self._compile_error = error
+            raise
 
     def _make_pools(self, pools: Pools) -> None:
         def slots(layer: Layer) -> int:
