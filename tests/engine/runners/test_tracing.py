@@ -42,8 +42,12 @@ FUNCTIONS = {
     "powers": lambda x: x**3 + (x**2 + 1).rsqrt() + (x * x) ** 0.5 + (x * x + 1) ** -1,
     "comparisons": lambda x: torch.where((x >= 0.5) & (x != x[3]) | (x <= -1), x, GAIN) * (x > -2),
     "rounding": lambda x: (3 * x).floor() + (x * 1e8).trunc() / 1e8 + (x * x).log1p(),
-    "integers": lambda x: (i := x.topk(9).indices - 30) // 7 + torch.fmod(i, 7) + i % 4.0,
+    "integers": lambda x: (i := x.topk(9).indices - 30) // 7 + torch.fmod(i, 7) + i % 4,
     "the best": lambda x: sum(x.view(3, 20).max(1)) + x.max() + x[:3].max(x[3:6]),
+    "booleans": lambda x: ((x > 0) + (x > 1)) * x.expm1(),
+    "spread": lambda x: x.view(3, 20).std(1, False, True) + x.view(20, 3).var(0) + x.std(),
+    "gather from some rows": lambda x: x.view(3, 20).gather(1, x[None, :20].topk(2).indices),
+    "indices from the end": lambda x: TABLE[x.topk(4).indices - 30],
     "clamps": lambda x: x.clamp(-1, 0.5) + x.clamp(max=GAIN) + x.relu() + x.clamp_min(1),
     "gelu": lambda x: functional.gelu(x) + 2 * functional.gelu(x, approximate="tanh"),
     "silu and softplus": lambda x: functional.silu(x) + functional.softplus(x, 2, 3),
@@ -74,7 +78,7 @@ def executor():
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_a_traced_function_is_pytorchs(name):
     inputs, function = normal(9, 60), FUNCTIONS[name]
-    expected = torch.stack([function(row.clone()).flatten() for row in inputs])
+    expected = torch.stack([function(row.clone()).flatten() for row in inputs]).float()
     actual = traced(executor(), function, torch.float32, 60)(inputs)
     torch.testing.assert_close(actual, expected, rtol=1e-5, atol=1e-5)
 
@@ -89,6 +93,10 @@ def test_of_equal_values_the_first_wins_also_when_they_are_impossible():
     ("function", "words"),
     [
         (lambda x: x * x[0].item(), "aten._local_scalar_dense"),
+        (lambda x: x * x.tolist()[0], "reads a token's values"),
+        (lambda x: x * float(x.numpy()[0]), "reads a token's values"),
+        (lambda x: x.to("meta"), "another device"),
+        (lambda x: x % 0.3, "remainder of floats"),
         (lambda x: x[x > 0], "by a mask"),
         (lambda x: x.bfloat16(), "computes in torch.bfloat16"),
         (lambda x: x.long(), "rounds values"),

@@ -1,21 +1,30 @@
 """Checkpoints that hold more than a model uses, or also see pictures."""
 
+import copy
 import gc
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from torch.multiprocessing.reductions import StorageWeakRef
-from transformers import AutoConfig, AutoModelForImageTextToText
+from torch.overrides import TorchFunctionMode
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    modeling_utils,
+)
 
 from logprobe_workers.checkpoints.checkpoint import open_checkpoint
+from logprobe_workers.engine.runners import stored_weights
 from logprobe_workers.engine.runners.stored_weights import stored
 from logprobe_workers.engine.startup.hardware import cpu
+from logprobe_workers.engine.startup.selection import build_runner
 from logprobe_workers.engine.startup.weights import load_model
 from logprobe_workers.messages.options import ModelOptions
 from tests.engine.startup.test_selection import assert_serves, refusal
-from tests.support.bench import cpu_runner
-from tests.support.families import HEADS, family_model
+from tests.support.bench import Bench, assert_reports_match, cpu_runner, job
+from tests.support.families import EXPERTS, HEADS, family_model
 from tests.support.local import local_server
 from tests.support.models import save_tiny_model, sentencepiece_tokenizer, tiny_model
 
@@ -88,12 +97,65 @@ def test_pytorchs_layers_keep_no_wider_copy_of_a_matrix():
 
 
 def test_traced_layers_let_go_of_the_weights_that_they_have_packed():
-    model = family_model("qwen3_moe").bfloat16()
+    model = family_model("deepseek_v3").bfloat16()
     held = [StorageWeakRef(x.untyped_storage()) for x in model.parameters() if x.ndim > 1]
     runner = cpu_runner(model)
     gc.collect()
     assert runner.varies_because is None
     assert all(storage.expired() for storage in held)
+
+
+def test_no_block_of_a_gpu_is_reserved_for_float32_weights(tiny_folder, monkeypatch):
+    reserved, own = [], cpu()
+    monkeypatch.setattr(modeling_utils, "caching_allocator_warmup", lambda *_: reserved.append(1))
+    monkeypatch.setattr(type(own), "is_gpu", True)  # so that loading names its device
+    options = ModelOptions(model=tiny_folder)
+    load_model(open_checkpoint(options, weights=True), options, own)
+    assert not reserved
+    AutoModelForCausalLM.from_pretrained(tiny_folder, device_map="cpu")
+    assert reserved
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.filterwarnings("ignore:Initializing zero-element")
+def test_a_layer_of_size_zero(dtype):
+    model = tiny_model(
+        "qwen2_moe", **EXPERTS, num_key_value_heads=2, shared_expert_intermediate_size=0
+    ).to(dtype)
+    runner, echo = build_runner(copy.deepcopy(model), 256, cpu()), job(range(300, 310), top_k=1)
+    assert runner.kind == "packed"
+    assert_reports_match(Bench(runner).run(echo), echo, model.float())
+
+
+@pytest.mark.parametrize("name", ["mamba", "chunked attention"])
+def test_a_batched_product_widens_one_matrix_at_a_time(name, monkeypatch):
+    model, widened = family_model(name).bfloat16().float(), []
+    runner = cpu_runner(copy.deepcopy(model), native=False)
+    monkeypatch.setattr(
+        stored_weights,
+        "_widened",
+        lambda x: widened.append(stored(x) is not x and x.shape) or stored(x).float(),
+    )
+    echo = job(*([300 + at, 7, 8] for at in range(5)), max_tokens=2, top_k=1)
+    assert_reports_match(Bench(runner).run(echo), echo, model)
+    assert widened
+    # A convolution's weight is [channels, 1, length].
+    assert all(len(shape) < 3 or shape[1] == 1 for shape in widened if shape)
+
+
+def test_on_a_gpu_the_plain_runner_gives_sdpa_no_groups(monkeypatch):
+    class Noting(TorchFunctionMode):
+        def __torch_function__(self, function, types, arguments=(), keywords=None):
+            if function is torch.nn.functional.scaled_dot_product_attention:
+                heads.add((arguments[0].shape[1], arguments[1].shape[1]))
+            return function(*arguments, **keywords or {})
+
+    monkeypatch.setattr(type(cpu()), "is_gpu", True)
+    runner, heads = cpu_runner(family_model("scaled queries"), native=False), set()
+    with Noting():
+        reports = Bench(runner).run(echo := job(range(300, 320), max_tokens=2, top_k=1))
+    assert heads == {(4, 4)}
+    assert_reports_match(reports, echo, family_model("scaled queries"))
 
 
 def test_a_constant_that_a_model_rounds_on_purpose_is_kept(tmp_path):

@@ -1,6 +1,5 @@
-"""Patches the layers of transformers whose numbers depend on how a sequence is cut into passes.
-
-Each errs only on some inputs, so the short start-up comparison would not show it.
+"""Patches the layers of transformers whose numbers depend on how a sequence is cut into passes, or
+whose memory is out of proportion. Neither would show in the short start-up comparison.
 """
 
 from collections.abc import Callable
@@ -21,6 +20,20 @@ def make_consistent(model: nn.Module) -> None:
             _replace_within(module, nn.functional.softplus, partial(_limited_softplus, limit))
         if type(module).__name__.endswith("Indexer"):
             _replace_within(module, Tensor.topk, _stable_topk)
+
+
+def repeat_key_heads(model: nn.Module) -> None:
+    """Has grouped-query layers give SDPA a key head for each query head. On CUDA only its slowest
+    kernel takes groups in float32, and that one's memory grows with the square of the length."""
+    for module in model.modules():
+        if getattr(module, "num_key_value_groups", 1) > 1:
+            _replace_within(module, nn.functional.scaled_dot_product_attention, _ungrouped)
+
+
+def _ungrouped(query: Tensor, key: Tensor, value: Tensor, *others: Any, **named: Any) -> Tensor:
+    if named.pop("enable_gqa", False):
+        key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+    return nn.functional.scaled_dot_product_attention(query, key, value, *others, **named)
 
 
 def _limited_softplus(limit: tuple[float, ...], inputs: Tensor) -> Tensor:

@@ -64,4 +64,5 @@ class EagerLayers:
         programs, self._programs = list(self.programs()), None
         for module in self._model.modules():
             module._parameters.update(dict.fromkeys(module._parameters))
+            vars(module).pop("latent", None)  # it has views of a weight
         return programs

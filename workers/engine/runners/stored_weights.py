@@ -68,7 +68,7 @@ class StoredWeight(Tensor):
                 return first
         if operation in _PRODUCTS and not (keywords or first.is_meta):
             weight = arguments[2 if packet is aten.addmm else 1]
-            if isinstance(weight, cls):
+            if isinstance(weight, cls) or (packet is aten.bmm and isinstance(first, cls)):
                 return _PRODUCTS[operation](*arguments)
         arguments, keywords = tree_map_only(cls, _widened, (arguments, keywords))
         return operation(*arguments, **keywords)
@@ -120,6 +120,16 @@ def _mm(rows: Tensor, weight: StoredWeight) -> Tensor:
     return backend.product(_widened(rows), weight.stored.T, backend.precision)
 
 
+def _bmm(left: Tensor, right: Tensor) -> Tensor:
+    """Widens one matrix at a time. `matmul` may have repeated it for each sequence."""
+    if not isinstance(right, StoredWeight):
+        return _bmm(right.mT, StoredWeight(stored(left).mT)).mT.contiguous()
+    if right.stride(0) == 0:
+        return _mm(left.flatten(0, 1), StoredWeight(right.stored[0])).unflatten(0, left.shape[:2])
+    pairs = zip(left, right.stored, strict=True)
+    return torch.stack([_mm(rows, StoredWeight(weight)) for rows, weight in pairs])
+
+
 def _grouped_mm(rows: Tensor, experts: StoredWeight, ends: Tensor) -> Tensor:
     """The product of sorted rows with their experts, of which only the chosen are read."""
     outputs = rows.new_zeros((len(rows), experts.shape[2]))
@@ -132,5 +142,6 @@ def _grouped_mm(rows: Tensor, experts: StoredWeight, ends: Tensor) -> Tensor:
 _PRODUCTS: dict[Any, Callable[..., Tensor]] = {
     aten.mm.default: _mm,
     aten.addmm.default: lambda bias, rows, weight: _mm(rows, weight).add_(_widened(bias)),
+    aten.bmm.default: _bmm,
     aten._grouped_mm.default: _grouped_mm,
 }

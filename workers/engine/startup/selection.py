@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from logprobe_workers.engine.runners.architecture import packing_obstacle
-from logprobe_workers.engine.runners.consistency import make_consistent
+from logprobe_workers.engine.runners.consistency import make_consistent, repeat_key_heads
 from logprobe_workers.engine.runners.packed import PackedRunner
 from logprobe_workers.engine.runners.plain import PlainRunner
 from logprobe_workers.engine.runners.runner import ModelRunner, UnsupportedModelError
@@ -46,6 +46,8 @@ def _plain(
     # Eager attention's memory grows with the square of the length, but SDPA ignores a soft cap.
     capped = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
     fastest = "sdpa" if model._supports_sdpa and not capped else "eager"
+    if hardware.is_gpu:
+        repeat_key_heads(model)
     for attention, keeps_caches in dict.fromkeys(
         [(fastest, True), ("eager", True), ("eager", False)]
     ):

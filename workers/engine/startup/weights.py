@@ -10,7 +10,12 @@ from typing import Any
 from unittest import mock
 
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedModel,
+    modeling_utils,
+)
 
 from logprobe_workers.checkpoints.checkpoint import Checkpoint, has_causal_class
 from logprobe_workers.checkpoints.dequantization import dequantized_state
@@ -103,8 +108,15 @@ def _in_stored_types(checkpoint: Checkpoint, precision: torch.dtype) -> Iterator
         def get_plan(model: Any, dtype: torch.dtype) -> Any:
             return plan if threading.get_ident() == thread else usual(model, dtype)
 
-        with mock.patch.object(PreTrainedModel, "_get_dtype_plan", get_plan):
+        with (
+            mock.patch.object(PreTrainedModel, "_get_dtype_plan", get_plan),
+            mock.patch.object(modeling_utils, "caching_allocator_warmup", _reserve_nothing),
+        ):
             yield
+
+
+def _reserve_nothing(*_: Any) -> None:
+    """transformers would take one block of a GPU, sized for float32, and never give it back."""
 
 
 def _load_dequantized(

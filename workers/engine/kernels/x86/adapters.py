@@ -116,5 +116,5 @@ def adapt(record: int, frame_at: int, counter: Any, like: Any) -> None:
         for second in range(2):
             matrix, sources, targets = (up, between, outputs) if second else (down, inputs, between)
             gather_block(sources, run.size, matrix.depth, like, block)
-            panels = 0 * second, -(-matrix.width // LANES)
+            panels = np.int64(0), -(-matrix.width // LANES)
             multiply_block(block, run.size, matrix, like, panels, targets, second > 0)

@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from logprobe_workers.engine.kernels.x86.compiling import (
     inlined,
     thread_count,
@@ -109,7 +111,8 @@ def multiply_rows(
         )
         chunk = job % chunks
         span = chunk * panels // chunks, (chunk + 1) * panels // chunks
-        multiply(block, count, matrix, like, span, targets, chunk < 0)
+        adds = np.bool_(False)  # for a literal, numba would compile `multiply` once more
+        multiply(block, count, matrix, like, span, targets, adds)
 
 
 @inlined

@@ -35,9 +35,12 @@ def _all_reduce(tracer: Tracer, values: Tensor, operation: str = "sum", *_: Any)
     return tracer.record(kind, tracer.new(values.shape), values.contiguous())
 
 
-def _all_reduce_in_place(tracer: Tracer, tensors: list[Tensor], *_: Any) -> Any:
+def _all_reduce_in_place(
+    tracer: Tracer, tensors: list[Tensor], _group: Any, operation: Any, *_: Any
+) -> Any:
+    name = distributed.ReduceOp.RedOpType(operation.op()).name.lower()
     done: Any = torch.futures.Future()
-    done.set_result([tensor.copy_(_all_reduce(tracer, tensor)) for tensor in tensors])
+    done.set_result([tensor.copy_(_all_reduce(tracer, tensor, name)) for tensor in tensors])
     c10d: Any = torch._C._distributed_c10d
     return tensors, c10d._create_work_from_future(done).boxed()
 

@@ -28,7 +28,7 @@ from logprobe_workers.engine.runners.tracing.collectives import collective_rules
 from logprobe_workers.engine.runners.tracing.experts import tracing_experts
 from logprobe_workers.engine.runners.tracing.recurrences import tracing_recurrences
 from logprobe_workers.engine.runners.tracing.rules import RULES
-from logprobe_workers.engine.runners.tracing.tracer import Tracer
+from logprobe_workers.engine.runners.tracing.tracer import RefusingReads, Tracer
 
 
 class _RecordingAttention:
@@ -76,7 +76,7 @@ def trace_function(
 ) -> Program:
     """The program for a function of `inputs`, which come from `tracer.new`."""
     tracer.nodes = []
-    with tracer:
+    with RefusingReads(tracer), tracer:
         result = function(*inputs).flatten().contiguous()
         if not tracer.is_traced(result) or tracer.view(result).buffer.size != len(result):
             result = tracer.new(result.shape).copy_(result)

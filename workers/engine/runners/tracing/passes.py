@@ -29,7 +29,7 @@ def needed_for(output: Buffer, nodes: list[Node]) -> list[Node]:
     for node in reversed(nodes):
         if node.output.buffer in needed:
             kept.append(node)
-            if isinstance(node, Elementwise) and _is_whole(node.output):
+            if isinstance(node, Elementwise) and _fills_buffer(node.output):
                 needed.remove(node.output.buffer)  # what it held before is lost
             needed.update(view.buffer for view in node.inputs)
     return kept[::-1]
@@ -92,5 +92,5 @@ def _joined(group: list[Linear], matrix: Matrix, moved: dict[Buffer, tuple[Buffe
     return Linear(output, group[0].inputs, matrix, bias, tuple(projections))
 
 
-def _is_whole(view: View) -> bool:
+def _fills_buffer(view: View) -> bool:
     return view.size == view.buffer.size

@@ -16,7 +16,7 @@ from torch.nn import functional
 from transformers.activations import ACT2FN
 
 from logprobe_workers.engine.kernels.program import History, Scan
-from logprobe_workers.engine.runners.tracing.tracer import Tracer
+from logprobe_workers.engine.runners.tracing.tracer import Tracer, without_broadcast
 
 _replacing = threading.Lock()
 
@@ -90,18 +90,14 @@ def _state_space(
     z: Tensor | None = None,
     **_: Any,
 ) -> Tensor:
-    step = _distinct(step) if dt_bias is None else _distinct(step) + _distinct(dt_bias)
+    step = without_broadcast(step)  # Mamba-2 has one step and one rate for all of a head's channels
+    step = step if dt_bias is None else step + without_broadcast(dt_bias)
     step = functional.softplus(step) if dt_softplus else step
-    decay = (step[0, ..., None, :] * _distinct(rates).mT).exp()
+    decay = (step[0, ..., None, :] * without_broadcast(rates).mT).exp()
     query, key, value = (x.reshape(-1, x.shape[-1]) for x in (query, key, step * inputs))
     output = _scan(tracer, query, key, value, decay).view(inputs.shape)
     output = output if skip is None else output + inputs * skip
     return output if z is None else output * functional.silu(z)
-
-
-def _distinct(values: Tensor) -> Tensor:
-    """Undoes a broadcast. Mamba-2 has one step and one rate for all of a head's channels."""
-    return values[tuple(slice(None if stride else 1) for stride in values.stride())]
 
 
 _STAND_INS: dict[str, Callable[..., Any]] = {

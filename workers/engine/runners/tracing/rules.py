@@ -38,7 +38,9 @@ def _to_float(operation: Operation, tracer: Tracer, *inputs: Any) -> Tensor:
 
 
 def _promoting(operation: Operation, tracer: Tracer, left: Any, right: Any) -> Tensor:
-    return tracer.elementwise(operation, torch.result_type(left, right), left, right)
+    dtype = torch.result_type(left, right)
+    is_or = operation == "add" and dtype == torch.bool
+    return tracer.elementwise("maximum" if is_or else operation, dtype, left, right)
 
 
 def _less(tracer: Tracer, left: Any, right: Any) -> Tensor:
@@ -60,6 +62,7 @@ RULES |= {
     aten.reciprocal: lambda t, x: _to_float("divide", t, 1, x),
     aten.rsqrt: lambda _, x: x.sqrt().reciprocal(),
     aten.log1p: lambda _, x: torch.where(1 + x == 1, x, (1 + x).log() * x / (1 + x - 1)),
+    aten.expm1: lambda _, x: (x / 2).tanh() * (x.exp() + 1),
     aten.trunc: lambda _, x: torch.where(x < 0, -(-x).floor(), x.floor()),
     aten.floor_divide: lambda _, x, y: torch.div(x, y, rounding_mode="floor"),
     aten.relu: lambda _, x: x.clamp(min=0),
@@ -79,7 +82,6 @@ RULES |= {
     aten.where: lambda t, test, x, y: t.elementwise("where", torch.result_type(x, y), test, x, y),
     aten.masked_fill: lambda t, x, mask, value: t.elementwise("where", x.dtype, mask, value, x),
     aten.clone: lambda t, x, **_: t.new(x.shape, x.dtype).copy_(x),
-    aten._to_copy: lambda t, x, dtype=None, **_: t.new(x.shape, dtype or x.dtype).copy_(x),
     aten.clamp_min: lambda _, x, least: x.clamp(min=least),
     aten.clamp_max: lambda _, x, most: x.clamp(max=most),
     aten.fill_: Tracer.write,
@@ -138,6 +140,8 @@ def _floor(_: Tracer, x: Tensor) -> Tensor:
 
 
 def _remainder(mode: str, tracer: Tracer, left: Tensor, right: Any) -> Tensor:
+    if torch.result_type(left, right).is_floating_point:
+        raise UnsupportedModelError("it takes the remainder of floats")
     whole = torch.div(left, right, rounding_mode=mode)
     return left - _promoting("multiply", tracer, whole, right)
 
@@ -182,6 +186,13 @@ def _copy(tracer: Tracer, target: Tensor, source: Tensor, non_blocking: bool = F
     elif source.is_floating_point() and not target.is_floating_point():
         raise UnsupportedModelError("it rounds values to integers")
     return tracer.write(target, source)
+
+
+@rule(aten._to_copy)
+def _convert(tracer: Tracer, x: Tensor, dtype: Any = None, device: Any = None, **_: Any) -> Tensor:
+    if device is not None and device.type != x.device.type:
+        raise UnsupportedModelError("its code moves a token's values to another device")
+    return tracer.new(x.shape, dtype or x.dtype).copy_(x)
 
 
 @rule(aten.cat)
@@ -261,6 +272,22 @@ def _mean(tracer: Tracer, x: Tensor, axes: Axes = None, keepdim: bool = False, *
     return total / (x.numel() // total.numel())
 
 
+def _variance(
+    x: Tensor, axes: Axes = None, correction: Any = None, keepdim: bool = False
+) -> Tensor:
+    centred = x - x.mean(listed := _listed(axes, x.ndim), keepdim=True)
+    squares = (centred * centred).sum(listed, keepdim)
+    count: int = x.numel() // squares.numel() - (1 if correction is None else correction)
+    return squares / count
+
+
+# Their other overloads become these by themselves.
+RULES |= {
+    aten.var.correction: lambda _, *given, **named: _variance(*given, **named),
+    aten.std.correction: lambda _, *given, **named: _variance(*given, **named).sqrt(),
+}
+
+
 @rule(aten.linalg_vector_norm)
 def _length(tracer: Tracer, x: Tensor, order: float = 2, *axes: Any, **_: Any) -> Tensor:
     if order not in (1, 2):
@@ -314,13 +341,16 @@ def _is_at(indices: Tensor, axis: int, length: int) -> Tensor:
 
 @rule(aten.gather)
 def _gather(_: Tracer, x: Tensor, axis: int, indices: Tensor, **__: Any) -> Tensor:
-    choices = x.movedim(axis, -1)[..., None, :]
+    within = tuple(map(slice, indices.movedim(axis, -1).shape[:-1]))
+    choices = x.movedim(axis, -1)[within][..., None, :]
     return torch.where(_is_at(indices, axis, x.shape[axis]), choices, 0).sum(-1).movedim(-1, axis)
 
 
 @rule(aten.scatter)
 def _scatter(_: Tracer, x: Tensor, axis: int, indices: Tensor, source: Any) -> Tensor:
     x = x.movedim(axis, -1)
+    if indices.movedim(axis, -1).shape[:-1] != x.shape[:-1]:
+        raise UnsupportedModelError("it scatters into some rows only")
     for place, is_here in enumerate(_is_at(indices, axis, x.shape[-1]).unbind(-2)):
         value = source.movedim(axis, -1)[..., place, None] if isinstance(source, Tensor) else source
         x = torch.where(is_here, value, x).to(x.dtype)
@@ -341,7 +371,9 @@ def _look_up(tracer: Tracer, table: Tensor, indices: Tensor, *_: Any) -> Tensor:
 def _index(tracer: Tracer, table: Tensor, indices: list[Tensor | None]) -> Tensor:
     if len(indices) > 1 or indices[0] is None or indices[0].dtype == torch.bool:
         raise UnsupportedModelError("it indexes by a mask, or by several axes")
-    rows: Tensor = _look_up(tracer, table, indices[0])
+    rows: Tensor = _look_up(
+        tracer, table, indices[0].where(indices[0] >= 0, indices[0] + len(table))
+    )
     return rows
 
 

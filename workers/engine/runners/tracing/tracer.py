@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from logprobe_workers.engine.kernels.program import (
@@ -37,12 +38,13 @@ _FACTORIES = {
     for name in (f"{kind}_like", f"new_{kind}")
 }
 _ALIASES = {aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes}
+_READS = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.data_ptr)
 _TYPES = (torch.float32, torch.complex64, torch.int64, torch.int32, torch.bool)
 
 
 class Tracer(TorchDispatchMode):
     def __init__(self, rules: dict[Any, Rule], device: torch.device) -> None:
-        """`rules` say, for each overload packet, how to record it."""
+        """`rules` say, for an operation or one of its overloads, how to record it."""
         super().__init__()  # type: ignore[no-untyped-call]
         self.nodes: list[Node] = []
         self._rules, self._device = rules, device
@@ -60,8 +62,8 @@ class Tracer(TorchDispatchMode):
         if packet in _FACTORIES or not self.is_traced([*arguments, *keywords.values()]):
             return operation(*arguments, **keywords)
         with self:
-            if packet in self._rules:
-                return self._rules[packet](self, *arguments, **keywords)
+            if (rule := self._rules.get(packet, self._rules.get(operation))) is not None:
+                return rule(self, *arguments, **keywords)
             if (result := operation.decompose(*arguments, **keywords)) is not NotImplemented:
                 return result
             changes_view = torch.Tag.inplace_view in operation.tags
@@ -97,7 +99,7 @@ class Tracer(TorchDispatchMode):
         if self.is_traced(value):
             buffer = self._buffers[_storage(value)][0]
         else:
-            distinct = stored(value)[tuple(slice(None if step else 1) for step in value.stride())]
+            distinct = without_broadcast(stored(value))
             copy = torch.empty(distinct.shape, dtype=torch.float32, device=self._device)
             buffer = Buffer(copy.numel(), copy.copy_(distinct).flatten())
             value = copy.expand(value.shape)
@@ -138,6 +140,8 @@ class Tracer(TorchDispatchMode):
         self, rows: Tensor, weight: Tensor, bias: Tensor | None, groups: Tensor | None = None
     ) -> Tensor:
         """rows [rows, depth], weight [groups, width, depth], bias [groups, width], groups [rows]"""
+        if not weight.numel():
+            raise UnsupportedModelError("it has a layer of size 0")
         if self.is_traced([weight, bias]):
             raise UnsupportedModelError("its weights depend on the token")
         bias = None if bias is None else stored(bias).to(torch.float32, copy=True)
@@ -163,6 +167,26 @@ class Tracer(TorchDispatchMode):
             raise UnsupportedModelError(f"it computes in {whole.dtype}")
         size = whole.numel() * (2 if whole.is_complex() else 1)
         self._buffers[_storage(whole)] = Buffer(size), whole
+
+
+class RefusingReads(TorchFunctionMode):
+    """Refuses the ways to read a traced value that are no operation, and so escape the tracer."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__()
+        self._tracer = tracer
+
+    def __torch_function__(
+        self, function: Any, types: Any, arguments: Any = (), keywords: Any = None
+    ) -> Any:
+        if function in _READS and self._tracer.is_traced(arguments):
+            raise UnsupportedModelError("its code reads a token's values in Python")
+        return function(*arguments, **(keywords or {}))
+
+
+def without_broadcast(values: Tensor) -> Tensor:
+    """The view with length 1 on each axis that only repeats its values."""
+    return values[tuple(slice(None if stride else 1) for stride in values.stride())]
 
 
 def _storage(tensor: Tensor) -> int:
