@@ -34,7 +34,6 @@ from logprobe_workers.engine.kernels.x86.simd import (
     add_to_rows,
     atomic_increment,
     fma,
-    lane,
     lane_numbers,
     load,
     max_lane,
@@ -235,9 +234,10 @@ def _gather(
 
 @inlined
 def _add_block(stage: Any, arrays: Any, tile: Any, edge: int, begin: int, stop: int) -> None:
-    """Takes the gathered keys from `begin` to `stop` into every pair's softmax and sums."""
+    """Takes the gathered keys from `begin` to `stop` into every pair's online softmax and sums."""
     scores, sums, keys = floats(arrays.scores), floats(arrays.sums), floats(arrays.keys)
     stride, first, pair = stage.value_dim + -stage.value_dim % LANES, begin - begin % LANES, 0
+    factors = floats(arrays.rows)  # by which each row's earlier blocks shrink
     while pair < tile.pairs:
         left = tile.pairs - pair
         size = TILE_ROWS if left >= TILE_ROWS else 4 if left >= 3 else 1  # one row may be padding
@@ -247,18 +247,22 @@ def _add_block(stage: Any, arrays: Any, tile: Any, edge: int, begin: int, stop: 
             queries = offset(floats(arrays.queries), pair)
             for at in range(first, end, LANES):
                 _score(size, queries, offset(keys, at), stage.dim, offset(scores, at))
-            for place in range(pair, pair + real):
-                row, last = (
-                    offset(scores, (place - pair) * _KEY_STRIDE),
-                    _position(stage, tile, place) - edge,
-                )
-                peak, mass = (
-                    floats(arrays.peaks + 4 * place),
-                    floats(arrays.masses + 4 * place * LANES),
-                )
-                rescale = _online_softmax(stage, row, first, end, last, peak, mass)
+            # Each pass takes all rows, whose chains of dependent operations then overlap.
+            for row in range(real):
+                last = _position(stage, tile, pair + row) - edge
+                peak = _mask(stage, offset(scores, row * _KEY_STRIDE), first, end, last)
+                factors[row] = floats(arrays.peaks)[pair + row]
+                floats(arrays.peaks)[pair + row] = max(factors[row], peak)
+            peaks = load_some(floats(arrays.peaks + 4 * pair), real)
+            store(factors, exp(load_some(factors, real) - peaks))
+            for row in range(real):
+                place, factor = pair + row, splat(factors[row])
+                weights = offset(scores, row * _KEY_STRIDE)
+                total = _exponentiate(weights, first, end, floats(arrays.peaks)[place])
+                mass = offset(floats(arrays.masses), place * LANES)
+                store(mass, fma(load(mass), factor, total))
                 for at in range(place * stride, (place + 1) * stride, LANES):
-                    store(offset(sums, at), load(offset(sums, at)) * rescale)
+                    store(offset(sums, at), load(offset(sums, at)) * factor)
             for at in range(0, stride, LANES):
                 values = offset(floats(arrays.values), at * _BLOCK_KEYS)
                 _mix(size, scores, values, begin, end, offset(sums, pair * stride + at), stride)
@@ -317,12 +321,10 @@ def _score_tile(tile: Any, queries: Any, keys: Any, dim: int, scores: Any) -> No
 
 
 @inlined
-def _online_softmax(
-    stage: Any, scores: Any, first: int, end: int, last: int, peak: Any, mass: Any
-) -> Any:
-    """One step of a pair's online softmax: turns its scores into weights, and returns the factor
-    for earlier blocks. It sees the keys up to `last`."""
-    hidden, peaks = splat(-np.inf), splat(peak[0])
+def _mask(stage: Any, scores: Any, first: int, end: int, last: int) -> Any:
+    """Scales a pair's scores, and hides the keys that it cannot see from the place `last`.
+    Returns the largest score."""
+    hidden = peaks = splat(-np.inf)
     for at in range(first, end, LANES):
         score = load(offset(scores, at)) * splat(stage.scale)
         if stage.softcap:
@@ -333,15 +335,18 @@ def _online_softmax(
             score = where_less(distance, splat(0), hidden, score)
         store(offset(scores, at), score)
         peaks = maximum(peaks, score)
-    peaks, total = splat(max_lane(peaks)), splat(0)
+    return max_lane(peaks)
+
+
+@inlined
+def _exponentiate(scores: Any, first: int, end: int, peak: float) -> Any:
+    """Turns a pair's scores into weights, and returns their sum in each lane."""
+    total = splat(0)
     for at in range(first, end, LANES):
-        weight = exp(load(offset(scores, at)) - peaks)
+        weight = exp(load(offset(scores, at)) - splat(peak))
         store(offset(scores, at), weight)
         total = total + weight
-    rescale = exp(splat(peak[0]) - peaks)
-    peak[0] = lane(peaks, 0)
-    store(mass, fma(load(mass), rescale, total))
-    return rescale
+    return total
 
 
 @inlined
