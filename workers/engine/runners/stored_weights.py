@@ -125,7 +125,7 @@ def _bmm(left: Tensor, right: Tensor) -> Tensor:
     if not isinstance(right, StoredWeight):
         return _bmm(right.mT, StoredWeight(stored(left).mT)).mT.contiguous()
     if right.stride(0) == 0:
-        return _mm(left.flatten(0, 1), StoredWeight(right.stored[0])).unflatten(0, left.shape[:2])
+        return _mm(left.flatten(0, 1), StoredWeight(right.stored[0])).reshape(*left.shape[:2], -1)
     pairs = zip(left, right.stored, strict=True)
     return torch.stack([_mm(rows, StoredWeight(weight)) for rows, weight in pairs])
 
