@@ -57,6 +57,8 @@ class Distributions:
 
     def log_mass(self, ids: Tensor) -> Tensor:
         """The log of the ids' total probability in each row, also where the terms underflow."""
+        if not len(ids):
+            return torch.full_like(self.peaks[:, 0], -torch.inf)
         logits = self.logits.index_select(1, ids)
         best = logits.amax(-1, keepdim=True)
         finite_best = best.clamp(min=torch.finfo(best.dtype).min)  # -inf less -inf is NaN
