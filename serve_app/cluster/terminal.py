@@ -39,9 +39,15 @@ def describe(engines: dict[str, EngineInfo]) -> str:
     return "\n".join(
         f"{name}: {info.dtype} on {info.device}, {info.slots:,} cache slots, "
         f"a window of {info.window:,}, {info.runner} runner ({info.runner_reason})"
-        + (f"; last bits may vary, since {info.varies_because}" if info.varies_because else "")
+        + _about_bits(info)
         for name, info in engines.items()
     )
+
+
+def _about_bits(info: EngineInfo) -> str:
+    if info.varies_because is not None:
+        return f"; last bits may vary, since {info.varies_because}"
+    return f"; the same bits on {info.device_kind}"
 
 
 def invitation(

@@ -125,6 +125,7 @@ class EngineInfo:
     contents: str  # a digest of the checkpoint's files
     quantization: str | None = None  # of the checkpoint
     varies_because: str | None = None  # why a token's bits may follow how it is computed
+    device_kind: str = ""  # such as AVX2, or a GPU's name
     ranks: int = 1  # tensor-parallel ones
 
     @property
@@ -136,8 +137,8 @@ class EngineInfo:
         """How far a token's numbers are the same to the last bit, or why they are not."""
         ranks = f"{self.ranks} tensor-parallel {'rank' if self.ranks == 1 else 'ranks'}"
         return self.varies_because or (
-            f"our kernels fix the order of every sum, for this kind of device and {ranks}; "
-            "another kind or another number of ranks gives other last bits"
+            f"our kernels fix the order of every sum, for {self.device_kind} and {ranks}; "
+            "another kind of device or number of ranks gives other last bits"
         )
 
 

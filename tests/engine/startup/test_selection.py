@@ -1,6 +1,7 @@
 """Models that look ordinary but are not, and models that cannot be served at all."""
 
 import copy
+import re
 
 import pytest
 import torch
@@ -133,7 +134,9 @@ def test_weights_that_are_overwritten_in_place_do_not_reach_a_running_engine(tmp
             file.write(bytes(weights.stat().st_size - start))
         card = assert_serves(api, tiny_model(), "packed")
     assert card["same_bits"]
-    assert "1 tensor-parallel rank; another kind or another number" in card["same_bits_reason"]
+    assert re.search(
+        r"for (AVX2|AVX-512|AMX) and 1 tensor-parallel rank;", card["same_bits_reason"]
+    )
 
 
 def test_the_plain_runner_behind_the_api(tmp_path):

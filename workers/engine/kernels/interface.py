@@ -129,6 +129,7 @@ class Backend:
     # A contiguous tensor as the last argument gets the very probabilities that they came from.
     draw: Callable[[Tensor, SamplingArrays, Upload, Tensor | None], Tensor]
     precision: torch.dtype = torch.float32  # of keys and values, and the least of operands
+    kind: str = ""  # of device, as far as it decides the last bits
     executor: Callable[[], Executor] | None = None  # without one, PyTorch runs the layers
     joins_projections: bool = False  # whether products of one input become one
     graphs: Callable[[], Graphs] | None = None

@@ -92,20 +92,22 @@ def cpu(native: bool = True) -> Hardware:
         Part("sampler", kernel("draw", "x86.draw:draw"), check_draw, packed=False),
     )
     needed = "attention", "native-layers", "head", "sampler"
-    return replace(
-        hardware, title="the native CPU kernels", parts=parts, parts_for_same_bits=needed
-    )
+    backend = replace(backend, kind="AVX-512" if "+avx512f" in features else "AVX2")
+    return Hardware(backend, HOST_MEMORY, "gloo", "the native CPU kernels", parts, needed)
 
 
 def amx_part() -> Part:
-    changes = kernel("executor", "x86.amx:AmxExecutor")
+    def changes() -> dict[str, Any]:
+        return kernel("executor", "x86.amx:AmxExecutor")() | {"kind": "AMX"}
+
     return Part("amx", changes, check_tiles, is_irreversible=True, needs="native-layers")
 
 
 def gpu() -> Hardware:
     _keep_compiled_code()
     # Ray shows a replica only the GPU that it was given.
-    return cuda(StagedTransfer(torch.device("cuda:0")))
+    hardware = cuda(StagedTransfer(torch.device("cuda:0")))
+    return replace(hardware, backend=replace(hardware.backend, kind=torch.cuda.get_device_name(0)))
 
 
 def cuda(

@@ -76,6 +76,7 @@ def describe_runner(runner: ModelRunner, checkpoint: Checkpoint, ranks: int = 1)
         *(dtype, device, runner.kind, runner.reason, slots, window, contents),
         quantization=checkpoint.quantization,
         varies_because=runner.varies_because,
+        device_kind=runner.backend.kind,
         ranks=ranks,
     )
 

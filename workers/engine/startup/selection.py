@@ -73,6 +73,7 @@ def _checked(runner: ModelRunner, hardware: Hardware, comparison: Comparison) ->
     if runner.backend.precision != torch.float32:
         with as_unsupported():
             comparison.allow_for_rounding(runner)
+        runner.reason += " but for half precision's rounding" * (runner.kind == "packed")
     in_use = {part.name for part in enable_parts(runner, hardware, compare)}
     runner.varies_because = _why_bits_vary(runner, hardware, in_use, comparison)
     with torch.inference_mode():
