@@ -47,7 +47,7 @@ def by_transformers(
 ) -> list[Scores]:
     """The model's logits in that type, normalised in float64."""
     model: Any = AutoModelForCausalLM.from_pretrained(
-        checkpoint.folder, dtype=dtype, attn_implementation="eager", device_map=device
+        checkpoint.path, dtype=dtype, attn_implementation="eager", device_map=device
     )
     scores = []
     for prompt in prompts:

@@ -10,7 +10,7 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 from starlette.applications import Starlette
 from starlette.routing import BaseRoute
 
-from logprobe_workers.checkpoints.checkpoint import commit_of, fetch
+from logprobe_workers.checkpoints.checkpoint import commit_of, fetch, fetch_tokenizer
 from logprobe_workers.checkpoints.contents import unchanged
 from logprobe_workers.engine.startup.loading import load_engine
 from logprobe_workers.machine import requested_threads
@@ -57,14 +57,17 @@ class LocalWorkers:
 
 def load_workers(options: ModelOptions) -> LocalWorkers:
     """Loads the tokenizer and the engine from one commit, for which the Hub is asked once."""
-    folder = fetch(options, weights=True)
-    revision = commit_of(folder) or options.revision
-    threads = options.threads or requested_threads()
+    path, tokenizer = fetch(options, weights=True), fetch_tokenizer(options)
+    changes = {
+        "revision": commit_of(path) or options.revision,
+        "tokenizer": tokenizer and str(tokenizer),
+        "threads": options.threads or requested_threads(),
+    }
     with (
         disable_progress_bars(),  # all is downloaded by now
-        unchanged(folder, options.model, weights=True, code=options.trust_remote_code),
+        unchanged(path, options.model, tokenizer, weights=True, code=options.trust_remote_code),
     ):
-        return LocalWorkers(options.model_copy(update={"revision": revision, "threads": threads}))
+        return LocalWorkers(options.model_copy(update=changes))
 
 
 async def local_service(settings: Settings, workers: LocalWorkers) -> Service:

@@ -91,8 +91,8 @@ class ModelSettings(ModelOptions):
 
     # Each kind of replica gets only what concerns it, so that no other change restarts it.
     def tokenizer_options(self) -> ModelOptions:
-        names = {"model", "revision", "max_model_len", "trust_remote_code", *_TEMPLATES}
-        return ModelOptions.model_validate(self.model_dump(include=names))
+        names = {"model", "revision", "tokenizer", "max_model_len", "trust_remote_code"}
+        return ModelOptions.model_validate(self.model_dump(include=names | set(_TEMPLATES)))
 
     def engine_options(self, on_gpu: bool) -> ModelOptions:
         return self.options(**dict.fromkeys(_TEMPLATES), device=self.device if on_gpu else "cpu")

@@ -11,7 +11,7 @@ from logprobe.files.readers.source import is_unicode, open_source
 from logprobe.scoring.start_token import check_start_token
 
 _TEXT_FLAGS = ("template", "context", "terminator", "start_token")
-_NAME_FLAGS = ("model", "local", "field", "result_field")
+_NAME_FLAGS = ("model", "local", "tokenizer", "field", "result_field")
 _FIELD_FLAGS = ("choices_field", "label_field", "messages_field")
 _FILE_FLAGS = ("output", "output_format", "overwrite", "format", "field", "encoding", "delimiter")
 _FOR_TEXTS = ("window", "stride", "context", "context_file", "words")
@@ -36,7 +36,7 @@ def check_flags(flags: Namespace) -> None:
     if flags.local:
         _refuse(flags, ("model", "api_key"), "does not apply with --local")
     else:
-        _refuse(flags, ("dtype", "device"), "needs --local")
+        _refuse(flags, ("tokenizer", "dtype", "device"), "needs --local")
     if flags.field is not None and (flags.template is not None or flags.template_file):
         raise LogprobeError("Give --field or --template, not both; a template names its {fields}.")
     values = [getattr(flags, name) or "" for name in (*_TEXT_FLAGS, *_NAME_FLAGS, *_FIELD_FLAGS)]

@@ -42,10 +42,11 @@ def add_score_flags(parser: argparse.ArgumentParser) -> None:
 def _add_model_flags(group: argparse._ArgumentGroup) -> None:
     add = group.add_mutually_exclusive_group().add_argument
     add("--url", default=URL, help="the server's address (%(default)s)")
-    add("--local", metavar="MODEL", help="run this Hugging Face model or folder, with no server")
+    add("--local", metavar="MODEL", help="run this Hub model, folder or GGUF, with no server")
     add = group.add_argument
     add("--model", help="which model, if the server has several")
     add("--api-key", metavar="KEY", help="the server's key (default: $LOGPROBE_API_KEY)")
+    add("--tokenizer", metavar="MODEL", help="for --local: take the tokenizer from this model")
     add("--dtype", choices=("auto", "float32", "bfloat16", "float16"), help="for --local")
     add("--device", choices=("auto", "cpu", "cuda"), help="for --local")
     for flag, default, help_text in (

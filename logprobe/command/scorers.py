@@ -29,7 +29,8 @@ class Scoring:
 def create_connection(flags: Namespace) -> AbstractAsyncContextManager[Connection]:
     if flags.local is None:
         return open_connection(flags.url, flags.model, flags.api_key, flags.concurrency)
-    options = {name: value for name in ("dtype", "device") if (value := getattr(flags, name))}
+    names = "tokenizer", "dtype", "device"
+    options = {name: value for name in names if (value := getattr(flags, name))}
     return load_local(flags.local, options, flags.concurrency)
 
 

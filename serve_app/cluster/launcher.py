@@ -6,7 +6,7 @@ import signal
 import sys
 from typing import Any
 
-from logprobe_workers.checkpoints.checkpoint import fetch
+from logprobe_workers.checkpoints.checkpoint import fetch, fetch_tokenizer
 from logprobe_workers.deployments.imports import lasting_imports
 from logprobe_workers.machine import requested_threads
 from serve_app.cluster import embedded_ray, exposure, quiet_ray, terminal
@@ -51,11 +51,12 @@ def serve_until_stopped(
 
 def _fetched(model: ModelSettings) -> ModelSettings:
     """Downloads the model, here where the progress bar shows, and returns settings that name its
-    folder. So a replica that starts after the model has changed on the Hub loads the same files."""
-    folder = fetch(model, weights=True).absolute()
+    path. So a replica that starts after the model has changed on the Hub loads the same files."""
+    path, tokenizer = fetch(model, weights=True).absolute(), fetch_tokenizer(model)
     # Ray sets OMP_NUM_THREADS in its workers, so only here is it the user's.
     threads = model.threads or requested_threads()
-    changes = {"model": str(folder), "served_model_name": model.name, "threads": threads}
+    changes = {"model": str(path), "served_model_name": model.name, "threads": threads}
+    changes["tokenizer"] = tokenizer and str(tokenizer.absolute())
     return model.model_copy(update=changes)
 
 

@@ -2,6 +2,8 @@
 
 import importlib
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,9 @@ from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, s
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, RevisionNotFoundError
 
 from logprobe_workers.checkpoints.contents import Contents, read_contents
+from logprobe_workers.checkpoints.gguf.hub import HUB_GGUF, download_gguf
+from logprobe_workers.checkpoints.gguf.model import GgufModel, open_gguf
+from logprobe_workers.checkpoints.gguf.vocabulary import find_pre_tokenizer
 from logprobe_workers.checkpoints.quantization import served_quantization
 from logprobe_workers.messages.errors import StartupError
 from logprobe_workers.messages.options import ModelOptions
@@ -21,33 +26,71 @@ _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 
 @dataclass(frozen=True)
 class Checkpoint:
-    folder: Path
+    path: Path  # a folder, or a GGUF file
+    tokenizer_path: Path  # the same, unless the options name another tokenizer
     commit: str | None
     contents: Contents
     config: Any  # a transformers configuration
     window: int
     vocab_size: int
     quantization: str | None = None
+    gguf: GgufModel | None = None
 
 
 def fetch(options: ModelOptions, *, weights: bool) -> Path:
-    """The model's local folder, downloaded first if need be."""
+    """The model's local folder or GGUF file, downloaded first if need be. A GGUF's header is
+    checked here, so that a bad file is refused before anything slow is started."""
+    if (path := _find_gguf(options)) is not None:
+        metadata = open_gguf(path).metadata
+        if options.tokenizer is None:
+            find_pre_tokenizer(metadata)
+        return path
     if Path(options.model).is_dir():
         folder = Path(options.model)
     else:
-        patterns = _SMALL_FILES + (["*.py"] if options.trust_remote_code else [])
-        folder = _download(options, patterns + (["*.safetensors"] if weights else []))
+        folder = _download(options, _small_files(options) + (["*.safetensors"] if weights else []))
         if weights and not any(folder.glob("*.safetensors")):
             _download(options, ["pytorch_model*.bin"])
     if not (folder / "config.json").is_file():
-        raise StartupError(f"{options.model!r} has no config.json: it is no transformers model.")
+        raise StartupError(
+            f"{options.model!r} has no config.json: it is no transformers model. For a GGUF, name "
+            "the file itself, or owner/repo:Q4_K_M."
+        )
     return folder
 
 
-def commit_of(folder: Path) -> str | None:
-    """The commit, if the folder is a snapshot in the Hub's cache."""
-    is_snapshot = folder.parent.name == "snapshots" and re.fullmatch("[0-9a-f]{40}", folder.name)
-    return folder.name if is_snapshot else None
+def fetch_tokenizer(options: ModelOptions) -> Path | None:
+    """The local folder of `options.tokenizer`, downloaded first if need be."""
+    if options.tokenizer is None:
+        return None
+    if Path(options.tokenizer).is_dir():
+        return Path(options.tokenizer)
+    original = options.model_copy(update={"model": options.tokenizer, "revision": None})
+    return _download(original, _small_files(options))
+
+
+def commit_of(path: Path) -> str | None:
+    """The commit, if the path is a snapshot in the Hub's cache, or a file in one."""
+    for folder in path.parents if path.is_file() else [path]:
+        if folder.parent.name == "snapshots" and re.fullmatch("[0-9a-f]{40}", folder.name):
+            return folder.name
+    return None
+
+
+def _find_gguf(options: ModelOptions) -> Path | None:
+    path = Path(options.model)
+    if path.exists():
+        return path if path.is_file() else None
+    if named := HUB_GGUF.fullmatch(options.model):
+        with _from_the_hub(options):
+            return download_gguf(named["repository"], named["tag"], options.revision)
+    if path.suffix == ".gguf":
+        raise StartupError(f"There is no file {options.model!r}.")
+    return None
+
+
+def _small_files(options: ModelOptions) -> list[str]:
+    return _SMALL_FILES + (["*.py"] if options.trust_remote_code else [])
 
 
 def _download_arguments(options: ModelOptions) -> dict[str, Any]:
@@ -63,7 +106,7 @@ def _download_arguments(options: ModelOptions) -> dict[str, Any]:
 
 
 def _download(options: ModelOptions, patterns: list[str]) -> Path:
-    try:
+    with _from_the_hub(options):
         return Path(
             snapshot_download(
                 options.model,
@@ -73,6 +116,15 @@ def _download(options: ModelOptions, patterns: list[str]) -> Path:
                 **_download_arguments(options),
             )
         )
+
+
+@contextmanager
+def _from_the_hub(options: ModelOptions) -> Iterator[None]:
+    """Turns a failed download into one line."""
+    try:
+        yield
+    except StartupError:
+        raise
     except GatedRepoError as error:
         raise StartupError(
             f"Model {options.model!r} is gated: accept its terms and set HF_TOKEN."
@@ -89,13 +141,14 @@ def _download(options: ModelOptions, patterns: list[str]) -> Path:
 
 
 def open_checkpoint(options: ModelOptions, *, weights: bool) -> Checkpoint:
-    from transformers import AutoConfig  # slow to import, and `fetch` alone has no use for it
-
-    folder = fetch(options, weights=weights)
-    try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=options.trust_remote_code)
-    except Exception as error:
-        raise StartupError(f"Cannot read the config of {options.model!r}: {error}") from error
+    path, tokenizer = fetch(options, weights=weights), fetch_tokenizer(options)
+    gguf = open_gguf(path) if path.is_file() else None
+    if gguf is None:
+        config = _read_config(path, options.model, options)
+    elif tokenizer is not None and (tokenizer / "config.json").is_file():
+        config = gguf.config(_read_config(tokenizer, options.tokenizer, options).get_text_config())
+    else:
+        config = gguf.config()
     text_config = config.get_text_config()
     if not hasattr(text_config, "vocab_size"):
         raise StartupError(f"{options.model!r} is not a language model.")
@@ -103,9 +156,22 @@ def open_checkpoint(options: ModelOptions, *, weights: bool) -> Checkpoint:
         raise StartupError(f"{options.model!r} is {kind}; only causal language models are served.")
     vocab_size = getattr(text_config, "unpadded_vocab_size", None) or text_config.vocab_size
     window = _window(text_config, options)
-    quantization = served_quantization(config, folder, options.model)
-    contents = read_contents(folder, weights=weights, code=options.trust_remote_code)
-    return Checkpoint(folder, commit_of(folder), contents, config, window, vocab_size, quantization)
+    quantization = gguf.quantization if gguf else served_quantization(config, path, options.model)
+    contents = read_contents(path, tokenizer, weights=weights, code=options.trust_remote_code)
+    return Checkpoint(
+        *(path, tokenizer or path, commit_of(path), contents, config, window, vocab_size),
+        quantization=quantization,
+        gguf=gguf,
+    )
+
+
+def _read_config(folder: Path, name: str | None, options: ModelOptions) -> Any:
+    from transformers import AutoConfig  # slow to import, and `fetch` alone has no use for it
+
+    try:
+        return AutoConfig.from_pretrained(folder, trust_remote_code=options.trust_remote_code)
+    except Exception as error:
+        raise StartupError(f"Cannot read the config of {name!r}: {error}") from error
 
 
 def has_causal_class(config: Any) -> bool:

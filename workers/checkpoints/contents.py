@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from logprobe_workers.checkpoints.gguf.file import part_paths, read_gguf
 from logprobe_workers.machine import cache_folder
 from logprobe_workers.messages.errors import StartupError
 from logprobe_workers.messages.identity import digest_of
@@ -37,21 +38,31 @@ class Contents:
     weights: str | None  # None if they were not asked for
 
 
-def read_contents(folder: Path, *, weights: bool, code: bool) -> Contents:
-    return Contents(
-        _digest_files(folder, _description_names(folder, code)),
-        _digest_files(folder, _weight_names(folder)) if weights else None,
-    )
+def read_contents(
+    path: Path, tokenizer: Path | None = None, *, weights: bool, code: bool
+) -> Contents:
+    """`path` is a model's folder or GGUF file, and `tokenizer` the folder of another tokenizer."""
+    if path.is_file():
+        descriptions = digest_of(*read_gguf(path).header_digests)
+    else:
+        descriptions = _digest_files(_description_files(path, code))
+    if tokenizer is not None:
+        descriptions = digest_of(descriptions, _digest_files(_description_files(tokenizer, code)))
+    return Contents(descriptions, _digest_files(_weight_files(path)) if weights else None)
 
 
 @contextmanager
-def unchanged(folder: Path, model: str, *, weights: bool, code: bool) -> Iterator[None]:
+def unchanged(
+    path: Path, model: str, tokenizer: Path | None = None, *, weights: bool, code: bool
+) -> Iterator[None]:
     """Refuses a model whose files are written during the block, since what was loaded from them
     may then not be what their digests say."""
 
-    def file_states() -> dict[str, tuple[int, ...]]:
-        names = _description_names(folder, code) + (_weight_names(folder) if weights else [])
-        return {name: _state(folder / name) for name in names}
+    def file_states() -> dict[Path, tuple[int, ...]]:
+        groups = [_description_files(folder, code) for folder in (path, tokenizer) if folder]
+        if weights or path.is_file():  # a GGUF holds its descriptions too
+            groups.append(_weight_files(path))
+        return {file: _state(file) for files in groups for file in files.values()}
 
     before = file_states()
     try:
@@ -61,10 +72,17 @@ def unchanged(folder: Path, model: str, *, weights: bool, code: bool) -> Iterato
             raise StartupError(f"The files of {model!r} changed while they were loaded.")
 
 
-def _description_names(folder: Path, code: bool) -> list[str]:
+def _description_files(folder: Path, code: bool) -> dict[str, Path]:
     patterns = (*_DESCRIPTIONS, "*.py") if code else _DESCRIPTIONS
     paths = {path for pattern in patterns for path in folder.glob(pattern) if path.is_file()}
-    return sorted(path.relative_to(folder).as_posix() for path in paths)
+    return dict(sorted((path.relative_to(folder).as_posix(), path) for path in paths))
+
+
+def _weight_files(path: Path) -> dict[str, Path]:
+    """The files by their names. A GGUF's are numbered, since its name plays no part."""
+    if path.is_file():
+        return {str(at): part for at, part in enumerate(part_paths(path)) if part.is_file()}
+    return {name: path / name for name in _weight_names(path)}
 
 
 def _weight_names(folder: Path) -> list[str]:
@@ -87,11 +105,11 @@ def _state(path: Path) -> tuple[int, ...]:
     return state.st_ino, state.st_size, state.st_mtime_ns, state.st_ctime_ns
 
 
-def _digest_files(folder: Path, names: list[str]) -> str:
+def _digest_files(files: dict[str, Path]) -> str:
     try:
         with ThreadPoolExecutor(_READERS) as readers:
-            digests = readers.map(_digest_file, (folder / name for name in names))
-            return digest_of(*zip(names, digests, strict=True))
+            digests = readers.map(_digest_file, files.values())
+            return digest_of(*zip(files, digests, strict=True))
     except OSError as error:
         raise StartupError(f"Cannot read {error.filename}: {error.strerror}.") from error
 

@@ -18,6 +18,7 @@ from transformers.modeling_utils import load_state_dict
 
 from logprobe_workers.checkpoints.checkpoint import Checkpoint
 from logprobe_workers.checkpoints.contents import WEIGHT_FILES
+from logprobe_workers.checkpoints.formats import ggml
 from logprobe_workers.checkpoints.formats.weight import (
     FormatError,
     QuantizedWeight,
@@ -69,6 +70,9 @@ class StackedExperts:
 
 def dequantized_state(checkpoint: Checkpoint, model: Any, device: torch.device) -> dict[str, Any]:
     """The checkpoint's tensors for `from_pretrained`. `model` is its class on the meta device."""
+    if checkpoint.gguf is not None:
+        planned = map(ggml.quantized_weight, checkpoint.gguf.weights)
+        return {weight.name: LazyWeight(weight, {}, device) for weight in planned}
     assert checkpoint.quantization is not None
     stored = _stored_tensors(checkpoint)
     form = import_module(
@@ -106,7 +110,7 @@ def _with_stacked_experts(state: dict[str, Any]) -> dict[str, Any]:
 
 def _stored_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
     """The tensors of the files that transformers would read, mapped and not yet in memory."""
-    folder, named = checkpoint.folder, getattr(checkpoint.config, "transformers_weights", None)
+    folder, named = checkpoint.path, getattr(checkpoint.config, "transformers_weights", None)
     names = [Path(named).name] if named else WEIGHT_FILES
     if (found := next((name for name in names if (folder / name).is_file()), None)) is None:
         raise FormatError(f"it has no {names[0]}")

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
-from logprobe_workers.checkpoints.checkpoint import commit_of, fetch
+from logprobe_workers.checkpoints.checkpoint import commit_of, fetch, fetch_tokenizer
 from logprobe_workers.checkpoints.contents import read_contents, unchanged
 from logprobe_workers.messages.errors import StartupError
 from logprobe_workers.messages.options import ModelOptions
@@ -53,10 +53,12 @@ def load_pinned(
 ) -> tuple[Loaded, dict[str, str]]:
     """Returns the result of `load`, and the pins of the files that it has read."""
     options = _at_commit(options, pins.get(COMMIT))
-    folder, code = fetch(options, weights=weights), options.trust_remote_code
-    with unchanged(folder, options.model, weights=weights, code=code):
-        contents = read_contents(folder, weights=weights, code=code)
-        facts = {COMMIT: commit_of(folder), FILES: contents.descriptions, WEIGHTS: contents.weights}
+    path, code = fetch(options, weights=weights), options.trust_remote_code
+    if (tokenizer := fetch_tokenizer(options)) is not None:  # its branch may move too
+        options = options.model_copy(update={"tokenizer": str(tokenizer)})
+    with unchanged(path, options.model, tokenizer, weights=weights, code=code):
+        contents = read_contents(path, tokenizer, weights=weights, code=code)
+        facts = {COMMIT: commit_of(path), FILES: contents.descriptions, WEIGHTS: contents.weights}
         found = {name: value for name, value in facts.items() if value is not None}
         for name, value in found.items():
             if pins.get(name) not in (None, value):

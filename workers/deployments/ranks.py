@@ -49,13 +49,13 @@ class Follower:
     def pid(self) -> int:
         return os.getpid()
 
-    def load(self, rank: int, rendezvous: Path, folder: Path, options: ModelOptions) -> str | None:
+    def load(self, rank: int, rendezvous: Path, path: Path, options: ModelOptions) -> str | None:
         """Loads this rank's shard, and returns the reason if that fails. The process lives on, or
         another rank would fail first, with a lost connection as its reason."""
         # Ray delivers a step's arrays read-only, and torch warns although they are only read.
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
         try:
-            local = options.model_copy(update={"model": str(folder)})  # the same files as rank 0
+            local = options.model_copy(update={"model": str(path)})  # the same files as rank 0
             checkpoint = open_checkpoint(local, weights=True)
             self._options, self._hardware = options, find_hardware(options)
             self._runner = _load(rank, rendezvous, checkpoint, options, self._hardware)
@@ -155,7 +155,7 @@ class ShardedRunner:
     ) -> ModelRunner:
         rendezvous = Path(self._folder.name) / "store"
         others = [
-            follower.load.remote(rank, rendezvous, checkpoint.folder, options).future()
+            follower.load.remote(rank, rendezvous, checkpoint.path, options).future()
             for rank, follower in enumerate(self._followers, 1)
         ]
         try:

@@ -24,8 +24,18 @@ PartName = Literal[
 class ModelOptions(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    model: str = Field(DEFAULT_MODEL, min_length=1, description="Hugging Face id or local folder")
+    model: str = Field(
+        DEFAULT_MODEL,
+        min_length=1,
+        description="Hugging Face id, local folder, GGUF file, or owner/repo:Q4_K_M",
+    )
     revision: str | None = Field(None, description="branch, tag or commit of the model")
+    tokenizer: str | None = Field(
+        None,
+        min_length=1,
+        description="Hugging Face id or folder to take the tokenizer and chat template from "
+        "(default: the model's own)",
+    )
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         "auto", description="precision; auto is float32, which is exact; the others halve the cache"
     )

@@ -42,12 +42,12 @@ class TextService:
         tokenizer, vocabulary = load_tokenizer(checkpoint, options)
         self._tokenizer = tokenizer
         self._encoder = Encoder(tokenizer, vocabulary)
-        template = ChatTemplate(tokenizer, checkpoint.folder, options.chat_template)
+        template = ChatTemplate(tokenizer, checkpoint.tokenizer_path, options.chat_template)
         self._renderer = Renderer(template)
         rerank = None
         if options.rerank_template is not None:
             rerank = ChatTemplate(
-                tokenizer, checkpoint.folder, options.rerank_template, "rerank_template"
+                tokenizer, checkpoint.tokenizer_path, options.rerank_template, "rerank_template"
             )
         self._reranker = Reranker(template, rerank, options.rerank_tokens, vocabulary)
         probes = self._renderer.probes

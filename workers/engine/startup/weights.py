@@ -19,6 +19,7 @@ from transformers import (
 
 from logprobe_workers.checkpoints.checkpoint import Checkpoint, has_causal_class
 from logprobe_workers.checkpoints.dequantization import dequantized_state
+from logprobe_workers.checkpoints.formats import ggml
 from logprobe_workers.checkpoints.formats.weight import FormatError
 from logprobe_workers.checkpoints.quantization import without_quantization
 from logprobe_workers.engine.startup.hardware import Hardware
@@ -28,6 +29,7 @@ from logprobe_workers.messages.options import ModelOptions
 logger = logging.getLogger(__name__)
 _planning = threading.Lock()
 
+_HALF_PRECISION_FITS = " With --dtype bfloat16, which is not exact, they fit."
 _WITHOUT_EFFECT = re.compile(
     r"(attn|attention)\.(bias|masked_bias|causal_mask|embed_positions|norm_factor)$"
     r"|rotary_emb|inv_freq|_extra_state$"  # these the model computes for itself
@@ -60,9 +62,9 @@ def load_model(
     method = checkpoint.quantization
     try:
         with _in_stored_types(checkpoint, hardware.backend.precision):
-            if method is None:
+            if method is None and checkpoint.gguf is None:
                 kind = _auto_class(checkpoint.config)
-                model, report = kind.from_pretrained(checkpoint.folder, **placement, **arguments)
+                model, report = kind.from_pretrained(checkpoint.path, **placement, **arguments)
             else:
                 arguments |= placement
                 model, report = _load_dequantized(checkpoint, options, hardware, arguments)
@@ -136,16 +138,22 @@ def _auto_class(config: Any) -> Any:
 
 
 def _check_size(checkpoint: Checkpoint, options: ModelOptions, hardware: Hardware) -> None:
-    size = sum(path.stat().st_size for path in checkpoint.folder.glob("*.safetensors"))
+    size = sum(path.stat().st_size for path in checkpoint.path.glob("*.safetensors"))
     free = hardware.memory.free(options) * options.tensor_parallel_size
     least, form, advice = size / 2, "", ""  # loading at most halves the precision
-    if checkpoint.quantization is not None:
+    if checkpoint.gguf is not None:
+        weights, precision = checkpoint.gguf.weights, hardware.backend.precision
+        size = least = sum(ggml.least_bytes(weight, precision) for weight in weights)
+        form = " once they are widened" if checkpoint.quantization else ""
+        if sum(ggml.least_bytes(weight, torch.bfloat16) for weight in weights) <= free:
+            advice = _HALF_PRECISION_FITS
+    elif checkpoint.quantization is not None:
         model = empty_model(checkpoint.config, torch.bfloat16, options.trust_remote_code)
         size = least = sum(weight.nbytes for weight in model.parameters())
         form = " once they are widened to 16 bits"
         # Of the formats, only MXFP4 has values that all fit bfloat16.
         if hardware.backend.precision == torch.float32 and checkpoint.quantization != "mxfp4":
-            advice = " With --dtype bfloat16, which is not exact, they fit." * (size <= free)
+            advice = _HALF_PRECISION_FITS * (size <= free)
             size = least = 2 * size
             form = " once they are widened to float32"
     if least > free:
@@ -158,7 +166,7 @@ def _check_size(checkpoint: Checkpoint, options: ModelOptions, hardware: Hardwar
 def _check_unused(
     names: list[str], model: Any, checkpoint: Checkpoint, options: ModelOptions
 ) -> None:
-    if any(checkpoint.folder.glob("adapter_model.*")) and not model._hf_peft_config_loaded:
+    if any(checkpoint.path.glob("adapter_model.*")) and not model._hf_peft_config_loaded:
         raise StartupError(
             f"{options.model!r} holds an adapter that would go unused; merge it or move it away."
         )

@@ -3,46 +3,58 @@
 import json
 import re
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from logprobe_workers.checkpoints.checkpoint import Checkpoint
+from logprobe_workers.checkpoints.gguf.vocabulary import end_ids
 from logprobe_workers.messages.errors import StartupError
 from logprobe_workers.messages.options import ModelOptions
+from logprobe_workers.text.tokens.gguf_tokenizer import build_tokenizer, check_same_tokens
 from logprobe_workers.text.tokens.vocabulary import Vocabulary
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
 def load_tokenizer(checkpoint: Checkpoint, options: ModelOptions) -> tuple[Any, Vocabulary]:
-    tokenizer = _load(AutoTokenizer, checkpoint, options)
-    if _loses_spaces(tokenizer) and (checkpoint.folder / "tokenizer.json").is_file():
-        # A class such as LlamaTokenizer builds its own steps, whatever the file describes.
-        tokenizer = _load(PreTrainedTokenizerFast, checkpoint, options)
+    gguf, name = checkpoint.gguf, options.tokenizer or options.model
+    if gguf is not None and options.tokenizer is None:
+        tokenizer = build_tokenizer(gguf)
+    else:
+        tokenizer = _from_folder(checkpoint.tokenizer_path, name, options)
     if _loses_spaces(tokenizer):
-        raise StartupError(f"The tokenizer of {options.model!r} loses the spaces of a text.")
+        raise StartupError(f"The tokenizer of {name!r} loses the spaces of a text.")
     backend = tokenizer.backend_tokenizer
-    eos_ids = [*_configured_eos_ids(checkpoint), *_as_list(tokenizer.eos_token_id)]
+    if gguf is not None and options.tokenizer is not None:
+        check_same_tokens(gguf, backend, name)
+    eos_ids = [*_configured_eos_ids(checkpoint, tokenizer), *_as_list(tokenizer.eos_token_id)]
     return tokenizer, read_vocabulary(backend, checkpoint.vocab_size, eos_ids)
 
 
-def _load(kind: Any, checkpoint: Checkpoint, options: ModelOptions) -> Any:
+def _from_folder(folder: Path, name: str, options: ModelOptions) -> Any:
+    tokenizer = _load(AutoTokenizer, folder, name, options)
+    if _loses_spaces(tokenizer) and (folder / "tokenizer.json").is_file():
+        # A class such as LlamaTokenizer builds its own steps, whatever the file describes.
+        tokenizer = _load(PreTrainedTokenizerFast, folder, name, options)
+    return tokenizer
+
+
+def _load(kind: Any, folder: Path, name: str, options: ModelOptions) -> Any:
     # With mistral-common installed, a tekken.json would win, whose tokenizer gives no offsets.
     only = {"mistral_format": False} if kind is AutoTokenizer else {}
     try:
-        tokenizer = kind.from_pretrained(
-            checkpoint.folder, trust_remote_code=options.trust_remote_code, **only
-        )
+        tokenizer = kind.from_pretrained(folder, trust_remote_code=options.trust_remote_code, **only)
     except Exception as error:
-        raise StartupError(f"Cannot load the tokenizer of {options.model!r}: {error}") from error
+        raise StartupError(f"Cannot load the tokenizer of {name!r}: {error}") from error
     if (backend := getattr(tokenizer, "backend_tokenizer", None)) is not None:
         backend.no_padding()
         backend.no_truncation()
     # Without tokenizer files transformers builds an empty tokenizer instead of failing.
     if backend is None or not backend.encode("a", add_special_tokens=False).ids:
-        raise StartupError(f"{options.model!r} has no usable tokenizer.json or tokenizer.model.")
+        raise StartupError(f"{name!r} has no usable tokenizer.json or tokenizer.model.")
     return tokenizer
 
 
@@ -51,10 +63,12 @@ def _loses_spaces(tokenizer: Any) -> bool:
     return " " not in backend.decode(backend.encode("a a", add_special_tokens=False).ids).strip()
 
 
-def _configured_eos_ids(checkpoint: Checkpoint) -> list[int]:
-    path = checkpoint.folder / "generation_config.json"
-    if path.is_file():
+def _configured_eos_ids(checkpoint: Checkpoint, tokenizer: Any) -> list[int]:
+    folder = checkpoint.tokenizer_path if checkpoint.gguf else checkpoint.path
+    if (path := folder / "generation_config.json").is_file():
         return _as_list(json.loads(path.read_bytes()).get("eos_token_id"))
+    if checkpoint.gguf is not None:
+        return end_ids(checkpoint.gguf.metadata, tokenizer.get_added_vocab())
     return _as_list(getattr(checkpoint.config.get_text_config(), "eos_token_id", None))
 
 
