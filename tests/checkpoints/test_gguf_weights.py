@@ -1,0 +1,148 @@
+"""A GGUF gives its original's numbers, or those of its dequantised weights."""
+
+import gguf
+import numpy as np
+import pytest
+import torch
+
+from logprobe_workers.checkpoints.checkpoint import open_checkpoint
+from logprobe_workers.checkpoints.dequantization import dequantized_state
+from logprobe_workers.checkpoints.gguf.architectures import _ARCHITECTURES
+from logprobe_workers.messages.errors import StartupError
+from logprobe_workers.messages.options import ModelOptions
+from tests.engine.startup.test_dequantization import assert_same_weights, loaded
+from tests.engine.startup.test_selection import assert_serves
+from tests.support.gguf_files import (
+    ARCHITECTURES,
+    FAMILIES,
+    Type,
+    converted_tensors,
+    original_model,
+    save_gguf,
+    save_quantized_gguf,
+)
+from tests.support.local import local_server
+from tests.support.oracle import assert_close, distributions
+
+IDS = np.random.default_rng(0).integers(512, size=48)
+
+
+def assert_same_numbers(model, original):
+    for length in (20, 48):  # on both sides of LongRoPE's switch
+        assert_close(distributions(model, IDS[:length]), distributions(original, IDS[:length]))
+
+
+def test_every_architecture_that_is_served_is_tested():
+    assert {ARCHITECTURES.get(kind, kind) for kind, _ in FAMILIES.values()} == set(_ARCHITECTURES)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_architecture_gives_its_original_s_numbers(tmp_path, family):
+    original = original_model(family)
+    assert_same_numbers(loaded(save_gguf(tmp_path / "model.gguf", original)).float(), original)
+
+
+@pytest.mark.parametrize("family", ["Llama", "Qwen3 MoE", "gpt-oss"])
+def test_projections_that_the_converter_has_fused_are_split(tmp_path, family):
+    original = original_model(family)
+    tensors = converted_tensors(original)
+    fusions = {"_qkv.": ("_q.", "_k.", "_v."), "_gate_up_exps": ("_gate_exps", "_up_exps")}
+    for axis, (fused, roles) in enumerate(fusions.items()):
+        for name in [name for name in tensors if roles[0] in name]:
+            parts = [name.replace(roles[0], role) for role in roles]
+            joined = np.concatenate([tensors[part] for part in parts], axis)
+            tensors[name.replace(roles[0], fused)] = joined
+            tensors |= dict.fromkeys(parts)
+    assert_same_weights(loaded(save_gguf(tmp_path / "model.gguf", original, {}, tensors)), original)
+
+
+def random_blocks(kind, shape, generator):
+    weights, size = gguf.GGML_QUANT_SIZES[kind]
+    blocks = generator.integers(256, size=(np.prod(shape) // weights, size), dtype=np.uint8)
+    with np.errstate(all="ignore"):
+        blocks[~np.isfinite(gguf.dequantize(blocks, kind)).all(1)] = 0
+    return blocks.reshape(*shape[:-1], -1)
+
+
+def test_every_type_gives_the_weights_that_the_gguf_package_gives(tmp_path):
+    original = original_model("Llama", hidden_size=256, intermediate_size=256, num_hidden_layers=4)
+    types, generator = [Type.F16, *gguf.quants._type_traits], np.random.default_rng(0)
+    shapes = {name: x.shape for name, x in converted_tensors(original).items() if x.ndim == 2}
+    assert len(shapes) >= len(types) >= 25
+    stored = {
+        name: (random_blocks(kind, shape, generator), kind)
+        for (name, shape), kind in zip(shapes.items(), types, strict=False)
+    }
+    found = converted_tensors(loaded(save_gguf(tmp_path / "model.gguf", original, {}, stored)))
+    for name, (blocks, kind) in stored.items():
+        assert np.array_equal(found[name], gguf.dequantize(blocks, kind)), kind.name
+
+
+@pytest.mark.parametrize(
+    ("family", "label", "quantization"),
+    [("Llama 3.1", "MOSTLY_Q4_K_M", "Q4_K_M"), ("gpt-oss", "MOSTLY_F16", "MXFP4")],
+)
+def test_a_quantised_file_is_served_with_its_template(tmp_path, family, label, quantization):
+    model, metadata = original_model(family), {"general.file_type": gguf.LlamaFileType[label].value}
+    path = save_quantized_gguf(tmp_path / "model.gguf", model, Type.Q4_0, Type.MXFP4, metadata)
+    # These belong to some other model.
+    for name in ("generation_config.json", "chat_template.json", "adapter_model.bin"):
+        (tmp_path / name).write_text("{")
+    before = set(tmp_path.iterdir())
+    with local_server(str(path)) as api:
+        described = assert_serves(api, model, "packed")
+        body = {"messages": [{"role": "user", "content": "ab"}], "max_tokens": 1}
+        usage = api.http.post("/v1/chat/completions", json=body).json()["usage"]
+    assert (described["quantization"], described["dtype"]) == (quantization, "float32")
+    assert usage["prompt_tokens"] == len("<user\n_>\n<assistant\n")
+    assert set(tmp_path.iterdir()) == before
+
+
+def test_a_16_bit_file_is_not_quantised_and_keeps_its_type(tmp_path):
+    path = save_quantized_gguf(tmp_path / "model.gguf", model := original_model("Qwen2"), Type.F16)
+    assert open_checkpoint(ModelOptions(model=str(path)), weights=False).quantization is None
+    half = loaded(path, "bfloat16")
+    assert half.lm_head.weight.dtype == torch.float16
+    assert_same_weights(half, model)
+
+
+def test_a_split_set_is_one_model(tmp_path):
+    original = original_model("Llama 3.1")
+    first = save_gguf(tmp_path / "a.gguf", original, split_max_tensors=9, small_first_shard=True)
+    assert first.name == "a-00001-of-00004.gguf"
+    assert_same_numbers(loaded(first), original)
+
+
+def test_a_rank_reads_its_own_share(tmp_path):
+    path = save_gguf(tmp_path / "model.gguf", original := original_model("gpt-oss"))
+    checkpoint = open_checkpoint(ModelOptions(model=str(path)), weights=True)
+    state = dequantized_state(checkpoint, None, torch.device("cpu"))
+    for name, weight in original.named_parameters():
+        assert state[name].get_shape() == list(weight.shape)
+        assert torch.equal(state[name][(slice(2, 4),)], weight[2:4])
+
+
+def test_the_size_check_counts_the_widened_weights(tmp_path):
+    path = save_quantized_gguf(tmp_path / "model.gguf", model := original_model("Llama"), Type.Q4_0)
+    widened = sum(x.nbytes for x in model.parameters() if x.ndim > 1)
+    with pytest.raises(StartupError, match=r"once they are widened .* With --dtype bfloat16"):
+        loaded(path, free=widened - 1)
+    with pytest.raises(StartupError, match=r"GiB are free\.$"):
+        loaded(path, "bfloat16", free=widened // 2 - 1)
+    assert loaded(path, "bfloat16", free=widened - 1).lm_head.weight.dtype == torch.bfloat16
+
+
+def test_the_original_gives_the_settings_that_a_file_does_not_record(tmp_path):
+    original = original_model("Mistral", sliding_window=4)
+    path = save_gguf(tmp_path / "model.gguf", original)
+    original.config.save_pretrained(tmp_path / "original")
+    original_model("Mistral", sliding_window=4, hidden_size=64).config.save_pretrained(tmp_path)
+
+    def config(folder):
+        options = ModelOptions(model=str(path), tokenizer=str(folder))
+        return open_checkpoint(options, weights=False).config
+
+    found = type(original)(config(tmp_path / "original"))
+    found.load_state_dict(loaded(path).state_dict())
+    assert_same_numbers(found, original)
+    assert not hasattr(config(tmp_path), "sliding_window")  # a model of another size has no say
