@@ -34,7 +34,9 @@ def create_parser() -> argparse.ArgumentParser:
     serve = commands.add_parser("serve", help="serve a model", allow_abbrev=False)
     serve.set_defaults(run=_serve)
     serve.argument_default = argparse.SUPPRESS  # only what was typed overrides a config
-    serve.add_argument("model", nargs="?", help=f"Hugging Face id, folder or GGUF ({DEFAULT_MODEL})")
+    serve.add_argument(
+        "model", nargs="?", help=f"Hugging Face id, folder or GGUF ({DEFAULT_MODEL})"
+    )
     serve.add_argument("--config", type=Path, help="read settings from a Serve config.yaml")
     serve.add_argument("--host", help=f"address to listen on ({_ADDRESS['host']})")
     serve.add_argument("--port", type=_port, help=f"port to listen on ({_ADDRESS['port']})")

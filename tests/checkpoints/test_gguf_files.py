@@ -1,12 +1,14 @@
 """Finding a GGUF, refusing a bad one in one line, and its identity."""
 
 import shutil
+import subprocess
+import sys
 from contextlib import suppress
 from functools import cache
 
 import numpy as np
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import ModelInfo, constants
 
 from logprobe.cli import main
 from logprobe_workers.checkpoints import contents
@@ -173,6 +175,11 @@ def test_the_tokenizer_service_reads_no_weights(path, monkeypatch):
     assert service.info.eos_token == "<|endoftext|>"
 
 
+def test_other_models_do_not_wait_for_the_gguf_package():
+    code = "import sys, logprobe_workers.deployments.pinning; assert 'gguf' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
 @pytest.fixture
 def downloads(tmp_path, monkeypatch):
     """Stands in for a repository on the Hub. Lists the files that are downloaded from it."""
@@ -189,9 +196,9 @@ def downloads(tmp_path, monkeypatch):
         (cached / "refs/main").write_text(COMMIT)
         return shutil.copy(remote / name, cached / "snapshots" / COMMIT / name)
 
-    names = [path.relative_to(remote).as_posix() for path in remote.rglob("*.gguf")]
+    files = [{"rfilename": str(path.relative_to(remote))} for path in remote.rglob("*.gguf")]
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr(hub, "list_repo_files", lambda repository, revision: names)
+    monkeypatch.setattr(hub, "model_info", lambda name, **_: ModelInfo(id=name, siblings=files))
     monkeypatch.setattr(hub, "hf_hub_download", download)
     return asked
 
@@ -210,11 +217,11 @@ def test_a_tag_names_one_file_of_a_repository(downloads):
 
 
 def test_a_split_set_comes_from_one_commit_and_then_from_the_cache(downloads, monkeypatch):
-    def unreachable(repository, revision):
+    def unreachable(repository, **_):
         raise ConnectionError
 
     first = from_hub("Q8_0")
     assert [revision for _, revision in downloads] == [None, COMMIT]
-    monkeypatch.setattr(hub, "list_repo_files", unreachable)
+    monkeypatch.setattr(hub, "model_info", unreachable)
     assert (from_hub("Q8_0"), len(downloads)) == (first, 2)
     assert "could not be fetched" in refusal("someone/tiny:F16")

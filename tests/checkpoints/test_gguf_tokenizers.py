@@ -35,7 +35,10 @@ FRAGMENTS = [
     *(" ", "  ", "     ", "\t", "\n", "\n\n", "\r\n", " \n", ".", "?!", "/", ".\n/", "(", "_"),
 ]
 _generator = np.random.default_rng(0)
-TEXTS = ["".join(FRAGMENTS[at] for at in row) for row in _generator.integers(len(FRAGMENTS), size=(300, 8))]
+TEXTS = [
+    "".join(FRAGMENTS[at] for at in row)
+    for row in _generator.integers(len(FRAGMENTS), size=(300, 8))
+]
 TEXTS += [*FRAGMENTS, *CORPUS, " zzz"]
 REAL, LIKE_TIKTOKEN = {"gpt-2": GPT2, "smollm": SMOL}, ("llama-bpe", "gpt-4o", "tekken")
 
@@ -135,9 +138,15 @@ def trained_sentencepiece(**settings):
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(TEXTS),
         model_writer=(model := io.BytesIO()),
-        **{"model_type": "bpe", "vocab_size": 600, "byte_fallback": True, "minloglevel": 2},
-        **{"normalization_rule_name": "identity", "remove_extra_whitespaces": False},
-        **{"num_threads": 1, "allow_whitespace_only_pieces": True, **settings},
+        model_type="bpe",
+        vocab_size=512,
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        allow_whitespace_only_pieces=True,
+        num_threads=1,
+        minloglevel=2,
+        **settings,
     )
     return sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
 

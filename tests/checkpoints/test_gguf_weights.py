@@ -42,17 +42,14 @@ def test_each_architecture_gives_its_original_s_numbers(tmp_path, family):
     assert_same_numbers(loaded(save_gguf(tmp_path / "model.gguf", original)).float(), original)
 
 
-@pytest.mark.parametrize("family", ["Llama", "Qwen3 MoE", "gpt-oss"])
+@pytest.mark.parametrize("family", ["Llama", "Qwen2"])
 def test_projections_that_the_converter_has_fused_are_split(tmp_path, family):
     original = original_model(family)
     tensors = converted_tensors(original)
-    fusions = {"_qkv.": ("_q.", "_k.", "_v."), "_gate_up_exps": ("_gate_exps", "_up_exps")}
-    for axis, (fused, roles) in enumerate(fusions.items()):
-        for name in [name for name in tensors if roles[0] in name]:
-            parts = [name.replace(roles[0], role) for role in roles]
-            joined = np.concatenate([tensors[part] for part in parts], axis)
-            tensors[name.replace(roles[0], fused)] = joined
-            tensors |= dict.fromkeys(parts)
+    for name in [name for name in tensors if "attn_q." in name]:
+        parts = [name.replace("_q.", f"_{role}.") for role in "qkv"]
+        tensors[name.replace("_q.", "_qkv.")] = np.concatenate([tensors[part] for part in parts])
+        tensors |= dict.fromkeys(parts)
     assert_same_weights(loaded(save_gguf(tmp_path / "model.gguf", original, {}, tensors)), original)
 
 

@@ -6,21 +6,22 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, snapshot_download
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, RevisionNotFoundError
 
 from logprobe_workers.checkpoints.contents import Contents, read_contents
-from logprobe_workers.checkpoints.gguf.hub import HUB_GGUF, download_gguf
-from logprobe_workers.checkpoints.gguf.model import GgufModel, open_gguf
-from logprobe_workers.checkpoints.gguf.vocabulary import find_pre_tokenizer
 from logprobe_workers.checkpoints.quantization import served_quantization
 from logprobe_workers.messages.errors import StartupError
 from logprobe_workers.messages.options import ModelOptions
 
+if TYPE_CHECKING:  # the gguf package is slow to import, so only a GGUF imports what needs it
+    from logprobe_workers.checkpoints.gguf.model import GgufModel
+
 WINDOW_WITHOUT_POSITION_LIMIT = 2048
 _WINDOW_NAMES = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+_HUB_GGUF = re.compile(r"(?P<repository>[\w.-]+/[\w.-]+):(?P<tag>[\w./-]+)")
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 
 
@@ -34,16 +35,14 @@ class Checkpoint:
     window: int
     vocab_size: int
     quantization: str | None = None
-    gguf: GgufModel | None = None
+    gguf: "GgufModel | None" = None
 
 
 def fetch(options: ModelOptions, *, weights: bool) -> Path:
     """The model's local folder or GGUF file, downloaded first if need be. A GGUF's header is
     checked here, so that a bad file is refused before anything slow is started."""
     if (path := _find_gguf(options)) is not None:
-        metadata = open_gguf(path).metadata
-        if options.tokenizer is None:
-            find_pre_tokenizer(metadata)
+        _open_gguf(path, options)
         return path
     if Path(options.model).is_dir():
         folder = Path(options.model)
@@ -81,12 +80,20 @@ def _find_gguf(options: ModelOptions) -> Path | None:
     path = Path(options.model)
     if path.exists():
         return path if path.is_file() else None
-    if named := HUB_GGUF.fullmatch(options.model):
+    if named := _HUB_GGUF.fullmatch(options.model):
+        from logprobe_workers.checkpoints.gguf.hub import download_gguf
+
         with _from_the_hub(options):
             return download_gguf(named["repository"], named["tag"], options.revision)
     if path.suffix == ".gguf":
         raise StartupError(f"There is no file {options.model!r}.")
     return None
+
+
+def _open_gguf(path: Path, options: ModelOptions) -> "GgufModel":
+    from logprobe_workers.checkpoints.gguf.model import open_gguf
+
+    return open_gguf(path, with_tokenizer=options.tokenizer is None)
 
 
 def _small_files(options: ModelOptions) -> list[str]:
@@ -142,7 +149,7 @@ def _from_the_hub(options: ModelOptions) -> Iterator[None]:
 
 def open_checkpoint(options: ModelOptions, *, weights: bool) -> Checkpoint:
     path, tokenizer = fetch(options, weights=weights), fetch_tokenizer(options)
-    gguf = open_gguf(path) if path.is_file() else None
+    gguf = _open_gguf(path, options) if path.is_file() else None
     if gguf is None:
         config = _read_config(path, options.model, options)
     elif tokenizer is not None and (tokenizer / "config.json").is_file():

@@ -10,7 +10,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from logprobe_workers.checkpoints.gguf.file import part_paths, read_gguf
 from logprobe_workers.machine import cache_folder
 from logprobe_workers.messages.errors import StartupError
 from logprobe_workers.messages.identity import digest_of
@@ -43,6 +42,8 @@ def read_contents(
 ) -> Contents:
     """`path` is a model's folder or GGUF file, and `tokenizer` the folder of another tokenizer."""
     if path.is_file():
+        from logprobe_workers.checkpoints.gguf.file import read_gguf  # slow to import
+
         descriptions = digest_of(*read_gguf(path).header_digests)
     else:
         descriptions = _digest_files(_description_files(path, code))
@@ -81,6 +82,8 @@ def _description_files(folder: Path, code: bool) -> dict[str, Path]:
 def _weight_files(path: Path) -> dict[str, Path]:
     """The files by their names. A GGUF's are numbered, since its name plays no part."""
     if path.is_file():
+        from logprobe_workers.checkpoints.gguf.file import part_paths  # slow to import
+
         return {str(at): part for at, part in enumerate(part_paths(path)) if part.is_file()}
     return {name: path / name for name in _weight_names(path)}
 

@@ -18,7 +18,6 @@ from transformers.modeling_utils import load_state_dict
 
 from logprobe_workers.checkpoints.checkpoint import Checkpoint
 from logprobe_workers.checkpoints.contents import WEIGHT_FILES
-from logprobe_workers.checkpoints.formats import ggml
 from logprobe_workers.checkpoints.formats.weight import (
     FormatError,
     QuantizedWeight,
@@ -71,6 +70,8 @@ class StackedExperts:
 def dequantized_state(checkpoint: Checkpoint, model: Any, device: torch.device) -> dict[str, Any]:
     """The checkpoint's tensors for `from_pretrained`. `model` is its class on the meta device."""
     if checkpoint.gguf is not None:
+        from logprobe_workers.checkpoints.formats import ggml  # slow to import
+
         planned = map(ggml.quantized_weight, checkpoint.gguf.weights)
         return {weight.name: LazyWeight(weight, {}, device) for weight in planned}
     assert checkpoint.quantization is not None

@@ -33,6 +33,7 @@ from logprobe_workers.messages.options import ModelOptions
 from tests.support.adapters import assert_adapters_share_steps
 from tests.support.bench import Bench, assert_reports_match, job
 from tests.support.families import PACKED, family_model
+from tests.support.gguf_files import original_model, save_gguf
 from tests.support.models import save_tiny_model
 from tests.support.oracle import assert_close, token_logprobs
 from tests.support.quantized import CHECKPOINTS, dequantized_model, save_quantized
@@ -44,6 +45,7 @@ from tests.support.server import ROOT
 FAMILIES = {"llama": 1, "qwen2": 1, "qwen3_moe": 1, "gemma2": 1, "gemma3": 1, "phi3": 2, "olmo2": 2}
 QUANTIZED = ["FP8 in blocks of 128", "W4A16 experts", "MXFP4"]
 # Once they are widened these are Llamas like the first, so they are spared the start-up comparison.
+AS_GGUF = ["Llama 3.1", "gpt-oss"]
 ONLY_LOADED = ["FP8 by tensor", "FP8 by channel", "W8A8", "W4A16", "NVFP4"]
 EVEN = {"vocab_size": 516, "num_experts": 6}  # two ranks must share them
 CPU = cpu()
@@ -93,6 +95,13 @@ def run_rank(rank, folder):
         echo = job(PROMPT, top_k=3)
         assert_reports_match(Bench(runner).run(echo), echo, dequantized_model(folder / name))
 
+    for name in AS_GGUF:
+        options = options.model_copy(update={"model": str(folder / f"{name}.gguf")})
+        checkpoint = open_checkpoint(options, weights=True)
+        sharding = DistributedConfig(tp_size=2, ep_size=2 if name == "gpt-oss" else None)
+        assert_holds_half(model := load_model(checkpoint, options, CPU, sharding))
+        assert_close(token_logprobs(model, PROMPT), token_logprobs(original_model(name), PROMPT))
+
     for name in ONLY_LOADED:
         print(name, flush=True)
         options = options.model_copy(update={"model": str(folder / name)})
@@ -126,6 +135,8 @@ def test_two_ranks_match_eager_transformers(tmp_path):
         awkward_model(name, **EVEN).bfloat16().save_pretrained(tmp_path / f"awkward {name}")
     for name in QUANTIZED + ONLY_LOADED:
         save_quantized(tmp_path / name, CHECKPOINTS[name])
+    for name in AS_GGUF:
+        save_gguf(tmp_path / f"{name}.gguf", original_model(name))
     command = [sys.executable, "-m", "tests.engine.startup.test_sharding", tmp_path]
     subprocess.run(
         command, cwd=ROOT, env=os.environ | {"OMP_NUM_THREADS": "1"}, timeout=600, check=True

@@ -23,13 +23,14 @@ def quantized_weight(weight: GgufWeight) -> QuantizedWeight:
     return QuantizedWeight(weight.name, weight.model_shape, (), partial(_dequantize, weight))
 
 
-def least_bytes(weight: GgufWeight, precision: torch.dtype) -> int:
-    """The memory that the weight takes once it is widened. F32 may hold 16-bit values."""
-    may_be_narrow = {rows.tensor.type for rows in weight.parts} <= {
-        *_NARROW,
-        GGMLQuantizationType.F32,
-    }
-    return math.prod(weight.shape) * (2 if may_be_narrow else precision.itemsize)
+def least_bytes(weights: list[GgufWeight], precision: torch.dtype) -> int:
+    """The memory that the weights take once they are widened. F32 may hold 16-bit values."""
+
+    def itemsize(weight: GgufWeight) -> int:
+        types = {rows.tensor.type for rows in weight.parts}
+        return 2 if types <= {*_NARROW, GGMLQuantizationType.F32} else precision.itemsize
+
+    return sum(math.prod(weight.shape) * itemsize(weight) for weight in weights)
 
 
 def _dequantize(weight: GgufWeight) -> Tensor:

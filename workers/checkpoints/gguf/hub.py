@@ -3,26 +3,26 @@
 import re
 from pathlib import Path
 
-from huggingface_hub import constants, hf_hub_download, list_repo_files, try_to_load_from_cache
+from huggingface_hub import constants, hf_hub_download, model_info, try_to_load_from_cache
 from huggingface_hub.errors import HfHubHTTPError
 
 from logprobe_workers.checkpoints.gguf.file import part_names
 from logprobe_workers.messages.errors import StartupError
 
-HUB_GGUF = re.compile(r"(?P<repository>[\w.-]+/[\w.-]+):(?P<tag>[\w./-]+)")
 _ENDING = re.compile(r"(-00001-of-\d{5})?\.gguf$", re.IGNORECASE)
 
 
 def download_gguf(repository: str, tag: str, revision: str | None) -> Path:
     """The local path of the file, or of the first of its split set. No other is downloaded."""
-    try:
-        names = list_repo_files(repository, revision=revision)
+    try:  # unlike `list_repo_files`, this does not retry for half a minute without a network
+        files = model_info(repository, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
     except Exception as error:
         is_refused = isinstance(error, HfHubHTTPError) and error.response.status_code == 404
         cached = {} if is_refused else _cached_files(repository, revision)
         if not _matches(list(cached), tag):
             raise
         return cached[_choose(list(cached), repository, tag)]
+    names = [file.rfilename for file in files.siblings or ()]
     first, *others = part_names(_choose(names, repository, tag))
     path = Path(hf_hub_download(repository, first, revision=revision))
     commit = path.parents[first.count("/")].name  # a branch may move between two downloads

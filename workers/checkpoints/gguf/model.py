@@ -12,6 +12,7 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, LlamaFileType, dequanti
 from logprobe_workers.checkpoints.gguf.architectures import read_settings
 from logprobe_workers.checkpoints.gguf.file import read_gguf
 from logprobe_workers.checkpoints.gguf.metadata import Metadata
+from logprobe_workers.checkpoints.gguf.vocabulary import find_pre_tokenizer
 from logprobe_workers.checkpoints.gguf.weights import FLOAT_TYPES, GgufWeight, plan_weights
 
 _SIZES = ("hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
@@ -47,11 +48,13 @@ class GgufModel:
             raise self.metadata.refusal(f"transformers rejects its config: {reason}") from error
 
 
-def open_gguf(path: Path) -> GgufModel:
+def open_gguf(path: Path, *, with_tokenizer: bool) -> GgufModel:
     file = read_gguf(path)
     tensors = dict(file.tensors)
     settings = read_settings(file.metadata, tensors)
     weights = plan_weights(settings, tensors, file.metadata)
+    if with_tokenizer:
+        find_pre_tokenizer(file.metadata)
     counts: Counter[GGMLQuantizationType] = Counter()
     for tensor in tensors.values():
         counts[tensor.type] += math.prod(tensor.shape)

@@ -1,4 +1,4 @@
-"""What a GGUF says of its tokenizer.
+"""The kinds of tokenizer that are served from a GGUF.
 
 A file holds no rules for splitting a text, only their name. A name stands here only if a test shows
 that it gives the original tokenizer's ids.
@@ -6,10 +6,7 @@ that it gives the original tokenizer's ids.
 
 from dataclasses import dataclass
 
-import numpy as np
-from gguf import TokenType
-
-from logprobe_workers.checkpoints.gguf.header import Strings, quoted
+from logprobe_workers.checkpoints.gguf.header import quoted
 from logprobe_workers.checkpoints.gguf.metadata import Metadata
 
 ADVICE = "; name the original model with --tokenizer"
@@ -50,12 +47,6 @@ PRE_TOKENIZERS = {
     ),
 }
 
-# A file names one EOS, where the original lists several. llama.cpp too knows the rest by name.
-_ENDS = (
-    *("<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<eos>"),
-    *("<end_of_turn>", "<|end|>", "<|return|>", "<|call|>"),
-)
-
 
 def find_pre_tokenizer(metadata: Metadata) -> PreTokenizer | None:
     """The rules of a byte-level tokenizer, or None for SentencePiece. Others are refused."""
@@ -63,26 +54,10 @@ def find_pre_tokenizer(metadata: Metadata) -> PreTokenizer | None:
     if (model := keys.get("model", str, "none")) == "llama":
         return None
     if model != "gpt2":
-        raise keys.refusal(f"its tokenizer is of the kind {quoted(model)}, which is not read{ADVICE}")
+        raise keys.refusal(
+            f"its tokenizer is of the kind {quoted(model)}, which is not read{ADVICE}"
+        )
     if (name := keys.get("pre", str, "default")) not in PRE_TOKENIZERS:
         known = ", ".join(PRE_TOKENIZERS)
         raise keys.refusal(f"its pre-tokenizer is {quoted(name)}, and not one of {known}{ADVICE}")
     return PRE_TOKENIZERS[name]
-
-
-def read_tokens(keys: Metadata) -> list[tuple[str, int]]:
-    """The name and the `TokenType` of each id. `keys` is the section `tokenizer.ggml`."""
-    names = keys.get("tokens", Strings).decode()
-    types = keys.get("token_type", np.ndarray, np.full(len(names), TokenType.NORMAL))
-    if len(types) != len(names):
-        raise keys.refusal(f"it has {len(names)} tokens and {len(types)} token types")
-    return list(zip(names, types.tolist(), strict=True))
-
-
-def end_ids(metadata: Metadata, added: dict[str, int]) -> list[int]:
-    """The ids that end a generation. `added` has the tokenizer's added tokens."""
-    keys = metadata.section("tokenizer.ggml")
-    named = [keys.find(f"{role}_token_id", int) for role in ("eos", "eot", "eom")]
-    # In gpt-oss, <|end|> only closes one message of a turn.
-    names = [name for name in _ENDS if name != "<|end|>" or "<|return|>" not in added]
-    return [token for token in (*named, *map(added.get, names)) if token is not None]

@@ -6,6 +6,7 @@ So all of that can be undone on the raw blocks, with no weight dequantised.
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -110,7 +111,7 @@ class _Planner:
             yield self._whole("self_attn.qkv_proj.weight", f"{block}.attn_qkv.weight", *shape)
             return
         for suffix in ("weight", "bias") if self._kind in ("qwen2", "gpt_oss") else ("weight",):
-            for role, rows in self._split(f"{block}.attn_{{}}.{suffix}", "qkv", sizes).items():
+            for role, rows in self._projections(block, suffix, sizes).items():
                 if self._kind == "llama" and role != "v":
                     rows = _in_halves(rows, sizes[role], head_dim)
                 shape = sizes[role], 1 if rows.is_vector else self._width
@@ -136,11 +137,11 @@ class _Planner:
         halves = slice(inner), slice(inner, None)
         places = (slice(0, None, 2), slice(1, None, 2)) if is_gpt_oss else halves
 
-        def gate_up(name: str, suffix: str, columns: int) -> GgufWeight:
-            sizes = {"gate": inner, "up": inner}
-            both = self._split(f"{block}.ffn_{{}}_exps.{suffix}", "gate_up", sizes, count).values()
+        def gate_up(name: str, suffix: str, *columns: int) -> GgufWeight:
+            names = (f"{block}.ffn_{role}_exps.{suffix}" for role in ("gate", "up"))
+            both = (self._rows(stored, count, inner, *columns) for stored in names)
             parts = (replace(rows, place=place) for rows, place in zip(both, places, strict=True))
-            return GgufWeight(name, (count, 2 * inner, columns), tuple(parts))
+            return GgufWeight(name, (count, 2 * inner, *(columns or [1])), tuple(parts))
 
         router = "mlp.router" if is_gpt_oss else "mlp.gate"
         down, gate = f"{block}.ffn_down_exps", f"{block}.ffn_gate_inp"
@@ -152,21 +153,19 @@ class _Planner:
             yield replace(weight, is_transposed=is_gpt_oss)
         if is_gpt_oss:
             yield self._whole(f"{router}.bias", f"{gate}.bias", count)
-            yield gate_up("mlp.experts.gate_up_proj_bias", "bias", 1)
+            yield gate_up("mlp.experts.gate_up_proj_bias", "bias")
             yield self._whole("mlp.experts.down_proj_bias", f"{down}.bias", count, width)
 
-    def _split(
-        self, pattern: str, joined: str, sizes: dict[str, int], *stack: int
-    ) -> dict[str, Rows]:
-        """The rows of several projections of the hidden state, which a file may hold as one."""
-        columns = () if pattern.endswith(".bias") else (self._width,)
-        if pattern.format(joined) not in self._tensors:
+    def _projections(self, block: str, suffix: str, sizes: dict[str, int]) -> dict[str, Rows]:
+        """The rows of query, key and value, which a file may hold as one tensor."""
+        columns = () if suffix == "bias" else (self._width,)
+        if (fused := f"{block}.attn_qkv.{suffix}") not in self._tensors:
             return {
-                role: self._rows(pattern.format(role), *stack, size, *columns)
+                role: self._rows(f"{block}.attn_{role}.{suffix}", size, *columns)
                 for role, size in sizes.items()
             }
-        rows = self._rows(pattern.format(joined), *stack, sum(sizes.values()), *columns)
-        ends = np.cumsum(list(sizes.values()))
+        rows = self._rows(fused, sum(sizes.values()), *columns)
+        ends = accumulate(sizes.values())
         return {
             role: replace(rows, chosen=np.arange(end - size, end))
             for (role, size), end in zip(sizes.items(), ends, strict=True)
@@ -189,7 +188,9 @@ class _Planner:
             )
         is_vector = len(shape) == 1 or name.endswith(".bias")
         if is_vector and tensor.type not in FLOAT_TYPES:
-            raise self._metadata.refusal(f"{name} is {tensor.type.name}, which only matrices may be")
+            raise self._metadata.refusal(
+                f"{name} is {tensor.type.name}, which only matrices may be"
+            )
         self.used.add(name)
         return Rows(tensor, is_vector)
 

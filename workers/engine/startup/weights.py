@@ -19,7 +19,6 @@ from transformers import (
 
 from logprobe_workers.checkpoints.checkpoint import Checkpoint, has_causal_class
 from logprobe_workers.checkpoints.dequantization import dequantized_state
-from logprobe_workers.checkpoints.formats import ggml
 from logprobe_workers.checkpoints.formats.weight import FormatError
 from logprobe_workers.checkpoints.quantization import without_quantization
 from logprobe_workers.engine.startup.hardware import Hardware
@@ -142,11 +141,11 @@ def _check_size(checkpoint: Checkpoint, options: ModelOptions, hardware: Hardwar
     free = hardware.memory.free(options) * options.tensor_parallel_size
     least, form, advice = size / 2, "", ""  # loading at most halves the precision
     if checkpoint.gguf is not None:
-        weights, precision = checkpoint.gguf.weights, hardware.backend.precision
-        size = least = sum(ggml.least_bytes(weight, precision) for weight in weights)
+        from logprobe_workers.checkpoints.formats.ggml import least_bytes  # slow to import
+
+        size = least = least_bytes(checkpoint.gguf.weights, hardware.backend.precision)
         form = " once they are widened" if checkpoint.quantization else ""
-        if sum(ggml.least_bytes(weight, torch.bfloat16) for weight in weights) <= free:
-            advice = _HALF_PRECISION_FITS
+        advice = _HALF_PRECISION_FITS * (least_bytes(checkpoint.gguf.weights, torch.half) <= free)
     elif checkpoint.quantization is not None:
         model = empty_model(checkpoint.config, torch.bfloat16, options.trust_remote_code)
         size = least = sum(weight.nbytes for weight in model.parameters())

@@ -13,12 +13,7 @@ from transformers.tokenization_utils_base import generate_merges
 from logprobe_workers.checkpoints.gguf.header import Strings, quoted
 from logprobe_workers.checkpoints.gguf.metadata import Metadata
 from logprobe_workers.checkpoints.gguf.model import GgufModel
-from logprobe_workers.checkpoints.gguf.vocabulary import (
-    ADVICE,
-    PreTokenizer,
-    find_pre_tokenizer,
-    read_tokens,
-)
+from logprobe_workers.checkpoints.gguf.vocabulary import ADVICE, PreTokenizer, find_pre_tokenizer
 
 Tokens = list[tuple[str, int]]  # the name and the type of each id
 
@@ -28,11 +23,17 @@ _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_t
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}  # unless the file names others
 # Phi-3's other added tokens swallow the white space after them, which a file does not record.
 _PHI3_KEEPS_SPACE = ("<unk>", "<s>", "<|endoftext|>")
+_LONGEST_PIECE = 1024  # finding a piece's merges takes the square of its length
+# A file names one EOS, where the original lists several. llama.cpp too knows the rest by name.
+_ENDS = (
+    *("<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<eos>"),
+    *("<end_of_turn>", "<|end|>", "<|return|>", "<|call|>"),
+)
 
 
 def build_tokenizer(model: GgufModel) -> Any:
     keys, rules = model.metadata.section("tokenizer.ggml"), find_pre_tokenizer(model.metadata)
-    tokens = read_tokens(keys)
+    tokens = _tokens(keys)
     if len(tokens) != (rows := model.settings["vocab_size"]):
         raise keys.refusal(f"it has {len(tokens)} tokens and {rows} embeddings")
     while tokens and tokens[-1][1] == TokenType.UNUSED:  # they only pad the embeddings
@@ -59,12 +60,29 @@ def check_same_tokens(model: GgufModel, backend: Tokenizer, name: str) -> None:
     if "tokens" not in keys.names():
         return
     added = backend.get_added_tokens_decoder()  # the converter respells some of these
-    for token, (own, kind) in enumerate(read_tokens(keys)):
+    for token, (own, kind) in enumerate(_tokens(keys)):
         other = backend.id_to_token(token)
         if kind == TokenType.NORMAL and other != own and token not in added:
             raise keys.refusal(
                 f"its token {token} is {quoted(own)}, and that of {name!r} is {quoted(other)}"
             )
+
+
+def end_ids(model: GgufModel, added: dict[str, int]) -> list[int]:
+    """The ids that end a generation. `added` has the tokenizer's added tokens."""
+    keys = model.metadata.section("tokenizer.ggml")
+    named = [keys.find(f"{role}_token_id", int) for role in ("eos", "eot", "eom")]
+    # In gpt-oss, <|end|> only closes one message of a turn.
+    names = [name for name in _ENDS if name != "<|end|>" or "<|return|>" not in added]
+    return [token for token in (*named, *map(added.get, names)) if token is not None]
+
+
+def _tokens(keys: Metadata) -> Tokens:
+    names = keys.get("tokens", Strings).decode()
+    types = keys.get("token_type", np.ndarray, np.full(len(names), TokenType.NORMAL))
+    if len(types) != len(names):
+        raise keys.refusal(f"it has {len(names)} tokens and {len(types)} token types")
+    return list(zip(names, types.tolist(), strict=True))
 
 
 def _byte_level(keys: Metadata, tokens: Tokens, rules: PreTokenizer) -> Tokenizer:
@@ -129,6 +147,8 @@ def _merges(keys: Metadata, tokens: Tokens) -> list[tuple[str, str]]:
     pieces = {name: score for (name, kind), score in pairs if kind == TokenType.NORMAL}
     if len(set(pieces.values())) < 2:  # the converter's placeholder, without a tokenizer.model
         raise keys.refusal(f"its tokens all have one score, so their merges are unknown{ADVICE}")
+    if (longest := max(map(len, pieces))) > _LONGEST_PIECE:
+        raise keys.refusal(f"it has a token of {longest:,} characters")
     if sum(kind == TokenType.BYTE for _, kind in tokens) != 256:
         raise keys.refusal(f"its tokenizer lacks a token for some bytes{ADVICE}")
     ids = {name: token for token, name in enumerate(pieces)}
@@ -139,7 +159,9 @@ def _ids(keys: Metadata, tokens: Tokens) -> dict[str, int]:
     ids = {name: token for token, (name, _) in enumerate(tokens)}
     for token, (name, _) in enumerate(tokens):
         if ids[name] != token:
-            raise keys.refusal(f"its tokens {token} and {ids[name]} are both {quoted(name)}{ADVICE}")
+            raise keys.refusal(
+                f"its tokens {token} and {ids[name]} are both {quoted(name)}{ADVICE}"
+            )
     return ids
 
 

@@ -10,35 +10,40 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from logprobe_workers.checkpoints.checkpoint import Checkpoint
-from logprobe_workers.checkpoints.gguf.vocabulary import end_ids
 from logprobe_workers.messages.errors import StartupError
 from logprobe_workers.messages.options import ModelOptions
-from logprobe_workers.text.tokens.gguf_tokenizer import build_tokenizer, check_same_tokens
 from logprobe_workers.text.tokens.vocabulary import Vocabulary
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
 def load_tokenizer(checkpoint: Checkpoint, options: ModelOptions) -> tuple[Any, Vocabulary]:
-    gguf, name = checkpoint.gguf, options.tokenizer or options.model
-    if gguf is not None and options.tokenizer is None:
-        tokenizer = build_tokenizer(gguf)
+    if (gguf := checkpoint.gguf) is None:
+        tokenizer = _from_folder(checkpoint, options)
+        config = checkpoint.config.get_text_config()
+        eos_ids = _configured_eos_ids(checkpoint.path, getattr(config, "eos_token_id", None))
     else:
-        tokenizer = _from_folder(checkpoint.tokenizer_path, name, options)
-    if _loses_spaces(tokenizer):
-        raise StartupError(f"The tokenizer of {name!r} loses the spaces of a text.")
-    backend = tokenizer.backend_tokenizer
-    if gguf is not None and options.tokenizer is not None:
-        check_same_tokens(gguf, backend, name)
-    eos_ids = [*_configured_eos_ids(checkpoint, tokenizer), *_as_list(tokenizer.eos_token_id)]
-    return tokenizer, read_vocabulary(backend, checkpoint.vocab_size, eos_ids)
+        from logprobe_workers.text.tokens import gguf_tokenizer  # slow to import
+
+        if options.tokenizer is None:
+            tokenizer = gguf_tokenizer.build_tokenizer(gguf)
+        else:
+            tokenizer = _from_folder(checkpoint, options)
+            gguf_tokenizer.check_same_tokens(gguf, tokenizer.backend_tokenizer, options.tokenizer)
+        ends = gguf_tokenizer.end_ids(gguf, tokenizer.get_added_vocab())
+        eos_ids = _configured_eos_ids(checkpoint.tokenizer_path, ends)
+    eos_ids += _as_list(tokenizer.eos_token_id)
+    return tokenizer, read_vocabulary(tokenizer.backend_tokenizer, checkpoint.vocab_size, eos_ids)
 
 
-def _from_folder(folder: Path, name: str, options: ModelOptions) -> Any:
+def _from_folder(checkpoint: Checkpoint, options: ModelOptions) -> Any:
+    folder, name = checkpoint.tokenizer_path, options.tokenizer or options.model
     tokenizer = _load(AutoTokenizer, folder, name, options)
     if _loses_spaces(tokenizer) and (folder / "tokenizer.json").is_file():
         # A class such as LlamaTokenizer builds its own steps, whatever the file describes.
         tokenizer = _load(PreTrainedTokenizerFast, folder, name, options)
+    if _loses_spaces(tokenizer):
+        raise StartupError(f"The tokenizer of {name!r} loses the spaces of a text.")
     return tokenizer
 
 
@@ -46,7 +51,9 @@ def _load(kind: Any, folder: Path, name: str, options: ModelOptions) -> Any:
     # With mistral-common installed, a tekken.json would win, whose tokenizer gives no offsets.
     only = {"mistral_format": False} if kind is AutoTokenizer else {}
     try:
-        tokenizer = kind.from_pretrained(folder, trust_remote_code=options.trust_remote_code, **only)
+        tokenizer = kind.from_pretrained(
+            folder, trust_remote_code=options.trust_remote_code, **only
+        )
     except Exception as error:
         raise StartupError(f"Cannot load the tokenizer of {name!r}: {error}") from error
     if (backend := getattr(tokenizer, "backend_tokenizer", None)) is not None:
@@ -63,17 +70,14 @@ def _loses_spaces(tokenizer: Any) -> bool:
     return " " not in backend.decode(backend.encode("a a", add_special_tokens=False).ids).strip()
 
 
-def _configured_eos_ids(checkpoint: Checkpoint, tokenizer: Any) -> list[int]:
-    folder = checkpoint.tokenizer_path if checkpoint.gguf else checkpoint.path
+def _configured_eos_ids(folder: Path, default: int | list[int] | None) -> list[int]:
     if (path := folder / "generation_config.json").is_file():
         return _as_list(json.loads(path.read_bytes()).get("eos_token_id"))
-    if checkpoint.gguf is not None:
-        return end_ids(checkpoint.gguf.metadata, tokenizer.get_added_vocab())
-    return _as_list(getattr(checkpoint.config.get_text_config(), "eos_token_id", None))
+    return _as_list(default)
 
 
 def _as_list(ids: int | list[int] | None) -> list[int]:
-    return [] if ids is None else [ids] if isinstance(ids, int) else ids
+    return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
 
 
 def read_vocabulary(backend: Any, size: int, eos_ids: Iterable[int]) -> Vocabulary:
