@@ -56,7 +56,8 @@ def _fetched(model: ModelSettings) -> ModelSettings:
     # Ray sets OMP_NUM_THREADS in its workers, so only here is it the user's.
     threads = model.threads or requested_threads()
     changes = {"model": str(path), "served_model_name": model.name, "threads": threads}
-    changes["tokenizer"] = tokenizer and str(tokenizer.absolute())
+    if tokenizer is not None:
+        changes["tokenizer"] = str(tokenizer.absolute())
     return model.model_copy(update=changes)
 
 

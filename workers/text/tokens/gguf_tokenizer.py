@@ -176,7 +176,7 @@ def _named_tokens(keys: Metadata, backend: Tokenizer, defaults: dict[str, int]) 
         token = keys.find(f"{word}_token_id", int)
         token = defaults.get(word) if token is None else token
         if token is not None and 0 <= token < backend.get_vocab_size():
-            named[role] = backend.id_to_token(token)
+            named[role] = str(backend.id_to_token(token))
     return named
 
 
