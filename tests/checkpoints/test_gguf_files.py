@@ -11,7 +11,7 @@ import pytest
 from huggingface_hub import ModelInfo, constants
 
 from logprobe.cli import main
-from logprobe_workers.checkpoints import contents
+from logprobe_workers.checkpoints import checkpoint, contents
 from logprobe_workers.checkpoints.checkpoint import commit_of, fetch, open_checkpoint
 from logprobe_workers.checkpoints.gguf import hub
 from logprobe_workers.checkpoints.gguf.header import StoredTensor, read_header
@@ -99,7 +99,7 @@ def test_a_cut_file_is_refused(path):
 def test_other_files_are_refused(path):
     for start, words in {
         b"": "not a GGUF file",
-        b"version https://git-lfs": "not a GGUF file",
+        b"version https://git-lfs.github.com/spec/v1\n": "run `git lfs pull`",
         b"GGUF\1\0\0\0": "of GGUF version 1",
         b"GGUF\0\0\0\3": "big-endian",
         b"GGUF\3\0\0\0" + b"\x7f" * 16: "it announces",
@@ -108,6 +108,24 @@ def test_other_files_are_refused(path):
         assert words in refusal(path)
     assert "There is no file" in refusal(path.with_name("other.gguf"))
     assert "For a GGUF, name the file itself" in refusal(path.parent)
+
+
+def test_a_file_that_is_no_gguf_does_not_hide_a_model_of_its_name(path, monkeypatch):
+    (snapshot := path.with_name("snapshot")).mkdir()
+    (snapshot / "config.json").write_text("{}")
+    monkeypatch.setattr(checkpoint, "_download", lambda *_: snapshot)
+    monkeypatch.chdir(path.parent)
+    path.with_name("gpt2").write_text("scores")
+    assert fetch(ModelOptions(model="gpt2"), weights=True) == snapshot
+    shutil.copy(path, "gpt2")
+    assert fetch(ModelOptions(model="gpt2"), weights=True).samefile("gpt2")
+
+
+def test_the_extension_may_be_in_upper_case(tmp_path):
+    save_gguf(tmp_path / "a.gguf", llama(), split_max_tensors=12)
+    first, _ = sorted(part.rename(part.with_suffix(".GGUF")) for part in list(tmp_path.iterdir()))
+    assert fetch(ModelOptions(model=str(first)), weights=True) == first
+    assert "There is no file" in refusal(tmp_path / "other.GGUF")
 
 
 def test_no_damage_to_a_header_gives_another_kind_of_error(path):

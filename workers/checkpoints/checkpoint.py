@@ -3,7 +3,7 @@
 import importlib
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -78,16 +78,23 @@ def commit_of(path: Path) -> str | None:
 
 def _find_gguf(options: ModelOptions) -> Path | None:
     path = Path(options.model)
-    if path.exists():
-        return path if path.is_file() else None
+    has_extension = path.suffix.lower() == ".gguf"
+    if path.exists():  # another file, such as one of results, may share a Hub model's name
+        return path if path.is_file() and (has_extension or _starts_as_gguf(path)) else None
     if named := _HUB_GGUF.fullmatch(options.model):
         from logprobe_workers.checkpoints.gguf.hub import download_gguf
 
         with _from_the_hub(options):
             return download_gguf(named["repository"], named["tag"], options.revision)
-    if path.suffix == ".gguf":
+    if has_extension:
         raise StartupError(f"There is no file {options.model!r}.")
     return None
+
+
+def _starts_as_gguf(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(4) == b"GGUF"
+    return False
 
 
 def _open_gguf(path: Path, options: ModelOptions) -> "GgufModel":

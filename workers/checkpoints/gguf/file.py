@@ -7,7 +7,7 @@ from pathlib import Path
 from logprobe_workers.checkpoints.gguf.header import StoredTensor, quoted, read_header, refusal
 from logprobe_workers.checkpoints.gguf.metadata import Metadata
 
-_PART = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf")
+_PART = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<end>\.(?i:gguf))")
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ def part_names(name: str) -> list[str]:
     if (part := _PART.fullmatch(name)) is None or not int(part["count"]):
         return [name]
     numbers = range(1, int(part["count"]) + 1)
-    return [f"{part['stem']}-{number:05}-of-{part['count']}.gguf" for number in numbers]
+    return [f"{part['stem']}-{number:05}-of-{part['count']}{part['end']}" for number in numbers]
 
 
 def part_paths(path: Path) -> list[Path]:

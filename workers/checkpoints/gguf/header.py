@@ -27,6 +27,7 @@ _NUMBER_FORMATS: dict[int, str] = {
     }.items()
 }
 _LENGTH = struct.Struct("<Q")
+_LFS_POINTER = b"version https://git-lfs"
 
 
 def refusal(path: Path, reason: str) -> StartupError:
@@ -87,7 +88,9 @@ class Header:
 def read_header(path: Path) -> Header:
     try:
         with path.open("rb") as file:
-            if file.read(4) != b"GGUF":
+            if (start := file.read(len(_LFS_POINTER))) == _LFS_POINTER:
+                raise refusal(path, "it is only a Git LFS pointer; run `git lfs pull`")
+            if not start.startswith(b"GGUF"):
                 raise refusal(path, "it is not a GGUF file")
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
                 return _Parser(path, data).header()
