@@ -234,5 +234,35 @@ def test_another_tokenizer_replaces_the_file_s_if_its_tokens_are_the_same(tmp_pa
     assert vocabulary.eos_ids == {2, 7}
     options = ModelOptions(model=str(tmp_path / "model.gguf"), tokenizer=str(folder))
     assert TextService(options).info.chat_template == original.chat_template
+    keys = byte_vocabulary(controls=original.convert_ids_to_tokens([0, 1, 2]))
     with pytest.raises(StartupError, match=r"its token 3 is '!', and that of .* is '<0x00>'"):
-        opened(tmp_path, byte_vocabulary(), tokenizer=str(folder))
+        opened(tmp_path, keys, tokenizer=str(folder))
+
+
+@pytest.mark.parametrize(
+    ("marker", "template"), [("<start_of_turn>", "<start_of_turn>user"), ("<end_of_turn>", None)]
+)
+def test_a_marker_that_the_file_takes_for_an_ordinary_token_is_refused(tmp_path, marker, template):
+    keys = byte_vocabulary(controls=("</s>", "<unused>", marker))
+    keys["tokenizer.chat_template"] = template
+    keys["tokenizer.ggml.token_type"][:2] = [TokenType.NORMAL] * 2
+    assert opened(tmp_path, keys)[0].encode(f"{marker}</s>") == [2, 0]
+    keys["tokenizer.ggml.token_type"][2] = TokenType.NORMAL
+    with pytest.raises(StartupError, match=f"'{marker}' is not marked as special.* --tokenizer"):
+        opened(tmp_path, keys)
+
+
+@pytest.mark.parametrize(
+    ("controls", "words"),
+    [
+        (("<|endoftext|>", "<|im_end|>", "<|im_start|>"), r"token 1 is '<\|im_end\|>', and that"),
+        (("<eos>", "<|im_start|>", "<|im_end|>"), "token 0 is '<eos>', and that"),
+    ],
+)
+def test_another_tokenizer_must_have_the_special_tokens_in_use(tmp_path, controls, words):
+    usual = "<|endoftext|>", "<|im_start|>", "<|im_end|>"
+    original, _ = opened(tmp_path, byte_vocabulary(controls=(*usual, "<spare>")))
+    original.save_pretrained(folder := tmp_path / "original")
+    opened(tmp_path, byte_vocabulary(controls=(*usual, "<renamed>")), tokenizer=str(folder))
+    with pytest.raises(StartupError, match=words):
+        opened(tmp_path, byte_vocabulary(controls=(*controls, "<spare>")), tokenizer=str(folder))

@@ -1,5 +1,6 @@
 """Builds the tokenizer that a GGUF describes."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,7 @@ _ENDS = (
     *("<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<eos>"),
     *("<end_of_turn>", "<|end|>", "<|return|>", "<|call|>"),
 )
+_MARKER = re.compile(r"<[^\s<>]+>|\[/?[A-Z_]+\]")  # as in <|im_start|> and [INST]
 
 
 def build_tokenizer(model: GgufModel) -> Any:
@@ -51,7 +53,16 @@ def build_tokenizer(model: GgufModel) -> Any:
     keys.ignore(*(name for name in keys.names() if name.endswith("_token_id")))
     keys.refuse_unread(ADVICE)
     templates = _chat_templates(model.metadata.section("tokenizer"))
-    return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=templates, **named)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=templates, **named)
+    # The converter calls added tokens ordinary if tokenizer_config.json does not list them.
+    markers = _template_markers(model) | set(_ENDS)
+    for token, (name, kind) in enumerate(tokens):
+        is_suspect = kind == TokenType.NORMAL and name in markers
+        if is_suspect and token not in tokenizer.encode(name, add_special_tokens=False):
+            raise keys.refusal(
+                f"its token {quoted(name)} is not marked as special, so it would be split{ADVICE}"
+            )
+    return tokenizer
 
 
 def check_same_tokens(model: GgufModel, backend: Tokenizer, name: str) -> None:
@@ -60,9 +71,13 @@ def check_same_tokens(model: GgufModel, backend: Tokenizer, name: str) -> None:
     if "tokens" not in keys.names():
         return
     added = backend.get_added_tokens_decoder()  # the converter respells some of these
+    # Publishers rename spare special tokens, so only those in use must agree.
+    markers = _template_markers(model)
+    ends = {keys.find(f"{role}_token_id", int) for role in ("bos", "eos")}
     for token, (own, kind) in enumerate(_tokens(keys)):
         other = backend.id_to_token(token)
-        if kind == TokenType.NORMAL and other != own and token not in added:
+        is_ordinary = kind == TokenType.NORMAL and token not in added
+        if other != own and (is_ordinary or own in markers or token in ends):
             raise keys.refusal(
                 f"its token {token} is {quoted(own)}, and that of {name!r} is {quoted(other)}"
             )
@@ -75,6 +90,11 @@ def end_ids(model: GgufModel, added: dict[str, int]) -> list[int]:
     # In gpt-oss, <|end|> only closes one message of a turn.
     names = [name for name in _ENDS if name != "<|end|>" or "<|return|>" not in added]
     return [token for token in (*named, *map(added.get, names)) if token is not None]
+
+
+def _template_markers(model: GgufModel) -> set[str]:
+    """What the file's chat template spells like a special token."""
+    return set(_MARKER.findall(model.metadata.get("tokenizer.chat_template", str, "")))
 
 
 def _tokens(keys: Metadata) -> Tokens:
