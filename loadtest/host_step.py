@@ -53,6 +53,11 @@ class IdleRunner:
     def logits(self, slots: Tensor) -> Tensor:
         return self._logits[: len(slots)]
 
+    hidden_states = logits
+
+    def output_head(self) -> torch.nn.Module:
+        return torch.nn.Identity()
+
 
 def decoding(streams: int, sampling: Sampling, steps: int) -> dict[str, float]:
     """Streams with 20 alternatives a token, each behind a prompt of its own."""

@@ -1,7 +1,9 @@
 """A language model's exact probabilities, from this process (`load`) or a server (`connect`)."""
 
+from logprobe.comparing.run import compare
 from logprobe.errors import InputError, LogprobeError
 from logprobe.model import Model, connect, load
+from logprobe.results.comparisons import Comparison, Divergence, Place
 from logprobe.results.lists import Results
 from logprobe.results.scores import Answer, ChatScore, Choice, Score, Turn
 from logprobe.results.tokens import Alternative, Token, Word
@@ -12,15 +14,19 @@ __all__ = [
     "Answer",
     "ChatScore",
     "Choice",
+    "Comparison",
+    "Divergence",
     "InputError",
     "LogprobeError",
     "Model",
+    "Place",
     "Results",
     "Score",
     "Token",
     "Turn",
     "Word",
     "__version__",
+    "compare",
     "connect",
     "load",
 ]

@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from logprobe.command.flags import add_score_flags
+from logprobe.command.flags import add_compare_flags, add_score_flags
 from logprobe_workers.messages.errors import StartupError
 from logprobe_workers.messages.options import DEFAULT_MODEL
 from serve_app import __version__
@@ -45,6 +45,10 @@ def create_parser() -> argparse.ArgumentParser:
     score = commands.add_parser("score", help="score a text or a file", allow_abbrev=False)
     score.set_defaults(run=_score)
     add_score_flags(score)
+    summary = "measure how far models, such as quantisations, are from a base"
+    compare = commands.add_parser("compare", help=summary, allow_abbrev=False)
+    compare.set_defaults(run=_compare)
+    add_compare_flags(compare)
     return parser
 
 
@@ -91,6 +95,12 @@ def _score(parsed: Namespace) -> int:
     from logprobe.command.score import score
 
     return score(parsed)
+
+
+def _compare(parsed: Namespace) -> int:
+    from logprobe.command.compare import run_compare
+
+    return run_compare(parsed)
 
 
 def _add_flags(group: argparse._ArgumentGroup, schema: type[BaseModel], exclude: str) -> None:

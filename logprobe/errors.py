@@ -7,3 +7,7 @@ class LogprobeError(Exception):
 
 class InputError(LogprobeError, ValueError):
     """One text, question or conversation cannot be scored; others can."""
+
+
+class EmptyTextError(InputError):
+    """A row's text is empty, or only white space."""

@@ -24,7 +24,21 @@ from logprobe_workers.text.tokens.decoding import Prompt
 from serve_app.api.app import create_app
 from serve_app.api.http.endpoint import Endpoint
 from serve_app.api.planning.service import ServedModel, Service
+from serve_app.comparing.engine import ComparedEngine
+from serve_app.comparing.files import ComparedTokenizer, fetch_weights
 from serve_app.settings import Settings
+
+# The client's one way to the engine, for `logprobe.load` and `logprobe.compare`.
+__all__ = [
+    "ComparedEngine",
+    "ComparedTokenizer",
+    "LocalWorkers",
+    "fetch_weights",
+    "load_compared",
+    "load_workers",
+    "local_app",
+    "local_service",
+]
 
 
 class LocalWorkers:
@@ -68,6 +82,11 @@ def load_workers(options: ModelOptions) -> LocalWorkers:
         unchanged(path, options.model, tokenizer, weights=True, code=options.trust_remote_code),
     ):
         return LocalWorkers(options.model_copy(update=changes))
+
+
+def load_compared(options: ModelOptions, adapter_folder: str | None) -> ComparedEngine:
+    """Loads a model's engine for `logprobe.compare`."""
+    return ComparedEngine(load_workers(options).engine, adapter_folder)
 
 
 async def local_service(settings: Settings, workers: LocalWorkers) -> Service:

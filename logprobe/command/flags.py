@@ -1,4 +1,4 @@
-"""The flags of `logprobe score`."""
+"""The flags of `logprobe score` and `logprobe compare`."""
 
 import argparse
 from pathlib import Path
@@ -6,6 +6,8 @@ from typing import Any
 
 from logprobe.model import BATCH_SIZE, CONCURRENCY, URL
 
+_DTYPES = ("auto", "float32", "bfloat16", "float16")
+_DEVICES = ("auto", "cpu", "cuda")
 _HINTS = {
     "field": "To score two as one text, give --template '{a} {b}'; to score each, run twice.",
     "choices": "List all choices after one --choices.",
@@ -39,6 +41,24 @@ def add_score_flags(parser: argparse.ArgumentParser) -> None:
     _add_choice_flags(parser.add_argument_group("classifying"))
 
 
+def add_compare_flags(parser: argparse.ArgumentParser) -> None:
+    parser.register("action", None, _StoreOnce)
+    add = parser.add_argument
+    add("base", metavar="BASE", help="the original: a Hugging Face id, a folder or a GGUF file")
+    add("others", metavar="OTHER", nargs="+", help="the same, or the folder of an adapter of BASE")
+    add("--text", required=True, metavar="FILE", help="what to compare on; - is standard input")
+    add = parser.add_argument_group("models").add_argument
+    add("--dtype", choices=_DTYPES, help="the precision of all models (auto, which is exact)")
+    add("--device", choices=_DEVICES, help="where they run (auto, which prefers a GPU)")
+    add("--trust-remote-code", action="store_true", help="run code that comes with the models")
+    _add_input_flags(parser.add_argument_group("input"))
+    _add_text_flags(parser.add_argument_group("scoring texts"))
+    add = parser.add_argument_group("output").add_argument
+    add("--json", action="store_true", help="print JSON in place of the table")
+    add("-o", "--output", type=Path, metavar="FILE", help="write a row for each token and model")
+    add("--report", type=Path, metavar="FILE.html", help="draw size against divergence")
+
+
 def _add_model_flags(group: argparse._ArgumentGroup) -> None:
     add = group.add_mutually_exclusive_group().add_argument
     add("--url", default=URL, help="the server's address (%(default)s)")
@@ -47,8 +67,8 @@ def _add_model_flags(group: argparse._ArgumentGroup) -> None:
     add("--model", help="which model, if the server has several")
     add("--api-key", metavar="KEY", help="the server's key (default: $LOGPROBE_API_KEY)")
     add("--tokenizer", metavar="MODEL", help="for --local: take the tokenizer from this model")
-    add("--dtype", choices=("auto", "float32", "bfloat16", "float16"), help="for --local")
-    add("--device", choices=("auto", "cpu", "cuda"), help="for --local")
+    add("--dtype", choices=_DTYPES, help="for --local")
+    add("--device", choices=_DEVICES, help="for --local")
     for flag, default, help_text in (
         ("--batch-size", BATCH_SIZE, "rows per request"),
         ("--concurrency", CONCURRENCY, "requests at a time"),

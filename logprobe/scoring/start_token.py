@@ -20,15 +20,20 @@ def check_start_token(given: object) -> None:
         raise LogprobeError('`start_token` must be "auto", "none", a token or its id.')
 
 
+def id_or_text(given: str | int, default_id: int) -> str | int:
+    """Returns the id that `given` names, or else `given` as the text of a token."""
+    if given == "auto":
+        return default_id
+    by_id = _BY_ID.fullmatch(given) if isinstance(given, str) else None
+    return int(by_id[1]) if by_id else given
+
+
 async def find_start_token(connection: Connection, given: str | int) -> StartToken | None:
     """Looks up the token for `given`: "auto", "none", an id, or the text of one token."""
     default_id = connection.model.start_id
     if given == "none":
         return None
-    if given == "auto":
-        given = default_id
-    elif isinstance(given, str) and (by_id := _BY_ID.fullmatch(given)):
-        given = int(by_id[1])
+    given = id_or_text(given, default_id)
     try:
         # As a choice after ids, a text gets no space in front from a SentencePiece tokenizer.
         choice = given if isinstance(given, str) else [int(given)]

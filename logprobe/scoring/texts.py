@@ -45,6 +45,17 @@ def windows(count: int, size: int, stride: int, start: int = 0) -> Iterator[tupl
         start, end = end, min(count, end + stride)
 
 
+def window_and_stride(window: int | None, stride: int | None, longest: int) -> tuple[int, int]:
+    """Checks the two sizes, and fills in their defaults. `longest` is the model's window."""
+    window = window or longest
+    stride = stride or window // 2
+    if not 2 <= window <= longest:
+        raise LogprobeError(f"`window` must be from 2 to the model's {longest}.")
+    if stride >= window:
+        raise LogprobeError(f"`stride` must be less than the window, {window}.")
+    return window, stride
+
+
 class TextScorer:
     def __init__(
         self,
@@ -57,12 +68,7 @@ class TextScorer:
         model = reader.connection.model
         self._reader, self._details, self._start = reader, details, start
         self._prefix_ids = np.array([] if start is None else [start.id], np.int64)
-        self.window = window or model.window
-        self.stride = stride or self.window // 2
-        if not 2 <= self.window <= model.window:
-            raise LogprobeError(f"`window` must be from 2 to the model's {model.window}.")
-        if self.stride >= self.window:
-            raise LogprobeError(f"`stride` must be less than the window, {self.window}.")
+        self.window, self.stride = window_and_stride(window, stride, model.window)
 
     async def score(self, passages: list[Passage]) -> list[Score]:
         distinct = list(dict.fromkeys(passages))
@@ -134,7 +140,7 @@ class TextScorer:
             return _Tokenized(ids, 0, None)
         offsets = np.array([piece["byte_offset"] for piece in reply["pieces"]], np.int64)
         offsets -= len(passage.context.encode())
-        first_in_text = _first_token_in_text(offsets)
+        first_in_text = first_token_in_text(offsets)
         if (start := max(first, first_in_text)) == len(ids):
             raise InputError("The text is one token, and without a start token that is not scored.")
         self._reader.cache_pieces(reply["pieces"][start:])
@@ -179,7 +185,7 @@ class TextScorer:
         )
 
 
-def _first_token_in_text(offsets: Ids) -> int:
+def first_token_in_text(offsets: Ids) -> int:
     """Returns the first token with a byte of the text. `offsets` count from the context's end."""
     index = int(np.searchsorted(offsets, 0))
     return index if index < len(offsets) and offsets[index] == 0 else max(0, index - 1)

@@ -23,7 +23,7 @@ def load_local(
     """Loads the model now, on the caller's thread, where Ctrl+C can end a download."""
     settings = _settings(model, options)
     try:
-        with _gc_disabled():
+        with gc_disabled():
             from serve_app.in_process import load_workers, local_app  # which imports torch
 
             workers = load_workers(settings.models[0].options())
@@ -41,7 +41,7 @@ def load_local(
 
 
 @contextmanager
-def _gc_disabled() -> Iterator[None]:
+def gc_disabled() -> Iterator[None]:
     """Pauses the garbage collector, which would slow the imports of torch and transformers."""
     was_enabled = gc.isenabled()
     gc.disable()
@@ -52,7 +52,8 @@ def _gc_disabled() -> Iterator[None]:
             gc.enable()
 
 
-def _settings(model: str, options: dict[str, Any]) -> Settings:
+def local_options(model: str, options: dict[str, Any]) -> ModelOptions:
+    """Checks the options of a model that is to run in this process."""
     try:
         checked = ModelOptions.model_validate(options | {"model": model})
     except ValidationError as error:
@@ -60,5 +61,10 @@ def _settings(model: str, options: dict[str, Any]) -> Settings:
         raise LogprobeError(f"`{first['loc'][0]}`: {first['msg']}.") from error
     if checked.tensor_parallel_size > 1:
         raise LogprobeError("`tensor_parallel_size` above 1 needs `logprobe serve`.")
+    return checked
+
+
+def _settings(model: str, options: dict[str, Any]) -> Settings:
+    checked = local_options(model, options)
     fields = {"request_timeout": _NO_DEADLINE, "wait_when_full": True, "log_requests": "errors"}
     return Settings.model_validate(fields | {"models": [ModelSettings(**checked.model_dump())]})

@@ -52,6 +52,11 @@ def read_contents(
     return Contents(descriptions, _digest_files(_weight_files(path)) if weights else None)
 
 
+def weight_bytes(folder: Path) -> int:
+    """The size of the files that hold the model's weights."""
+    return sum((folder / name).stat().st_size for name in _weight_names(folder))
+
+
 @contextmanager
 def unchanged(
     path: Path, model: str, tokenizer: Path | None = None, *, weights: bool, code: bool

@@ -22,7 +22,7 @@ from logprobe_workers.engine.batch import Feed
 from logprobe_workers.engine.loop import Engine
 from logprobe_workers.engine.pools import Pools
 from logprobe_workers.engine.runners.allocator import release_free_memory
-from logprobe_workers.engine.runners.runner import ModelRunner
+from logprobe_workers.engine.runners.runner import ModelRunner, Project
 from logprobe_workers.engine.startup.cpu import configure_cpu
 from logprobe_workers.engine.startup.hardware import Hardware, find_hardware
 from logprobe_workers.engine.startup.loading import describe_runner, pools_for, start_engine
@@ -129,6 +129,12 @@ class ShardedRunner:
 
     def logits(self, slots: Tensor) -> Tensor:
         return self._runner.logits(slots)
+
+    def hidden_states(self, slots: Tensor) -> Tensor:
+        return self._runner.hidden_states(slots)
+
+    def output_head(self) -> Project:
+        return self._runner.output_head()
 
     def load(self, number: int, adapter: Adapter) -> None:
         """Loads an adapter on rank 0 first, so that an unusable one costs the others no step."""

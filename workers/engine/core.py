@@ -32,7 +32,7 @@ class EngineBrokenError(Exception):
 class EngineCore:
     def __init__(self, runner: Runner, step_tokens: int, max_sequences: int) -> None:
         self._worker = Worker(runner)
-        self._runner = runner
+        self.runner = runner
         self._scheduler = Scheduler(runner.pools, runner.traits, runner.vocab_size)
         self._admission = self._scheduler.admission
         self._overlaps = runner.backend.overlaps
@@ -68,7 +68,7 @@ class EngineCore:
 
     def stats(self) -> EngineStats:
         tasks, tree = self._admission.tasks, self._scheduler.tree
-        repeated = self._runner.recomputed_tokens - self._recomputed_before
+        repeated = self.runner.recomputed_tokens - self._recomputed_before
         return replace(
             self._totals,
             computed_tokens=self._totals.computed_tokens + repeated,

@@ -6,14 +6,16 @@ import queue
 import threading
 import time
 from collections.abc import AsyncGenerator, Callable
+from concurrent.futures import Future
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from functools import partial
+from typing import TypeVar
 
 from logprobe_workers.engine.core import EngineCore
 from logprobe_workers.engine.grammar.compiler import GrammarCompiler
 from logprobe_workers.engine.loaded_adapters import LoadedAdapters
-from logprobe_workers.engine.runners.runner import AdapterLoader
+from logprobe_workers.engine.runners.runner import AdapterLoader, Runner
 from logprobe_workers.engine.scheduling.choices import ChoicesTask
 from logprobe_workers.engine.scheduling.commit import Progress
 from logprobe_workers.engine.scheduling.tasks import GenerationTask, Task
@@ -25,6 +27,8 @@ from logprobe_workers.messages.reports import EngineInfo, Report, merge_reports
 from logprobe_workers.text.tokens.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
+
+Value = TypeVar("Value")
 
 # A message costs CPU in three processes. With many streams each therefore sends less often, and
 # more at a time; the first and the last message never wait.
@@ -133,6 +137,23 @@ class Engine:
         """Load an adapter before its first job, which also shows whether it suits the model."""
         async with self._adapters.use(adapter):
             pass
+
+    def call(self, work: Callable[[Runner], Value]) -> Value:
+        """Run `work` on the engine's thread, between two steps, and wait for its result. Kernels
+        share their scratch memory, so no other thread may run them. Do not `close` meanwhile."""
+        result: Future[Value] = Future()
+
+        def run() -> None:
+            try:
+                result.set_result(work(self._core.runner))
+            except Exception as error:
+                result.set_exception(error)
+
+        with self._stopping:
+            if self._stopped:
+                raise engine_stopped()
+            self._commands.put(run)
+        return result.result()
 
     def check_health(self, longest_step: float) -> None:
         if not self._thread.is_alive():

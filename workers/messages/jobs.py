@@ -28,6 +28,7 @@ class Views:
     temperature: float = 1.0  # all raw values are of softmax(logits / temperature)
     variance: bool = False
     groups: tuple[bytes, ...] = ()  # distinct ids as int32, since bytes remember their hash
+    hidden_states: bool = False  # the final ones, from which each token was predicted
 
     @property
     def width(self) -> int:

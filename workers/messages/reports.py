@@ -22,6 +22,7 @@ class Scores:
     entropy         entropies [n]
     variance        variances [n]
     groups          group_logprobs [n, groups]
+    hidden_states   hidden_states [n, hidden]
     temperature     raw_logprobs [n], at temperature 1
     nucleus_p       nucleus_sizes, nucleus_masses [n]
     extra_ids       extra_logprobs [n, extra ids]; with extra_ranks, those too

@@ -7,7 +7,7 @@ from typing import Any
 
 import orjson
 
-from logprobe.errors import InputError, LogprobeError
+from logprobe.errors import EmptyTextError, InputError, LogprobeError
 from logprobe.files.items.labels import Label, Options
 from logprobe.files.items.templates import as_text, fill, names_in, texts_of, value_of
 from logprobe.files.readers.formats import CHAT_FIELDS
@@ -61,7 +61,7 @@ class ItemBuilder:
     def _text(self, fields: Fields) -> str:
         values = texts_of(fields, self._text_names, "--field")
         if not any(value.strip() for value in values.values()):
-            raise InputError("The text is empty.")
+            raise EmptyTextError("The text is empty.")
         pattern = self._flags.template
         return values[self._text_names[0]] if pattern is None else fill(pattern, values)
 

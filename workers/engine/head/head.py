@@ -19,6 +19,7 @@ Parts = list[Columns]  # to be concatenated
 
 @dataclass(frozen=True)
 class _Chunk:
+    slots: Tensor
     distributions: Distributions
     top_ids: Tensor
 
@@ -41,10 +42,11 @@ class Head:
         results: list[Parts] = [[] for _ in range(1 + len(batch.groups))]
         size = -(-count // -(-count // self._chunk_rows))
         for first in range(0, count, size):
-            logits = self._runner.logits(slots[first : first + size])
+            chunk_slots = slots[first : first + size]
+            logits = self._runner.logits(chunk_slots)
             distributions, best, top_ids = self._backend.summarise(logits, batch.width)
             results[0].append({"top_ids": top_ids, "top_logprobs": distributions.normalise(best)})
-            chunk = _Chunk(distributions, top_ids)
+            chunk = _Chunk(chunk_slots, distributions, top_ids)
             for number, group in enumerate(batch.groups):
                 for part in self._parts(group, first, first + size):
                     places, targets = inputs[2 * number][part], inputs[2 * number + 1][part]
@@ -76,6 +78,8 @@ class Head:
             self._runner.table.last_drawn.index_copy_(0, targets, tokens)
         if group.views is not None:
             rows = distributions.rows(places)
+            if group.views.hidden_states:
+                extra["hidden_states"] = self._runner.hidden_states(chunk.slots[places])
             if group.views.temperature != 1:
                 extra["raw_logprobs"] = rows.logprobs(tokens[:, None])[:, 0]
                 rows = rows.at(group.views.temperature)

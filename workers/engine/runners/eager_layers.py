@@ -1,6 +1,7 @@
 """A packed model's layers, run by its own code in PyTorch."""
 
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -12,8 +13,8 @@ from logprobe_workers.engine.runners import recurrence
 from logprobe_workers.engine.runners.adapters import Adapters
 from logprobe_workers.engine.runners.output_head import OutputHead, backbone_of
 from logprobe_workers.engine.runners.packed_attention import attending
-from logprobe_workers.engine.runners.runner import Step
-from logprobe_workers.engine.runners.stored_weights import multiplying_with
+from logprobe_workers.engine.runners.runner import Project, Step
+from logprobe_workers.engine.runners.stored_weights import call_with_products, multiplying_with
 from logprobe_workers.engine.runners.tracing.model import trace_model
 
 
@@ -49,9 +50,8 @@ class EagerLayers:
         hidden: Tensor = output.last_hidden_state[0]
         return hidden
 
-    def logits(self, hidden: Tensor, backend: Backend) -> Tensor:
-        with multiplying_with(backend):
-            return self._head(hidden)
+    def output_head(self, backend: Backend) -> Project:
+        return partial(call_with_products, backend, self._head)
 
     def programs(self) -> tuple[Program, Program]:
         """The backbone and the head, traced."""

@@ -23,7 +23,7 @@ from logprobe_workers.engine.runners.architecture import freeze_rope, rope_switc
 from logprobe_workers.engine.runners.eager_layers import EagerLayers
 from logprobe_workers.engine.runners.graphs import bucket_for, buckets_within, sample_feed
 from logprobe_workers.engine.runners.packed_attention import install_attention
-from logprobe_workers.engine.runners.runner import GraphError, Step, UnsupportedModelError
+from logprobe_workers.engine.runners.runner import GraphError, Project, Step, UnsupportedModelError
 from logprobe_workers.engine.runners.traced_layers import TracedLayers
 
 
@@ -59,7 +59,7 @@ class PackedRunner:
         # A sequence resumes by one kind of history only.
         spans = [layer.rule.window or 0 for layer in self.layers if not eager.state_bytes]
         self.traits = Traits(rope_switch=switch, sliding_window=max(spans, default=0))
-        self.vocab_size: int = eager.logits(self._hidden, backend).shape[1]
+        self.vocab_size: int = eager.output_head(backend)(self._hidden).shape[1]
 
     @property
     def costs(self) -> Costs:
@@ -106,7 +106,13 @@ class PackedRunner:
         return self._run_without_graph(self._prepare(feed, None))
 
     def logits(self, slots: Tensor) -> Tensor:
-        return self._model_layers.logits(self._hidden.index_select(0, slots), self.backend)
+        return self.output_head()(self.hidden_states(slots))
+
+    def hidden_states(self, slots: Tensor) -> Tensor:
+        return self._hidden.index_select(0, slots)
+
+    def output_head(self) -> Project:
+        return self._model_layers.output_head(self.backend)
 
     def survey(self, feeds: list[Feed]) -> None:
         def run(feed: Feed) -> None:

@@ -21,7 +21,8 @@ from logprobe_workers.engine.pools import Costs, Pools, Traits
 from logprobe_workers.engine.runners.adapters import Adapters
 from logprobe_workers.engine.runners.architecture import rope_switch
 from logprobe_workers.engine.runners.output_head import OutputHead, backbone_of
-from logprobe_workers.engine.runners.stored_weights import multiplying_with
+from logprobe_workers.engine.runners.runner import Project
+from logprobe_workers.engine.runners.stored_weights import call_with_products, multiplying_with
 from logprobe_workers.messages.jobs import Ids
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
@@ -103,8 +104,13 @@ class PlainRunner:
         return torch.stack(finite).all()
 
     def logits(self, slots: Tensor) -> Tensor:
-        with multiplying_with(self.backend):
-            return self._head(self._hidden.index_select(0, slots))
+        return self.output_head()(self.hidden_states(slots))
+
+    def hidden_states(self, slots: Tensor) -> Tensor:
+        return self._hidden.index_select(0, slots)
+
+    def output_head(self) -> Project:
+        return partial(call_with_products, self.backend, self._head)
 
     def survey(self, feeds: list[Feed]) -> None:
         self.adapters.survey((1, partial(self.forward, feed)) for feed in feeds)

@@ -1,6 +1,6 @@
 """What the engine needs from a model."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -13,6 +13,9 @@ from logprobe_workers.engine.kernels.interface import Array, AttentionCall, Back
 from logprobe_workers.engine.kernels.slot_table import SlotTable
 from logprobe_workers.engine.pools import Costs, Pools, Traits
 from logprobe_workers.messages.adapters import Adapter
+
+# Final hidden states [rows, hidden] -> float32 logits [rows, vocabulary]
+Project = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,12 @@ class Runner(Protocol):
 
     def logits(self, slots: Tensor) -> Tensor:
         """The model's own logits after the slots' tokens: float32 [slots, vocabulary]."""
+
+    def hidden_states(self, slots: Tensor) -> Tensor:
+        """The slots' final hidden states: float32 [slots, hidden]."""
+
+    def output_head(self) -> Project:
+        """The model's output head. It holds none of the layers, so it may outlive the runner."""
 
 
 class AdapterLoader(Protocol):

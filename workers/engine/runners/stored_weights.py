@@ -98,6 +98,14 @@ def multiplying_with(backend: Backend) -> AbstractContextManager[None]:
     return context_value(_backend, backend)
 
 
+def call_with_products(
+    backend: Backend, function: Callable[[Tensor], Tensor], rows: Tensor
+) -> Tensor:
+    """Returns `function(rows)`, in which stored weights use the backend's product."""
+    with multiplying_with(backend):
+        return function(rows)
+
+
 def _as_float32(parameter: Any) -> nn.Parameter:
     local = getattr(parameter, "_local_tensor", parameter).detach()  # of a sharded one
     local = narrowest(local) if local.ndim > 1 else local.float()

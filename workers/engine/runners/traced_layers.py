@@ -7,7 +7,7 @@ from logprobe_workers.engine.batch import NO_STATE, Feed
 from logprobe_workers.engine.kernels.interface import Array, Backend, Context, Executor
 from logprobe_workers.engine.kernels.program import Program
 from logprobe_workers.engine.runners.adapters import Adapters
-from logprobe_workers.engine.runners.runner import Step
+from logprobe_workers.engine.runners.runner import Project, Step
 from logprobe_workers.engine.runners.tracing.passes import with_joined_projections
 
 
@@ -50,5 +50,6 @@ class TracedLayers:
         context = Context(backend.precision, step.attention, states, adapters, numbers)
         return self._backbone([ids, positions], context)
 
-    def logits(self, hidden: Tensor, backend: Backend) -> Tensor:
-        return self._head([hidden], Context(backend.precision))
+    def output_head(self, backend: Backend) -> Project:
+        head, context = self._head, Context(backend.precision)  # `self` would hold the backbone
+        return lambda hidden: head([hidden], context)

@@ -29,6 +29,7 @@ def is_cacheable(views: Views) -> bool:
         or views.temperature != 1
         or views.variance
         or views.groups
+        or views.hidden_states
     )
 
 

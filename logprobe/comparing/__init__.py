@@ -1,0 +1,1 @@
+"""`logprobe.compare`: how far models are from a base, over the whole vocabulary."""

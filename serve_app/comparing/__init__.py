@@ -1,0 +1,1 @@
+"""What `logprobe.compare` needs of a model in this process."""
