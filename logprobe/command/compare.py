@@ -29,6 +29,8 @@ _ARGUMENT = re.compile(f"`({'|'.join([*_PASSED_ON, 'start_token'])})`")
 def run_compare(flags: Namespace) -> int:
     try:
         comparison = _compare(flags)
+        for warning in comparison.warnings:
+            log(warning)
         if flags.json:
             print(orjson.dumps(comparison.to_dict()).decode())
         else:
@@ -39,7 +41,8 @@ def run_compare(flags: Namespace) -> int:
         return PIPE_CLOSED
     except (LogprobeError, OSError) as error:
         as_flags = _ARGUMENT.sub(lambda name: f"--{name[1].replace('_', '-')}", str(error))
-        log(f"logprobe: {as_flags}")
+        # The cache is as large as the longest window, and has no flag of its own here.
+        log(f"logprobe: {as_flags.replace('lower cache_slots', 'lower --window')}")
         return FAILED
     except KeyboardInterrupt:
         log("Interrupted.")

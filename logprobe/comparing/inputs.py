@@ -52,13 +52,13 @@ class Row(NamedTuple):
 
 
 @contextmanager
-def open_rows(text: Text, reading: Reading) -> Iterator[Iterable[Row]]:
-    """Yields the rows, without those whose text is empty. It has read all of them once by then,
-    and raises for the first that is bad."""
+def open_rows(text: Text, reading: Reading) -> Iterator[tuple[Iterable[Row], list[str]]]:
+    """Yields the rows, without those whose text is empty, and what the reader has assumed. It has
+    read all of them once by then, and raises for the first that is bad."""
     if not isinstance(text, str | os.PathLike):
         if name := next((name for name, value in asdict(reading).items() if value), None):
             raise LogprobeError(f"`{name}` applies to a file, not to a list.")
-        yield _listed_rows(as_list(text, "text"))
+        yield _listed_rows(as_list(text, "text")), []
         return
     if text != "-" and not os.path.exists(text):
         raise LogprobeError(f"There is no file {os.fspath(text)[:200]!r}; `text` names a file.")
@@ -70,7 +70,7 @@ def open_rows(text: Text, reading: Reading) -> Iterator[Iterable[Row]]:
         records = open_records(source, reading.format, builder.names, dialect, *hints)
         if not sum(1 for _ in _file_rows(source.name, records, builder)):
             raise LogprobeError(f"{source.name} has no text.")
-        yield _file_rows(source.name, records, builder)
+        yield _file_rows(source.name, records, builder), records.notes
 
 
 def _file_rows(name: str, records: Records, builder: ItemBuilder) -> Iterator[Row]:

@@ -23,6 +23,7 @@ from logprobe.comparing.windows import Window, WindowCutter
 from logprobe.errors import LogprobeError
 from logprobe.files.readers.source import is_unicode
 from logprobe.results.comparisons import Comparison
+from logprobe.scoring.conversations import TOOLS_IGNORED
 from logprobe.scoring.start_token import check_start_token
 from logprobe.scoring.texts import window_and_stride
 
@@ -58,11 +59,14 @@ def compare(
     check_counts(1, window=window, stride=stride)
     check_start_token(start_token)
     reading = Reading(**{x.name: options.pop(x.name) for x in fields(Reading) if x.name in options})
+    if reading.messages_field and (window or stride or start_token != "auto"):
+        flags = "`window`, `stride` and `start_token`"
+        raise LogprobeError(f"{flags} do not apply with `messages_field`.")
     try:
         models = find_models(_names(base, others), options)
         _check_outputs(text, output, report)
         with ExitStack() as cleanup:
-            with open_rows(text, reading) as rows:
+            with open_rows(text, reading) as (rows, notes):
                 tokenizer = models[0].load_tokenizer()
                 longest = min(
                     tokenizer.window, *(_check_other(x, models[0], tokenizer) for x in models[1:])
@@ -89,6 +93,7 @@ def compare(
                 stride=stride if cutter.has_texts else None,
                 start_token=None if start_id is None else tokenizer.token_names[start_id],
                 models=list(map(partial(divergence_of, base=tokenizer), names, sizes, measured)),
+                warnings=notes + [TOOLS_IGNORED] * cutter.ignores_tools,
             )
             if output is not None:
                 by_model = map(partial(token_rows, names=tokenizer.token_names), names, measured)

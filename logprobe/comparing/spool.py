@@ -3,7 +3,7 @@
 import pickle
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Generic, TypeVar
 
 Value = TypeVar("Value")
@@ -14,8 +14,9 @@ class Spool(Generic[Value]):
 
     def __init__(self, cleanup: ExitStack) -> None:
         # It has no name, so nobody else can write to it, and no crash leaves it behind.
-        self._file = cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
         self._count = 0
+        cleanup.callback(self._close)
 
     def append(self, value: Value) -> None:
         try:
@@ -30,3 +31,7 @@ class Spool(Generic[Value]):
         self._file.seek(0)
         for _ in range(self._count):
             yield pickle.load(self._file)
+
+    def _close(self) -> None:
+        with suppress(OSError):  # on a full disk it would try the failed write again
+            self._file.close()

@@ -1,7 +1,6 @@
 """Tokenises a comparison's rows, and cuts them into the windows that `logprobe score` would."""
 
 import re
-import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -11,7 +10,7 @@ import numpy as np
 from logprobe.aliases import Ids
 from logprobe.comparing.inputs import Row
 from logprobe.errors import InputError, LogprobeError
-from logprobe.scoring.conversations import TOOLS_IGNORED, Conversation, current_time
+from logprobe.scoring.conversations import Conversation, current_time
 from logprobe.scoring.start_token import id_or_text
 from logprobe.scoring.texts import Passage, first_token_in_text, windows
 from logprobe_workers.messages.errors import RequestError
@@ -44,7 +43,7 @@ class WindowCutter:
         self._base, self._window, self._stride = base, window, stride
         self._time = current_time()
         self.start_id = _start_id(base, start)
-        self.has_texts = False
+        self.has_texts = self.ignores_tools = False
 
     def cut(self, rows: Iterable[Row]) -> Iterator[Window]:
         for line, where, item in rows:
@@ -73,8 +72,7 @@ class WindowCutter:
 
     def _of_conversation(self, chat: Conversation, line: int) -> Iterator[Window]:
         """Yields a window for each of the assistant's turns, rendered as the last."""
-        if chat.tools and not self._base.shows_tools:
-            warnings.warn(TOOLS_IGNORED, stacklevel=1)
+        self.ignores_tools |= bool(chat.tools) and not self._base.shows_tools
         variables = {"template_time": self._time} | chat.variables
         fields = {"tools": chat.tools, "chat_template_kwargs": variables}
         for index in chat.replies:

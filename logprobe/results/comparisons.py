@@ -50,6 +50,7 @@ class Comparison:
     stride: int | None  # None for conversations, which are not cut
     start_token: str | None
     models: list[Divergence]
+    warnings: list[str] = field(default_factory=list)  # about how the text was read
 
     def to_dict(self) -> Json:
         return asdict(self)

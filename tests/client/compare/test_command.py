@@ -55,7 +55,7 @@ def test_the_tokens_and_windows_are_those_of_score(command, local, tiny_folder, 
     assert main(["score", "--url", local.url, str(text), "--tokens", f"-o{scored}", *flags]) == 0
     results = [json.loads(line)["logprobe"] for line in scored.read_bytes().splitlines()]
     parts = [part for result in results for part in result.get("turns", [result])]
-    expected = [token for part in parts for token in part["tokens"]]
+    expected = [token for result in results for token in result["tokens"]]
 
     output = tmp_path / "tokens.jsonl"
     arguments = "--text", text, "--json", "-o", output, *flags
@@ -66,8 +66,8 @@ def test_the_tokens_and_windows_are_those_of_score(command, local, tiny_folder, 
     assert summary["start_token"] == results[0].get("start_token")
     assert [(x["id"], x["token"]) for x in rows] == [(x["id"], x["token"]) for x in expected]
     assert [x["logprob"] for x in rows] == pytest.approx([x["logprob"] for x in expected], abs=1e-4)
-    assert [x["position"] for x in rows] == [n for x in parts for n in range(len(x["tokens"]))]
-    assert {x["message"] for x in rows} == ({1, 3} if "chat" in flags else {None})
+    assert [x["position"] for x in rows] == [n for x in parts for n in range(x["token_count"])]
+    assert [x["message"] for x in rows] == [x.get("message") for x in expected]
 
 
 @pytest.mark.usefixtures("shared_engine")
@@ -106,7 +106,8 @@ def no_weights(tiny_folder, tmp_path, monkeypatch):
     Path("dora/adapter_config.json").write_text('{"use_dora": true}')
     Path("dora/adapter_model.safetensors").write_text("")
     write_jsonl(Path("good.jsonl"), ROWS)
-    write_jsonl(Path("bad.jsonl"), [ROWS[0], {"text": None, "chat": [*CHAT, {"role": "user"}]}])
+    write_jsonl(Path("bad.jsonl"), [ROWS[0], {"text": None}])
+    write_jsonl(Path("long.jsonl"), [ROWS[0], {"chat": CHAT * 20}])
     Path("blank.txt").write_text(" \n")
 
 
@@ -123,7 +124,8 @@ def no_weights(tiny_folder, tmp_path, monkeypatch):
         ("base base --text base", "Is a directory"),
         ("base base --text blank.txt", "blank.txt has no text"),
         ("base base --text bad.jsonl", "bad.jsonl, line 2: The field 'text' is missing"),
-        ("base base --messages-field chat --window 9", "line 1: The prompt is too long"),
+        ("base base --text long.jsonl --messages-field chat", "line 2: The prompt is too long"),
+        ("base base --messages-field chat --window 9", "do not apply with --messages-field"),
         ("base base --messages-field chat --field who", "--field does not apply with --messages"),
         ("base base --window 257", "--window must be from 2 to the model's 256"),
         ("base base --window 8 --stride 8", "--stride must be less than the window"),

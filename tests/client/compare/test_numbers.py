@@ -4,6 +4,7 @@ import asyncio
 import copy
 import gc
 import json
+import tracemalloc
 import weakref
 from dataclasses import dataclass
 
@@ -212,3 +213,25 @@ def test_quantiles_are_exact_without_holding_the_values(count):
     for share in (0, 0.5, 0.99, 1):
         found = quantile(lambda: np.array_split(values, 3), count, share)
         assert found == pytest.approx(np.quantile(values, share), rel=1e-15, abs=0)
+
+
+@pytest.mark.usefixtures("shared_engine")
+def test_memory_does_not_grow_from_batch_to_batch(tiny_folder, monkeypatch):
+    held, score = [], in_process.ComparedEngine.score
+
+    def noting_memory(engine, prompts, starts):
+        if not tracemalloc.is_tracing():
+            tracemalloc.start()
+        arrays = [tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)]
+        held.append(sum(x.size for x in tracemalloc.take_snapshot().filter_traces(arrays).traces))
+        return score(engine, prompts, starts)
+
+    monkeypatch.setattr(in_process.ComparedEngine, "score", noting_memory)
+    monkeypatch.setattr("logprobe.comparing.run._BATCH_WINDOWS", 2)
+    try:
+        result = logprobe.compare(tiny_folder, tiny_folder, text=[CORPUS[0] * 3] * 24)
+    finally:
+        tracemalloc.stop()
+    assert len(held) == 24
+    batch_bytes = result.token_count // 12 * 32 * 4  # of its final hidden states
+    assert batch_bytes < max(held) < 6 * batch_bytes
