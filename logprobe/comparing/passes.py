@@ -10,15 +10,13 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from logprobe.comparing.spool import Spool
-from logprobe.comparing.windows import Window
+from logprobe.comparing.windows import Batch, Window
 from logprobe.model import PROGRESS_AFTER_SECONDS
 from logprobe.scoring.columns import RULED_OUT
 from logprobe_workers.messages.reports import Scores
 
 if TYPE_CHECKING:
     from logprobe.comparing.models import ComparedEngine
-
-Batch = tuple[Window, ...]
 
 
 @dataclass(frozen=True)

@@ -7,38 +7,23 @@ from dataclasses import fields
 from functools import partial
 from itertools import chain, combinations
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
-
-from more_itertools import constrained_batches
+from typing import Any
 
 from logprobe.arguments import check_counts
 from logprobe.comparing.figures import divergence_of
-from logprobe.comparing.inputs import Reading, Text, open_rows
-from logprobe.comparing.models import ComparedModel, find_models
-from logprobe.comparing.passes import Batch, Passes
+from logprobe.comparing.inputs import Reading, Text
+from logprobe.comparing.models import find_models
+from logprobe.comparing.passes import Measured, Passes
+from logprobe.comparing.plan import Plan, plan_comparison
 from logprobe.comparing.report import report_html
 from logprobe.comparing.spool import Spool
 from logprobe.comparing.token_rows import check_format, token_rows, write_rows
-from logprobe.comparing.windows import Window, WindowCutter
 from logprobe.errors import LogprobeError
 from logprobe.files.readers.source import is_unicode
 from logprobe.results.comparisons import Comparison
-from logprobe.scoring.conversations import TOOLS_IGNORED
 from logprobe.scoring.start_token import check_start_token
-from logprobe.scoring.texts import window_and_stride
-
-if TYPE_CHECKING:
-    from logprobe.comparing.models import ComparedTokenizer
 
 Name = str | os.PathLike[str]
-
-_BATCH_TOKENS, _BATCH_WINDOWS = 8192, 256
-
-
-class _Counts(NamedTuple):
-    tokens: int  # scored ones
-    windows: int
-    longest: int  # of the windows, in tokens
 
 
 def compare(
@@ -66,43 +51,37 @@ def compare(
         models = find_models(_names(base, others), options)
         _check_outputs(text, output, report)
         with ExitStack() as cleanup:
-            with open_rows(text, reading) as (rows, notes):
-                tokenizer = models[0].load_tokenizer()
-                longest = min(
-                    tokenizer.window, *(_check_other(x, models[0], tokenizer) for x in models[1:])
-                )
-                window, stride = window_and_stride(window, stride, longest)
-                with models[0].naming_errors():
-                    cutter = WindowCutter(tokenizer, window, stride, start_token)
-                counts = _store(cutter.cut(rows), batches := Spool[Batch](cleanup))
-            base_size, *sizes = (model.fetch_weights() for model in models)
-
-            passes = Passes(batches, counts.tokens, progress, cleanup)
-            first, *rest = (model.sized_for(counts.longest, longest) for model in models)
+            plan = plan_comparison(models, text, reading, window, stride, start_token, cleanup)
+            first, *rest = plan.models
+            passes = Passes(plan.batches, plan.token_count, progress, cleanup)
             first.run(partial(passes.run_base, first.name))
-            measured = [model.run(partial(passes.run_other, model.name)) for model in rest]
-
-            names = [model.name for model in rest]
-            start_id = cutter.start_id if cutter.has_texts else None
-            comparison = Comparison(
-                base=first.name,
-                base_size_bytes=base_size,
-                token_count=counts.tokens,
-                window_count=counts.windows,
-                window=window,
-                stride=stride if cutter.has_texts else None,
-                start_token=None if start_id is None else tokenizer.token_names[start_id],
-                models=list(map(partial(divergence_of, base=tokenizer), names, sizes, measured)),
-                warnings=notes + [TOOLS_IGNORED] * cutter.ignores_tools,
-            )
+            measured = [(x.name, x.run(partial(passes.run_other, x.name))) for x in rest]
+            comparison = _summary(plan, measured)
             if output is not None:
-                by_model = map(partial(token_rows, names=tokenizer.token_names), names, measured)
-                write_rows(Path(output), chain.from_iterable(by_model))
+                rows = (token_rows(*pair, plan.tokenizer.token_names) for pair in measured)
+                write_rows(Path(output), chain.from_iterable(rows))
         if report is not None:
             Path(report).write_text(report_html(comparison), encoding="utf-8")
     except OSError as error:
         raise LogprobeError(str(error)) from error
     return comparison
+
+
+def _summary(plan: Plan, measured: list[tuple[str, Spool[Measured]]]) -> Comparison:
+    return Comparison(
+        base=plan.models[0].name,
+        base_size_bytes=plan.sizes[0],
+        token_count=plan.token_count,
+        window_count=plan.window_count,
+        window=plan.window,
+        stride=plan.stride,
+        start_token=plan.start_token,
+        models=[
+            divergence_of(name, size, batches, plan.tokenizer)
+            for (name, batches), size in zip(measured, plan.sizes[1:], strict=True)
+        ],
+        warnings=plan.warnings,
+    )
 
 
 def _names(base: Name, others: Iterable[Name | Iterable[Name]]) -> list[str]:
@@ -130,28 +109,3 @@ def _check_outputs(text: Text, output: Name | None, report: Name | None) -> None
         is_writable = os.access(path.parent if is_new else path, os.W_OK) and not path.is_dir()
         if name != "text" and not is_writable:
             raise LogprobeError(f"`{name}`: {str(path)!r} cannot be written.")
-
-
-def _check_other(
-    model: ComparedModel, base: ComparedModel, base_tokenizer: "ComparedTokenizer"
-) -> int:
-    """Refuses a model whose vocabulary is not the base's, and returns its window."""
-    tokenizer = model.load_tokenizer()
-    if (difference := base_tokenizer.vocabulary_difference(tokenizer)) is not None:
-        pair = f"{base.name!r} and {model.name!r}"
-        raise LogprobeError(f"{pair} do not share a vocabulary: {difference}.")
-    return tokenizer.window
-
-
-def _store(windows: Iterable[Window], batches: Spool[Batch]) -> _Counts:
-    tokens = count = longest = 0
-    for batch in constrained_batches(
-        windows, _BATCH_TOKENS, _BATCH_WINDOWS, lambda window: len(window.ids), strict=False
-    ):
-        batches.append(batch)
-        tokens += sum(window.token_count for window in batch)
-        count += len(batch)
-        longest = max(longest, *(len(window.ids) for window in batch))
-    if not tokens:
-        raise LogprobeError("`text` has no token to score.")
-    return _Counts(tokens, count, longest)

@@ -36,6 +36,9 @@ class Window:
         return len(self.ids) - self.start
 
 
+Batch = tuple[Window, ...]  # the windows of one job
+
+
 class WindowCutter:
     def __init__(
         self, base: "ComparedTokenizer", window: int, stride: int, start: str | int

@@ -130,7 +130,7 @@ def run(tmp_path_factory):
     others = [folder / name for name in ("base", "int4", "adapter", "unpadded")]
     with pytest.MonkeyPatch.context() as patch:
         loads = watching_loads(patch)
-        patch.setattr("logprobe.comparing.run._BATCH_WINDOWS", 7)
+        patch.setattr("logprobe.comparing.plan._BATCH_WINDOWS", 7)
         patch.setattr("serve_app.comparing.engine._ROWS_PER_CALL", 10)
         output = folder / "tokens.jsonl"
         result = logprobe.compare(folder / "base", others, text=CORPUS, output=output, **OPTIONS)
@@ -227,7 +227,7 @@ def test_memory_does_not_grow_from_batch_to_batch(tiny_folder, monkeypatch):
         return score(engine, prompts, starts)
 
     monkeypatch.setattr(in_process.ComparedEngine, "score", noting_memory)
-    monkeypatch.setattr("logprobe.comparing.run._BATCH_WINDOWS", 2)
+    monkeypatch.setattr("logprobe.comparing.plan._BATCH_WINDOWS", 2)
     try:
         result = logprobe.compare(tiny_folder, tiny_folder, text=[CORPUS[0] * 3] * 24)
     finally:
