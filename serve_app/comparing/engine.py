@@ -61,8 +61,10 @@ class ComparedEngine:
         parts = []
         for first in range(0, len(hidden), _ROWS_PER_CALL):
             rows = slice(first, first + _ROWS_PER_CALL)
-            states = {"hidden": hidden[rows], "base_hidden": base_hidden[rows]}
-            parts.append(self._engine.call(partial(kl_divergences, base_head=base_head, **states)))
+            work = partial(
+                kl_divergences, hidden=hidden[rows], base_head=base_head, base_hidden=base_hidden[rows]
+            )
+            parts.append(self._engine.call(work))
         return np.concatenate(parts)
 
     def _wait(self, work: Coroutine[Any, Any, Value]) -> Value:

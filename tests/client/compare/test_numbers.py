@@ -23,7 +23,7 @@ from tests.support.quantized import quantize_folder as quantize
 
 WINDOW, STRIDE, TOLERANCE = 16, 6, 1e-5
 OPTIONS = {"window": WINDOW, "stride": STRIDE, "device": "cpu", "threads": 1, "progress": False}
-GENTLE = {"initializer_range": 0.15}  # at the usual 0.3, float32 itself is off by more than 1e-5
+GENTLE = {"initializer_range": 0.15}  # keeps float32's own error far within the tolerance
 
 
 @projections

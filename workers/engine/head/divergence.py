@@ -1,6 +1,5 @@
 """The KL divergence between two models' predictions, from their final hidden states."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,7 +21,7 @@ def kl_divergences(runner: Runner, hidden: Array, base_head: Project, base_hidde
         chunk = slice(first, first + size)
         base_rows, rows = backend.transfer.upload([base_hidden[chunk], hidden[chunk]])
         parts += map(_kl, base_head(base_rows).split(slice_rows), head(rows).split(slice_rows))
-    return np.maximum(torch.cat(parts).cpu().numpy(), 0)  # rounding can leave one just below
+    return torch.cat(parts).clamp_(min=0).cpu().numpy()  # rounding can leave one just below
 
 
 def _kl(base_logits: Tensor, logits: Tensor) -> Tensor:
