@@ -20,7 +20,8 @@ from logprobe.files.items.templates import unescape
 from logprobe.results.comparisons import Comparison
 
 _PASSED_ON = (
-    *("text", "window", "stride", "output", "report", "dtype", "device", "trust_remote_code"),
+    *("text", "window", "stride", "output", "report"),
+    *("tokenizer", "dtype", "device", "trust_remote_code"),
     *(field.name for field in fields(Reading)),
 )
 _ARGUMENT = re.compile(f"`({'|'.join([*_PASSED_ON, 'start_token'])})`")

@@ -48,6 +48,7 @@ def add_compare_flags(parser: argparse.ArgumentParser) -> None:
     add("others", metavar="OTHER", nargs="+", help="the same, or the folder of an adapter of BASE")
     add("--text", required=True, metavar="FILE", help="what to compare on; - is standard input")
     add = parser.add_argument_group("models").add_argument
+    add("--tokenizer", metavar="MODEL", help="take the tokenizer of all models from this one")
     add("--dtype", choices=_DTYPES, help="the precision of all models (auto, which is exact)")
     add("--device", choices=_DEVICES, help="where they run (auto, which prefers a GPU)")
     add("--trust-remote-code", action="store_true", help="run code that comes with the models")

@@ -52,9 +52,9 @@ def read_contents(
     return Contents(descriptions, _digest_files(_weight_files(path)) if weights else None)
 
 
-def weight_bytes(folder: Path) -> int:
+def weight_bytes(path: Path) -> int:
     """The size of the files that hold the model's weights."""
-    return sum((folder / name).stat().st_size for name in _weight_names(folder))
+    return sum(file.stat().st_size for file in _weight_files(path).values())
 
 
 @contextmanager

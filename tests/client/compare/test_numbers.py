@@ -14,8 +14,11 @@ import torch
 
 import logprobe
 from logprobe.comparing.figures import quantile
+from logprobe_workers.checkpoints.gguf.model import open_gguf
+from logprobe_workers.text.tokens.gguf_tokenizer import build_tokenizer
 from serve_app import in_process
 from tests.support.adapters import save_adapter
+from tests.support.gguf_files import Type, save_gguf, save_quantized_gguf
 from tests.support.models import CORPUS, save_tiny_model, sentencepiece_tokenizer, tiny_model
 from tests.support.oracle import hf_tokenizer
 from tests.support.quantized import INT8, compressed, dequantized_model, projections
@@ -235,3 +238,16 @@ def test_memory_does_not_grow_from_batch_to_batch(tiny_folder, monkeypatch):
     assert len(held) == 24
     batch_bytes = result.token_count // 12 * 32 * 4  # of its final hidden states
     assert batch_bytes < max(held) < 6 * batch_bytes
+
+
+def test_gguf_files_are_models_too(tmp_path):
+    base, quantised, folder = tiny_model(**GENTLE), tiny_model(**GENTLE), tmp_path / "base"
+    split = save_gguf(tmp_path / "split.gguf", base, split_max_tensors=8)
+    q4 = save_quantized_gguf(tmp_path / "q4.gguf", quantised, Type.Q4_0)
+    base.save_pretrained(folder)
+    build_tokenizer(open_gguf(q4)).save_pretrained(folder)
+    whole, found = logprobe.compare(folder, split, q4, text=CORPUS, start_token=1, **OPTIONS).models
+    assert whole.max_kl < 1e-9
+    assert whole.size_bytes == sum(part.stat().st_size for part in tmp_path.glob("split-*"))
+    assert found.size_bytes == q4.stat().st_size
+    assert_figures_match(found, base, quantised, folder)
