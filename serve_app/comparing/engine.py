@@ -62,7 +62,10 @@ class ComparedEngine:
         for first in range(0, len(hidden), _ROWS_PER_CALL):
             rows = slice(first, first + _ROWS_PER_CALL)
             work = partial(
-                kl_divergences, hidden=hidden[rows], base_head=base_head, base_hidden=base_hidden[rows]
+                kl_divergences,
+                hidden=hidden[rows],
+                base_head=base_head,
+                base_hidden=base_hidden[rows],
             )
             parts.append(self._engine.call(work))
         return np.concatenate(parts)
