@@ -245,7 +245,7 @@ def test_gguf_files_are_models_too(tmp_path):
     split = save_gguf(tmp_path / "split.gguf", base, split_max_tensors=8)
     q4 = save_quantized_gguf(tmp_path / "q4.gguf", quantised, Type.Q4_0)
     base.save_pretrained(folder)
-    build_tokenizer(open_gguf(q4)).save_pretrained(folder)
+    build_tokenizer(open_gguf(q4, with_tokenizer=True)).save_pretrained(folder)
     whole, found = logprobe.compare(folder, split, q4, text=CORPUS, start_token=1, **OPTIONS).models
     assert whole.max_kl < 1e-9
     assert whole.size_bytes == sum(part.stat().st_size for part in tmp_path.glob("split-*"))
