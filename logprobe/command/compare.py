@@ -20,7 +20,7 @@ from logprobe.files.items.templates import unescape
 from logprobe.results.comparisons import Comparison
 
 _PASSED_ON = (
-    *("text", "window", "stride", "output", "report"),
+    *("text", "window", "stride", "output", "report", "overwrite"),
     *("tokenizer", "dtype", "device", "trust_remote_code"),
     *(field.name for field in fields(Reading)),
 )

@@ -58,6 +58,7 @@ def add_compare_flags(parser: argparse.ArgumentParser) -> None:
     add("--json", action="store_true", help="print JSON in place of the table")
     add("-o", "--output", type=Path, metavar="FILE", help="write a row for each token and model")
     add("--report", type=Path, metavar="FILE.html", help="draw size against divergence")
+    add("--overwrite", action="store_true", help="replace these two files if they exist")
 
 
 def _add_model_flags(group: argparse._ArgumentGroup) -> None:

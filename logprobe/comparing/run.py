@@ -1,6 +1,7 @@
 """Runs a comparison. All that can be checked without weights is checked before any are loaded."""
 
 import os
+import sys
 from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import fields
@@ -35,6 +36,7 @@ def compare(
     start_token: str | int = "auto",
     output: Name | None = None,
     report: Name | None = None,
+    overwrite: bool = False,
     progress: bool = True,
     **options: Any,
 ) -> Comparison:
@@ -49,7 +51,7 @@ def compare(
         raise LogprobeError(f"{flags} do not apply with `messages_field`.")
     try:
         models = find_models(_names(base, others), options)
-        _check_outputs(text, output, report)
+        _check_outputs(text, output, report, overwrite)
         with ExitStack() as cleanup:
             plan = plan_comparison(models, text, reading, window, stride, start_token, cleanup)
             first, *rest = plan.models
@@ -94,7 +96,7 @@ def _names(base: Name, others: Iterable[Name | Iterable[Name]]) -> list[str]:
     return names
 
 
-def _check_outputs(text: Text, output: Name | None, report: Name | None) -> None:
+def _check_outputs(text: Text, output: Name | None, report: Name | None, overwrite: bool) -> None:
     """Refuses now what would otherwise fail, or do harm, after the models have run."""
     if output is not None:
         check_format(Path(output))
@@ -104,8 +106,15 @@ def _check_outputs(text: Text, output: Name | None, report: Name | None) -> None
         are_linked = path.exists() and written.exists() and path.samefile(written)
         if are_linked or path.resolve() == written.resolve():
             raise LogprobeError(f"`{later}` would overwrite `{name}`.")
+    paths.pop("text", None)
     for name, path in paths.items():
         is_new = not path.exists() and path.parent.is_dir()
         is_writable = os.access(path.parent if is_new else path, os.W_OK) and not path.is_dir()
-        if name != "text" and not is_writable:
+        if not is_writable:
             raise LogprobeError(f"`{name}`: {str(path)!r} cannot be written.")
+        if path.is_file() and (found := path.stat()).st_size:
+            is_piped = isinstance(text, str) and text == "-"
+            if is_piped and os.path.samestat(os.fstat(sys.stdin.fileno()), found):
+                raise LogprobeError(f"`{name}` would overwrite `text`.")
+            if not overwrite:
+                raise LogprobeError(f"`{name}`: {str(path)!r} exists. `overwrite` replaces it.")

@@ -74,7 +74,7 @@ def test_the_tokens_and_windows_are_those_of_score(command, local, tiny_folder, 
 def test_every_kind_of_output_holds_the_same_rows(command, tiny_folder, tmp_path):
     text = write_jsonl(tmp_path / "rows.jsonl", [{"text": " "}, ROWS[-1]])
     for name in ("out.jsonl", "out.csv", "out.parquet"):
-        outputs = "-o", tmp_path / name, "--report", tmp_path / "report.html"
+        outputs = "-o", tmp_path / name, "--report", tmp_path / "report.html", "--overwrite"
         status, out, _ = command(tiny_folder, tiny_folder, "--text", text, *outputs)
         assert status == 0
     rows = list(map(json.loads, (tmp_path / "out.jsonl").read_bytes().splitlines()))
@@ -132,6 +132,9 @@ def no_weights(tiny_folder, tmp_path, monkeypatch):
         ("base base --start-token token_id:512", "--start-token: the model has no token 512"),
         ("base base --start-token wrenowl", "--start-token must be one token"),
         ("base base -o good.jsonl", "--output would overwrite --text"),
+        ("base base -o good.jsonl --overwrite", "--output would overwrite --text"),
+        ("base base -o bad.jsonl", "--output: 'bad.jsonl' exists. --overwrite replaces it."),
+        ("base base --report base/model.safetensors", "exists. --overwrite replaces it."),
         ("base base -o out --report ./out", "--report would overwrite --output"),
         ("base base -o out.xlsx", "End the name of --output in"),
         ("base base --report nowhere/out.html", "cannot be written"),
@@ -144,6 +147,14 @@ def test_bad_input_gets_one_line_before_any_weights_load(command, arguments, wor
     status, out, err = command(*arguments.split(), *text)
     assert (status, out, err.count("\n")) == (2, "", 1)
     assert words in err
+
+
+@pytest.mark.usefixtures("no_weights")
+def test_the_file_on_standard_input_is_never_overwritten(command, monkeypatch):
+    with Path("good.jsonl").open() as file:
+        monkeypatch.setattr("sys.stdin", file)
+        status, _, err = command("base", "base", "--text", "-", "-o", "good.jsonl", "--overwrite")
+    assert (status, err) == (2, "logprobe: --output would overwrite --text.\n")
 
 
 @pytest.mark.parametrize(
