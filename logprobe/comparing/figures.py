@@ -107,5 +107,5 @@ def _candidates(measured: Spool[Measured], base: "ComparedTokenizer") -> Iterato
                     base_prob=math.exp(batch.base_logprobs[row]),
                     prob=math.exp(batch.logprobs[row]),
                     base_top_token=base.token_names[int(batch.base_top_ids[row])],
-                    top_token=base.token_names[int(batch.top_ids[row])],
+                    top_token=base.name_of(int(batch.top_ids[row])),
                 )

@@ -18,7 +18,7 @@ from logprobe_workers.text.tokens.decoding import Prompt
 from serve_app.api.dialects.logprobs import LogprobsBody, to_request
 from serve_app.api.http.body import validate
 from serve_app.api.planning.adapter_files import read_adapter
-from serve_app.api.replies.spelling import Spelling
+from serve_app.api.replies.spelling import Spelling, id_name
 
 _ANY_LENGTH = sys.maxsize  # the server's limit on characters protects its other clients
 _PADDING = re.compile(rb"(\[PAD\d+\])?")  # llama.cpp names the ids that the tokenizer lacks
@@ -31,6 +31,10 @@ class ComparedTokenizer:
         self.vocabulary, self.window, self.start_id = info.vocabulary, info.window, info.start_id
         self.shows_tools = info.shows_tools
         self.token_names = Spelling(self.vocabulary).names
+
+    def name_of(self, token: int) -> str:
+        """Spells an id, which may be padding that only another model has."""
+        return self.token_names[token] if token < len(self.vocabulary) else id_name(token)
 
     def vocabulary_difference(self, other: "ComparedTokenizer") -> str | None:
         """Describes the first id that means something else to the other model, if any does. An id

@@ -157,6 +157,15 @@ def test_logits_that_only_one_model_has_are_left_out(run):
     assert run.result.models[3].mean_kl == pytest.approx(kl(base, other).mean(), abs=TOLERANCE)
 
 
+def test_a_top_token_that_the_base_lacks_is_named_by_its_id(run, tmp_path):
+    size, padded = run.models[3].config.vocab_size, tiny_model(**GENTLE)
+    padded.lm_head.weight.data[size:] *= 10
+    padded.save_pretrained(tmp_path)
+    sentencepiece_tokenizer().save_pretrained(tmp_path)
+    result = logprobe.compare(run.folder / "unpadded", tmp_path, text=CORPUS, **OPTIONS)
+    assert int(result.models[0].worst_places[0].top_token.removeprefix("token_id:")) >= size
+
+
 def test_the_sizes_are_those_of_the_weights_files(run):
     files = "base/model", "int4/model", "adapter/adapter_model"
     base, int4, adapter = ((run.folder / f"{name}.safetensors").stat().st_size for name in files)
