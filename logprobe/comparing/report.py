@@ -31,6 +31,7 @@ def report_html(comparison: Comparison) -> str:
         f"<title>{title}</title>",
         f"<h1>{title}</h1>",
         f"<p>{escape(describe_text(comparison))} {escape(LEGEND)}</p>",
+        *(f"<p>{escape(printable(warning))}</p>" for warning in comparison.warnings),
         plot_svg(comparison),
         _table("figures", header, rows),
     ]

@@ -46,7 +46,7 @@ class WindowCutter:
         self._base, self._window, self._stride = base, window, stride
         self._time = current_time()
         self.start_id = _start_id(base, start)
-        self.has_texts = self.ignores_tools = False
+        self.has_texts = self.has_conversations = self.ignores_tools = False
 
     def cut(self, rows: Iterable[Row]) -> Iterator[Window]:
         for line, where, item in rows:
@@ -55,6 +55,7 @@ class WindowCutter:
                     self.has_texts = True
                     yield from self._of_text(item, line)
                 else:
+                    self.has_conversations = True
                     yield from self._of_conversation(item, line)
             except (InputError, RequestError) as error:
                 raise InputError(f"{where}: {_SEQUENCE_PATH.sub('', str(error))}") from None

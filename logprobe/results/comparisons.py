@@ -50,7 +50,7 @@ class Comparison:
     stride: int | None  # None for conversations, which are not cut
     start_token: str | None
     models: list[Divergence]
-    warnings: list[str] = field(default_factory=list)  # about how the text was read
+    warnings: list[str] = field(default_factory=list)  # about the text and the models
 
     def to_dict(self) -> Json:
         return asdict(self)

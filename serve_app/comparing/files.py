@@ -29,7 +29,7 @@ class ComparedTokenizer:
         self._text = TextService(options)
         info = self._text.info
         self.vocabulary, self.window, self.start_id = info.vocabulary, info.window, info.start_id
-        self.shows_tools = info.shows_tools
+        self.shows_tools, self.chat_template = info.shows_tools, info.chat_template
         self.token_names = Spelling(self.vocabulary).names
 
     def name_of(self, token: int) -> str:

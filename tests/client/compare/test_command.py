@@ -89,16 +89,43 @@ def test_every_kind_of_output_holds_the_same_rows(command, tiny_folder, tmp_path
     assert "<circle" in (tmp_path / "report.html").read_text()
 
 
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ([], ["has 500 logits and the base has 512", "another start token"]),
+        (["--start-token", "</s>"], ["over the first 500"]),
+        (["--messages-field", "chat"], ["over the first 500", "another chat template"]),
+    ],
+)
+@pytest.mark.usefixtures("shared_engine")
+def test_a_model_that_reads_otherwise_gets_warnings(
+    command, tiny_folder, tmp_path, flags, expected
+):
+    other, report = shutil.copytree(tiny_folder, tmp_path / "other"), tmp_path / "report.html"
+    for name, old, new in (
+        ("config.json", '"vocab_size": 512', '"vocab_size": 500'),
+        ("tokenizer_config.json", '"bos_token": "<s>"', '"bos_token": "<unk>"'),
+        ("chat_template.jinja", "{%", "{# changed #}{%"),
+    ):
+        (other / name).write_text((other / name).read_text().replace(old, new))
+    arguments = "--text", write_jsonl(tmp_path / "rows.jsonl", ROWS[:1]), "--report", report
+    _, out, err = command(tiny_folder, tiny_folder, other, *arguments, "--json", *flags)
+    for warning, words in zip(json.loads(out)["warnings"], expected, strict=True):
+        assert warning.startswith(str(other))
+        assert all(words in text for text in (warning, err, report.read_text()))
+
+
 @pytest.fixture
 def no_weights(tiny_folder, tmp_path, monkeypatch):
     """A working folder with good and bad inputs, in which loading a model fails the test."""
     monkeypatch.setattr(in_process, "load_workers", lambda options: pytest.fail("It loads."))
     monkeypatch.chdir(tmp_path)
-    for name in ("base", "renamed", "short", "empty"):
+    for name in ("base", "renamed", "short", "unpadded", "empty"):
         shutil.copytree(tiny_folder, name)
     for name, old, new in (
         ("renamed/tokenizer.json", '"<0x41>"', '"other"'),
         ("short/config.json", '"vocab_size": 512', '"vocab_size": 300'),
+        ("unpadded/config.json", '"vocab_size": 512', '"vocab_size": 500'),
     ):
         Path(name).write_text(Path(name).read_text().replace(old, new))
     Path("empty/model.safetensors").unlink()
@@ -130,6 +157,7 @@ def no_weights(tiny_folder, tmp_path, monkeypatch):
         ("base base --window 257", "--window must be from 2 to the model's 256"),
         ("base base --window 8 --stride 8", "--stride must be less than the window"),
         ("base base --start-token token_id:512", "--start-token: the model has no token 512"),
+        ("base unpadded --start-token token_id:500", "'unpadded' has no token 500"),
         ("base base --start-token wrenowl", "--start-token must be one token"),
         ("base base -o good.jsonl", "--output would overwrite --text"),
         ("base base -o good.jsonl --overwrite", "--output would overwrite --text"),
