@@ -37,7 +37,7 @@ def test_weights_and_inputs_keep_every_bit(saved_as):
     assert panels.pack_panels(weight[None]).dtype == saved_as
     assert linear_layer(NativeExecutor(), weight)(inputs).equal(inputs @ weight.float().T)
     table = traced(NativeExecutor(), lambda ids: weight[ids.view(1)], torch.int64, 1)
-    assert table(torch.tensor([40, 0, 33, 99, -1])).equal(weight[[40, 0, 33, 40, 0]].float())
+    assert table(torch.tensor([-1, 0, 33, 99, -99])).equal(weight[[40, 0, 33, 40, 0]].float())
 
 
 @pytest.mark.parametrize(("width", "depth"), [(1, 2), (33, 7), (64, 192), (517, 401)])
