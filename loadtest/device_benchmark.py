@@ -14,6 +14,7 @@ import statistics
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -35,11 +36,14 @@ from loadtest.plain_loop import (
 )
 from loadtest.timing import timed
 from logprobe_workers.engine.core import EngineCore
+from logprobe_workers.engine.kernels.interface import Context
 from logprobe_workers.engine.pools import Pools, table_rows
 from logprobe_workers.engine.startup.hardware import Hardware, cpu, gpu
 from logprobe_workers.engine.startup.overlap_check import run_to_the_end
+from logprobe_workers.engine.startup.parts import with_parts
 from logprobe_workers.engine.startup.resources import allocate
 from logprobe_workers.engine.startup.selection import build_runner
+from logprobe_workers.engine.startup.tile_check import linear_program
 from logprobe_workers.messages.jobs import GenerationJob, Ids, Sampling, Views
 from logprobe_workers.messages.reports import Report
 
@@ -90,17 +94,22 @@ def run_engine(
 
 
 def matmul_ceiling(hardware: Hardware) -> float:
-    """The device's operations a second, in the best of some large square products by PyTorch:
-    in bfloat16 on a GPU, and in float32 on a CPU."""
+    """The device's operations a second, in the best of some large square products: in bfloat16 on
+    a GPU, and with float32 rows on a CPU."""
     device = hardware.backend.device
-    size, dtype = CEILING_SIZES[device.type], torch.bfloat16 if hardware.is_gpu else torch.float32
-    matrix = torch.randn(size, size, device=device, dtype=dtype)
+    size = CEILING_SIZES[device.type]
+    weights = torch.randn(size, size, device=device, dtype=torch.bfloat16)
+    rows = weights if hardware.is_gpu else weights.float()
+    products: list[Callable[[], torch.Tensor]] = [partial(rows.matmul, rows)]
+    if not hardware.is_gpu and (executor := with_parts(hardware.backend, hardware.parts).executor):
+        layer = executor().compile(linear_program(weights))  # often faster than PyTorch's
+        products.append(partial(layer, [rows], Context(torch.float32)))
 
-    def four() -> float:
+    def four(product: Callable[[], torch.Tensor]) -> float:
         # Reading one number waits for the device.
-        return timed(lambda: [matrix @ matrix for _ in range(4)][-1][0, 0].item())[1]
+        return timed(lambda: [product() for _ in range(4)][-1][0, 0].item())[1]
 
-    return 8 * size**3 / min(four() for _ in range(5))
+    return 8 * size**3 / min(four(product) for product in products for _ in range(5))
 
 
 def busy_seconds(work: Callable[[], object]) -> float:
