@@ -19,7 +19,6 @@ from logprobe_workers.engine.kernels.x86.panels import (
 )
 from logprobe_workers.engine.kernels.x86.simd import (
     LANES,
-    atomic_increment,
     lane,
     load_pair,
     offset,
@@ -30,6 +29,7 @@ from logprobe_workers.engine.kernels.x86.stages import (
     floats,
     integers,
     locate,
+    next_job,
     own_scratch,
     read_frame,
     reader,
@@ -89,9 +89,11 @@ def multiply_rows(
     chunks = min(_CHUNKS_PER_THREAD, -(-_JOBS_PER_THREAD // max(blocks, 1))) * thread_count()
     chunks, group, first, count, reached = min(chunks, panels), 0, 0, 0, -1
     while True:
-        job = atomic_increment(counter)
-        if job >= blocks * chunks:
+        job = next_job(counter, blocks * chunks)
+        if job < 0:
             return
+        if reached > job // chunks:  # it is in an earlier thread's share
+            group, first, count, reached = 0, 0, 0, -1
         if reached < job // chunks:
             while reached < job // chunks:
                 first, reached = first + count, reached + 1

@@ -16,9 +16,15 @@ from numba import types
 from numba.extending import intrinsic
 
 from logprobe_workers.engine.kernels.interface import Array
-from logprobe_workers.engine.kernels.x86.compiling import barrier, inlined, parallel, thread_id
+from logprobe_workers.engine.kernels.x86.compiling import (
+    barrier,
+    inlined,
+    parallel,
+    thread_count,
+    thread_id,
+)
 from logprobe_workers.engine.kernels.x86.disk_cache import cached_cfunc
-from logprobe_workers.engine.kernels.x86.simd import address, offset, pointer_like
+from logprobe_workers.engine.kernels.x86.simd import address, atomic_increment, offset, pointer_like
 
 ABSOLUTE, ARENA, SCRATCH = range(3)
 _ELEMENTS = {torch.float32: types.float32, torch.float16: types.int16, torch.bfloat16: types.uint16}
@@ -83,8 +89,8 @@ def _numba_type(kind: type) -> Any:
 
 def stage_kernel(function: Callable[..., None]) -> Callable[..., int]:
     """Compiles a function of (record, frame, counter, like) when its address is first asked for.
-    Every thread calls it. `record` and `frame` are addresses; `counter` points to a zero that the
-    threads share; `like` is a null pointer to the type that the address was asked for."""
+    Every thread calls it. `record` and `frame` are addresses; `counter` points to shared zeros,
+    one for each thread; `like` is a null pointer to the type that the address was asked for."""
 
     @cache
     def compiled(dtype: torch.dtype) -> Any:
@@ -121,9 +127,24 @@ def locate(frame: Any, scratch: int, place: Any, token: int) -> Any:
     return base + place.offset + place.start * frame.tokens + token * place.stride
 
 
+@inlined
+def next_job(counters: Any, jobs: int) -> int:
+    """Returns a job that no thread has taken, or -1. A thread takes its own share first, in order,
+    so it mostly meets the tokens that it had in the stage before, and then helps the others."""
+    threads = thread_count()
+    for turn in range(threads):
+        owner = (thread_id() + turn) % threads
+        first, end = jobs * owner // threads, jobs * (owner + 1) // threads
+        if first + counters[owner] < end:  # spares the atomic operation; a stale value is harmless
+            job = first + atomic_increment(offset(counters, owner))
+            if job < end:
+                return int(job)
+    return -1
+
+
 def run_stages(threads: int, stages: Array, frame: Frame) -> None:
     """`stages` are [stages, 2]: a kernel's address, and its record's."""
-    _run_stages(threads, stages, np.array(frame), np.zeros(len(stages), np.int64))
+    _run_stages(threads, stages, np.array(frame), np.zeros((len(stages), threads), np.int64))
 
 
 @parallel
@@ -131,9 +152,7 @@ def _run_stages(stages: Any, frame: Any, counters: Any) -> None:
     for number in range(len(stages)):
         if number:
             barrier()
-        _call(
-            stages[number, 0], stages[number, 1], address(frame), offset(address(counters), number)
-        )
+        _call(stages[number, 0], stages[number, 1], address(frame), address(counters[number]))
 
 
 @intrinsic
