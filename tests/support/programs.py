@@ -6,10 +6,7 @@ from logprobe_workers.engine.kernels.interface import Context
 from logprobe_workers.engine.runners.tracing.model import trace_function
 from logprobe_workers.engine.runners.tracing.rules import RULES
 from logprobe_workers.engine.runners.tracing.tracer import Tracer
-
-
-def normal(*shape):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
+from logprobe_workers.engine.startup.random_inputs import normal
 
 
 def traced(executor, function, dtype, *sizes, tracer=None):

@@ -16,6 +16,7 @@ from logprobe_workers.engine.runners.runner import UnsupportedModelError
 from logprobe_workers.engine.runners.tracing.passes import as_stages
 from logprobe_workers.engine.runners.tracing.rules import RULES
 from logprobe_workers.engine.runners.tracing.tracer import Tracer
+from logprobe_workers.engine.startup import random_inputs
 from logprobe_workers.engine.startup.parts import with_parts
 from logprobe_workers.engine.startup.product_checks import check_linear
 
@@ -29,7 +30,7 @@ DEVICE = TUNED.device
 
 
 def normal(*shape):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(DEVICE)
+    return random_inputs.normal(*shape).to(DEVICE)
 
 
 def traced(function, *shapes):

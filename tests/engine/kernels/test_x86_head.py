@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from logprobe_workers.engine.startup.hardware import cpu
 from logprobe_workers.engine.startup.parts import with_parts
+from logprobe_workers.engine.startup.random_inputs import normal
 from tests.support.drawing import settings_of
 from tests.support.head import (
     SAMPLINGS,
@@ -26,10 +27,6 @@ from logprobe_workers.engine.kernels.x86.summary import summarise
 pytestmark = pytest.mark.skipif(not cpu().parts, reason="needs AVX2")
 
 NATIVE = with_parts(cpu().backend, cpu().parts)
-
-
-def normal(*shape):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
 
 
 @pytest.mark.parametrize("size", [5, 640, 50_257])

@@ -46,7 +46,7 @@ class TracedLayers:
     def run(self, ids: Tensor, positions: Tensor, step: Step, backend: Backend) -> Tensor:
         """[tokens] -> the final hidden states [tokens, hidden]"""
         numbers, states = step.adapter_numbers, next(iter(step.states), None)
-        adapters = {} if numbers is None else self._adapters.packed(np.unique(numbers).tolist())
+        adapters = {} if numbers is None else self._adapters.packed(numbers.tolist())
         context = Context(backend.precision, step.attention, states, adapters, numbers)
         return self._backbone([ids, positions], context)
 

@@ -10,13 +10,14 @@ from logprobe_workers.engine.kernels.interface import Backend
 from logprobe_workers.engine.kernels.reference import draw as reference
 from logprobe_workers.engine.kernels.reference.transfer import SharedMemory
 from logprobe_workers.engine.runners.runner import Runner, UnsupportedModelError
+from logprobe_workers.engine.startup.random_inputs import normal
 
 _TEMPERATURE = 0.7
 _DRAWS = 2  # for each of the settings
 
 
 def check_summary(backend: Backend, runner: Runner) -> None:
-    logits = 3 * _normal(3, runner.vocab_size) - 50
+    logits = 3 * normal(3, runner.vocab_size) - 50
     logits[1] = logits[1].round()  # ties
     logits[2, 3:] = -torch.inf
     ids, logprobs, *moments = together = _summary(backend, logits.to(backend.device), 5)
@@ -42,7 +43,7 @@ def check_draw(backend: Backend, runner: Runner) -> None:
     settings[["temperature", "top_p", "min_p", "top_k", "temperature_last"]] = samplers * _DRAWS
     settings["seed"] = np.random.default_rng(0).integers(2**64, size=len(settings), dtype=np.uint64)
     settings["sample"], settings["length"] = 1, np.arange(len(settings))
-    logits = (8 * _normal(1, size)).round() / 8 - 30
+    logits = (8 * normal(1, size)).round() / 8 - 30
     logits[0, torch.linspace(0, size - 1, 8).long()] = torch.linspace(-3, 0, 8)
     logits = logits.repeat(len(settings), 1)
 
@@ -83,7 +84,3 @@ def _is_row(alone: list[Tensor], together: list[Tensor], row: int) -> bool:
 
 def _unaligned(row: Tensor, backend: Backend) -> Tensor:
     return torch.nn.functional.pad(row, (1, 0)).to(backend.device)[:, 1:]
-
-
-def _normal(*shape: int) -> Tensor:
-    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))

@@ -14,6 +14,7 @@ from logprobe_workers.engine.kernels.reference.attention import ReferenceAttenti
 from logprobe_workers.engine.kernels.slot_table import SlotTable
 from logprobe_workers.engine.runners.packed import PackedRunner
 from logprobe_workers.engine.runners.runner import UnsupportedModelError
+from logprobe_workers.engine.startup.random_inputs import normal
 
 # The largest error of an output, where values have a spread of 1, by the type of the pools.
 _TOLERANCE = {torch.float32: 2e-5, torch.float16: 1e-2, torch.bfloat16: 6e-2}
@@ -61,9 +62,9 @@ def _kind_of(layer: Layer) -> Hashable:
 
 def _check_layer(backend: Backend, layer: Layer) -> None:
     slots, dim = np.random.default_rng(0).permutation(_LENGTH), layer.keys.shape[2]
-    query = _normal(_LENGTH, layer.heads, dim) / (layer.rule.scale * dim**0.5)
-    key = _normal(_LENGTH + 1, *layer.keys.shape[1:])[1:]
-    value = _normal(_LENGTH + 2, *layer.values.shape[1:])[2:]
+    query = normal(_LENGTH, layer.heads, dim) / (layer.rule.scale * dim**0.5)
+    key = normal(_LENGTH + 1, *layer.keys.shape[1:])[1:]
+    value = normal(_LENGTH + 2, *layer.values.shape[1:])[2:]
     new = [tensor.to(backend.device) for tensor in (query, key, value)]
 
     def with_pools(dtype: torch.dtype) -> Layer:
@@ -80,7 +81,3 @@ def _check_layer(backend: Backend, layer: Layer) -> None:
         *parts, before = (torch.cat([x[start:end] for start, end in step]) for x in (*new, whole))
         if not attend(backend, backend.attention, ours, segments, *parts).equal(before):
             raise UnsupportedModelError("a token's result depends on the step that computes it")
-
-
-def _normal(*shape: int) -> Tensor:
-    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))

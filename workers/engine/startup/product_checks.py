@@ -13,6 +13,7 @@ from logprobe_workers.engine.kernels.program import Linear, Matrix, Projection
 from logprobe_workers.engine.runners.packed import PackedRunner
 from logprobe_workers.engine.runners.runner import UnsupportedModelError
 from logprobe_workers.engine.runners.tracing.passes import with_joined_projections
+from logprobe_workers.engine.startup.random_inputs import normal
 
 # The largest error of an output, as a share of the length of its terms.
 _EXACT, _HALF = 1e-5, 4e-3
@@ -105,5 +106,4 @@ def _compare(
 
 
 def _normal(backend: Backend, *shape: int) -> Tensor:
-    generator = torch.Generator().manual_seed(sum(shape))
-    return torch.randn(shape, generator=generator).to(backend.device)
+    return normal(*shape).to(backend.device)
