@@ -31,10 +31,10 @@ def test_echo_without_generation_through_the_official_client(gpt2):
 
 
 def test_a_streamed_echo_sends_the_prompt_once_and_first(gpt2):
-    fields = {"echo": True, "logprobs": 1, "max_tokens": 2}
+    fields = {"echo": True, "logprobs": 1, "max_tokens": 2, "logit_bias": {THE: 100}}
     first, *rest = gpt2.chunks(COMPLETIONS, prompt="The kettle is", **fields)
     assert first["choices"][0]["text"] == "The kettle is"
-    assert not any("kettle" in chunk["choices"][0]["text"] for chunk in rest)
+    assert "".join(chunk["choices"][0]["text"] for chunk in rest) == " the the"
     assert len(both_ways(gpt2, "The kettle is", **fields)["logprobs"]["tokens"]) == 5
 
 
