@@ -5,13 +5,16 @@ step. So nothing in a token's arithmetic can follow the size of the step or its 
 All values are float32; integers and booleans are the floats that equal them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from math import prod
 from typing import Literal
 
 import torch
 from torch import Tensor
+
+from logprobe_workers.checkpoints.packing.tensor import PackedTensor, plain
+from logprobe_workers.checkpoints.packing.weights import Layout, PackedWeights
 
 # `maximum` and `minimum` keep a NaN of their first input. `where` takes its second input where the
 # first is not 0. `softplus` is log(1 + exp(x)).
@@ -43,18 +46,45 @@ class View:
 
 
 class Matrix:
-    """Weights [groups, width, depth] of any float type, until a kernel packs them."""
+    """Weights [groups, width, depth], packed or of any float type, until a kernel lays them out."""
 
     def __init__(self, *parts: Tensor) -> None:
-        """The parts are joined along the width."""
-        self.parts = list(parts)
-        self.dtype = parts[0].dtype
-        self.shape = len(parts[0]), sum(part.shape[1] for part in parts), parts[0].shape[2]
+        """The parts, which have one `kind`, are joined along the width."""
+        self.parts = [part if _is_packed_by_rows(part) else plain(part) for part in parts]
+        first = self.parts[0]
+        self.dtype = first.dtype
+        self.shape = len(first), sum(part.shape[1] for part in parts), first.shape[2]
+        self.layout: Layout | None = None
+        self.order: Tensor | None = None  # int32 [groups, depth]: the input that each code meets
+        if isinstance(first, PackedTensor):
+            rows = packed_rows(first)
+            self.layout, self.order = rows.layout, rows.group_orders(len(first))
+
+    @property
+    def kind(self) -> Hashable:
+        order = None if self.order is None else self.order.cpu().numpy().tobytes()
+        return self.dtype, self.layout, order
 
     def take(self) -> Tensor:
-        """Returns the weights, with any strides, and lets go of them, so none is held twice."""
+        """Returns the weights, with any strides, and lets go of them, so none is held twice. With
+        a `layout` they have `packed_rows`."""
         parts, self.parts = self.parts, []
         return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+
+
+def packed_rows(weights: Tensor) -> PackedWeights:
+    """The rows [groups * width] of the weights of a `Matrix` that has a layout."""
+    assert isinstance(weights, PackedTensor)
+    rows = weights.packed_rows()
+    assert rows is not None
+    return rows
+
+
+def _is_packed_by_rows(weights: Tensor) -> bool:
+    """Whether the codes run along the summed axis, in one order for each group."""
+    if not isinstance(weights, PackedTensor) or (rows := weights.packed_rows()) is None:
+        return False
+    return rows.order is None or rows.group_orders(len(weights)) is not None
 
 
 @dataclass(frozen=True, eq=False)

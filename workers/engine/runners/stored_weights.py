@@ -1,4 +1,4 @@
-"""Lets a model's own code compute in float32 while its matrices stay in their 16 bits."""
+"""Lets a model's own code compute in float32 while its matrices stay packed, or in 16 bits."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from logprobe_workers.checkpoints.narrowing import narrowest
+from logprobe_workers.checkpoints.packing.tensor import PackedTensor, plain
 from logprobe_workers.engine.kernels.interface import Backend
 from logprobe_workers.engine.kernels.reference.product import product
 from logprobe_workers.engine.runners.runner import context_value
@@ -22,7 +23,7 @@ _backend: ContextVar[Backend | None] = ContextVar("backend", default=None)
 
 
 class StoredWeight(Tensor):
-    """A float32 tensor whose values are held in 16 bits. An operation widens what it reads."""
+    """A float32 tensor whose values are packed or in 16 bits. An operation widens what it reads."""
 
     stored: Tensor
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -108,8 +109,10 @@ def call_with_products(
 
 def _as_float32(parameter: Any) -> nn.Parameter:
     local = getattr(parameter, "_local_tensor", parameter).detach()  # of a sharded one
-    local = narrowest(local) if local.ndim > 1 else local.float()
-    weight = local if local.dtype == torch.float32 else StoredWeight(local)
+    if not isinstance(local, PackedTensor):
+        local = narrowest(local) if local.ndim > 1 else local.float()
+    is_narrow = isinstance(local, PackedTensor) or local.dtype != torch.float32
+    weight = StoredWeight(local) if is_narrow else local
     if hasattr(parameter, "placements"):
         mesh, shape, stride = parameter.device_mesh, parameter.shape, parameter.stride()
         weight = type(parameter).from_local(
@@ -119,11 +122,11 @@ def _as_float32(parameter: Any) -> nn.Parameter:
 
 
 def _widened(weight: Tensor) -> Tensor:
-    return stored(weight).float()
+    return plain(stored(weight)).float()
 
 
 def _mm(rows: Tensor, weight: StoredWeight) -> Tensor:
-    if (backend := _backend.get()) is None:
+    if (backend := _backend.get()) is None or isinstance(weight.stored, PackedTensor):
         return product(_widened(rows), weight.stored.T, torch.float32)
     return backend.product(_widened(rows), weight.stored.T, backend.precision)
 

@@ -20,6 +20,7 @@ from transformers import (
 from logprobe_workers.checkpoints.checkpoint import Checkpoint, has_causal_class
 from logprobe_workers.checkpoints.dequantization import dequantized_state
 from logprobe_workers.checkpoints.formats.weight import FormatError
+from logprobe_workers.checkpoints.packing.tensor import PackedTensor
 from logprobe_workers.checkpoints.quantization import without_quantization
 from logprobe_workers.engine.startup.hardware import Hardware
 from logprobe_workers.messages.errors import StartupError
@@ -78,7 +79,8 @@ def load_model(
         # transformers leaves unconverted weights mapped from their file, which may be overwritten.
         for tensor in (*model.parameters(), *model.buffers()):
             local = getattr(tensor, "_local_tensor", tensor)  # of a sharded one
-            local.data = local.data.clone()
+            if not isinstance(local, PackedTensor):
+                local.data = local.data.clone()
     return model.eval()
 
 

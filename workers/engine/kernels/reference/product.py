@@ -1,4 +1,4 @@
-"""A float32 product with 16-bit weights, which are widened a block at a time."""
+"""A float32 product with 16-bit or packed weights, which are widened a block at a time."""
 
 import torch
 from torch import Tensor

@@ -75,9 +75,9 @@ def _pieces(_: Any, like: Any) -> Any:
 
 
 @serial
-def _split_block(sources: Any, count: int, depth: int, unit: Any, block: int) -> None:
+def _split_block(sources: Any, count: int, matrix: Any, unit: Any, block: int) -> None:
     """Writes the rows' pieces as tiles: [tiles of rows, steps, pieces, ROWS, _STEP]."""
-    pieces, steps = unit[1], padded_depth(depth) // _STEP
+    pieces, depth, steps = unit[1], matrix.depth, padded_depth(matrix.depth) // _STEP
     for row in range(count):
         first = (
             block

@@ -27,6 +27,7 @@ from logprobe_workers.engine.kernels.x86 import (
     adapters,
     attention_kernel,
     linear,
+    packed_linear,
     recurrences,
     rows,
 )
@@ -56,7 +57,8 @@ class NativeExecutor:
 
     def panels_of(self, matrix: Matrix) -> Tensor:
         if matrix not in self._panels:
-            self._panels[matrix] = pack_panels(matrix.take())
+            lay_out = pack_panels if matrix.layout is None else packed_linear.pack_panels
+            self._panels[matrix] = lay_out(matrix.take())
         return self._panels[matrix]
 
     def scratch(self, size: int) -> Tensor:
@@ -147,9 +149,7 @@ class _Executable:
             case Linear():
                 self._lower_linear(stage)
             case Lookup():
-                places, dtype = self._places(*stage.inputs, stage.output), stage.matrix.dtype
-                record = linear.LookupRecord(places[0], places[1], self._matrix(stage.matrix, None))
-                self._add(lambda _: linear.lookup(dtype), record)
+                self._lower_lookup(stage)
             case Attend():
                 views = (*stage.inputs, stage.output)
                 places, shapes = self._places(*views), [view.shape for view in views]
@@ -177,14 +177,31 @@ class _Executable:
             *(inputs, source.shape[0], 4 * source.strides[0], outputs, choices, groups),
             *(self._executor.panels_of(node.matrix)[0].nbytes, matrix, block_bytes(matrix.depth)),
         )
+        if node.matrix.layout is None:
+            self._add(self._executor.linear_kernel(node.matrix.dtype), record)
+        else:
+            record = record._replace(block_bytes=packed_linear.block_bytes(matrix.depth))
+            self._add(lambda _: packed_linear.linear(), (record, self._packing(node.matrix)))
         self._need(*linear.scratch_bytes(record))
-        self._add(self._executor.linear_kernel(node.matrix.dtype), record)
         for part in node.projections:
             if part.path not in (paths := self._executor.adaptable):
                 paths.append(part.path)
             [columns] = self._places(replace(node.output, offset=node.output.offset + part.first))
             adapted = adapters.AdaptedRecord(paths.index(part.path), inputs, columns)
             self._add(lambda _: adapters.adapt(), adapted, for_adapters=True)
+
+    def _lower_lookup(self, node: Lookup) -> None:
+        (row, output), dtype = self._places(*node.inputs, node.output), node.matrix.dtype
+        record = linear.LookupRecord(row, output, self._matrix(node.matrix, None))
+        if node.matrix.layout is None:
+            self._add(lambda _: linear.lookup(dtype), record)
+        else:
+            self._need(packed_linear.UNPACKED_BYTES)
+            self._add(lambda _: packed_linear.lookup(), (record, self._packing(node.matrix)))
+
+    def _packing(self, matrix: Matrix) -> packed_linear.Packing:
+        self._kept.append(matrix.order)
+        return packed_linear.Packing.of(matrix, self._executor.panels_of(matrix))
 
     def _lower_recurrence(self, node: History | Scan) -> None:
         pool, (*inputs, output) = len(self._state_sizes), self._places(*node.inputs, node.output)

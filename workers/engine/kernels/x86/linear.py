@@ -68,7 +68,12 @@ def scratch_bytes(record: LinearRecord) -> tuple[int, int]:
 
 @stage_kernel
 def linear(record: int, frame: int, counter: Any, like: Any) -> None:
-    multiply_rows(record, frame, counter, like, gather_block, multiply_block)
+    multiply_rows(record, frame, counter, like, _gather, multiply_block)
+
+
+@inlined
+def _gather(sources: Any, count: int, matrix: Any, like: Any, block: int) -> None:
+    gather_block(sources, count, matrix.depth, like, block)
 
 
 @inlined
@@ -76,7 +81,7 @@ def multiply_rows(
     record: int, frame_at: int, counter: Any, like: Any, gather: Any, multiply: Any
 ) -> None:
     """A job is a block of one group's rows, and a chunk of its panels. `gather` and `multiply` have
-    the signatures of `gather_block` and `multiply_block`, and are handed `like`."""
+    the signatures of `_gather` and `multiply_block`, and are handed `like`."""
     stage, frame = _read_linear(record, 0), read_frame(frame_at, 0)
     block, groups = own_scratch(frame), max(stage.groups, 1)
     sources = integers(block + stage.block_bytes)
@@ -94,23 +99,24 @@ def multiply_rows(
             return
         if reached > job // chunks:  # it is in an earlier thread's share
             group, first, count, reached = 0, 0, 0, -1
-        if reached < job // chunks:
-            while reached < job // chunks:
-                first, reached = first + count, reached + 1
-                while first == starts[group + 1]:
-                    group += 1
-                count = min(BLOCK_ROWS, starts[group + 1] - first)
+        is_new_block = reached < job // chunks
+        while reached < job // chunks:
+            first, reached = first + count, reached + 1
+            while first == starts[group + 1]:
+                group += 1
+            count = min(BLOCK_ROWS, starts[group + 1] - first)
+        weights, bias, width, depth = stage.matrix
+        matrix = Panels(
+            weights + group * stage.group_bytes, bias and bias + 4 * group * width, width, depth
+        )
+        if is_new_block:
             for place in range(count):
                 token, row = divmod(order[first + place], stage.rows)
                 sources[place] = locate(frame, 0, stage.inputs, token) + row * stage.row_stride
                 targets[place] = (
                     locate(frame, 0, stage.outputs, token) + 4 * row * stage.matrix.width
                 )
-            gather(sources, count, stage.matrix.depth, like, block)
-        weights, bias, width, depth = stage.matrix
-        matrix = Panels(
-            weights + group * stage.group_bytes, bias and bias + 4 * group * width, width, depth
-        )
+            gather(sources, count, matrix, like, block)
         chunk = job % chunks
         span = chunk * panels // chunks, (chunk + 1) * panels // chunks
         adds = np.bool_(False)  # for a literal, numba would compile `multiply` once more
@@ -153,10 +159,9 @@ def _group_of(stage: Any, frame: Any, entry: int) -> int:
 @stage_kernel
 def lookup(record: int, frame_at: int, _counter: Any, like: Any) -> None:
     stage, frame = _read_lookup(record, 0), read_frame(frame_at, 0)
-    _, _, width, depth = stage.matrix
+    depth = stage.matrix.depth
     for token in thread_rows(frame.tokens):
-        index = floats(locate(frame, 0, stage.row, token))[0]
-        panel, column = divmod(int(min(index, width - 1)) if index > 0 else 0, LANES)
+        panel, column = divmod(named_row(stage, frame, token), LANES)
         weights = offset(
             pointer_like(like, stage.matrix.weights), panel * padded_depth(depth) * LANES
         )
@@ -165,3 +170,10 @@ def lookup(record: int, frame_at: int, _counter: Any, like: Any) -> None:
             even, odd = load_pair(offset(weights, k * LANES))
             output[min(k + 1, depth - 1)] = lane(odd, column)
             output[k] = lane(even, column)
+
+
+@inlined
+def named_row(stage: Any, frame: Any, token: int) -> int:
+    """The row of the matrix that a token looks up."""
+    index = floats(locate(frame, 0, stage.row, token))[0]
+    return int(min(index, stage.matrix.width - 1)) if index > 0 else 0

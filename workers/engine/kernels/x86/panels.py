@@ -98,25 +98,35 @@ def multiply_block(
         columns, row = matrix.width - first, 0
         bias = load_some(offset(floats(matrix.bias), first), columns) if matrix.bias else splat(0)
         while row < count:
-            left = count - row
-            size = TILE_ROWS if left >= TILE_ROWS else 4 if left >= 4 else 2 if left >= 2 else 1
+            size = tile_rows(count - row)
             for place in range(size):
                 target = offset(floats(targets[row + place]), first)
                 store(offset(totals, place * LANES), load_some(target, columns) if adds else bias)
             source = offset(totals, TILE_ROWS * LANES + row * PARTIAL_SUM)
-            operands = source, depth, weights, totals, upcoming, prefetch_step
-            if size == TILE_ROWS:
-                _tile(zero_tile(TILE_ROWS), operands)
-            elif size == 4:
-                _tile(zero_tile(4), operands)
-            elif size == 2:
-                _tile(zero_tile(2), operands)
-            else:
-                _tile(zero_tile(1), operands)
+            add_tile(size, (source, depth, weights, totals, upcoming, prefetch_step))
             for place in range(size):
                 target = offset(floats(targets[row + place]), first)
                 store_some(target, load(offset(totals, place * LANES)), columns)
             row, upcoming = row + size, offset(upcoming, depth * prefetch_step)
+
+
+@inlined
+def tile_rows(left: int) -> int:
+    """How many of the rows that are left make the next tile."""
+    return TILE_ROWS if left >= TILE_ROWS else 4 if left >= 4 else 2 if left >= 2 else 1
+
+
+@inlined
+def add_tile(rows: int, operands: Any) -> None:
+    """Adds the product of a tile's gathered rows and a panel to their totals."""
+    if rows == TILE_ROWS:
+        _tile(zero_tile(TILE_ROWS), operands)
+    elif rows == 4:
+        _tile(zero_tile(4), operands)
+    elif rows == 2:
+        _tile(zero_tile(2), operands)
+    else:
+        _tile(zero_tile(1), operands)
 
 
 @inlined

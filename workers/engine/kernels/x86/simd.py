@@ -56,7 +56,7 @@ def _fma(builder: Any, *values: Any) -> Any:
     return call_function(builder, f"llvm.fma.v{LANES}f32", _FLOATS, *values)
 
 
-def _splat(builder: Any, value: Any) -> Any:
+def broadcast(builder: Any, value: Any) -> Any:
     first = builder.insert_element(ir.VectorType(value.type, LANES)(ir.Undefined), value, _INT(0))
     return builder.shuffle_vector(first, first, _INTS(None))
 
@@ -113,7 +113,7 @@ def _narrowed(builder: Any, dtype: Any, values: Any) -> Any:
 
 
 def _first_lanes(builder: Any, count: Any) -> Any:
-    counts = _splat(builder, builder.trunc(count, _INT))
+    counts = broadcast(builder, builder.trunc(count, _INT))
     return builder.icmp_signed("<", _INTS(list(range(LANES))), counts)
 
 
@@ -229,7 +229,7 @@ def atomic_increment(_: Any, counter: Any) -> Any:
 
 @intrinsic
 def splat(_: Any, number: Any) -> Any:
-    return _emits(_VECTOR(types.float32), _splat)
+    return _emits(_VECTOR(types.float32), broadcast)
 
 
 @intrinsic
@@ -337,7 +337,9 @@ def add_outer(_: Any, tile: Any, column: Any, stride: Any, vector: Any) -> Any:
     def emit(builder: Any, rows: Any, first: Any, step: Any, value: Any) -> Any:
         for row in range(tile.count):
             factor = builder.load(builder.gep(first, [builder.mul(step, step.type(row))]))
-            total = _fma(builder, _splat(builder, factor), value, builder.extract_value(rows, row))
+            total = _fma(
+                builder, broadcast(builder, factor), value, builder.extract_value(rows, row)
+            )
             rows = builder.insert_value(rows, total, row)
         return rows
 

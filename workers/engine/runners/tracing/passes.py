@@ -71,8 +71,8 @@ def _sharing_an_input(program: Program) -> list[list[Linear]]:
     for node in program.nodes:
         is_one_row = node.output.shape[:1] == (1,) and len(node.inputs) == 1
         if isinstance(node, Linear) and is_one_row and node.output.buffer is not program.output:
-            [row], dtype = node.inputs, node.matrix.dtype
-            groups[row.buffer, writes[row.buffer], row.offset, row.shape, dtype].append(node)
+            [row], kind = node.inputs, node.matrix.kind
+            groups[row.buffer, writes[row.buffer], row.offset, row.shape, kind].append(node)
         writes[node.output.buffer] += 1
     return [group for group in groups.values() if len(group) > 1]
 

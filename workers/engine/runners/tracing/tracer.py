@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from logprobe_workers.checkpoints.packing.tensor import PackedTensor
 from logprobe_workers.engine.kernels.program import (
     Buffer,
     Elementwise,
@@ -160,7 +161,9 @@ class Tracer(TorchDispatchMode):
             step for step, n in zip(weight.stride(), weight.shape, strict=True) if n > 1
         )
         key = _storage(weight), weight.storage_offset(), weight.shape, strides
-        return self._matrices.setdefault(key, Matrix(weight))
+        if key not in self._matrices:
+            self._matrices[key] = Matrix(weight)
+        return self._matrices[key]
 
     def _add_buffer(self, whole: Tensor) -> None:
         if whole.dtype not in _TYPES:
@@ -190,7 +193,8 @@ def without_broadcast(values: Tensor) -> Tensor:
 
 
 def _storage(tensor: Tensor) -> int:
-    return int(stored(tensor).untyped_storage()._cdata)
+    held = stored(tensor)
+    return id(held.weights) if isinstance(held, PackedTensor) else held.untyped_storage()._cdata
 
 
 def _dense_rows(values: Tensor) -> Tensor:

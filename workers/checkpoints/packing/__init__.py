@@ -1,0 +1,1 @@
+"""The one layout in which quantised weights are held, whatever their format."""

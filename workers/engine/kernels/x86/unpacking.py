@@ -1,0 +1,237 @@
+"""Generates the machine code that reads one layout of packed weights.
+
+A panel holds LANES rows of `PackedWeights`, with the rows as the last axis: first each factor as
+[groups, LANES], and then the words as [words, LANES]. The code is only two short loops, so it is
+compiled at every start, and the kernels that call it are compiled once for all layouts.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import cache, reduce
+from typing import Any, NamedTuple
+
+import torch
+from llvmlite import ir
+from numba.core import cgutils
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
+
+from logprobe_workers.checkpoints.packing.codes import BLOCK, TABLES, Encoding
+from logprobe_workers.checkpoints.packing.weights import LEAST_SPAN, Layout
+from logprobe_workers.engine.kernels.x86.panels import BLOCK_ROWS, PARTIAL_SUM
+from logprobe_workers.engine.kernels.x86.simd import FEATURES, LANES, broadcast, call_function
+
+LINE = 64  # bytes
+PREFETCH_BYTES = 6 << 10  # beyond the codes that are in use
+
+_WORD, _INT, _FLOAT = ir.IntType(64), ir.IntType(32), ir.FloatType()
+_FLOATS, _INTS = ir.VectorType(_FLOAT, LANES), ir.VectorType(_INT, LANES)
+# AVX-512 looks up in one or two registers of 16 floats, and AVX2 in one of 8.
+_HAS_WIDE_TABLES = LANES == 32 and FEATURES.issuperset(["+avx512f"])
+_REGISTER = 16 if _HAS_WIDE_TABLES else 8
+_ELEMENTS = {
+    torch.int8: ir.IntType(8),
+    torch.uint8: ir.IntType(8),
+    torch.float16: ir.HalfType(),
+    torch.bfloat16: ir.IntType(16),
+    torch.float32: _FLOAT,
+}
+
+
+class Functions(NamedTuple):
+    """Addresses of C functions, all of whose arguments are int64. Depths are whole blocks."""
+
+    # (panel, depth, first column, columns, target): writes float32 [columns, LANES]
+    unpack: int
+    # (panel, depth, the first row of a gathered block, totals): adds their product to [LANES]
+    multiply_row: int
+
+
+def functions_for(layout: Layout) -> Functions:
+    with global_compiler_lock:
+        library = _compiled(layout)
+        return Functions(*map(library.get_pointer_to_function, _names(layout)))
+
+
+@cache
+def _compiled(layout: Layout) -> Any:
+    library = cpu_target.target_context.codegen().create_library("unpacking")
+    module = library.create_ir_module("unpacking")
+    for name, (emit, count) in zip(_names(layout), [(_unpack, 5), (_multiply_row, 4)], strict=True):
+        function = ir.Function(module, ir.FunctionType(ir.VoidType(), [_WORD] * count), name)
+        builder = ir.IRBuilder(function.append_basic_block())
+        emit(_Panel(builder, layout, *function.args[:2]), *function.args[2:])
+        builder.ret_void()
+    library.add_ir_module(module)
+    library.finalize()
+    return library
+
+
+def _names(layout: Layout) -> list[str]:
+    return [f"{name} {LANES} {layout}" for name in Functions._fields]
+
+
+class _Panel:
+    """Emits the reading of a panel."""
+
+    def __init__(self, builder: Any, layout: Layout, start: Any, depth: Any) -> None:
+        self.builder, self.depth, self._layout = builder, depth, layout
+        self._factors, end = [], start
+        for dtype, span in layout.scales + layout.offsets:
+            self._factors.append((end, dtype, span))
+            groups = builder.udiv(builder.add(depth, _WORD(span - 1)), _WORD(span))
+            end = self.moved(end, groups, LANES * dtype.itemsize)
+        self._words = builder.and_(builder.add(end, _WORD(LINE - 1)), _WORD(-LINE))
+
+    def moved(self, address: Any, count: Any, size: int) -> Any:
+        count = _WORD(count) if isinstance(count, int) else count
+        return self.builder.add(address, self.builder.mul(count, _WORD(size)))
+
+    def pointer(self, address: Any, kind: Any) -> Any:
+        return self.builder.inttoptr(address, kind.as_pointer())
+
+    def fma(self, *values: Any) -> Any:
+        return call_function(self.builder, f"llvm.fma.v{LANES}f32", _FLOATS, *values)
+
+    def prefetch(self, column: Any) -> None:
+        """Prefetches a block's share of the bytes that follow, which run on into the next panel."""
+        builder, layout = self.builder, self._layout
+        factor_bits = sum(8 * x.itemsize / span for x, span in layout.scales + layout.offsets)
+        size = int((layout.encoding.bits + factor_bits) * BLOCK * LANES / 8) + 1
+        first = self.moved(self._words, builder.udiv(column, _WORD(BLOCK)), size)
+        for line in range(PREFETCH_BYTES, PREFETCH_BYTES + size, LINE):
+            byte = self.pointer(builder.add(first, _WORD(line)), ir.IntType(8))
+            call_function(builder, "llvm.prefetch.p0", ir.VoidType(), byte, *map(_INT, (0, 2, 1)))
+
+    def weights(self, column: Any) -> Iterator[Any]:
+        """The block of weights from that column on, a vector for each column."""
+        builder, layout, encoding = self.builder, self._layout, self._layout.encoding
+        is_looked_up = encoding.kind in TABLES or (_HAS_WIDE_TABLES and encoding.bits <= 5)
+        words = self.moved(self._words, column, encoding.bits * LANES // 8)
+        for place, code in enumerate(self._codes(words)):
+            if place % LEAST_SPAN == 0:
+                factors = [self._factor(*factor, column, place) for factor in self._factors]
+                scale, added = reduce(builder.fmul, factors[: len(layout.scales)]), None
+                if layout.offsets:
+                    added = builder.fneg(reduce(builder.fmul, factors[len(layout.scales) :]))
+                elif encoding.zero and not is_looked_up:  # a power of two, so this is exact
+                    added = builder.fmul(scale, _FLOATS(-float(encoding.zero)))
+            if is_looked_up:
+                value = _looked_up(builder, encoding, code)
+            elif encoding.kind == "e4m3":
+                value = self._e4m3(code)
+            else:
+                value = builder.sitofp(builder.and_(code, _INTS(2**encoding.bits - 1)), _FLOATS)
+            yield builder.fmul(value, scale) if added is None else self.fma(value, scale, added)
+
+    def _codes(self, words: Any) -> Iterator[Any]:
+        """Each code of a block in the lowest bits of a word, whose other bits may be anything."""
+        builder, bits = self.builder, self._layout.encoding.bits
+
+        @cache
+        def word(number: int) -> Any:
+            return builder.load(self.pointer(self.moved(words, number, 4 * LANES), _INTS), align=4)
+
+        for number, shift in (divmod(place * bits, 32) for place in range(BLOCK)):
+            code = builder.lshr(word(number), _INTS(shift))
+            if shift + bits > 32:
+                code = builder.or_(code, builder.shl(word(number + 1), _INTS(32 - shift)))
+            yield code
+
+    def _factor(self, start: Any, dtype: torch.dtype, span: int, column: Any, place: int) -> Any:
+        builder = self.builder
+        group = builder.add(builder.udiv(column, _WORD(span)), _WORD(place // span))
+        at = self.moved(start, group, LANES * dtype.itemsize)
+        values = builder.load(self.pointer(at, ir.VectorType(_ELEMENTS[dtype], LANES)), align=1)
+        if dtype == torch.bfloat16:
+            return builder.bitcast(builder.shl(builder.zext(values, _INTS), _INTS(16)), _FLOATS)
+        widen = {torch.int8: builder.sitofp, torch.uint8: builder.uitofp}.get(dtype, builder.fpext)
+        return widen(values, _FLOATS)
+
+    def _e4m3(self, code: Any) -> Any:
+        """Widens FP8 without a subnormal float32, which is slow on some CPUs."""
+        builder = self.builder
+        fields = builder.shl(builder.and_(code, _INTS(0x7F)), _INTS(20))
+        normal = builder.bitcast(builder.add(fields, _INTS(127 - 7 << 23)), _FLOATS)
+        # With an exponent field of 0 there is no leading 1, and only then is this the smaller.
+        subnormal = self.fma(normal, _FLOATS(2.0), _FLOATS(-(2.0**-6)))
+        size = builder.select(builder.fcmp_ordered("<", subnormal, normal), subnormal, normal)
+        sign = builder.and_(builder.shl(code, _INTS(24)), _INTS(-(2**31)))
+        return builder.bitcast(builder.or_(builder.bitcast(size, _INTS), sign), _FLOATS)
+
+
+def _looked_up(builder: Any, encoding: Encoding, code: Any) -> Any:
+    """The codes' values from a table in registers. The instructions read only the low bits."""
+    count = 2**encoding.bits
+    table = TABLES.get(encoding.kind) or [number - encoding.zero for number in range(count)]
+    floats, integers = ir.VectorType(_FLOAT, _REGISTER), ir.VectorType(_INT, _REGISTER)
+    low, high = (
+        floats([float(table[(first + place) % count]) for place in range(_REGISTER)])
+        for first in (0, _REGISTER)
+    )
+
+    def look_up(indices: Any) -> Any:
+        if count <= _REGISTER:
+            return call_function(builder, "llvm.x86.avx512.permvar.sf.512", floats, low, indices)
+        if _HAS_WIDE_TABLES:
+            name = "llvm.x86.avx512.vpermi2var.ps.512"
+            return call_function(builder, name, floats, low, indices, high)
+        name = "llvm.x86.avx2.permps"
+        both = (call_function(builder, name, floats, half, indices) for half in (high, low))
+        is_high = builder.icmp_signed("<", builder.shl(indices, integers(28)), integers(0))
+        return builder.select(is_high, *both)
+
+    return _by_registers(builder, look_up, code)
+
+
+def _by_registers(builder: Any, function: Callable[[Any], Any], vector: Any) -> Any:
+    def shuffled(left: Any, right: Any, places: range) -> Any:
+        return builder.shuffle_vector(left, right, ir.VectorType(_INT, len(places))(list(places)))
+
+    if (count := vector.type.count) == _REGISTER:
+        return function(vector)
+    halves = (shuffled(vector, vector, range(at, at + count // 2)) for at in (0, count // 2))
+    low, high = (_by_registers(builder, function, half) for half in halves)
+    return shuffled(low, high, range(count))
+
+
+def _unpack(panel: _Panel, first: Any, columns: Any, target: Any) -> None:
+    builder = panel.builder
+    with cgutils.for_range_slice(builder, _WORD(0), columns, _WORD(BLOCK)) as (done, _):
+        block = panel.moved(target, done, 4 * LANES)
+        for place, weights in enumerate(panel.weights(builder.add(first, done))):
+            builder.store(weights, panel.pointer(panel.moved(block, place, 4 * LANES), _FLOATS), 4)
+
+
+def _multiply_row(panel: _Panel, row: Any, totals: Any) -> None:
+    """Sums as `panels.add_tile` does. Each term of a partial sum waits for the one before, so two
+    sums go side by side. Beyond the depth, the second repeats the last block and is discarded."""
+    builder, totals = panel.builder, panel.pointer(totals, _FLOATS)
+    sums = [cgutils.alloca_once(builder, _FLOATS) for _ in range(2)]
+    last = builder.sub(panel.depth, _WORD(BLOCK))
+
+    def least(left: Any, right: Any) -> Any:
+        return builder.select(builder.icmp_signed("<", left, right), left, right)
+
+    def terms(column: Any, total: Any) -> Iterator[Any]:
+        partial_sum, place = (f(column, _WORD(PARTIAL_SUM)) for f in (builder.udiv, builder.urem))
+        inputs = panel.moved(panel.moved(row, partial_sum, 4 * BLOCK_ROWS * PARTIAL_SUM), place, 4)
+        for place, weights in enumerate(panel.weights(column)):
+            factor = builder.load(panel.pointer(panel.moved(inputs, place, 4), _FLOAT))
+            yield (total := panel.fma(broadcast(builder, factor), weights, total))
+
+    pairs = cgutils.for_range_slice(builder, _WORD(0), panel.depth, _WORD(2 * PARTIAL_SUM))
+    with pairs as (begin, _):
+        for total in sums:
+            builder.store(_FLOATS(None), total)
+        end = least(builder.add(begin, _WORD(PARTIAL_SUM)), panel.depth)
+        with cgutils.for_range_slice(builder, begin, end, _WORD(BLOCK)) as (first, _):
+            second = builder.add(first, _WORD(PARTIAL_SUM))
+            exists = builder.icmp_signed("<=", second, last)
+            before = [builder.load(total) for total in sums]
+            panel.prefetch(first)
+            panel.prefetch(second := least(second, last))
+            *_, after = zip(terms(first, before[0]), terms(second, before[1]), strict=True)
+            builder.store(after[0], sums[0])
+            builder.store(builder.select(exists, after[1], before[1]), sums[1])
+        total = reduce(builder.fadd, map(builder.load, sums), builder.load(totals, align=4))
+        builder.store(total, totals, 4)
