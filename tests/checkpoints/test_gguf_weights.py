@@ -6,8 +6,12 @@ import pytest
 import torch
 
 from logprobe_workers.checkpoints.checkpoint import open_checkpoint
-from logprobe_workers.checkpoints.dequantization import dequantized_state
+from logprobe_workers.checkpoints.dequantization import Reading, lazy_state, stored_weights
+from logprobe_workers.checkpoints.formats import weight as formats
+from logprobe_workers.checkpoints.formats.ggml_blocks import PACKED_TYPES
 from logprobe_workers.checkpoints.gguf.architectures import _ARCHITECTURES
+from logprobe_workers.checkpoints.packing.tensor import PackedTensor
+from logprobe_workers.engine.startup.weights import widening
 from logprobe_workers.messages.errors import StartupError
 from logprobe_workers.messages.options import ModelOptions
 from tests.engine.startup.test_dequantization import assert_same_weights, loaded
@@ -61,7 +65,8 @@ def random_blocks(kind, shape, generator):
     return blocks.reshape(*shape[:-1], -1)
 
 
-def test_every_type_gives_the_weights_that_the_gguf_package_gives(tmp_path):
+def test_every_type_gives_the_weights_that_the_gguf_package_gives(tmp_path, monkeypatch):
+    monkeypatch.setattr(formats, "_WEIGHTS_AT_ONCE", 100 * 256)  # pieces that cut a head
     original = original_model("Llama", hidden_size=256, intermediate_size=256, num_hidden_layers=4)
     types, generator = [Type.F16, *gguf.quants._type_traits], np.random.default_rng(0)
     shapes = {name: x.shape for name, x in converted_tensors(original).items() if x.ndim == 2}
@@ -70,7 +75,12 @@ def test_every_type_gives_the_weights_that_the_gguf_package_gives(tmp_path):
         name: (random_blocks(kind, shape, generator), kind)
         for (name, shape), kind in zip(shapes.items(), types, strict=False)
     }
-    found = converted_tensors(loaded(save_gguf(tmp_path / "model.gguf", original, {}, stored)))
+    model = loaded(save_gguf(tmp_path / "model.gguf", original, {}, stored))
+    layouts = {x.weights.layout for x in model.parameters() if isinstance(x, PackedTensor)}
+    assert len(layouts) == len(PACKED_TYPES) == 13
+    others = sorted({kind.name for kind in types} - {"F16", "BF16", *PACKED_TYPES})
+    assert widening(model).endswith(f"% of its quantised weights are widened ({', '.join(others)})")
+    found = converted_tensors(model)
     for name, (blocks, kind) in stored.items():
         assert np.array_equal(found[name], gguf.dequantize(blocks, kind)), kind.name
 
@@ -91,6 +101,7 @@ def test_a_quantised_file_is_served_with_its_template(tmp_path, family, label, q
         body = {"messages": [{"role": "user", "content": "ab"}], "max_tokens": 1}
         usage = api.http.post("/v1/chat/completions", json=body).json()["usage"]
     assert (described["quantization"], described["dtype"]) == (quantization, "float32")
+    assert "widened" not in described["runner_reason"]
     assert usage["prompt_tokens"] == len("<user\n_>\n<assistant\n")
     assert set(tmp_path.iterdir()) == before
 
@@ -113,20 +124,19 @@ def test_a_split_set_is_one_model(tmp_path):
 def test_a_rank_reads_its_own_share(tmp_path):
     path = save_gguf(tmp_path / "model.gguf", original := original_model("gpt-oss"))
     checkpoint = open_checkpoint(ModelOptions(model=str(path)), weights=True)
-    state = dequantized_state(checkpoint, None, torch.device("cpu"))
+    state = lazy_state(checkpoint, stored_weights(checkpoint, None), Reading(torch.float32))
     for name, weight in original.named_parameters():
         assert state[name].get_shape() == list(weight.shape)
         assert torch.equal(state[name][(slice(2, 4),)], weight[2:4])
 
 
-def test_the_size_check_counts_the_widened_weights(tmp_path):
+def test_the_size_check_counts_the_packed_weights(tmp_path):
     path = save_quantized_gguf(tmp_path / "model.gguf", model := original_model("Llama"), Type.Q4_0)
-    widened = sum(x.nbytes for x in model.parameters() if x.ndim > 1)
-    with pytest.raises(StartupError, match=r"once they are widened .* With --dtype bfloat16"):
-        loaded(path, free=widened - 1)
+    packed = sum(x.numel() for x in model.parameters() if x.ndim > 1) * 18 // 32
     with pytest.raises(StartupError, match=r"GiB are free\.$"):
-        loaded(path, "bfloat16", free=widened // 2 - 1)
-    assert loaded(path, "bfloat16", free=widened - 1).lm_head.weight.dtype == torch.bfloat16
+        loaded(path, free=packed)
+    assert_same_weights(half := loaded(path, "bfloat16", free=packed * 11 // 10), model)
+    assert isinstance(half.lm_head.weight, PackedTensor)
 
 
 def test_the_original_gives_the_settings_that_a_file_does_not_record(tmp_path):

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from logprobe_workers.checkpoints.packing.tensor import plain
 from tests.support.families import EXPERTS, GROUPED, HEADS
 from tests.support.models import tiny_model
 
@@ -129,17 +130,17 @@ def converted_tensors(model):
     names = gguf.get_tensor_name_map(number, config.num_hidden_layers)
     tensors = {
         names.get_name(name, try_suffixes=(".weight", ".bias")): weight
-        for parameter in model.named_parameters()
-        for name, weight in _rewritten(*parameter, config, architecture)
+        for key, parameter in model.named_parameters()
+        for name, weight in _rewritten(key, plain(parameter).detach().float(), config, architecture)
     }
     scaling = config.rope_parameters
     if scaling.get("rope_type") == "llama3":
-        plain = scaling["rope_theta"] ** -(torch.arange(0, config.head_dim, 2) / config.head_dim)
-        tensors["rope_freqs.weight"] = plain / model.model.rotary_emb.inv_freq
+        usual = scaling["rope_theta"] ** -(torch.arange(0, config.head_dim, 2) / config.head_dim)
+        tensors["rope_freqs.weight"] = usual / model.model.rotary_emb.inv_freq
     if scaling.get("rope_type") == "longrope":
         for side in ("long", "short"):
             tensors[f"rope_factors_{side}.weight"] = torch.tensor(scaling[f"{side}_factor"])
-    return {name: x.detach().float().contiguous().numpy() for name, x in tensors.items()}
+    return {name: x.float().contiguous().numpy() for name, x in tensors.items()}
 
 
 def _rewritten(name, weight, config, architecture):

@@ -6,6 +6,7 @@ its step. Its dequantisation cuts scales as if they were weights, and leaves som
 """
 
 import json
+import math
 import re
 from collections import defaultdict
 from importlib import import_module
@@ -21,34 +22,65 @@ from logprobe_workers.checkpoints.contents import WEIGHT_FILES
 from logprobe_workers.checkpoints.formats.weight import (
     FormatError,
     QuantizedWeight,
-    Tensors,
+    Weight,
     is_code,
 )
 from logprobe_workers.checkpoints.narrowing import narrowest
+from logprobe_workers.checkpoints.packing.tensor import PackedTensor
 from logprobe_workers.checkpoints.quantization import quantization_config
 
 # Imported on demand, since compressed-tensors is an extra.
 _FORMATS = {"fp8": "fp8", "mxfp4": "mxfp4", "compressed-tensors": "compressed"}
+_MATRIX = re.compile(r"(weight|_proj)$")
 _LLAMA4_EXPERT = re.compile(r"(.*\.feed_forward\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
 
 
 class LazyWeight:
     """Stands where transformers expects a slice of a safetensors file, and is read as lazily."""
 
-    def __init__(self, weight: QuantizedWeight, stored: Tensors, device: torch.device) -> None:
-        self._weight, self._device = weight, device
-        self._parts = [stored[name] for name in weight.parts]
-        self.shape = weight.shape
+    def __init__(self, weight: Weight, reading: "Reading") -> None:
+        self._weight, self._reading, self.shape = weight, reading, weight.shape
 
     def get_shape(self) -> list[int]:
         return list(self.shape)
 
     def __getitem__(self, index: Any) -> Tensor:
-        whole = narrowest(self._weight.dequantize(*(x.to(self._device) for x in self._parts)))
-        if index is ...:
-            return whole.contiguous()
+        return self._reading.read(self._weight, index)
+
+
+class Reading:
+    """Reads weights for one rank, and notes which of the quantised ones it has had to widen."""
+
+    def __init__(self, precision: torch.dtype) -> None:
+        self._precision = precision
+        self._counts: list[int] = []  # of the quantised weights; several threads append
+        self._causes: set[str] = set()
+
+    def read(self, weight: Weight, index: Any) -> Tensor:
+        whole = weight.read()
         # A rank's share is copied, or it would keep the whole weight in memory.
-        return whole[index].clone(memory_format=torch.contiguous_format)
+        share = whole if index is ... else whole[index].clone()
+        if weight.is_quantized:
+            self._counts.append(share.numel())
+        if isinstance(share, PackedTensor):
+            return share
+        if weight.is_quantized:
+            is_cut = isinstance(whole, PackedTensor)
+            self._causes.add("cut between ranks" if is_cut else weight.widened_for or "odd groups")
+        if share.dtype == torch.float32 and share.ndim > 1 and _MATRIX.search(weight.name):
+            share = narrowest(share.to(self._precision))
+        return share.contiguous()
+
+    def widening(self, model: Any) -> str | None:
+        """A clause that says how much is widened, if anything is. transformers itself widens the
+        layers that it joins, if they differ in their layouts."""
+        held = (getattr(x, "_local_tensor", x) for x in model.parameters())  # of a sharded one
+        packed = sum(x.numel() for x in held if isinstance(x, PackedTensor))
+        if packed >= (total := sum(self._counts)):
+            return None
+        causes = ", ".join(sorted(self._causes)) or "joined layers of several formats"
+        percent = math.ceil(100 * (total - packed) / total)
+        return f"{percent}% of its quantised weights are widened ({causes})"
 
 
 class StackedExperts:
@@ -67,13 +99,12 @@ class StackedExperts:
         return torch.stack([weight[tuple(within)].contiguous() for weight in joined])
 
 
-def dequantized_state(checkpoint: Checkpoint, model: Any, device: torch.device) -> dict[str, Any]:
-    """The checkpoint's tensors for `from_pretrained`. `model` is its class on the meta device."""
+def stored_weights(checkpoint: Checkpoint, model: Any) -> list[Weight]:
+    """The checkpoint's weights. `model` is its class on the meta device."""
     if checkpoint.gguf is not None:
         from logprobe_workers.checkpoints.formats import ggml  # slow to import
 
-        planned = map(ggml.quantized_weight, checkpoint.gguf.weights)
-        return {weight.name: LazyWeight(weight, {}, device) for weight in planned}
+        return list(map(ggml.weight_of, checkpoint.gguf.weights))
     assert checkpoint.quantization is not None
     stored = _stored_tensors(checkpoint)
     form = import_module(
@@ -87,7 +118,28 @@ def dequantized_state(checkpoint: Checkpoint, model: Any, device: torch.device) 
         is_quantized = is_code(tensor) or last.endswith(("_packed", "_blocks"))
         if is_quantized and "scale" not in last and "zero_point" not in last:
             raise FormatError(f"its checkpoint lacks the scale of {name}")
-    state = plain | {weight.name: LazyWeight(weight, stored, device) for weight in weights}
+
+    def widened(x: QuantizedWeight) -> Weight:
+        return Weight(
+            x.name,
+            x.shape,
+            lambda: x.dequantize(*(stored[n] for n in x.parts)),
+            0,
+            widened_for=checkpoint.quantization,
+        )
+
+    return [
+        *map(widened, weights),
+        *(
+            Weight(name, tuple(x.shape), x.clone, x.nbytes, is_quantized=False)
+            for name, x in plain.items()
+        ),
+    ]
+
+
+def lazy_state(checkpoint: Checkpoint, weights: list[Weight], reading: Reading) -> dict[str, Any]:
+    """The weights as `from_pretrained` takes them."""
+    state = {weight.name: LazyWeight(weight, reading) for weight in weights}
     is_llama4 = checkpoint.config.get_text_config().model_type == "llama4_text"
     return _with_stacked_experts(state) if is_llama4 else state
 

@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from logprobe_workers.checkpoints.checkpoint import open_checkpoint
 from logprobe_workers.checkpoints.dequantization import StackedExperts
+from logprobe_workers.checkpoints.packing.tensor import plain
 from logprobe_workers.engine.startup.hardware import find_hardware
 from logprobe_workers.engine.startup.resources import HOST_MEMORY
 from logprobe_workers.engine.startup.weights import load_model
@@ -41,7 +42,7 @@ def loaded(folder, dtype="float32", free=1 << 30):
 
 def assert_same_weights(model, expected):
     """To the last bit, whichever types hold them."""
-    states = model.state_dict(), expected.state_dict()
+    states = ({name: plain(x) for name, x in own.state_dict().items()} for own in (model, expected))
     torch.testing.assert_close(*states, rtol=0, atol=0, check_dtype=False)
 
 
@@ -51,9 +52,6 @@ def test_each_format_widens_to_the_weights_that_it_stands_for(tmp_path, name):
     expected = dequantized_model(tmp_path)
     assert_same_weights(loaded(tmp_path), expected)
     half = loaded(tmp_path, "bfloat16")
-    assert {x.dtype for key, x in half.named_parameters() if key.endswith("weight")} == {
-        torch.bfloat16
-    }
     assert_same_weights(half.bfloat16(), expected.bfloat16())
 
 
@@ -89,8 +87,8 @@ def test_a_weight_and_its_scale_may_lie_in_two_files(tmp_path):
 
 def test_weights_that_fit_only_in_half_precision_are_told_so(tmp_path):
     save_quantized(tmp_path, CHECKPOINTS["FP8 by tensor"])
-    free = 3 * loaded(tmp_path).num_parameters()
-    with pytest.raises(StartupError, match=r"widened to float32 .* With --dtype bfloat16, .* fit"):
+    free = 2.1 * loaded(tmp_path).num_parameters()
+    with pytest.raises(StartupError, match=r"With --dtype bfloat16, .* fit"):
         loaded(tmp_path, free=free)
     assert loaded(tmp_path, "bfloat16", free).lm_head.weight.dtype == torch.bfloat16
 

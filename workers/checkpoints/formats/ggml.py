@@ -1,50 +1,54 @@
-"""GGML's types, as a GGUF holds them. The `gguf` package dequantises their blocks."""
+"""The weights of a GGUF. The types that are not repacked are widened by the `gguf` package."""
 
 import math
+from collections.abc import Iterator
 from functools import partial
 
 import torch
 from gguf import GGMLQuantizationType, dequantize
 from torch import Tensor
 
-from logprobe_workers.checkpoints.formats.weight import QuantizedWeight
-from logprobe_workers.checkpoints.gguf.weights import GgufWeight
+from logprobe_workers.checkpoints.formats.ggml_blocks import PACKED_TYPES, Bytes, repack
+from logprobe_workers.checkpoints.formats.weight import Piece, Weight, assemble, row_ranges
+from logprobe_workers.checkpoints.gguf.weights import FLOAT_TYPES, GgufWeight
 
-# The types whose every value fits 16 bits.
-_NARROW = {
-    GGMLQuantizationType.F16: torch.float16,
-    GGMLQuantizationType.BF16: torch.bfloat16,
-    GGMLQuantizationType.MXFP4: torch.bfloat16,
-}
-_WEIGHTS_AT_ONCE = 1 << 22  # the package's temporaries take several times their room
+_FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
-def quantized_weight(weight: GgufWeight) -> QuantizedWeight:
-    return QuantizedWeight(weight.name, weight.model_shape, (), partial(_dequantize, weight))
+def weight_of(planned: GgufWeight) -> Weight:
+    types = {rows.tensor.type for rows in planned.parts}
+    is_quantized = not types <= set(FLOAT_TYPES)
+    is_packed = len(types) == 1 and planned.parts[0].tensor.type.name in PACKED_TYPES
+    names = " with ".join(sorted(kind.name for kind in types))
+    return Weight(
+        planned.name,
+        planned.model_shape,
+        partial(_read, planned, keeps_type=len(types) == 1 and not planned.added),
+        stored_bytes=sum(rows.nbytes for rows in planned.parts),
+        is_quantized=is_quantized,
+        widened_for=names if is_quantized and not is_packed else None,
+    )
 
 
-def least_bytes(weights: list[GgufWeight], precision: torch.dtype) -> int:
-    """The memory that the weights take once they are widened. F32 may hold 16-bit values."""
+def _read(planned: GgufWeight, keeps_type: bool) -> Tensor:
+    *stack, height, depth = planned.shape
+    numbers = torch.arange(math.prod(stack) * height, device="cpu").view(-1, height)
 
-    def itemsize(weight: GgufWeight) -> int:
-        types = {rows.tensor.type for rows in weight.parts}
-        return 2 if types <= {*_NARROW, GGMLQuantizationType.F32} else precision.itemsize
+    def pieces() -> Iterator[tuple[Tensor, Piece]]:
+        for rows in planned.parts:
+            places = numbers[:, rows.place].flatten()
+            for chosen in row_ranges(len(places), depth):
+                yield places[chosen], _convert(rows.read(chosen), rows.tensor.type, keeps_type)
 
-    return sum(math.prod(weight.shape) * itemsize(weight) for weight in weights)
+    whole = assemble(numbers.numel(), pieces())
+    if planned.is_transposed:
+        return whole.view(planned.shape).mT
+    return (whole.sub_(planned.added) if planned.added else whole).view(planned.model_shape)
 
 
-def _dequantize(weight: GgufWeight) -> Tensor:
-    dtypes = {_NARROW.get(rows.tensor.type, torch.float32) for rows in weight.parts}
-    dtype = dtypes.pop() if len(dtypes) == 1 and not weight.added else torch.float32
-    result = torch.empty(weight.model_shape, dtype=dtype)
-    # [matrices, rows, columns], a view of the result
-    matrices = (result.mT if weight.is_transposed else result).view(-1, *weight.shape[-2:])
-    step = max(1, _WEIGHTS_AT_ONCE // weight.shape[-1])
-    for rows in weight.parts:
-        blocks = rows.read()
-        stack = blocks.reshape(len(matrices), *blocks.shape[-2:])
-        for target, source in zip(matrices[:, rows.place], stack, strict=True):
-            for start in range(0, len(source), step):
-                values = dequantize(source[start : start + step].copy(), rows.tensor.type)
-                target[start : start + step] = torch.from_numpy(values)
-    return result.sub_(weight.added) if weight.added else result
+def _convert(blocks: Bytes, kind: GGMLQuantizationType, keeps_type: bool) -> Piece:
+    if keeps_type and kind.name in PACKED_TYPES:
+        return repack(blocks, kind)
+    if keeps_type and kind.name in _FLOATS:
+        return torch.from_numpy(blocks).view(_FLOATS[kind.name])
+    return torch.from_numpy(dequantize(blocks, kind))

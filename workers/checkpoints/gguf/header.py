@@ -72,10 +72,10 @@ class StoredTensor:
         weights, size = GGML_QUANT_SIZES[self.type]
         return math.prod(self.shape) // weights * size
 
-    def read(self) -> NDArray[np.uint8]:
-        """The raw blocks, [..., bytes of a row]."""
-        blocks = np.fromfile(self.path, np.uint8, self.nbytes, offset=self.offset)
-        return blocks.reshape(*self.shape[:-1], -1)
+    def read(self, start: int = 0, stop: int | None = None) -> NDArray[np.uint8]:
+        """The raw bytes, or that range of them."""
+        size = (self.nbytes if stop is None else stop) - start
+        return np.fromfile(self.path, np.uint8, size, offset=self.offset + start)
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ llama.cpp's converter reorders, splits and joins only whole rows, and a block ne
 So all of that can be undone on the raw blocks, with no weight dequantised.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
@@ -29,12 +30,23 @@ class Rows:
     # Their place among the weight's rows.
     place: slice = field(default_factory=lambda: slice(None))
 
-    def read(self) -> NDArray[np.uint8]:
-        """The raw blocks, [..., rows, bytes of a row], of the type `tensor.type`."""
-        blocks = self.tensor.read()
-        if self.is_vector:
-            blocks = blocks.reshape(*self.tensor.shape, -1)
-        return blocks if self.chosen is None else blocks[..., self.chosen, :]
+    @property
+    def nbytes(self) -> int:
+        return self.tensor.nbytes if self.chosen is None else len(self.chosen) * self._row_bytes
+
+    @property
+    def _row_bytes(self) -> int:
+        shape = self.tensor.shape
+        return self.tensor.nbytes // math.prod(shape if self.is_vector else shape[:-1])
+
+    def read(self, wanted: slice) -> NDArray[np.uint8]:
+        """The raw blocks [rows, bytes of a row] of a range of these rows, counted through a stack.
+        They have the type `tensor.type`."""
+        chosen = None if self.chosen is None else self.chosen[wanted]
+        ends = (wanted.start, wanted.stop) if chosen is None else (chosen.min(), chosen.max() + 1)
+        size = self._row_bytes
+        blocks = self.tensor.read(*(int(end) * size for end in ends)).reshape(-1, size)
+        return blocks if chosen is None else blocks[chosen - ends[0]]
 
 
 @dataclass(frozen=True)

@@ -45,6 +45,9 @@ def pack_codes(codes: Tensor, bits: int) -> Tensor:
     padded[:, : codes.shape[1]] = codes
     if bits == 8:
         return padded.view(torch.int32)
+    if bits == 4:
+        pairs = padded.view(torch.int16)
+        return pairs.bitwise_or_(pairs >> 4).byte().view(torch.int32)
     eights = padded.view(torch.int64)
     for width in (8, 16, 32):  # neighbouring fields of that width move together
         used, mask = _fields(bits, width)

@@ -80,6 +80,12 @@ class PackedWeights:
         return self.scales + self.offsets
 
     @property
+    def row_tensors(self) -> list[Tensor]:
+        """The tensors that have an entry for each row."""
+        orders = [self.order.of_rows] if self.order else []
+        return [self.words, *(factor.values for factor in self.factors), *orders]
+
+    @property
     def layout(self) -> Layout:
         scales, offsets = (
             tuple((factor.values.dtype, factor.span) for factor in factors)
@@ -107,7 +113,7 @@ class PackedWeights:
 
     def rows(self, chosen: slice | Tensor) -> Self:
         """Those rows. With a slice they share these weights' memory."""
-        return self._with(lambda values: values[chosen])
+        return self.map(lambda values: values[chosen])
 
     def columns(self, start: int, stop: int) -> Self | None:
         """Those columns, if they can be cut out without unpacking."""
@@ -133,7 +139,7 @@ class PackedWeights:
         )
 
     def to(self, device: torch.device) -> Self:
-        moved = self._with(lambda values: values.to(device))
+        moved = self.map(lambda values: values.to(device))
         if moved.order is None:
             return moved
         return replace(moved, order=replace(moved.order, columns=moved.order.columns.to(device)))
@@ -147,8 +153,8 @@ class PackedWeights:
         shares = numbers[self.order.of_rows].view(groups, -1)
         return distinct[shares[:, 0]] if (shares == shares[:, :1]).all() else None
 
-    def _with(self, change: Callable[[Tensor], Tensor]) -> Self:
-        """The weights with a change to each tensor that has an entry for each row."""
+    def map(self, change: Callable[[Tensor], Tensor]) -> Self:
+        """The weights with a change to each of `row_tensors`."""
         scales, offsets = (
             tuple(Factor(change(factor.values), factor.span) for factor in factors)
             for factors in (self.scales, self.offsets)

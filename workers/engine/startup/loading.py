@@ -19,7 +19,7 @@ from logprobe_workers.engine.startup.hardware import Hardware, find_hardware
 from logprobe_workers.engine.startup.resources import allocate, plan_pools
 from logprobe_workers.engine.startup.selection import build_runner
 from logprobe_workers.engine.startup.tuning import ReloadError
-from logprobe_workers.engine.startup.weights import load_model
+from logprobe_workers.engine.startup.weights import load_model, widening
 from logprobe_workers.messages.errors import StartupError
 from logprobe_workers.messages.identity import digest_of
 from logprobe_workers.messages.namespace import Namespace
@@ -112,11 +112,18 @@ def load_runner(
 ) -> ModelRunner:
     with as_startup_error(options.model):
         try:
-            return build_runner(load(checkpoint, options, hardware), checkpoint.window, hardware)
+            return _noting_widening(load(checkpoint, options, hardware), checkpoint, hardware)
         except ReloadError as error:
             logger.warning("%s is loaded again: %s.", options.model, str(error))
             part, note = error.part, str(error)
         gc.collect()  # the first copy's modules refer to each other
     runner = load_runner(checkpoint, options, hardware.without(part), load)
     runner.reason += f"; {note}"
+    return runner
+
+
+def _noting_widening(model: Any, checkpoint: Checkpoint, hardware: Hardware) -> ModelRunner:
+    runner = build_runner(model, checkpoint.window, hardware)
+    if (note := widening(model)) is not None:
+        runner.reason += f"; {note}"
     return runner

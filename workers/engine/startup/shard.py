@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import distributed, nn
-from torch.distributed.tensor import DTensor
+from torch import Tensor, distributed, nn
+from torch.distributed.tensor import DTensor, Shard
 from transformers.distributed.configuration_utils import DistributedConfig
 
 from logprobe_workers.checkpoints.checkpoint import Checkpoint
+from logprobe_workers.checkpoints.packing.tensor import PackedTensor
 from logprobe_workers.engine.batch import LAST_DRAWN, Feed
 from logprobe_workers.engine.core import is_out_of_memory
 from logprobe_workers.engine.runners.runner import ModelRunner
@@ -142,6 +143,21 @@ def _gather_head(model: Any) -> None:
     head = model.get_output_embeddings()
     whole = nn.Linear(head.in_features, head.out_features, head.bias is not None, device="meta")
     for name, parameter in head.named_parameters():
-        values = parameter.full_tensor() if isinstance(parameter, DTensor) else parameter
+        values = _gathered(parameter) if isinstance(parameter, DTensor) else parameter
         setattr(whole, name, nn.Parameter(values.detach(), requires_grad=False))
     model.set_output_embeddings(whole)
+
+
+def _gathered(shard: DTensor) -> Tensor:
+    """The whole tensor. Packed rows stay packed."""
+    local = shard.to_local()
+    if not isinstance(local, PackedTensor) or shard.placements != (Shard(0),):
+        return shard.full_tensor()
+
+    def gather(rows: Tensor) -> Tensor:
+        whole = torch.empty(len(shard), *rows.shape[1:], device="meta")
+        mesh, placements = shard.device_mesh, shard.placements
+        part = DTensor.from_local(rows, mesh, placements, shape=whole.shape, stride=whole.stride())
+        return part.full_tensor()
+
+    return PackedTensor(local.weights.map(gather))

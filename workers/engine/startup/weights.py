@@ -18,9 +18,8 @@ from transformers import (
 )
 
 from logprobe_workers.checkpoints.checkpoint import Checkpoint, has_causal_class
-from logprobe_workers.checkpoints.dequantization import dequantized_state
-from logprobe_workers.checkpoints.formats.weight import FormatError
-from logprobe_workers.checkpoints.packing.tensor import PackedTensor
+from logprobe_workers.checkpoints.dequantization import Reading, lazy_state, stored_weights
+from logprobe_workers.checkpoints.formats.weight import FormatError, Weight
 from logprobe_workers.checkpoints.quantization import without_quantization
 from logprobe_workers.engine.startup.hardware import Hardware
 from logprobe_workers.messages.errors import StartupError
@@ -46,7 +45,6 @@ def load_model(
     checkpoint: Checkpoint, options: ModelOptions, hardware: Hardware, sharding: Any = None
 ) -> Any:
     """Returns the model. With `sharding`, a `DistributedConfig`, transformers picks the device."""
-    _check_size(checkpoint, options, hardware)
     placement: dict[str, Any] = {}
     if sharding is not None:
         placement["distributed_config"] = sharding
@@ -60,14 +58,11 @@ def load_model(
         "output_loading_info": True,
     }
     method = checkpoint.quantization
+    load = _load_plain if method is None and checkpoint.gguf is None else _load_repacked
     try:
-        with _in_stored_types(checkpoint, hardware.backend.precision):
-            if method is None and checkpoint.gguf is None:
-                kind = _auto_class(checkpoint.config)
-                model, report = kind.from_pretrained(checkpoint.path, **placement, **arguments)
-            else:
-                arguments |= placement
-                model, report = _load_dequantized(checkpoint, options, hardware, arguments)
+        model, report = load(checkpoint, options, hardware, arguments | placement)
+    except StartupError:
+        raise
     except Exception as error:
         form = f", which is quantised with {method}" if method else ""
         reason = f"{error}." if isinstance(error, FormatError) else str(error).partition("\n")[0]
@@ -75,13 +70,12 @@ def load_model(
     if missing := sorted(report["missing_keys"]):  # transformers fills these with random numbers
         raise StartupError(f"The checkpoint of {options.model!r} lacks {missing[0]}.")
     _check_unused(sorted(report["unexpected_keys"]), model, checkpoint, options)
-    if not hardware.is_gpu:
-        # transformers leaves unconverted weights mapped from their file, which may be overwritten.
-        for tensor in (*model.parameters(), *model.buffers()):
-            local = getattr(tensor, "_local_tensor", tensor)  # of a sharded one
-            if not isinstance(local, PackedTensor):
-                local.data = local.data.clone()
     return model.eval()
+
+
+def widening(model: Any) -> str | None:
+    """A clause that says how much of a loaded model is widened although it is quantised."""
+    return getattr(model, "_widening", None)
 
 
 def empty_model(config: Any, dtype: torch.dtype, trust_remote_code: bool = False) -> Any:
@@ -96,14 +90,13 @@ def empty_model(config: Any, dtype: torch.dtype, trust_remote_code: bool = False
 
 
 @contextmanager
-def _in_stored_types(checkpoint: Checkpoint, precision: torch.dtype) -> Iterator[None]:
+def _in_stored_types(rounded_to: torch.dtype | None = None) -> Iterator[None]:
     """A context in which this thread's `from_pretrained` converts no tensor. Its `dtype` can only
     name one type for all, which would round a mixed checkpoint's float32 tensors or widen the rest.
-    In half precision, it rounds the weights of a checkpoint that is not in 16 bits."""
+    With `rounded_to`, it converts the weights to that type."""
     plan: dict[str, torch.dtype | None] = {"": None}  # by a pattern of the tensors' names
-    is_narrow = checkpoint.config.dtype in (torch.float16, torch.bfloat16)
-    if precision != torch.float32 and (checkpoint.quantization or not is_narrow):
-        plan = {"^.+(?:weight|_proj)$": precision} | plan
+    if rounded_to is not None:
+        plan = {"^.+(?:weight|_proj)$": rounded_to} | plan
     thread = threading.get_ident()
     with _planning:
         usual = PreTrainedModel._get_dtype_plan
@@ -122,46 +115,67 @@ def _reserve_nothing(*_: Any) -> None:
     """transformers would take one block of a GPU, sized for float32, and never give it back."""
 
 
-def _load_dequantized(
+def _load_plain(
     checkpoint: Checkpoint, options: ModelOptions, hardware: Hardware, arguments: dict[str, Any]
 ) -> Any:
-    """Loads dequantised weights. An auto class takes no tensors, so an empty model's is used."""
+    size = sum(path.stat().st_size for path in checkpoint.path.glob("*.safetensors"))
+    if size / 2 > (free := _free_bytes(options, hardware)):  # loading at most halves the precision
+        raise StartupError(_too_large(options, size, free))
+    precision = hardware.backend.precision
+    is_narrow = checkpoint.config.dtype in (torch.float16, torch.bfloat16)
+    with _in_stored_types(None if is_narrow or precision == torch.float32 else precision):
+        model, report = _auto_class(checkpoint.config).from_pretrained(checkpoint.path, **arguments)
+    if not hardware.is_gpu:
+        # transformers leaves unconverted weights mapped from their file, which may be overwritten.
+        for tensor in (*model.parameters(), *model.buffers()):
+            local = getattr(tensor, "_local_tensor", tensor)  # of a sharded one
+            local.data = local.data.clone()
+    return model, report
+
+
+def _load_repacked(
+    checkpoint: Checkpoint, options: ModelOptions, hardware: Hardware, arguments: dict[str, Any]
+) -> Any:
+    """Loads a GGUF or a quantised folder. An auto class takes no tensors, so a model's own does."""
     empty = empty_model(checkpoint.config, torch.float32, options.trust_remote_code)
-    state = dequantized_state(checkpoint, empty, hardware.backend.device)
+    weights = stored_weights(checkpoint, empty)
+    _check_size(weights, options, hardware)
+    reading = Reading(hardware.backend.precision)
+    state = lazy_state(checkpoint, weights, reading)
     config = without_quantization(checkpoint.config)
     if type(empty.config) is not type(config):  # the text class of a multimodal model
         config = config.get_text_config()
-    return type(empty).from_pretrained(None, config=config, state_dict=state, **arguments)
+    with _in_stored_types():
+        model, report = type(empty).from_pretrained(
+            None, config=config, state_dict=state, **arguments
+        )
+    model._widening = reading.widening(model)
+    return model, report
 
 
 def _auto_class(config: Any) -> Any:
     return AutoModelForCausalLM if has_causal_class(config) else AutoModelForImageTextToText
 
 
-def _check_size(checkpoint: Checkpoint, options: ModelOptions, hardware: Hardware) -> None:
-    size = sum(path.stat().st_size for path in checkpoint.path.glob("*.safetensors"))
-    free = hardware.memory.free(options) * options.tensor_parallel_size
-    least, form, advice = size / 2, "", ""  # loading at most halves the precision
-    if checkpoint.gguf is not None:
-        from logprobe_workers.checkpoints.formats.ggml import least_bytes  # slow to import
+def _check_size(weights: list[Weight], options: ModelOptions, hardware: Hardware) -> None:
+    size, in_half_precision = (
+        sum(weight.least_bytes(precision) for weight in weights)
+        for precision in (hardware.backend.precision, torch.bfloat16)
+    )
+    if size > (free := _free_bytes(options, hardware)):
+        advice = _HALF_PRECISION_FITS * (in_half_precision <= free)
+        raise StartupError(_too_large(options, size, free) + advice)
 
-        size = least = least_bytes(checkpoint.gguf.weights, hardware.backend.precision)
-        form = " once they are widened" if checkpoint.quantization else ""
-        advice = _HALF_PRECISION_FITS * (least_bytes(checkpoint.gguf.weights, torch.half) <= free)
-    elif checkpoint.quantization is not None:
-        model = empty_model(checkpoint.config, torch.bfloat16, options.trust_remote_code)
-        size = least = sum(weight.nbytes for weight in model.parameters())
-        form = " once they are widened to 16 bits"
-        # Of the formats, only MXFP4 has values that all fit bfloat16.
-        if hardware.backend.precision == torch.float32 and checkpoint.quantization != "mxfp4":
-            advice = _HALF_PRECISION_FITS * (size <= free)
-            size = least = 2 * size
-            form = " once they are widened to float32"
-    if least > free:
-        raise StartupError(
-            f"Too little memory: the weights of {options.model!r} take {size / 2**30:.1f} GiB"
-            f"{form} and {free / 2**30:.1f} GiB are free.{advice}"
-        )
+
+def _free_bytes(options: ModelOptions, hardware: Hardware) -> int:
+    return hardware.memory.free(options) * options.tensor_parallel_size
+
+
+def _too_large(options: ModelOptions, size: int, free: int) -> str:
+    return (
+        f"Too little memory: the weights of {options.model!r} take {size / 2**30:.1f} GiB and "
+        f"{free / 2**30:.1f} GiB are free."
+    )
 
 
 def _check_unused(
