@@ -7,6 +7,7 @@ compiled at every start, and the kernels that call it are compiled once for all 
 
 from collections.abc import Callable, Iterator
 from functools import cache, reduce
+from math import ceil
 from typing import Any, NamedTuple
 
 import torch
@@ -56,7 +57,8 @@ def functions_for(layout: Layout) -> Functions:
 def _compiled(layout: Layout) -> Any:
     library = cpu_target.target_context.codegen().create_library("unpacking")
     module = library.create_ir_module("unpacking")
-    for name, (emit, count) in zip(_names(layout), [(_unpack, 5), (_multiply_row, 4)], strict=True):
+    bodies: list[tuple[Callable[..., None], int]] = [(_unpack, 5), (_multiply_row, 4)]
+    for name, (emit, count) in zip(_names(layout), bodies, strict=True):
         function = ir.Function(module, ir.FunctionType(ir.VoidType(), [_WORD] * count), name)
         builder = ir.IRBuilder(function.append_basic_block())
         emit(_Panel(builder, layout, *function.args[:2]), *function.args[2:])
@@ -90,17 +92,20 @@ class _Panel:
         return self.builder.inttoptr(address, kind.as_pointer())
 
     def fma(self, *values: Any) -> Any:
-        return call_function(self.builder, f"llvm.fma.v{LANES}f32", _FLOATS, *values)
+        kind = values[0].type
+        return call_function(self.builder, f"llvm.fma.v{kind.count}f32", kind, *values)
 
-    def prefetch(self, column: Any) -> None:
-        """Prefetches a block's share of the bytes that follow, which run on into the next panel."""
-        builder, layout = self.builder, self._layout
+    def upcoming(self, column: Any, columns: int) -> list[Any]:
+        """The cache lines to prefetch for so many columns. They run on into the next panel."""
+        layout = self._layout
         factor_bits = sum(8 * x.itemsize / span for x, span in layout.scales + layout.offsets)
-        size = int((layout.encoding.bits + factor_bits) * BLOCK * LANES / 8) + 1
-        first = self.moved(self._words, builder.udiv(column, _WORD(BLOCK)), size)
-        for line in range(PREFETCH_BYTES, PREFETCH_BYTES + size, LINE):
-            byte = self.pointer(builder.add(first, _WORD(line)), ir.IntType(8))
-            call_function(builder, "llvm.prefetch.p0", ir.VoidType(), byte, *map(_INT, (0, 2, 1)))
+        size = ceil((layout.encoding.bits + factor_bits) * LANES / 8)  # of a column
+        first, ahead = self.moved(self._words, column, size), int(__import__("os").environ.get("PF",2)) * PARTIAL_SUM * size
+        return [self.moved(first, line, 1) for line in range(ahead, ahead + columns * size, LINE)]
+
+    def prefetch(self, address: Any) -> None:
+        byte = self.pointer(address, ir.IntType(8))
+        call_function(self.builder, "llvm.prefetch.p0", ir.VoidType(), byte, *map(_INT, (0, int(__import__("os").environ.get("LOC",2)), 1)))
 
     def weights(self, column: Any) -> Iterator[Any]:
         """The block of weights from that column on, a vector for each column."""
@@ -184,14 +189,20 @@ def _looked_up(builder: Any, encoding: Encoding, code: Any) -> Any:
 
 
 def _by_registers(builder: Any, function: Callable[[Any], Any], vector: Any) -> Any:
-    def shuffled(left: Any, right: Any, places: range) -> Any:
-        return builder.shuffle_vector(left, right, ir.VectorType(_INT, len(places))(list(places)))
-
-    if (count := vector.type.count) == _REGISTER:
+    if vector.type.count == _REGISTER:
         return function(vector)
-    halves = (shuffled(vector, vector, range(at, at + count // 2)) for at in (0, count // 2))
-    low, high = (_by_registers(builder, function, half) for half in halves)
-    return shuffled(low, high, range(count))
+    return _joined(builder, *(_by_registers(builder, function, x) for x in _halves(builder, vector)))
+
+
+def _halves(builder: Any, vector: Any) -> list[Any]:
+    half = vector.type.count // 2
+    places = (ir.VectorType(_INT, half)(list(range(at, at + half))) for at in (0, half))
+    return [builder.shuffle_vector(vector, vector, chosen) for chosen in places]
+
+
+def _joined(builder: Any, low: Any, high: Any) -> Any:
+    count = 2 * low.type.count
+    return builder.shuffle_vector(low, high, ir.VectorType(_INT, count)(list(range(count))))
 
 
 def _unpack(panel: _Panel, first: Any, columns: Any, target: Any) -> None:
@@ -204,34 +215,32 @@ def _unpack(panel: _Panel, first: Any, columns: Any, target: Any) -> None:
 
 def _multiply_row(panel: _Panel, row: Any, totals: Any) -> None:
     """Sums as `panels.add_tile` does. Each term of a partial sum waits for the one before, so two
-    sums go side by side. Beyond the depth, the second repeats the last block and is discarded."""
+    sums go side by side, in one vector. Beyond the depth, the second adds zeros."""
     builder, totals = panel.builder, panel.pointer(totals, _FLOATS)
-    sums = [cgutils.alloca_once(builder, _FLOATS) for _ in range(2)]
-    last = builder.sub(panel.depth, _WORD(BLOCK))
+    sums = cgutils.alloca_once(builder, pair := ir.VectorType(_FLOAT, 2 * LANES))
+    zeros = cgutils.global_constant(builder, "zeros", ir.ArrayType(_FLOAT, BLOCK)(None))
 
-    def least(left: Any, right: Any) -> Any:
-        return builder.select(builder.icmp_signed("<", left, right), left, right)
-
-    def terms(column: Any, total: Any) -> Iterator[Any]:
+    def terms(column: Any) -> Iterator[tuple[Any, Any]]:
         partial_sum, place = (f(column, _WORD(PARTIAL_SUM)) for f in (builder.udiv, builder.urem))
         inputs = panel.moved(panel.moved(row, partial_sum, 4 * BLOCK_ROWS * PARTIAL_SUM), place, 4)
-        for place, weights in enumerate(panel.weights(column)):
+        exists = builder.icmp_signed("<", column, panel.depth)
+        inputs = builder.select(exists, inputs, builder.ptrtoint(zeros, _WORD))
+        for place, weights in enumerate(panel.weights(builder.select(exists, column, _WORD(0)))):
             factor = builder.load(panel.pointer(panel.moved(inputs, place, 4), _FLOAT))
-            yield (total := panel.fma(broadcast(builder, factor), weights, total))
+            yield broadcast(builder, factor), weights
 
     pairs = cgutils.for_range_slice(builder, _WORD(0), panel.depth, _WORD(2 * PARTIAL_SUM))
     with pairs as (begin, _):
-        for total in sums:
-            builder.store(_FLOATS(None), total)
-        end = least(builder.add(begin, _WORD(PARTIAL_SUM)), panel.depth)
+        builder.store(pair(None), sums)
+        end = builder.add(begin, _WORD(PARTIAL_SUM))
+        end = builder.select(builder.icmp_signed("<", end, panel.depth), end, panel.depth)
         with cgutils.for_range_slice(builder, begin, end, _WORD(BLOCK)) as (first, _):
-            second = builder.add(first, _WORD(PARTIAL_SUM))
-            exists = builder.icmp_signed("<=", second, last)
-            before = [builder.load(total) for total in sums]
-            panel.prefetch(first)
-            panel.prefetch(second := least(second, last))
-            *_, after = zip(terms(first, before[0]), terms(second, before[1]), strict=True)
-            builder.store(after[0], sums[0])
-            builder.store(builder.select(exists, after[1], before[1]), sums[1])
-        total = reduce(builder.fadd, map(builder.load, sums), builder.load(totals, align=4))
-        builder.store(total, totals, 4)
+            second, total = builder.add(first, _WORD(PARTIAL_SUM)), builder.load(sums)
+            lines = panel.upcoming(builder.add(first, builder.sub(first, begin)), 2 * BLOCK)
+            for place, both in enumerate(zip(terms(first), terms(second), strict=True)):
+                for line in lines[len(lines) * place // BLOCK : len(lines) * (place + 1) // BLOCK]:
+                    panel.prefetch(line)
+                total = panel.fma(*(_joined(builder, *x) for x in zip(*both, strict=True)), total)
+            builder.store(total, sums)
+        parts = _halves(builder, builder.load(sums))
+        builder.store(reduce(builder.fadd, parts, builder.load(totals, align=4)), totals, 4)
