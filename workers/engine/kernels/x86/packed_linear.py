@@ -51,7 +51,7 @@ from logprobe_workers.engine.kernels.x86.stages import (
 )
 from logprobe_workers.engine.kernels.x86.unpacking import (
     LINE,
-    PREFETCH_BYTES,
+    PREFETCH_COLUMNS,
     Functions,
     functions_for,
 )
@@ -163,10 +163,10 @@ def _add_tiles(
     """The tiles share the prefetching of the packed bytes that follow."""
     inputs, count = rows
     prefetch_step = -(-packing.panel_bytes // (4 * depth * -(-count // TILE_ROWS)))
-    ahead = weights + packing.factor_bytes + 2 * PREFETCH_BYTES
     for begin in range(0, depth, PARTIAL_SUM):
         columns, row = min(PARTIAL_SUM, depth - begin), 0
-        upcoming = floats(ahead + begin * packing.panel_bytes // depth)
+        ahead = (begin + PREFETCH_COLUMNS) * packing.panel_bytes // depth
+        upcoming = floats(weights + packing.factor_bytes + ahead)
         _call(packing.functions.unpack, (weights, depth, begin, columns, unpacked))
         while row < count:
             size = tile_rows(count - row)

@@ -22,7 +22,7 @@ from logprobe_workers.engine.kernels.x86.panels import BLOCK_ROWS, PARTIAL_SUM
 from logprobe_workers.engine.kernels.x86.simd import FEATURES, LANES, broadcast, call_function
 
 LINE = 64  # bytes
-PREFETCH_BYTES = 6 << 10  # beyond the codes that are in use
+PREFETCH_COLUMNS = 2 * PARTIAL_SUM  # beyond those in use
 
 _WORD, _INT, _FLOAT = ir.IntType(64), ir.IntType(32), ir.FloatType()
 _FLOATS, _INTS = ir.VectorType(_FLOAT, LANES), ir.VectorType(_INT, LANES)
@@ -92,20 +92,19 @@ class _Panel:
         return self.builder.inttoptr(address, kind.as_pointer())
 
     def fma(self, *values: Any) -> Any:
-        kind = values[0].type
-        return call_function(self.builder, f"llvm.fma.v{kind.count}f32", kind, *values)
+        return call_function(self.builder, f"llvm.fma.v{LANES}f32", _FLOATS, *values)
 
     def upcoming(self, column: Any, columns: int) -> list[Any]:
         """The cache lines to prefetch for so many columns. They run on into the next panel."""
         layout = self._layout
         factor_bits = sum(8 * x.itemsize / span for x, span in layout.scales + layout.offsets)
         size = ceil((layout.encoding.bits + factor_bits) * LANES / 8)  # of a column
-        first, ahead = self.moved(self._words, column, size), int(__import__("os").environ.get("PF",2)) * PARTIAL_SUM * size
+        first, ahead = self.moved(self._words, column, size), PREFETCH_COLUMNS * size
         return [self.moved(first, line, 1) for line in range(ahead, ahead + columns * size, LINE)]
 
     def prefetch(self, address: Any) -> None:
         byte = self.pointer(address, ir.IntType(8))
-        call_function(self.builder, "llvm.prefetch.p0", ir.VoidType(), byte, *map(_INT, (0, int(__import__("os").environ.get("LOC",2)), 1)))
+        call_function(self.builder, "llvm.prefetch.p0", ir.VoidType(), byte, *map(_INT, (0, 2, 1)))
 
     def weights(self, column: Any) -> Iterator[Any]:
         """The block of weights from that column on, a vector for each column."""
@@ -189,20 +188,14 @@ def _looked_up(builder: Any, encoding: Encoding, code: Any) -> Any:
 
 
 def _by_registers(builder: Any, function: Callable[[Any], Any], vector: Any) -> Any:
-    if vector.type.count == _REGISTER:
+    def shuffled(left: Any, right: Any, places: range) -> Any:
+        return builder.shuffle_vector(left, right, ir.VectorType(_INT, len(places))(list(places)))
+
+    if (count := vector.type.count) == _REGISTER:
         return function(vector)
-    return _joined(builder, *(_by_registers(builder, function, x) for x in _halves(builder, vector)))
-
-
-def _halves(builder: Any, vector: Any) -> list[Any]:
-    half = vector.type.count // 2
-    places = (ir.VectorType(_INT, half)(list(range(at, at + half))) for at in (0, half))
-    return [builder.shuffle_vector(vector, vector, chosen) for chosen in places]
-
-
-def _joined(builder: Any, low: Any, high: Any) -> Any:
-    count = 2 * low.type.count
-    return builder.shuffle_vector(low, high, ir.VectorType(_INT, count)(list(range(count))))
+    halves = (shuffled(vector, vector, range(at, at + count // 2)) for at in (0, count // 2))
+    low, high = (_by_registers(builder, function, half) for half in halves)
+    return shuffled(low, high, range(count))
 
 
 def _unpack(panel: _Panel, first: Any, columns: Any, target: Any) -> None:
@@ -214,33 +207,37 @@ def _unpack(panel: _Panel, first: Any, columns: Any, target: Any) -> None:
 
 
 def _multiply_row(panel: _Panel, row: Any, totals: Any) -> None:
-    """Sums as `panels.add_tile` does. Each term of a partial sum waits for the one before, so two
-    sums go side by side, in one vector. Beyond the depth, the second adds zeros."""
-    builder, totals = panel.builder, panel.pointer(totals, _FLOATS)
-    sums = cgutils.alloca_once(builder, pair := ir.VectorType(_FLOAT, 2 * LANES))
-    zeros = cgutils.global_constant(builder, "zeros", ir.ArrayType(_FLOAT, BLOCK)(None))
+    """Sums as `panels.add_tile` does. Each term of a partial sum waits for the one before, so
+    whole sums go in pairs."""
+    builder = panel.builder
+    paired = builder.sub(panel.depth, builder.urem(panel.depth, _WORD(2 * PARTIAL_SUM)))
+    for count, start, stop in [(2, _WORD(0), paired), (1, paired, panel.depth)]:
+        with cgutils.for_range_slice(builder, start, stop, _WORD(count * PARTIAL_SUM)) as (
+            begin,
+            _,
+        ):
+            _add_partial_sums(panel, count, begin, row, panel.pointer(totals, _FLOATS))
 
-    def terms(column: Any) -> Iterator[tuple[Any, Any]]:
-        partial_sum, place = (f(column, _WORD(PARTIAL_SUM)) for f in (builder.udiv, builder.urem))
-        inputs = panel.moved(panel.moved(row, partial_sum, 4 * BLOCK_ROWS * PARTIAL_SUM), place, 4)
-        exists = builder.icmp_signed("<", column, panel.depth)
-        inputs = builder.select(exists, inputs, builder.ptrtoint(zeros, _WORD))
-        for place, weights in enumerate(panel.weights(builder.select(exists, column, _WORD(0)))):
+
+def _add_partial_sums(panel: _Panel, count: int, begin: Any, row: Any, totals: Any) -> None:
+    builder = panel.builder
+    sums = [cgutils.alloca_once_value(builder, _FLOATS(None)) for _ in range(count)]
+    left, most = builder.sub(panel.depth, begin), _WORD(PARTIAL_SUM)
+    length = builder.select(builder.icmp_signed("<", left, most), left, most)
+
+    def terms(first: Any, done: Any) -> Iterator[tuple[Any, Any]]:
+        inputs = panel.moved(panel.moved(row, first, 4 * BLOCK_ROWS), done, 4)
+        for place, weights in enumerate(panel.weights(builder.add(first, done))):
             factor = builder.load(panel.pointer(panel.moved(inputs, place, 4), _FLOAT))
             yield broadcast(builder, factor), weights
 
-    pairs = cgutils.for_range_slice(builder, _WORD(0), panel.depth, _WORD(2 * PARTIAL_SUM))
-    with pairs as (begin, _):
-        builder.store(pair(None), sums)
-        end = builder.add(begin, _WORD(PARTIAL_SUM))
-        end = builder.select(builder.icmp_signed("<", end, panel.depth), end, panel.depth)
-        with cgutils.for_range_slice(builder, begin, end, _WORD(BLOCK)) as (first, _):
-            second, total = builder.add(first, _WORD(PARTIAL_SUM)), builder.load(sums)
-            lines = panel.upcoming(builder.add(first, builder.sub(first, begin)), 2 * BLOCK)
-            for place, both in enumerate(zip(terms(first), terms(second), strict=True)):
-                for line in lines[len(lines) * place // BLOCK : len(lines) * (place + 1) // BLOCK]:
-                    panel.prefetch(line)
-                total = panel.fma(*(_joined(builder, *x) for x in zip(*both, strict=True)), total)
-            builder.store(total, sums)
-        parts = _halves(builder, builder.load(sums))
-        builder.store(reduce(builder.fadd, parts, builder.load(totals, align=4)), totals, 4)
+    with cgutils.for_range_slice(builder, _WORD(0), length, _WORD(BLOCK)) as (done, _):
+        lines = panel.upcoming(panel.moved(begin, done, count), count * BLOCK)
+        blocks = (terms(panel.moved(begin, number, PARTIAL_SUM), done) for number in range(count))
+        for place, each in enumerate(zip(*blocks, strict=True)):
+            for line in lines[len(lines) * place // BLOCK : len(lines) * (place + 1) // BLOCK]:
+                panel.prefetch(line)
+            for total, term in zip(sums, each, strict=True):
+                builder.store(panel.fma(*term, builder.load(total)), total)
+    parts = map(builder.load, sums)
+    builder.store(reduce(builder.fadd, parts, builder.load(totals, align=4)), totals, 4)
