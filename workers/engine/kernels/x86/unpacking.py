@@ -77,6 +77,7 @@ class _Panel:
 
     def __init__(self, builder: Any, layout: Layout, start: Any, depth: Any) -> None:
         self.builder, self.depth, self._layout = builder, depth, layout
+        self.bits = layout.encoding.bits
         self._factors, end = [], start
         for dtype, span in layout.scales + layout.offsets:
             self._factors.append((end, dtype, span))
@@ -98,13 +99,13 @@ class _Panel:
         """The cache lines to prefetch for so many columns. They run on into the next panel."""
         layout = self._layout
         factor_bits = sum(8 * x.itemsize / span for x, span in layout.scales + layout.offsets)
-        size = ceil((layout.encoding.bits + factor_bits) * LANES / 8)  # of a column
+        size = ceil((self.bits + factor_bits) * LANES / 8)  # of a column
         first, ahead = self.moved(self._words, column, size), PREFETCH_COLUMNS * size
         return [self.moved(first, line, 1) for line in range(ahead, ahead + columns * size, LINE)]
 
     def prefetch(self, address: Any) -> None:
         byte = self.pointer(address, ir.IntType(8))
-        call_function(self.builder, "llvm.prefetch.p0", ir.VoidType(), byte, *map(_INT, (0, 2, 1)))
+        call_function(self.builder, "llvm.prefetch.p0", ir.VoidType(), byte, *map(_INT, (0, 3, 1)))
 
     def weights(self, column: Any) -> Iterator[Any]:
         """The block of weights from that column on, a vector for each column."""
@@ -129,7 +130,7 @@ class _Panel:
 
     def _codes(self, words: Any) -> Iterator[Any]:
         """Each code of a block in the lowest bits of a word, whose other bits may be anything."""
-        builder, bits = self.builder, self._layout.encoding.bits
+        builder, bits = self.builder, self.bits
 
         @cache
         def word(number: int) -> Any:
@@ -207,11 +208,12 @@ def _unpack(panel: _Panel, first: Any, columns: Any, target: Any) -> None:
 
 
 def _multiply_row(panel: _Panel, row: Any, totals: Any) -> None:
-    """Sums as `panels.add_tile` does. Each term of a partial sum waits for the one before, so
-    whole sums go in pairs."""
+    """Sums as `panels.add_tile` does. Each term of a partial sum waits for the one before. So whole
+    sums go in pairs, unless the codes are so wide that memory is slower still."""
     builder = panel.builder
     paired = builder.sub(panel.depth, builder.urem(panel.depth, _WORD(2 * PARTIAL_SUM)))
-    for count, start, stop in [(2, _WORD(0), paired), (1, paired, panel.depth)]:
+    in_pairs = [(2, _WORD(0), paired), (1, paired, panel.depth)]
+    for count, start, stop in in_pairs if panel.bits <= 5 else [(1, _WORD(0), panel.depth)]:
         with cgutils.for_range_slice(builder, start, stop, _WORD(count * PARTIAL_SUM)) as (
             begin,
             _,
@@ -238,6 +240,17 @@ def _add_partial_sums(panel: _Panel, count: int, begin: Any, row: Any, totals: A
             for line in lines[len(lines) * place // BLOCK : len(lines) * (place + 1) // BLOCK]:
                 panel.prefetch(line)
             for total, term in zip(sums, each, strict=True):
-                builder.store(panel.fma(*term, builder.load(total)), total)
+                builder.store(_in_order(builder, panel.fma(*term, builder.load(total))), total)
     parts = map(builder.load, sums)
     builder.store(reduce(builder.fadd, parts, builder.load(totals, align=4)), totals, 4)
+
+
+def _in_order(builder: Any, vector: Any) -> Any:
+    """The vector, behind an empty instruction across which LLVM moves no access to memory. It would
+    otherwise gather the prefetches in one burst, and load so early that registers spill."""
+
+    def fence(register: Any) -> Any:
+        kind = ir.FunctionType(register.type, [register.type])
+        return builder.asm(kind, "", "=v,0,~{memory}", [register], side_effect=True)
+
+    return _by_registers(builder, fence, vector)
