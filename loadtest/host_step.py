@@ -53,7 +53,7 @@ class IdleRunner:
     def logits(self, slots: Tensor) -> Tensor:
         return self._logits[: len(slots)]
 
-    hidden_states = logits
+    hidden_states = routed_experts = logits
 
     def output_head(self) -> torch.nn.Module:
         return torch.nn.Identity()

@@ -5,6 +5,7 @@ from logprobe.errors import InputError, LogprobeError
 from logprobe.model import Model, connect, load
 from logprobe.results.comparisons import Comparison, Divergence, Place
 from logprobe.results.lists import Results
+from logprobe.results.samples import Sample
 from logprobe.results.scores import Answer, ChatScore, Choice, Score, Turn
 from logprobe.results.tokens import Alternative, Token, Word
 from serve_app import __version__
@@ -21,6 +22,7 @@ __all__ = [
     "Model",
     "Place",
     "Results",
+    "Sample",
     "Score",
     "Token",
     "Turn",

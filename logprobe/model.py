@@ -6,19 +6,23 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, aclosing
 from functools import partial
+from itertools import chain
+from numbers import Integral
 from typing import Any, Self, TypedDict, Unpack, overload
 
 from tqdm import tqdm
 
 from logprobe.arguments import as_list, check_counts, read_each, read_text, zip_arguments
-from logprobe.errors import InputError
+from logprobe.errors import InputError, LogprobeError
 from logprobe.results.lists import Result, Results, index_of
+from logprobe.results.samples import Sample
 from logprobe.results.scores import Answer, ChatScore, Score
-from logprobe.scoring.batches import Item, Scorer, score_in_batches
+from logprobe.scoring.batches import Item, Scorer, Value, score_in_batches
 from logprobe.scoring.choices import ChoiceScorer, Question, Start
 from logprobe.scoring.columns import ColumnReader, Details
 from logprobe.scoring.conversations import TOOLS_IGNORED, ChatScorer, Conversation, current_time
-from logprobe.scoring.messages import read_messages
+from logprobe.scoring.messages import has_padding, read_messages, read_tools, read_variables
+from logprobe.scoring.sampling import Prompt, Sampler, are_ids, seed_of
 from logprobe.scoring.start_token import StartToken, check_start_token, find_start_token
 from logprobe.scoring.texts import Passage, TextScorer
 from logprobe.transport.background import Background
@@ -31,6 +35,7 @@ Messages = Sequence[Mapping[str, Any]]
 URL = "http://127.0.0.1:8000"
 BATCH_SIZE = 32
 CONCURRENCY = 4
+MAX_TOKENS = 256
 PROGRESS_AFTER_SECONDS = 1.0
 
 
@@ -60,6 +65,22 @@ class ChooseOptions(TypedDict, total=False):
     start_token: str | int
     tokens: bool
     progress: bool
+
+
+class GenerateOptions(TypedDict, total=False):
+    """The server's fields of these names."""
+
+    top_k: int
+    min_p: float
+    presence_penalty: float
+    frequency_penalty: float
+    repetition_penalty: float
+    allowed_token_ids: Sequence[int]
+    min_tokens: int
+    stop: str | Sequence[str]
+    stop_token_ids: Sequence[int]
+    ignore_eos: bool
+    skip_special_tokens: bool
 
 
 def load(
@@ -236,6 +257,46 @@ class Model:
         index = index_of(prompt=prompt, choices=None if are_shared else choices)
         return self._score_many(pairs, _question, scorer, "prompt", index, progress)
 
+    def generate(
+        self,
+        prompts: str | Iterable[Any],
+        *,
+        n: int = 1,
+        max_tokens: int | None = MAX_TOKENS,
+        temperature: float = 1.0,
+        top_p: float = 1.0,
+        seed: int | None = None,
+        sampling_mask: bool = False,
+        tools: Iterable[Any] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        progress: bool = True,
+        **options: Unpack[GenerateOptions],
+    ) -> list[Sample]:
+        """Returns `n` samples for a text, token ids or messages. A list of these gives one list, in
+        which prompt i has the samples from `i * n` on."""
+        if unknown := sorted(options.keys() - GenerateOptions.__annotations__.keys()):
+            raise TypeError(f"generate() got an unexpected keyword argument {unknown[0]!r}")
+        check_counts(1, n=n or 0, max_tokens=max_tokens)
+        if not isinstance(seed, Integral | None):
+            raise LogprobeError("`seed` must be a whole number.")
+        given = [prompts] if isinstance(prompts, str) else _listed(prompts, "prompts")
+        given = [given] if _are_messages(given) or (given and are_ids(given)) else given
+        rows = [(prompt, seed_of(seed, position)) for position, prompt in enumerate(given)]
+        items = read_each(rows, "prompts", _prompt)
+        if len({item.messages is None for item in items}) > 1:
+            raise InputError("`prompts` mixes conversations with texts or ids.")
+        is_padded = any(has_padding(row) for row, x in zip(given, items, strict=True) if x.messages)
+        variables = {"template_time": current_time()} | read_variables(chat_template_kwargs)
+        fields = {"tools": read_tools(tools, is_padded), "chat_template_kwargs": variables}
+        fields |= {"n": n, "max_tokens": max_tokens, "temperature": temperature, "top_p": top_p}
+        sampler = Sampler(
+            self._connection, {**fields, **options, "return_sampling_mask": sampling_mask}
+        )
+        samples = self._run_batches(items, sampler.sample, "prompts", progress)
+        if tools is not None and "tools" in self._connection.ignored:
+            warnings.warn(TOOLS_IGNORED, stacklevel=2)
+        return list(chain.from_iterable(samples))
+
     def _find_start(self, given: str | int) -> StartToken | None:
         check_start_token(given)
         if given not in self._start_tokens:
@@ -257,7 +318,12 @@ class Model:
     ) -> Results[Result]:
         name = name if index is None else f"{name}.iloc"  # errors give a position, not a label
         items = read_each(rows, name, read)
-        results: Results[Result] = Results()
+        return Results(self._run_batches(items, scorer, name, progress))._with_index(index)
+
+    def _run_batches(
+        self, items: list[Item], scorer: Scorer[Item, Value], name: str, progress: bool
+    ) -> list[Value]:
+        results: list[Value] = []
 
         async def collect() -> None:
             concurrency = self._connection.concurrency
@@ -271,7 +337,7 @@ class Model:
 
         with tqdm(total=len(items), delay=PROGRESS_AFTER_SECONDS, disable=not progress) as bar:
             self._background.run(collect, lambda: bar.update(len(results) - bar.n))
-        return results._with_index(index)
+        return results
 
 
 def _are_messages(given: list[Any]) -> bool:
@@ -284,6 +350,21 @@ def _per_chat(given: object, name: str, count: int) -> list[Any]:
         return [given] * count
     values = as_list(given, name)
     return [values] * count if name == "tools" and (not values or _are_messages(values)) else values
+
+
+def _listed(given: Any, name: str) -> list[Any]:
+    """Returns a list. Arrays and tensors of ids give Python's numbers."""
+    return as_list(given.tolist() if hasattr(given, "tolist") else given, name)
+
+
+def _prompt(given: object, seed: int | None) -> Prompt:
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        return Prompt(read_text(given), seed=seed)
+    if not (parts := _listed(given, "prompt")):
+        raise InputError("It has neither an id nor a message.")
+    if are_ids(parts):
+        return Prompt(list(map(int, parts)), seed=seed)
+    return Prompt(messages=read_messages(parts), seed=seed)
 
 
 def _passage(text: object, context: object) -> Passage:

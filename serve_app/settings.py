@@ -18,6 +18,7 @@ DEFAULT_REQUEST_TIMEOUT: float = 600
 LONGEST_ADAPTER_NAME = 256
 _TEMPLATES = ("chat_template", "response_template", "rerank_template", "rerank_tokens")
 
+LogprobsMode = Literal["raw_logprobs", "processed_logprobs"]
 AdapterName = Annotated[str, Field(min_length=1, max_length=LONGEST_ADAPTER_NAME)]
 
 
@@ -109,6 +110,14 @@ class Settings(BaseModel):
     temper_prompt_logprobs: bool = Field(
         False,
         description="a request's temperature also tempers its prompt_logprobs, as TRL assumes",
+    )
+    logprobs_mode: LogprobsMode = Field(
+        "raw_logprobs",
+        description="generated tokens' values unless a request says: the model's own, or the "
+        "sampler's",
+    )
+    return_sampling_mask: bool = Field(
+        False, description="/inference/v1/generate gives sampling masks unless a request says"
     )
     wait_when_full: bool = Field(
         False, description="a request that would get 429 waits for room, until its deadline"

@@ -102,6 +102,18 @@ def local(tiny_folder):
 
 
 @pytest.fixture(scope="session")
+def mixture(tmp_path_factory):
+    """A tiny mixture of experts behind the API, in this process. Its name is its folder."""
+    from tests.support.families import EXPERTS, HEADS
+    from tests.support.local import local_server
+    from tests.support.models import save_tiny_model
+
+    folder = save_tiny_model(tmp_path_factory.mktemp("mixture"), "qwen3_moe", **HEADS | EXPERTS)
+    with local_server(folder, max_binary_bytes=100_000) as api:
+        yield api
+
+
+@pytest.fixture(scope="session")
 def forks(tiny_folder, tmp_path_factory):
     """For every test that starts Ray: its workers are forked, with their imports done."""
     with ExitStack() as cleanup:

@@ -44,6 +44,7 @@ def select(job: Job, places: Sequence[int]) -> Job:
         max_tokens=chosen(job.max_tokens),
         starts=chosen(job.starts),
         extra_ids=chosen(job.extra_ids),
+        seeds=chosen(job.seeds),
     )
 
 

@@ -8,8 +8,11 @@ from logprobe_workers.engine.pools import Pools
 from logprobe_workers.engine.runners.packed import PackedRunner
 from logprobe_workers.engine.startup.parts import with_parts
 from logprobe_workers.engine.startup.selection import build_runner
+from logprobe_workers.messages.jobs import Sampling, Views
 from tests.support.bench import Bench, assert_reports_match, job
 from tests.support.families import PACKED, RECURRENT, WINDOW, family_model
+from tests.support.oracle import assert_close
+from tests.support.rollouts import assert_routes_match, masks_of, sampled_from
 from tests.support.same_bits import Trial, awkward_model, load_adapters
 
 pytest.importorskip("triton")
@@ -55,3 +58,11 @@ def test_generated_together_equals_echoed_alone(name, precision, has_adapters, t
     alone.finish()
     expected = [*report.scored["logprobs"], *report.generated["logprobs"]]
     assert alone.reports(echo)[0].scored["logprobs"].tolist() == expected
+    if name == "deepseek_v3":  # the prompt is cached, so only the head runs
+        views = Views(temperature=0.7, processed=True, sampling_mask=True, routed_experts=True)
+        asked = job([1, 6, 7], max_tokens=1, sampling=Sampling(0.7, top_p=0.8, seed=0), views=views)
+        [report] = alone.run(asked)
+        assert_routes_match([report], asked, family_model(name))
+        rows = sampled_from(family_model(name), [1, 6, 7], report.generated["ids"], 0.7, top_p=0.8)
+        assert [report.generated["sampling_masks"][0].tolist()] == masks_of(rows)
+        assert_close(report.generated["logprobs"], rows[0, report.generated["ids"]])

@@ -35,7 +35,7 @@ ECHO = {"prompt": "a b", "max_tokens": 2, "echo": True, "logprobs": 1} | VIEWS
 TALK = {"messages": ASKED, "max_tokens": 2, "logprobs": True, "top_logprobs": 1} | VIEWS
 ANSWER = {"input": "a", "include": ["message.output_text.logprobs"], "top_logprobs": 1}
 COLUMNS = {"sequences": [{"ids": [5, 6, 7], "watch_ids": [[8], [9]]}], "groups": ["word_start"]}
-COLUMNS |= {"top_k": 2, "entropy": True, "variance": True}
+COLUMNS |= {"top_k": 2, "entropy": True, "variance": True, "hidden_states": True}
 QUESTIONS = [
     {"type": "predicate", "instructions": "a", "name": "b"},
     {"type": "choice", "instructions": "a", "choices": [{"value": "b"}, {"value": True}]},
@@ -48,6 +48,7 @@ SGLANG = {"input_ids": [5, 6, 7], "sampling_params": {"max_new_tokens": 2, "igno
 SGLANG |= {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 2}
 FLAT = SGLANG | {"return_flat_raw_top_logprobs": True, "input_logprob_temperature": 2}
 ID_VIEWS = {"logprobs": 2, "prompt_logprobs": 1, "prompt_logprob_token_ids": [[8], [9]]}
+MASKS = {"top_k": 3, "return_sampling_mask": True}
 
 STREAMS = [
     ("/v1/completions", ECHO | USAGE),
@@ -80,6 +81,9 @@ PLAIN = [
         {"token_ids": [5, 6, 7], "sampling_params": ID_VIEWS | {"max_tokens": 1}}
         | {"return_token_ids": True},
     ),
+    ("/v1/rollouts", {"prompts": [{"prompt": "a"}], "max_tokens": 2} | MASKS),
+    ("/v1/rollouts", {"prompts": [{"messages": ASKED}], "max_tokens": 2}),
+    ("/inference/v1/generate", {"token_ids": [5], "sampling_params": MASKS | {"max_tokens": 1}}),
     ("/apply-template", {"messages": ASKED}),
     ("/tokenize", {"prompt": "a"}),
     ("/tokenize", {"prompt": "a", "return_token_strs": True, "return_offsets": True}),
@@ -196,11 +200,15 @@ def document(server):
 
 
 @pytest.fixture(scope="module")
-def replies(server):
+def replies(server, mixture):
     def both_ways(requests):
         return [server.send(p, **body, stream=own) for p, body in requests for own in (False, True)]
 
     sent = [server.send(path, **body) for path, body in PLAIN] + both_ways(STREAMS)
+    sent.append(mixture.send("/generate", **SGLANG, return_routed_experts=True))
+    sent.append(
+        mixture.send("/inference/v1/generate", token_ids=[5] * 255, return_routed_experts=True)
+    )
     with saying(server, THOUGHT_TEXT_AND_CALL):
         sent += both_ways(SPLIT)
     with failing_in_mid_stream(server):

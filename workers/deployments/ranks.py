@@ -133,6 +133,9 @@ class ShardedRunner:
     def hidden_states(self, slots: Tensor) -> Tensor:
         return self._runner.hidden_states(slots)
 
+    def routed_experts(self, slots: Tensor) -> Tensor:
+        return self._runner.routed_experts(slots)
+
     def output_head(self) -> Project:
         return self._runner.output_head()
 

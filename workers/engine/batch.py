@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from logprobe_workers.messages.jobs import Ids, Views
-from logprobe_workers.messages.reports import Scores
+from logprobe_workers.messages.reports import Column, Scores
 
 LAST_DRAWN = -1  # as a token: the one that its row drew last, which the host has not seen yet
 NO_TOKEN = -1  # as a draw: the settings allow no token at all
@@ -125,6 +125,7 @@ class Batch:
     head_slots: Ids  # distinct, and each is projected once
     width: int  # how many of the best tokens are wanted after each of them
     groups: tuple[HeadGroup, ...]
+    routed_slots: Ids | None = None  # whose routed experts are wanted, for which no head runs
 
 
 @dataclass(frozen=True)
@@ -133,3 +134,4 @@ class Outcome:
 
     best: Scores  # `top_ids` and `top_logprobs` [head slots, width]
     groups: tuple[Scores, ...]
+    routed_experts: Column | None = None  # [routed slots, layers, k]

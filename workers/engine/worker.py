@@ -20,8 +20,10 @@ class Pending:
     """A launched step, whose outcome may still be on the device."""
 
     names: list[list[list[str]]]  # of the columns of each part of each of the head's results
-    fetch: Callable[[], list[Array]]  # those columns, and then whether all states were finite
+    # Those columns, any routed experts, and then whether all states were finite.
+    fetch: Callable[[], list[Array]]
     error: Exception | None = None
+    has_routes: bool = False
 
     def result(self) -> Outcome:
         """Waits for the device. A launch's own error is raised here too."""
@@ -32,12 +34,13 @@ class Pending:
             _joined([{name: next(arrays) for name in part} for part in parts])
             for parts in self.names
         ]
+        routed = next(arrays) if self.has_routes else None
         # A broken logit shows in its row's normaliser, and so in the best logprob.
         if not all(arrays) or (best.columns and not np.isfinite(best["top_logprobs"][:, 0]).all()):
             raise RequestError(
                 "The model produced NaN or infinity for this input.", status=500, code="not_finite"
             )
-        return Outcome(best, tuple(groups))
+        return Outcome(best, tuple(groups), routed)
 
 
 class Worker:
@@ -57,9 +60,13 @@ class Worker:
         finite = None if batch.feed is None else self._runner.forward(batch.feed)
         results = self._head.launch(batch)
         tensors = [tensor for parts in results for part in parts for tensor in part.values()]
+        if batch.routed_slots is not None:
+            [slots] = self._runner.backend.transfer.upload([batch.routed_slots])
+            tensors.append(self._runner.routed_experts(slots))
         tensors += () if finite is None else (finite,)
         fetch = self._runner.backend.transfer.download(tensors) if tensors else list
-        return Pending([[list(part) for part in parts] for parts in results], fetch)
+        names = [[list(part) for part in parts] for parts in results]
+        return Pending(names, fetch, has_routes=batch.routed_slots is not None)
 
 
 def _joined(parts: list[dict[str, Array]]) -> Scores:

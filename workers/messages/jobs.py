@@ -29,6 +29,16 @@ class Views:
     variance: bool = False
     groups: tuple[bytes, ...] = ()  # distinct ids as int32, since bytes remember their hash
     hidden_states: bool = False  # the final ones, from which each token was predicted
+    hidden_width: int = 0  # of those, where a reply holds them
+    routed_experts: bool = False  # those that the token before each one went through
+    # For generated tokens:
+    processed: bool = False  # values are after the sampler's edits and cuts, at `temperature`
+    sampling_mask: bool = False  # the ids that each token could have been
+
+    @property
+    def needs_sampler(self) -> bool:
+        """Whether they show the distribution that a token was drawn from."""
+        return self.post_sampling or self.processed or self.sampling_mask
 
     @property
     def width(self) -> int:
@@ -38,7 +48,7 @@ class Views:
     @property
     def values_per_token(self) -> int:
         drawn = max(self.top_k, 1) if self.post_sampling else 0
-        extra = len(self.extra_ids) + len(self.groups)
+        extra = len(self.extra_ids) + len(self.groups) + self.hidden_width
         return 1 + self.top_k + self.nucleus_limit + extra + drawn
 
 
@@ -55,6 +65,11 @@ class Sampling:
     logit_bias: tuple[tuple[int, float], ...] = ()
     allowed_ids: tuple[int, ...] | None = None
     seed: int | None = None
+
+    @property
+    def truncates(self) -> bool:
+        """Whether only the best tokens can be drawn. Greedy is a top-k of 1."""
+        return self.temperature == 0 or self.top_k > 0 or self.top_p < 1 or self.min_p > 0
 
     # These lists can be as long as the vocabulary, and every row of every step needs them.
     @cached_property
@@ -150,6 +165,12 @@ class GenerationJob:
     starts: tuple[int, ...] = ()  # per prompt, the first position to score; by default 1
     extra_ids: tuple[IdLists | None, ...] = ()  # per prompt, besides those of `prompt_views`
     adapter: Adapter | None = None
+    seeds: tuple[int | None, ...] = ()  # per prompt, in place of the one in `sampling`
+    mask_limit: int | None = None  # on the ids in all sampling masks, which only the run can count
+
+    def seed_of(self, prompt: int) -> int | None:
+        own = self.seeds[prompt] if self.seeds else None
+        return self.sampling.seed if own is None else own
 
     def extra_ids_of(self, prompt: int) -> IdLists | None:
         return self.extra_ids[prompt] if self.extra_ids else None

@@ -23,7 +23,10 @@ class Scores:
     variance        variances [n]
     groups          group_logprobs [n, groups]
     hidden_states   hidden_states [n, hidden]
+    routed_experts  routed_experts [n, layers, k]
     temperature     raw_logprobs [n], at temperature 1
+    processed       raw_logprobs [n]
+    sampling_mask   sampling_masks [n], each an array of rising ids
     nucleus_p       nucleus_sizes, nucleus_masses [n]
     extra_ids       extra_logprobs [n, extra ids]; with extra_ranks, those too
     post_sampling   probs [n]; drawn_ids, drawn_probs [n, max(top_k, 1)]; extra_probs
@@ -93,6 +96,8 @@ class Report:
     # With `scored`: `logprobs` and any `ranks` of the prompt's `IdLists`, end to end. Unless the
     # job is streamed, only a prompt's first sample has them.
     extra: Scores | None = None
+    # [prompt tokens - 1, layers, k], in the first report, if generated tokens have theirs.
+    routed_experts: Column | None = None
 
 
 def merge_reports(reports: Iterable[Report]) -> list[Report]:
@@ -107,9 +112,8 @@ def merge_reports(reports: Iterable[Report]) -> list[Report]:
             continue
         generated = Scores.join([part.generated for part in parts if part.generated is not None])
         first = parts[0]
-        merged.append(
-            replace(parts[-1], scored=first.scored, extra=first.extra, generated=generated)
-        )
+        whole = replace(parts[-1], scored=first.scored, extra=first.extra, generated=generated)
+        merged.append(replace(whole, routed_experts=first.routed_experts))
     return merged
 
 
@@ -128,6 +132,9 @@ class EngineInfo:
     varies_because: str | None = None  # why a token's bits may follow how it is computed
     device_kind: str = ""  # such as AVX2, or a GPU's name
     ranks: int = 1  # tensor-parallel ones
+    hidden_size: int = 0  # of the output head's input
+    routed_layers: int = 0  # this and the next are 0 unless routed experts can be reported
+    experts_per_token: int = 0
 
     @property
     def identity(self) -> str:

@@ -71,6 +71,7 @@ class LogprobsBody(ModelFields, ToolFields):
     top_k: TopK = 0
     entropy: bool = False
     variance: bool = False
+    hidden_states: bool = False
     groups: list[Group] = Field(default_factory=list, max_length=_MOST_GROUPS, fail_fast=True)
     logprobs_temperature: LogprobsTemperature = 1
     temperature: float = 1
@@ -117,6 +118,7 @@ class Columns(Fingerprinted):
     top_logprobs: NotRequired[LazyList[list[float]]]
     entropy: NotRequired[LazyList[float]]
     variance: NotRequired[LazyList[float]]
+    hidden_states: NotRequired[LazyList[list[float]]]
     group_logprobs: NotRequired[LazyList[list[float]]]
     watched_offsets: NotRequired[LazyList[int]]
     watched_logprobs: NotRequired[LazyList[float]]
@@ -153,6 +155,7 @@ def to_request(body: LogprobsBody) -> requests.GenerationRequest:
         body.top_k,
         entropy=body.entropy,
         variance=body.variance,
+        hidden_states=body.hidden_states,
         temperature=body.logprobs_temperature,
     )
     groups = tuple(Input(ids, f"groups[{index}]") for index, ids in enumerate(body.groups))
@@ -231,6 +234,8 @@ def _columns(
         columns["entropy"] = joined("entropies", np.float32)
     if views.variance:
         columns["variance"] = joined("variances", np.float32)
+    if views.hidden_states:
+        columns["hidden_states"] = joined("hidden_states", np.float32, views.hidden_width)
     if views.groups:
         columns["group_logprobs"] = joined("group_logprobs", np.float32, len(views.groups))
     if any(sequence.watch_ids for sequence in given):

@@ -1,11 +1,11 @@
-"""SGLang's `POST /generate`, with which slime and its kin ask a teacher."""
+"""SGLang's `POST /generate`, with which slime and its kin sample a policy and ask a teacher."""
 
 import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, pairwise
-from typing import Annotated, Any, ClassVar, Literal, cast
+from typing import Annotated, Any, ClassVar, Literal, NotRequired, cast
 
 import numpy as np
 from pydantic import Field, field_validator
@@ -32,6 +32,7 @@ from serve_app.api.planning.service import Service
 from serve_app.api.replies.alternatives import json_floats
 from serve_app.api.replies.columns import Base64, as_base64, as_json
 from serve_app.api.replies.lazy_json import Json, LazyList, blocks, encode_items
+from serve_app.settings import LogprobsMode
 
 _SAMPLING = "sampling_params."
 _ROWS = "token_ids_logprob_rows"
@@ -52,6 +53,8 @@ class SglangSampling(SamplerFields):
         "watermark": (False,),
         # These belong at the top level.
         **dict.fromkeys(("logprobs_temperature", "input_logprob_temperature"), ()),
+        **dict.fromkeys(("logprobs_mode", "routed_experts_start_len"), ()),
+        **dict.fromkeys(("return_routed_experts", "return_sampling_mask"), (False,)),
     }
 
 
@@ -70,13 +73,16 @@ class SglangBody(ModelFields):
     lora_path: str | None = None
     logprobs_temperature: LogprobsTemperature | None = None
     input_logprob_temperature: LogprobsTemperature | None = None
+    logprobs_mode: LogprobsMode | None = None
+    return_routed_experts: bool = False
+    routed_experts_start_len: int = Field(0, ge=0)
     rid: str | list[str] | None = None
 
     without_effect = ModelFields.without_effect | {"priority", "log_metrics", "no_logs"}
     unsupported: ClassVar[NeutralValues] = {
         **dict.fromkeys(("image_data", "video_data", "audio_data", "input_embeds"), ([],)),
         **dict.fromkeys(("custom_logit_processor", "session_params", "session_id"), ()),
-        **dict.fromkeys(("stream", "return_hidden_states", "return_routed_experts"), (False,)),
+        **dict.fromkeys(("stream", "return_hidden_states"), (False,)),
         **dict.fromkeys(("return_sampling_mask", "return_flat_raw_output_top_logprobs"), (False,)),
     }
 
@@ -128,13 +134,14 @@ class _Logprobs(TypedDict, total=False):
 
 
 class SglangMetaInfo(_Logprobs):
-    """A token is a triple of its logprob, id and text."""
+    """A token is a triple of its logprob, id and text. `routed_experts` are int32 in base64."""
 
     id: str
     finish_reason: SglangLength | SglangStop
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int
+    routed_experts: NotRequired[Base64]
 
 
 class SglangGeneration(TypedDict):
@@ -170,6 +177,7 @@ def to_request(body: SglangBody) -> GenerationRequest:
         start = ScoreFrom(body.logprob_start_len + 1, body.logprob_start_len, "logprob_start_len")
         lists = Input(body.token_ids_logprob_rows, _ROWS) if body.token_ids_logprob_rows else None
         prompts = [replace(prompt, score_from=start, extra_ids=lists) for prompt in prompts]
+    routes_from = Input(body.routed_experts_start_len, "routed_experts_start_len")
     temperature = body.input_logprob_temperature or body.logprobs_temperature
     return GenerationRequest(
         model=body.model,
@@ -183,6 +191,8 @@ def to_request(body: SglangBody) -> GenerationRequest:
         sampling_prefix=_SAMPLING,
         eos="ignore" if given.ignore_eos else "stop",
         views=views.changed(temperature=(body.return_logprob and body.logprobs_temperature) or 1),
+        logprobs_mode=body.logprobs_mode if body.return_logprob else "raw_logprobs",
+        routes_from=routes_from if body.return_routed_experts else None,
         prompt_views=views.changed(temperature=temperature or 1) if body.scores_prompt else None,
         prompt_follows_sampler=temperature is None,
         scored_size=partial(_size, body),
@@ -239,6 +249,9 @@ class _Writer:
         )
         if body.input_logprob_temperature is not None:  # slime checks that it was not ignored
             facts["input_logprob_temperature"] = body.input_logprob_temperature
+        if body.return_routed_experts:
+            routed = output.routed_experts(body.routed_experts_start_len, "<i4")
+            facts["routed_experts"] = as_base64(routed.tobytes())
         return {
             "text": output.text,
             "output_ids": output.scores["ids"].tolist(),

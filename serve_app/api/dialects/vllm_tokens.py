@@ -1,6 +1,5 @@
-"""vLLM's `POST /inference/v1/generate`: ids in, ids out. prime-rl and SkyRL ask a teacher here."""
+"""vLLM's `POST /inference/v1/generate`: ids in, ids out. TRL, prime-rl and SkyRL call it."""
 
-import io
 import secrets
 from dataclasses import replace
 from functools import partial
@@ -18,17 +17,18 @@ from serve_app.api.dialects.fields.base import ModelFields
 from serve_app.api.dialects.fields.generation import GenerationFields, generation_request
 from serve_app.api.dialects.fields.prompts import TokenIdLists, TokenIds
 from serve_app.api.dialects.fields.views import LogprobsTemperature, TopLogprobs
-from serve_app.api.http.body import NeutralValues, check_setting
+from serve_app.api.http.body import Fields, NeutralValues, check_setting
 from serve_app.api.planning import requests
 from serve_app.api.planning.generation import plan
 from serve_app.api.planning.offload import off_loop_if_large
 from serve_app.api.planning.running import Output
 from serve_app.api.planning.service import Service
 from serve_app.api.replies.alternatives import json_floats
-from serve_app.api.replies.columns import Base64, as_base64
+from serve_app.api.replies.columns import Base64, as_lists, as_npy
 from serve_app.api.replies.entries import PromptLogprobs
 from serve_app.api.replies.lazy_json import LazyList, lazy_rows
 from serve_app.api.replies.usage import Usage, usage
+from serve_app.settings import LogprobsMode
 
 _SAMPLING = "sampling_params."
 _LISTS = "sampling_params.prompt_logprob_token_ids"
@@ -48,18 +48,31 @@ def _check_table(lists: IdLists, info: ValidationInfo) -> IdLists:
     return lists
 
 
-class TokenSampling(GenerationFields):
+class _RolloutFields(Fields):
+    """In vLLM these are the server's flags. Here they go at either level, and the top one wins."""
+
+    logprobs_mode: LogprobsMode | None = None
+    return_sampling_mask: bool | None = None
+    return_routed_experts: bool | None = None
+
+
+class TokenSampling(GenerationFields, _RolloutFields):
     max_tokens: int | None = Field(None, ge=0)
     logprobs: TopLogprobs | None = None
     prompt_logprob_start: int = Field(0, ge=0)
     prompt_logprob_token_ids: Annotated[TokenIdLists, AfterValidator(_check_table)] | None = None
+    routed_experts_prompt_start: int = Field(0, ge=0)
 
     without_effect = GenerationFields.without_effect | {
         *("detokenize", "output_kind", "spaces_between_special_tokens"),
     }
 
+    @property
+    def wants_logprobs(self) -> bool:
+        return self.logprobs is not None or self.implies_logprobs
 
-class TokensBody(ModelFields):
+
+class TokensBody(ModelFields, _RolloutFields):
     token_ids: TokenIds
     sampling_params: TokenSampling = TokenSampling.model_validate({})
     request_id: str | None = Field(None, max_length=1024)
@@ -90,10 +103,14 @@ class IdLogprobs(TypedDict):
 
 
 class IdChoice(TypedDict):
+    """`routed_experts` is a NumPy `.npy` file in base64."""
+
     index: int
     token_ids: list[int]
     finish_reason: FinishReason | None
     logprobs: IdLogprobs | None
+    sampling_mask: LazyList[list[int]] | None
+    routed_experts: Base64 | None
 
 
 class IdGeneration(openai.Fingerprinted):
@@ -117,7 +134,7 @@ async def generate(body: TokensBody, service: Service) -> IdGeneration:
         usage=usage(generation.counts),
         prompt_logprobs=None,
         prompt_token_id_logprobs=None,
-        choices=LazyList(_choice(output, generation.job.views) for output in outputs),
+        choices=LazyList(_choice(output, generation.job.views, given) for output in outputs),
     )
     if given.prompt_logprobs is not None and (scores := outputs[0].prompt_scores) is not None:
         entries = openai.entry_writer(given, generation)
@@ -136,8 +153,10 @@ def to_request(body: TokensBody) -> requests.GenerationRequest:
         raise unsupported(_SAMPLING + name)
     if not len(body.token_ids):
         raise invalid("token_ids", "must not be empty")
+    shared = {"logprobs_temperature", *_RolloutFields.model_fields}
+    given = given.model_copy(update=body.model_dump(include=shared, exclude_none=True))
     request = generation_request(
-        given.model_copy(update={"logprobs_temperature": body.logprobs_temperature}),
+        given,
         [_prompt(body)],
         "token_ids",
         requests.TextOptions(),
@@ -150,8 +169,17 @@ def to_request(body: TokensBody) -> requests.GenerationRequest:
     prompt_views = request.prompt_views
     if given.prompt_logprob_token_ids and not prompt_views:
         prompt_views = requests.ViewsRequest(Views(temperature=body.logprobs_temperature or 1))
+    start = requests.Input(
+        given.routed_experts_prompt_start, f"{_SAMPLING}routed_experts_prompt_start"
+    )
     return replace(
-        request, model=body.model, salt=body.salt, views=views, prompt_views=prompt_views
+        request,
+        model=body.model,
+        salt=body.salt,
+        views=views,
+        sampling_mask=given.return_sampling_mask,
+        routes_from=start if given.return_routed_experts else None,
+        prompt_views=prompt_views,
     )
 
 
@@ -173,19 +201,23 @@ def _prompt(body: TokensBody) -> requests.PromptInput:
 def _as_npy(lists: IdLists, logprobs: Column) -> Base64:
     values = np.full(len(lists.ids), -np.inf, np.float32)
     values[lists.ids >= 0] = logprobs
-    table, file = np.full((len(lists.counts), lists.longest), -np.inf, np.float32), io.BytesIO()
+    table = np.full((len(lists.counts), lists.longest), -np.inf, np.float32)
     table[np.arange(lists.longest) < lists.counts[:, None]] = values
-    np.save(file, table)
-    return as_base64(file.getvalue())
+    return as_npy(table)
 
 
-def _choice(output: Output, views: Views) -> IdChoice:
+def _choice(output: Output, views: Views, given: TokenSampling) -> IdChoice:
     content = lazy_rows(output.scores, partial(_entries, views))
+    start = given.routed_experts_prompt_start
     return IdChoice(
         index=output.index,
         token_ids=output.scores["ids"].tolist(),
         finish_reason=output.finish_reason,
         logprobs={"content": content} if views.ranks else None,
+        sampling_mask=as_lists(output.sampling_masks) if views.sampling_mask else None,
+        routed_experts=as_npy(output.routed_experts(start, "<u2"))
+        if views.routed_experts
+        else None,
     )
 
 

@@ -11,6 +11,7 @@ from serve_app.api.planning.limits import check_ids, check_limit, check_reply_si
 from serve_app.api.planning.prompts import encode_prompts, join_prompts
 from serve_app.api.planning.requests import (
     GenerationRequest,
+    Input,
     PromptInput,
     ReplySize,
     ScoreFrom,
@@ -19,7 +20,7 @@ from serve_app.api.planning.requests import (
 from serve_app.api.planning.running import Generation
 from serve_app.api.planning.service import ServedModel, Service
 from serve_app.api.planning.turns import as_chat_turn, plan_splitting
-from serve_app.api.planning.views import plan_views
+from serve_app.api.planning.views import plan_generated_views, plan_views
 from serve_app.api.replies.usage import TokenCounts
 from serve_app.settings import Settings
 
@@ -31,7 +32,7 @@ async def plan(request: GenerationRequest, service: Service) -> Generation:
     _check_extra_ids(request, model, settings)
     request = as_chat_turn(request, model, settings)
     sampling = await _sampling(request, model, settings)
-    views = await plan_views(request.views, model, settings)
+    views = await plan_generated_views(request, model, settings)
     prompt_views = await _prompt_views(request, model, settings)
 
     inputs = await join_prompts(request.prompts, request.text, model, settings)
@@ -61,6 +62,8 @@ async def plan(request: GenerationRequest, service: Service) -> Generation:
         stream=request.stream,
         salt=secrets.token_hex(16) if request.salt is None else request.salt,
         adapter=model.adapter,
+        seeds=tuple(inputs[at].seed for at in run),
+        mask_limit=settings.max_reported_values,
     )
     counts = TokenCounts(sum(len(p.ids) for p in prompts), reasoning=0 if splitting else None)
     prompts, as_alternatives = [prompts[at] for at in run], request.extra_ids_are_alternatives
@@ -178,5 +181,21 @@ def _max_tokens(
         wanted = max(1, (settings.max_reported_values - size.values) // (per_token * len(lengths)))
     max_tokens = [min(wanted, model.window - length) for length in lengths]
     size = size._replace(values=size.values + per_token * sum(max_tokens))
+    if request.routes_from is not None:
+        routed = _routed_bytes(request, request.routes_from, lengths, max_tokens, model)
+        size = size._replace(binary_bytes=size.binary_bytes + routed)
     check_reply_size(size, settings, request.param)
     return max_tokens
+
+
+def _routed_bytes(
+    request: GenerationRequest,
+    start: Input[int],
+    lengths: list[int],
+    max_tokens: list[int],
+    model: ServedModel,
+) -> int:
+    if start.value > (shortest := min(lengths)):
+        raise invalid(start.param, f"lies beyond the end of a prompt of {shortest} tokens")
+    rows = request.samples * (sum(lengths) + sum(max_tokens) - len(lengths))
+    return 4 * rows * model.engine.routed_layers * model.engine.experts_per_token

@@ -13,6 +13,7 @@ from logprobe_workers.text.chat.conversation import Conversation
 from logprobe_workers.text.requests import QuestionText
 from logprobe_workers.text.tokens.truncating import Truncation
 from serve_app.api.replies.lazy_json import Json
+from serve_app.settings import LogprobsMode
 
 Value = TypeVar("Value", covariant=True)
 
@@ -47,6 +48,7 @@ class PromptInput:
     score_from: ScoreFrom | None = None
     # A list for each token from the lists' `start`, or else for each token that is scored.
     extra_ids: Input[IdLists] | None = None
+    seed: int | None = None  # in place of the sampler's
 
 
 @dataclass(frozen=True)
@@ -111,8 +113,12 @@ class GenerationRequest:
     eos: Literal["stop", "ignore", "ban"] = "stop"
     grammar: Grammar | None = None
     tool_choice: ToolChoice = ToolChoice()
+    may_split: bool = True  # a conversation's reply into reasoning, content and calls
 
     views: ViewsRequest = ViewsRequest()  # of generated tokens
+    logprobs_mode: LogprobsMode | None = "raw_logprobs"  # in this and the next, None is the flag's
+    sampling_mask: bool | None = False
+    routes_from: Input[int] | None = None  # the first position to give routed experts for
     prompt_views: ViewsRequest | None = None  # None leaves the prompts unscored
     prompt_follows_sampler: bool = False  # whether `--temper-prompt-logprobs` applies to those
     extra_ids_are_alternatives: bool = False  # a prompt's lists stand in for the best tokens

@@ -32,6 +32,18 @@ class Output:
     finish_reason: FinishReason | None
     stopped_by: str | int | None  # a stop string, or a stop or end-of-text id
     computed: int  # prompt tokens that were not cached, in the last output
+    prompt_routes: Column | None = None  # routed experts, for all but the prompt's last token
+
+    def routed_experts(self, start: int, dtype: str) -> Column:
+        """[tokens - 1 - start, layers, k], for the prompt and the sample in a plain reply."""
+        assert self.prompt_routes is not None
+        generated = [self.scores["routed_experts"]] if len(self.scores) else []
+        whole = np.concatenate([self.prompt_routes, *generated], dtype=dtype, casting="unsafe")
+        return whole[start:]
+
+    @property
+    def sampling_masks(self) -> Column:
+        return self.scores["sampling_masks"] if len(self.scores) else np.empty(0, object)
 
     @property
     def text(self) -> str:
@@ -136,6 +148,7 @@ class Generation:
             report.finish_reason,
             sample.text.stopped_by,
             report.computed,
+            report.routed_experts,
         )
 
 

@@ -31,9 +31,10 @@ def as_chat_turn(
     if info.adds_leading_space and conversation.awaits_reply:
         stops = replace(stops, drops_first_space=True)
         grammar = grammar and replace(grammar, after_space=True)
-    is_split = conversation.is_split or info.reply_format.is_always_used
-    prompt = replace(request.prompts[0], source=replace(conversation, is_split=is_split))
-    return replace(request, prompts=[prompt], stops=stops, grammar=grammar)
+    if request.may_split and info.reply_format.is_always_used:
+        prompt = replace(request.prompts[0], source=replace(conversation, is_split=True))
+        request = replace(request, prompts=[prompt])
+    return replace(request, stops=stops, grammar=grammar)
 
 
 async def plan_splitting(

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from logprobe_workers.messages.errors import RequestError
+from logprobe_workers.messages.errors import RequestError, invalid
 from logprobe_workers.messages.jobs import Ids, Views
 from logprobe_workers.text.requests import EncodeRequest
 from serve_app.api.planning.limits import check_ids, check_limit
 from serve_app.api.planning.offload import off_loop_if_large
-from serve_app.api.planning.requests import Input, ViewsRequest
+from serve_app.api.planning.requests import GenerationRequest, Input, ViewsRequest
 from serve_app.api.planning.service import ServedModel
 from serve_app.settings import Settings
 
@@ -30,10 +30,32 @@ async def plan_views(request: ViewsRequest, model: ServedModel, settings: Settin
         top_k=min(request.views.top_k, len(model.vocabulary)),
         nucleus_limit=0 if request.views.nucleus_p is None else settings.max_top_logprobs,
         extra_ids=tuple(extra_ids),
+        hidden_width=model.engine.hidden_size if request.views.hidden_states else 0,
         groups=await off_loop_if_large(
             size, lambda: tuple(_distinct(group, model) for group in request.groups)
         ),
     )
+
+
+async def plan_generated_views(
+    request: GenerationRequest, model: ServedModel, settings: Settings
+) -> Views:
+    """The views of generated tokens, with what they are to show of the sampler and the routers."""
+    views, sampling = await plan_views(request.views, model, settings), request.sampling
+    if (request.logprobs_mode or settings.logprobs_mode) == "processed_logprobs":
+        views = replace(views, processed=True, temperature=sampling.temperature or 1)
+    asked = request.sampling_mask
+    if sampling.truncates and (settings.return_sampling_mask if asked is None else asked):
+        views = replace(views, sampling_mask=True)
+    if request.routes_from is None:
+        return views
+    if not model.engine.experts_per_token:
+        raise invalid(
+            "return_routed_experts",
+            "needs a mixture of experts whose layers each choose once, through transformers' "
+            f"interface for experts, and {model.name!r} is none",
+        )
+    return replace(views, routed_experts=True)
 
 
 def _distinct(group: Input[Ids | None], model: ServedModel) -> bytes:

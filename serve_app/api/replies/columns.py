@@ -1,6 +1,7 @@
 """Whole columns of numbers in replies: as JSON, or as bytes."""
 
 import base64
+import io
 from typing import Annotated, Any
 
 import numpy as np
@@ -36,6 +37,16 @@ def as_safetensors(columns: dict[str, Column], metadata: dict[str, Any]) -> list
     text = orjson.dumps(header)
     text += b" " * (-len(text) % 8)
     return [memoryview(len(text).to_bytes(8, "little") + text), *parts]
+
+
+def as_lists(column: Column) -> LazyList[list[int]]:
+    """Writes a column whose items are arrays of different lengths."""
+    return LazyList(orjson.dumps(row, option=orjson.OPT_SERIALIZE_NUMPY) for row in column)
+
+
+def as_npy(array: Column) -> Base64:
+    np.save(file := io.BytesIO(), array)
+    return as_base64(file.getvalue())
 
 
 def as_base64(data: bytes) -> Base64:

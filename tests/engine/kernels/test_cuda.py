@@ -124,6 +124,8 @@ def launch_on_meta(name, backend, adapter=None):
     )
     taught = Views(64, temperature=2, variance=True, groups=(np.int32([3, 4]).tobytes(),))
     bench.add(job([8, 9, 10], prompt_views=taught, starts=(2,)))
+    carried = Views(2, temperature=0.7, processed=True, sampling_mask=True, routed_experts=True)
+    bench.add(job([8, 9], max_tokens=3, sampling=edited, views=carried))
     for number in (1, 2) if adapter else ():
         runner.adapters._device = backend.device
         runner.adapters.load(number, adapter)

@@ -29,6 +29,7 @@ from logprobe_workers.engine.startup.shard import (
 )
 from logprobe_workers.engine.startup.weights import load_model
 from logprobe_workers.messages.errors import StartupError
+from logprobe_workers.messages.jobs import Views
 from logprobe_workers.messages.options import ModelOptions
 from tests.support.adapters import assert_adapters_share_steps
 from tests.support.bench import Bench, assert_reports_match, job
@@ -37,6 +38,7 @@ from tests.support.gguf_files import original_model, save_gguf
 from tests.support.models import save_tiny_model
 from tests.support.oracle import assert_close, token_logprobs
 from tests.support.quantized import CHECKPOINTS, dequantized_model, save_quantized
+from tests.support.rollouts import assert_routes_match
 from tests.support.same_bits import Trial, awkward_model
 from tests.support.server import ROOT
 
@@ -79,6 +81,9 @@ def run_rank(rank, folder):
         echo = job(PROMPT, PROMPT[:30] + PROMPT[:5], max_tokens=3, top_k=3)
         assert_reports_match(Bench(runner, step_tokens=16).run(echo), echo, family_model(name))
         assert_adapters_share_steps(runner, family_model(name), folder / f"{name}-{rank}")
+        if name == "qwen3_moe":  # each rank has its own numbers for its share of the experts
+            routed = job(PROMPT, max_tokens=3, views=Views(routed_experts=True))
+            assert_routes_match(Bench(runner).run(routed), routed, family_model(name))
 
     for name in ("llama", "qwen3_moe"):
         options = options.model_copy(update={"model": str(folder / f"awkward {name}")})

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from logprobe_workers.engine.batch import Batch, HeadGroup
 from logprobe_workers.engine.head import sampler
-from logprobe_workers.engine.head.views import Columns, raw_views, sampled_views
+from logprobe_workers.engine.head.views import Columns, mask_words, raw_views, sampled_views
 from logprobe_workers.engine.kernels.distributions import Distributions
 from logprobe_workers.engine.runners.runner import Runner
 
@@ -22,6 +22,10 @@ class _Chunk:
     slots: Tensor
     distributions: Distributions
     top_ids: Tensor
+
+    def logprobs(self, places: Tensor, tokens: Tensor) -> Tensor:
+        logits = self.distributions.logits[places, tokens]
+        return self.distributions.normalise(logits[:, None], places)[:, 0]
 
 
 class Head:
@@ -66,40 +70,50 @@ class Head:
         self, chunk: _Chunk, group: HeadGroup, part: slice, places: Tensor, targets: Tensor
     ) -> Columns:
         """Returns a group's columns. `targets` are its tokens, or the table rows that draw."""
-        distributions, extra = chunk.distributions, Columns()
+        distributions, views, extra, drawn_from = chunk.distributions, group.views, Columns(), None
         if group.rows is None:
             tokens = targets
         elif group.settings is None:
             tokens = chunk.top_ids[:, 0].index_select(0, places)
         else:
             logits = distributions.logits.index_select(0, places)
-            tokens, extra = self._draw(logits, group, part, targets)
+            tokens, extra, drawn_from = self._draw(logits, group, part, targets)
         if group.rows is not None and self._backend.overlaps:
             self._runner.table.last_drawn.index_copy_(0, targets, tokens)
-        if group.views is not None:
-            rows = distributions.rows(places)
-            if group.views.hidden_states:
-                extra["hidden_states"] = self._runner.hidden_states(chunk.slots[places])
-            if group.views.temperature != 1:
-                extra["raw_logprobs"] = rows.logprobs(tokens[:, None])[:, 0]
-                rows = rows.at(group.views.temperature)
-            lists = None if group.extra_ids is None else self._upload([group.extra_ids[part]])[0]
-            return raw_views(rows, tokens, group.views, self._upload, lists) | extra
-        logprobs = distributions.normalise(distributions.logits[places, tokens][:, None], places)
-        return {"ids": tokens, "logprobs": logprobs[:, 0]} | extra
+        if views is None:
+            return {"ids": tokens, "logprobs": chunk.logprobs(places, tokens)} | extra
+        if views.hidden_states:
+            extra["hidden_states"] = self._runner.hidden_states(chunk.slots[places])
+        if views.routed_experts:
+            extra["routed_experts"] = self._runner.routed_experts(chunk.slots[places])
+        if views.processed or views.temperature != 1:
+            extra["raw_logprobs"] = chunk.logprobs(places, tokens)
+        rows = (drawn_from or distributions.rows(places)).at(views.temperature)
+        lists = None if group.extra_ids is None else self._upload([group.extra_ids[part]])[0]
+        return raw_views(rows, tokens, views, self._upload, lists) | extra
 
     def _draw(
         self, logits: Tensor, group: HeadGroup, part: slice, rows: Tensor
-    ) -> tuple[Tensor, Columns]:
-        """Returns tokens that are safe to index with, and the columns that tell what was drawn."""
+    ) -> tuple[Tensor, Columns, Distributions | None]:
+        """Returns tokens that are safe to index with, the columns that tell what was drawn, and for
+        processed views the distributions that it was drawn from, before their temperature."""
         assert group.settings is not None
         settings, views = group.settings[part], group.views
         logits.nan_to_num_(0, 0, -torch.inf)  # such a step fails, but only once it has run
         sampler.apply_adjustments(logits, group.adjustments[part], self._upload)
         sampler.apply_penalties(logits, settings, rows, self._runner.table, self._upload)
-        probs = torch.empty_like(logits) if views is not None and views.post_sampling else None
+        if views is None or not views.needs_sampler:
+            drawn = self._backend.draw(logits, settings, self._upload, None)
+            return drawn.clamp(min=0), {"ids": drawn}, None
+        probs, edited = torch.empty_like(logits), logits.clone() if views.processed else None
         drawn = self._backend.draw(logits, settings, self._upload, probs)
-        tokens = drawn.clamp(min=0)
-        if views is None or probs is None:
-            return tokens, {"ids": drawn}
-        return tokens, sampled_views(probs, tokens, views, self._upload) | {"ids": drawn}
+        tokens, columns = drawn.clamp(min=0), {"ids": drawn}
+        if views.post_sampling:
+            columns |= sampled_views(probs, tokens, views, self._upload)
+        if views.sampling_mask:
+            columns["mask_words"] = mask_words(probs)
+        if edited is None:
+            return tokens, columns, None
+        # From the logits, and not the log of `probs`: an uncut row then has a scorer's very bits.
+        sampler.apply_cuts(edited, probs, settings, self._upload)
+        return tokens, columns, self._backend.summarise(edited, 1)[0]

@@ -1,4 +1,4 @@
-"""Edits logits before the backend's truncation and draw: bias and masks, and then penalties."""
+"""Edits logits as the sampler does: bias and masks, then penalties, and the backend's cuts."""
 
 from collections.abc import Sequence
 
@@ -51,3 +51,13 @@ def apply_penalties(
     repeats, values = seen.gather(1, tokens), logits[places, tokens]
     values = torch.where(values < 0, values * repetition, values / repetition)
     logits[places, tokens] = values - (presence * (repeats > 0) + frequency * repeats)
+
+
+def apply_cuts(logits: Tensor, probs: Tensor, settings: SamplingArrays, upload: Upload) -> None:
+    """Rules out, in place, what the truncation left with no probability. A row that is not
+    truncated keeps even the tokens whose probabilities underflow."""
+    is_cut = (settings["temperature"] == 0) | (settings["top_k"] > 0)
+    is_cut |= (settings["top_p"] < 1) | (settings["min_p"] > 0)
+    if is_cut.any():
+        [floors] = upload([np.where(is_cut, 0, -1).astype(np.float32)[:, None]])
+        logits.masked_fill_(probs <= floors, -torch.inf)

@@ -10,6 +10,9 @@ from logprobe_workers.messages.jobs import Views
 
 Columns = dict[str, Tensor]
 
+# Multiplying by it moves the lowest bit of each of eight bytes into the highest byte.
+_GATHERS_BITS = 0x0102040810204080
+
 
 def raw_views(
     rows: Distributions, tokens: Tensor, views: Views, upload: Upload, lists: Tensor | None = None
@@ -54,6 +57,13 @@ def sampled_views(probs: Tensor, tokens: Tensor, views: Views, upload: Upload) -
     if views.extra_ids:
         columns["extra_probs"] = probs.gather(1, _for_each_row(views.extra_ids, tokens, upload))
     return columns
+
+
+def mask_words(probs: Tensor) -> Tensor:
+    """A bit for each token that can be drawn, as int32 [rows, words]. Lists of ids would have
+    lengths for which the host must wait."""
+    possible = torch.nn.functional.pad(probs > 0, (0, -probs.shape[1] % 32))
+    return (possible.view(torch.int64) * _GATHERS_BITS >> 56).to(torch.uint8).view(torch.int32)
 
 
 def _for_each_row(ids: tuple[int, ...], tokens: Tensor, upload: Upload) -> Tensor:

@@ -13,15 +13,18 @@ from logprobe_workers.engine.runners import recurrence
 from logprobe_workers.engine.runners.adapters import Adapters
 from logprobe_workers.engine.runners.output_head import OutputHead, backbone_of
 from logprobe_workers.engine.runners.packed_attention import attending
+from logprobe_workers.engine.runners.routing import Routing
 from logprobe_workers.engine.runners.runner import Project, Step
 from logprobe_workers.engine.runners.stored_weights import call_with_products, multiplying_with
 from logprobe_workers.engine.runners.tracing.model import trace_model
 
 
 class EagerLayers:
-    def __init__(self, model: Any, layers: list[Layer], hidden: Tensor, adapters: Adapters) -> None:
+    def __init__(
+        self, model: Any, layers: list[Layer], hidden: Tensor, adapters: Adapters, routing: Routing
+    ) -> None:
         """`layers` are its calls of attention, and `hidden` is any final state [1, hidden]."""
-        self._model, self._layers, self._adapters = model, layers, adapters
+        self._model, self._layers, self._adapters, self._routing = model, layers, adapters, routing
         self._backbone, self._head = backbone_of(model), OutputHead(model)
         self._recurrence = recurrence.Recurrence(self._backbone, hidden)
         self._programs: tuple[Program, Program] | None = None
@@ -34,7 +37,7 @@ class EagerLayers:
         return self._recurrence.arrays(feed) if self.state_bytes else []
 
     def run(self, ids: Tensor, positions: Tensor, step: Step, backend: Backend) -> Tensor:
-        """[tokens] -> the final hidden states [tokens, hidden]"""
+        """[tokens] -> the final hidden states, each followed by its routed experts"""
         with ExitStack() as contexts:
             if step.adapter_numbers is not None:
                 [owners] = backend.transfer.upload([step.adapter_numbers])
@@ -44,11 +47,11 @@ class EagerLayers:
             contexts.enter_context(attending(step.attention))
             contexts.enter_context(recurrence.running(step.states))
             contexts.enter_context(multiplying_with(backend))
+            append_routes = contexts.enter_context(self._routing.watching())
             output = self._backbone(
                 input_ids=ids[None], position_ids=positions[None], use_cache=False
             )
-        hidden: Tensor = output.last_hidden_state[0]
-        return hidden
+        return append_routes(output.last_hidden_state[0])
 
     def output_head(self, backend: Backend) -> Project:
         return partial(call_with_products, backend, self._head)
@@ -56,7 +59,8 @@ class EagerLayers:
     def programs(self) -> tuple[Program, Program]:
         """The backbone and the head, traced."""
         if self._programs is None:
-            self._programs = trace_model(self._model, self._layers, self._recurrence.pool_count)
+            states = self._recurrence.pool_count
+            self._programs = trace_model(self._model, self._layers, states, self._routing)
         return self._programs
 
     def give_up_weights(self) -> list[Program]:

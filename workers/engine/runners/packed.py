@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from logprobe_workers.engine.batch import Feed
 from logprobe_workers.engine.kernels.interface import Array, Backend, Executor, Graphs, Layer
@@ -23,6 +24,7 @@ from logprobe_workers.engine.runners.architecture import freeze_rope, rope_switc
 from logprobe_workers.engine.runners.eager_layers import EagerLayers
 from logprobe_workers.engine.runners.graphs import bucket_for, buckets_within, sample_feed
 from logprobe_workers.engine.runners.packed_attention import install_attention
+from logprobe_workers.engine.runners.routing import Routing
 from logprobe_workers.engine.runners.runner import GraphError, Project, Step, UnsupportedModelError
 from logprobe_workers.engine.runners.traced_layers import TracedLayers
 
@@ -46,20 +48,22 @@ class PackedRunner:
         self._graphs: Graphs | None = None
         self._compile_error: Exception | None = None
         self._sliding_table: SlotTable | None = None
+        self._routing = Routing(model)
         if (switch := rope_switch(model.config.get_text_config(), window)) is None:
             freeze_rope(model)
         else:
             long_rope.precompute(model, switch, window)
-        self.layers, self._hidden = install_attention(model, window)  # [slots, hidden]
+        self.layers, hidden = install_attention(model, window)
+        self._hidden = pad(hidden, (0, self._routing.width))  # [slots, hidden + routed experts]
         self.layers = [_with_pools(layer, 0, backend.precision) for layer in self.layers]
-        eager = EagerLayers(model, self.layers, self._hidden, self.adapters)
+        eager = EagerLayers(model, self.layers, hidden, self.adapters, self._routing)
         self._model_layers: EagerLayers | TracedLayers = eager
         if not (self.layers or eager.state_bytes):
             raise UnsupportedModelError("it does not use transformers' attention interface")
         # A sequence resumes by one kind of history only.
         spans = [layer.rule.window or 0 for layer in self.layers if not eager.state_bytes]
         self.traits = Traits(rope_switch=switch, sliding_window=max(spans, default=0))
-        self.vocab_size: int = eager.output_head(backend)(self._hidden).shape[1]
+        self.vocab_size: int = eager.output_head(backend)(hidden).shape[1]
 
     @property
     def costs(self) -> Costs:
@@ -109,7 +113,10 @@ class PackedRunner:
         return self.output_head()(self.hidden_states(slots))
 
     def hidden_states(self, slots: Tensor) -> Tensor:
-        return self._hidden.index_select(0, slots)
+        return self._routing.hidden_states(self._hidden, slots)
+
+    def routed_experts(self, slots: Tensor) -> Tensor:
+        return self._routing.routed_experts(self._hidden, slots)
 
     def output_head(self) -> Project:
         return self._model_layers.output_head(self.backend)
@@ -227,9 +234,10 @@ class PackedRunner:
     def _check_replay(self, graphs: Graphs, feed: Feed, bucket: int) -> None:
         prepared = self._prepare(feed, bucket)
         graphs.replay(prepared.arrays)
-        replayed = self._hidden[: len(feed.tokens)].clone()
+        slots = torch.arange(len(feed.tokens), device=self.backend.device)
+        replayed = self.hidden_states(slots)
         self._run_without_graph(prepared)
-        expected = self._hidden[: len(feed.tokens)]
+        expected = self.hidden_states(slots)
         # The same kernels ran, but some of PyTorch's add their terms in any order.
         noise = 4 * torch.finfo(self.backend.precision).eps * expected.abs().mean()
         if not (replayed - expected).abs().mean() <= noise:

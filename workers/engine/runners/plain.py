@@ -21,6 +21,7 @@ from logprobe_workers.engine.pools import Costs, Pools, Traits
 from logprobe_workers.engine.runners.adapters import Adapters
 from logprobe_workers.engine.runners.architecture import rope_switch
 from logprobe_workers.engine.runners.output_head import OutputHead, backbone_of
+from logprobe_workers.engine.runners.routing import Routing
 from logprobe_workers.engine.runners.runner import Project
 from logprobe_workers.engine.runners.stored_weights import call_with_products, multiplying_with
 from logprobe_workers.messages.jobs import Ids
@@ -52,6 +53,7 @@ class PlainRunner:
         self.adapters = Adapters(model)
         self._backbone = backbone_of(model)
         self._head = OutputHead(model)
+        self._routing = Routing(model)
         self._rope_switch = rope_switch(model.config.get_text_config(), window)
         # Not every cache can take several tokens at once.
         self.traits = Traits(whole_prompts=True, shares_prefixes=self._rope_switch is None)
@@ -64,7 +66,8 @@ class PlainRunner:
         self._hidden, cache = self._run(np.zeros(self._least_cost, np.int64), None, keep=True)
         cache_bytes = _tensor_bytes(cache, set()) // self._least_cost
         self.costs = Costs(self._hidden[0].nbytes + cache_bytes)
-        self.vocab_size: int = self._head(self._hidden[:1]).shape[1]
+        first = torch.arange(1, device=backend.device)
+        self.vocab_size: int = self._head(self.hidden_states(first)).shape[1]
 
     def use(self, backend: Backend) -> None:
         self.backend = backend
@@ -107,7 +110,10 @@ class PlainRunner:
         return self.output_head()(self.hidden_states(slots))
 
     def hidden_states(self, slots: Tensor) -> Tensor:
-        return self._hidden.index_select(0, slots)
+        return self._routing.hidden_states(self._hidden, slots)
+
+    def routed_experts(self, slots: Tensor) -> Tensor:
+        return self._routing.routed_experts(self._hidden, slots)
 
     def output_head(self) -> Project:
         return partial(call_with_products, self.backend, self._head)
@@ -137,9 +143,9 @@ class PlainRunner:
             if self._takes_positions:  # as `generate` does: some hybrids cannot count their own
                 arguments["position_ids"] = torch.tensor([[start]], device=self.backend.device)
         ids = torch.tensor(tokens[None, start:], device=self.backend.device)
-        with multiplying_with(self.backend):
+        with multiplying_with(self.backend), self._routing.watching() as append_routes:
             output = self._backbone(input_ids=ids, **arguments)
-        return output[0][0], None if name is None else getattr(output, name, None)
+        return append_routes(output[0][0]), None if name is None else getattr(output, name, None)
 
 
 def _key(segment: Segment, tokens: Ids, adapter: int) -> tuple[int, bytes, int]:

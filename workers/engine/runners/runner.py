@@ -45,6 +45,10 @@ class Runner(Protocol):
     def hidden_states(self, slots: Tensor) -> Tensor:
         """The slots' final hidden states: float32 [slots, hidden]."""
 
+    def routed_experts(self, slots: Tensor) -> Tensor:
+        """The experts that the slots' tokens went through: int32 [slots, layers, k]. Both sizes
+        are 0 unless the model has experts whose choices can be seen."""
+
     def output_head(self) -> Project:
         """The model's output head. It holds none of the layers, so it may outlive the runner."""
 

@@ -44,7 +44,7 @@ class TracedLayers:
         return [moves]
 
     def run(self, ids: Tensor, positions: Tensor, step: Step, backend: Backend) -> Tensor:
-        """[tokens] -> the final hidden states [tokens, hidden]"""
+        """[tokens] -> the final hidden states, each followed by its routed experts"""
         numbers, states = step.adapter_numbers, next(iter(step.states), None)
         adapters = {} if numbers is None else self._adapters.packed(numbers.tolist())
         context = Context(backend.precision, step.attention, states, adapters, numbers)

@@ -8,12 +8,14 @@ import numpy as np
 from logprobe_workers.engine.batch import NO_TOKEN, Batch, HeadGroup, Outcome
 from logprobe_workers.engine.scheduling.admission import Admission
 from logprobe_workers.engine.scheduling.kv_manager import KVManager
+from logprobe_workers.engine.scheduling.masks import with_mask_ids
 from logprobe_workers.engine.scheduling.plan import Plan, ScoredChunk
 from logprobe_workers.engine.scheduling.score_cache import CACHED_ALTERNATIVES
 from logprobe_workers.engine.scheduling.sequence import Sequence
 from logprobe_workers.engine.scheduling.tasks import Task
+from logprobe_workers.messages.errors import RequestError
 from logprobe_workers.messages.jobs import Ids, Views
-from logprobe_workers.messages.reports import FinishReason, Report, Scores
+from logprobe_workers.messages.reports import Column, FinishReason, Report, Scores
 
 
 @dataclass
@@ -43,6 +45,8 @@ class Committer:
         for chunk in plan.chunks:
             if (row := chunk.sequence.row) >= 0 and table.epoch[row] == chunk.epoch:
                 self._commit_chunk(plan, chunk, scored)
+        if outcome.routed_experts is not None:
+            self._commit_routes(plan, outcome.routed_experts)
         for group, scores in zip(batch.groups[count:], outcome.groups[count:], strict=True):
             self._commit_draws(plan, group, scores, outcome.best)
         if plan.cached_draws:
@@ -101,6 +105,12 @@ class Committer:
         tokens, top_k = sequence.tokens[chunk.start : sequence.scored_to], sequence.views.top_k
         sequence.scored.append(self._cache.read(slots[:-1], slots[1:], tokens, top_k, last))
 
+    def _commit_routes(self, plan: Plan, routed_experts: Column) -> None:
+        parts = np.split(routed_experts, np.cumsum([len(slots) for *_, slots in plan.routed]))
+        for (sequence, epoch, _), part in zip(plan.routed, parts, strict=False):
+            if sequence.row >= 0 and self._table.epoch[sequence.row] == epoch:
+                sequence.routed_experts, sequence.lacks_routes = part.astype(np.uint16), False
+
     def _commit_draws(self, plan: Plan, group: HeadGroup, scores: Scores, best: Scores) -> None:
         table, rows, places = self._table, group.rows, group.places
         assert rows is not None
@@ -110,6 +120,7 @@ class Committer:
             top_ids, top_logprobs = best["top_ids"][places], best["top_logprobs"][places]
             table.buffer_scores(rows, scores["logprobs"], top_ids, top_logprobs)
         else:
+            scores = with_mask_ids(scores) if group.views.sampling_mask else scores
             for place, row in enumerate(rows.tolist()):
                 table.sequences[row].generated.append(scores.rows(np.array([place])))
         self._append(rows, scores["ids"])
@@ -162,6 +173,8 @@ class Committer:
         assert generation is not None
         if token == NO_TOKEN:
             raise generation.no_token_allowed()
+        if generation.job.views.sampling_mask:
+            self._count_mask(sequence, generation.job.mask_limit)
         if generation.stops_at(token):
             return "stop"
         if table.length[row] == table.max_length[row]:
@@ -172,3 +185,13 @@ class Committer:
             self._kv.attach_drawn(row)
             table.plan_stop_check(sequence)
         return None
+
+    def _count_mask(self, sequence: Sequence, limit: int | None) -> None:
+        task = self._admission.task_of[sequence]
+        task.mask_ids += len(sequence.generated[-1]["sampling_masks"][0])
+        if limit is not None and task.mask_ids > limit:
+            raise RequestError(
+                f"The sampling masks have more than {limit} ids, which is the limit. Set `top_k`, "
+                "lower `top_p`, or ask for fewer tokens.",
+                "return_sampling_mask",
+            )

@@ -1,7 +1,7 @@
 """What one sample may draw next, and when it stops: logit bias, grammar and stop rules."""
 
 import secrets
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -24,11 +24,12 @@ class GenerationState:
     text: TextStream | SplitStream | None  # only where a stop string or a call would end it
     matcher: Any | None  # an llguidance matcher
     special_stops: tuple[int, ...] = ()  # the stop ids that are special tokens
+    prompt: InitVar[int] = 0  # its place in the job
     seed: int = field(init=False)
     _failure: Exception | None = None
 
-    def __post_init__(self) -> None:
-        seed = self.job.sampling.seed
+    def __post_init__(self, prompt: int) -> None:
+        seed = self.job.seed_of(prompt)
         self.seed = secrets.randbits(64) if seed is None else seed % 2**64
 
     @property

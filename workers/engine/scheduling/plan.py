@@ -61,6 +61,8 @@ class Plan:
     cached_draws: list[int] = field(default_factory=list)  # greedy rows that need no head
     score_only: list[Sequence] = field(default_factory=list)  # those that end with this step
     scheduled: list[Sequence] = field(default_factory=list)  # besides those of `decoded`
+    # Prompts whose routed experts it reads, each with its row's epoch and all slots but the last:
+    routed: list[tuple[Sequence, int, Ids]] = field(default_factory=list)
     epochs: Ids = field(init=False)  # of all rows, when it was built
 
     def build(self, table: SequenceTable, hybrid: HybridCache | None) -> Batch:
@@ -83,7 +85,8 @@ class Plan:
             order = last_slots.argsort(kind="stable")
             places = head_slots.searchsorted(last_slots[order])
             groups += self._draw_groups(table, drawing[order], lengths[order], places)
-        return Batch(self.number, feed, head_slots, self.width, tuple(groups))
+        routed = np.concatenate([slots for *_, slots in self.routed]) if self.routed else None
+        return Batch(self.number, feed, head_slots, self.width, tuple(groups), routed)
 
     def _feed(self, table: SequenceTable, hybrid: HybridCache | None) -> Feed | None:
         rows, starts, slots = self.decoded

@@ -13,6 +13,8 @@ from logprobe_workers.engine.scheduling.plan import Plan, PromptScoring, ScoredC
 from logprobe_workers.engine.scheduling.score_cache import is_cacheable
 from logprobe_workers.engine.scheduling.sequence import Sequence
 
+_ROUTES_PER_TOKEN = 32  # of the budget, which so bounds what a step copies for cached prompts
+
 
 @dataclass
 class Budget:
@@ -67,6 +69,10 @@ class Planner:
             self._score(plan, sequence, sequence.prompt_length if end == wanted else end, budget)
         if end < wanted or sequence.next_to_score < sequence.prompt_length:
             return False
+        if sequence.lacks_routes:
+            slots = table.slots[row, : sequence.prompt_length - 1].copy()
+            plan.routed.append((sequence, int(table.epoch[row]), slots))
+            budget.tokens -= len(slots) // _ROUTES_PER_TOKEN
         if sequence.generation is None:
             plan.score_only.append(sequence)
             return True

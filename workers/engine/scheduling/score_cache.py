@@ -22,7 +22,7 @@ def is_cacheable(views: Views) -> bool:
     return views.top_k <= CACHED_ALTERNATIVES and not (
         views.ranks
         or views.entropy
-        or views.post_sampling
+        or views.needs_sampler
         or views.nucleus_p is not None
         or views.extra_ids
         or views.has_id_lists
@@ -30,6 +30,7 @@ def is_cacheable(views: Views) -> bool:
         or views.variance
         or views.groups
         or views.hidden_states
+        or views.routed_experts
     )
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from logprobe_workers.engine.scheduling.generation import GenerationState
 from logprobe_workers.messages.jobs import IdLists, Ids, Views
 from logprobe_workers.messages.namespace import Namespace
-from logprobe_workers.messages.reports import FinishReason, Scores
+from logprobe_workers.messages.reports import Column, FinishReason, Scores
 
 
 @dataclass(eq=False)
@@ -24,6 +24,7 @@ class Sequence:
     feed_last: bool = True  # False spares the last token's pass, which only a successor needs
     forks: Callable[[], list[int]] = list  # lengths at which the task's later sequences branch off
     extra_ids: IdLists | None = None  # besides those of `views`
+    lacks_routes: bool = False  # its prompt's routed experts are wanted, and not yet committed
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
@@ -33,6 +34,7 @@ class Sequence:
         self.scored: list[Scores] = []  # this and the next two: committed, and not yet reported
         self.extra: list[Scores] = []  # of `extra_ids`, end to end
         self.generated: list[Scores] = []
+        self.routed_experts: Column | None = None  # of its prompt, until they are reported
         self.reported = False
         self.finish_reason: FinishReason | None = None
 

@@ -182,7 +182,7 @@ class SequenceTable:
         self.top_k[row], self.extra_views[row] = views.top_k, not is_cacheable(views)
         may_stop = prompt + min(stops.min_tokens, generation.max_tokens)
         self.greedy_from[row] = (
-            may_stop if generation.is_greedy and not views.post_sampling else NEVER
+            may_stop if generation.is_greedy and not views.needs_sampler else NEVER
         )
         self.unconstrained_from[row] = NEVER if generation.is_constrained else may_stop
         self.next_check_at[row] = 0

@@ -22,6 +22,7 @@ from logprobe_workers.text.tokens.vocabulary import Vocabulary
 
 class Task(ABC):
     streams = False  # whether it reports sequences before they end
+    mask_ids = 0  # in all of its sampling masks so far
 
     def __init__(self, upcoming: Iterator[Sequence], backlog_tokens: int) -> None:
         self.running: dict[Sequence, None] = {}  # oldest first
@@ -84,7 +85,9 @@ class GenerationTask(Task):
                 if max_tokens:
                     text = _stop_checker(job.stops, vocabulary, max_tokens)
                     matcher_copy = None if matcher is None else matcher.deep_copy()
-                    generation = GenerationState(job, sample, max_tokens, text, matcher_copy, ends)
+                    generation = GenerationState(
+                        job, sample, max_tokens, text, matcher_copy, ends, place
+                    )
                 yield Sequence(
                     place * job.samples + sample,
                     np.asarray(prompt, np.int64),
@@ -94,6 +97,7 @@ class GenerationTask(Task):
                     generation=generation,
                     forks=partial(forks.of, position),
                     extra_ids=lists,
+                    lacks_routes=job.views.routed_experts,
                 )
 
     def report(self, sequence: Sequence) -> Report | None:
@@ -110,6 +114,8 @@ class GenerationTask(Task):
             finish_reason=sequence.finish_reason,
             computed=sequence.computed if finished else 0,
             extra=Scores.join(sequence.extra) if sequence.extra else None,
+            routed_experts=sequence.routed_experts,
         )
+        sequence.routed_experts = None
         sequence.scored, sequence.extra, sequence.generated, sequence.reported = [], [], [], True
         return report

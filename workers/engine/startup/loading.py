@@ -6,6 +6,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+import torch
+
 from logprobe_workers.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from logprobe_workers.engine.core import EngineCore
 from logprobe_workers.engine.grammar.compiler import GrammarCompiler
@@ -72,12 +74,17 @@ def describe_runner(runner: ModelRunner, checkpoint: Checkpoint, ranks: int = 1)
     dtype, device = str(runner.backend.precision).removeprefix("torch."), runner.backend.device.type
     slots, window = runner.pools.slots, runner.pools.window
     contents = digest_of(checkpoint.contents.descriptions, checkpoint.contents.weights)
+    no_slots = torch.arange(0, device=runner.backend.device)
+    _, routed_layers, experts_per_token = runner.routed_experts(no_slots).shape
     return EngineInfo(
         *(dtype, device, runner.kind, runner.reason, slots, window, contents),
         quantization=checkpoint.quantization,
         varies_because=runner.varies_because,
         device_kind=runner.backend.kind,
         ranks=ranks,
+        hidden_size=runner.hidden_states(no_slots).shape[1],
+        routed_layers=routed_layers,
+        experts_per_token=experts_per_token,
     )
 
 

@@ -31,6 +31,7 @@ from serve_app.api.planning.requests import (
     TextOptions,
     ViewsRequest,
 )
+from serve_app.settings import LogprobsMode
 
 SampleCount = Annotated[int, Field(ge=1), at_most("max_n")]
 
@@ -68,6 +69,7 @@ class GenerationFields(ViewFields, SamplerFields):
     truncation_side: Literal["left", "right"] = "left"
     prompt_logprobs: TopLogprobs | None = None
     logprobs_temperature: LogprobsTemperature | None = None
+    logprobs_mode: LogprobsMode | None = None
     logprob_token_ids: RequestedIds | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
@@ -84,6 +86,7 @@ class GenerationFields(ViewFields, SamplerFields):
         **dict.fromkeys(("mirostat", "dry_multiplier", "xtc_probability", "top_a"), (0,)),
         **dict.fromkeys(("use_beam_search", "echo"), (False,)),
         "best_of": (1,),
+        "logprobs_mode": ("raw_logprobs",),
         "modalities": (["text"],),
         "reasoning_effort": ("none",),
         "verbosity": ("medium",),
@@ -96,6 +99,10 @@ class GenerationFields(ViewFields, SamplerFields):
     @property
     def implies_logprobs(self) -> bool:
         return self.asks_for_views or bool(self.logprob_token_ids)
+
+    @property
+    def wants_logprobs(self) -> bool:
+        return self.implies_logprobs
 
     @property
     def truncation(self) -> Truncation | None:
@@ -143,6 +150,7 @@ def generation_request(
         eos="ignore" if body.ignore_eos else "stop",
         grammar=to_grammar(of_format, body.structured_outputs, prefix),
         views=views.changed(post_sampling=body.post_sampling_probs),
+        logprobs_mode=body.logprobs_mode if body.wants_logprobs else "raw_logprobs",
         prompt_views=prompt_views,
         prompt_follows_sampler=not echo and body.logprobs_temperature is None,
         extra_ids_are_alternatives=has_lists,

@@ -8,13 +8,14 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
+from logprobe_workers.engine.runners.routing import experts_of
 from logprobe_workers.engine.runners.tracing.tracer import Tracer
 
 
 @contextmanager
 def tracing_experts(tracer: Tracer, model: nn.Module) -> Iterator[None]:
     """A context in which the modules that use transformers' interface for experts are recorded."""
-    modules: list[Any] = [module for module in model.modules() if hasattr(module, "is_transposed")]
+    modules = experts_of(model).values()
     configs = {id(module.config): module.config for module in modules}.values()
     before = [config._experts_implementation for config in configs]
     ALL_EXPERTS_FUNCTIONS[name := f"logprobe_{id(tracer)}"] = partial(_experts, tracer)

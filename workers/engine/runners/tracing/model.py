@@ -22,6 +22,7 @@ from logprobe_workers.engine.runners import recurrence
 from logprobe_workers.engine.runners.adapter_weights import linear_layers
 from logprobe_workers.engine.runners.output_head import OutputHead, backbone_of
 from logprobe_workers.engine.runners.packed_attention import attending
+from logprobe_workers.engine.runners.routing import Routing
 from logprobe_workers.engine.runners.runner import UnsupportedModelError
 from logprobe_workers.engine.runners.tracing import passes
 from logprobe_workers.engine.runners.tracing.collectives import collective_rules
@@ -46,14 +47,19 @@ class _RecordingAttention:
 
 
 @torch.inference_mode()
-def trace_model(model: Any, layers: list[Layer], states: int) -> tuple[Program, Program]:
-    """Returns the programs from a token's id and position to its final hidden state, and from
-    there to its logits. `states` is how many recurrent states the model's own code keeps."""
+def trace_model(
+    model: Any, layers: list[Layer], states: int, routing: Routing
+) -> tuple[Program, Program]:
+    """Returns the programs from a token's id and position to its final hidden state and routed
+    experts, and from that state to its logits. `states` is how many recurrent states the model's
+    own code keeps."""
     tracer, backbone = Tracer(RULES | collective_rules(), model.device), backbone_of(model)
     attention = _RecordingAttention(tracer, layers)
 
-    def run_backbone(ids: Tensor, positions: Tensor) -> Any:
-        return backbone(input_ids=ids, position_ids=positions, use_cache=False).last_hidden_state
+    def run_backbone(ids: Tensor, positions: Tensor) -> Tensor:
+        with routing.watching() as append_routes:
+            output = backbone(input_ids=ids, position_ids=positions, use_cache=False)
+        return append_routes(output.last_hidden_state[0])
 
     with (
         attending([(attention, layer, []) for layer in layers]),
@@ -67,7 +73,7 @@ def trace_model(model: Any, layers: list[Layer], states: int) -> tuple[Program, 
     # A state that the mixer advanced in some other way has been taken for a constant.
     if sum(isinstance(stage, History | Scan) for stage in body.stages) != states:
         raise UnsupportedModelError("no kernel of ours does its kind of recurrence")
-    hidden = tracer.new((1, body.output.size))
+    hidden = tracer.new((1, body.output.size - routing.width))
     return body, trace_function(tracer, OutputHead(model), [hidden])
 
 
