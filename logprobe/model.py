@@ -12,6 +12,7 @@ from typing import Any, Self, TypedDict, Unpack, overload
 
 from tqdm import tqdm
 
+from logprobe.aliases import Json
 from logprobe.arguments import as_list, check_counts, read_each, read_text, zip_arguments
 from logprobe.errors import InputError, LogprobeError
 from logprobe.results.lists import Result, Results, index_of
@@ -287,7 +288,7 @@ class Model:
             raise InputError("`prompts` mixes conversations with texts or ids.")
         is_padded = any(has_padding(row) for row, x in zip(given, items, strict=True) if x.messages)
         variables = {"template_time": current_time()} | read_variables(chat_template_kwargs)
-        fields = {"tools": read_tools(tools, is_padded), "chat_template_kwargs": variables}
+        fields: Json = {"tools": read_tools(tools, is_padded), "chat_template_kwargs": variables}
         fields |= {"n": n, "max_tokens": max_tokens, "temperature": temperature, "top_p": top_p}
         sampler = Sampler(
             self._connection, {**fields, **options, "return_sampling_mask": sampling_mask}

@@ -131,7 +131,7 @@ def launch_on_meta(name, backend, adapter=None):
         runner.adapters.load(number, adapter)
         bench.add(job([1, 2, 3], max_tokens=3, top_k=2), adapter=number)
     for _ in range(2):  # the second feeds tokens that have not arrived
-        batch = bench.core._scheduler.plan(Limits(512, 8))
+        batch = bench.core._scheduler.plan(Limits(512, 16))
         with NoBlockingCopies():
             if error := bench.core._worker.launch(batch).error:
                 raise error

@@ -38,7 +38,9 @@ class Routing:
         token = torch.zeros((1, 1), dtype=torch.int64, device=model.device)
         with self._noting() as calls:
             model(token, use_cache=False)
-        shapes = {getattr(chosen, "shape", ()) for _, chosen in calls}
+        shapes: set[tuple[int, ...]] = {
+            () if chosen is None else chosen.shape for _, chosen in calls
+        }
         if len(shapes) == 1 and len(shape := shapes.pop()) == 2 and len(dict(calls)) == len(calls):
             self.shape = max(config.num_hidden_layers, max(self._modules) + 1), shape[1]
 
