@@ -31,6 +31,7 @@ LAYOUTS = {
     "NVFP4": Layout(Encoding(4, "e2m1"), ((float16, 16), (float32, WHOLE_ROW)), ()),
     "FP8": Layout(Encoding(8, "e4m3"), ((float32, 128),), ()),
     "AWQ": Layout(Encoding(4), ((float16, 96),), ((float16, 96), (uint8, 96))),
+    "GPTQ": Layout(Encoding(4), ((float16, 128),), ((float16, 128), (uint8, 128))),
 }
 _SPREADS = {"iq4": 70, "e2m1": 3, "e4m3": 100}
 
@@ -56,6 +57,8 @@ def random_weights(name, rows, depth, orders=0, seed=0):
         order = Order(columns, torch.arange(orders).repeat_interleave(rows // orders).int())
     scales = tuple(factors(layout.scales, depth**-0.5 / spread))
     offsets = tuple(factors(layout.offsets, 1.4 * depth**-0.5))
+    if name == "GPTQ":  # as in real files, an offset is a whole number of the scale's steps
+        offsets = scales[0], offsets[1]
     return PackedWeights(encoding, depth, pack_codes(codes, encoding.bits), scales, offsets, order)
 
 

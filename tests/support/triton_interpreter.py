@@ -60,9 +60,16 @@ def _imitate_hardware(patch, builder):
     """numpy's float32 products follow the shapes, and the interpreter truncates to bfloat16."""
     cast = builder.cast_impl
 
-    def dot(left, right, start, *_):
+    def dot(left, right, start, precision, *_):
         # As a tensor core, it adds exact products 16 at a time, and truncates each sum.
-        assert left.dtype.scalar == right.dtype.scalar == tl.float16
+        if left.dtype.scalar == tl.float32:  # three products of TF32 carry 21 bits
+            assert precision.name == "TF32x3"
+            left, right = (
+                interpreter.TensorHandle((x.data.view(np.int32) + 4 & -8).view(np.float32), x.dtype)
+                for x in (left, right)
+            )
+        else:
+            assert left.dtype.scalar == right.dtype.scalar == tl.float16
         a, b, total = left.data.astype(np.float64), right.data.astype(np.float64), start.data
         for first in range(0, len(b), 16):
             total = a[:, first : first + 16] @ b[first : first + 16] + total

@@ -5,6 +5,7 @@ word. So a block of 32 codes is `bits` whole words.
 """
 
 from dataclasses import dataclass
+from functools import cache
 from typing import Literal
 
 import torch
@@ -29,9 +30,8 @@ class Encoding:
 
     def values(self, words: Tensor) -> Tensor:
         """int32 [rows, blocks * bits] -> a new float32 [rows, blocks * BLOCK]"""
-        if self.kind in TABLES:  # a byte's two numbers are looked up as one
-            table = torch.tensor(TABLES[self.kind], dtype=torch.float32, device=words.device)
-            pairs = torch.cartesian_prod(table, table).flip(1).view(torch.int64)[:, 0]
+        if self.kind in TABLES:
+            pairs = _pairs(self.kind, words.device)
             return pairs.take(words.view(torch.uint8).long()).view(torch.float32)
         codes = unpack_codes(words, self.bits)
         if self.kind == "e4m3":
@@ -70,6 +70,13 @@ def unpack_codes(words: Tensor, bits: int) -> Tensor:
         upper = (eights >> used).bitwise_and_(mask).bitwise_left_shift_(width)
         eights.bitwise_and_(mask).bitwise_or_(upper)
     return eights.view(torch.uint8)
+
+
+@cache
+def _pairs(kind: str, device: torch.device) -> Tensor:
+    """int64 [256]: a byte's two float32 numbers. It is kept, since sending it waits for a GPU."""
+    table = torch.tensor(TABLES[kind], dtype=torch.float32, device=device)
+    return torch.cartesian_prod(table, table).flip(1).view(torch.int64)[:, 0]
 
 
 def _fields(bits: int, width: int) -> tuple[int, int]:

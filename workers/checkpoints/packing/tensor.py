@@ -25,9 +25,31 @@ class _Place:
     """Where a view lies in its weights."""
 
     axis: int  # of the view, along which the columns run
-    rows: Tensor  # with the view's other axes, on the host
+    first: int  # row
+    axes: tuple[tuple[int, int], ...]  # the view's others: each one's size, and its stride in rows
     start: int
     stop: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(size for size, _ in self.axes)
+
+    @property
+    def run(self) -> slice | None:
+        """The rows, if they follow one another."""
+        count = 1
+        for size, step in reversed(self.axes):
+            if size > 1 and step != count:
+                return None
+            count *= size
+        return slice(self.first, self.first + count)
+
+    def rows(self, device: torch.device) -> Tensor:
+        """The rows' numbers. They are made on the device, since sending them would wait for it."""
+        rows = torch.full((), self.first, device=device)
+        for size, step in self.axes:
+            rows = rows[..., None] + torch.arange(size, device=device) * step
+        return rows
 
 
 class PackedTensor(Tensor):
@@ -62,7 +84,7 @@ class PackedTensor(Tensor):
         if not self.numel():
             return torch.empty(self.shape, device=self.device)
         if (place := self._place()) is not None:
-            return self._values_at(place)
+            return _values(self._rows_at(place), place, place.shape, place.axis)
         depth, offset = self.weights.depth, int(self.storage_offset())
         reach = sum((n - 1) * step for n, step in zip(self.shape, self.stride(), strict=True))
         rows = self.weights.rows(slice(offset // depth, (offset + reach) // depth + 1))
@@ -106,16 +128,15 @@ class PackedTensor(Tensor):
         if (place := self._place()) is None:
             return None
         if packet is aten.clone:
-            rows = place.rows.flatten()
             # Packed weights never change, so all of them need no copy.
-            if self.numel() == len(self.weights) * self.weights.depth and (rows.diff() == 1).all():
+            if self.numel() == len(self.weights) * self.weights.depth and place.run:
                 return PackedTensor(self.weights, self)
+            rows = place.rows(self.device).flatten()
             part = self.weights.rows(rows).columns(place.start, place.stop)
-            return None if part is None else _arranged(part, place.rows.shape, place.axis)
+            return None if part is None else _arranged(part, place.shape, place.axis)
         if place.axis and (chosen := _chosen_rows(packet, rest)) is not None:
-            rows = place.rows.to(self.device)[chosen]
-            axis = place.axis + chosen.ndim - 1
-            return self._values_at(_Place(axis, rows, place.start, place.stop))
+            rows, axis = place.rows(self.device)[chosen], place.axis + chosen.ndim - 1
+            return _values(self.weights.rows(rows.flatten()), place, rows.shape, axis)
         return None
 
     def _place(self) -> _Place | None:
@@ -127,28 +148,25 @@ class PackedTensor(Tensor):
         columns, step = axes.pop(within_rows[0])
         if step != 1 or start + columns > depth:
             return None
-        rows = torch.tensor(first, device="cpu")
-        for size, step in axes:
-            rows = rows[..., None] + torch.arange(size, device="cpu") * (step // depth)
-        return _Place(within_rows[0], rows, start, start + columns)
+        others = tuple((size, step // depth) for size, step in axes)
+        return _Place(within_rows[0], first, others, start, start + columns)
 
     def _rows_at(self, place: _Place) -> PackedWeights:
-        rows = place.rows.flatten()
-        if rows.is_cpu and len(rows) and (rows.diff() == 1).all():
-            return self.weights.rows(slice(int(rows[0]), int(rows[-1]) + 1))
-        return self.weights.rows(rows)
+        return self.weights.rows(place.run or place.rows(self.device).flatten())
 
     def _at(self, place: _Place) -> PackedWeights | None:
         return self._rows_at(place).columns(place.start, place.stop)
-
-    def _values_at(self, place: _Place) -> Tensor:
-        values = self._rows_at(place).dequantize()[:, place.start : place.stop]
-        return values.view(*place.rows.shape, values.shape[1]).movedim(-1, place.axis)
 
 
 def plain(tensor: Tensor) -> Tensor:
     """The tensor, dequantised if it is packed."""
     return tensor.dequantized() if isinstance(tensor, PackedTensor) else tensor
+
+
+def _values(weights: PackedWeights, place: _Place, rows: Sequence[int], axis: int) -> Tensor:
+    """The place's columns of the weights, dequantised, with the axes of `_arranged`."""
+    values = weights.dequantize()[:, place.start : place.stop]
+    return values.view(*rows, values.shape[1]).movedim(-1, axis)
 
 
 def _arranged(weights: PackedWeights, rows: Sequence[int], axis: int) -> Tensor:
@@ -178,7 +196,7 @@ def _joined(tensors: Sequence[Tensor], is_stack: bool, dim: int = 0) -> Tensor |
         if (part := tensor._at(place)) is None:
             return None
         parts.append(part)
-        numbers.append(torch.arange(count, count + len(part), device="cpu").view(place.rows.shape))
+        numbers.append(torch.arange(count, count + len(part), device="cpu").view(place.shape))
         axes.add(place.axis)
         count += len(part)
     dim %= tensors[0].ndim + is_stack

@@ -7,9 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from logprobe_workers.checkpoints.packing.tensor import plain
+from logprobe_workers.engine.kernels.cuda.codes import lay_out, zero_points_of
 from logprobe_workers.engine.kernels.cuda.pieces import Pieces, pack
 from logprobe_workers.engine.kernels.interface import Backend, Context, Factors
-from logprobe_workers.engine.kernels.program import Linear, Matrix, Projection
+from logprobe_workers.engine.kernels.program import Linear, Matrix, Projection, packed_rows
 from logprobe_workers.engine.runners.packed import PackedRunner
 from logprobe_workers.engine.runners.runner import UnsupportedModelError
 from logprobe_workers.engine.runners.tracing.passes import with_joined_projections
@@ -21,8 +23,8 @@ _COMPARED = 64  # columns, against float64
 
 
 def check_linear(backend: Backend, runner: PackedRunner) -> None:
-    """For each shape of the model's products, demands the same bits from every tile and split, and
-    compares them with float64. The model keeps its weights."""
+    """For each shape and layout of the model's products, demands the same bits from every tile and
+    split, and compares them with float64. The model keeps its weights."""
     programs = runner.trace()
     if backend.joins_projections:
         programs = tuple(map(with_joined_projections, programs))
@@ -41,15 +43,17 @@ def check_split_products(backend: Backend, _: object) -> None:
 
 
 def _kind_of(node: Linear) -> Hashable:
-    rows = node.inputs[0]
-    return node.matrix.shape, node.matrix.dtype, node.bias is None, rows.shape, rows.strides[0] == 0
+    rows, matrix = node.inputs[0], node.matrix
+    has_zero_points = matrix.layout and all(zero_points_of(packed_rows(x)) for x in matrix.parts)
+    held = matrix.shape, matrix.dtype, matrix.layout, matrix.order is None, has_zero_points
+    return held, node.bias is None, rows.shape, rows.strides[0] == 0
 
 
 def _check_node(backend: Backend, node: Linear) -> None:
     from logprobe_workers.engine.kernels.cuda import linear
 
     weights, each = Matrix(*node.matrix.parts).take(), node.output.shape[0]
-    (groups, width, depth), packed = weights.shape, pack(weights)
+    (groups, width, depth), packed = weights.shape, lay_out(Matrix(weights))
     repeats = each if node.inputs[0].strides[0] == 0 else 1
     sizes = linear.variant_sizes(each, packed, is_grouped=len(node.inputs) > 1)
     rows = _normal(backend, sizes[-1] * each // repeats, depth)
@@ -63,9 +67,11 @@ def _check_node(backend: Backend, node: Linear) -> None:
         return linear.multiply(cut, packed, backend.precision, node.bias, grouping, repeats)
 
     columns = slice(None, None, max(width // _COMPARED, 1))
-    first = _same_for_all(result, sizes)[:1, columns]
-    bias = None if node.bias is None else node.bias[0, columns]
-    _compare(backend, first, rows[:1], weights[0, columns], bias)
+    outputs = _same_for_all(result, sizes)[:, columns]
+    for row in (0, len(outputs) - 1):
+        group = row % groups
+        bias = None if node.bias is None else node.bias[group, columns]
+        _compare(backend, outputs[row], rows[row // repeats], plain(weights[group, columns]), bias)
 
 
 def _check_adapters(backend: Backend) -> None:

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from logprobe_workers.engine.kernels.cuda import linear
 from logprobe_workers.engine.kernels.cuda.adapters import PackedAdapter, StepAdapters, pack_adapter
-from logprobe_workers.engine.kernels.cuda.pieces import Pieces, pack, padded
+from logprobe_workers.engine.kernels.cuda.codes import Codes, lay_out
+from logprobe_workers.engine.kernels.cuda.pieces import Pieces, padded
 from logprobe_workers.engine.kernels.cuda.recurrence import Recurrences
 from logprobe_workers.engine.kernels.cuda.row_source import Cut, is_whole
 from logprobe_workers.engine.kernels.cuda.rows import RowKernel
@@ -39,13 +40,13 @@ from logprobe_workers.engine.kernels.program import (
 class TritonExecutor:
     def __init__(self, device: torch.device, upload: Upload) -> None:
         self.device, self.upload = device, upload
-        self.matrices: WeakKeyDictionary[Matrix, Pieces] = WeakKeyDictionary()
+        self.matrices: WeakKeyDictionary[Matrix, Pieces | Codes] = WeakKeyDictionary()
         self.sites: dict[tuple[Projection, ...], tuple[int, int]] = {}
 
     def compile(self, program: Program) -> "TritonProgram":
         for node in program.nodes:
             if isinstance(node, Linear | Lookup) and node.matrix not in self.matrices:
-                self.matrices[node.matrix] = pack(node.matrix.take())
+                self.matrices[node.matrix] = lay_out(node.matrix)
             if isinstance(node, Linear) and node.projections:
                 self.sites.setdefault(node.projections, (len(self.sites), node.output.size))
         return TritonProgram(self, _with_cuts(program))
@@ -157,7 +158,7 @@ class TritonProgram:
     ) -> Tensor:
         weights, precision = self._executor.matrices[node.matrix], step.context.precision
         rows = Pieces(cut.view(torch.float16).view(-1, 2, cut.shape[2]), scales.flatten())
-        grouping = None if choices is None else linear.group_rows(choices, len(weights.scales))
+        grouping = None if choices is None else linear.group_rows(choices, node.matrix.shape[0])
         repeats = node.output.shape[0] // cut.shape[1]
         outputs = linear.multiply(rows, weights, precision, node.bias, grouping, repeats)
         if step.adapters is not None and node.projections:

@@ -1,4 +1,4 @@
-"""Triton kernels for products of rows and weights, both in float16 pieces.
+"""Triton kernels for products of rows in float16 pieces, and weights in pieces or in codes.
 
 An output has one order of summation, whatever its tile: a tensor core sums a block of the depth,
 blocks are added in order into parts, and the parts are added in order. The weights are the left
@@ -8,6 +8,12 @@ operand, so that few rows and many use the same instructions.
 import triton
 import triton.language as tl
 
+from logprobe_workers.engine.kernels.cuda.code_kernels import (
+    SPANS,
+    VECTOR,
+    add_coded_block,
+    add_offsets,
+)
 from logprobe_workers.engine.kernels.cuda.math_kernels import scale_for, store_pieces
 
 CHUNK = tl.constexpr(1024)
@@ -74,7 +80,9 @@ def _add_block(
 
 @triton.jit
 def _finish(total, columns, inside, weight_scales, row_scales, bias):
-    total = total * tl.load(weight_scales + columns, inside, 0.0) * row_scales
+    if weight_scales is not None:
+        total *= tl.load(weight_scales + columns, inside, 0.0)
+    total *= row_scales
     if bias is not None:
         total += tl.load(bias + columns, inside, 0.0)
     return total
@@ -84,8 +92,10 @@ def _finish(total, columns, inside, weight_scales, row_scales, bias):
 def multiply(
     pieces,  # [row_count / repeats, 2, row_depth]
     row_scales,  # [row_count / repeats]
-    weights,  # [groups, width, WEIGHT_PIECES, depth]
-    weight_scales,  # [groups, width]
+    weights,  # [groups, width, WEIGHT_PIECES, depth], or the vectors of `Codes`
+    weight_scales,  # [groups, width], or None for `Codes`
+    factors,  # of `Codes`, or None
+    sums,  # from `sum_spans` if the codes have offsets, or None
     bias,  # [groups, width], or None
     outputs,  # [row_count, width]; in a split, [parts, row_count, width] for `add_parts`
     order,  # from `sort_rows`, or None with one group
@@ -100,6 +110,8 @@ def multiply(
     part_depth,
     PIECES: tl.constexpr,
     WEIGHT_PIECES: tl.constexpr,
+    HELD: tl.constexpr,  # the arrangement of `Codes`, or None
+    STAGES: tl.constexpr,  # with a number here, loads that feed no tensor core are prefetched too
     PADDED_GROUPS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_WIDTH: tl.constexpr,
@@ -124,8 +136,12 @@ def multiply(
         rows, exists = tl.load(order + rows), group < groups
         if addresses is None:
             before = tl.cast(group, tl.int64) * width
-            weights += before * WEIGHT_PIECES * depth
-            weight_scales += before
+            if HELD is None:
+                weights += before * WEIGHT_PIECES * depth
+                weight_scales += before
+            else:
+                weights += before * HELD.vectors * VECTOR
+                factors += before * HELD.words
             if bias is not None:
                 bias += before
             own_width, depth = tl.where(exists, width, 0), tl.where(exists, depth, 0)
@@ -136,19 +152,39 @@ def multiply(
             own_width = tl.load(entry + 2, exists, 0).to(tl.int32)
             depth = tl.multiple_of(tl.load(entry + 3, exists, 0).to(tl.int32), BLOCK)
     columns, block = tl.program_id(1) * TILE_WIDTH + tl.arange(0, TILE_WIDTH), tl.arange(0, BLOCK)
-    weight_rows = tl.minimum(columns, own_width - 1).to(tl.int64) * WEIGHT_PIECES * depth
-    weights += weight_rows[:, None] + block[None, :]
-    pieces += ((rows // repeats).to(tl.int64) * 2 * row_depth)[:, None] + block[None, :]
+    weight_rows = tl.minimum(columns, own_width - 1)
+    pieces += (rows // repeats).to(tl.int64) * 2 * row_depth
+    if HELD is None:
+        weights += (weight_rows.to(tl.int64) * WEIGHT_PIECES * depth)[:, None] + block[None, :]
+        pieces = pieces[:, None] + block[None, :]
+    else:
+        weights, factors = weights + weight_rows * VECTOR, factors + weight_rows
 
-    begin, stop = 0, depth
+    begin, stop, offsets_depth = 0, depth, depth
     if SPLIT:
         begin = tl.program_id(2) * part_depth
+        if sums is not None:  # the offsets are a part of their own, before the others
+            offsets_depth = tl.where(begin == 0, depth, 0)
+            begin = tl.where(begin == 0, depth, begin - part_depth)
         stop = tl.minimum(begin + part_depth, depth)
     part = tl.zeros([TILE_WIDTH, TILE_ROWS], tl.float32)
     total = tl.zeros([TILE_WIDTH, TILE_ROWS], tl.float32)
+    if sums is not None:
+        sums += (rows // repeats).to(tl.int64) * tl.cdiv(row_depth, HELD.span * SPANS) * SPANS
+        if HAS_PARTS and not SPLIT:
+            total = add_offsets(total, factors, sums, width, offsets_depth, HELD)
+        else:
+            part = add_offsets(part, factors, sums, width, offsets_depth, HELD)
     part_end = part_depth
-    for at in range(begin, stop, BLOCK):
-        part = _add_block(part, weights + at, pieces + at, depth, row_depth, WEIGHT_PIECES, PIECES)
+    for at in tl.range(begin, stop, BLOCK, num_stages=STAGES):
+        if HELD is None:
+            part = _add_block(
+                part, weights + at, pieces + at, depth, row_depth, WEIGHT_PIECES, PIECES
+            )
+        else:
+            part = add_coded_block(
+                part, weights, factors, pieces, places < end, at, width, row_depth, PIECES, HELD
+            )
         if HAS_PARTS and not SPLIT:  # noqa: SIM102  # Triton decides this one as it compiles
             if at + BLOCK == part_end:
                 total, part, part_end = total + part, tl.zeros_like(part), part_end + part_depth
@@ -197,6 +233,37 @@ def cut_rows(rows, pieces, scales, depth, PIECES: tl.constexpr):
         numbers = tl.load(rows + row * depth + columns, columns < depth, 0.0)
         target = pieces + row * 2 * depth + columns
         store_pieces(target, numbers, scale, columns < depth, depth, PIECES)
+
+
+@triton.jit(do_not_specialize=["groups"])
+def reorder_rows(
+    pieces,  # [rows / repeats, 2, padded_depth]
+    scales,
+    new_pieces,  # [rows, 2, padded_depth]
+    new_scales,
+    columns,  # [groups, depth]: the column that each place gets
+    order,  # from `sort_rows`, or None with one group
+    counts,
+    repeats,
+    groups,
+    depth,
+    padded_depth,
+    PIECES: tl.constexpr,
+    PADDED_GROUPS: tl.constexpr,
+):
+    """Gives each row the order of its group's codes. The grid is [rows, chunks of the depth]."""
+    row, places = tl.program_id(0), tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
+    if order is not None:
+        group, _, _ = _find_group(counts, groups, row, 1, PADDED_GROUPS)
+        columns += tl.minimum(group, groups - 1) * depth
+        row = tl.load(order + row)
+    tl.store(new_scales + row, tl.load(scales + row // repeats), tl.program_id(1) == 0)
+    pieces += (row // repeats).to(tl.int64) * 2 * padded_depth
+    pieces += tl.load(columns + places, places < depth, 0)
+    new_pieces += row.to(tl.int64) * 2 * padded_depth + places
+    for piece in tl.static_range(PIECES):
+        numbers = tl.load(pieces + piece * padded_depth, places < depth, 0.0)
+        tl.store(new_pieces + piece * padded_depth, numbers, places < padded_depth)
 
 
 @triton.jit
