@@ -29,6 +29,7 @@ from logprobe.scoring.texts import Passage, TextScorer
 from logprobe.transport.background import Background
 from logprobe.transport.connection import Connection, open_connection
 from logprobe.transport.local import load_local
+from logprobe.updating import read_weights, send_weights
 from logprobe_workers.messages.options import DEFAULT_MODEL
 
 Messages = Sequence[Mapping[str, Any]]
@@ -123,8 +124,11 @@ class Model:
         self._batch_size = batch_size
         self._start_tokens: dict[str | int, StartToken | None] = {}
         self.name = self._connection.model.name
-        self.fingerprint = self._connection.model.fingerprint
         self.window = self._connection.model.window
+
+    @property
+    def fingerprint(self) -> str:
+        return self._connection.model.fingerprint
 
     def close(self) -> None:
         self._finalize()
@@ -298,6 +302,12 @@ class Model:
             warnings.warn(TOOLS_IGNORED, stacklevel=2)
         return list(chain.from_iterable(samples))
 
+    def update_weights(self, weights: Any, version: str | int | None = None) -> str:
+        """Replaces some or all weights by those of a module, of a mapping from names to tensors, or
+        of a folder. Returns the new version's name, which by default is its number."""
+        name, source = None if version is None else str(version), read_weights(weights)
+        return self._background.run(partial(send_weights, self._connection, source, name))
+
     def _find_start(self, given: str | int) -> StartToken | None:
         check_start_token(given)
         if given not in self._start_tokens:
@@ -306,7 +316,12 @@ class Model:
         return self._start_tokens[given]
 
     def _score_one(self, item: Item, scorer: Scorer[Item, Result]) -> Result:
-        return self._background.run(lambda: scorer([item]))[0]
+        async def score() -> Any:
+            await self._connection.follow_updates()
+            return (await scorer([item]))[0]
+
+        result: Result = self._background.run(score)
+        return result
 
     def _score_many(
         self,
@@ -327,6 +342,7 @@ class Model:
         results: list[Value] = []
 
         async def collect() -> None:
+            await self._connection.follow_updates()
             concurrency = self._connection.concurrency
             batches = score_in_batches(items, scorer, self._batch_size, concurrency)
             async with aclosing(batches):

@@ -5,6 +5,8 @@ import math
 from collections.abc import AsyncGenerator, AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
+from functools import partial
+from typing import Any
 
 from huggingface_hub.utils.tqdm import disable_progress_bars
 from starlette.applications import Starlette
@@ -14,16 +16,18 @@ from logprobe_workers.checkpoints.checkpoint import commit_of, fetch, fetch_toke
 from logprobe_workers.checkpoints.contents import unchanged
 from logprobe_workers.engine.startup.loading import load_engine
 from logprobe_workers.machine import requested_threads
-from logprobe_workers.messages.adapters import Adapter
+from logprobe_workers.messages.adapters import Adapter, MemoryStore
 from logprobe_workers.messages.jobs import Job
 from logprobe_workers.messages.options import ModelOptions
 from logprobe_workers.messages.reports import Report
+from logprobe_workers.messages.weights import Source, WeightLog, WeightsCommand
 from logprobe_workers.text.requests import EncodeChoicesRequest, EncodeRequest, JoinedQuestion
 from logprobe_workers.text.service import TextService
 from logprobe_workers.text.tokens.decoding import Prompt
 from serve_app.api.app import create_app
 from serve_app.api.http.endpoint import Endpoint
 from serve_app.api.planning.service import ServedModel, Service
+from serve_app.api.planning.weight_registry import WeightRegistry
 from serve_app.comparing.engine import ComparedEngine
 from serve_app.comparing.files import ComparedTokenizer, fetch_weights
 from serve_app.settings import Settings
@@ -61,6 +65,13 @@ class LocalWorkers:
     async def prepare(self, adapter: Adapter) -> None:
         await self.engine.prepare(adapter)
 
+    async def command_one(self, command: WeightsCommand) -> Any:
+        return await self.engine.command(command)
+
+    async def command_all(self, command: WeightsCommand) -> list[Any]:
+        answer = await self.engine.command(command)
+        return [] if answer is None else [answer]
+
     async def can_answer(self) -> bool:
         try:
             self.engine.check_health(longest_step=math.inf)
@@ -91,7 +102,13 @@ def load_compared(options: ModelOptions, adapter_folder: str | None) -> Compared
 
 async def local_service(settings: Settings, workers: LocalWorkers) -> Service:
     [model] = settings.models
-    served = ServedModel(model.name, workers.text.info, workers.engine.info, workers)
+    weights = None
+    if model.weight_updates:
+        log = WeightLog(MemoryStore(), "weights")
+        weights = WeightRegistry(log, workers, settings.request_timeout, keeps_tensors=False)
+    served = ServedModel(
+        model.name, workers.text.info, workers.engine.info, workers, weights=weights
+    )
     await served.load_configured(model.adapter_folders)
     return Service(settings, {model.name: served})
 
@@ -100,9 +117,18 @@ async def local_service(settings: Settings, workers: LocalWorkers) -> Service:
 async def local_app(settings: Settings, workers: LocalWorkers) -> AsyncIterator[Starlette]:
     """Yields the API's application, and stops the engine at the end."""
     try:
-        yield create_app(await local_service(settings, workers), _NoPages())
+        app = create_app(service := await local_service(settings, workers), _NoPages())
+        app.state.update_weights = partial(_update_weights, service.model(None))
+        yield app
     finally:
         workers.engine.close()
+
+
+async def _update_weights(model: ServedModel, source: Source, name: str | None) -> tuple[str, str]:
+    """Updates from tensors that are not copied on the way. Returns the version and fingerprint."""
+    assert model.weights is not None
+    version = await model.weights.update(source, name)
+    return version.name, model.at(version).fingerprint
 
 
 class _NoPages:

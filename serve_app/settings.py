@@ -128,6 +128,13 @@ class Settings(BaseModel):
     max_loras: int = Field(
         64, ge=1, description="LoRA adapters of a model, beyond which a request cannot load another"
     )
+    weights_root: str | None = Field(
+        None, min_length=1, description="folder from which requests may update a model's weights"
+    )
+    trainer_hosts: list[str] = Field(
+        [],
+        description="addresses besides loopback where a trainer's process group may be",
+    )
     api_key: SecretStr | None = Field(
         default_factory=key_from_environment,
         min_length=1,
@@ -164,6 +171,10 @@ class Settings(BaseModel):
         description="a model's unfinished prompt tokens per ingress replica, beyond which is 429",
     )
     max_body_bytes: int = Field(32 << 20, ge=1, description="bytes of a request body")
+    max_bucket_bytes: int = Field(
+        256 << 20, ge=1, description="bytes of one bucket of an update of the weights"
+    )
+    max_buckets: int = Field(16_384, ge=1, description="buckets of one update of the weights")
     max_json_depth: int = Field(64, ge=4, le=200, description="nesting of a request body")
     max_text_chars: int = Field(2_000_000, ge=1, description="characters of one text to tokenise")
     max_prompts: int = Field(
@@ -216,6 +227,16 @@ class Settings(BaseModel):
             raise ValueError("lora_modules: an adapter has the name of a model or another adapter")
         return self
 
+    @model_validator(mode="after")
+    def _updates_are_on_if_used(self) -> Self:
+        if (self.weights_root or self.trainer_hosts) and not self.has_weight_updates:
+            raise ValueError("weights_root and trainer_hosts need a model with weight_updates")
+        return self
+
+    @property
+    def has_weight_updates(self) -> bool:
+        return any(model.weight_updates for model in self.models)
+
     @property
     def key(self) -> SecretStr | None:
         """The key in force. The settings may come from a process that lacked the variable."""
@@ -223,7 +244,9 @@ class Settings(BaseModel):
 
     @property
     def has_adapters(self) -> bool:
-        return self.lora_root is not None or any(model.lora_modules for model in self.models)
+        return bool(self.lora_root or self.weights_root) or any(
+            model.lora_modules for model in self.models
+        )
 
 
 def migrated(args: dict[str, Any]) -> dict[str, Any]:

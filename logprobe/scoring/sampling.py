@@ -48,7 +48,9 @@ class Sampler:
     async def sample(self, prompts: list[Prompt]) -> list[list[Sample]]:
         """Returns each prompt's samples."""
         given = list(map(vars, prompts))
-        reply = await self.connection.post("/v1/rollouts", prompts=given, **self.fields)
+        reply = await self.connection.post_across_versions(
+            "/v1/rollouts", prompts=given, **self.fields
+        )
         samples, count = reply["samples"], self.fields["n"]
         return [
             [_sample(ids, own) for own in samples[at * count : (at + 1) * count]]

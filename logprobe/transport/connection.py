@@ -3,9 +3,9 @@
 import asyncio
 import os
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import httpx
@@ -28,10 +28,13 @@ class ModelInfo:
     fingerprint: str
     window: int
     start_id: int  # of the model's start token
+    takes_updates: bool = False
 
 
 class Connection:
     model: ModelInfo
+    # Takes weights and a version's name, and returns that name and the new fingerprint.
+    update_in_process: Callable[[Any, str | None], Awaitable[tuple[str, str]]] | None = None
 
     def __init__(self, sender: Sender, concurrency: int) -> None:
         self.concurrency = concurrency
@@ -47,7 +50,8 @@ class Connection:
             reply = read_reply(await self._send("/v1/completions", probe))
             [start_id] = reply["choices"][0]["prompt_token_ids"]
             window = read_reply(await self._send("/tokenize", fields))["max_model_len"]
-            self.model = ModelInfo(reply["model"], reply["system_fingerprint"], window, start_id)
+            facts = reply["model"], reply["system_fingerprint"], window, start_id
+            self.model = ModelInfo(*facts, "weight_versions" in reply["choices"][0])
         except InputError as error:
             raise LogprobeError(str(error)) from error
         except (LookupError, TypeError, ValueError) as error:
@@ -55,13 +59,30 @@ class Connection:
 
     async def post(self, path: str, **fields: Any) -> Json:
         """Returns the reply. Raises `InputError` if the server refuses the request."""
-        body = {"model": self.model.name} | fields
-        response = await self._send(path, body)
-        reply = read_reply(response)
-        self.ignored.update(response.headers.get("x-ignored-fields", "").replace(",", " ").split())
+        reply = await self.post_across_versions(path, **fields)
         if reply.get("system_fingerprint", self.model.fingerprint) != self.model.fingerprint:
             raise LogprobeError("The server's model changed during the run.")
         return reply
+
+    async def post_across_versions(self, path: str, **fields: Any) -> Json:
+        """Like `post`, for a reply that may come from weights that were updated meanwhile."""
+        response = await self._send(path, {"model": self.model.name} | fields)
+        reply = read_reply(response)
+        self.ignored.update(response.headers.get("x-ignored-fields", "").replace(",", " ").split())
+        return reply
+
+    async def upload(self, path: str, content: bytes) -> None:
+        url = httpx.URL(path, params={"model": self.model.name})
+        read_reply(await self._sender.send(str(url), content))
+
+    def expect(self, fingerprint: str) -> None:
+        """Takes replies of other weights from now on."""
+        self.model = replace(self.model, fingerprint=fingerprint)
+
+    async def follow_updates(self) -> None:
+        """Takes up the weights that another client may have sent. Call it between two runs."""
+        if self.model.takes_updates and self.update_in_process is None:
+            await self.choose_model(self.model.name)
 
     async def get(self, path: str, **query: str) -> Json:
         return read_reply(await self._send(str(httpx.URL(path, params=query)), None))

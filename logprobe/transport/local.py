@@ -35,6 +35,7 @@ def load_local(
         async with local_app(settings, workers) as app:
             asgi = httpx.ASGITransport(app)
             async with open_connection("localhost", None, None, concurrency, asgi) as connection:
+                connection.update_in_process = app.state.update_weights
                 yield connection
 
     return connected()

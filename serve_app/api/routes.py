@@ -1,5 +1,7 @@
 """The table of routes."""
 
+from functools import partial
+
 from serve_app.api.dialects import (
     chat,
     choices,
@@ -18,6 +20,7 @@ from serve_app.api.dialects import (
     tgi,
     tokenizer,
     vllm_tokens,
+    weights,
 )
 from serve_app.api.http.endpoint import Endpoint
 from serve_app.settings import Settings
@@ -37,6 +40,8 @@ def endpoints(settings: Settings) -> list[Endpoint]:
         Endpoint(_openai("/score"), rerank.score),
         Endpoint(("/inference/v1/generate",), vllm_tokens.generate),
         Endpoint(("/get_model_info",), server_facts.sglang_model_info),
+        Endpoint(("/server_info",), server_facts.vllm_server_info),
+        Endpoint(("/version",), server_facts.vllm_version),
         Endpoint(_openai("/models"), models.list_models),
         Endpoint(_openai("/models/{model:path}"), models.retrieve_model),
         Endpoint(("/health", "/v1/health", "/health_generate"), models.health),
@@ -54,9 +59,33 @@ def endpoints(settings: Settings) -> list[Endpoint]:
     if settings.enable_tokenizer_info_endpoint:
         table.append(Endpoint(("/tokenizer_info",), tokenizer.tokenizer_info))
     if settings.lora_root is not None:
-        table.append(Endpoint(("/v1/load_lora_adapter",), lora.load))
-        table.append(Endpoint(("/v1/unload_lora_adapter",), lora.unload))
-    return table
+        table.append(Endpoint(("/v1/load_lora_adapter",), lora.load, is_control=True))
+        table.append(Endpoint(("/v1/unload_lora_adapter",), lora.unload, is_control=True))
+    return table + (_weight_endpoints() if settings.has_weight_updates else [])
+
+
+def _weight_endpoints() -> list[Endpoint]:
+    control = partial(Endpoint, is_control=True)
+    of_sglang = partial(control, format_error=weights.format_sglang_error)
+    return [
+        control(("/v1/weights/{update}/{bucket}",), weights.put_bucket),
+        control(("/v1/weights",), weights.commit),
+        of_sglang(("/update_weights_from_disk",), weights.update_from_disk),
+        of_sglang(("/init_weights_update_group",), weights.init_group),
+        of_sglang(("/update_weights_from_distributed",), weights.update_from_distributed),
+        of_sglang(("/destroy_weights_update_group",), weights.destroy_group),
+        of_sglang(("/pause_generation",), weights.pause_generation),
+        of_sglang(("/continue_generation",), weights.continue_generation),
+        of_sglang(("/flush_cache", "/reset_prefix_cache"), weights.flush_cache),
+        of_sglang(("/flush_cache",), weights.flush_cache_by_get),
+        control(("/update_weights",), weights.update_from_weight_dir),
+        control(("/load_lora_adapter",), weights.replace_adapter),
+        control(("/liveness",), models.health),
+        control(("/pause",), weights.pause),
+        control(("/resume",), weights.resume),
+        control(("/is_paused",), weights.is_paused),
+        control(("/get_world_size",), weights.world_size),
+    ]
 
 
 def _openai(path: str) -> tuple[str, str]:

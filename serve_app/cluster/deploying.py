@@ -24,7 +24,10 @@ def deploy(settings: Settings, options: ApplicationOptions, port: Port) -> dict[
     folder = embedded_ray.folder()
     assert folder is not None
     port.share_at(path := folder / "sockets" / "port")
-    shared = SharedPort(str(path), _APPLICATION, options.route_prefix, port.on_loopback)
+    (weights := folder / "weights").mkdir(mode=0o700)
+    shared = SharedPort(
+        str(path), _APPLICATION, options.route_prefix, port.on_loopback, str(weights)
+    )
     try:
         check_gpus(settings, ray.cluster_resources().get("GPU", 0))
         graph = build_graph(settings, 1, shared, options.overrides)

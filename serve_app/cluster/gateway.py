@@ -20,6 +20,7 @@ from logprobe_workers.messages.errors import ENGINE_STOPPED, ENGINE_UNAVAILABLE,
 from logprobe_workers.messages.identity import MODEL_CHANGED
 from logprobe_workers.messages.jobs import Job
 from logprobe_workers.messages.reports import EngineInfo, ReplicaState
+from logprobe_workers.messages.weights import WeightsCommand
 from logprobe_workers.text.requests import (
     EncodeChoicesRequest,
     EncodeRequest,
@@ -35,6 +36,7 @@ from serve_app.settings import ModelSettings
 Handle = DeploymentHandle[Any]
 
 _DEATHS = (RayActorError, ObjectLostError, TaskCancelledError, grpc.RpcError)
+_LEAVING = (MODEL_CHANGED, ENGINE_STOPPED)
 _ENGINE_INFO = "engine"
 _BROADCAST_SECONDS = 5
 _UPDATE_POLL_SECONDS = 0.5
@@ -103,6 +105,18 @@ class Gateway:
                 if error.code != MODEL_CHANGED:
                     raise error
 
+    async def command_one(self, command: WeightsCommand) -> Any:
+        return await self._call(self._engine.command, command, self.engine_identity)
+
+    async def command_all(self, command: WeightsCommand) -> list[Any]:
+        """Waits for each replica that lives. A lost one's successor reads the store."""
+        calls = await _call_each(self._engine, "command", (command, self.engine_identity), None)
+        answers = [answer for answer in await asyncio.gather(*calls) if answer is not None]
+        for error in answers:
+            if isinstance(error, RequestError) and error.code not in _LEAVING:
+                raise error
+        return [answer for answer in answers if not isinstance(answer, RequestError)]
+
     async def states(self) -> list[ReplicaState]:
         return await broadcast(self._engine, "state")
 
@@ -165,7 +179,7 @@ class Gateway:
 
 async def broadcast(deployment: Handle, method: str, *arguments: object) -> list[Any]:
     """Calls the running replicas and returns their answers. No replica is started for it."""
-    calls = await _call_each(deployment, method, *arguments)
+    calls = await _call_each(deployment, method, arguments)
     return [answer for answer in await asyncio.gather(*calls) if answer is not None]
 
 
@@ -176,11 +190,16 @@ async def _any_can_answer(deployment: Handle) -> bool:
     return False
 
 
-async def _call_each(deployment: Handle, method: str, *arguments: object) -> list[Awaitable[Any]]:
+async def _call_each(
+    deployment: Handle,
+    method: str,
+    arguments: tuple[object, ...] = (),
+    seconds: float | None = _BROADCAST_SECONDS,
+) -> list[Awaitable[Any]]:
     """Returns an awaitable for each replica. It gives None if the replica fails or is late."""
 
     async def answer(call: Any) -> Any:
-        waiting = asyncio.wait_for(call.get_async(), _BROADCAST_SECONDS)
+        waiting = asyncio.wait_for(call.get_async(), seconds)
         [outcome] = await asyncio.gather(waiting, return_exceptions=True)
         return None if isinstance(outcome, BaseException) else outcome
 

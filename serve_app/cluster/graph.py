@@ -161,7 +161,9 @@ def _engine(
     elif on_gpu:
         options["ray_actor_options"] = {"num_gpus": model.gpu_share}
     inputs = model.engine_options(on_gpu)
-    deployment = deployments.make(EngineReplica, f"engine-{index}", options, inputs)
+    # Updated weights belong to the model's name, so a replica cannot take them to another.
+    kept_for = (inputs, model.name) if model.weight_updates else inputs
+    deployment = deployments.make(EngineReplica, f"engine-{index}", options, kept_for)
     return deployment.bind(inputs, model.step_timeout, pins)
 
 

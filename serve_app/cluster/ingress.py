@@ -9,14 +9,18 @@ from ray import serve
 from starlette.types import ASGIApp
 
 from logprobe_workers.deployments.pinning import Pins
+from logprobe_workers.messages.identity import digest_of
 from logprobe_workers.messages.reports import EngineInfo
+from logprobe_workers.messages.weights import WeightLog
 from logprobe_workers.text.requests import TokenizerInfo
 from serve_app import web
 from serve_app.api.app import create_app
 from serve_app.api.http.metrics import Metrics, engine_series
 from serve_app.api.planning.adapter_registry import AdapterRegistry
 from serve_app.api.planning.service import ServedModel, Service
+from serve_app.api.planning.weight_registry import WeightRegistry
 from serve_app.cluster import exposure, private_ray
+from serve_app.cluster.folder_store import FolderStore
 from serve_app.cluster.gateway import Gateway, Handle, broadcast
 from serve_app.cluster.listener import Listener, SharedPort
 from serve_app.cluster.scaling import IngressLoad
@@ -53,6 +57,9 @@ class Ingress:
         infos = await asyncio.gather(
             *(gateway.connect(self._announcer(name)) for name, gateway in self._gateways.items())
         )
+        self._timeout = settings.request_timeout
+        folder = port and port.weights_folder
+        self._weight_store = FolderStore(folder) if folder else private_ray.ClusterStore()
         models = {
             model.name: await self._served(model, *pair, context.app_name)
             for model, pair in zip(settings.models, infos, strict=True)
@@ -101,7 +108,16 @@ class Ingress:
         registry = AdapterRegistry(
             private_ray.ClusterStore(), scope, elsewhere, lineage=repr((app, settings.name))
         )
-        model = ServedModel(settings.name, text, engine, gateway, registry=registry)
+        weights = None
+        if settings.weight_updates:  # they too stay through an update that keeps their base
+            base = digest_of(
+                app, settings.name, engine.contents, engine.dtype, settings.update_dtype
+            )
+            log = WeightLog(self._weight_store, f"weights-{base[:16]}")
+            weights = WeightRegistry(log, gateway, self._timeout)
+        model = ServedModel(
+            settings.name, text, engine, gateway, registry=registry, weights=weights
+        )
         await model.load_configured(settings.adapter_folders)
         return model
 

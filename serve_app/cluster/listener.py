@@ -22,6 +22,7 @@ class SharedPort:
     application: str
     route_prefix: str
     on_loopback: bool = True
+    weights_folder: str | None = None  # which all of the server's processes can reach
 
 
 class Listener:

@@ -135,7 +135,7 @@ async def close_channel(replica: Any) -> None:
 
 
 class ClusterStore:
-    """Ray's control store, which outlives every replica: for pins, and for adapters."""
+    """Ray's control store, which outlives every replica: for pins, adapters and weights."""
 
     _NAMESPACE = "logprobe"
 
@@ -153,10 +153,12 @@ class ClusterStore:
         value: bytes | None = _internal_kv_get(key, namespace=self._NAMESPACE)
         return value
 
-    def write(self, key: str, value: bytes, overwrite: bool = True) -> bool:
+    def write(self, key: str, value: bytes | memoryview, overwrite: bool = True) -> bool:
         from ray.experimental.internal_kv import _internal_kv_put
 
-        return not _internal_kv_put(key, value, overwrite=overwrite, namespace=self._NAMESPACE)
+        return not _internal_kv_put(
+            key, bytes(value), overwrite=overwrite, namespace=self._NAMESPACE
+        )
 
     def delete(self, key: str) -> bool:
         from ray.experimental.internal_kv import _internal_kv_del

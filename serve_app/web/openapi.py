@@ -13,7 +13,7 @@ from starlette.routing import compile_path
 
 from serve_app import __version__
 from serve_app.api.http.body import Body
-from serve_app.api.http.endpoint import Document, Endpoint, EventStream
+from serve_app.api.http.endpoint import Document, Endpoint, EventStream, Upload
 from serve_app.api.http.errors import OpenaiError
 from serve_app.api.replies.lazy_json import Json
 
@@ -107,6 +107,8 @@ def _operation(endpoint: Endpoint, path: str, parameters: list[str], schemas: _S
         ]
     if body := schemas.content(replies.bodies):
         operation["requestBody"] = {"required": True, "content": body}
+    elif endpoint.takes is Upload:
+        operation["requestBody"] = {"required": True, "content": {"application/octet-stream": {}}}
     return operation
 
 

@@ -9,14 +9,17 @@ import httpx
 import psutil
 import pytest
 
+import logprobe
 from tests.cluster.driver import driven_cluster
 from tests.cluster.load import SCORING, Stream, check_scores, random_ids, scoring_load
 from tests.support.adapters import save_adapter
 from tests.support.http import Api, free_port
 from tests.support.local import local_server
 from tests.support.models import tiny_model
+from tests.support.oracle import assert_close, token_logprobs
 from tests.support.server import wait_until
 from tests.support.serving import Scrape, open_request
+from tests.support.trainer import GlooTrainer, assert_serves, trained
 
 ROUTE = "/v1/completions"
 PAIR, ELASTIC = "engine-0", "engine-1"
@@ -31,6 +34,7 @@ def folder(tiny_folder, tmp_path_factory):
 def settings(folder):
     common = {"model": str(folder), "cache_slots": 16384, "threads": 1}
     pair = {"served_model_name": "pair", "min_replicas": 2, "step_timeout": 8}
+    pair["weight_updates"] = True
     elastic = {"served_model_name": "elastic", "min_replicas": 0, "max_replicas": 2}
     elastic |= {"gpu_share": 0.5, "max_model_len": 255, "target_backlog_tokens": 4000}
     elastic |= {"upscale_delay": 0, "downscale_delay": 4}
@@ -199,6 +203,25 @@ def test_a_hang_up_frees_the_work_of_every_part(cluster, pair, stream, headers):
     assert not any(engines(pair, "pinned_slots").values())
 
 
+def test_a_gloo_trainer_updates_both_replicas(pair):
+    def assert_both_serve(model):
+        def score():
+            reply = pair.post(ROUTE, prompt=prompts, **SCORING)
+            for prompt, choice in zip(prompts, reply["choices"], strict=True):
+                assert_close(
+                    choice["logprobs"]["token_logprobs"][1:], token_logprobs(model, prompt)
+                )
+
+        assert min(computed_by(pair, score)) > 0
+
+    prompts, trainer = batch(5000, 12), GlooTrainer(pair)
+    for model in (trained(tiny_model(), 1), tiny_model()):
+        assert trainer.send(model.state_dict()).json()["success"]
+        assert not any(engines(pair, "cached_slots").values())  # neither waits for its next job
+        assert_both_serve(model)
+    trainer.close()
+
+
 def test_scaling_from_zero_to_two_and_back_fails_no_request(cluster, elastic, tiny_folder):
     wait_until(lambda: not cluster.replicas(ELASTIC), 300, "the idle model to be freed")
     for _ in range(30):
@@ -321,6 +344,8 @@ def test_an_update_drains_streams_and_fails_no_request(cluster, pair, settings, 
 
 def test_changed_files_are_refused_even_after_every_replica_is_lost(cluster, port, folder):
     api, path = Api(f"http://127.0.0.1:{port}", "pair"), folder / "generation_config.json"
+    with logprobe.connect(api.url) as client:  # the replacements must find these weights too
+        client.update_weights(later := trained(tiny_model(), 2))
     before, text = api.post(ROUTE, prompt="The", seed=1), path.read_text()
     path.write_text('{"eos_token_id": 5}')
     for name in ("ingress", "tokenizer-0", PAIR):
@@ -339,3 +364,4 @@ def test_changed_files_are_refused_even_after_every_replica_is_lost(cluster, por
     after = api.post(ROUTE, prompt="The", seed=1)
     for field in ("choices", "system_fingerprint"):
         assert after[field] == before[field]
+    assert_serves(api, later)

@@ -17,6 +17,7 @@ import huggingface_hub
 import psutil
 import pytest
 
+import logprobe
 from tests.support.adapters import save_adapter
 from tests.support.forks import VARIABLE
 from tests.support.http import Api, assert_same
@@ -29,6 +30,7 @@ from tests.support.server import (
     wait_until,
 )
 from tests.support.serving import Scrape
+from tests.support.trainer import GlooTrainer, trained
 
 PROMPT = list(range(300, 340))
 KEY = "wren-and-robin"
@@ -80,6 +82,7 @@ def embedded(forks, project, merged, tmp_path_factory):
         flags = ["--device", "cpu", "--cache-slots", 1024, "--served-model-name", "it's tiny"]
         flags += ["--tensor-parallel-size", 2, "--step-tokens", 16, "--chat-template", "chat.jinja"]
         flags += ["--lora-modules", "tuned=adapters/tuned", "--lora-root", "adapters"]
+        flags += ["--weight-updates"]
         with running("model", *flags, environment=environment, directory=project) as server:
             server.home, server.heard, server.api = home, heard, with_key(server, "it's tiny")
             yield server
@@ -179,9 +182,12 @@ def test_two_ranks_equal_one(embedded, local, tiny_folder):
     fields = {"prompt": [PROMPT, PROMPT[:25] + PROMPT[:4]], "echo": True, "logprobs": 3}
     fields |= {"max_tokens": 8, "n": 2, "seed": 5}
     replies = [api.post("/v1/completions", **fields)["choices"] for api in (split, local)]
+    assert all(choice.pop("weight_versions") for choice in replies[0])
     assert_same(*replies)
     fields = {"max_tokens": 8, "temperature": 0, "logprobs": True, "top_logprobs": 2}
-    assert_same(split.chat("Snow is", **fields), local.chat("Snow is", **fields))
+    choice = split.chat("Snow is", **fields)
+    assert choice.pop("weight_versions")
+    assert_same(choice, local.chat("Snow is", **fields))
 
 
 def test_an_adapter_is_split_too(embedded, merged):
@@ -218,12 +224,27 @@ def test_the_ranks_talk_over_loopback(embedded):
     assert all(is_loopback(listener.laddr) for listener in listeners)
 
 
-def test_a_dead_rank_replaces_the_whole_replica(embedded, forked_replacements, tiny_folder, merged):
+def test_a_gloo_trainer_updates_both_ranks(embedded):
+    trainer = GlooTrainer(embedded.api)
+    for model in (trained(tiny_model(), 1), tiny_model()):
+        assert trainer.send(model.state_dict()).json()["success"]
+        assert_scores_exactly(embedded.api, PROMPT, model)
+    for rank in ranks(embedded):
+        addresses = [c.laddr for c in rank.net_connections() if c.status == psutil.CONN_LISTEN]
+        assert sum(not is_loopback(address) for address in addresses) <= 1  # Serve's own
+    trainer.close()
+
+
+def test_a_dead_rank_replaces_the_whole_replica(embedded, forked_replacements, merged):
     split, (leader, follower) = embedded.api, ranks(embedded)
+    client = logprobe.connect(embedded.url, api_key=KEY)
+    client.update_weights(later := trained(tiny_model(), 2))
     follower.kill()
     wait_until(lambda: leader not in ranks(embedded), what="rank 0 to end")
     wait_until(lambda: split.send("/v1/completions", prompt=PROMPT, max_tokens=1).is_success, 300)
-    assert_scores_exactly(split, PROMPT[::-1], tiny_folder)
+    assert_scores_exactly(split, PROMPT[::-1], later)
+    with client:
+        client.update_weights(tiny_model())
     assert_scores_exactly(with_key(embedded, "tuned"), PROMPT, merged)
     assert len(ranks(embedded)) == 2
     assert not {leader, follower} & set(ranks(embedded))

@@ -25,6 +25,7 @@ def adapter(tmp_path_factory):
 def server(forks, tiny_folder, adapter, tmp_path_factory):
     common = {"device": "cpu", "cache_slots": 4096}
     tiny = {"served_model_name": "tiny", "lora_modules": [f"tuned={adapter[0]}"]}
+    tiny["weight_updates"] = True
     talker = save_talker(tmp_path_factory.mktemp("talker"))
     models = [
         common | {"model": GPT2},
@@ -36,7 +37,8 @@ def server(forks, tiny_folder, adapter, tmp_path_factory):
     # No engine or tokenizer fails here, so they need not spend their time on health checks.
     names = [f"{kind}-{index}" for kind in ("tokenizer", "engine") for index in range(len(models))]
     calm = [{"name": name, "health_check_period_s": 60} for name in names]
-    config = write_config(path, calm, models=models, temper_prompt_logprobs=True)
+    own = {"temper_prompt_logprobs": True, "lora_root": str(adapter[0])}
+    config = write_config(path, calm, models=models, **own)
     with running("--config", config) as server:
         yield server
 

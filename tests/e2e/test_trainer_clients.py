@@ -5,7 +5,7 @@ import pytest
 from scipy.special import expit
 
 from tests.support.models import SMOL
-from tests.support.oracle import assert_close, distributions, hf_tokenizer
+from tests.support.oracle import assert_close, distributions, hf_tokenizer, token_logprobs
 
 pytestmark = pytest.mark.usefixtures("loopback_only")
 
@@ -29,6 +29,42 @@ def test_trl_gets_tempered_values(server, monkeypatch):
         named = np.array(taught["logprob_token_ids"][place])
         assert_close(taught["logprobs"][place], np.take_along_axis(rows, named, 1))
         assert_close(taught["actual_logprobs"][place], rows[range(len(rows)), ids[5:]][:, None])
+
+
+def test_trl_s_asynchronous_client_syncs_an_adapter_and_samples_from_it(
+    server, adapter, monkeypatch
+):
+    from accelerate import PartialState
+    from trl.generation import async_vllm_client, vllm_client
+
+    PartialState(cpu=True)  # for its logger
+    client = async_vllm_client.AsyncVLLMClient(server.url)
+    client.wait_for_server_ready()
+    facts = client.get_server_info()
+    assert (facts["lora_config"]["max_loras"], facts["weight_transfer_config"]) == (64, None)
+    assert facts["parallel_config"]["data_parallel_size"] == client.get_world_size() == 1
+    assert (client.get_dtype(), client.get_max_model_len()) == ("torch.float32", 1024)
+    monkeypatch.setattr(vllm_client, "is_vllm_available", lambda: True)
+    sampler = vllm_client.VLLMClient(server.url)
+    with pytest.raises(RuntimeError, match="no weight-transfer engine"):
+        sampler.init_communicator()
+    sampler.model, prompts = "policy-v1", [[1, 300, 301], [1, 302]]
+    client.pause()
+    try:
+        client.load_lora_adapter(sampler.model, str(adapter[0]))
+    finally:
+        client.resume()
+    try:
+        sampler.reset_prefix_cache()
+        reply = sampler.generate(prompts, n=2, max_tokens=5, generation_kwargs={"seed": 1})
+    finally:
+        client.unload_lora_adapter(sampler.model)
+    assert reply["prompt_ids"] == prompts
+    for place, (ids, values) in enumerate(
+        zip(reply["completion_ids"], reply["logprobs"], strict=True)
+    ):
+        expected = token_logprobs(adapter[1], prompts[place // 2] + ids)[-len(ids) :]
+        assert_close(np.ravel(values), expected)
 
 
 def relevance(query, document):

@@ -3,8 +3,11 @@
 import asyncio
 import json
 import os
+import shutil
 
-from loadtest import benchmark, front, instant_model, limits, teacher
+import torch
+
+from loadtest import benchmark, front, instant_model, limits, teacher, updates
 from serve_app.settings import Settings
 from tests.support.local import local_server
 
@@ -31,11 +34,22 @@ def test_the_teacher_benchmark_compares_the_two_routes(local, monkeypatch, capsy
     assert teacher.main(flags) == 1
 
 
+def test_the_update_benchmark_sees_both_copies(tiny_folder, tmp_path, capsys):
+    updates.save_copies(tiny_folder, tmp_path)
+    entry = {"weight_updates": True}
+    with local_server(tiny_folder, model_settings=entry, weights_root=str(tmp_path)) as api:
+        assert updates.measure(api.url, os.getpid(), tmp_path, 4, torch.float32)
+        shutil.copytree(tmp_path / "a", tmp_path / "b", dirs_exist_ok=True)
+        assert not updates.measure(api.url, os.getpid(), tmp_path, 2, torch.float32)
+    assert capsys.readouterr().out.count("ratio") == 2
+
+
 def test_every_limit_has_a_trial():
     bounds = {name for name in Settings.model_fields if name.startswith("max_")}
     tried = {case.limit for case in limits.cases(Settings())}
     of_the_server = {"max_ingress_replicas", "max_loras"}  # neither bounds the size of a request
-    assert tried == bounds - of_the_server | {"request_timeout"}
+    of_updates = {"max_bucket_bytes", "max_buckets"}  # a trial must not change the model
+    assert tried == bounds - of_the_server - of_updates | {"request_timeout"}
 
 
 def test_trials_fall_on_both_sides_of_each_limit(tiny_folder, capsys):

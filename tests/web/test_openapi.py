@@ -12,7 +12,9 @@ from serve_app import web
 from serve_app.api.routes import endpoints
 from serve_app.settings import Settings
 
-ENDPOINTS = endpoints(Settings(enable_tokenizer_info_endpoint=True))
+ENDPOINTS = endpoints(
+    Settings(models=[{"weight_updates": True}], enable_tokenizer_info_endpoint=True)
+)
 
 
 @pytest.fixture(scope="module")

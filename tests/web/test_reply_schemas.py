@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import pytest
 import safetensors.numpy
+import safetensors.torch
 from jsonschema import Draft202012Validator
 from starlette.routing import compile_path
 
@@ -19,8 +20,11 @@ from tests.support.adapters import save_adapter
 from tests.support.local import local_server
 from tests.support.models import tiny_model
 from tests.support.talkers import ASKED, CHAT, RESPONSES, TIDE, flat, save_talker, saying, written
+from tests.support.trainer import GlooTrainer
 
-ENDPOINTS = endpoints(Settings(enable_tokenizer_info_endpoint=True, lora_root="adapters"))
+LIVE = {"weight_updates": True}
+ENDPOINTS = endpoints(Settings(models=[LIVE], enable_tokenizer_info_endpoint=True, lora_root="a"))
+NORM = "model.norm.weight"
 RERANKER = {
     "rerank_template": "{{ messages[0].content }}? {{ messages[1].content }}:",
     "rerank_tokens": [" No", " Yes"],
@@ -190,7 +194,12 @@ def server(tmp_path_factory):
     save_adapter(tiny_model(), root / "own")
     options = {"enable_tokenizer_info_endpoint": True, "lora_root": str(root)}
     folder, model = save_talker(tmp_path_factory.mktemp("talker")), {"served_model_name": "talker"}
-    with local_server(folder, None, model | RERANKER, **options) as api:
+    (root / "norm").mkdir()
+    with local_server(
+        folder, None, model | RERANKER | LIVE, weights_root=str(root), **options
+    ) as api:
+        api.norm = {NORM: safetensors.torch.load_file(f"{folder}/model.safetensors")[NORM]}
+        safetensors.torch.save_file(api.norm, root / "norm/model.safetensors")
         yield api
 
 
@@ -218,7 +227,25 @@ def replies(server, mixture):
     paths = [own.paths[0] for own in ENDPOINTS if own.method == "GET"]
     sent += [server.http.get(path.replace("{model:path}", "own")) for path in paths]
     sent.append(server.send("/v1/unload_lora_adapter", lora_name="own"))
+    sent += of_a_trainer(server)
     assert [own.text for own in sent if own.status_code != 200] == []
+    return sent
+
+
+def of_a_trainer(server):
+    """Its updates leave the weights as they are."""
+    server.http.event_hooks["response"] = [(sent := []).append]
+    server.http.post("/v1/weights/own/0", content=safetensors.torch.save(server.norm))
+    server.send("/v1/weights", update="own", buckets=1)
+    server.send("/update_weights_from_disk", model_path="norm")
+    server.send("/update_weights", weight_dir="norm")
+    server.send("/load_lora_adapter", lora_name="own", lora_path="own")
+    trainer = GlooTrainer(server)
+    trainer.send(server.norm)
+    trainer.close()
+    for path in ("/pause", "/resume", "/pause_generation", "/continue_generation", "/flush_cache"):
+        server.send(path)
+    server.http.event_hooks["response"] = []
     return sent
 
 

@@ -2,11 +2,12 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from logprobe_workers.deployments.imports import lasting_imports
 from logprobe_workers.deployments.pinning import ENGINE, WINDOW, Pins, load_pinned, pin, pin_window
@@ -16,6 +17,7 @@ from logprobe_workers.messages.identity import model_changed
 from logprobe_workers.messages.jobs import Job
 from logprobe_workers.messages.options import ModelOptions
 from logprobe_workers.messages.reports import EngineInfo, ReplicaState, Report
+from logprobe_workers.messages.weights import WeightsCommand
 
 if TYPE_CHECKING:
     from logprobe_workers.engine.loop import Engine
@@ -74,6 +76,16 @@ class EngineReplica:
             return error
         return None
 
+    async def command(self, command: WeightsCommand, expected: str | None = None) -> Any:
+        """Returns the answer to a command about the weights, or its error."""
+        self._was_used = True
+        if expected not in (None, self._identity):
+            return model_changed()
+        try:
+            return await self._unless_failed(partial(self._engine.command, command))
+        except RequestError as error:
+            return error
+
     async def run(
         self, job: Job, expected: str | None = None, hint: None = None
     ) -> AsyncIterator[list[Report] | RequestError]:
@@ -87,7 +99,8 @@ class EngineReplica:
             return
         try:
             async with aclosing(self._engine.run(job)) as batches:
-                while (reports := await self._next(batches)) is not None:
+                following = partial(anext, batches, None)
+                while (reports := await self._unless_failed(following)) is not None:
                     yield reports
         except RequestError as error:
             yield error
@@ -101,12 +114,12 @@ class EngineReplica:
         was_used, self._was_used = self._was_used, False
         return {"backlog_tokens": self._engine.stats.backlog_tokens, "was_used": int(was_used)}
 
-    async def _next(self, batches: AsyncIterator[list[Report]]) -> list[Report] | None:
+    async def _unless_failed(self, work: Callable[[], Awaitable[Any]]) -> Any:
         if self._failure is None:
             try:
                 async with asyncio.timeout(None) as wait:
                     self._waits.add(wait)
-                    return await anext(batches, None)
+                    return await work()
             except TimeoutError:
                 pass
             finally:

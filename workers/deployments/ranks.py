@@ -5,6 +5,8 @@ import logging
 import os
 import tempfile
 import warnings
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -35,10 +37,13 @@ from logprobe_workers.engine.startup.shard import (
     rank_died,
     share_draws,
 )
+from logprobe_workers.engine.updates.trainer_groups import GroupCommand, Received
+from logprobe_workers.engine.updates.updater import Rank, Writes
 from logprobe_workers.machine import is_alive
 from logprobe_workers.messages.adapters import Adapter
 from logprobe_workers.messages.errors import StartupError, engine_stopped
 from logprobe_workers.messages.options import ModelOptions
+from logprobe_workers.messages.weights import WeightLog
 
 logger = logging.getLogger(__name__)
 
@@ -59,6 +64,7 @@ class Follower:
             checkpoint = open_checkpoint(local, weights=True)
             self._options, self._hardware = options, find_hardware(options)
             self._runner = _load(rank, rendezvous, checkpoint, options, self._hardware)
+            self._rank, self._for_trainer = Rank(self._runner, rank), ThreadPoolExecutor(1)
         except Exception as error:
             logger.exception("A tensor-parallel rank has failed to load.")
             return failure_reason(error)
@@ -77,6 +83,13 @@ class Follower:
     def drop_adapter(self, number: int) -> None:
         self._runner.adapters.drop(number)
 
+    def write_weights(self, log: WeightLog, writes: Writes) -> bool:
+        return self._rank.write(log, writes)
+
+    def run_in_group(self, command: GroupCommand) -> None:
+        """Steps must not wait for a trainer. Rank 0 meets the same errors, and reports them."""
+        self._for_trainer.submit(self._rank.run_in_group, command)
+
     def forward(self, feed: Feed) -> None:
         try:
             with torch.inference_mode():
@@ -85,6 +98,22 @@ class Follower:
         except Exception:
             logger.exception("A tensor-parallel rank has failed.")
             os._exit(1)
+
+
+class _FirstRank(Rank):
+    """Rank 0's part in updates, which it has the other ranks repeat."""
+
+    def __init__(self, runner: ModelRunner, broadcast: Callable[..., list[Any]]) -> None:
+        super().__init__(runner)
+        self._broadcast = broadcast
+
+    def write(self, log: WeightLog, writes: Writes) -> bool:
+        others = self._broadcast("write_weights", log, writes)
+        return all([super().write(log, writes), *ray.get(others)])
+
+    def run_in_group(self, command: GroupCommand) -> Received:
+        self._broadcast("run_in_group", command)
+        return super().run_in_group(command)
 
 
 class ShardedRunner:
@@ -104,6 +133,7 @@ class ShardedRunner:
         ray.get(self._broadcast("allocate", pools))
         runner.allocate(pools)
         runner.reason += f"; split over {size} ranks"
+        self.rank = _FirstRank(runner, self._broadcast)
         self.info = describe_runner(runner, checkpoint, size)
         self.backend, self.table, self.vocab_size = runner.backend, runner.table, runner.vocab_size
         self.pools, self.traits, self.recomputed_tokens = (
@@ -202,7 +232,7 @@ def load_engine(options: ModelOptions) -> Engine:
     check_shardable(checkpoint, options, hardware)
     runner = ShardedRunner(checkpoint, options, hardware)
     create = partial(ShardedEngine, runner)
-    return start_engine(runner, runner, runner.info, checkpoint, options, create)
+    return start_engine(runner, runner, runner.rank, runner.info, checkpoint, options, create)
 
 
 def _start_follower(rank: int, on_gpu: bool) -> Any:

@@ -19,6 +19,7 @@ from logprobe_workers.engine.scheduling.tasks import Task
 from logprobe_workers.engine.worker import Pending, Worker
 from logprobe_workers.messages.errors import RequestError
 from logprobe_workers.messages.reports import EngineStats
+from logprobe_workers.messages.weights import WeightVersion, weights_changed
 
 logger = logging.getLogger(__name__)
 
@@ -66,6 +67,29 @@ class EngineCore:
     def release_backpressure(self, task: Task) -> None:
         self._admission.backpressured.discard(task)
 
+    def flush_cache(self) -> None:
+        """Forget all that is cached. It must follow `settle`."""
+        self._scheduler.flush_cache()
+
+    def switch_to(self, version: WeightVersion) -> dict[Task, Progress]:
+        """Go on with weights that were written after `settle`. A generation computes its context
+        anew. A task that only scores ends with an error, so that it is sent again whole."""
+        self.flush_cache()
+        failures = {}
+        for task in list(self._admission.tasks):
+            if task.generates:
+                task.switch_to(version)
+            else:
+                failures[task] = self._scheduler.committer.fail(task, weights_changed())
+        return failures
+
+    def abort_generations(self) -> None:
+        self._scheduler.abort_generations()
+
+    def settle(self) -> dict[Task, Progress]:
+        """Commit a step that was launched ahead, and tell the streams of all their tokens."""
+        return self._finished(self._commit() if self._launched else {}, flush=True)
+
     def stats(self) -> EngineStats:
         tasks, tree = self._admission.tasks, self._scheduler.tree
         repeated = self.runner.recomputed_tokens - self._recomputed_before
@@ -92,6 +116,9 @@ class EngineCore:
             if self._launched[0][1].error is None and self._scheduler.can_plan_ahead:
                 self._launch()
             progress = self._commit()
+        return self._finished(progress, flush)
+
+    def _finished(self, progress: dict[Task, Progress], flush: bool) -> dict[Task, Progress]:
         if flush:
             self._scheduler.committer.flush(progress)
         for update in progress.values():

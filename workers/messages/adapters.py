@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import asdict, dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from logprobe_workers.messages.errors import RequestError
 from logprobe_workers.messages.layer_selection import LayerSelection
@@ -15,7 +15,7 @@ class ByteStore(Protocol):
 
     def read(self, key: str) -> bytes | None: ...
 
-    def write(self, key: str, value: bytes, overwrite: bool = True) -> bool:
+    def write(self, key: str, value: bytes | memoryview, overwrite: bool = True) -> bool:
         """Stores the value, and returns whether the key is new."""
 
     def delete(self, key: str) -> bool:
@@ -25,15 +25,15 @@ class ByteStore(Protocol):
 
 
 class MemoryStore:
-    """A `ByteStore` for a server in one process."""
+    """A `ByteStore` for a server in one process. It keeps a view as it is, without a copy."""
 
     def __init__(self) -> None:
-        self._values: dict[str, bytes] = {}
+        self._values: dict[str, Any] = {}
 
     def read(self, key: str) -> bytes | None:
         return self._values.get(key)
 
-    def write(self, key: str, value: bytes, overwrite: bool = True) -> bool:
+    def write(self, key: str, value: bytes | memoryview, overwrite: bool = True) -> bool:
         is_new = key not in self._values
         if is_new or overwrite:
             self._values[key] = value

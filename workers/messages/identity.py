@@ -22,8 +22,11 @@ def digest_of(*facts: object) -> str:
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 
 
-def fingerprint(tokenizer: str, engine: str, adapter: str | None) -> str:
-    """`system_fingerprint`, from the identities of a model's parts."""
+def fingerprint(
+    tokenizer: str, engine: str, adapter: str | None, updates: str | None = None
+) -> str:
+    """`system_fingerprint`, from the identities of a model's parts and of its updated weights."""
+    engine = engine if updates is None else digest_of(engine, updates)
     return f"fp_{digest_of(tokenizer, engine, adapter)[:16]}"
 
 

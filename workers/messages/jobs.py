@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from logprobe_workers.messages.adapters import Adapter
 from logprobe_workers.messages.replies import ReplyStructure, Splitting
+from logprobe_workers.messages.weights import JobWeights
 
 Ids = NDArray[np.int64]
 
@@ -165,6 +166,7 @@ class GenerationJob:
     starts: tuple[int, ...] = ()  # per prompt, the first position to score; by default 1
     extra_ids: tuple[IdLists | None, ...] = ()  # per prompt, besides those of `prompt_views`
     adapter: Adapter | None = None
+    weights: JobWeights | None = None  # if the model takes updates
     seeds: tuple[int | None, ...] = ()  # per prompt, in place of the one in `sampling`
     mask_limit: int | None = None  # on the ids in all sampling masks, which only the run can count
 
@@ -204,6 +206,7 @@ class ChoicesJob:
     search: Search | None = None
     salt: str = ""
     adapter: Adapter | None = None
+    weights: JobWeights | None = None
 
 
 Job = GenerationJob | ChoicesJob

@@ -86,6 +86,12 @@ class ModelOptions(BaseModel):
     max_idle_loras: int = Field(
         4, ge=0, description="adapters that a replica keeps in memory while no request uses them"
     )
+    weight_updates: bool = Field(False, description="let requests update its weights and pause it")
+    update_dtype: Literal["float32", "bfloat16", "float16"] = Field(
+        "float32",
+        description="with weight_updates, the type that its matrices are held in; 16 bits take "
+        "half the room, and an update that they would round is refused",
+    )
     rerank_template: str | None = Field(
         None, description="Jinja template for a query and a document, or a file with one"
     )

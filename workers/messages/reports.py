@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from logprobe_workers.messages.identity import digest_of
 
 Column = NDArray[Any]
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "abort"]
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class Scores:
     extra_ids       extra_logprobs [n, extra ids]; with extra_ranks, those too
     post_sampling   probs [n]; drawn_ids, drawn_probs [n, max(top_k, 1)]; extra_probs
                     (generated tokens only)
+    live weights    weight_versions [n], each a `WeightVersion` (generated tokens only)
     """
 
     columns: dict[str, Column]

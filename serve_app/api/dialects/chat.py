@@ -159,6 +159,7 @@ async def _reply(generation: Generation, body: ChatBody, strict: bool) -> ChatRe
             openai.stream_chunks(body, generation, chunk, writer.chunk_choices, opening)
         )
     outputs = await generation.collect()
+    head["system_fingerprint"] = generation.model.fingerprint  # an update may have come meanwhile
     choices, counted = LazyList(map(writer.choice, outputs)), usage(generation.counts)
     reply = ChatCompletion(**head, object="chat.completion", choices=choices, usage=counted)
     if body.return_token_ids:
@@ -183,6 +184,8 @@ class _ChoiceWriter:
     def choice(self, output: Output) -> ChatChoice:
         choice = self._with_tokens(output, Tokens(output.scores, output.placed))
         message = self._message(output)
+        if not self.strict and (versions := output.weight_versions) is not None:
+            choice["weight_versions"] = versions
         return ChatChoice(**self._with_end(choice, output), message=message)
 
     def chunk_choices(self, output: Output) -> list[ChatChunkChoice]:
@@ -195,6 +198,8 @@ class _ChoiceWriter:
             choices.append(
                 ChatChunkChoice(**self._with_end(_choice(output.index), output), delta={})
             )
+        if choices and not self.strict and (versions := output.weight_versions) is not None:
+            choices[0]["weight_versions"] = versions
         return choices
 
     @property

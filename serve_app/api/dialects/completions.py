@@ -113,6 +113,7 @@ async def _reply(
     if body.stream:
         return EventStream(openai.stream_chunks(body, generation, chunk, writer.chunk_choices))
     outputs, job = await generation.collect(), generation.job
+    head["system_fingerprint"] = generation.model.fingerprint  # an update may have come meanwhile
     temperature = body.logprobs_temperature or prompt_temperature(job.sampling, settings)
     views = None if body.prompt_logprobs is None else job.prompt_views
     if views is not None and views.temperature != temperature:  # tempered, where the echo is not
@@ -152,6 +153,8 @@ class _ChoiceWriter:
         )
         if not self.strict:
             choice["stop_reason"] = openai.stop_reason(body, output)
+            if (versions := output.weight_versions) is not None:
+                choice["weight_versions"] = versions
             if not body.stream:
                 choice["prompt_logprobs"] = None
         scores = (self.tempered[output.index // body.n] if self.tempered else output).prompt_scores

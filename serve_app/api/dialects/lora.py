@@ -35,7 +35,12 @@ class SuccessLine(Document):
 
 async def load(body: LoadBody, service: Service) -> SuccessLine:
     """Serve a LoRA adapter from a folder under `--lora-root`."""
-    name, base = body.lora_name, service.model(body.model)
+    await load_from(service.settings.lora_root, body, service)
+    return _line(f"Success: the adapter {body.lora_name!r} is loaded.")
+
+
+async def load_from(root: str | None, body: LoadBody, service: Service) -> None:
+    name, base = body.lora_name, service.policy(body.model)
     if name in service.models:
         raise invalid("lora_name", f"is {name!r}, the name of a base model")
     if (loaded := await service.find_adapter(name)) is not None:
@@ -43,10 +48,9 @@ async def load(body: LoadBody, service: Service) -> SuccessLine:
             raise invalid("lora_name", f"is {name!r}, an adapter of another model")
         if not body.load_inplace:
             raise already_loaded(name)
-    files = await asyncio.to_thread(read_adapter, body.lora_path, service.settings.lora_root)
+    files = await asyncio.to_thread(read_adapter, body.lora_path, root)
     most = service.settings.max_loras
     await base.registry.put(name, files, body.load_inplace, base.workers.prepare, most)
-    return _line(f"Success: the adapter {name!r} is loaded.")
 
 
 async def unload(body: UnloadBody, service: Service) -> SuccessLine:

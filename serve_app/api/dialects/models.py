@@ -22,10 +22,12 @@ class _BeyondOpenai(TypedDict, total=False):
     runner_reason: str
     same_bits: bool
     same_bits_reason: str
+    weight_version: str
 
 
 class ModelCard(_BeyondOpenai):
-    """Only an adapter has a `parent`. `--strict-openai` leaves out every optional key."""
+    """Only an adapter has a `parent`, and only a model that takes updates a `weight_version`.
+    `--strict-openai` leaves out every optional key."""
 
     id: str
     object: Literal["model"]
@@ -45,12 +47,12 @@ class Status(TypedDict):
 async def list_models(_: Query, service: Service) -> ModelCards:
     """List the served models."""
     models = [*service.models.values(), *await service.adapters()]
-    return {"object": "list", "data": [_card(model, service) for model in models]}
+    return {"object": "list", "data": [await _card(model, service) for model in models]}
 
 
 async def retrieve_model(query: Query, service: Service) -> ModelCard:
     """Describe one served model."""
-    return _card(await service.resolve(query["model"]), service)
+    return await _card(await service.resolve(query["model"]), service)
 
 
 async def health(_: Query, service: Service) -> Status:
@@ -69,12 +71,14 @@ async def ready(_: Query, service: Service) -> Status:
     return {"status": "ready"}
 
 
-def _card(model: ServedModel, service: Service) -> ModelCard:
+async def _card(model: ServedModel, service: Service) -> ModelCard:
     card = ModelCard(id=model.name, object="model", created=model.created, owned_by="logprobe")
     if service.settings.strict_openai:
         return card
     if model.base is not None:
         card["parent"] = model.base.name
+    if model.weights is not None:
+        card["weight_version"] = (await model.weights.newest()).version.name
     return card | {
         "max_model_len": model.window,
         "commit": model.tokenizer.commit,

@@ -10,7 +10,7 @@ from typing_extensions import TypedDict
 
 from serve_app.api.dialects.fields.generation import GenerationFields
 from serve_app.api.http.errors import OpenaiError
-from serve_app.api.planning.running import Generation, Output
+from serve_app.api.planning.running import Generation, Output, VersionSpan
 from serve_app.api.planning.service import ServedModel
 from serve_app.api.replies.entries import EntryWriter
 from serve_app.api.replies.usage import TokenCounts, Usage, usage
@@ -36,6 +36,7 @@ class Sample(TypedDict):
     index: int
     stop_reason: NotRequired[str | int | None]
     token_ids: NotRequired[list[int]]
+    weight_versions: NotRequired[list[VersionSpan]]
 
 
 def new_id(prefix: str) -> str:
@@ -92,9 +93,12 @@ async def stream_chunks(
             for output in outputs:
                 tokens += len(output.scores)
                 chunks += [counted(chunk([choice])) for choice in choices_of(output)]
+            for part in chunks:
+                part["system_fingerprint"] = generation.model.fingerprint
             yield chunks
             chunks = []
     if options.include_usage:
         last = chunk([])
+        last["system_fingerprint"] = generation.model.fingerprint
         last["usage"] = usage(generation.counts)
         yield [last]

@@ -104,7 +104,7 @@ class ResponseWriter:
             if not self._is_open or self._items[-1].first.region != segment.delta.region:
                 events += [*self._close("completed"), *self._open(segment.delta)]
             events += self._extend(segment)
-        if output.finish_reason == "length":
+        if output.finish_reason in ("length", "abort"):
             events += self._close("incomplete")
             events.append(types.ResponseEvent(self._ended(output), "response.incomplete"))
         elif output.finish_reason is not None:
@@ -145,7 +145,7 @@ class ResponseWriter:
         yield types.ItemEvent(index, item.written(), "response.output_item.done")
 
     def _ended(self, output: Output) -> types.Response:
-        is_cut = output.finish_reason == "length"
+        is_cut = output.finish_reason in ("length", "abort")
         return replace(
             self._empty,
             status="incomplete" if is_cut else "completed",

@@ -1,6 +1,6 @@
 """`POST /v1/rollouts`: samples of many prompts, with the model's and the sampler's logprobs."""
 
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, NotRequired
 
 from pydantic import Field, field_validator
 from typing_extensions import TypedDict
@@ -22,7 +22,7 @@ from serve_app.api.http.body import Fields, NeutralValues, length_at_most, refus
 from serve_app.api.planning.generation import plan
 from serve_app.api.planning.offload import off_loop_if_large
 from serve_app.api.planning.requests import GenerationRequest, Input, PromptInput, TextOptions
-from serve_app.api.planning.running import Output
+from serve_app.api.planning.running import Output, VersionSpan
 from serve_app.api.planning.service import Service
 from serve_app.api.replies.columns import as_json, as_lists
 from serve_app.api.replies.lazy_json import LazyList
@@ -67,6 +67,7 @@ class Rollout(TypedDict):
     sampling_logprobs: LazyList[float]
     sampling_mask: LazyList[list[int]] | None
     finish_reason: FinishReason | None
+    weight_versions: NotRequired[list[VersionSpan]]
 
 
 class Rollouts(Fingerprinted):
@@ -126,7 +127,7 @@ def _prompt(given: RolloutPrompt, path: str, body: RolloutsBody) -> PromptInput:
 
 
 def _rollout(output: Output, has_masks: bool) -> Rollout:
-    return Rollout(
+    rollout = Rollout(
         text=output.text,
         ids=as_json(output.scores["ids"]),
         logprobs=as_json(output.scores.raw_logprobs),
@@ -134,3 +135,6 @@ def _rollout(output: Output, has_masks: bool) -> Rollout:
         sampling_mask=as_lists(output.sampling_masks) if has_masks else None,
         finish_reason=output.finish_reason,
     )
+    if (versions := output.weight_versions) is not None:
+        rollout["weight_versions"] = versions
+    return rollout

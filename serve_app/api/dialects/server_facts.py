@@ -10,6 +10,9 @@ from serve_app.api.http.endpoint import Query
 from serve_app.api.planning.service import Service
 from serve_app.api.replies.lazy_json import Json
 
+_VLLM_VERSION = "0.32.0"
+_ANY_RANK = 2**31 - 1
+
 
 class LlamaDefaults(TypedDict):
     params: Json
@@ -48,6 +51,63 @@ class TgiInfo(TypedDict):
 class SglangModelInfo(TypedDict):
     model_path: str
     is_generation: bool
+
+
+class VllmModelConfig(TypedDict):
+    model: str
+    dtype: str
+    max_model_len: int
+    logprobs_mode: str
+    return_sampling_mask: bool
+
+
+class VllmConfig(TypedDict):
+    model_config: VllmModelConfig
+    lora_config: dict[Literal["max_lora_rank", "max_loras"], int] | None
+    parallel_config: dict[Literal["data_parallel_size", "tensor_parallel_size"], int]
+    weight_transfer_config: None
+
+
+class VllmServerInfo(TypedDict):
+    vllm_config: VllmConfig
+
+
+class Versions(TypedDict):
+    """`version` is that of the vLLM whose contract the server follows."""
+
+    version: str
+    logprobe: str
+
+
+async def vllm_server_info(query: Query, service: Service) -> VllmServerInfo:
+    """Give the part of vLLM's configuration that trainers read.
+
+    By default it is of the first model that takes updates, or else of the first."""
+    settings = service.settings
+    first = max(settings.models, key=lambda model: model.weight_updates)
+    model = await service.resolve(query.get("model", first.name))
+    facts = VllmModelConfig(
+        model=model.name,
+        dtype=f"torch.{model.engine.dtype}",
+        max_model_len=model.window,
+        logprobs_mode=settings.logprobs_mode,
+        return_sampling_mask=settings.return_sampling_mask,
+    )
+    config = VllmConfig(
+        model_config=facts,
+        lora_config=None,
+        # A request reaches every replica, so to a client they are one engine.
+        parallel_config={"data_parallel_size": 1, "tensor_parallel_size": model.engine.ranks},
+        weight_transfer_config=None,  # vLLM's handshake unpickles what it is sent
+    )
+    if settings.lora_root is not None:
+        config["lora_config"] = {"max_lora_rank": _ANY_RANK, "max_loras": settings.max_loras}
+    return {"vllm_config": config}
+
+
+async def vllm_version(_: Query, service: Service) -> Versions:
+    """Give the server's version, and that of the vLLM which it stands in for."""
+    return {"version": _VLLM_VERSION, "logprobe": __version__}
 
 
 async def llamacpp_props(query: Query, service: Service) -> LlamaProps:

@@ -27,7 +27,7 @@ from serve_app.api.planning.requests import (
     ScoreFrom,
     ViewsRequest,
 )
-from serve_app.api.planning.running import Generation, Output
+from serve_app.api.planning.running import Generation, Output, VersionSpan
 from serve_app.api.planning.service import Service
 from serve_app.api.replies.alternatives import json_floats
 from serve_app.api.replies.columns import Base64, as_base64, as_json
@@ -106,7 +106,7 @@ Triples = list[tuple[float | None, int, str | None]]
 
 
 class SglangLength(TypedDict):
-    type: Literal["length"]
+    type: Literal["length", "abort"]
     length: int
 
 
@@ -142,6 +142,8 @@ class SglangMetaInfo(_Logprobs):
     completion_tokens: int
     cached_tokens: int
     routed_experts: NotRequired[Base64]
+    weight_version: NotRequired[str]
+    weight_versions: NotRequired[list[VersionSpan]]
 
 
 class SglangGeneration(TypedDict):
@@ -230,6 +232,8 @@ class _Writer:
         ending: SglangLength | SglangStop = {"type": "length", "length": len(output.scores)}
         if output.finish_reason == "stop":
             ending = {"type": "stop", "matched": output.stopped_by}
+        elif output.finish_reason == "abort":
+            ending = {"type": "abort", "length": len(output.scores)}
         ids = [body.rid] if isinstance(body.rid, str) else body.rid or []
         # Their keys are made of a side, a kind and an encoding.
         lists = (
@@ -252,6 +256,9 @@ class _Writer:
         if body.return_routed_experts:
             routed = output.routed_experts(body.routed_experts_start_len, "<i4")
             facts["routed_experts"] = as_base64(routed.tobytes())
+        if (versions := output.weight_versions) is not None:
+            last = versions[-1]["version"] if versions else self.generation.model.version.name
+            facts["weight_version"], facts["weight_versions"] = last, versions
         return {
             "text": output.text,
             "output_ids": output.scores["ids"].tolist(),

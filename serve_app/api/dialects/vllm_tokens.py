@@ -21,7 +21,7 @@ from serve_app.api.http.body import Fields, NeutralValues, check_setting
 from serve_app.api.planning import requests
 from serve_app.api.planning.generation import plan
 from serve_app.api.planning.offload import off_loop_if_large
-from serve_app.api.planning.running import Output
+from serve_app.api.planning.running import Output, VersionSpan
 from serve_app.api.planning.service import Service
 from serve_app.api.replies.alternatives import json_floats
 from serve_app.api.replies.columns import Base64, as_lists, as_npy
@@ -111,6 +111,7 @@ class IdChoice(TypedDict):
     logprobs: IdLogprobs | None
     sampling_mask: LazyList[list[int]] | None
     routed_experts: Base64 | None
+    weight_versions: NotRequired[list[VersionSpan]]
 
 
 class IdGeneration(openai.Fingerprinted):
@@ -209,7 +210,7 @@ def _as_npy(lists: IdLists, logprobs: Column) -> Base64:
 def _choice(output: Output, views: Views, given: TokenSampling) -> IdChoice:
     content = lazy_rows(output.scores, partial(_entries, views))
     start = given.routed_experts_prompt_start
-    return IdChoice(
+    choice = IdChoice(
         index=output.index,
         token_ids=output.scores["ids"].tolist(),
         finish_reason=output.finish_reason,
@@ -219,6 +220,9 @@ def _choice(output: Output, views: Views, given: TokenSampling) -> IdChoice:
         if views.routed_experts
         else None,
     )
+    if (versions := output.weight_versions) is not None:
+        choice["weight_versions"] = versions
+    return choice
 
 
 def _entries(views: Views, scores: Scores) -> list[IdEntry]:

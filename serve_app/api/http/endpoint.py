@@ -35,24 +35,37 @@ class Document:
 
 
 @dataclass(frozen=True)
+class Upload:
+    """A request whose body is not JSON."""
+
+    query: Query
+    content: bytes
+
+
+@dataclass(frozen=True)
 class Endpoint:
-    """A route, described by its handler's annotations. One that takes a `Body` answers POST, one
-    that takes a `Query` answers GET, and the return type is the reply's schema."""
+    """A route, described by its handler's annotations. One that takes a `Body` or an `Upload`
+    answers POST, and one that takes a `Query` GET. The return type is the reply's schema."""
 
     paths: tuple[str, ...]
     handler: Callable[[Any, Service], Awaitable[object]]
     format_error: Callable[[RequestError], object] = openai_error
     # Another dialect's route at the same path, and which bodies are its.
     alternative: "tuple[Callable[[Json], bool], Endpoint] | None" = None
+    # It takes no place in the backlog, which a pause fills. Its fields may also be in the query.
+    is_control: bool = False
 
     def for_body(self, data: Json) -> "Endpoint":
         return self.alternative[1] if self.alternative and self.alternative[0](data) else self
 
     @cached_property
+    def takes(self) -> object:
+        return next(iter(get_type_hints(self.handler).values()), Query)
+
+    @cached_property
     def schema(self) -> type[Body] | None:
-        first = next(iter(get_type_hints(self.handler).values()), Query)
-        return None if first == Query else cast(type[Body], first)
+        return None if self.takes in (Query, Upload) else cast(type[Body], self.takes)
 
     @property
     def method(self) -> str:
-        return "GET" if self.schema is None else "POST"
+        return "GET" if self.takes == Query else "POST"

@@ -15,8 +15,9 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from logprobe_workers.messages.errors import RequestError
+from logprobe_workers.messages.weights import WEIGHTS_CHANGED
 from serve_app.api.http.body import Body, validate
-from serve_app.api.http.endpoint import Document, Endpoint, EventStream
+from serve_app.api.http.endpoint import Document, Endpoint, EventStream, Upload
 from serve_app.api.http.errors import error_response
 from serve_app.api.http.json_body import parse_object
 from serve_app.api.http.request_log import HUNG_UP, current_request
@@ -61,8 +62,12 @@ class EndpointApp:
         try:
             async with asyncio.timeout_at(deadline):
                 body: Any = {**request.query_params, **request.path_params}
-                if endpoint.schema is not None:
-                    await cleanup.enter_async_context(self.backlog)
+                if endpoint.takes is Upload:
+                    most = self.service.settings.max_bucket_bytes
+                    body = Upload(body, await _read_body(request, most))
+                elif endpoint.schema is not None:
+                    if not endpoint.is_control:
+                        await cleanup.enter_async_context(self.backlog)
                     data, size = await self._read(request)
                     endpoint = endpoint.for_body(data)
                     body = await off_loop_if_large(size, partial(self._validate, endpoint, data))
@@ -70,8 +75,7 @@ class EndpointApp:
                     # Serve would cancel the request itself, but a header turns that off.
                     watcher = asyncio.create_task(_expire_on_disconnect(request.receive, hang_up))
                     cleanup.callback(watcher.cancel)
-                reply = await endpoint.handler(body, self.service)
-                first = await anext(reply.batches) if isinstance(reply, EventStream) else []
+                reply, first = await self._call(endpoint, body)
             ignored = dict.fromkeys(current_request().ignored)
             if names := ", ".join(quote(name[:64], safe="") for name in ignored):
                 headers["x-ignored-fields"] = names[:_IGNORED_FIELDS_CHARS].strip()
@@ -102,13 +106,24 @@ class EndpointApp:
                 await send_all(chain(opening, writes), send)
                 await send({"type": "http.response.body", "body": b""})
 
+    async def _call(self, endpoint: Endpoint, body: Any) -> tuple[Any, Iterable[Any]]:
+        """Returns the handler's reply, and a stream's first events. A request whose scores an
+        update has interrupted begins again, so that they are all of one version."""
+        while True:
+            try:
+                reply = await endpoint.handler(body, self.service)
+                return reply, await anext(reply.batches) if isinstance(reply, EventStream) else []
+            except RequestError as error:
+                if error.code != WEIGHTS_CHANGED:
+                    raise
+
     async def _read(self, request: Request) -> tuple[Json, int]:
         settings = self.service.settings
         raw = await _read_body(request, settings.max_body_bytes)
         size = len(raw) // _BYTES_PER_VALUE
-        return await off_loop_if_large(
-            size, lambda: parse_object(raw, settings.max_json_depth)
-        ), size
+        raw = raw or (b"{}" if self.endpoint.is_control else b"")
+        data = await off_loop_if_large(size, lambda: parse_object(raw, settings.max_json_depth))
+        return {**request.query_params, **data} if self.endpoint.is_control else data, size
 
     def _validate(self, endpoint: Endpoint, data: Json) -> Body:
         assert endpoint.schema is not None

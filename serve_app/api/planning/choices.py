@@ -79,11 +79,12 @@ async def score_choices(request: ChoicesRequest, service: Service) -> ChoiceScor
         search = Search(
             request.tolerance, usual if request.max_nodes is None else request.max_nodes
         )
+    model, weights = await model.with_newest_weights()
     scores = ChoiceScores(model, views, [], TokenCounts(0))
     async with aclosing(_rounds(request, views, model, settings)) as rounds:
         async for joined in rounds:
             questions = tuple(answer.question for answer in joined)
-            job = ChoicesJob(questions, views, search, request.salt, model.adapter)
+            job = ChoicesJob(questions, views, search, request.salt, model.adapter, weights)
             reports = iter(await model.collect(job))
             for question, answer in zip(questions, joined, strict=True):
                 taken = list(islice(reports, len(question.choices)))

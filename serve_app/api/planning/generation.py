@@ -47,6 +47,7 @@ async def plan(request: GenerationRequest, service: Service) -> Generation:
     if request.eos != "ignore":
         stops = replace(stops, token_ids=stops.token_ids | model.vocabulary.eos_ids)
 
+    model, weights = await model.with_newest_weights()
     run = [at for at, positions in enumerate(scored) if positions or not request.skips_unscored]
     job = GenerationJob(
         prompts=tuple(prompts[at].ids for at in run),
@@ -64,6 +65,7 @@ async def plan(request: GenerationRequest, service: Service) -> Generation:
         adapter=model.adapter,
         seeds=tuple(inputs[at].seed for at in run),
         mask_limit=settings.max_reported_values,
+        weights=weights,
     )
     counts = TokenCounts(sum(len(p.ids) for p in prompts), reasoning=0 if splitting else None)
     prompts, as_alternatives = [prompts[at] for at in run], request.extra_ids_are_alternatives

@@ -4,8 +4,10 @@ from collections import Counter
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 
 import numpy as np
+from typing_extensions import TypedDict
 
 from logprobe_workers.messages.jobs import GenerationJob, IdLists
 from logprobe_workers.messages.replies import Splitting
@@ -16,6 +18,14 @@ from logprobe_workers.text.tokens.decoding import Prompt
 from serve_app.api.planning.offload import off_loop_if_large
 from serve_app.api.planning.service import ServedModel
 from serve_app.api.replies.usage import TokenCounts
+
+
+class VersionSpan(TypedDict):
+    """The generated tokens from `start` up to `end`, and the version of the weights for them."""
+
+    version: str
+    start: int
+    end: int
 
 
 @dataclass(frozen=True)
@@ -33,6 +43,8 @@ class Output:
     stopped_by: str | int | None  # a stop string, or a stop or end-of-text id
     computed: int  # prompt tokens that were not cached, in the last output
     prompt_routes: Column | None = None  # routed experts, for all but the prompt's last token
+    start: int = 0  # the generated tokens in the sample's earlier outputs
+    has_versions: bool = False
 
     def routed_experts(self, start: int, dtype: str) -> Column:
         """[tokens - 1 - start, layers, k], for the prompt and the sample in a plain reply."""
@@ -46,6 +58,18 @@ class Output:
         return self.scores["sampling_masks"] if len(self.scores) else np.empty(0, object)
 
     @property
+    def weight_versions(self) -> list[VersionSpan] | None:
+        """The runs of its generated tokens that one version drew, if the model takes updates."""
+        if not self.has_versions:
+            return None
+        spans, start = [], self.start
+        for version, run in groupby(self.scores["weight_versions"] if len(self.scores) else ()):
+            end = start + len(list(run))
+            spans.append(VersionSpan(version=version.name, start=start, end=end))
+            start = end
+        return spans
+
+    @property
     def text(self) -> str:
         return "".join([token.text for token in self.placed])
 
@@ -54,11 +78,13 @@ class Output:
 class _Sample:
     text: TextStream | SplitStream
     held: list[Scores] = field(default_factory=list)
+    released: int = 0
 
     def release(self, count: int) -> Scores:
         """Returns the first held scores. Those of a tool call are joined only when it ends."""
         if not count:
             return self.held[-1].rows(slice(0))
+        self.released += count
         scores = Scores.join(self.held)
         if count == len(scores):
             self.held = []
@@ -72,7 +98,7 @@ class Generation:
     """A planned job and the state of its run. Run it once, with `stream` or `collect`."""
 
     job: GenerationJob
-    model: ServedModel
+    model: ServedModel  # at the newest version of the weights that the job has met
     prompts: Sequence[Prompt]  # the job's
     scored: Sequence[range]  # the positions to score, for each prompt of the request
     counts: TokenCounts
@@ -118,6 +144,8 @@ class Generation:
         for count, token in enumerate(generated["ids"].tolist(), 1):
             placed += sample.text.push(token, last=finished and count == len(generated))
         sample.held.append(generated)
+        if "weight_versions" in generated:
+            self.model = self.model.at(max(self.model.version, generated["weight_versions"][-1]))
         if self.counts.reasoning is not None:
             regions = [token.region for token in placed if isinstance(token, SplitToken)]
             self.counts.reasoning += regions.count("reasoning")
@@ -149,6 +177,8 @@ class Generation:
             sample.text.stopped_by,
             report.computed,
             report.routed_experts,
+            start=sample.released - len(placed),
+            has_versions=self.job.weights is not None,
         )
 
 

@@ -13,6 +13,7 @@ from logprobe_workers.messages.errors import RequestError, StartupError, invalid
 from logprobe_workers.messages.identity import fingerprint
 from logprobe_workers.messages.jobs import Job
 from logprobe_workers.messages.reports import EngineInfo, Report
+from logprobe_workers.messages.weights import JobWeights, WeightVersion
 from logprobe_workers.text.requests import (
     EncodeChoicesRequest,
     EncodeRequest,
@@ -24,6 +25,7 @@ from logprobe_workers.text.tokens.vocabulary import Vocabulary
 from serve_app.api.planning.adapter_files import read_adapter
 from serve_app.api.planning.adapter_registry import AdapterRegistry, RegisteredAdapter
 from serve_app.api.planning.requests import Input
+from serve_app.api.planning.weight_registry import WeightRegistry
 from serve_app.api.replies.spelling import Spelling
 from serve_app.settings import LONGEST_ADAPTER_NAME, Settings
 
@@ -52,6 +54,9 @@ class ServedModel:
     created: int = field(default_factory=lambda: int(time.time()))
     registry: AdapterRegistry = field(default_factory=AdapterRegistry)
     compiled_templates: set[str] = field(default_factory=set)  # for splitting its replies
+    weights: WeightRegistry | None = None  # if it takes updates
+    version: WeightVersion = field(default_factory=WeightVersion)
+    _spellings: dict[bool, Spelling] = field(default_factory=dict)  # which its copies share
     # If it is an adapter of another:
     adapter: Adapter | None = None
     base: "ServedModel | None" = None
@@ -60,6 +65,17 @@ class ServedModel:
         return replace(
             self, name=entry.name, created=entry.created, adapter=entry.adapter, base=self
         )
+
+    def at(self, version: WeightVersion) -> "ServedModel":
+        return self if version == self.version else replace(self, version=version)
+
+    async def with_newest_weights(self) -> tuple["ServedModel", JobWeights | None]:
+        """Returns the model as a job would find it now, and what the job says of its weights. It
+        waits while the model is paused."""
+        if self.weights is None:
+            return self, None
+        weights = await self.weights.for_job()
+        return self.at(weights.version), weights
 
     async def load_configured(self, paths: dict[str, str]) -> None:
         """Loads the adapters of `lora_modules`, once for each registry: a later ingress must not
@@ -88,18 +104,25 @@ class ServedModel:
     def window(self) -> int:
         return self.engine.window
 
-    @cached_property
+    @property
     def spelling(self) -> Spelling:
-        return self.base.spelling if self.base else Spelling(self.vocabulary)
+        return self._spelling(as_ids=False)
 
-    @cached_property
+    @property
     def id_spelling(self) -> Spelling:
-        return self.base.id_spelling if self.base else Spelling(self.vocabulary, as_ids=True)
+        return self._spelling(as_ids=True)
 
     @cached_property
     def fingerprint(self) -> str:
         adapter = self.adapter.digest if self.adapter else None
-        return fingerprint(self.tokenizer.identity, self.engine.identity, adapter)
+        return fingerprint(
+            self.tokenizer.identity, self.engine.identity, adapter, self.version.digest
+        )
+
+    def _spelling(self, as_ids: bool) -> Spelling:
+        if as_ids not in self._spellings:
+            self._spellings[as_ids] = Spelling(self.vocabulary, as_ids=as_ids)
+        return self._spellings[as_ids]
 
 
 @dataclass
@@ -135,6 +158,11 @@ class Service:
     async def adapters(self) -> list[ServedModel]:
         bases = self.models.values() if self.settings.has_adapters else ()
         return [base.adapted(entry) for base in bases for entry in await base.registry.all()]
+
+    def policy(self, name: str | None) -> ServedModel:
+        """Finds a base model. Trainers name none, and mean the only one that takes updates."""
+        live = [model for model in self.models.values() if model.weights is not None]
+        return live[0] if name is None and len(live) == 1 else self.model(name)
 
     def model(self, name: str | None) -> ServedModel:
         """Finds a base model."""

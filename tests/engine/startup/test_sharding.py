@@ -41,6 +41,8 @@ from tests.support.quantized import CHECKPOINTS, dequantized_model, save_quantiz
 from tests.support.rollouts import assert_routes_match
 from tests.support.same_bits import Trial, awkward_model
 from tests.support.server import ROOT
+from tests.support.trainer import trained
+from tests.support.updating import update, updater_of
 
 # The key-value heads that a rank holds, of two. transformers' plans for Phi-3 and OLMo 2 gather
 # all heads before attention.
@@ -75,7 +77,7 @@ def run_rank(rank, folder):
     for name, heads in FAMILIES.items():
         print(name, flush=True)
         options = ModelOptions(model=str(folder / name), device="cpu", tensor_parallel_size=2)
-        runner = started(options)
+        runner = started(options.model_copy(update={"weight_updates": True}))
         assert runner.varies_because is None, runner.reason
         assert {layer.keys.shape[1] for layer in runner.layers} == {heads}
         echo = job(PROMPT, PROMPT[:30] + PROMPT[:5], max_tokens=3, top_k=3)
@@ -84,6 +86,9 @@ def run_rank(rank, folder):
         if name == "qwen3_moe":  # each rank has its own numbers for its share of the experts
             routed = job(PROMPT, max_tokens=3, views=Views(routed_experts=True))
             assert_routes_match(Bench(runner).run(routed), routed, family_model(name))
+        later = trained(family_model(name), 1)
+        update(updater_of(runner, later.config), dict(later.named_parameters()))
+        assert_reports_match(Bench(runner).run(echo), echo, later)
 
     for name in ("llama", "qwen3_moe"):
         options = options.model_copy(update={"model": str(folder / f"awkward {name}")})

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from logprobe_workers.engine.batch import Feed, SamplingArrays
 from logprobe_workers.engine.kernels.distributions import Distributions
-from logprobe_workers.engine.kernels.program import AttentionRule, Program
+from logprobe_workers.engine.kernels.program import AttentionRule, Matrix, Program
 from logprobe_workers.engine.kernels.slot_table import SlotTable
 
 Array = NDArray[Any]
@@ -97,6 +97,10 @@ class Executor(Protocol):
 
     def compile(self, program: Program) -> Executable:
         """Takes and packs each of the program's matrices that an earlier program did not have."""
+
+    def write(self, matrix: Matrix, first: int, weights: Tensor) -> None:
+        """Replaces a packed matrix's columns from `first` on, in place. `weights` [groups, columns,
+        depth] may be on the host, and their values fit the matrix's type."""
 
     def pack_adapter(self, factors: Mapping[str, Factors]) -> Any:
         """Lays out an adapter's factors, given by their layers' paths. Any thread may call it."""

@@ -3,7 +3,7 @@
 `forward` only launches: nothing in it reads a value from the device.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -23,6 +23,7 @@ from logprobe_workers.engine.runners.adapters import Adapters
 from logprobe_workers.engine.runners.architecture import freeze_rope, rope_switch
 from logprobe_workers.engine.runners.eager_layers import EagerLayers
 from logprobe_workers.engine.runners.graphs import bucket_for, buckets_within, sample_feed
+from logprobe_workers.engine.runners.live_weights import LiveWeights, deriving_from
 from logprobe_workers.engine.runners.packed_attention import install_attention
 from logprobe_workers.engine.runners.routing import Routing
 from logprobe_workers.engine.runners.runner import GraphError, Project, Step, UnsupportedModelError
@@ -42,8 +43,10 @@ class PackedRunner:
     recomputed_tokens = 0
 
     @torch.inference_mode()
-    def __init__(self, model: Any, window: int, backend: Backend) -> None:
-        self.backend = backend
+    def __init__(
+        self, model: Any, window: int, backend: Backend, weights: LiveWeights | None = None
+    ) -> None:
+        self.backend, self.weights = backend, weights
         self.adapters = Adapters(model)
         self._graphs: Graphs | None = None
         self._compile_error: Exception | None = None
@@ -76,7 +79,10 @@ class PackedRunner:
     def trace(self) -> tuple[Program, ...]:
         """Returns the programs, unless an executor has them. Raises if the model cannot be traced.
         It changes nothing that the runner computes."""
-        return self._model_layers.programs() if isinstance(self._model_layers, EagerLayers) else ()
+        if not isinstance(self._model_layers, EagerLayers):
+            return ()
+        with deriving_from(self.weights):
+            return self._model_layers.programs()
 
     @torch.inference_mode()
     def use(self, backend: Backend) -> None:
@@ -121,6 +127,10 @@ class PackedRunner:
     def output_head(self) -> Project:
         return self._model_layers.output_head(self.backend)
 
+    def write_weights(self, tensors: Iterable[tuple[list[str], Tensor]]) -> None:
+        assert self.weights is not None
+        self.weights.write(tensors)
+
     def survey(self, feeds: list[Feed]) -> None:
         def run(feed: Feed) -> None:
             self.table.catch_up(feed, self.backend.transfer.upload)
@@ -134,7 +144,9 @@ class PackedRunner:
             raise self._compile_error
         try:
             joins = self.backend.joins_projections
-            return TracedLayers(eager.give_up_weights(), executor, joins, self.adapters)
+            self.trace()
+            programs = eager.give_up_weights()
+            return TracedLayers(programs, executor, joins, self.adapters, self.weights)
         except Exception as error:
             self._compile_error = error
             raise

@@ -83,7 +83,7 @@ def _note_layer(
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     rule = AttentionRule(scale, sliding_window(mask_rule, window), softcap)
     keys, values = (part.new_empty((1, part.shape[1], part.shape[3])) for part in (key, value))
-    sinks = None if s_aux is None else s_aux.detach().to(torch.float32, copy=True)
+    sinks = None if s_aux is None else s_aux.detach().float()  # an update writes it in place
     if sinks is not None and (type(sinks) is not Tensor or sinks.shape != query.shape[1:2]):
         raise UnsupportedModelError("its attention sinks are not one to a head")
     latent = latent_of(module)

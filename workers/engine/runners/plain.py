@@ -5,6 +5,7 @@ which is all that a running generation needs; any other segment is computed from
 """
 
 import inspect
+from collections.abc import Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -20,6 +21,7 @@ from logprobe_workers.engine.kernels.slot_table import SlotTable
 from logprobe_workers.engine.pools import Costs, Pools, Traits
 from logprobe_workers.engine.runners.adapters import Adapters
 from logprobe_workers.engine.runners.architecture import rope_switch
+from logprobe_workers.engine.runners.live_weights import LiveWeights
 from logprobe_workers.engine.runners.output_head import OutputHead, backbone_of
 from logprobe_workers.engine.runners.routing import Routing
 from logprobe_workers.engine.runners.runner import Project
@@ -47,9 +49,15 @@ class PlainRunner:
 
     @torch.inference_mode()
     def __init__(
-        self, model: Any, window: int, backend: Backend, *, keeps_caches: bool = True
+        self,
+        model: Any,
+        window: int,
+        backend: Backend,
+        weights: LiveWeights | None = None,
+        *,
+        keeps_caches: bool = True,
     ) -> None:
-        self.backend = backend
+        self.backend, self.weights = backend, weights
         self.adapters = Adapters(model)
         self._backbone = backbone_of(model)
         self._head = OutputHead(model)
@@ -117,6 +125,11 @@ class PlainRunner:
 
     def output_head(self) -> Project:
         return partial(call_with_products, self.backend, self._head)
+
+    def write_weights(self, tensors: Iterable[tuple[list[str], Tensor]]) -> None:
+        assert self.weights is not None
+        self._caches = {}
+        self.weights.write(tensors)
 
     def survey(self, feeds: list[Feed]) -> None:
         self.adapters.survey((1, partial(self.forward, feed)) for feed in feeds)

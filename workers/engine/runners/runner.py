@@ -1,6 +1,6 @@
 """What the engine needs from a model."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -68,12 +68,19 @@ class ModelRunner(Runner, Protocol):
     varies_because: str | None  # why a token's bits may follow how it is computed, if they may
 
     @property
+    def weights(self) -> Any:
+        """Its `LiveWeights`, or None if it was built to take no updates."""
+
+    @property
     def costs(self) -> Costs: ...
 
     @property
     def adapters(self) -> AdapterLoader: ...
 
     def use(self, backend: Backend) -> None: ...
+
+    def write_weights(self, tensors: Iterable[tuple[list[str], Tensor]]) -> None:
+        """Give the named parameters new values. Every slot is stale afterwards."""
 
     def survey(self, feeds: list[Feed]) -> None:
         """Learn from these passes which layers an adapter may change. Call it after `use`."""

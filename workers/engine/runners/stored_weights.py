@@ -75,14 +75,15 @@ class StoredWeight(Tensor):
         return operation(*arguments, **keywords)
 
 
-def compute_in_float32(model: nn.Module) -> None:
-    """Makes every parameter and buffer float32. Matrices that fit 16 bits take no more room."""
+def compute_in_float32(model: nn.Module, held: torch.dtype | None = None) -> None:
+    """Makes every parameter and buffer float32. Matrices that fit 16 bits take no more room. For
+    updates they are `held` in that type if they fit it, and otherwise in float32."""
     replaced: dict[int, Tensor] = {}  # by the id of the old one, since tied weights stay tied
     for module in model.modules():
         for name, parameter in module._parameters.items():
             if parameter is not None and parameter.is_floating_point():
                 if id(parameter) not in replaced:
-                    replaced[id(parameter)] = _as_float32(parameter)
+                    replaced[id(parameter)] = _as_float32(parameter, held)
                 module._parameters[name] = replaced[id(parameter)]  # type: ignore[assignment]
         for name, buffer in module._buffers.items():
             if buffer is not None and buffer.is_floating_point():
@@ -92,6 +93,12 @@ def compute_in_float32(model: nn.Module) -> None:
 def stored(weight: Tensor) -> Tensor:
     """The weight in the type that it is held in."""
     return weight.stored if isinstance(weight, StoredWeight) else weight
+
+
+def storage_of(tensor: Tensor) -> int:
+    """A number that a tensor shares with all views of its memory, while that lives."""
+    held = stored(tensor)
+    return id(held.weights) if isinstance(held, PackedTensor) else held.untyped_storage()._cdata
 
 
 def multiplying_with(backend: Backend) -> AbstractContextManager[None]:
@@ -107,9 +114,14 @@ def call_with_products(
         return function(rows)
 
 
-def _as_float32(parameter: Any) -> nn.Parameter:
+def _as_float32(parameter: Any, held: torch.dtype | None) -> nn.Parameter:
     local = getattr(parameter, "_local_tensor", parameter).detach()  # of a sharded one
-    if not isinstance(local, PackedTensor):
+    if held is not None:
+        fits = held == torch.float32 or local.to(held).float().equal(local.float())
+        dtype = held if fits and local.ndim > 1 else torch.float32
+        is_view = local.untyped_storage().nbytes() != local.nbytes
+        local = local.to(dtype, copy=is_view).contiguous()
+    elif not isinstance(local, PackedTensor):
         local = narrowest(local) if local.ndim > 1 else local.float()
     is_narrow = isinstance(local, PackedTensor) or local.dtype != torch.float32
     weight = StoredWeight(local) if is_narrow else local

@@ -7,18 +7,27 @@ from logprobe_workers.engine.batch import NO_STATE, Feed
 from logprobe_workers.engine.kernels.interface import Array, Backend, Context, Executor
 from logprobe_workers.engine.kernels.program import Program
 from logprobe_workers.engine.runners.adapters import Adapters
+from logprobe_workers.engine.runners.live_weights import LiveWeights, deriving_from
 from logprobe_workers.engine.runners.runner import Project, Step
 from logprobe_workers.engine.runners.tracing.passes import with_joined_projections
 
 
 class TracedLayers:
     def __init__(
-        self, programs: list[Program], executor: Executor, joins: bool, adapters: Adapters
+        self,
+        programs: list[Program],
+        executor: Executor,
+        joins: bool,
+        adapters: Adapters,
+        weights: LiveWeights | None,
     ) -> None:
         """`programs` are the backbone's and the head's. Joined ones replace them in the list, so
         that nothing keeps a weight once it is packed."""
         if joins:
-            programs[:] = map(with_joined_projections, programs)
+            with deriving_from(weights):
+                programs[:] = map(with_joined_projections, programs)
+        if weights is not None:
+            weights.follow(programs, executor)
         adapters.follow(programs[0], executor)
         self.state_bytes = programs[0].state_bytes
         self._backbone, self._head = map(executor.compile, programs)

@@ -161,8 +161,8 @@ class Committer:
         except Exception as error:
             if sequence.row >= 0 and token is not None:
                 self._table.drain_scores(sequence)
-                kept = Scores.join(sequence.generated).rows(slice(-1))  # without the failed draw
-                sequence.generated = [kept] if len(kept) else []
+                for last in sequence.generated[-1:]:  # it loses the failed draw
+                    sequence.generated[-1:] = [last.rows(slice(-1))] * (len(last) > 1)
             failure = self.fail(task, error)
             failure.reports[:0] = self._progress[task].reports
             self._progress[task] = failure
@@ -179,6 +179,8 @@ class Committer:
             return "stop"
         if table.length[row] == table.max_length[row]:
             return "length"
+        if self._admission.task_of[sequence].is_aborted:
+            return "abort"
         if table.length[row] > table.rope_limit[row]:
             self._admission.requeue(sequence)  # it is recomputed with the other frequencies
         else:

@@ -111,6 +111,20 @@ class Scheduler:
         tasks = [task for task in owners if task is not None]
         return FailedStep(Limits(plan.prefill_tokens, drawing), tasks, has_one_culprit)
 
+    def flush_cache(self) -> None:
+        """Send every sequence back to waiting, and evict all slots. No step may be planned."""
+        assert not self._plans
+        for task in self.admission.tasks:
+            for sequence in reversed([*task.running]):
+                self.admission.requeue(sequence)
+        self.tree.clear()
+
+    def abort_generations(self) -> None:
+        """Make each sample's next token its last."""
+        for task in self.admission.tasks:
+            task.is_aborted = True
+        self._table.next_check_at[:] = 0
+
     def dummy_step(self) -> Batch:
         """A step of one token for no request, to check the device. Nothing may be running."""
         slots = self.tree.reserve(1)

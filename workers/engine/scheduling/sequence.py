@@ -29,6 +29,7 @@ class Sequence:
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
         self.row = -1  # unless it is running
+        self._first_to_score = self.scored_to
         self.next_to_score = self.scored_to  # counts planned steps too
         self.computed = 0  # prompt tokens that were not found in the cache
         self.scored: list[Scores] = []  # this and the next two: committed, and not yet reported
@@ -41,6 +42,13 @@ class Sequence:
     @property
     def max_tokens(self) -> int:
         return 0 if self.generation is None else self.generation.max_tokens
+
+    def restart_scoring(self) -> None:
+        """Drop the prompt's results, unless a token has been drawn. It must not be running."""
+        if len(self.tokens) == self.prompt_length:
+            self.next_to_score = self.scored_to = self._first_to_score
+            self.lacks_routes |= self.routed_experts is not None
+            self.scored, self.extra, self.routed_experts = [], [], None
 
     def take_scored(self, scores: Scores) -> None:
         """Keep the scores of the chunk that ends at `scored_to`. The step has padded its lists of

@@ -15,6 +15,7 @@ from logprobe_workers.engine.scheduling.sequence import Sequence
 from logprobe_workers.messages.jobs import GenerationJob, Ids, StopRules, Views
 from logprobe_workers.messages.namespace import Namespace
 from logprobe_workers.messages.reports import Report, Scores
+from logprobe_workers.messages.weights import WeightVersion
 from logprobe_workers.text.replies.splitting import SplitStream
 from logprobe_workers.text.replies.stopping import TextStream
 from logprobe_workers.text.tokens.vocabulary import Vocabulary
@@ -23,6 +24,9 @@ from logprobe_workers.text.tokens.vocabulary import Vocabulary
 class Task(ABC):
     streams = False  # whether it reports sequences before they end
     mask_ids = 0  # in all of its sampling masks so far
+    generates = False
+    is_aborted = False  # whether each sequence's next token is its last
+    version: WeightVersion | None = None  # of the weights that it runs on, if they can change
 
     def __init__(self, upcoming: Iterator[Sequence], backlog_tokens: int) -> None:
         self.running: dict[Sequence, None] = {}  # oldest first
@@ -42,6 +46,22 @@ class Task(ABC):
     @property
     def is_done(self) -> bool:
         return not (self.running or self.finishing) and self.next_waiting() is None
+
+    def switch_to(self, version: WeightVersion) -> None:
+        """Go on with other weights. None of its sequences may be running."""
+        for sequence in self.waiting:
+            sequence.restart_scoring()
+            sequence.generated = self._with_versions(sequence.generated)
+        self.version = version
+
+    def _with_versions(self, parts: list[Scores]) -> list[Scores]:
+        """The scores of generated tokens, where those that have no version yet get the task's."""
+
+        def stamped(part: Scores) -> Scores:
+            versions = np.full(len(part), self.version, object)
+            return Scores({"weight_versions": versions} | part.columns)
+
+        return parts if self.version is None else list(map(stamped, parts))
 
     @abstractmethod
     def report(self, sequence: Sequence) -> Report | None:
@@ -67,7 +87,7 @@ class GenerationTask(Task):
     ) -> None:
         self._job = job
         self._namespace = namespace
-        self.streams = job.stream
+        self.streams, self.generates = job.stream, any(job.max_tokens)
         super().__init__(self._sequences(vocabulary, matcher), sum(map(len, job.prompts)))
 
     def _sequences(self, vocabulary: Vocabulary, matcher: Any | None) -> Iterator[Sequence]:
@@ -110,7 +130,7 @@ class GenerationTask(Task):
         report = Report(
             sequence.index,
             scored=Scores.join(sequence.scored) if wants_prompt else None,
-            generated=Scores.join(sequence.generated),
+            generated=Scores.join(self._with_versions(sequence.generated)),
             finish_reason=sequence.finish_reason,
             computed=sequence.computed if finished else 0,
             extra=Scores.join(sequence.extra) if sequence.extra else None,

@@ -132,6 +132,11 @@ class PrefixTree:
             self._trim(node, int(np.count_nonzero(self.computed_in[node.slots] < step)))
         self._unconfirmed.clear()
 
+    def clear(self) -> None:
+        """Evict all that is not pinned."""
+        while self._unpinned:
+            self._trim(next(iter(self._unpinned)), 0)
+
     def _pin(self, node: Node) -> None:
         node.pins += 1
         while node.pins == 1 and node.parent is not None:

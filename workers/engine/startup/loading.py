@@ -4,6 +4,7 @@ import gc
 import logging
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,7 +22,14 @@ from logprobe_workers.engine.startup.hardware import Hardware, find_hardware
 from logprobe_workers.engine.startup.resources import allocate, plan_pools
 from logprobe_workers.engine.startup.selection import build_runner
 from logprobe_workers.engine.startup.tuning import ReloadError
-from logprobe_workers.engine.startup.weights import load_model, widening
+from logprobe_workers.engine.startup.weights import (
+    empty_model,
+    is_without_effect,
+    load_model,
+    widening,
+)
+from logprobe_workers.engine.updates.names import WeightNames
+from logprobe_workers.engine.updates.updater import Rank, Updater
 from logprobe_workers.messages.errors import StartupError
 from logprobe_workers.messages.identity import digest_of
 from logprobe_workers.messages.namespace import Namespace
@@ -39,7 +47,7 @@ def load_engine(options: ModelOptions, hardware: Hardware | None = None) -> Engi
     runner = load_runner(checkpoint, options, hardware)
     allocate(runner, pools_for(runner, checkpoint, options, hardware))
     info = describe_runner(runner, checkpoint)
-    return start_engine(runner, runner.adapters, info, checkpoint, options)
+    return start_engine(runner, runner.adapters, Rank(runner), info, checkpoint, options)
 
 
 def pools_for(
@@ -91,6 +99,7 @@ def describe_runner(runner: ModelRunner, checkpoint: Checkpoint, ranks: int = 1)
 def start_engine(
     runner: Runner,
     adapters: AdapterLoader,
+    rank: Rank,
     info: EngineInfo,
     checkpoint: Checkpoint,
     options: ModelOptions,
@@ -108,7 +117,16 @@ def start_engine(
     logger.info("%s: %s runner (%s)", options.model, info.runner, info.runner_reason)
     grammars = GrammarCompiler(tokenizer, vocabulary)
     namespace, idle = Namespace(info.identity), options.max_idle_loras
-    return create(core, vocabulary, grammars, info.window, namespace, info, adapters, idle)
+    updater = _updater(rank, checkpoint, options) if options.weight_updates else None
+    return create(core, vocabulary, grammars, info.window, namespace, info, adapters, idle, updater)
+
+
+def _updater(rank: Rank, checkpoint: Checkpoint, options: ModelOptions) -> Updater:
+    if (weights := rank.runner.weights) is None:
+        return Updater(rank, None, f"it is quantised with {checkpoint.quantization}")
+    model = empty_model(checkpoint.config, torch.float32, options.trust_remote_code)
+    names = WeightNames(model, weights.ties, partial(is_without_effect, model))
+    return Updater(rank, names, weights.obstacle)
 
 
 def load_runner(
@@ -117,9 +135,11 @@ def load_runner(
     hardware: Hardware,
     load: Callable[[Checkpoint, ModelOptions, Hardware], Any] = load_model,
 ) -> ModelRunner:
+    is_live = options.weight_updates and checkpoint.quantization is None
+    held = getattr(torch, options.update_dtype) if is_live else None
     with as_startup_error(options.model):
         try:
-            return _noting_widening(load(checkpoint, options, hardware), checkpoint, hardware)
+            return _noting_widening(load(checkpoint, options, hardware), checkpoint, hardware, held)
         except ReloadError as error:
             logger.warning("%s is loaded again: %s.", options.model, str(error))
             part, note = error.part, str(error)
@@ -129,8 +149,10 @@ def load_runner(
     return runner
 
 
-def _noting_widening(model: Any, checkpoint: Checkpoint, hardware: Hardware) -> ModelRunner:
-    runner = build_runner(model, checkpoint.window, hardware)
+def _noting_widening(
+    model: Any, checkpoint: Checkpoint, hardware: Hardware, held: torch.dtype | None
+) -> ModelRunner:
+    runner = build_runner(model, checkpoint.window, hardware, held)
     if (note := widening(model)) is not None:
         runner.reason += f"; {note}"
     return runner

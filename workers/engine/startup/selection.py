@@ -7,6 +7,7 @@ import torch
 
 from logprobe_workers.engine.runners.architecture import packing_obstacle
 from logprobe_workers.engine.runners.consistency import make_consistent, repeat_key_heads
+from logprobe_workers.engine.runners.live_weights import LiveWeights
 from logprobe_workers.engine.runners.packed import PackedRunner
 from logprobe_workers.engine.runners.plain import PlainRunner
 from logprobe_workers.engine.runners.runner import ModelRunner, UnsupportedModelError
@@ -17,9 +18,13 @@ from logprobe_workers.engine.startup.hardware import Hardware
 from logprobe_workers.engine.startup.tuning import enable_parts
 
 
-def build_runner(model: Any, window: int, hardware: Hardware) -> ModelRunner:
-    """Returns a runner that has passed the start-up comparison. Its pools are still tiny."""
-    compute_in_float32(model)
+def build_runner(
+    model: Any, window: int, hardware: Hardware, update_dtype: torch.dtype | None = None
+) -> ModelRunner:
+    """Returns a runner that has passed the start-up comparison. Its pools are still tiny. With an
+    `update_dtype` its weights can be replaced by any values of that type."""
+    compute_in_float32(model, update_dtype)
+    weights = None if update_dtype is None else LiveWeights(model)
     make_consistent(model)
     try:
         comparison = Comparison(model, window)
@@ -32,15 +37,22 @@ def build_runner(model: Any, window: int, hardware: Hardware) -> ModelRunner:
     if (obstacle := packing_obstacle(model)) is None:
         try:
             with as_unsupported():
-                runner = PackedRunner(model, window, hardware.backend)
+                runner = PackedRunner(model, window, hardware.backend, weights)
+            if weights is not None:
+                weights.check_aliases(x.sinks for x in runner.layers if x.sinks is not None)
             return _checked(runner, hardware, comparison)
         except UnsupportedModelError as error:
             obstacle = str(error)
-    return _plain(model, window, hardware, comparison, obstacle)
+    return _plain(model, window, hardware, comparison, obstacle, weights)
 
 
 def _plain(
-    model: Any, window: int, hardware: Hardware, comparison: Comparison, reason: str
+    model: Any,
+    window: int,
+    hardware: Hardware,
+    comparison: Comparison,
+    reason: str,
+    weights: LiveWeights | None,
 ) -> ModelRunner:
     hardware = hardware.without(*(part.name for part in hardware.parts if part.packed))
     # Eager attention's memory grows with the square of the length, but SDPA ignores a soft cap.
@@ -55,7 +67,9 @@ def _plain(
             with as_unsupported():
                 if model._can_set_attn_implementation():
                     model.set_attn_implementation(attention)
-                runner = PlainRunner(model, window, hardware.backend, keeps_caches=keeps_caches)
+                runner = PlainRunner(
+                    model, window, hardware.backend, weights, keeps_caches=keeps_caches
+                )
             runner.reason = reason + ("" if keeps_caches else "; its own cache is not usable")
             return _checked(runner, hardware, comparison)
         except UnsupportedModelError as error:
@@ -78,6 +92,8 @@ def _checked(runner: ModelRunner, hardware: Hardware, comparison: Comparison) ->
     runner.varies_because = _why_bits_vary(runner, hardware, in_use, comparison)
     with torch.inference_mode():
         runner.survey(comparison.feeds()[:3])
+    if runner.weights is not None:
+        runner.weights.check_unchanged()
     return runner
 
 

@@ -89,6 +89,14 @@ def empty_model(config: Any, dtype: torch.dtype, trust_remote_code: bool = False
         )
 
 
+def is_without_effect(model: Any, name: str) -> bool:
+    """Whether a tensor that the model does not have is known to play no part in its logprobs."""
+    config = model.config.get_text_config()
+    first = getattr(config, "num_hidden_layers", 0)
+    drafts = range(first, first + (getattr(config, "num_nextn_predict_layers", None) or 0))
+    return bool(_WITHOUT_EFFECT.search(name)) or any(f".layers.{at}." in name for at in drafts)
+
+
 @contextmanager
 def _in_stored_types(rounded_to: torch.dtype | None = None) -> Iterator[None]:
     """A context in which this thread's `from_pretrained` converts no tensor. Its `dtype` can only
@@ -185,13 +193,10 @@ def _check_unused(
         raise StartupError(
             f"{options.model!r} holds an adapter that would go unused; merge it or move it away."
         )
-    config = model.config.get_text_config()
-    first = getattr(config, "num_hidden_layers", 0)
-    drafts = range(first, first + (getattr(config, "num_nextn_predict_layers", None) or 0))
     children = {name for part in (model, model.base_model) for name, _ in part.named_children()}
     unused = []
     for name in names:
-        if _WITHOUT_EFFECT.search(name) or any(f".layers.{at}." in name for at in drafts):
+        if is_without_effect(model, name):
             continue
         rounds = checkpoint.quantization is not None and _ROUNDS_ACTIVATIONS.search(name)
         if name.partition(".")[0] in children and not rounds:

@@ -14,7 +14,7 @@ from torch import Tensor
 from logprobe_workers.engine.kernels.cuda import linear
 from logprobe_workers.engine.kernels.cuda.adapters import PackedAdapter, StepAdapters, pack_adapter
 from logprobe_workers.engine.kernels.cuda.codes import Codes, lay_out
-from logprobe_workers.engine.kernels.cuda.pieces import Pieces, padded
+from logprobe_workers.engine.kernels.cuda.pieces import Pieces, padded, write
 from logprobe_workers.engine.kernels.cuda.recurrence import Recurrences
 from logprobe_workers.engine.kernels.cuda.row_source import Cut, is_whole
 from logprobe_workers.engine.kernels.cuda.rows import RowKernel
@@ -50,6 +50,11 @@ class TritonExecutor:
             if isinstance(node, Linear) and node.projections:
                 self.sites.setdefault(node.projections, (len(self.sites), node.output.size))
         return TritonProgram(self, _with_cuts(program))
+
+    def write(self, matrix: Matrix, first: int, weights: Tensor) -> None:
+        pieces = self.matrices[matrix]
+        assert isinstance(pieces, Pieces)  # a quantised model refuses
+        write(pieces, first, weights)
 
     def pack_adapter(self, factors: Mapping[str, Factors]) -> PackedAdapter:
         return pack_adapter(factors, self.sites)

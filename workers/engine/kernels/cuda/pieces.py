@@ -33,12 +33,19 @@ def pack(weights: Tensor, block: int = BLOCK) -> Pieces:
     groups, width, depth = weights.shape
     count = 1 if weights.element_size() <= 2 else 2
     numbers = weights.new_zeros((groups, width, count, padded(depth, block)), dtype=torch.float16)
-    scales = weights.new_empty((groups, width), dtype=torch.float32)
+    pieces = Pieces(numbers, weights.new_empty((groups, width), dtype=torch.float32))
+    write(pieces, 0, weights)
+    return pieces
+
+
+def write(pieces: Pieces, first: int, weights: Tensor) -> None:
+    """Cuts weights [groups, rows, depth], perhaps on the host, into the rows from `first` on."""
+    groups, width, depth = weights.shape
+    numbers, scales = (part[:, first : first + width] for part in pieces)
     step = max(_PACKED_AT_ONCE // (groups * depth), 1)
-    for first in range(0, width, step):
-        rows = slice(first, first + step)
-        scale = scales_for(wide := weights[:, rows].float())
+    for start in range(0, width, step):
+        rows = slice(start, start + step)
+        scale = scales_for(wide := weights[:, rows].to(numbers.device).float())
         scales[:, rows], rest = scale[..., 0], wide / scale
         for piece in numbers[:, rows, :, :depth].unbind(2):
             rest -= piece.copy_(rest)
-    return Pieces(numbers, scales)

@@ -32,7 +32,12 @@ from logprobe_workers.engine.kernels.x86 import (
     rows,
 )
 from logprobe_workers.engine.kernels.x86.arena import Arena
-from logprobe_workers.engine.kernels.x86.panels import Panels, block_bytes, pack_panels
+from logprobe_workers.engine.kernels.x86.panels import (
+    Panels,
+    block_bytes,
+    pack_panels,
+    write_panels,
+)
 from logprobe_workers.engine.kernels.x86.simd import LANES
 from logprobe_workers.engine.kernels.x86.stages import Frame, Place, as_words, run_stages
 
@@ -47,6 +52,9 @@ class NativeExecutor:
 
     def compile(self, program: Program) -> "_Executable":
         return _Executable(program, self)
+
+    def write(self, matrix: Matrix, first: int, weights: Tensor) -> None:
+        write_panels(self._panels[matrix], first, weights)
 
     def pack_adapter(self, factors: Mapping[str, Factors]) -> adapters.PackedAdapter:
         return adapters.PackedAdapter.of(factors, self.adaptable)

@@ -5,6 +5,7 @@ weights stay so, and are widened in registers. An output is its bias plus partia
 length, in order, whatever tile its row falls in.
 """
 
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -47,14 +48,26 @@ class Panels(NamedTuple):
 def pack_panels(weights: Tensor) -> Tensor:
     """[groups, width, depth] -> [groups, panels, padded depth, LANES], padded with zeros."""
     groups, width, depth = weights.shape
-    padding = (0, -depth % DEPTH_MULTIPLE, 0, -width % LANES)
-    panels = weights.new_empty((groups, -(-width // LANES), depth + padding[1], LANES))
-    together = 2 if weights.dtype == torch.bfloat16 else 1  # see `simd.load_pair`
-    for group, packed in zip(weights, panels, strict=True):
-        padded = torch.nn.functional.pad(group, padding) if any(padding) else group
-        parts = padded.unflatten(0, (-1, LANES)).unflatten(2, (-1, together)).transpose(1, 2)
-        packed.view(parts.shape).copy_(parts)
+    panels = weights.new_empty((groups, -(-width // LANES), depth + -depth % DEPTH_MULTIPLE, LANES))
+    panels[:, -1] = 0
+    write_panels(panels, 0, weights)
     return panels
+
+
+def write_panels(panels: Tensor, first: int, weights: Tensor) -> None:
+    """Lays out weights [groups, columns, depth] as the panels' columns from `first` on."""
+    together = 2 if panels.dtype == torch.bfloat16 else 1  # see `simd.load_pair`
+    end, padding = first + weights.shape[1], panels.shape[2] - weights.shape[2]
+    # The whole panels, and before and after them a part of one.
+    inner = min(first + -first % LANES, end)
+    cuts = dict.fromkeys([first, inner, max(inner, end - end % LANES), end])
+    for group, packed in zip(weights, panels, strict=True):
+        padded = torch.nn.functional.pad(group, (0, padding)) if padding else group
+        by_column = packed.view(len(packed), -1, LANES, together).transpose(1, 2)
+        for start, stop in pairwise(cuts):
+            lanes = slice(start % LANES, (stop - 1) % LANES + 1)
+            target = by_column[start // LANES : -(-stop // LANES), lanes]
+            target.copy_(padded[start - first : stop - first].view(target.shape))
 
 
 def block_bytes(depth: int) -> int:

@@ -13,7 +13,6 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from logprobe_workers.checkpoints.packing.tensor import PackedTensor
 from logprobe_workers.engine.kernels.program import (
     Buffer,
     Elementwise,
@@ -26,7 +25,7 @@ from logprobe_workers.engine.kernels.program import (
     View,
 )
 from logprobe_workers.engine.runners.runner import UnsupportedModelError
-from logprobe_workers.engine.runners.stored_weights import StoredWeight, stored
+from logprobe_workers.engine.runners.stored_weights import StoredWeight, storage_of, stored
 
 aten = torch.ops.aten
 
@@ -80,7 +79,7 @@ class Tracer(TorchDispatchMode):
         """Whether the value, or any in a list, depends on the token."""
         if isinstance(value, list | tuple):
             return any(map(self.is_traced, value))
-        return type(value) is Tensor and _storage(value) in self._buffers
+        return type(value) is Tensor and storage_of(value) in self._buffers
 
     def new(self, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
         """A contiguous tensor that depends on the token."""
@@ -98,7 +97,7 @@ class Tracer(TorchDispatchMode):
         if value.is_complex():
             raise UnsupportedModelError("it computes with complex numbers")
         if self.is_traced(value):
-            buffer = self._buffers[_storage(value)][0]
+            buffer = self._buffers[storage_of(value)][0]
         else:
             distinct = without_broadcast(stored(value))
             copy = torch.empty(distinct.shape, dtype=torch.float32, device=self._device)
@@ -126,7 +125,7 @@ class Tracer(TorchDispatchMode):
             before = self.view(whole := target.as_strided([size], [1], 0))
             self._add_buffer(whole)
             self.nodes.append(Elementwise(self.view(whole), (before,), "copy"))
-        if isinstance(source, Tensor) and _storage(source) == _storage(target):
+        if isinstance(source, Tensor) and storage_of(source) == storage_of(target):
             source = source.clone()
         views = self.view(target), (self.view(source, target.shape),)
         self.nodes.append(Elementwise(*views, "copy"))
@@ -145,7 +144,7 @@ class Tracer(TorchDispatchMode):
             raise UnsupportedModelError("it has a layer of size 0")
         if self.is_traced([weight, bias]):
             raise UnsupportedModelError("its weights depend on the token")
-        bias = None if bias is None else stored(bias).to(torch.float32, copy=True)
+        bias = None if bias is None else stored(bias).to(torch.float32, copy=True).contiguous()
         kind = partial(Linear, matrix=self._matrix(weight), bias=bias)
         inputs = [_dense_rows(rows)] + ([] if groups is None else [groups.contiguous()])
         return self.record(kind, self.new((len(rows), weight.shape[1])), *inputs)
@@ -160,7 +159,7 @@ class Tracer(TorchDispatchMode):
         strides = tuple(
             step for step, n in zip(weight.stride(), weight.shape, strict=True) if n > 1
         )
-        key = _storage(weight), weight.storage_offset(), weight.shape, strides
+        key = storage_of(weight), weight.storage_offset(), weight.shape, strides
         if key not in self._matrices:
             self._matrices[key] = Matrix(weight)
         return self._matrices[key]
@@ -169,7 +168,7 @@ class Tracer(TorchDispatchMode):
         if whole.dtype not in _TYPES:
             raise UnsupportedModelError(f"it computes in {whole.dtype}")
         size = whole.numel() * (2 if whole.is_complex() else 1)
-        self._buffers[_storage(whole)] = Buffer(size), whole
+        self._buffers[storage_of(whole)] = Buffer(size), whole
 
 
 class RefusingReads(TorchFunctionMode):
@@ -190,11 +189,6 @@ class RefusingReads(TorchFunctionMode):
 def without_broadcast(values: Tensor) -> Tensor:
     """The view with length 1 on each axis that only repeats its values."""
     return values[tuple(slice(None if stride else 1) for stride in values.stride())]
-
-
-def _storage(tensor: Tensor) -> int:
-    held = stored(tensor)
-    return id(held.weights) if isinstance(held, PackedTensor) else held.untyped_storage()._cdata
 
 
 def _dense_rows(values: Tensor) -> Tensor:
