@@ -34,6 +34,7 @@ from loadtest.plain_loop import (
     multiplied_weights,
     score_in_batches,
 )
+from loadtest.random_codes import FORMATS, pack_randomly
 from loadtest.timing import timed
 from logprobe_workers.engine.core import EngineCore
 from logprobe_workers.engine.kernels.interface import Context
@@ -130,7 +131,11 @@ def covered(spans: Iterable[tuple[float, float]]) -> float:
 
 
 class Benchmark:
-    def __init__(self, model: Any, hardware: Hardware, load: Load, repeats: int) -> None:
+    def __init__(
+        self, model: Any, hardware: Hardware, load: Load, repeats: int, packed: dict[str, Any]
+    ) -> None:
+        """The engine gets the `packed` weights in place of the model's, which have their values."""
+        self._packed = packed
         self._model, self._hardware, self._load, self._repeats = model, hardware, load, repeats
         self._random = np.random.default_rng(0)
         _, self.start_seconds = timed(lambda: self._start(hardware))
@@ -234,6 +239,9 @@ class Benchmark:
 
     def _start(self, hardware: Hardware) -> None:
         served, load = copy.deepcopy(self._model), self._load
+        for path, weight in self._packed.items():
+            owner, _, name = path.rpartition(".")
+            served.get_submodule(owner).register_parameter(name, weight)
         served.set_attn_implementation("eager")
         self.runner = build_runner(served, WINDOW, hardware)
         decoded = load.streams * (_DECODING_PROMPT_TOKENS + load.new_tokens + 1)
@@ -266,14 +274,20 @@ def _run(core: EngineCore, workload: Workload) -> None:
 
 
 def measure(
-    model: Any, hardware: Hardware, dtypes: list[str], repeats: int, without: list[str]
+    model: Any,
+    hardware: Hardware,
+    dtypes: list[str],
+    repeats: int,
+    without: list[str],
+    quantization: str | None = None,
 ) -> dict[str, Any]:
     """Checks every precision, and times them only if all pass. One engine is held at a time."""
+    packed = pack_randomly(model, quantization) if quantization else {}
 
     def started(dtype: str) -> Benchmark:
         gc.collect()
         own = hardware.in_precision(getattr(torch, dtype))
-        return Benchmark(model, own, _LOADS[hardware.backend.device.type], repeats)
+        return Benchmark(model, own, _LOADS[hardware.backend.device.type], repeats, packed)
 
     def checks(benchmark: Benchmark) -> dict[str, Any]:
         return {
@@ -318,6 +332,7 @@ def main(arguments: list[str] | None = None) -> int:
         choices=["float32", "bfloat16", "float16"],
         default=["float32", "bfloat16"],
     )
+    parser.add_argument("--quantization", choices=FORMATS, help="of the engine's matrices")
     parser.add_argument("--repeats", type=int, default=3, help="timed runs of each workload")
     parser.add_argument(
         "--without",
@@ -343,11 +358,12 @@ def main(arguments: list[str] | None = None) -> int:
         configure_cpu(requested_threads())
     model = build_model(parsed.size, hardware.backend.device, parsed.family, parsed.vocabulary)
     without = names if parsed.without is None else parsed.without
-    results = measure(model, hardware, parsed.dtype, parsed.repeats, without)
+    results = measure(model, hardware, parsed.dtype, parsed.repeats, without, parsed.quantization)
     results["setup"] |= {
         "device": torch.cuda.get_device_name() if on_gpu else "cpu",
         "versions": f"torch {torch.__version__}, transformers {transformers.__version__}",
         "model": f"{parsed.family} with {model.num_parameters():,} parameters",
+        "weights": parsed.quantization or "bfloat16",
     }
     if parsed.json:
         print(json.dumps(results, indent=2))

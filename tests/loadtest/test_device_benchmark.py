@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from loadtest import device_benchmark, host_step, precision
+from loadtest.random_codes import FORMATS, pack_randomly
 from logprobe_workers.engine.runners.traced_layers import TracedLayers
 from logprobe_workers.engine.startup.hardware import cpu
 
@@ -56,6 +57,15 @@ def test_the_benchmark_needs_no_server_packages(capsys):
     assert without["tokens_per_second"].keys() == results["workloads"].keys()
     device_benchmark.print_table(whole)
     assert "no sampler" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_the_loop_gets_the_values_of_the_engines_packed_weights(name):
+    model = device_benchmark.build_model("tiny", torch.device("cpu"), "qwen3_moe")
+    packed = pack_randomly(model, name)
+    assert packed["lm_head.weight"] is packed["model.embed_tokens.weight"]
+    assert all(x.dequantized().equal(model.get_parameter(k).float()) for k, x in packed.items())
+    assert 0.01 < model.lm_head.weight.std() < 0.04
 
 
 def test_busy_time_counts_overlapping_kernels_once():

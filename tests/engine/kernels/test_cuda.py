@@ -8,9 +8,12 @@ import numpy as np
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from logprobe_workers.engine.kernels.interface import Layer
-from logprobe_workers.engine.kernels.program import AttentionRule
+from logprobe_workers.engine.kernels.program import AttentionRule, Matrix
+from logprobe_workers.engine.runners.stored_weights import StoredWeight
 from logprobe_workers.engine.scheduling.scheduler import Limits
 from logprobe_workers.engine.startup.hardware import cpu
 from logprobe_workers.engine.startup.kernel_checks import attend
@@ -22,11 +25,13 @@ from tests.support.bench import Bench, job
 from tests.support.drawing import NeverTwice
 from tests.support.fake_gpu import staged
 from tests.support.families import PACKED, RECURRENT, WINDOW, family_model
+from tests.support.packed import pack_model, random_tensor
 
 pytest.importorskip("triton")
 
 from logprobe_workers.engine.kernels.cuda import linear
-from logprobe_workers.engine.kernels.cuda.pieces import pack
+from logprobe_workers.engine.kernels.cuda.codes import lay_out
+from logprobe_workers.engine.kernels.cuda.pieces import Pieces, pack
 from tests.support.triton_compiler import compiled
 
 
@@ -94,8 +99,10 @@ def move_to_meta(programs):
             node.matrix.parts = [part.to("meta") for part in node.matrix.parts]
 
 
-def launch_on_meta(name, backend, adapter=None):
+def launch_on_meta(name, backend, adapter=None, layouts=()):
     model = family_model(name).bfloat16()
+    if layouts:
+        model, _ = pack_model(model, layouts)
     runner = build_runner(model, WINDOW, cpu(native=False))
     if backend.executor is None:
         model.float().to("meta")
@@ -144,6 +151,54 @@ def launch_on_meta(name, backend, adapter=None):
 def test_a_launch_never_waits_for_the_device(launches, on_meta, name):
     launch_on_meta(name, on_meta)
     assert {"multiply", "pick_best", "draw"} <= {kernel.__name__ for kernel, _ in launches}
+
+
+def test_nor_does_a_launch_on_packed_weights(launches, on_meta):
+    launch_on_meta("gpt_oss", on_meta, layouts=["Q4_K", "MXFP4"])
+    assert "sum_spans" in {kernel.__name__ for kernel, _ in launches}
+    assert sum(x.get("HELD") is not None and x.get("order") is not None for _, x in launches) > 1
+
+
+class NothingFromTheHost(TorchDispatchMode):
+    """It also sees what a tensor's subclass does."""
+
+    def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
+        if any(kind is not torch.Tensor for kind in types):
+            return NotImplemented
+        tensors = [x for x in tree_leaves((arguments, keywords)) if isinstance(x, torch.Tensor)]
+        assert all(x.is_meta or not x.ndim for x in tensors), operation
+        return operation(*arguments, **(keywords or {}))
+
+
+@pytest.mark.parametrize(("name", "orders"), [("MXFP4", 0), ("Q3_K", 0), ("GPTQ", 1)])
+def test_pytorch_reads_packed_weights_without_the_host(monkeypatch, name, orders):
+    weight = StoredWeight(random_tensor(name, 12, 96, orders=orders).to("meta"))
+    ids, rows = torch.arange(3, device="meta"), torch.empty(3, 96, device="meta")
+
+    def uses():
+        product = torch.nn.functional.linear(rows, weight)
+        return weight[ids].shape, product.shape, (weight.view(3, 4, 96)[:, :2] + 1).shape
+
+    uses()  # as before a graph's capture
+    monkeypatch.delattr(torch, "tensor")
+    with NothingFromTheHost():
+        assert uses() == ((3, 96), (3, 12), (3, 2, 96))
+
+
+@pytest.mark.parametrize(
+    ("name", "tokens", "capability"), [("Q4_K", 1, 90), ("GPTQ", 2000, 90), ("Q5_1", 2000, 80)]
+)
+def test_packed_products_compile_ahead_of_time(monkeypatch, launches, name, tokens, capability):
+    monkeypatch.setattr(linear, "_is_hopper", lambda: capability == 90)
+    weights = lay_out(Matrix(random_tensor(name, 1, 128, 1024, orders=int(name == "GPTQ"))))
+    rows = Pieces(torch.empty(tokens, 2, 1024, dtype=torch.float16), torch.empty(tokens))
+    linear.multiply(rows, weights, torch.float32)
+    linear.look_up(rows.scales[:, None], weights, 1024)
+    codes = {kernel.__name__: compiled(kernel, given, capability).asm for kernel, given in launches}
+    loop = codes["multiply"]["ttgir"].rpartition("scf.for")[2].rpartition("tt.num_stages")[0]
+    assert "async_copy_global_to_local" in loop
+    assert "tt.load" not in loop  # all is prefetched
+    assert "local_alloc" not in loop  # the codes are unpacked in registers
 
 
 def test_a_programs_kernels_compile_ahead_of_time(launches, on_meta):

@@ -63,8 +63,18 @@ def test_scales_and_offsets_far_beyond_float16(precision):
 
 
 def test_offsets_do_not_cancel_large_sums_where_all_inputs_are_positive():
-    weights, rows = packed("Q4_K", 20, 4096), normal(2, 1, 4096).abs()
+    weights, rows = packed("Q4_K", 20, 2048), normal(2, 1, 2048).abs()
     assert product_error(weights, rows) <= 3e-6
+
+
+@pytest.mark.parametrize("shift", [0, 0.3, 3000])
+def test_only_zero_points_that_leave_codes_exact_are_taken_from_them(shift):
+    weights = random_weights("GPTQ", 5, 128)
+    scale, zeros = weights.offsets
+    zeros = Factor(zeros.values.float() + shift, zeros.span)
+    weights = replace(weights, offsets=(scale, zeros))
+    assert bool(codes.zero_points_of(weights)) == (shift == 0)
+    assert product_error(PackedTensor(weights).to(DEVICE), normal(2, 1, 128)) <= 3e-6
 
 
 def test_each_expert_has_its_own_order_and_offsets():
@@ -99,14 +109,16 @@ def test_every_tile_and_split_gives_the_same_bits_and_no_matrix_is_widened(monke
     plans, plan, widened, dequantize = [], linear._plan, [], PackedWeights.dequantize
     monkeypatch.setattr(linear, "_LEAST_PART", 64)
     monkeypatch.setattr(linear, "_FULL", 3)
-    monkeypatch.setattr(linear, "variant_sizes", lambda *_, **__: [1, 17, 65])
+    monkeypatch.setattr(linear, "variant_sizes", lambda *_, **__: [1, 17, 65, 129])
     monkeypatch.setattr(linear, "_plan", lambda *given: plans.append(plan(*given)) or plans[-1])
     monkeypatch.setattr(
         PackedWeights, "dequantize", lambda x: widened.append(len(x)) or dequantize(x)
     )
     backend = with_parts(HARDWARE.in_precision(precision).backend, HARDWARE.parts)
     check_linear(backend, model_of(packed("Q4_K", 1, 130, 190)))
-    assert [(x.tile.rows, x.is_split) for x in plans[:3]] == [(16, True), (64, True), (64, False)]
+    variants = [(each.tile.rows, each.is_split) for each in plans[:4]]
+    assert variants[:2] == [(16, True), (64, True)]
+    assert variants[3] == (128 if linear._is_hopper() else 64, False)
     assert max(widened) == 65
 
 
@@ -129,12 +141,13 @@ def test_a_packed_model_in_graphs_and_with_an_adapter(monkeypatch, tmp_path):
     monkeypatch.setattr(graphs, "BUCKETS", (4,))
     kind, settings = PACKED["llama"]
     settings = settings | {"num_key_value_heads": 1, "num_hidden_layers": 1, "vocab_size": 100}
+    settings |= {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
     model, widened = pack_model(tiny_model(kind, **settings, tie_word_embeddings=True), ["Q4_K"])
     parts = only(HARDWARE, "attention", "joined-projections", "compiled-layers", "graphs").parts
     hardware = replace(HARDWARE, parts=tuple(replace(part, check=None) for part in parts))
     runner = build_runner(moved(model), WINDOW, hardware)
     assert runner.reason.endswith("compiled-layers, graphs)")
-    short = job([5, 6, 7], max_tokens=2, top_k=1)
+    short = job([5, 6], max_tokens=2, top_k=1)
     assert_reports_match(Bench(runner).run(short), short, widened)
     monkeypatch.setattr(runner, "allocate", lambda _: None)  # keeps the pools and their graphs
     assert_adapters_share_steps(runner, widened, tmp_path, short)

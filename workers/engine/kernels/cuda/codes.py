@@ -102,7 +102,7 @@ def lay_out(matrix: Matrix) -> Pieces | Codes:
 
 
 def zero_points_of(weights: PackedWeights) -> tuple[Factor, ...]:
-    """The last factor of the offsets, if it is a small integer and the others are the scales."""
+    """The last factor of the offsets, if it has small integers and the others are the scales."""
     if weights.encoding.kind != "integer" or len(weights.offsets) != len(weights.scales) + 1:
         return ()
     *others, last = weights.offsets
@@ -110,9 +110,10 @@ def zero_points_of(weights: PackedWeights) -> tuple[Factor, ...]:
         own.span == scale.span and own.values.equal(scale.values)
         for own, scale in zip(others, weights.scales, strict=True)
     )
-    if not are_scales or last.values.is_floating_point():
-        return ()
-    return (Factor(last.values.float(), last.span),)  # a whole word needs no shift
+    points = last.values.float()  # a whole word needs no shift
+    # A code less such a number is still exact in float16.
+    are_small_integers = points.equal(points.round().clamp_(-1024, 1024))
+    return (Factor(points, last.span),) if are_scales and are_small_integers else ()
 
 
 def _planes(weights: PackedWeights, groups: int, width: int) -> tuple[tuple[Plane, ...], Tensor]:

@@ -1,5 +1,6 @@
 """Launches the linear kernels. A step's size chooses the tile, but never the order of summation."""
 
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -29,8 +30,7 @@ class Tile(NamedTuple):
 
 _TILES = [Tile(16, 64, 4, 5), Tile(64, 64, 4, 4), Tile(128, 128, 8, 3)]
 # A block of codes has few bytes, so more blocks are on their way, and more weights share a row.
-# With 128 rows, unpacking spills registers.
-_CODE_TILES = [Tile(16, 128, 4, 6), Tile(64, 128, 8, 4)]
+_CODE_TILES = [Tile(16, 128, 4, 6), Tile(64, 128, 8, 4), Tile(128, 128, 8, 3)]
 
 
 class _Plan(NamedTuple):
@@ -202,21 +202,29 @@ def _plan(rows: int, groups: int | None, width: int, depth: int, weight_pieces: 
     tiles = min(cdiv(rows, tile.rows) + (groups or 0), rows)  # each group may leave one part empty
     part_depth = _part_depth(width, depth, weight_pieces) if groups is None else depth
     parts, width_tiles = cdiv(depth, part_depth), cdiv(width, tile.width)
-    is_split = parts > 1 and tiles <= _BAND and tiles * width_tiles < _FULL
+    full = _FULL * (2 if tile is _CODE_TILES[0] else 1)  # its few warps also have to unpack
+    is_split = parts > 1 and tiles <= _BAND and tiles * width_tiles < full
     grid = min(tiles, _BAND), width_tiles, parts if is_split else cdiv(tiles, _BAND)
     return _Plan(tile, grid, part_depth, is_split)
 
 
 def _tile_for(rows: int, weight_pieces: int) -> Tile:
     if weight_pieces < 2:
-        tiles = _TILES if weight_pieces else _CODE_TILES
+        tiles = _TILES if weight_pieces else _CODE_TILES[: 3 if _is_hopper() else 2]
         return next((tile for tile in tiles if rows <= tile.rows), tiles[-1])
     # A second piece of the weights leaves less shared memory.
     return _TILES[rows > _TILES[0].rows]._replace(stages=3)
 
 
+@cache
+def _is_hopper() -> bool:
+    """Other GPUs hold both operands in registers, and would spill them with 128 rows of codes."""
+    return not torch.cuda.is_available() or torch.cuda.get_device_capability()[0] == 9
+
+
 def _part_depth(width: int, depth: int, weight_pieces: int) -> int:
     """It follows the layer's shape alone."""
-    wanted = cdiv(_SPLIT_PROGRAMS * _tile_for(1, weight_pieces).width, width)
+    columns = _SPLIT_PROGRAMS * _tile_for(1, weight_pieces).width
+    wanted = cdiv(columns, width) if weight_pieces else round(columns / width)
     parts = min(wanted, _MOST_PARTS, depth // _LEAST_PART)
     return padded(cdiv(depth, max(parts, 1)))
