@@ -16,7 +16,6 @@ os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
 
 import pytest
 from filelock import FileLock
-from hypothesis import HealthCheck, settings
 
 from tests.support.forks import fork_server
 from tests.support.loopback import loopback_only  # noqa: F401  # a fixture
@@ -32,11 +31,7 @@ signal.signal(signal.SIGTERM, signal.default_int_handler)
 # A shell ignores Ctrl+C for what it runs in the background, and some tests send it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-settings.register_profile(
-    "seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
-)
-settings.load_profile("seeded")
-
+pytest_plugins = ["tests.support.chance"]
 
 RAY_FOLDERS = ["cluster", "e2e"]
 

@@ -79,6 +79,10 @@ def tab(browser):
     context.set_default_timeout(PATIENCE_MS)
     # The page saves its state as it is left, so only the next one can clear that.
     context.add_init_script("if (name === 'used') { name = ''; sessionStorage.clear() }")
+    # It draws the seed of a chat that names none. This is Park and Miller's generator.
+    context.add_init_script(
+        "{ let n = 16807; Math.random = () => (n = n * 48271 % 2147483647) / 2147483647 }"
+    )
     return context.new_page()
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import openai
 import pytest
 
+from tests.support.chance import reseed
 from tests.support.http import assert_same, join_chunks
 from tests.support.models import GPT2, SMOL
 from tests.support.oracle import assert_close, distributions, hf_tokenizer, token_logprobs
@@ -106,6 +107,16 @@ def test_a_seed_is_independent_of_its_neighbours(gpt2):
         _, again, _, single = pool.map(texts, [None, 5, None, 5], [2, 3, 4, 1])
     assert len(set(alone)) == 3
     assert (again, single) == (alone, alone[:1])
+
+
+def test_requests_without_a_seed_differ_and_the_tests_can_repeat_them(tiny, local):
+    def two_texts(api):
+        reseed("the same")
+        return [api.complete("Once", max_tokens=12, ignore_eos=True)["text"] for _ in range(2)]
+
+    first, second = two_texts(tiny)
+    assert first != second
+    assert two_texts(tiny) == two_texts(local) == [first, second]
 
 
 def test_an_end_of_text_token_has_an_entry(gpt2):

@@ -28,15 +28,16 @@ def fork_server(model):
         listener.bind(f"{folder}/socket")
         listener.listen(256)
         command = [sys.executable, "-P", HERE / "server.py", folder, model, str(listener.fileno())]
-        with subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, pass_fds=[listener.fileno()]
-        ) as process:
+        path = os.pathsep.join(filter(None, [str(HERE), os.environ.get("PYTHONPATH")]))
+        pipes = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
+        with (
+            mock.patch.dict(os.environ, {VARIABLE: folder, "PYTHONPATH": path}),
+            subprocess.Popen(command, pass_fds=[listener.fileno()], **pipes) as process,
+        ):
             listener.close()
             # Ray gives a worker a minute to start, and compiling the kernels may take longer.
             assert process.stdout.readline(), "The fork server has failed to start."
-            path = os.pathsep.join(filter(None, [str(HERE), os.environ.get("PYTHONPATH")]))
-            with mock.patch.dict(os.environ, {VARIABLE: folder, "PYTHONPATH": path}):
-                yield
+            yield
 
 
 def descendants(pid):
