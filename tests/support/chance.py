@@ -12,7 +12,6 @@ import sys
 import tempfile
 import zlib
 from contextlib import ExitStack
-from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -31,17 +30,15 @@ def reseed(name):
         numpy.random.seed(number)
     if torch := sys.modules.get("torch"):
         torch.default_generator.manual_seed(number)
-    path = Path(os.environ[seeded_secrets.VARIABLE])
-    draft = path.with_name("draft")
-    draft.write_text(f"{next(_turns)} {number}")
-    draft.replace(path)  # so that no reader sees half of it
+    with open(os.environ[seeded_secrets.VARIABLE], "r+") as file:  # in place, so it is never empty
+        file.write(f"{next(_turns):010} {number:010}")
 
 
 def pytest_configure(config):
     cleanup = ExitStack()
     config.add_cleanup(cleanup.close)
-    folder = cleanup.enter_context(tempfile.TemporaryDirectory())
-    os.environ[seeded_secrets.VARIABLE] = f"{folder}/name"
+    file = cleanup.enter_context(tempfile.NamedTemporaryFile())  # noqa: SIM115
+    os.environ[seeded_secrets.VARIABLE] = file.name
     reseed("collection")
     seeded_secrets.install()
 

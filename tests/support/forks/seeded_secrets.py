@@ -1,7 +1,7 @@
 """Replaces `secrets.randbits`, from which a server takes the seed of a request that names none.
 
 The values differ from call to call, as the real ones do, so a seed that is lost on its way still
-shows. They follow from the name of the running test, which every process reads from one file.
+shows. They follow from the seed of the running test, which every process reads from one file.
 """
 
 import os
@@ -9,7 +9,7 @@ import random
 import secrets
 import sys
 
-VARIABLE = "RUNNING_TEST_FILE"
+VARIABLE = "TEST_SEED_FILE"
 
 
 def install():
@@ -17,8 +17,8 @@ def install():
 
     def randbits(count):
         with open(path) as file:
-            turn, name = file.read().split(" ", 1)
+            turn, seed = map(int, file.read().split())
         caller = sys._getframe(1).f_globals["__name__"]  # numpy must not use up the engine's values
-        return streams.setdefault((turn, caller), random.Random(name)).getrandbits(count)
+        return streams.setdefault((turn, caller), random.Random(str(seed))).getrandbits(count)
 
     secrets.randbits = randbits
