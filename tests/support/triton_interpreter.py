@@ -13,6 +13,7 @@ from triton.runtime import interpreter
 
 from logprobe_workers.engine.startup.hardware import gpu
 from tests.support.fake_gpu import fake_gpu
+from tests.support.triton_replay import replay_operations
 
 ON_GPU = torch.cuda.is_available()
 HARDWARE = gpu() if ON_GPU else fake_gpu()
@@ -48,6 +49,7 @@ def interpreting():
             patch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
             _remember_types(patch)
             _imitate_hardware(patch, builder)
+            replay_operations(patch)
             patch.setattr(triton.JITFunction, "run", launch)
             patch.setattr(triton.JITFunction, "__call__", call)
             yield
