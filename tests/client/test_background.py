@@ -22,11 +22,11 @@ def test_ctrl_c_while_work_is_handed_over_ends_the_work(monkeypatch):
 
     def interrupted(*arguments):
         hand_over(*arguments)
-        assert began.wait(10)
+        assert began.wait(120)
         raise KeyboardInterrupt
 
     monkeypatch.setattr(asyncio, "run_coroutine_threadsafe", interrupted)
     with closing(Background(nullcontext())) as background:
         with pytest.raises(KeyboardInterrupt):
             background.run(endless, lambda: None)
-        assert ended.wait(10)
+        assert ended.wait(120)

@@ -18,6 +18,7 @@ from logprobe.transport import connection, retries
 from logprobe.transport.address import proxy_for
 from serve_app.settings import DEADLINE_HEADER
 from tests.support.http import free_port
+from tests.support.server import wait_until
 
 BARE_500 = 500, {"content-type": "text/plain"}, b"Internal Server Error"
 STARTING = 503, {"retry-after": "0"}, {"error": {"message": "Starting.", "code": "not_ready"}}
@@ -66,6 +67,20 @@ def freeze():
     thaw = threading.Event()
     yield lambda: thaw.wait(60) and BARE_500
     thaw.set()
+
+
+@pytest.fixture
+def health_comes_second(relay, model, monkeypatch):
+    """However slow the relay is, it has each request before the client asks for its health."""
+    sender, sent = model._connection._sender, []
+    send, ask = sender._send_while_alive, sender._responds_to_health
+
+    async def ask_later():
+        await asyncio.to_thread(wait_until, lambda: len(relay.requests) >= len(sent))
+        return await ask()
+
+    monkeypatch.setattr(sender, "_send_while_alive", lambda own: sent.append(own) or send(own))
+    monkeypatch.setattr(sender, "_responds_to_health", ask_later)
 
 
 def failure(capsys, *flags):
@@ -123,6 +138,7 @@ def test_a_wrong_address_is_tried_once(monkeypatch):
     assert len(sent) == 1
 
 
+@pytest.mark.usefixtures("health_comes_second")
 def test_a_frozen_server_is_retried_and_then_given_up(relay, model, freeze, monkeypatch):
     monkeypatch.setattr(retries, "HEALTH_INTERVAL", 0.05)
     monkeypatch.setattr(retries, "HEALTH_TIMEOUT", 0.05)
@@ -133,6 +149,7 @@ def test_a_frozen_server_is_retried_and_then_given_up(relay, model, freeze, monk
     assert len(relay.requests) == 3
 
 
+@pytest.mark.usefixtures("health_comes_second")
 def test_a_request_that_outlives_the_server_s_deadline_is_sent_again(
     relay, model, freeze, monkeypatch
 ):

@@ -61,7 +61,8 @@ class Replicas:
                 batches = Dispatcher(self.call, most_replicas, Placer(8192), lambda: None).run(job)
                 return [report async for reports in batches for report in reports]
             finally:
-                await asyncio.sleep(0.01)
+                for _ in range(100):  # turns of the loop, in which cancelled calls end
+                    await asyncio.sleep(0)
                 assert self.open == 0
 
         return asyncio.run(collect())

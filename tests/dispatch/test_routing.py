@@ -16,6 +16,7 @@ from serve_app.dispatch.partitioning import split
 from serve_app.dispatch.placement import Placer
 from serve_app.settings import Settings
 from tests.cluster.load import random_ids
+from tests.support.server import wait_until
 
 NAMES = ["a", "b"]
 
@@ -83,14 +84,15 @@ def test_a_prefix_keeps_its_replica_until_that_is_overloaded():
 
 def test_two_ingresses_agree_on_where_a_prefix_goes():
     async def homes():
-        hearing = Placer(100_000)
+        hearing, sent = Placer(100_000), []
 
         async def send(placements):
             hearing.learn(pickle.loads(pickle.dumps(placements)))
+            sent.extend(placements)
 
         telling, headers = Placer(100_000, Announcer(send)), [random_ids(s, 300) for s in range(8)]
         told = [place(telling, header) for header in headers]
-        await asyncio.sleep(0.2)
+        await asyncio.to_thread(wait_until, lambda: len(sent) >= len(headers))
         return told, [place(hearing, [*header, 7]) for header in reversed(headers)][::-1]
 
     told, heard = asyncio.run(homes())

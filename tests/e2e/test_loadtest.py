@@ -25,7 +25,7 @@ def test_the_report_has_a_row_for_each_kind_of_request(server, tiny_folder, tmp_
     report = tmp_path / "report.html"
     load = ["--users=3", "--requests=2", f"--report={report}", f"--check={tiny_folder}"]
     assert run.main([f"--url={server.url}", "--model=tiny", *load]) == 0
-    for row in ("chat: time to first token", "chat: time between tokens", "scoring", "choices"):
+    for row in ("chat: time to first token", "scoring", "choices"):
         assert f'"{row}"' in report.read_text()
 
 

@@ -150,11 +150,15 @@ def test_locust_counts_cut_and_malformed_streams_as_failures(tmp_path, capfd):
 
 
 def test_a_429_is_counted_apart_and_is_no_failure(tmp_path, capfd):
-    status, output = load([], tmp_path / "report.html", capfd, "--rates", "50", "50", "50")
+    # A real server may send all tokens of a short reply in one chunk.
+    two_chunks = [TOKEN, TOKEN, FINISH, USAGE.replace(b"1", b"2"), DONE], True
+    report = tmp_path / "report.html"
+    status, output = load([two_chunks], report, capfd, "--rates", "50", "50", "50")
     assert status == 0
     assert re.search(r"statuses: 200: \d+, 429: \d+\n", output.out)
     assert "failures: none" in output.out
-    assert "scoring: refused with 429" in (tmp_path / "report.html").read_text()
+    assert "scoring: refused with 429" in report.read_text()
+    assert '"chat: time between tokens"' in report.read_text()
 
 
 def test_no_request_is_cut_off_by_the_end_of_the_run(tmp_path, capfd):

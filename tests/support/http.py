@@ -1,6 +1,7 @@
 """A small client for servers under test."""
 
 import json
+import os
 import secrets
 import socket
 import ssl
@@ -13,9 +14,11 @@ _TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # unused; httpx's own takes 20 m
 
 
 def free_port():
-    """Between Ray's own ports and those that the system hands out, so that it stays free."""
+    """Between Ray's own ports and those that the system hands out, and apart from the other lanes',
+    so that it stays free. It is not seeded, since two runs of the tests may share a machine."""
+    lane = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
     while True:
-        port = 20_000 + secrets.randbelow(12_000)
+        port = 20_000 + 4 * secrets.randbelow(3_000) + lane % 4
         with suppress(OSError), socket.socket() as probe:
             probe.bind(("127.0.0.1", port))
             return port
