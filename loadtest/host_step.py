@@ -50,12 +50,12 @@ class IdleRunner:
     def forward(self, feed: Feed) -> Tensor:
         return self._finite
 
-    def logits(self, slots: Tensor) -> Tensor:
+    def logits(self, slots: Tensor, adapters: object = None) -> Tensor:
         return self._logits[: len(slots)]
 
     hidden_states = routed_experts = logits
 
-    def output_head(self) -> torch.nn.Module:
+    def output_head(self, adapter: int = 0) -> torch.nn.Module:
         return torch.nn.Identity()
 
 

@@ -33,6 +33,7 @@ class ComparedEngine:
         self._loop_thread = ThreadPoolExecutor(1)  # the caller's may have a running event loop
         try:
             self._adapter = self._wait(self._prepare(adapter_folder)) if adapter_folder else None
+            self._head = self._wait(engine.output_head(self._adapter))
         except BaseException:
             self.close()
             raise
@@ -42,7 +43,7 @@ class ComparedEngine:
         self._loop_thread.shutdown()
 
     def output_head(self) -> Project:
-        return self._engine.call(lambda runner: runner.output_head())
+        return self._head
 
     def score(self, prompts: Sequence[Ids], starts: Sequence[int]) -> Scores:
         """Returns the prompts' scores from their starts on, end to end, each with the best token
@@ -63,6 +64,7 @@ class ComparedEngine:
             rows = slice(first, first + _ROWS_PER_CALL)
             work = partial(
                 kl_divergences,
+                head=self._head,
                 hidden=hidden[rows],
                 base_head=base_head,
                 base_hidden=base_hidden[rows],

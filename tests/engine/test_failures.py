@@ -161,7 +161,7 @@ def raising(error):
         ("forward", raising(RuntimeError("CUDA error: an illegal memory access"))),
         ("forward", raising(torch.OutOfMemoryError())),
         ("logits", raising(RuntimeError("CUDA error: unspecified launch failure"))),
-        ("logits", lambda slots: torch.full((len(slots), 512), torch.nan)),
+        ("logits", lambda slots, _: torch.full((len(slots), 512), torch.nan)),
     ],
 )
 def test_a_runner_that_fails_whatever_it_gets_blames_no_request(

@@ -30,7 +30,7 @@ async def use(adapters, digest):
 
 
 def named(digest):
-    return Adapter(digest, 1, 1, 0, "", MemoryStore())
+    return Adapter(digest, 0, "", MemoryStore())
 
 
 def test_those_in_use_stay_and_so_do_the_latest_idle_ones():

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from logprobe_workers.messages.jobs import ChoicesJob, Question, Sampling, Views
-from tests.support.adapters import linear_paths, save_adapter, stored_adapter
+from tests.support.adapters import save_two, stored_adapter
 from tests.support.bench import Bench, job
 from tests.support.drawing import NeverTwice
 from tests.support.families import PACKED, RECURRENT
@@ -48,9 +48,8 @@ def awkward_model(name, **changes):
 
 def load_adapters(runner, model, folder):
     """Loads two adapters of other ranks and layers. Returns the numbers that jobs may name."""
-    paths = linear_paths(model)
-    for number, (layers, rank) in enumerate([(paths, 5), (paths[1::2], 35)], 1):
-        save_adapter(model, folder / str(number), number, target_modules=layers, r=rank)
+    save_two(model, folder, ranks=(5, 35))
+    for number in (1, 2):
         runner.adapters.load(number, stored_adapter(folder / str(number)))
     return 0, 1, 2
 

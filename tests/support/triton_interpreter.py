@@ -63,6 +63,11 @@ def _imitate_hardware(patch, builder):
     cast = builder.cast_impl
 
     def dot(left, right, start, precision, *_):
+        if left.dtype.scalar == tl.float32 and precision.name == "IEEE": # one fma after another
+            total = start.data
+            for column, row in zip(left.data.T, right.data, strict=True):
+                total = (np.outer(column.astype(np.float64), row) + total).astype(np.float32)
+            return interpreter.TensorHandle(total, tl.float32)
         # As a tensor core, it adds exact products 16 at a time, and truncates each sum.
         if left.dtype.scalar == tl.float32:  # three products of TF32 carry 21 bits
             assert precision.name == "TF32x3"

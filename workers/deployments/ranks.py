@@ -42,6 +42,7 @@ from logprobe_workers.engine.updates.updater import Rank, Writes
 from logprobe_workers.machine import is_alive
 from logprobe_workers.messages.adapters import Adapter
 from logprobe_workers.messages.errors import StartupError, engine_stopped
+from logprobe_workers.messages.jobs import Ids
 from logprobe_workers.messages.options import ModelOptions
 from logprobe_workers.messages.weights import WeightLog
 
@@ -157,8 +158,8 @@ class ShardedRunner:
                 self._failure = f"A tensor-parallel step failed ({type(error).__name__})."
         raise engine_stopped()
 
-    def logits(self, slots: Tensor) -> Tensor:
-        return self._runner.logits(slots)
+    def logits(self, slots: Tensor, adapters: Ids | None = None) -> Tensor:
+        return self._runner.logits(slots, adapters)
 
     def hidden_states(self, slots: Tensor) -> Tensor:
         return self._runner.hidden_states(slots)
@@ -166,8 +167,8 @@ class ShardedRunner:
     def routed_experts(self, slots: Tensor) -> Tensor:
         return self._runner.routed_experts(slots)
 
-    def output_head(self) -> Project:
-        return self._runner.output_head()
+    def output_head(self, adapter: int = 0) -> Project:
+        return self._runner.output_head(adapter)
 
     def load(self, number: int, adapter: Adapter) -> None:
         """Loads an adapter on rank 0 first, so that an unusable one costs the others no step."""

@@ -126,6 +126,7 @@ class Batch:
     width: int  # how many of the best tokens are wanted after each of them
     groups: tuple[HeadGroup, ...]
     routed_slots: Ids | None = None  # whose routed experts are wanted, for which no head runs
+    head_adapters: Ids | None = None  # [head slots], their numbers, if any may have one
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import Future
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from logprobe_workers.engine.core import EngineCore
 from logprobe_workers.engine.grammar.compiler import GrammarCompiler
 from logprobe_workers.engine.loaded_adapters import LoadedAdapters
-from logprobe_workers.engine.runners.runner import AdapterLoader, Runner
+from logprobe_workers.engine.runners.runner import AdapterLoader, Project, Runner
 from logprobe_workers.engine.scheduling.choices import ChoicesTask
 from logprobe_workers.engine.scheduling.commit import Progress
 from logprobe_workers.engine.scheduling.tasks import GenerationTask, Task
@@ -157,6 +157,11 @@ class Engine:
         """Load an adapter before its first job, which also shows whether it suits the model."""
         async with self._adapters.use(adapter):
             pass
+
+    async def output_head(self, adapter: Adapter | None) -> Project:
+        """The model's output head with an adapter's changes. Only `call`'s work may run it."""
+        async with nullcontext(0) if adapter is None else self._adapters.use(adapter) as number:
+            return await asyncio.to_thread(self.call, lambda runner: runner.output_head(number))
 
     async def command(self, command: WeightsCommand) -> Any:
         """Run a command about the weights. Only `Stage` has an answer."""

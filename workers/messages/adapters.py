@@ -1,11 +1,11 @@
 """A LoRA adapter as jobs name it. Its weights lie in a store that every replica can read."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, Protocol
 
+from logprobe_workers.messages.adapter_config import AdapterConfig
 from logprobe_workers.messages.errors import RequestError
-from logprobe_workers.messages.layer_selection import LayerSelection
 
 _PART_BYTES = 16 << 20
 
@@ -48,25 +48,23 @@ class MemoryStore:
 
 @dataclass(frozen=True)
 class Adapter:
-    digest: str  # of the weights, their scale and the selection of layers
-    rank: int
-    scale: float
+    digest: str  # of the weights and the config
     size: int  # of the weights' file
     key: str  # under which the file's parts are stored
     store: ByteStore
 
-    def write(self, selection: LayerSelection, weights: bytes) -> None:
-        self.store.write(f"{self.key}/layers", json.dumps(asdict(selection)).encode())
+    def write(self, config: AdapterConfig, weights: bytes) -> None:
+        self.store.write(f"{self.key}/config", config.to_json().encode())
         for start in range(0, self.size, _PART_BYTES):
             self.store.write(f"{self.key}/{start}", weights[start : start + _PART_BYTES])
 
-    def read(self) -> tuple[LayerSelection, bytes]:
-        layers = self.store.read(f"{self.key}/layers")
+    def read(self) -> tuple[AdapterConfig, bytes]:
+        config = self.store.read(f"{self.key}/config")
         starts = range(0, self.size, _PART_BYTES)
         weights = b"".join(self.store.read(f"{self.key}/{start}") or b"" for start in starts)
-        if layers is None or len(weights) != self.size:
+        if config is None or len(weights) != self.size:
             raise RequestError("The adapter has been unloaded; try again.", "model", 503)
-        return LayerSelection.from_config(json.loads(layers)), weights
+        return AdapterConfig.from_config(json.loads(config)), weights
 
 
 def adapter_error(reason: str) -> RequestError:

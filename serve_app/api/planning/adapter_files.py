@@ -1,15 +1,14 @@
-"""Reads a PEFT folder, and refuses a kind of adapter that is more than a sum of two factors."""
+"""Reads a PEFT folder, and refuses a kind of adapter that cannot be served."""
 
 import json
-import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from logprobe_workers.messages.adapter_config import AdapterConfig
 from logprobe_workers.messages.adapters import adapter_error
 from logprobe_workers.messages.errors import RequestError
-from logprobe_workers.messages.layer_selection import LayerSelection
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _LARGEST_FILE = 4 << 30
@@ -19,6 +18,7 @@ _UNDERSTOOD = frozenset(
         *("r", "lora_alpha", "use_rslora", "task_type", "auto_mapping", "peft_version"),
         *("base_model_name_or_path", "revision", "inference_mode", "lora_dropout"),
         *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+        *("rank_pattern", "alpha_pattern", "use_dora", "modules_to_save"),
         *("fan_in_fan_out", "megatron_core", "qalora_group_size", "eva_config"),
         *("ensure_weight_tying", "runtime_config", "corda_config", "astra_config"),
     }
@@ -33,9 +33,7 @@ _ALLOWED_VALUES = {
 
 @dataclass(frozen=True)
 class AdapterFiles:
-    rank: int
-    scale: float
-    selection: LayerSelection
+    config: AdapterConfig
     weights: bytes
 
 
@@ -50,9 +48,9 @@ def read_adapter(path: str, root: str | None = None) -> AdapterFiles:
         raise adapter_error(f"its files cannot be read ({error.strerror})") from error
     except (ValueError, RecursionError) as error:
         raise adapter_error(f"{_CONFIG} cannot be read ({error})") from error
-    rank, scale = _rank_and_scale(settings)
+    _refuse_variants(settings)
     try:
-        return AdapterFiles(rank, scale, LayerSelection.from_config(settings), weights)
+        return AdapterFiles(AdapterConfig.from_config(settings), weights)
     except ValueError as error:
         raise adapter_error(str(error)) from error
 
@@ -68,15 +66,9 @@ def _read(path: Path, root: str | None) -> bytes:
     return real.read_bytes()
 
 
-def _rank_and_scale(settings: Any) -> tuple[int, float]:
+def _refuse_variants(settings: Any) -> None:
     if not isinstance(settings, dict):
         raise adapter_error(f"{_CONFIG} holds no JSON object")
     for name, value in settings.items():
         if value and name not in _UNDERSTOOD and value not in _ALLOWED_VALUES.get(name, ()):
             raise adapter_error(f"`{name[:64]}` of {json.dumps(value)[:100]} is not supported")
-    rank, alpha = settings.get("r"), settings.get("lora_alpha")
-    if type(rank) is not int or not 0 < rank < 2**31:
-        raise adapter_error("`r` must be a whole number above 0")
-    if not isinstance(alpha, int | float) or not abs(alpha) < 1e30:
-        raise adapter_error("`lora_alpha` must be a number")
-    return rank, alpha / (math.sqrt(rank) if settings.get("use_rslora") else rank)

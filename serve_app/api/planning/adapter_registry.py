@@ -90,11 +90,11 @@ class AdapterRegistry:
         await asyncio.to_thread(self._check_count, name, most)
         await self._clean_up()
         digest = await asyncio.to_thread(_digest, files)
-        facts: dict[str, Any] = {"digest": digest, "rank": files.rank, "scale": files.scale}
-        facts |= {"size": len(files.weights), "key": self._weights + uuid.uuid4().hex}
+        facts: dict[str, Any] = {"digest": digest, "size": len(files.weights)}
+        facts["key"] = self._weights + uuid.uuid4().hex
         adapter = Adapter(**facts, store=self._store)
         try:
-            await asyncio.to_thread(adapter.write, files.selection, files.weights)
+            await asyncio.to_thread(adapter.write, files.config, files.weights)
             await prepare(adapter)
         except BaseException:
             await asyncio.to_thread(self._settle, adapter.key)
@@ -175,6 +175,6 @@ def already_loaded(name: str) -> RequestError:
 
 
 def _digest(files: AdapterFiles) -> str:
-    digest = hashlib.sha256(repr((files.rank, files.scale, files.selection)).encode())
+    digest = hashlib.sha256(files.config.identity.encode())
     digest.update(files.weights)
     return digest.hexdigest()

@@ -3,13 +3,13 @@
 import asyncio
 import threading
 
+from logprobe_workers.messages.adapter_config import AdapterConfig
 from logprobe_workers.messages.adapters import MemoryStore
 from logprobe_workers.messages.errors import RequestError
-from logprobe_workers.messages.layer_selection import LayerSelection
 from serve_app.api.planning.adapter_files import AdapterFiles
 from serve_app.api.planning.adapter_registry import AdapterRegistry
 
-FILES = AdapterFiles(1, 1.0, LayerSelection(), b"weights")
+FILES = AdapterFiles(AdapterConfig(1, 1.0), b"weights")
 
 
 class LockstepStore(MemoryStore):

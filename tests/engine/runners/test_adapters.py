@@ -1,4 +1,4 @@
-"""Adapters against the weights that `peft` merges them into."""
+"""Adapters against `peft` on eager transformers."""
 
 import copy
 import json
@@ -71,7 +71,11 @@ def test_an_adapter_that_overflows_fails_alone(runner, eager, tmp_path):
         ({f"{LAYER}.lora_B.weight": torch.ones(64, 4, dtype=torch.int8)}, "no finite numbers"),
         ({f"{LAYER}.lora_magnitude_vector": torch.ones(64)}, "lora_magnitude_vector is no factor"),
         ({LAYER.replace(".1.", ".2.") + ".lora_A.weight": torch.ones(4, 32)}, "layers.2.mlp"),
-        ({"base_model.model.lm_head.lora_A.weight": torch.ones(4, 32)}, "lm_head"),
+        ({f"{LAYER}.weight": torch.ones(64, 32)}, "up_proj.weight is no factor"),
+        ({f"{LAYER}.base_layer.weight": torch.ones(64, 32)}, "base_layer.weight is no factor"),
+        ({"base_model.model.score.weight": torch.ones(2, 32)}, "score.weight is no factor"),
+        ({"base_model.model.lm_head.weight": torch.ones(520, 32)}, "resized vocabulary.* 520 "),
+        ({"base_model.model.model.norm.weight": torch.ones(31)}, r"norm.weight has the shape"),
     ],
 )
 def test_tensors_that_cannot_be_applied_are_named(runner, eager, tmp_path, change, words):

@@ -186,9 +186,9 @@ def test_a_large_echo_never_holds_more_than_a_chunk_of_logits(monkeypatch):
     runner = cpu_runner(tiny_model(vocab_size=50_257, max_position_embeddings=1024), 1024)
     logits, sizes = runner.logits, []
 
-    def recording(slots):
+    def recording(slots, adapters):
         sizes.append(len(slots) * 50_257 * 4)
-        return logits(slots)
+        return logits(slots, adapters)
 
     monkeypatch.setattr(runner, "logits", recording)
     bench = Bench(runner, slots=16_384, step_tokens=16_384)

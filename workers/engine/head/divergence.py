@@ -10,10 +10,12 @@ _SLICES_PER_CHUNK = 8  # a slice's float64 arrays then take no more room than th
 
 
 @torch.inference_mode()
-def kl_divergences(runner: Runner, hidden: Array, base_head: Project, base_hidden: Array) -> Array:
+def kl_divergences(
+    runner: Runner, head: Project, hidden: Array, base_head: Project, base_hidden: Array
+) -> Array:
     """Returns KL(base || the runner's model) in nats, as float64 [rows]. Both heads get the same
     chunks, so equal models have equal logits even where a product's bits follow its shape."""
-    backend, head = runner.backend, runner.output_head()
+    backend = runner.backend
     size = max(1, backend.head_bytes // (4 * runner.vocab_size))
     slice_rows = max(1, size // _SLICES_PER_CHUNK)
     parts: list[Tensor] = []

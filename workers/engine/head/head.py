@@ -44,10 +44,11 @@ class Head:
             arrays += [x for x in (group.places, group.tokens, group.rows) if x is not None]
         slots, *inputs = self._upload(arrays)
         results: list[Parts] = [[] for _ in range(1 + len(batch.groups))]
-        size = -(-count // -(-count // self._chunk_rows))
+        size, numbers = -(-count // -(-count // self._chunk_rows)), batch.head_adapters
         for first in range(0, count, size):
             chunk_slots = slots[first : first + size]
-            logits = self._runner.logits(chunk_slots)
+            adapters = None if numbers is None else numbers[first : first + size]
+            logits = self._runner.logits(chunk_slots, adapters)
             distributions, best, top_ids = self._backend.summarise(logits, batch.width)
             results[0].append({"top_ids": top_ids, "top_logprobs": distributions.normalise(best)})
             chunk = _Chunk(chunk_slots, distributions, top_ids)

@@ -64,10 +64,21 @@ AttentionCall = tuple[Attention, Layer, list[Tensor]]  # with the inputs that it
 
 @dataclass(frozen=True)
 class Factors:
-    """A LoRA adapter's change to a layer: its output grows by `inputs @ down.T @ up.T`."""
+    """A LoRA adapter's change to a layer: its output grows by `inputs @ down.T @ up.T`, where an
+    embedding's input is one-hot. With DoRA, `gains` then multiply all of it but the bias."""
 
     down: Tensor  # float32 [rank, inputs], lora_A
     up: Tensor  # float32 [outputs, rank], lora_B times the scale
+    gains: Tensor | None = None  # contiguous float32 [outputs]; read in place, so they may change
+
+
+@dataclass(frozen=True)
+class Changes:
+    """What an adapter changes in an executor's programs."""
+
+    factors: Mapping[str, Factors]  # by the path of a `Projection` or a `Lookup`
+    tables: Mapping[str, Tensor] = field(default_factory=dict)  # [rows, size] for a `Lookup`'s own
+    vectors: Mapping[str, Tensor] = field(default_factory=dict)  # float32, by `Buffer.parameter`
 
 
 @dataclass(frozen=True)
@@ -79,8 +90,7 @@ class Context:
     # int64 [2, tokens]: the recurrent state to load before each token, and where to save the state
     # after it. A negative number is none. A token may load what an earlier one saves.
     states: Tensor | None = None
-    adapters: Mapping[int, Any] = field(default_factory=dict)  # from `Executor.pack_adapter`
-    adapter_numbers: Array | None = None  # [tokens], each a key of `adapters`, or 0 for none
+    adapters: Sequence[Tensor] = ()  # `Executor.adapter_arrays`, if any token may have an adapter
 
 
 class Executable(Protocol):
@@ -96,14 +106,19 @@ class Executor(Protocol):
     """Runs the programs of one model on a device."""
 
     def compile(self, program: Program) -> Executable:
-        """Takes and packs each of the program's matrices that an earlier program did not have."""
+        """Takes and packs each of the program's matrices that an earlier program did not have.
+        Any thread may call it, and may run a program that only looks rows up."""
 
     def write(self, matrix: Matrix, first: int, weights: Tensor) -> None:
         """Replaces a packed matrix's columns from `first` on, in place. `weights` [groups, columns,
         depth] may be on the host, and their values fit the matrix's type."""
 
-    def pack_adapter(self, factors: Mapping[str, Factors]) -> Any:
-        """Lays out an adapter's factors, given by their layers' paths. Any thread may call it."""
+    def pack_adapter(self, changes: Changes) -> Any:
+        """Lays out an adapter for the programs compiled so far. Any thread may call it."""
+
+    def adapter_arrays(self, adapters: Mapping[int, Any], numbers: Array) -> list[Array]:
+        """What the next run needs on the device to apply packed adapters, which the caller keeps.
+        `numbers` has each token's key in `adapters`; a token with any other has none."""
 
 
 class Graphs(Protocol):

@@ -29,6 +29,7 @@ class Buffer:
 
     size: int
     constant: Tensor | None = None  # float32 [size], on the model's device
+    parameter: str = ""  # the name of a constant that a token's adapter may replace, in `Rows`
 
 
 @dataclass(frozen=True)
@@ -144,6 +145,7 @@ class Lookup(Node):
     A tied output head has the same `Matrix`."""
 
     matrix: Matrix
+    path: str = ""  # of the model's embedding that it is, which an adapter may change
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from torch import Tensor
 from logprobe_workers.engine.batch import Feed
 from logprobe_workers.engine.kernels.interface import Array, Backend, Layer
 from logprobe_workers.engine.kernels.program import Program
-from logprobe_workers.engine.runners import recurrence
+from logprobe_workers.engine.runners import adapter_hooks, recurrence
 from logprobe_workers.engine.runners.adapters import Adapters
 from logprobe_workers.engine.runners.output_head import OutputHead, backbone_of
 from logprobe_workers.engine.runners.packed_attention import attending
@@ -36,14 +36,15 @@ class EagerLayers:
     def state_arrays(self, feed: Feed, padded: int | None) -> list[Array]:
         return self._recurrence.arrays(feed) if self.state_bytes else []
 
+    def adapter_arrays(self, numbers: Array) -> list[Array]:
+        return [numbers]
+
     def run(self, ids: Tensor, positions: Tensor, step: Step, backend: Backend) -> Tensor:
         """[tokens] -> the final hidden states, each followed by its routed experts"""
         with ExitStack() as contexts:
             if step.adapter_numbers is not None:
-                [owners] = backend.transfer.upload([step.adapter_numbers])
-                contexts.enter_context(
-                    self._adapters.applied(step.adapter_numbers.tolist(), owners)
-                )
+                hooks = self._adapters.hooks(step.adapter_numbers)
+                contexts.enter_context(adapter_hooks.applied(hooks, *step.adapters))
             contexts.enter_context(attending(step.attention))
             contexts.enter_context(recurrence.running(step.states))
             contexts.enter_context(multiplying_with(backend))
@@ -53,8 +54,10 @@ class EagerLayers:
             )
         return append_routes(output.last_hidden_state[0])
 
-    def output_head(self, backend: Backend) -> Project:
-        return partial(call_with_products, backend, self._head)
+    def output_head(self, backend: Backend, adapters: Array | None = None) -> Project:
+        """The head for rows with these adapters, or with one for all."""
+        head = partial(call_with_products, backend, self._head)
+        return self._adapters.hooked_head(head, backend, adapters)
 
     def programs(self) -> tuple[Program, Program]:
         """The backbone and the head, traced."""

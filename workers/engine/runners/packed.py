@@ -6,6 +6,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -107,16 +108,17 @@ class PackedRunner:
             table.catch_up(part, self.backend.transfer.upload)
         if not len(feed.tokens):
             return None
-        # A graph was recorded without adapters.
-        padded = bucket_for(len(feed.tokens)) if _adapter_numbers(feed) is None else None
+        if feed.adapters is not None and not feed.adapters.any():
+            feed = replace(feed, adapters=None)
+        padded = bucket_for(len(feed.tokens))
         if self._graphs is not None and padded is not None:
             prepared = self._prepare(feed, padded)
             if prepared.arrays in self._graphs:
                 return self._graphs.replay(prepared.arrays)
         return self._run_without_graph(self._prepare(feed, None))
 
-    def logits(self, slots: Tensor) -> Tensor:
-        return self.output_head()(self.hidden_states(slots))
+    def logits(self, slots: Tensor, adapters: Array | None = None) -> Tensor:
+        return self._model_layers.output_head(self.backend, adapters)(self.hidden_states(slots))
 
     def hidden_states(self, slots: Tensor) -> Tensor:
         return self._routing.hidden_states(self._hidden, slots)
@@ -124,8 +126,8 @@ class PackedRunner:
     def routed_experts(self, slots: Tensor) -> Tensor:
         return self._routing.routed_experts(self._hidden, slots)
 
-    def output_head(self) -> Project:
-        return self._model_layers.output_head(self.backend)
+    def output_head(self, adapter: int = 0) -> Project:
+        return self._model_layers.output_head(self.backend, np.array([adapter]))
 
     def write_weights(self, tensors: Iterable[tuple[list[str], Tensor]]) -> None:
         assert self.weights is not None
@@ -137,7 +139,8 @@ class PackedRunner:
             self._run_without_graph(self._prepare(feed, None))
 
         if isinstance(self._model_layers, EagerLayers):  # a trace has told the adapters already
-            self.adapters.survey((len(feed.tokens), partial(run, feed)) for feed in feeds)
+            trials = ((len(feed.tokens), partial(run, feed)) for feed in feeds)
+            self.adapters.survey(trials, self.output_head(), self._hidden)
 
     def _compiled(self, eager: EagerLayers, executor: Executor) -> TracedLayers:
         if self._compile_error is not None:  # the weights went with the first attempt
@@ -182,7 +185,7 @@ class PackedRunner:
 
     def _prepare(self, feed: Feed, padded: int | None) -> _Pass:
         """Build a pass. Its arrays are the tokens, their rows and positions; each group's slots and
-        attention metadata; LongRoPE's position ids; and what the recurrent layers need."""
+        attention metadata; LongRoPE's position ids; and what adapters and recurrent layers need."""
 
         def column(values: Array, padding: int = 0) -> Array:
             if padded is None:
@@ -206,14 +209,17 @@ class PackedRunner:
             is_long = 0 if feed.is_long is None else feed.is_long.repeat(feed.counts)
             position_ids_at = len(arrays)
             arrays.append(column(feed.positions + switch * is_long))
-        states = slice(len(arrays), None)
+        numbers = None if feed.adapters is None else column(feed.adapters.repeat(feed.counts))
+        first_of_adapters = len(arrays)
+        arrays += [] if numbers is None else self._model_layers.adapter_arrays(numbers)
+        adapters, states = slice(first_of_adapters, len(arrays)), slice(len(arrays), None)
         arrays += self._model_layers.state_arrays(feed, padded)
 
         def run(inputs: list[Tensor]) -> Tensor:
             tokens, rows, positions = inputs[:3]
             [ids, *_] = [table.append(tokens, rows, positions, inputs[at]) for table, at in tables]
             calls = [(attended[x][0], x, inputs[attended[x][1]]) for x in self.layers]
-            step = Step(calls, inputs[states], _adapter_numbers(feed))
+            step = Step(calls, inputs[states], numbers, inputs[adapters])
             hidden = self._model_layers.run(ids, inputs[position_ids_at], step, self.backend)
             self._hidden.index_copy_(0, inputs[3], hidden)
             # A row's largest magnitude is NaN if any is. Padding holds garbage.
@@ -224,23 +230,27 @@ class PackedRunner:
     def _run_without_graph(self, prepared: _Pass) -> Tensor:
         return prepared.run(self.backend.transfer.upload(prepared.arrays))
 
-    def _sample(self, tokens: int, longest: int, seed: int) -> Feed:
+    def _sample(self, tokens: int, longest: int, is_adapted: bool, seed: int) -> Feed:
         tokens = min(tokens, self.pools.sliding_slots or self.pools.slots)
-        return sample_feed(tokens, longest, self.pools.rows, self.vocab_size, seed)
+        feed = sample_feed(tokens, longest, self.pools.rows, self.vocab_size, seed)
+        return replace(feed, adapters=0 * feed.rows) if is_adapted else feed
 
     def _record_graphs(self) -> None:
-        """Capture a CUDA graph for each bucket, and check its replay on another feed."""
+        """Capture CUDA graphs for each bucket, and check their replays on another feed. A program's
+        graph for steps with adapters finds those through its inputs, so it serves any of them."""
         if self.backend.graphs is None:
             return
         if isinstance(self._model_layers, EagerLayers) and self._model_layers.state_bytes:
             raise UnsupportedModelError("PyTorch batches its recurrent layers anew in every step")
         graphs = self.backend.graphs()
-        for bucket in buckets_within(self.pools.slots):
+        adapted = (True, False) if isinstance(self._model_layers, TracedLayers) else (False,)
+        for bucket, is_adapted in product(buckets_within(self.pools.slots), adapted):
             for longest in (min(bucket, self.pools.window), 1):  # prompts, then decoding
-                prepared = self._prepare(self._sample(bucket, longest, seed=0), bucket)
+                sample = partial(self._sample, bucket, longest, is_adapted)
+                prepared = self._prepare(sample(seed=0), bucket)
                 if prepared.arrays not in graphs:
                     graphs.record(prepared.arrays, prepared.run)
-                    self._check_replay(graphs, self._sample(bucket, longest, seed=1), bucket)
+                    self._check_replay(graphs, sample(seed=1), bucket)
         self._graphs = graphs
 
     def _check_replay(self, graphs: Graphs, feed: Feed, bucket: int) -> None:
@@ -254,13 +264,6 @@ class PackedRunner:
         noise = 4 * torch.finfo(self.backend.precision).eps * expected.abs().mean()
         if not (replayed - expected).abs().mean() <= noise:
             raise UnsupportedModelError(f"the graph for {bucket} tokens computes something else")
-
-
-def _adapter_numbers(feed: Feed) -> Array | None:
-    """Each token's adapter, if any token has one."""
-    if feed.adapters is None or not feed.adapters.any():
-        return None
-    return feed.adapters.repeat(feed.counts)
 
 
 def _pool(like: Tensor, slots: int, dtype: torch.dtype) -> Tensor:

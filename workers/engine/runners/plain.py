@@ -16,9 +16,10 @@ import torch
 from torch import Tensor
 
 from logprobe_workers.engine.batch import Feed, Segment
-from logprobe_workers.engine.kernels.interface import Backend
+from logprobe_workers.engine.kernels.interface import Array, Backend
 from logprobe_workers.engine.kernels.slot_table import SlotTable
 from logprobe_workers.engine.pools import Costs, Pools, Traits
+from logprobe_workers.engine.runners import adapter_hooks
 from logprobe_workers.engine.runners.adapters import Adapters
 from logprobe_workers.engine.runners.architecture import rope_switch
 from logprobe_workers.engine.runners.live_weights import LiveWeights
@@ -114,8 +115,8 @@ class PlainRunner:
             finite.append(hidden.isfinite().all())
         return torch.stack(finite).all()
 
-    def logits(self, slots: Tensor) -> Tensor:
-        return self.output_head()(self.hidden_states(slots))
+    def logits(self, slots: Tensor, adapters: Array | None = None) -> Tensor:
+        return self._head_for(adapters)(self.hidden_states(slots))
 
     def hidden_states(self, slots: Tensor) -> Tensor:
         return self._routing.hidden_states(self._hidden, slots)
@@ -123,8 +124,8 @@ class PlainRunner:
     def routed_experts(self, slots: Tensor) -> Tensor:
         return self._routing.routed_experts(self._hidden, slots)
 
-    def output_head(self) -> Project:
-        return partial(call_with_products, self.backend, self._head)
+    def output_head(self, adapter: int = 0) -> Project:
+        return self._head_for(np.array([adapter]))
 
     def write_weights(self, tensors: Iterable[tuple[list[str], Tensor]]) -> None:
         assert self.weights is not None
@@ -132,12 +133,18 @@ class PlainRunner:
         self.weights.write(tensors)
 
     def survey(self, feeds: list[Feed]) -> None:
-        self.adapters.survey((1, partial(self.forward, feed)) for feed in feeds)
+        trials = ((1, partial(self.forward, feed)) for feed in feeds)
+        self.adapters.survey(trials, self.output_head(), self._hidden)
+
+    def _head_for(self, adapters: Array | None) -> Project:
+        head = partial(call_with_products, self.backend, self._head)
+        return self.adapters.hooked_head(head, self.backend, adapters)
 
     def _with_adapter(self, number: int) -> Any:
         if not number:
             return nullcontext()
-        return self.adapters.applied([number], torch.full((1,), number, device=self.backend.device))
+        owners = torch.full((1,), number, device=self.backend.device)
+        return adapter_hooks.applied(self.adapters.hooks(np.array([number])), owners)
 
     def _pass(self, segment: Segment, adapter: int) -> _Pass:
         tokens = self.table.tokens[torch.from_numpy(segment.slots)].cpu().numpy()

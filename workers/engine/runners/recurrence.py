@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from logprobe_workers.engine.batch import NO_STATE, Feed
 from logprobe_workers.engine.kernels.interface import Array
-from logprobe_workers.engine.runners.adapters import in_pieces
+from logprobe_workers.engine.runners.adapter_hooks import in_pieces
 from logprobe_workers.engine.runners.runner import context_value
 
 _Key = tuple[str, int]  # the kind of a state, and its number in the mixer

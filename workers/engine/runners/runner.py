@@ -24,7 +24,8 @@ class Step:
 
     attention: list[AttentionCall]
     states: list[Tensor]  # the layers' own `state_arrays`, on the device
-    adapter_numbers: Array | None  # [tokens], if any token has an adapter
+    adapter_numbers: Array | None  # [tokens], if any token may have an adapter
+    adapters: list[Tensor]  # the layers' own `adapter_arrays` for those, on the device
 
 
 class Runner(Protocol):
@@ -39,8 +40,9 @@ class Runner(Protocol):
         """Compute the new positions into their slots. Returns whether all of it is finite, as a
         0-d tensor, or None if there were none."""
 
-    def logits(self, slots: Tensor) -> Tensor:
-        """The model's own logits after the slots' tokens: float32 [slots, vocabulary]."""
+    def logits(self, slots: Tensor, adapters: Array | None = None) -> Tensor:
+        """The model's own logits after the slots' tokens: float32 [slots, vocabulary]. `adapters`
+        are the numbers of those that the slots were computed with, if any was."""
 
     def hidden_states(self, slots: Tensor) -> Tensor:
         """The slots' final hidden states: float32 [slots, hidden]."""
@@ -49,8 +51,9 @@ class Runner(Protocol):
         """The experts that the slots' tokens went through: int32 [slots, layers, k]. Both sizes
         are 0 unless the model has experts whose choices can be seen."""
 
-    def output_head(self) -> Project:
-        """The model's output head. It holds none of the layers, so it may outlive the runner."""
+    def output_head(self, adapter: int = 0) -> Project:
+        """The output head, with that adapter's changes. It holds none of the model's other layers,
+        so it may outlive the runner and the adapter."""
 
 
 class AdapterLoader(Protocol):

@@ -28,7 +28,7 @@ class TracedLayers:
                 programs[:] = map(with_joined_projections, programs)
         if weights is not None:
             weights.follow(programs, executor)
-        adapters.follow(programs[0], executor)
+        self._adapted = adapters.follow(programs, executor)
         self.state_bytes = programs[0].state_bytes
         self._backbone, self._head = map(executor.compile, programs)
         self._adapters, self._zero_state = adapters, 0
@@ -52,13 +52,21 @@ class TracedLayers:
             moves[1, : len(feed.tokens)] = states.saves
         return [moves]
 
+    def adapter_arrays(self, numbers: Array) -> list[Array]:
+        """`Context.adapters`, given each token's adapter."""
+        return self._adapted.arrays(self._adapters.for_pass(numbers), numbers)
+
     def run(self, ids: Tensor, positions: Tensor, step: Step, backend: Backend) -> Tensor:
         """[tokens] -> the final hidden states, each followed by its routed experts"""
-        numbers, states = step.adapter_numbers, next(iter(step.states), None)
-        adapters = {} if numbers is None else self._adapters.packed(numbers.tolist())
-        context = Context(backend.precision, step.attention, states, adapters, numbers)
+        states = next(iter(step.states), None)
+        context = Context(backend.precision, step.attention, states, step.adapters)
         return self._backbone([ids, positions], context)
 
-    def output_head(self, backend: Backend) -> Project:
+    def output_head(self, backend: Backend, adapters: Array | None = None) -> Project:
+        """The head for rows with these adapters, or with one for all."""
+        if adapters is not None:
+            loaded = self._adapters.for_head(adapters)
+            if (adapted := self._adapted.head(self._head, backend, loaded, adapters)) is not None:
+                return adapted
         head, context = self._head, Context(backend.precision)  # `self` would hold the backbone
         return lambda hidden: head([hidden], context)

@@ -86,7 +86,18 @@ class Plan:
             places = head_slots.searchsorted(last_slots[order])
             groups += self._draw_groups(table, drawing[order], lengths[order], places)
         routed = np.concatenate([slots for *_, slots in self.routed]) if self.routed else None
-        return Batch(self.number, feed, head_slots, self.width, tuple(groups), routed)
+        adapters = None
+        if table.adapter_rows or any(x.sequence.namespace.adapter_number for x in self.chunks):
+            # Each adapter has a tree of its own, so no two share a slot.
+            adapters = np.zeros(len(head_slots), np.int64)
+            adapters[head_slots.searchsorted(last_slots)] = table.adapters[drawing]
+            all_parents = {group.views: columns[0] for group, columns in prompts}
+            for chunk in self.chunks:
+                if chunk.part.stop:
+                    parents = all_parents[chunk.views][chunk.part]
+                    number = chunk.sequence.namespace.adapter_number
+                    adapters[head_slots.searchsorted(parents)] = number
+        return Batch(self.number, feed, head_slots, self.width, tuple(groups), routed, adapters)
 
     def _feed(self, table: SequenceTable, hybrid: HybridCache | None) -> Feed | None:
         rows, starts, slots = self.decoded

@@ -10,8 +10,16 @@ from torch import Tensor
 from logprobe_workers.checkpoints.packing.tensor import plain
 from logprobe_workers.engine.kernels.cuda.codes import lay_out, zero_points_of
 from logprobe_workers.engine.kernels.cuda.pieces import Pieces, pack
-from logprobe_workers.engine.kernels.interface import Backend, Context, Factors
-from logprobe_workers.engine.kernels.program import Linear, Matrix, Projection, packed_rows
+from logprobe_workers.engine.kernels.interface import Backend, Changes, Context, Factors
+from logprobe_workers.engine.kernels.program import (
+    Buffer,
+    Linear,
+    Matrix,
+    Program,
+    Projection,
+    View,
+    packed_rows,
+)
 from logprobe_workers.engine.runners.packed import PackedRunner
 from logprobe_workers.engine.runners.runner import UnsupportedModelError
 from logprobe_workers.engine.runners.tracing.passes import with_joined_projections
@@ -75,21 +83,21 @@ def _check_node(backend: Backend, node: Linear) -> None:
 
 
 def _check_adapters(backend: Backend) -> None:
-    from logprobe_workers.engine.kernels.cuda import adapters
-
-    size, site = 64, (Projection("", 0, 64),)
-    rows = _normal(backend, 40, size)
-    sites: adapters.Sites = {site: (0, size)}
-    factors = Factors(torch.eye(size, device=backend.device), _normal(backend, size, size))
-    loaded = {1: adapters.pack_adapter({"": factors}, sites)}
+    """Checks a layer of zeros, to which an adapter adds its `up`. The gains undo its `down`."""
+    assert backend.executor is not None
+    size, executor = 64, backend.executor()
+    inputs, outputs = (View(Buffer(size), 0, (1, size), (size, 1)) for _ in range(2))
+    rows, up = _normal(backend, 40, size), _normal(backend, size, size)
+    node = Linear(outputs, (inputs,), Matrix(0 * up[None]), None, (Projection("layer", 0, size),))
+    layer = executor.compile(Program((inputs.buffer,), (node,), outputs.buffer))
+    factors = Factors(2 * torch.eye(size, device=backend.device), up, up.new_full((size,), 0.5))
+    loaded = {1: executor.pack_adapter(Changes({"layer": factors}))}
 
     def result(tokens: int) -> Tensor:
-        context = Context(backend.precision, adapters=loaded, adapter_numbers=np.ones(tokens, int))
-        cut, outputs = Pieces(*(x[0] for x in pack(rows[None, :tokens]))), rows[:tokens] * 0
-        adapters.StepAdapters(context, sites, backend.transfer.upload).add(site, cut, outputs)
-        return outputs
+        arrays = backend.transfer.upload(executor.adapter_arrays(loaded, np.ones(tokens, int)))
+        return layer([rows[:tokens]], Context(backend.precision, adapters=arrays))
 
-    _compare(backend, _same_for_all(result, [2, len(rows)]), rows, factors.up)
+    _compare(backend, _same_for_all(result, [2, len(rows)]), rows, up)
 
 
 def _same_for_all(result: Callable[[int], Tensor], sizes: list[int]) -> Tensor:

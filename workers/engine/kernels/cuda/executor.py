@@ -11,14 +11,15 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from logprobe_workers.engine.kernels.adapter_tables import PackedAdapter
 from logprobe_workers.engine.kernels.cuda import linear
-from logprobe_workers.engine.kernels.cuda.adapters import PackedAdapter, StepAdapters, pack_adapter
+from logprobe_workers.engine.kernels.cuda.adapters import TritonAdapters
 from logprobe_workers.engine.kernels.cuda.codes import Codes, lay_out
 from logprobe_workers.engine.kernels.cuda.pieces import Pieces, padded, write
 from logprobe_workers.engine.kernels.cuda.recurrence import Recurrences
 from logprobe_workers.engine.kernels.cuda.row_source import Cut, is_whole
 from logprobe_workers.engine.kernels.cuda.rows import RowKernel
-from logprobe_workers.engine.kernels.interface import Context, Factors, Upload
+from logprobe_workers.engine.kernels.interface import Array, Changes, Context, Upload
 from logprobe_workers.engine.kernels.program import (
     Attend,
     Buffer,
@@ -29,7 +30,6 @@ from logprobe_workers.engine.kernels.program import (
     Matrix,
     Node,
     Program,
-    Projection,
     Rows,
     Scan,
     Stage,
@@ -39,16 +39,15 @@ from logprobe_workers.engine.kernels.program import (
 
 class TritonExecutor:
     def __init__(self, device: torch.device, upload: Upload) -> None:
-        self.device, self.upload = device, upload
+        self.device, self.adapters = device, TritonAdapters(device, upload)
         self.matrices: WeakKeyDictionary[Matrix, Pieces | Codes] = WeakKeyDictionary()
-        self.sites: dict[tuple[Projection, ...], tuple[int, int]] = {}
 
     def compile(self, program: Program) -> "TritonProgram":
         for node in program.nodes:
             if isinstance(node, Linear | Lookup) and node.matrix not in self.matrices:
                 self.matrices[node.matrix] = lay_out(node.matrix)
-            if isinstance(node, Linear) and node.projections:
-                self.sites.setdefault(node.projections, (len(self.sites), node.output.size))
+            if isinstance(node, Linear | Lookup):
+                self.adapters.add_stage(node)
         return TritonProgram(self, _with_cuts(program))
 
     def write(self, matrix: Matrix, first: int, weights: Tensor) -> None:
@@ -56,8 +55,11 @@ class TritonExecutor:
         assert isinstance(pieces, Pieces)  # a quantised model refuses
         write(pieces, first, weights)
 
-    def pack_adapter(self, factors: Mapping[str, Factors]) -> PackedAdapter:
-        return pack_adapter(factors, self.sites)
+    def pack_adapter(self, changes: Changes) -> PackedAdapter:
+        return self.adapters.pack(changes)
+
+    def adapter_arrays(self, adapters: Mapping[int, PackedAdapter], numbers: Array) -> list[Array]:
+        return self.adapters.arrays(adapters, numbers)
 
 
 @dataclass
@@ -67,7 +69,6 @@ class _Pass:
     tokens: int
     device: torch.device
     context: Context
-    adapters: StepAdapters | None
     recurrences: Recurrences | None
     tensors: dict[Buffer, Tensor] = field(default_factory=dict)
 
@@ -106,7 +107,7 @@ class TritonProgram:
                 self._ending[last].append(buffer)
         private = {buffer for buffer, (first, last) in lifetimes.items() if first == last}
         self._row_kernels = {
-            stage: RowKernel(list(stage.nodes), private)
+            stage: RowKernel(list(stage.nodes), private, executor.adapters.sites)
             for stage in program.stages
             if isinstance(stage, Rows)
         }
@@ -119,12 +120,11 @@ class TritonProgram:
                 self._states[stage] = torch.zeros(shape, dtype=torch.float32, device=device)
 
     def __call__(self, inputs: Sequence[Tensor], context: Context) -> Tensor:
-        executor, moves = self._executor, context.states
+        executor, moves, tables = self._executor, context.states, next(iter(context.adapters), None)
         step = _Pass(
             len(inputs[0]),
             executor.device,
             context,
-            StepAdapters(context, executor.sites, executor.upload) if context.adapters else None,
             None if moves is None else Recurrences(moves, self._state_count),
         )
         if step.tokens:
@@ -133,7 +133,7 @@ class TritonProgram:
             for stage, ending in zip(self._program.stages, self._ending, strict=True):
                 if isinstance(stage, Rows):
                     pieces = linear.pieces_for(context.precision)
-                    self._row_kernels[stage](step.tensor, step.tokens, pieces)
+                    self._row_kernels[stage](step.tensor, step.tokens, pieces, tables)
                 else:
                     step.write(stage.output, self._result(stage, step))
                 for buffer in ending:
@@ -145,7 +145,7 @@ class TritonProgram:
         if isinstance(node, Linear):
             return self._multiply(node, step, *inputs)
         if isinstance(node, Lookup):
-            return linear.look_up(inputs[0], self._executor.matrices[node.matrix], node.output.size)
+            return self._look_up(node, step, inputs[0])
         if isinstance(node, Attend):
             attention, layer, arrays = step.context.attention[node.layer]
             return attention(layer, inputs[0], inputs[1], inputs[2], arrays)
@@ -166,8 +166,14 @@ class TritonProgram:
         grouping = None if choices is None else linear.group_rows(choices, node.matrix.shape[0])
         repeats = node.output.shape[0] // cut.shape[1]
         outputs = linear.multiply(rows, weights, precision, node.bias, grouping, repeats)
-        if step.adapters is not None and node.projections:
-            step.adapters.add(node.projections, rows, outputs)
+        if step.context.adapters and node.projections:
+            self._executor.adapters.add_products(node, rows, outputs, step.context)
+        return outputs
+
+    def _look_up(self, node: Lookup, step: _Pass, indices: Tensor) -> Tensor:
+        outputs = linear.look_up(indices, self._executor.matrices[node.matrix], node.output.size)
+        if step.context.adapters and node.path:
+            self._executor.adapters.look_up(node, indices, outputs, step.context)
         return outputs
 
 

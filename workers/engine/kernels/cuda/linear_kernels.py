@@ -60,7 +60,7 @@ def _find_group(counts, groups, tile, TILE_ROWS: tl.constexpr, PADDED_GROUPS: tl
 
 
 @triton.jit
-def _add_block(
+def add_block(
     part, weights, pieces, depth, row_depth, WEIGHT_PIECES: tl.constexpr, PIECES: tl.constexpr
 ):
     """A tensor core truncates its running sum. So an exact product gives it one block, the small
@@ -178,7 +178,7 @@ def multiply(
     part_end = part_depth
     for at in tl.range(begin, stop, BLOCK, num_stages=STAGES):
         if HELD is None:
-            part = _add_block(
+            part = add_block(
                 part, weights + at, pieces + at, depth, row_depth, WEIGHT_PIECES, PIECES
             )
         else:

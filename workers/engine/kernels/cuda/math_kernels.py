@@ -43,3 +43,11 @@ def store_pieces(target, numbers, scale, mask, depth, PIECES: tl.constexpr):
     tl.store(target, first, mask)
     if PIECES == 2:
         tl.store(target + depth, (numbers - first.to(tl.float32)).to(tl.float16), mask)
+
+
+@triton.jit
+def to_own(tables, token, word):
+    """How many floats beyond a parameter's buffer the token's own values lie. A negative `word`
+    says that the step has no adapters. That is no variant of a kernel, whose sums might differ."""
+    table = tl.load(tables + token, word >= 0, 0)
+    return tl.multiple_of(tl.load(table.to(tables.dtype) + word, table != 0, 0), 4)

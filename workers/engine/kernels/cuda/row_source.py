@@ -63,9 +63,12 @@ class Cut(Node):
 
 @dataclass(frozen=True)
 class Source:
-    text: str  # of a function `rows`, which takes the buffers and then `PIECES`
+    text: str  # of a function `rows`, which takes the buffers, the adapters' and `PIECES`
     buffers: tuple[Buffer, ...]  # [tokens, size], or the constant. A `Cut`'s is float16.
     warps: int
+    # Of the buffers, those that an adapter may replace. If there are any, the function takes the
+    # tokens' `tables`, and each one's word there.
+    parameters: tuple[Buffer, ...]
 
 
 def write_source(nodes: list[Node], private: Set[Buffer]) -> Source:
@@ -121,14 +124,19 @@ class _Writer:
         self._written: set[Buffer] = set()
 
     def source(self) -> Source:
-        lines = [f"def rows({', '.join([*self._names.values(), 'PIECES: tl.constexpr'])}):"]
+        words = {x: f"word_of_{name}" for x, name in self._names.items() if x.parameter}
+        arguments = [*self._names.values(), *["tables"] * bool(words), *words.values()]
+        lines = [f"def rows({', '.join(arguments)}, PIECES: tl.constexpr):"]
         lines.append("    token = tl.program_id(0).to(tl.int64)")
         for buffer, name in self._names.items():
             if buffer.constant is None:
                 lines.append(
                     f"    {name} += token * {buffer.size * (1 + (buffer in self._halves))}"
                 )
-        return Source("\n".join([*lines, *self._lines, ""]), tuple(self._names), self._warps)
+            elif buffer in words:
+                lines.append(f"    {name} += to_own(tables, token, {words[buffer]})")
+        text = "\n".join([*lines, *self._lines, ""])
+        return Source(text, tuple(self._names), self._warps, tuple(words))
 
     def write(self, node: Node) -> None:
         reads, output = set(self._leaves(node)), node.output.buffer

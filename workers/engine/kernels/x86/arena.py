@@ -3,8 +3,9 @@
 from bisect import insort
 from collections.abc import Mapping
 
+from logprobe_workers.engine.kernels.adapter_tables import Sites
 from logprobe_workers.engine.kernels.program import Buffer, Program, Rows, View, buffers_of
-from logprobe_workers.engine.kernels.x86.stages import ABSOLUTE, ARENA, SCRATCH, Place
+from logprobe_workers.engine.kernels.x86.stages import ABSOLUTE, ARENA, PARAMETER, SCRATCH, Place
 
 _LINE, _PAGE = 64, 4096
 
@@ -13,7 +14,8 @@ class Arena:
     """A buffer that only one run of row operations uses lies in the thread's scratch memory, and
     every other one in the arena."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, sites: Sites) -> None:
+        self._sites = sites
         self._places: dict[Buffer, Place] = {}
         shared, self.scratch_bytes = program.lifetimes(), 0
         for number, stage in enumerate(program.stages):
@@ -33,7 +35,10 @@ class Arena:
 
     def place_of(self, view: View) -> Place:
         if (constant := view.buffer.constant) is not None:
-            return Place(ABSOLUTE, constant.data_ptr() + 4 * view.offset)
+            address = constant.data_ptr() + 4 * view.offset
+            if view.buffer.parameter:
+                return Place(PARAMETER, address, self._sites.word_of(view.buffer))
+            return Place(ABSOLUTE, address)
         place = self._places[view.buffer]
         return place._replace(offset=place.offset + 4 * view.offset)
 

@@ -1,7 +1,8 @@
 """Runs a program on x86: all of a step's stages in one call, unless ranks must talk in between."""
 
+import threading
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -9,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from logprobe_workers.engine.kernels.interface import Array, Context, Factors
+from logprobe_workers.engine.kernels.adapter_tables import PackedAdapter, Sites
+from logprobe_workers.engine.kernels.interface import Array, Changes, Context
 from logprobe_workers.engine.kernels.program import (
     Attend,
     Buffer,
@@ -19,6 +21,7 @@ from logprobe_workers.engine.kernels.program import (
     Lookup,
     Matrix,
     Program,
+    Projection,
     Rows,
     Scan,
     View,
@@ -46,9 +49,10 @@ Kernel = Callable[[torch.dtype], int]  # the precision -> its address
 
 class NativeExecutor:
     def __init__(self) -> None:
-        self.adaptable: list[str] = []  # the layers' paths
+        self.sites = Sites(adapters.RECORD_WORDS)
+        self.most_projections = 1  # of any stage
         self._panels: WeakKeyDictionary[Matrix, Tensor] = WeakKeyDictionary()
-        self._scratch = torch.empty(0, 0, dtype=torch.uint8)
+        self._local = threading.local()  # an adapter is loaded beside the steps
 
     def compile(self, program: Program) -> "_Executable":
         return _Executable(program, self)
@@ -56,8 +60,11 @@ class NativeExecutor:
     def write(self, matrix: Matrix, first: int, weights: Tensor) -> None:
         write_panels(self._panels[matrix], first, weights)
 
-    def pack_adapter(self, factors: Mapping[str, Factors]) -> adapters.PackedAdapter:
-        return adapters.PackedAdapter.of(factors, self.adaptable)
+    def pack_adapter(self, changes: Changes) -> PackedAdapter:
+        return adapters.pack_adapter(changes, self.sites)
+
+    def adapter_arrays(self, loaded: Mapping[int, PackedAdapter], numbers: Array) -> list[Array]:
+        return adapters.step_arrays(loaded, numbers, self.most_projections)
 
     def linear_kernel(self, dtype: torch.dtype) -> Kernel:
         """The kernel for weights of that type."""
@@ -71,11 +78,12 @@ class NativeExecutor:
 
     def scratch(self, size: int) -> Tensor:
         """At least that many bytes for each thread."""
-        threads, held = torch.get_num_threads(), self._scratch.shape[1]
-        if threads != len(self._scratch) or size > held:
+        scratch: Tensor | None = getattr(self._local, "scratch", None)
+        threads, held = torch.get_num_threads(), 0 if scratch is None else scratch.shape[1]
+        if scratch is None or threads != len(scratch) or size > held:
             size = max(held, size + -size % 4096)
-            self._scratch = torch.zeros(threads, size, dtype=torch.uint8)
-        return self._scratch
+            scratch = self._local.scratch = torch.zeros(threads, size, dtype=torch.uint8)
+        return scratch
 
 
 @dataclass
@@ -96,7 +104,11 @@ class _Section:
 
 class _Executable:
     def __init__(self, program: Program, executor: NativeExecutor) -> None:
-        self._program, self._executor, self._arena = program, executor, Arena(program)
+        self._program, self._executor, self._arena = (
+            program,
+            executor,
+            Arena(program, executor.sites),
+        )
         self._sections = [_Section()]
         self._kept: list[Any] = []  # what the records point to
         self._scratch_bytes, self._scratch_bytes_per_token = 0, 0
@@ -110,24 +122,25 @@ class _Executable:
         self._pool_addresses = np.array([pool.data_ptr() for pool in self._pools], np.int64)
 
     def __call__(self, inputs: Sequence[Tensor], context: Context) -> Tensor:
-        tokens, numbers = len(inputs[0]), context.adapter_numbers
+        tokens = len(inputs[0])
         memory = torch.empty(tokens * self._arena.token_bytes // 4)
         for buffer, values in zip(self._program.inputs, inputs, strict=True):
             self._rows(memory, tokens, _whole(buffer)).copy_(values.reshape(tokens, -1))
         calls: Any = context.attention
         plans = np.array([native.plan(layer) for native, layer, _ in calls], np.int64)
-        runs = plans[:0] if numbers is None else adapters.runs_of(numbers, context.adapters)
+        adapted: tuple[int, ...] = ()
+        if context.adapters:
+            tables, low_rank = context.adapters
+            adapted = tables.data_ptr(), low_rank.data_ptr(), low_rank.shape[2]
         needed = self._scratch_bytes + tokens * self._scratch_bytes_per_token
-        scratch = self._executor.scratch(
-            max([needed, *(x.scratch_bytes for x in context.adapters.values())])
-        )
+        scratch = self._executor.scratch(needed)
         states = 0 if context.states is None else context.states.data_ptr()
         frame = Frame(
             *(tokens, memory.data_ptr(), scratch.data_ptr(), scratch.stride(0), plans.ctypes.data),
-            *(states, self._pool_addresses.ctypes.data, runs.ctypes.data, len(runs)),
+            *(states, self._pool_addresses.ctypes.data, *adapted),
         )
         for section in self._sections:
-            run_stages(len(scratch), section.table(context.precision, len(runs) > 0), frame)
+            run_stages(len(scratch), section.table(context.precision, bool(adapted)), frame)
             if (node := section.collective) is not None:
                 result = node.exchange(self._rows(memory, tokens, node.inputs[0]))
                 self._rows(memory, tokens, node.output).copy_(result)
@@ -158,6 +171,8 @@ class _Executable:
                 self._lower_linear(stage)
             case Lookup():
                 self._lower_lookup(stage)
+                if stage.path:
+                    self._adapt_lookup(stage)
             case Attend():
                 views = (*stage.inputs, stage.output)
                 places, shapes = self._places(*views), [view.shape for view in views]
@@ -191,12 +206,13 @@ class _Executable:
             record = record._replace(block_bytes=packed_linear.block_bytes(matrix.depth))
             self._add(lambda _: packed_linear.linear(), (record, self._packing(node.matrix)))
         self._need(*linear.scratch_bytes(record))
-        for part in node.projections:
-            if part.path not in (paths := self._executor.adaptable):
-                paths.append(part.path)
-            [columns] = self._places(replace(node.output, offset=node.output.offset + part.first))
-            adapted = adapters.AdaptedRecord(paths.index(part.path), inputs, columns)
-            self._add(lambda _: adapters.adapt(), adapted, for_adapters=True)
+        if count := len(node.projections):
+            self._executor.most_projections = max(self._executor.most_projections, count)
+            sites = self._executor.sites
+            self._kept.append(words := np.array([sites.word_of(x.path) for x in node.projections]))
+            shrinking = adapters.ShrinkRecord(inputs, matrix.depth, words.ctypes.data, count)
+            self._add(lambda _: adapters.shrink(), shrinking, for_adapters=True)
+            self._add_expansion(node.projections, outputs, matrix.bias)
 
     def _lower_lookup(self, node: Lookup) -> None:
         (row, output), dtype = self._places(*node.inputs, node.output), node.matrix.dtype
@@ -206,6 +222,23 @@ class _Executable:
         else:
             self._need(packed_linear.UNPACKED_BYTES)
             self._add(lambda _: packed_linear.lookup(), (record, self._packing(node.matrix)))
+
+    def _adapt_lookup(self, node: Lookup) -> None:
+        (row, output), (_, *shape) = self._places(*node.inputs, node.output), node.matrix.shape
+        self._executor.sites.embeddings.add(node.path)
+        record = adapters.LookupRecord(self._executor.sites.word_of(node.path), row, output, *shape)
+        self._add(lambda _: adapters.look_up(), record, for_adapters=True)
+        self._add_expansion([Projection(node.path, 0, record.size)], output, 0)
+
+    def _add_expansion(self, projections: Sequence[Projection], outputs: Place, bias: int) -> None:
+        spans: list[adapters.Span] = []
+        for place, part in enumerate(projections):
+            word, first = self._executor.sites.word_of(part.path), 4 * part.first
+            own = outputs._replace(offset=outputs.offset + first)
+            spans += adapters.spans_of(word, place, part.width, own, bias and bias + first)
+        self._kept.append(words := as_words(*spans))
+        record = adapters.ExpandRecord(words.ctypes.data, len(spans))
+        self._add(lambda _: adapters.expand(), record, for_adapters=True)
 
     def _packing(self, matrix: Matrix) -> packed_linear.Packing:
         self._kept.append(matrix.order)

@@ -26,7 +26,8 @@ from logprobe_workers.engine.kernels.x86.compiling import (
 from logprobe_workers.engine.kernels.x86.disk_cache import cached_cfunc
 from logprobe_workers.engine.kernels.x86.simd import address, atomic_increment, offset, pointer_like
 
-ABSOLUTE, ARENA, SCRATCH = range(3)
+# A PARAMETER is absolute too, but a token's adapter may have it elsewhere.
+ABSOLUTE, ARENA, SCRATCH, PARAMETER = range(4)
 _ELEMENTS = {torch.float32: types.float32, torch.float16: types.int16, torch.bfloat16: types.uint16}
 
 
@@ -35,7 +36,7 @@ class Place(NamedTuple):
 
     space: int
     offset: int
-    start: int = 0  # of its buffer in the arena, for each token of the step
+    start: int = 0  # of its buffer in the arena, for each token of the step; or a parameter's word
     stride: int = 0  # from one token to the next
 
 
@@ -49,8 +50,9 @@ class Frame(NamedTuple):
     attention: int = 0  # a record for each layer
     states: int = 0  # `Context.states`
     pools: int = 0  # the address of each recurrent stage's states
-    adapters: int = 0  # a record for each run of tokens with one adapter
-    adapter_runs: int = 0
+    adapters: int = 0  # the address of each token's adapter's table, if the step has any
+    low_rank: int = 0  # the adapters' values between their factors: [projections, tokens, rank]
+    rank: int = 0
 
 
 def as_words(*records: tuple[Any, ...]) -> Array:
@@ -121,8 +123,17 @@ def own_scratch(frame: Any) -> Any:
 
 
 @inlined
+def table_of(frame: Any, token: int) -> Any:
+    """The address of the table of the token's adapter, or 0."""
+    return integers(frame.adapters)[token] if frame.adapters else 0
+
+
+@inlined
 def locate(frame: Any, scratch: int, place: Any, token: int) -> Any:
     """The address of the token's view."""
+    if place.space == PARAMETER:
+        table = table_of(frame, token)
+        return place.offset + (4 * integers(table)[place.start] if table else 0)
     base = frame.arena if place.space == ARENA else scratch if place.space == SCRATCH else 0
     return base + place.offset + place.start * frame.tokens + token * place.stride
 

@@ -14,12 +14,13 @@ from logprobe_workers.engine.kernels.program import (
     Attend,
     History,
     Linear,
+    Lookup,
     Program,
     Projection,
     Scan,
 )
 from logprobe_workers.engine.runners import recurrence
-from logprobe_workers.engine.runners.adapter_weights import linear_layers
+from logprobe_workers.engine.runners.adapter_targets import targets_of
 from logprobe_workers.engine.runners.output_head import OutputHead, backbone_of
 from logprobe_workers.engine.runners.packed_attention import attending
 from logprobe_workers.engine.runners.routing import Routing
@@ -61,20 +62,20 @@ def trace_model(
             output = backbone(input_ids=ids, position_ids=positions, use_cache=False)
         return append_routes(output.last_hidden_state[0])
 
-    with (
-        attending([(attention, layer, []) for layer in layers]),
-        recurrence.decoding(),
-        tracing_recurrences(tracer, recurrence.mixers_of(backbone)),
-        tracing_experts(tracer, backbone),
-        _naming_projections(tracer, model),
-    ):
-        inputs = [tracer.new((1, 1), torch.int64) for _ in range(2)]
-        body = trace_function(tracer, run_backbone, inputs)
-    # A state that the mixer advanced in some other way has been taken for a constant.
-    if sum(isinstance(stage, History | Scan) for stage in body.stages) != states:
-        raise UnsupportedModelError("no kernel of ours does its kind of recurrence")
-    hidden = tracer.new((1, body.output.size - routing.width))
-    return body, trace_function(tracer, OutputHead(model), [hidden])
+    with _naming_layers(tracer, model):
+        with (
+            attending([(attention, layer, []) for layer in layers]),
+            recurrence.decoding(),
+            tracing_recurrences(tracer, recurrence.mixers_of(backbone)),
+            tracing_experts(tracer, backbone),
+        ):
+            inputs = [tracer.new((1, 1), torch.int64) for _ in range(2)]
+            body = trace_function(tracer, run_backbone, inputs)
+        # A state that the mixer advanced in some other way has been taken for a constant.
+        if sum(isinstance(stage, History | Scan) for stage in body.stages) != states:
+            raise UnsupportedModelError("no kernel of ours does its kind of recurrence")
+        hidden = tracer.new((1, body.output.size - routing.width))
+        return body, trace_function(tracer, OutputHead(model), [hidden])
 
 
 def trace_function(
@@ -92,8 +93,9 @@ def trace_function(
 
 
 @contextmanager
-def _naming_projections(tracer: Tracer, model: Any) -> Iterator[None]:
-    """A context in which each call of a linear layer gives its path to its `Linear`."""
+def _naming_layers(tracer: Tracer, model: Any) -> Iterator[None]:
+    """A context in which the layers that adapters may change give their paths to their `Linear` or
+    `Lookup`, and norms their parameters' names to their buffers."""
     starts: list[int] = []
 
     def name(path: str, _layer: Any, _inputs: Any, output: Any) -> None:
@@ -103,10 +105,17 @@ def _naming_projections(tracer: Tracer, model: Any) -> Iterator[None]:
             if isinstance(node, Linear) and node.output.shape[0] == 1 and type(output) is Tensor:
                 projection = Projection(path, 0, node.output.size)
                 tracer.nodes[place] = replace(node, projections=(projection,))
+            elif isinstance(node, Lookup):
+                tracer.nodes[place] = replace(node, path=path)
 
     with ExitStack() as cleanup:
-        for target in linear_layers(model):
+        for target in targets_of(model):
             layer = model.get_submodule(target.path)
+            if target.kind == "norm":
+                cleanup.callback(layer._parameters.update, dict(layer._parameters))
+                for key, values in list(layer.named_parameters()):
+                    layer._parameters[key] = tracer.parameter(f"{target.path}.{key}", values)
+                continue
             before = layer.register_forward_pre_hook(lambda *_: starts.append(len(tracer.nodes)))
             cleanup.enter_context(before)
             cleanup.enter_context(layer.register_forward_hook(partial(name, target.path)))

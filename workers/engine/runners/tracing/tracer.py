@@ -87,6 +87,14 @@ class Tracer(TorchDispatchMode):
         self._add_buffer(tensor)
         return tensor
 
+    def parameter(self, name: str, values: Tensor) -> Tensor:
+        """A stand-in for a vector that an adapter may replace. It is a constant, but what is
+        computed from it is recorded."""
+        constant = values.detach().to(torch.float32, copy=True)
+        tensor = torch.zeros_like(constant)
+        self._buffers[_storage(tensor)] = Buffer(len(constant), constant, name), tensor
+        return tensor
+
     def view(self, value: Tensor | float, shape: Sequence[int] | None = None) -> View:
         """Where the value lies, broadcast to the shape. A constant is copied as it is now."""
         if not isinstance(value, Tensor):
