@@ -7,7 +7,7 @@ import shutil
 
 import torch
 
-from loadtest import benchmark, front, instant_model, limits, teacher, updates
+from loadtest import adapter_speed, benchmark, front, instant_model, limits, teacher, updates
 from serve_app.settings import Settings
 from tests.support.local import local_server
 
@@ -42,6 +42,14 @@ def test_the_update_benchmark_sees_both_copies(tiny_folder, tmp_path, capsys):
         shutil.copytree(tmp_path / "a", tmp_path / "b", dirs_exist_ok=True)
         assert not updates.measure(api.url, os.getpid(), tmp_path, 2, torch.float32)
     assert capsys.readouterr().out.count("ratio") == 2
+
+
+def test_the_adapter_benchmark_times_both_models(tiny_folder, capsys, monkeypatch):
+    monkeypatch.setattr(adapter_speed, "configure_cpu", lambda _: None)
+    adapter_speed.main([f"--model={tiny_folder}", "--rounds=1", "--dora", "--json"])
+    rows = json.loads(capsys.readouterr().out)
+    assert [row["streams"] for row in rows] == [1, 16]
+    assert all(row["share"] == row["adapter"] / row["base"] > 0 for row in rows)
 
 
 def test_every_limit_has_a_trial():

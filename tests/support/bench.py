@@ -49,8 +49,9 @@ class Bench:
     def stats(self):
         return self.core.stats()
 
-    def add(self, job, matcher=None, adapter=0):
-        namespace = Namespace("", str(adapter) if adapter else None, job.salt, False, adapter)
+    def add(self, job, matcher=None, adapter=0, namespace=None):
+        digest = str(adapter) if adapter else None
+        namespace = namespace or Namespace("", digest, job.salt, False, adapter)
         if isinstance(job, ChoicesJob):
             task = ChoicesTask(job, namespace, self.vocabulary, self.window)
         else:

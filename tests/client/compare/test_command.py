@@ -129,9 +129,9 @@ def no_weights(tiny_folder, tmp_path, monkeypatch):
     ):
         Path(name).write_text(Path(name).read_text().replace(old, new))
     Path("empty/model.safetensors").unlink()
-    Path("dora").mkdir()
-    Path("dora/adapter_config.json").write_text('{"use_dora": true}')
-    Path("dora/adapter_model.safetensors").write_text("")
+    Path("alora").mkdir()
+    Path("alora/adapter_config.json").write_text('{"alora_invocation_tokens": [1]}')
+    Path("alora/adapter_model.safetensors").write_text("")
     write_jsonl(Path("good.jsonl"), ROWS)
     write_jsonl(Path("bad.jsonl"), [ROWS[0], {"text": None}])
     write_jsonl(Path("long.jsonl"), [ROWS[0], {"chat": CHAT * 20}])
@@ -145,8 +145,8 @@ def no_weights(tiny_folder, tmp_path, monkeypatch):
         ("base base short", "and missing in the second"),
         ("base empty", "'empty' has no file of weights"),
         ("base .", "has no config.json"),
-        ("base dora", "dora: The adapter cannot be used: `use_dora`"),
-        ("dora base", "an adapter whose config names no model"),
+        ("base alora", "alora: The adapter cannot be used: `alora_invocation_tokens`"),
+        ("alora base", "an adapter whose config names no model"),
         ("base base --text nowhere.txt", "There is no file 'nowhere.txt'; --text names"),
         ("base base --text base", "Is a directory"),
         ("base base --text blank.txt", "blank.txt has no text"),

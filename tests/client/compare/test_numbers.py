@@ -17,7 +17,7 @@ from logprobe.comparing.figures import quantile
 from logprobe_workers.checkpoints.gguf.model import open_gguf
 from logprobe_workers.text.tokens.gguf_tokenizer import build_tokenizer
 from serve_app import in_process
-from tests.support.adapters import save_adapter
+from tests.support.adapters import save_trained
 from tests.support.gguf_files import Type, save_gguf, save_quantized_gguf
 from tests.support.models import CORPUS, save_tiny_model, sentencepiece_tokenizer, tiny_model
 from tests.support.oracle import hf_tokenizer
@@ -125,7 +125,7 @@ def run(tmp_path_factory):
     for name in ("base", "int4"):
         save_tiny_model(folder / name, **GENTLE)
     quantize(folder / "int4", rounded, compressed("int-quantized", INT8))
-    merged = save_adapter(base, folder / "adapter", lora_alpha=1)
+    adapted = save_trained(base, folder / "adapter", lora_alpha=1, modules_to_save=["lm_head"])
     unpadded = dequantized_model(folder / "int4")
     unpadded.resize_token_embeddings(len(tokenizer := sentencepiece_tokenizer()) + 3)
     unpadded.save_pretrained(folder / "unpadded")
@@ -137,7 +137,7 @@ def run(tmp_path_factory):
         patch.setattr("serve_app.comparing.engine._ROWS_PER_CALL", 10)
         output = folder / "tokens.jsonl"
         result = logprobe.compare(folder / "base", others, text=CORPUS, output=output, **OPTIONS)
-    return Run(result, folder, [base, dequantized_model(folder / "int4"), merged, unpadded], loads)
+    return Run(result, folder, [base, dequantized_model(folder / "int4"), adapted, unpadded], loads)
 
 
 def test_a_model_is_exactly_zero_from_itself(run):

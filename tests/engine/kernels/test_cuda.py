@@ -19,7 +19,7 @@ from logprobe_workers.engine.startup.hardware import cpu
 from logprobe_workers.engine.startup.kernel_checks import attend
 from logprobe_workers.engine.startup.selection import build_runner
 from logprobe_workers.messages.jobs import Sampling, StopRules, Views
-from tests.support.adapters import save_adapter, stored_adapter
+from tests.support.adapters import save_trained, stored_adapter
 from tests.support.attention import segment
 from tests.support.bench import Bench, job
 from tests.support.drawing import NeverTwice
@@ -229,8 +229,24 @@ def test_every_variant_of_a_product_compiles_ahead_of_time(launches, capability)
 @pytest.mark.parametrize("changes", [{}, {"executor": None}], ids=["Triton", "PyTorch"])
 def test_nor_does_a_launch_with_adapters(launches, on_meta, tmp_path, changes):
     on_meta = replace(on_meta, **changes)
-    save_adapter(family_model("llama"), tmp_path)
-    assert {*launch_on_meta("llama", on_meta, stored_adapter(tmp_path)).adapters} == {0, 1, 2}
+    assert {*launch_on_meta("llama", on_meta, wide_adapter(tmp_path)).adapters} == {0, 1, 2}
+
+
+def wide_adapter(folder):
+    """It needs no reading of the base's weights, which have no values on `meta`."""
+    targets = ["embed_tokens", "q_proj", "lm_head"]
+    settings = {"target_modules": targets, "modules_to_save": ["norm"]}
+    save_trained(family_model("llama"), folder, save_embedding_layers=False, **settings)
+    return stored_adapter(folder)
+
+
+def test_the_adapters_kernels_compile_ahead_of_time(launches, on_meta, tmp_path):
+    launch_on_meta("qwen2", on_meta, wide_adapter(tmp_path))
+    ours = [x for x in launches if x[0].fn.__module__.endswith("adapter_kernels")]
+    distinct = {(x[0].__name__, x[1].get("bias") is None): x for x in ours}
+    assert len(distinct) == 4  # `expand` with and without a bias
+    for launch, capability in zip(distinct.values(), cycle([90, 80])):
+        assert "tf32" not in compiled(*launch, capability).asm["ptx"]
 
 
 @pytest.mark.parametrize(

@@ -184,6 +184,9 @@ def test_a_model_on_all_parts(few_buckets, tmp_path, monkeypatch):
     assert runner.reason.endswith(f", with the tuned CUDA step ({names}, head, sampler, overlap)")
     assert_serves(runner, "gemma2")
     monkeypatch.setattr(runner, "allocate", lambda _: None)  # keeps the pools and their graphs
+    # They were captured before any adapter was loaded, and must serve every step.
+    monkeypatch.setattr(runner, "_run_without_graph", None)
+    monkeypatch.setattr(runner._graphs, "record", None)
     assert_adapters_share_steps(
         runner, family_model("gemma2"), tmp_path, job([5, 6, 7], max_tokens=2, top_k=1)
     )

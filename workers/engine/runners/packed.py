@@ -93,13 +93,14 @@ class PackedRunner:
         if backend.executor is not None and isinstance(self._model_layers, EagerLayers):
             self._model_layers = self._compiled(self._model_layers, backend.executor())
         self._make_pools(self.pools)
-        self._record_graphs()
+        self._record_graphs(for_adapters=False)  # start-up's checks have none
 
     @torch.inference_mode()
     def allocate(self, pools: Pools) -> None:
         self._make_pools(pools)
         try:
-            self._record_graphs()  # they hold the pools' addresses
+            # They hold the pools' addresses.
+            self._record_graphs(for_adapters=isinstance(self._model_layers, TracedLayers))
         except Exception as error:
             raise GraphError from error
 
@@ -235,7 +236,7 @@ class PackedRunner:
         feed = sample_feed(tokens, longest, self.pools.rows, self.vocab_size, seed)
         return replace(feed, adapters=0 * feed.rows) if is_adapted else feed
 
-    def _record_graphs(self) -> None:
+    def _record_graphs(self, for_adapters: bool) -> None:
         """Capture CUDA graphs for each bucket, and check their replays on another feed. A program's
         graph for steps with adapters finds those through its inputs, so it serves any of them."""
         if self.backend.graphs is None:
@@ -243,7 +244,7 @@ class PackedRunner:
         if isinstance(self._model_layers, EagerLayers) and self._model_layers.state_bytes:
             raise UnsupportedModelError("PyTorch batches its recurrent layers anew in every step")
         graphs = self.backend.graphs()
-        adapted = (True, False) if isinstance(self._model_layers, TracedLayers) else (False,)
+        adapted = (True, False) if for_adapters else (False,)
         for bucket, is_adapted in product(buckets_within(self.pools.slots), adapted):
             for longest in (min(bucket, self.pools.window), 1):  # prompts, then decoding
                 sample = partial(self._sample, bucket, longest, is_adapted)
