@@ -78,8 +78,8 @@ class HookedLayers:
         layers = {model.get_submodule(target.path): target for target in candidates}
         passes: list[dict[nn.Module, list[_Seen | None]]] = []
         for shares, run in trials:
-            passes.append(calls := {})
-            hooks: Hooks = {layer: partial(_note, calls, x) for layer, x in layers.items()}
+            passes.append({})
+            hooks: Hooks = {layer: partial(_note, passes[-1], x) for layer, x in layers.items()}
             with applied(hooks, torch.empty(shares, device=model.device)):
                 run()
         self.called = {layer for calls in passes for layer in calls}

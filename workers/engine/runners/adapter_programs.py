@@ -43,8 +43,10 @@ class ProgramLayers:
         for node in nodes:
             if isinstance(node, Lookup) and node.path:
                 self._places[node.path] = node.matrix, range(node.matrix.shape[1])
-            for part in node.projections if isinstance(node, Linear) else ():
-                self._places[part.path] = node.matrix, range(part.first, part.first + part.width)
+            elif isinstance(node, Linear):
+                for part in node.projections:
+                    rows = range(part.first, part.first + part.width)
+                    self._places[part.path] = node.matrix, rows
         vectors = {view.buffer.parameter for node in nodes for view in node.inputs}
         self.targets = [
             self._as_seen(target) if target.kind != "norm" else target
@@ -62,7 +64,7 @@ class ProgramLayers:
         return self._executor.compile(program)([numbers], Context(torch.float32))
 
     def lay_out(self, changes: Mapping[Target, Change]) -> _Packed:
-        factors, tables, vectors, in_head = {}, {}, {}, {}
+        factors, tables, in_head, vectors = {}, {}, {}, dict[str, Tensor]()
         for target, change in changes.items():
             path, own = target.path, change.parameters
             if change.factors is not None:

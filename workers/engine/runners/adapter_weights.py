@@ -18,9 +18,10 @@ _PREFIX = "base_model.model."
 _NAME = re.compile(
     rf"{re.escape(_PREFIX)}(.+?)\.((?:lora_|base_layer\.|original_module\.|modules_to_save\.).+|\w+)"
 )
-_FACTORS = {
+_FACTORS: dict[str, tuple[str, ...]] = {
     "linear": ("lora_A.weight", "lora_B.weight"),
     "embedding": ("lora_embedding_A", "lora_embedding_B"),
+    "norm": (),
 }
 _MAGNITUDES = "lora_magnitude_vector"
 # Parts that are not even loaded, where transformers has a class for the language model alone.
@@ -140,7 +141,7 @@ def _change(target: Target, layer: _Layer, config: AdapterConfig) -> Change:
 
 
 def _factors(target: Target, layer: _Layer, config: AdapterConfig) -> Factors | None:
-    keys = _FACTORS.get(target.kind, ())
+    keys = _FACTORS[target.kind]
     if not (present := [key for key in keys if key in layer.tensors]):
         return None
     if len(present) == 1:

@@ -141,7 +141,8 @@ class PackedRunner:
 
         if isinstance(self._model_layers, EagerLayers):  # a trace has told the adapters already
             trials = ((len(feed.tokens), partial(run, feed)) for feed in feeds)
-            self.adapters.survey(trials, self.output_head(), self._hidden)
+            hidden = self.hidden_states(self.table.tokens.new_zeros(1))
+            self.adapters.survey(trials, self.output_head(), hidden)
 
     def _compiled(self, eager: EagerLayers, executor: Executor) -> TracedLayers:
         if self._compile_error is not None:  # the weights went with the first attempt
