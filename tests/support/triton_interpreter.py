@@ -63,7 +63,7 @@ def _imitate_hardware(patch, builder):
     cast = builder.cast_impl
 
     def dot(left, right, start, precision, *_):
-        if left.dtype.scalar == tl.float32 and precision.name == "IEEE": # one fma after another
+        if left.dtype.scalar == tl.float32 and precision.name == "IEEE":  # one fma after another
             total = start.data
             for column, row in zip(left.data.T, right.data, strict=True):
                 total = (np.outer(column.astype(np.float64), row) + total).astype(np.float32)

@@ -214,7 +214,7 @@ def test_a_programs_kernels_compile_ahead_of_time(launches, on_meta):
 def test_every_variant_of_a_product_compiles_ahead_of_time(launches, capability):
     weights = pack(torch.empty(1, 4096, 4096, dtype=torch.bfloat16, device="meta"))
     for tokens in linear.variant_sizes(1, weights, is_grouped=False):
-        rows = linear.cut_rows(torch.empty(tokens, 4096, device="meta"), torch.float32)
+        rows = Pieces(*(x[0] for x in pack(torch.empty(1, tokens, 4096, device="meta"))))
         linear.multiply(rows, weights, torch.float32)
     products = [launch for launch in launches if launch[0].__name__ == "multiply"]
     variants = [(arguments["TILE_ROWS"], arguments["SPLIT"]) for _, arguments in products]

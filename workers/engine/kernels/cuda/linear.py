@@ -18,7 +18,7 @@ _FULL = 96  # programs that keep most of a GPU busy; with fewer, a product is sp
 _SPLIT_PROGRAMS = 256  # that a product of one row should have, to draw all the memory's bandwidth
 _MOST_PARTS = 8
 _LEAST_PART = 512  # columns
-_LEAST_GROUPS = 64  # that a kernel is compiled for, so that most counts of adapters share one
+_LEAST_GROUPS = 64  # that a kernel is compiled for, so that most counts of groups share one
 
 
 class Tile(NamedTuple):
@@ -45,15 +45,6 @@ class Grouping(NamedTuple):
     counts: Tensor  # [groups + 1]; the last group has the rows that chose none
 
 
-class Scattered(NamedTuple):
-    """Groups of weights in two pieces, each with its own shape and place. Beyond a group's width
-    its products are zeros, and beyond its depth a row is not read."""
-
-    addresses: Tensor  # [groups, 4]: of the numbers and the scales; then the width and the depth
-    width: int
-    block: int
-
-
 def pieces_for(precision: torch.dtype) -> int:
     """How many pieces of a row are multiplied."""
     return 2 if precision == torch.float32 else 1
@@ -67,30 +58,17 @@ def group_rows(choices: Tensor, groups: int) -> Grouping:
     return Grouping(order, counts)
 
 
-def cut_rows(rows: Tensor, precision: torch.dtype) -> Pieces:
-    """Contiguous float32 [rows, depth], in whole blocks."""
-    count, depth = rows.shape
-    cut = Pieces(rows.new_empty((count, 2, depth), dtype=torch.float16), rows.new_empty(count))
-    kernels.cut_rows[(count,)](rows, *cut, depth, pieces_for(precision), enable_fp_fusion=False)
-    return cut
-
-
 def multiply(
     rows: Pieces,
-    weights: Pieces | Codes | Scattered,
+    weights: Pieces | Codes,
     precision: torch.dtype,
     bias: Tensor | None = None,
     grouping: Grouping | None = None,
     repeats: int = 1,
-    onto: Tensor | None = None,
 ) -> Tensor:
-    """Returns float32 [rows * repeats, width]. A grouped product may be added `onto` one."""
+    """Returns float32 [rows * repeats, width]."""
     count, depth = len(rows.scales) * repeats, rows.numbers.shape[2]
-    if isinstance(weights, Scattered):
-        (addresses, width, block), weight_pieces = weights, 2
-        weights = rows  # only its types are read
-    else:
-        addresses, block, (_, width, weight_pieces, _) = None, BLOCK, _shape(weights)
+    _, width, weight_pieces, _ = _shape(weights)
     operands: tuple[Tensor | None, ...] = (*weights[:2], None, None)
     if held := weights.arrangement if isinstance(weights, Codes) else None:
         assert isinstance(weights, Codes)
@@ -104,10 +82,10 @@ def multiply(
     parts = cdiv(depth, part_depth)
     if is_split and operands[3] is not None:  # the offsets get programs of their own
         grid = *grid[:2], (parts := parts + 1)
-    outputs = rows.scales.new_empty((count, width)) if onto is None else onto
+    outputs = rows.scales.new_empty((count, width))
     target = outputs.new_empty((parts, count, width)) if is_split else outputs
     kernels.multiply[grid](
-        *(*rows, *operands, bias, target, *(grouping or (None, None)), addresses),
+        *(*rows, *operands, bias, target, *(grouping or (None, None))),
         *(count, repeats, groups, width, depth, part_depth),
         PIECES=pieces_for(precision),
         WEIGHT_PIECES=weight_pieces,
@@ -116,10 +94,9 @@ def multiply(
         PADDED_GROUPS=_padded_groups(groups),
         TILE_ROWS=tile.rows,
         TILE_WIDTH=tile.width,
-        BLOCK=block,
+        BLOCK=BLOCK,
         HAS_PARTS=parts > 1,
         SPLIT=is_split,
-        ADDS=onto is not None,
         num_warps=tile.warps,
         num_stages=tile.stages,
         enable_fp_fusion=False,  # or each variant would fuse other operations

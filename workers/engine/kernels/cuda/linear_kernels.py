@@ -14,7 +14,6 @@ from logprobe_workers.engine.kernels.cuda.code_kernels import (
     add_coded_block,
     add_offsets,
 )
-from logprobe_workers.engine.kernels.cuda.math_kernels import scale_for, store_pieces
 
 CHUNK = tl.constexpr(1024)
 
@@ -100,8 +99,6 @@ def multiply(
     outputs,  # [row_count, width]; in a split, [parts, row_count, width] for `add_parts`
     order,  # from `sort_rows`, or None with one group
     counts,
-    # None, or [groups, 4]: each group's own weights, scales (both as addresses), width and depth.
-    addresses,
     row_count,
     repeats,  # rows in a row that have the same pieces
     groups,
@@ -118,7 +115,6 @@ def multiply(
     BLOCK: tl.constexpr,
     HAS_PARTS: tl.constexpr,
     SPLIT: tl.constexpr,  # whether each part has its own programs
-    ADDS: tl.constexpr,  # to what `outputs` holds
 ):
     """The grid is [row tiles of a band, width tiles, bands or else parts]. A band's rows stay in
     the cache while the weights pass."""
@@ -134,23 +130,16 @@ def multiply(
     rows = tl.minimum(places, end - 1)  # padding repeats the last row
     if order is not None:
         rows, exists = tl.load(order + rows), group < groups
-        if addresses is None:
-            before = tl.cast(group, tl.int64) * width
-            if HELD is None:
-                weights += before * WEIGHT_PIECES * depth
-                weight_scales += before
-            else:
-                weights += before * HELD.vectors * VECTOR
-                factors += before * HELD.words
-            if bias is not None:
-                bias += before
-            own_width, depth = tl.where(exists, width, 0), tl.where(exists, depth, 0)
+        before = tl.cast(group, tl.int64) * width
+        if HELD is None:
+            weights += before * WEIGHT_PIECES * depth
+            weight_scales += before
         else:
-            entry = addresses + 4 * group
-            weights = tl.multiple_of(tl.load(entry, exists, 0).to(weights.dtype), 16)
-            weight_scales = tl.load(entry + 1, exists, 0).to(weight_scales.dtype)
-            own_width = tl.load(entry + 2, exists, 0).to(tl.int32)
-            depth = tl.multiple_of(tl.load(entry + 3, exists, 0).to(tl.int32), BLOCK)
+            weights += before * HELD.vectors * VECTOR
+            factors += before * HELD.words
+        if bias is not None:
+            bias += before
+        own_width, depth = tl.where(exists, width, 0), tl.where(exists, depth, 0)
     columns, block = tl.program_id(1) * TILE_WIDTH + tl.arange(0, TILE_WIDTH), tl.arange(0, BLOCK)
     weight_rows = tl.minimum(columns, own_width - 1)
     pieces += (rows // repeats).to(tl.int64) * 2 * row_depth
@@ -201,8 +190,6 @@ def multiply(
         if order is not None:
             total = tl.where(columns < own_width, total, 0.0)
         outputs += rows.to(tl.int64)[None, :] * width + columns
-        if ADDS:
-            total += tl.load(outputs, inside)
         tl.store(outputs, total, inside)
 
 
@@ -216,23 +203,6 @@ def add_parts(parts, row_scales, weight_scales, bias, outputs, repeats, width, P
     scale = tl.load(row_scales + row // repeats)
     total = _finish(total, columns, inside, weight_scales, scale, bias)
     tl.store(outputs + row * width + columns, total, inside)
-
-
-@triton.jit
-def cut_rows(rows, pieces, scales, depth, PIECES: tl.constexpr):
-    """[rows, depth] -> [rows, 2, depth] and [rows]. The grid is [rows]."""
-    row, peaks = tl.program_id(0).to(tl.int64), tl.zeros([CHUNK], tl.float32)
-    for first in range(0, depth, CHUNK):
-        columns = first + tl.arange(0, CHUNK)
-        numbers = tl.load(rows + row * depth + columns, columns < depth, 0.0)
-        peaks = tl.maximum(peaks, tl.abs(numbers))
-    scale = scale_for(tl.max(peaks))
-    tl.store(scales + row, scale)
-    for first in range(0, depth, CHUNK):
-        columns = first + tl.arange(0, CHUNK)
-        numbers = tl.load(rows + row * depth + columns, columns < depth, 0.0)
-        target = pieces + row * 2 * depth + columns
-        store_pieces(target, numbers, scale, columns < depth, depth, PIECES)
 
 
 @triton.jit(do_not_specialize=["groups"])

@@ -28,11 +28,11 @@ def scales_for(rows: Tensor) -> Tensor:
     return ((exponents - 14).clamp(min=1) << 23).view(torch.float32)
 
 
-def pack(weights: Tensor, block: int = BLOCK) -> Pieces:
+def pack(weights: Tensor) -> Pieces:
     """[groups, width, depth] of any float type, with any strides."""
     groups, width, depth = weights.shape
     count = 1 if weights.element_size() <= 2 else 2
-    numbers = weights.new_zeros((groups, width, count, padded(depth, block)), dtype=torch.float16)
+    numbers = weights.new_zeros((groups, width, count, padded(depth)), dtype=torch.float16)
     pieces = Pieces(numbers, weights.new_empty((groups, width), dtype=torch.float32))
     write(pieces, 0, weights)
     return pieces
