@@ -58,7 +58,7 @@ def read_adapter(path: str, root: str | None = None) -> AdapterFiles:
 def _read(path: Path, root: str | None) -> bytes:
     real = Path(os.path.realpath(path))
     if root is not None and not real.is_relative_to(os.path.realpath(root)):
-        raise RequestError("`lora_path` leads outside --lora-root.", "lora_path")
+        raise RequestError("`lora_path` leads outside the root folder for adapters.", "lora_path")
     if not real.is_file():
         raise adapter_error(f"there is no {path.name} in its folder")
     if real.stat().st_size > _LARGEST_FILE:

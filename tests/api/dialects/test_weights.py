@@ -12,7 +12,7 @@ from safetensors.torch import save, save_file
 import logprobe
 from logprobe import updating
 from logprobe_workers.messages import weights
-from tests.support.adapters import save_adapter
+from tests.support.adapters import load_trained, save_adapter, save_trained
 from tests.support.http import Api
 from tests.support.local import local_server
 from tests.support.models import save_tiny_model, sentencepiece_tokenizer, tiny_model
@@ -274,6 +274,16 @@ def test_an_adapter_is_replaced_in_place_and_follows_its_base(api, client, base,
     client.update_weights(later := trained(base, 1))
     assert_serves(tuned, save_adapter(later, root / "same adapter", 2))
     assert "holds an adapter" in api.refusal("/update_weights", weight_dir="adapter")["message"]
+
+
+def test_doras_norms_and_saved_layers_meet_new_weights(api, client, base, root):
+    targets = {"target_modules": ["q_proj", "down_proj", "embed_tokens"]}
+    settings = targets | {"use_dora": True, "modules_to_save": ["input_layernorm"]}
+    expected = save_trained(base, root / "dora", **settings)
+    api.post("/load_lora_adapter", lora_name="dora", lora_path=str(root / "dora"))
+    assert_serves(Api(api.url, "dora"), expected)
+    client.update_weights(later := trained(base, 1))
+    assert_serves(Api(api.url, "dora"), load_trained(later, root / "dora"))
 
 
 def test_a_gloo_trainer_that_errs_or_hangs_up_changes_nothing(api, base):

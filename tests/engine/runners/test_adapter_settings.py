@@ -26,13 +26,19 @@ BOTH = pytest.mark.parametrize("native", [True, False], ids=["traced", "eager"])
 ON_BOTH_ENDS = {"target_modules": ["embed_tokens", "lm_head", "q_proj"]}
 
 
+def runner_for(model, native):
+    runner = cpu_runner(model, native=native)
+    assert ("native-layers," in runner.reason) == native, runner.reason
+    return runner
+
+
 def tied_model():
     return tiny_model(tie_word_embeddings=True, num_hidden_layers=1)
 
 
 @pytest.fixture(scope="module")
 def tied_runner():
-    return cache(lambda native: cpu_runner(tied_model(), native=native))
+    return cache(lambda native: runner_for(tied_model(), native))
 
 
 def edit_tensors(folder, edit):
@@ -91,13 +97,13 @@ def test_a_head_with_a_bias(native, tmp_path):
     model = tiny_model("phi", num_hidden_layers=1)
     for name, values in model.named_parameters():
         values.data += torch.randn(values.shape) * name.endswith("bias")
-    assert_adapters_share_steps(cpu_runner(copy.deepcopy(model), native=native), model, tmp_path)
+    assert_adapters_share_steps(runner_for(copy.deepcopy(model), native), model, tmp_path)
 
 
 @BOTH
 def test_dora_on_packed_weights(native, tmp_path):
     model, widened = pack_model(tiny_model(num_hidden_layers=1))
-    assert_adapters_share_steps(cpu_runner(model, native=native), widened, tmp_path)
+    assert_adapters_share_steps(runner_for(model, native), widened, tmp_path)
 
 
 def test_base_layers_that_equal_the_models_are_not_held_twice(tied_runner, tmp_path):

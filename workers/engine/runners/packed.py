@@ -132,7 +132,8 @@ class PackedRunner:
 
     def write_weights(self, tensors: Iterable[tuple[list[str], Tensor]]) -> None:
         assert self.weights is not None
-        self.weights.write(tensors)
+        with self.adapters.changing_base():
+            self.weights.write(tensors)
 
     def survey(self, feeds: list[Feed]) -> None:
         def run(feed: Feed) -> None:

@@ -130,7 +130,8 @@ class PlainRunner:
     def write_weights(self, tensors: Iterable[tuple[list[str], Tensor]]) -> None:
         assert self.weights is not None
         self._caches = {}
-        self.weights.write(tensors)
+        with self.adapters.changing_base():
+            self.weights.write(tensors)
 
     def survey(self, feeds: list[Feed]) -> None:
         trials = ((1, partial(self.forward, feed)) for feed in feeds)

@@ -92,7 +92,7 @@ class Tracer(TorchDispatchMode):
         computed from it is recorded."""
         constant = values.detach().to(torch.float32, copy=True)
         tensor = torch.zeros_like(constant)
-        self._buffers[_storage(tensor)] = Buffer(len(constant), constant, name), tensor
+        self._buffers[storage_of(tensor)] = Buffer(len(constant), constant, name), tensor
         return tensor
 
     def view(self, value: Tensor | float, shape: Sequence[int] | None = None) -> View:
