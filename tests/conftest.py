@@ -55,9 +55,9 @@ def pytest_collection():
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Each folder that starts Ray stays on one lane, so that its servers start once. The rest goes
-    file by file, the longest folder first. The cluster's tests mostly wait, so `make test` has
+    file by file, the longest tests first. The cluster's tests mostly wait, so `make test` has
     three lanes for two cores."""
-    first = [*RAY_FOLDERS, "engine"]
+    first = [*RAY_FOLDERS, "engine", "loadtest"]
     items.sort(key=lambda item: [*first, _folder(item)].index(_folder(item)))
     for item in items:
         folder = _folder(item)

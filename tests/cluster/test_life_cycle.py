@@ -3,7 +3,6 @@
 import itertools
 import shutil
 import socket
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -110,20 +109,16 @@ def test_a_stream_that_is_not_read_stops_its_engine(api):
 
 
 def test_load_adds_an_ingress_and_a_tokenizer(server, api):
-    finished = threading.Event()
-
-    def tokenize():
-        while not finished.is_set():
-            api.post("/tokenize", prompt="The wren sings. " * 20_000)
-
+    [tokenizer] = server.titled(":tokenizer-0")
     with ThreadPoolExecutor(6) as pool:
-        runs = [pool.submit(tokenize) for _ in range(6)]
+        tokenizer.suspend()  # its calls pile up, as under load
         try:
+            calls = [pool.submit(api.post, "/tokenize", prompt="The wren") for _ in range(6)]
             wait_until(lambda: len(server.titled(":tokenizer-0")) == 2, what="a tokenizer")
         finally:
-            finished.set()
-    for run in runs:
-        run.result()
+            tokenizer.resume()
+    assert all(call.result()["tokens"] for call in calls)
+    assert is_alive(tokenizer), "the second is no replacement"
     with ExitStack() as uploads:  # requests count from before their bodies are read
         for _ in range(150):
             connection = uploads.enter_context(socket.create_connection(server.address))

@@ -306,6 +306,10 @@ def test_thoughts_and_calls_are_marked_and_a_call_gets_its_result(visit):
 
 
 def begin_a_long_reply(view):
+    def to_its_limit(route):
+        route.continue_(post_data=json.dumps(route.request.post_data_json | {"ignore_eos": True}))
+
+    view.page.route("**/chat/completions", to_its_limit, times=1)
     view.get_by_label("Message").fill("Write a very long story about a wren.")
     view.get_by_label("Temperature").fill("0")
     view.get_by_label("Max tokens").fill("1500")
@@ -464,6 +468,7 @@ def test_the_copied_command_runs_and_holds_no_key(visit):
     with view.page.expect_request("**/v1/choices") as sent:
         press(view, "Compare", labels=HTML)
     assert sent.value.headers["authorization"] == "Bearer wren-key"
+    view.page.evaluate("() => { setTimeout = () => 0 }")  # the button says so only for a moment
     [reply] = run_copied(view)
     view.get_by_role("button", name="Copied").wait_for()
     assert view.page.evaluate("() => navigator.clipboard.readText()") == copied(view)
