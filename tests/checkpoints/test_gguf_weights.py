@@ -6,15 +6,15 @@ import pytest
 import torch
 
 from logprobe_workers.checkpoints.checkpoint import open_checkpoint
-from logprobe_workers.checkpoints.dequantization import Reading, lazy_state, stored_weights
 from logprobe_workers.checkpoints.formats import weight as formats
 from logprobe_workers.checkpoints.formats.ggml_blocks import PACKED_TYPES
 from logprobe_workers.checkpoints.gguf.architectures import _ARCHITECTURES
 from logprobe_workers.checkpoints.packing.tensor import PackedTensor
+from logprobe_workers.checkpoints.reading import Reading, lazy_state, stored_weights
 from logprobe_workers.engine.startup.weights import widening
 from logprobe_workers.messages.errors import StartupError
 from logprobe_workers.messages.options import ModelOptions
-from tests.engine.startup.test_dequantization import assert_same_weights, loaded
+from tests.engine.startup.test_quantized import assert_same_weights, loaded
 from tests.engine.startup.test_selection import assert_serves
 from tests.support.gguf_files import (
     ARCHITECTURES,

@@ -25,6 +25,7 @@ class Recipe:
     settings: dict | None
     kind: str = "llama"
     sizes: dict = field(default_factory=dict)
+    widened_for: str | None = None
 
 
 def save_quantized(folder, recipe):
@@ -67,7 +68,7 @@ def _spread(scales, sides, shape):
     return torch.kron(scales.float(), torch.ones(sides))[: shape[0], : shape[1]]
 
 
-def in_fp8(scale_name, block, stored_as=lambda scales: scales, **more):
+def in_fp8(scale_name, block, stored_as=lambda scales: scales, dtype=FP8, **more):
     """None in `block` stands for a whole side."""
 
     @projections
@@ -76,7 +77,7 @@ def in_fp8(scale_name, block, stored_as=lambda scales: scales, **more):
         counts = [-(-size // side) for size, side in zip(weight.shape, sides, strict=True)]
         scales = (0.004 + 0.01 * torch.rand(counts)).bfloat16()
         spread = _spread(scales, sides, weight.shape)
-        codes = (weight / spread).to(FP8)
+        codes = (weight / spread).to(dtype)
         module = name.removesuffix("weight")
         tensors = {"weight": codes, scale_name: stored_as(scales)} | more
         return {module + part: value for part, value in tensors.items()}, codes.float() * spread
@@ -107,12 +108,10 @@ def in_int8(name, weight):
 
 def in_words(bits, symmetric=True):
     """Integers in groups of 16, several to an int32."""
-    half, count = 1 << bits - 1, 32 // bits
+    half = 1 << bits - 1
 
     def pack(levels):
-        return (
-            ((levels + half).unflatten(1, (-1, count)) << bits * torch.arange(count)).sum(-1).int()
-        )
+        return _strings(levels + half, bits)
 
     @projections
     def packer(name, weight):
@@ -127,6 +126,68 @@ def in_words(bits, symmetric=True):
         return tensors, levels * _spread(scales, (1, 16), weight.shape)
 
     return packer
+
+
+def _strings(codes, bits):
+    """int32 words, in which each row's codes are a string of bits."""
+    stream = (codes[..., None] >> torch.arange(bits) & 1).flatten(1)
+    return (stream.unflatten(1, (-1, 32)) << torch.arange(32)).sum(-1).int()
+
+
+def _in_groups(weight, bits, span, act_order=False, zero=None):
+    """Codes [outputs, inputs], zero points and scales [outputs, groups], each input's group, and
+    the weight that they stand for."""
+    rows, depth = weight.shape
+    numbers = torch.arange(depth) // (span or depth)
+    if act_order:  # layers that share their inputs have one order
+        numbers = numbers[torch.randperm(depth, generator=torch.Generator().manual_seed(depth))]
+    codes, grid = torch.randint(2**bits, weight.shape), (rows, numbers.max() + 1)
+    zeros = torch.randint(2**bits, grid) if zero is None else torch.full(grid, zero)
+    scales = ((0.3 + 0.3 * torch.rand(grid)) / 2**bits).half()
+    return codes, zeros, scales, numbers, (codes - zeros[:, numbers]) * scales.float()[:, numbers]
+
+
+def in_awq(span):
+    def pack(codes):
+        return _strings(codes.T.unflatten(1, (-1, 8))[..., [0, 2, 4, 6, 1, 3, 5, 7]].flatten(1), 4)
+
+    @projections
+    def packer(name, weight):
+        codes, zeros, scales, _, meant = _in_groups(weight, 4, span)
+        parts = {"qweight": pack(codes), "qzeros": pack(zeros), "scales": scales.T}
+        return {name.replace("weight", part): value for part, value in parts.items()}, meant
+
+    return packer
+
+
+def in_gptq(bits, span, stored_less=1, zero_bias=False, **grouping):
+    @projections
+    def packer(name, weight):
+        codes, zeros, scales, numbers, meant = _in_groups(weight, bits, span, **grouping)
+        parts = {"qweight": _strings(codes, bits).T, "scales": scales.T, "g_idx": numbers.int()}
+        parts["qzeros"] = _strings(zeros.T - stored_less, bits)
+        parts |= {"bias": torch.zeros(len(weight)).half()} if zero_bias else {}
+        return {name.replace("weight", part): value for part, value in parts.items()}, meant
+
+    return packer
+
+
+def as_conv1d(packer):
+    """GPT-2's layers hold [inputs, outputs], and are quantised as linear layers are."""
+
+    def transposing(name, weight):
+        packed = packer(name, weight.T) if weight.ndim == 2 else None
+        return packed and (packed[0], packed[1].T)
+
+    return transposing
+
+
+@projections
+def in_words_with_act_order(name, weight):
+    codes, _, scales, numbers, meant = _in_groups(weight, 4, 16, act_order=True, zero=8)
+    parts = {"packed": _strings(codes, 4), "scale": scales, "g_idx": numbers.int()}
+    parts["shape"] = torch.tensor(weight.shape)
+    return {f"{name}_{part}": value for part, value in parts.items()}, meant
 
 
 @projections
@@ -201,6 +262,10 @@ MIXED = W4A16 | {
 MIXTURE = "qwen3_moe", HEADS | EXPERTS
 _BLOCKS = FLOAT8 | {"strategy": "block", "block_structure": [12, 12]}
 _ONE = torch.ones(1)
+AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "gemm", "zero_point": True}
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 16, "desc_act": True}
+_WIDE = {"intermediate_size": 96, "num_key_value_heads": 4}  # three bits need 32 outputs
+_BY_LAYER = {"up_proj": in_gptq(3, None), "q_proj": in_gptq(2, 32), "down_proj": in_gptq(8, 48)}
 
 CHECKPOINTS = {
     "FP8 in blocks of 128": Recipe(  # each of two ranks gets a block and a half
@@ -230,7 +295,10 @@ CHECKPOINTS = {
         ),
     ),
     "experts in FP8 blocks": Recipe(
-        in_fp8("weight_scale", (12, 12)), compressed("float-quantized", _BLOCKS), *MIXTURE
+        in_fp8("weight_scale", (12, 12)),
+        compressed("float-quantized", _BLOCKS),
+        *MIXTURE,
+        "groups of 12",
     ),
     "W8A8": Recipe(in_int8, compressed("int-quantized", INT8)),
     "W8A8 experts": Recipe(in_int8, compressed("int-quantized", INT8), *MIXTURE),
@@ -248,5 +316,29 @@ CHECKPOINTS = {
     "saved uncompressed": Recipe(
         not_yet_rounded,
         compressed("dense", INT8 | {"num_bits": 4}) | {"quantization_status": "frozen"},
+        widened_for="the format dense",
     ),
+    "e5m2": Recipe(
+        in_fp8("weight_scale", (1, None), dtype=torch.float8_e5m2), fp8(), widened_for="float8_e5m2"
+    ),
+    "W4A16 with act-order": Recipe(
+        in_words_with_act_order, compressed("pack-quantized", INT4 | {"actorder": "group"})
+    ),
+    "AWQ": Recipe(in_awq(32), AWQ, sizes={"intermediate_size": 128}),
+    "AWQ experts": Recipe(in_awq(16), AWQ | {"group_size": 16, "version": "GEMM"}, *MIXTURE),
+    "AWQ in groups of 8": Recipe(in_awq(8), AWQ | {"group_size": 8}, widened_for="groups of 8"),
+    "GPTQ with act-order": Recipe(
+        in_gptq(4, 16, act_order=True, zero=8, zero_bias=True), GPTQ, sizes=_WIDE
+    ),
+    "GPTQ v2 experts": Recipe(
+        in_gptq(4, 16, stored_less=0, act_order=True),
+        GPTQ | {"checkpoint_format": "gptq_v2"},
+        *MIXTURE,
+    ),
+    "GPTQ with bits for each kind of layer": Recipe(
+        lambda name, weight: _BY_LAYER.get(name.split(".")[-2], in_gptq(4, 16))(name, weight),
+        GPTQ | {"dynamic": {r"+:.*\.up_proj": {"bits": 3, "group_size": -1}}},
+        sizes=_WIDE,
+    ),
+    "GPTQ of GPT-2": Recipe(as_conv1d(in_gptq(4, 16)), GPTQ, "gpt2"),
 }

@@ -19,6 +19,7 @@ _DESCRIPTIONS = (
     *("config.json", "generation_config.json", "adapter_config.json", "tokenizer*.json"),
     *("special_tokens_map.json", "added_tokens.json", "vocab*.json", "vocab*.txt", "merges.txt"),
     *("*.model", "*.tiktoken", "tekken.json", "chat_template*", "additional_chat_templates/*"),
+    *("quantize_config.json", "quant_config.json"),
 )
 # transformers takes the first of these that is there.
 WEIGHT_FILES = (
@@ -93,14 +94,22 @@ def _weight_files(path: Path) -> dict[str, Path]:
     return {name: path / name for name in _weight_names(path)}
 
 
+def first_weight_file(folder: Path) -> str | None:
+    """The name of the file of weights that is loaded, or of their index."""
+    if named := json.loads((folder / "config.json").read_bytes()).get("transformers_weights"):
+        return str(named)
+    by_autogptq = sorted(path.name for path in folder.glob("gptq_model-*.safetensors"))
+    names = (*WEIGHT_FILES, *by_autogptq * (len(by_autogptq) == 1))
+    return next((name for name in names if (folder / name).is_file()), None)
+
+
 def _weight_names(folder: Path) -> list[str]:
     """The files that transformers loads, and no copy in another format that lies beside them."""
     names = {path.name for path in folder.glob("adapter_model.*")}
     # Loading says what is wrong with a config or an index that cannot be read.
-    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError, StopIteration):
-        named = json.loads((folder / "config.json").read_bytes()).get("transformers_weights")
-        first = named or next(name for name in WEIGHT_FILES if (folder / name).is_file())
-        names.add(os.fspath(first))
+    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+        first = first_weight_file(folder) or WEIGHT_FILES[0]
+        names.add(first)
         if first.endswith(".index.json"):
             shards = json.loads((folder / first).read_bytes())["weight_map"]
             names.update(map(os.fspath, shards.values()))

@@ -16,6 +16,7 @@ import torch
 from transformers.distributed.configuration_utils import DistributedConfig
 
 from logprobe_workers.checkpoints.checkpoint import open_checkpoint
+from logprobe_workers.checkpoints.packing.tensor import PackedTensor
 from logprobe_workers.engine.runners.stored_weights import compute_in_float32
 from logprobe_workers.engine.startup import shard
 from logprobe_workers.engine.startup.hardware import cpu
@@ -27,14 +28,14 @@ from logprobe_workers.engine.startup.shard import (
     load_beside,
     load_shard,
 )
-from logprobe_workers.engine.startup.weights import load_model
+from logprobe_workers.engine.startup.weights import load_model, widening
 from logprobe_workers.messages.errors import StartupError
 from logprobe_workers.messages.jobs import Views
 from logprobe_workers.messages.options import ModelOptions
 from tests.support.adapters import assert_adapters_share_steps
 from tests.support.bench import Bench, assert_reports_match, job
 from tests.support.families import PACKED, family_model
-from tests.support.gguf_files import original_model, save_gguf
+from tests.support.gguf_files import Type, original_model, save_gguf, save_quantized_gguf
 from tests.support.models import save_tiny_model
 from tests.support.oracle import assert_close, token_logprobs
 from tests.support.quantized import CHECKPOINTS, dequantized_model, save_quantized
@@ -48,9 +49,10 @@ from tests.support.updating import update, updater_of
 # all heads before attention.
 FAMILIES = {"llama": 1, "qwen2": 1, "qwen3_moe": 1, "gemma2": 1, "gemma3": 1, "phi3": 2, "olmo2": 2}
 QUANTIZED = ["FP8 in blocks of 128", "W4A16 experts", "MXFP4"]
-# Once they are widened these are Llamas like the first, so they are spared the start-up comparison.
+# These are spared the start-up comparison, which takes most of the time.
 AS_GGUF = ["Llama 3.1", "gpt-oss"]
-ONLY_LOADED = ["FP8 by tensor", "FP8 by channel", "W8A8", "W4A16", "NVFP4"]
+ONLY_LOADED = ["FP8 by tensor", "FP8 by channel", "W8A8", "W4A16", "NVFP4", "AWQ"]
+ONLY_LOADED += ["GPTQ with act-order"]
 EVEN = {"vocab_size": 516, "num_experts": 6}  # two ranks must share them
 CPU = cpu()
 PROMPT = list(range(300, 340))
@@ -59,7 +61,12 @@ PROMPT = list(range(300, 340))
 def assert_holds_half(model):
     for key, weight in model.named_parameters():
         if ".mlp." in key and key.endswith(("_proj", "_proj.weight")):
-            assert 2 * weight.to_local().untyped_storage().nbytes() == weight.nbytes, key
+            if isinstance(local := weight.to_local(), PackedTensor):
+                words = local.weights.words
+                assert 2 * len(words) * local.weights.depth == weight.numel(), key
+                assert words.untyped_storage().nbytes() == words.nbytes, key
+            else:
+                assert 2 * local.untyped_storage().nbytes() == weight.nbytes, key
 
 
 def started(options, hardware=CPU):
@@ -105,6 +112,13 @@ def run_rank(rank, folder):
         echo = job(PROMPT, top_k=3)
         assert_reports_match(Bench(runner).run(echo), echo, dequantized_model(folder / name))
 
+    model = original_model("Llama", hidden_size=64)  # its head is its embedding
+    path = save_quantized_gguf(folder / f"{rank}.gguf", model, Type.Q4_0)
+    runner = started(options.model_copy(update={"model": str(path)}))
+    assert runner.varies_because is None
+    assert "widened" not in runner.reason
+    assert_reports_match(Bench(runner).run(echo), echo, model)
+
     for name in AS_GGUF:
         options = options.model_copy(update={"model": str(folder / f"{name}.gguf")})
         checkpoint = open_checkpoint(options, weights=True)
@@ -119,6 +133,8 @@ def run_rank(rank, folder):
         model = load_model(checkpoint, options, CPU, DistributedConfig(tp_size=2))
         expected = token_logprobs(dequantized_model(folder / name), PROMPT)
         assert_holds_half(model)
+        assert isinstance(model.model.layers[0].mlp.up_proj.weight.to_local(), PackedTensor)
+        assert widening(model).endswith("(cut between ranks)")  # o_proj's, inside a block
         compute_in_float32(model)
         assert_close(token_logprobs(model, PROMPT), expected)
 

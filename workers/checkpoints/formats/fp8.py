@@ -7,14 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from logprobe_workers.checkpoints.formats.weight import (
-    FormatError,
-    QuantizedWeight,
-    Tensors,
-    decode_scales,
-    is_code,
-    unpack_fp4,
+from logprobe_workers.checkpoints.formats.groups import (
+    FP4,
+    Groups,
+    by_rows,
+    from_floats,
+    from_words,
+    span_obstacle,
 )
+from logprobe_workers.checkpoints.formats.stored import StoredTensors
+from logprobe_workers.checkpoints.formats.weight import FormatError, Weight, is_code
 
 # As DeepSeek V3, vLLM's tools, DeepSeek V4 and Mistral name it. Each is a factor, `_inv` too.
 _SCALE_NAMES = ("{weight}_scale_inv", "{weight}_scale", "{module}.scale", "{module}.qscale_weight")
@@ -23,8 +25,8 @@ _FP4_PAIRS = (torch.int8, torch.float4_e2m1fn_x2)  # some such checkpoints hold 
 
 
 def quantized_weights(
-    tensors: Tensors, settings: dict[str, Any], model: Any
-) -> Iterator[QuantizedWeight]:
+    tensors: StoredTensors, settings: dict[str, Any], model: Any
+) -> Iterator[Weight]:
     stated_block = settings.get("weight_block_size") or _USUAL_BLOCK
     for name, codes in tensors.items():
         names = (form.format(weight=name, module=name.rpartition(".")[0]) for form in _SCALE_NAMES)
@@ -38,7 +40,11 @@ def quantized_weights(
                 f"{scale_name} has the shape {list(tensors[scale_name].shape)}, which does not fit "
                 f"a weight of {list(shape)}"
             )
-        yield QuantizedWeight(name, shape, (name, scale_name), partial(_dequantize, grid, block))
+        obstacle = span_obstacle(block[1], shape[-1])
+        if codes.dtype not in (*_FP4_PAIRS, torch.float8_e4m3fn):
+            obstacle = str(codes.dtype).removeprefix("torch.")
+        repack = partial(_repack, shape, grid, block)
+        yield tensors.weight(name, shape, (name, scale_name), repack, obstacle)
 
 
 def _grid(scales: Tensor, shape: tuple[int, ...]) -> tuple[int, ...] | None:
@@ -66,12 +72,10 @@ def _block(shape: Sequence[int], grid: Sequence[int], stated: Sequence[int]) -> 
     return sides
 
 
-def _dequantize(grid: tuple[int, ...], block: list[int], codes: Tensor, scales: Tensor) -> Tensor:
-    values = unpack_fp4(codes) if codes.dtype in _FP4_PAIRS else codes.float()
-    by_row = decode_scales(scales).reshape(grid).repeat_interleave(block[0], -2)
-    by_row = by_row[..., : values.shape[-2], :]  # [..., rows, blocks in a row]
-    whole, rest = divmod(values.shape[-1], block[1])
-    values[..., : whole * block[1]].unflatten(-1, (whole, block[1])).mul_(by_row[..., :whole, None])
-    if rest:
-        values[..., -rest:].mul_(by_row[..., -1:])
-    return values
+def _repack(
+    shape: tuple[int, ...], grid: tuple[int, ...], block: list[int], codes: Tensor, scales: Tensor
+) -> Tensor:
+    groups = Groups(by_rows(scales.reshape(grid), shape, block[0]), block[1])
+    if codes.dtype in _FP4_PAIRS:
+        return from_words(FP4, codes.view(torch.uint8).flatten(0, -2), shape[-1], groups)
+    return from_floats(codes.flatten(0, -2), groups)

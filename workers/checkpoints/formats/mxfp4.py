@@ -3,38 +3,28 @@
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from logprobe_workers.checkpoints.formats.weight import (
-    FormatError,
-    QuantizedWeight,
-    Tensors,
-    decode_scales,
-    unpack_fp4,
-)
+from logprobe_workers.checkpoints.formats.groups import FP4, Groups, from_words
+from logprobe_workers.checkpoints.formats.stored import StoredTensors
+from logprobe_workers.checkpoints.formats.weight import FormatError, Weight
+
+_SPAN = 32
 
 
 def quantized_weights(
-    tensors: Tensors, settings: dict[str, Any], model: Any
-) -> Iterator[QuantizedWeight]:
+    tensors: StoredTensors, settings: dict[str, Any], model: Any
+) -> Iterator[Weight]:
     for name, blocks in tensors.items():
         weight = name.removesuffix("_blocks")
         if weight == name or (scales := tensors.get(f"{weight}_scales")) is None:
             continue
-        if blocks.ndim != 4 or scales.shape != blocks.shape[:-1]:
+        if scales.ndim != 3 or blocks.shape != (*scales.shape, _SPAN // 2):
             raise FormatError(f"{weight}_scales does not have one scale for each block of {name}")
-        yield QuantizedWeight(weight, _shape(blocks), (name, f"{weight}_scales"), _dequantize)
+        shape = *scales.shape[:2], _SPAN * scales.shape[2]  # [experts, outputs, inputs]
+        yield tensors.weight(weight, shape, (name, f"{weight}_scales"), _repack).transposed()
 
 
-def _shape(blocks: Tensor) -> tuple[int, int, int]:
-    experts, outputs, groups, group_bytes = blocks.shape
-    return experts, 2 * groups * group_bytes, outputs
-
-
-def _dequantize(blocks: Tensor, scales: Tensor) -> Tensor:
-    # bfloat16 holds every such product exactly, and a layer's experts take gigabytes.
-    weights = blocks.new_empty(_shape(blocks), dtype=torch.bfloat16)
-    for weight, codes, exponents in zip(weights, blocks, scales, strict=True):
-        weight.copy_((unpack_fp4(codes) * decode_scales(exponents)[..., None]).flatten(1).T)
-    return weights
+def _repack(blocks: Tensor, scales: Tensor) -> Tensor:
+    groups = Groups(scales.flatten(0, 1), _SPAN)
+    return from_words(FP4, blocks.flatten(2).flatten(0, 1), _SPAN * scales.shape[2], groups)

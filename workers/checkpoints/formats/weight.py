@@ -1,8 +1,8 @@
 """What the formats have in common."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -10,12 +10,9 @@ from torch import Tensor
 from logprobe_workers.checkpoints.packing.tensor import PackedTensor
 from logprobe_workers.checkpoints.packing.weights import PackedWeights
 
-Tensors = Mapping[str, Tensor]
 Piece = PackedWeights | Tensor  # some rows of a weight
 
-_FP4_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 _WEIGHTS_AT_ONCE = 1 << 20  # so few that their temporaries stay in the CPU's cache
-# Plain bytes are E8M0, the powers of two of the MX formats.
 _WIDER_FACTORS = {
     torch.float8_e8m0fnu: torch.bfloat16,
     torch.float8_e4m3fn: torch.float16,
@@ -40,20 +37,15 @@ class Weight:
     is_quantized: bool = True
     widened_for: str | None = None  # what keeps a quantised weight from being packed
 
+    def transposed(self) -> "Weight":
+        *stack, rows, columns = self.shape
+        return replace(self, shape=(*stack, columns, rows), read=lambda: self.read().mT)
+
     def least_bytes(self, precision: torch.dtype) -> int:
         """The memory that it takes. float32 may hold values that fit 16 bits."""
         if self.widened_for:
             return math.prod(self.shape) * precision.itemsize
         return min(self.stored_bytes, 2 * math.prod(self.shape))
-
-
-@dataclass(frozen=True)
-class QuantizedWeight:
-    name: str  # that it would have in an unquantised checkpoint
-    shape: tuple[int, ...]  # once it is dequantised
-    parts: tuple[str, ...]  # the names of the stored tensors
-    # Takes those tensors, in that order. The result is as exact as float32 can hold it.
-    dequantize: Callable[..., Tensor]
 
 
 def row_ranges(rows: int, depth: int) -> Iterator[slice]:
@@ -82,7 +74,8 @@ def assemble(rows: int, pieces: Iterable[tuple[slice | Tensor, Piece]]) -> Tenso
 
 
 def as_factor_type(scales: Tensor) -> Tensor:
-    """The same scales in a type that packed weights may have."""
+    """The same scales in a type that packed weights may have. Plain bytes are E8M0, the powers of
+    two of the MX formats."""
     scales = scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales
     return scales.to(_WIDER_FACTORS.get(scales.dtype, scales.dtype))
 
@@ -90,16 +83,3 @@ def as_factor_type(scales: Tensor) -> Tensor:
 def is_code(tensor: Tensor) -> bool:
     """Whether its type is too narrow to hold a weight without a scale."""
     return tensor.element_size() == 1 and tensor.dtype not in (torch.bool, torch.uint8)
-
-
-def unpack_fp4(packed: Tensor) -> Tensor:
-    """Bytes [..., n] -> float32 [..., 2n]. Each holds two E2M1 numbers, the low one first."""
-    magnitudes = torch.tensor(_FP4_MAGNITUDES, device=packed.device)
-    values = torch.cat([magnitudes, -magnitudes])
-    pairs = torch.cartesian_prod(values, values).flip(1)  # [256, 2]
-    return pairs[packed.view(torch.uint8).int()].flatten(-2)
-
-
-def decode_scales(scales: Tensor) -> Tensor:
-    """Scales in float32. Plain bytes are E8M0, the powers of two of the MX formats."""
-    return (scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales).float()

@@ -18,9 +18,9 @@ from transformers import (
 )
 
 from logprobe_workers.checkpoints.checkpoint import Checkpoint, has_causal_class
-from logprobe_workers.checkpoints.dequantization import Reading, lazy_state, stored_weights
 from logprobe_workers.checkpoints.formats.weight import FormatError, Weight
 from logprobe_workers.checkpoints.quantization import without_quantization
+from logprobe_workers.checkpoints.reading import Reading, lazy_state, stored_weights
 from logprobe_workers.engine.startup.hardware import Hardware
 from logprobe_workers.messages.errors import StartupError
 from logprobe_workers.messages.options import ModelOptions

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -9,18 +10,24 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from logprobe_workers.checkpoints.checkpoint import open_checkpoint
-from logprobe_workers.checkpoints.dequantization import StackedExperts
-from logprobe_workers.checkpoints.packing.tensor import plain
-from logprobe_workers.engine.startup.hardware import find_hardware
+from logprobe_workers.checkpoints.packing.tensor import PackedTensor, plain
+from logprobe_workers.checkpoints.reading import StackedExperts
+from logprobe_workers.engine.startup import selection
+from logprobe_workers.engine.startup.hardware import cpu, find_hardware
 from logprobe_workers.engine.startup.resources import HOST_MEMORY
-from logprobe_workers.engine.startup.weights import load_model
+from logprobe_workers.engine.startup.selection import build_runner
+from logprobe_workers.engine.startup.weights import load_model, widening
 from logprobe_workers.messages.errors import StartupError
 from logprobe_workers.messages.options import ModelOptions
 from tests.engine.startup.test_selection import assert_serves, refusal
+from tests.support.adapters import assert_adapters_share_steps
+from tests.support.bench import Bench, assert_reports_match, job
 from tests.support.families import DELTA, HEADS
 from tests.support.local import local_server
 from tests.support.quantized import (
+    AWQ,
     CHECKPOINTS,
+    GPTQ,
     INT4,
     MIXED,
     W4A16,
@@ -40,30 +47,72 @@ def loaded(folder, dtype="float32", free=1 << 30):
     return load_model(open_checkpoint(options, weights=True), options, hardware)
 
 
-def assert_same_weights(model, expected):
+def assert_same_weights(model, expected, rtol=0):
     """To the last bit, whichever types hold them."""
     states = ({name: plain(x) for name, x in own.state_dict().items()} for own in (model, expected))
-    torch.testing.assert_close(*states, rtol=0, atol=0, check_dtype=False)
+    torch.testing.assert_close(*states, rtol=rtol, atol=0, check_dtype=False)
 
 
 @pytest.mark.parametrize("name", CHECKPOINTS)
-def test_each_format_widens_to_the_weights_that_it_stands_for(tmp_path, name):
-    save_quantized(tmp_path, CHECKPOINTS[name])
-    expected = dequantized_model(tmp_path)
-    assert_same_weights(loaded(tmp_path), expected)
-    half = loaded(tmp_path, "bfloat16")
-    assert_same_weights(half.bfloat16(), expected.bfloat16())
+def test_each_format_gives_the_weights_that_it_stands_for(tmp_path, name):
+    save_quantized(tmp_path, recipe := CHECKPOINTS[name])
+    model, expected = loaded(tmp_path), dequantized_model(tmp_path)
+    # The reciprocal of NVFP4's global scale is rounded to float32.
+    assert_same_weights(model, expected, rtol=2**-22 * ("NVFP4" in name))
+    is_packed = any(isinstance(weight, PackedTensor) for weight in model.parameters())
+    note = f"100% of its quantised weights are widened ({recipe.widened_for})"
+    assert (is_packed, widening(model)) == ((False, note) if recipe.widened_for else (True, None))
+
+
+def test_half_precision_rounds_only_what_is_not_packed(tmp_path):
+    save_quantized(tmp_path, CHECKPOINTS["AWQ"])
+    half, expected = loaded(tmp_path, "bfloat16"), dequantized_model(tmp_path)
+    assert half.lm_head.weight.equal(expected.lm_head.weight.bfloat16())
+    assert_same_weights(half.model.layers, expected.model.layers)
+
+
+@pytest.mark.parametrize("without", [(), ("native-layers",)])
+def test_adapters_go_on_packed_weights(tmp_path, without):
+    save_quantized(tmp_path, CHECKPOINTS["GPTQ with act-order"])
+    runner = build_runner(loaded(tmp_path), 64, cpu().without(*without))
+    assert_adapters_share_steps(runner, dequantized_model(tmp_path), tmp_path / "adapters")
+
+
+def test_the_plain_runner_takes_packed_weights(tmp_path):
+    save_quantized(tmp_path, CHECKPOINTS["AWQ experts"])
+    with mock.patch.object(selection, "packing_obstacle", return_value="it is told so"):
+        runner = build_runner(loaded(tmp_path), 64, cpu())
+    assert runner.kind == "plain"
+    echo = job(list(range(300, 313)), max_tokens=2, top_k=2)
+    assert_reports_match(Bench(runner).run(echo), echo, dequantized_model(tmp_path))
+
+
+def test_gptq_as_autogptq_saves_it(tmp_path):
+    recipe = CHECKPOINTS["GPTQ with act-order"]
+    save_quantized(tmp_path, replace(recipe, settings=None))
+    (tmp_path / "quantize_config.json").write_text('{"bits": 4, "group_size": 16}')
+    (tmp_path / "model.safetensors").rename(tmp_path / "gptq_model-4bit-16g.safetensors")
+    assert_same_weights(loaded(tmp_path), dequantized_model(tmp_path))
+
+
+def test_fp8_s_code_for_nan_is_refused(tmp_path):
+    save_quantized(tmp_path, CHECKPOINTS["FP8 by tensor"])
+    stored = {key: own.clone() for key, own in load_file(tmp_path / "model.safetensors").items()}
+    stored["model.layers.1.mlp.up_proj.weight"].view(torch.uint8)[3, 5] = 255
+    save_file(stored, tmp_path / "model.safetensors")
+    assert "one of its FP8 weights is NaN" in refusal(tmp_path)
 
 
 @pytest.mark.parametrize(
     ("name", "method"),
-    [("FP8 by tensor", "fp8"), ("W4A16 experts", "compressed-tensors"), ("MXFP4", "mxfp4")],
+    [("e5m2", "fp8"), ("W4A16 experts", "compressed-tensors"), ("MXFP4", "mxfp4")],
 )
 def test_a_quantised_model_is_served_in_float32(tmp_path, name, method):
     save_quantized(tmp_path, CHECKPOINTS[name])
     with local_server(str(tmp_path)) as api:
         described = assert_serves(api, dequantized_model(tmp_path), "packed")
     assert (described["quantization"], described["dtype"]) == (method, "float32")
+    assert described["runner_reason"].endswith("widened (float8_e5m2)") == (name == "e5m2")
 
 
 def test_a_rank_reads_its_own_part_of_a_stack_of_experts():
@@ -86,16 +135,11 @@ def test_a_weight_and_its_scale_may_lie_in_two_files(tmp_path):
 
 
 def test_weights_that_fit_only_in_half_precision_are_told_so(tmp_path):
-    save_quantized(tmp_path, CHECKPOINTS["FP8 by tensor"])
+    save_quantized(tmp_path, CHECKPOINTS["e5m2"])
     free = 2.1 * loaded(tmp_path).num_parameters()
     with pytest.raises(StartupError, match=r"With --dtype bfloat16, .* fit"):
         loaded(tmp_path, free=free)
     assert loaded(tmp_path, "bfloat16", free).lm_head.weight.dtype == torch.bfloat16
-
-
-def test_mxfp4s_experts_take_16_bits(tmp_path):
-    save_quantized(tmp_path, CHECKPOINTS["MXFP4"])
-    assert loaded(tmp_path).model.layers[0].mlp.experts.down_proj.dtype == torch.bfloat16
 
 
 @pytest.mark.parametrize(
@@ -128,6 +172,9 @@ def test_a_quantised_model_that_sees_pictures(tmp_path, kind, text, vision, auto
         ("W4A16", "weight_scale", "lacks the scale of {}.weight_packed."),
         ("NVFP4", "weight_global_scale", "lacks {}.weight_global_scale."),
         ("asymmetric experts", "weight_zero_point", "lacks {}.weight_zero_point."),
+        ("W4A16 with act-order", "weight_g_idx", "lacks {}.weight_g_idx."),
+        ("GPTQ with act-order", "g_idx", "lacks {}.g_idx."),
+        ("AWQ", "qzeros", "lacks {}.qzeros."),
     ],
 )
 def test_a_weight_without_one_of_its_parts_is_refused(tmp_path, name, part, words):
@@ -150,6 +197,8 @@ _ROTATION = {"type": "hadamard", "apply": [{"targets": ["Linear"], "location": "
         ("W4A16", compressed("pack-quantized", INT4 | {"type": "?"}), "rejects its config_groups"),
         ("W8A8", CHECKPOINTS["saved uncompressed"].settings, "do not name the format of"),
         ("experts in FP8 blocks", fp8([8, 8]), "[3, 2], which does not fit a weight of [32, 16]"),
+        ("AWQ", GPTQ | {"desc_act": False}, "do not fit each other: qweight is int32 ["),
+        ("GPTQ with act-order", AWQ, "do not fit each other"),
     ],
 )
 def test_tensors_that_are_not_what_the_config_says_are_refused(tmp_path, name, settings, words):
@@ -162,7 +211,8 @@ def test_tensors_that_are_not_what_the_config_says_are_refused(tmp_path, name, s
     [
         (None, "hf_quant_config.json", "is quantised with modelopt;"),
         ({"quant_method": "modelopt"}, None, "is quantised with modelopt;"),
-        ({"quant_method": "gptq", "bits": 4}, None, "is quantised with gptq;"),
+        (AWQ | {"version": "GEMV"}, None, "with awq in the version gemv;"),
+        (GPTQ | {"checkpoint_format": "marlin"}, None, "with gptq in the version marlin;"),
         ({"load_in_4bit": True}, None, "is quantised with bitsandbytes;"),
         ({"bits": 4, "group_size": 64}, None, "is quantised with MLX;"),
         (None, None, "weight_scale, which the model would not use; it may be quantised"),

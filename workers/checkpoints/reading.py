@@ -1,36 +1,27 @@
-"""Shows transformers a quantised checkpoint as a plain one, whose weights are dequantised as they
-are read. So it renames, stacks and shards only whole weights, and never sees a scale.
+"""Shows transformers a quantised checkpoint as a plain one, whose weights are repacked as they are
+read. So it renames, stacks and shards only whole weights, and never sees a scale.
 
 Its quantised layers would fetch their kernels from the Hub, and some round a token by what shares
 its step. Its dequantisation cuts scales as if they were weights, and leaves some of them out.
 """
 
-import json
 import math
 import re
 from collections import defaultdict
 from importlib import import_module
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.modeling_utils import load_state_dict
 
 from logprobe_workers.checkpoints.checkpoint import Checkpoint
-from logprobe_workers.checkpoints.contents import WEIGHT_FILES
-from logprobe_workers.checkpoints.formats.weight import (
-    FormatError,
-    QuantizedWeight,
-    Weight,
-    is_code,
-)
+from logprobe_workers.checkpoints.formats.stored import StoredTensors
+from logprobe_workers.checkpoints.formats.weight import FormatError, Weight, is_code
 from logprobe_workers.checkpoints.narrowing import narrowest
 from logprobe_workers.checkpoints.packing.tensor import PackedTensor
-from logprobe_workers.checkpoints.quantization import quantization_config
+from logprobe_workers.checkpoints.quantization import quantization_settings
 
-# Imported on demand, since compressed-tensors is an extra.
-_FORMATS = {"fp8": "fp8", "mxfp4": "mxfp4", "compressed-tensors": "compressed"}
+_MODULES = {"compressed-tensors": "compressed"}
 _MATRIX = re.compile(r"(weight|_proj)$")
 _LLAMA4_EXPERT = re.compile(r"(.*\.feed_forward\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
 
@@ -66,7 +57,11 @@ class Reading:
             return share
         if weight.is_quantized:
             is_cut = isinstance(whole, PackedTensor)
-            self._causes.add("cut between ranks" if is_cut else weight.widened_for or "odd groups")
+            self._causes.add(
+                "cut between ranks"
+                if is_cut
+                else weight.widened_for or "uneven groups, or zero points with float32 scales"
+            )
         if share.dtype == torch.float32 and share.ndim > 1 and _MATRIX.search(weight.name):
             share = narrowest(share.to(self._precision))
         return share.contiguous()
@@ -106,35 +101,19 @@ def stored_weights(checkpoint: Checkpoint, model: Any) -> list[Weight]:
 
         return list(map(ggml.weight_of, checkpoint.gguf.weights))
     assert checkpoint.quantization is not None
-    stored = _stored_tensors(checkpoint)
-    form = import_module(
-        f"logprobe_workers.checkpoints.formats.{_FORMATS[checkpoint.quantization]}"
-    )
-    weights = list(form.quantized_weights(stored, quantization_config(checkpoint.config), model))
+    stored, method = StoredTensors(checkpoint.path), checkpoint.quantization
+    # It is imported on demand, since compressed-tensors is an extra.
+    form = import_module(f"logprobe_workers.checkpoints.formats.{_MODULES.get(method, method)}")
+    settings = quantization_settings(checkpoint.config, checkpoint.path)
+    weights: list[Weight] = list(form.quantized_weights(stored, settings, model))
     used = {name for weight in weights for name in weight.parts}
     plain = {name: tensor for name, tensor in stored.items() if name not in used}
     for name, tensor in plain.items():
         last = name.rpartition(".")[2]
-        is_quantized = is_code(tensor) or last.endswith(("_packed", "_blocks"))
+        is_quantized = is_code(tensor) or last.endswith(("_packed", "_blocks", "qweight"))
         if is_quantized and "scale" not in last and "zero_point" not in last:
             raise FormatError(f"its checkpoint lacks the scale of {name}")
-
-    def widened(x: QuantizedWeight) -> Weight:
-        return Weight(
-            x.name,
-            x.shape,
-            lambda: x.dequantize(*(stored[n] for n in x.parts)),
-            0,
-            widened_for=checkpoint.quantization,
-        )
-
-    return [
-        *map(widened, weights),
-        *(
-            Weight(name, tuple(x.shape), x.clone, x.nbytes, is_quantized=False)
-            for name, x in plain.items()
-        ),
-    ]
+    return weights + list(map(stored.plain_weight, plain))
 
 
 def lazy_state(checkpoint: Checkpoint, weights: list[Weight], reading: Reading) -> dict[str, Any]:
@@ -159,16 +138,3 @@ def _with_stacked_experts(state: dict[str, Any]) -> dict[str, Any]:
         name: StackedExperts([experts[number] for number in sorted(experts)])
         for name, experts in stacks.items()
     }
-
-
-def _stored_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
-    """The tensors of the files that transformers would read, mapped and not yet in memory."""
-    folder, named = checkpoint.path, getattr(checkpoint.config, "transformers_weights", None)
-    names = [Path(named).name] if named else WEIGHT_FILES
-    if (found := next((name for name in names if (folder / name).is_file()), None)) is None:
-        raise FormatError(f"it has no {names[0]}")
-    files = {found}
-    if found.endswith(".index.json"):
-        files = set(json.loads((folder / found).read_bytes())["weight_map"].values())
-    states = (load_state_dict(str(folder / file)) for file in sorted(files))
-    return {name: tensor for state in states for name, tensor in state.items()}
