@@ -28,7 +28,7 @@ from logprobe_workers.engine.startup.shard import (
     load_beside,
     load_shard,
 )
-from logprobe_workers.engine.startup.weights import load_model, widening
+from logprobe_workers.engine.startup.weights import load_model
 from logprobe_workers.messages.errors import StartupError
 from logprobe_workers.messages.jobs import Views
 from logprobe_workers.messages.options import ModelOptions
@@ -48,11 +48,10 @@ from tests.support.updating import update, updater_of
 # The key-value heads that a rank holds, of two. transformers' plans for Phi-3 and OLMo 2 gather
 # all heads before attention.
 FAMILIES = {"llama": 1, "qwen2": 1, "qwen3_moe": 1, "gemma2": 1, "gemma3": 1, "phi3": 2, "olmo2": 2}
-QUANTIZED = ["FP8 in blocks of 128", "W4A16 experts", "MXFP4"]
+QUANTIZED = ["FP8 in blocks of 128", "W4A16 experts", "MXFP4", "AWQ"]
 # These are spared the start-up comparison, which takes most of the time.
 AS_GGUF = ["Llama 3.1", "gpt-oss"]
-ONLY_LOADED = ["FP8 by tensor", "FP8 by channel", "W8A8", "W4A16", "NVFP4", "AWQ"]
-ONLY_LOADED += ["GPTQ with act-order"]
+ONLY_LOADED = ["FP8 by tensor", "FP8 by channel", "W8A8", "W4A16", "NVFP4", "GPTQ with act-order"]
 EVEN = {"vocab_size": 516, "num_experts": 6}  # two ranks must share them
 CPU = cpu()
 PROMPT = list(range(300, 340))
@@ -109,6 +108,9 @@ def run_rank(rank, folder):
         print(name, flush=True)
         options = options.model_copy(update={"model": str(folder / name)})
         runner = started(options)
+        # Only the second half of its o_proj starts inside a block.
+        assert runner.reason.endswith("widened (cut between ranks)") == (name == "AWQ")
+        assert ("; on rank 1, " in runner.reason) == (name == "AWQ")
         echo = job(PROMPT, top_k=3)
         assert_reports_match(Bench(runner).run(echo), echo, dequantized_model(folder / name))
 
@@ -134,7 +136,6 @@ def run_rank(rank, folder):
         expected = token_logprobs(dequantized_model(folder / name), PROMPT)
         assert_holds_half(model)
         assert isinstance(model.model.layers[0].mlp.up_proj.weight.to_local(), PackedTensor)
-        assert widening(model).endswith("(cut between ranks)")  # o_proj's, inside a block
         compute_in_float32(model)
         assert_close(token_logprobs(model, PROMPT), expected)
 

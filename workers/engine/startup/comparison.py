@@ -3,6 +3,7 @@
 The reference is the same weights in float32 arithmetic, in either precision.
 """
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +18,7 @@ from logprobe_workers.engine.runners.runner import ModelRunner, Runner
 
 _LENGTH = 24
 _DECODED = 2
+_LOGITS_AT_ONCE = 1 << 19
 # Root-mean-square error of the logprobs, as a share of their spread.
 _TOLERANCE_FLOAT32 = 2e-3
 _TOLERANCE_HALF = 0.1
@@ -131,9 +133,20 @@ class Comparison:
 
 
 def _relative_error(actual: Tensor, expected: Tensor) -> float:
-    error = _errors(actual, expected).square().mean().sqrt().item()
-    logprobs = expected.log_softmax(-1)
-    return error and error / max(logprobs[_is_possible(logprobs)].std().item(), 1e-30)
+    """The root-mean-square error of the logprobs, as a share of their spread. It takes a few
+    positions at a time, since a large vocabulary's temporaries could outweigh a small model."""
+    errors, sums = [], torch.zeros(3, dtype=torch.float64, device="cpu")
+    step = max(1, _LOGITS_AT_ONCE // expected[..., 0, :].numel())
+    for own, meant in zip(actual.split(step, -2), expected.split(step, -2), strict=True):
+        errors.append(_errors(own, meant).flatten())
+        logprobs = meant.log_softmax(-1)
+        possible = _is_possible(logprobs)
+        values = torch.where(possible, logprobs, 0).cpu().double()
+        sums += torch.stack([possible.sum().cpu(), values.sum(), values.square().sum()])
+    count, total, squares = sums.tolist()
+    spread = math.sqrt(max(squares - total * total / count, 0) / max(count - 1, 1)) if count else 0
+    error = torch.cat(errors).square().mean().sqrt().item()
+    return error and error / max(spread, 1e-30)
 
 
 def _errors(actual: Tensor, expected: Tensor) -> Tensor:

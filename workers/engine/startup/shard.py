@@ -23,7 +23,7 @@ from logprobe_workers.engine.runners.runner import ModelRunner
 from logprobe_workers.engine.startup.failures import one_line
 from logprobe_workers.engine.startup.hardware import Hardware
 from logprobe_workers.engine.startup.loading import load_runner
-from logprobe_workers.engine.startup.weights import load_model
+from logprobe_workers.engine.startup.weights import load_model, widening
 from logprobe_workers.messages.errors import StartupError
 from logprobe_workers.messages.options import ModelOptions
 
@@ -89,6 +89,10 @@ def load_shard(checkpoint: Checkpoint, options: ModelOptions, hardware: Hardware
 
     def load(checkpoint: Checkpoint, options: ModelOptions, hardware: Hardware) -> Any:
         _gather_head(model := load_model(checkpoint, options, hardware, sharding))
+        notes: list[str | None] = [None] * size  # a cut may fit a block on some ranks only
+        distributed.all_gather_object(notes, widening(model))
+        said = (f"on rank {rank}, {note}" for rank, note in enumerate(notes) if note)
+        model.widening_note = next(said, None)
         return model
 
     # A graph would have to hold the collectives between layers.

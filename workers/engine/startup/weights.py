@@ -75,7 +75,7 @@ def load_model(
 
 def widening(model: Any) -> str | None:
     """A clause that says how much of a loaded model is widened although it is quantised."""
-    return getattr(model, "_widening", None)
+    return getattr(model, "widening_note", None)
 
 
 def empty_model(config: Any, dtype: torch.dtype, trust_remote_code: bool = False) -> Any:
@@ -157,7 +157,7 @@ def _load_repacked(
         model, report = type(empty).from_pretrained(
             None, config=config, state_dict=state, **arguments
         )
-    model._widening = reading.widening(model)
+    model.widening_note = reading.widening(model)
     return model, report
 
 
