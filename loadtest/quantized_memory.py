@@ -19,7 +19,7 @@ import logprobe
 from loadtest import flags, text
 from loadtest.random_quantized import MODELS, RandomModel
 from logprobe_workers.checkpoints.contents import weight_bytes
-from logprobe_workers.engine.runners.allocator import release_free_memory
+from logprobe_workers.machine import release_free_memory
 
 _WINDOW = 64
 _TINY = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 2}

@@ -1,6 +1,8 @@
 """This machine's cores and processes. A container often sees more cores than it may use."""
 
+import ctypes
 import os
+import platform
 from pathlib import Path
 
 import psutil
@@ -44,3 +46,10 @@ def is_alive(process: psutil.Process) -> bool:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def release_free_memory() -> None:
+    """Hands the C allocator's free memory back to the system. By itself glibc shrinks its heap only
+    from the top, so one small live block keeps all that was freed beneath it."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

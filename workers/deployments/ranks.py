@@ -23,7 +23,6 @@ from logprobe_workers.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from logprobe_workers.engine.batch import Feed
 from logprobe_workers.engine.loop import Engine
 from logprobe_workers.engine.pools import Pools
-from logprobe_workers.engine.runners.allocator import release_free_memory
 from logprobe_workers.engine.runners.runner import ModelRunner, Project
 from logprobe_workers.engine.startup.cpu import configure_cpu
 from logprobe_workers.engine.startup.hardware import Hardware, find_hardware
@@ -39,7 +38,7 @@ from logprobe_workers.engine.startup.shard import (
 )
 from logprobe_workers.engine.updates.trainer_groups import GroupCommand, Received
 from logprobe_workers.engine.updates.updater import Rank, Writes
-from logprobe_workers.machine import is_alive
+from logprobe_workers.machine import is_alive, release_free_memory
 from logprobe_workers.messages.adapters import Adapter
 from logprobe_workers.messages.errors import StartupError, engine_stopped
 from logprobe_workers.messages.jobs import Ids

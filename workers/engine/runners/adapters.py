@@ -22,8 +22,8 @@ from logprobe_workers.engine.runners.adapter_placement import (
 from logprobe_workers.engine.runners.adapter_programs import ProgramLayers
 from logprobe_workers.engine.runners.adapter_targets import Target, parts_for_media, targets_of
 from logprobe_workers.engine.runners.adapter_weights import Change, read_changes
-from logprobe_workers.engine.runners.allocator import release_free_memory
 from logprobe_workers.engine.runners.runner import Project
+from logprobe_workers.machine import release_free_memory
 from logprobe_workers.messages.adapters import Adapter
 
 _HEAD_TRIALS = (3, 5)  # rows

@@ -101,6 +101,11 @@ def storage_of(tensor: Tensor) -> int:
     return id(held.weights) if isinstance(held, PackedTensor) else held.untyped_storage()._cdata
 
 
+def has_packed_weights(model: nn.Module) -> bool:
+    held = (getattr(x, "_local_tensor", x) for x in model.parameters())  # of a sharded one
+    return any(isinstance(stored(weight), PackedTensor) for weight in held)
+
+
 def multiplying_with(backend: Backend) -> AbstractContextManager[None]:
     """A context in which stored weights use the backend's product. Elsewhere they are widened."""
     return context_value(_backend, backend)

@@ -15,6 +15,7 @@ from logprobe_workers.engine.batch import NO_STATE, PROBE_TOKEN, Feed, Segment, 
 from logprobe_workers.engine.pools import Pools
 from logprobe_workers.engine.runners.architecture import rope_switch
 from logprobe_workers.engine.runners.runner import ModelRunner, Runner
+from logprobe_workers.engine.runners.stored_weights import has_packed_weights
 
 _LENGTH = 24
 _DECODED = 2
@@ -122,7 +123,9 @@ class Comparison:
 
     def _eager(self, model: Any) -> Tensor:
         rows = [torch.as_tensor(row[None], device=model.device) for row in self._tokens]
-        logits = [model(row, use_cache=False).logits[0] for row in rows]
+        # Unpacking the weights takes most of a pass, so packed ones get one pass for all.
+        batches = [torch.cat(rows)] if has_packed_weights(model) else rows
+        logits = [own for batch in batches for own in model(batch, use_cache=False).logits]
         if self._switch is not None:  # one more token, far out, makes it a long sequence
             ids = torch.cat([rows[2], rows[2][:, :1]], dim=1)
             places = torch.arange(ids.shape[1], device=model.device)[None]

@@ -14,7 +14,6 @@ from logprobe_workers.engine.core import EngineCore
 from logprobe_workers.engine.grammar.compiler import GrammarCompiler
 from logprobe_workers.engine.loop import Engine
 from logprobe_workers.engine.pools import Costs, Pools
-from logprobe_workers.engine.runners.allocator import release_free_memory
 from logprobe_workers.engine.runners.runner import AdapterLoader, ModelRunner, Runner
 from logprobe_workers.engine.startup.cpu import configure_cpu
 from logprobe_workers.engine.startup.failures import as_startup_error
@@ -30,6 +29,7 @@ from logprobe_workers.engine.startup.weights import (
 )
 from logprobe_workers.engine.updates.names import WeightNames
 from logprobe_workers.engine.updates.updater import Rank, Updater
+from logprobe_workers.machine import release_free_memory
 from logprobe_workers.messages.errors import StartupError
 from logprobe_workers.messages.identity import digest_of
 from logprobe_workers.messages.namespace import Namespace

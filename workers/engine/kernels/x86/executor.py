@@ -35,10 +35,10 @@ from logprobe_workers.engine.kernels.x86 import (
     rows,
 )
 from logprobe_workers.engine.kernels.x86.arena import Arena
+from logprobe_workers.engine.kernels.x86.laying_out import lay_out
 from logprobe_workers.engine.kernels.x86.panels import (
     Panels,
     block_bytes,
-    pack_panels,
     write_panels,
 )
 from logprobe_workers.engine.kernels.x86.simd import LANES
@@ -72,8 +72,7 @@ class NativeExecutor:
 
     def panels_of(self, matrix: Matrix) -> Tensor:
         if matrix not in self._panels:
-            lay_out = pack_panels if matrix.layout is None else packed_linear.pack_panels
-            self._panels[matrix] = lay_out(matrix.take())
+            self._panels[matrix] = lay_out(matrix)
         return self._panels[matrix]
 
     def scratch(self, size: int) -> Tensor:
