@@ -64,6 +64,7 @@ def _in_fresh_process(path: Path) -> Usage:
 def row(name: str, folder: Path) -> str:
     model = MODELS[name]
     tiny = written(replace(model, name=f"tiny-{model.name}", sizes=model.sizes | _TINY), folder)
+    _in_fresh_process(tiny)  # a process that has compiled the kernels holds far more
     baseline = _in_fresh_process(tiny).resident - weight_bytes(tiny)
     size = weight_bytes(path := written(model, folder))
     usage = _in_fresh_process(path)

@@ -4,12 +4,27 @@ import asyncio
 import json
 import os
 import shutil
+from dataclasses import replace
 
+import pytest
 import torch
 
-from loadtest import adapter_speed, benchmark, front, instant_model, limits, teacher, updates
+from loadtest import (
+    adapter_speed,
+    benchmark,
+    front,
+    instant_model,
+    limits,
+    quantized_memory,
+    teacher,
+    updates,
+)
+from logprobe_workers.engine.runners.stored_weights import compute_in_float32, has_packed_weights
+from logprobe_workers.engine.startup.weights import widening
 from serve_app.settings import Settings
+from tests.engine.startup.test_quantized import loaded
 from tests.support.local import local_server
+from tests.support.oracle import token_logprobs
 
 
 def test_benchmark_runs_every_workload(local, tmp_path):
@@ -82,3 +97,14 @@ def test_the_front_s_loads_run_on_the_instant_model(tmp_path, capsys):
     with local_server(str(tmp_path)) as api:
         front.main([f"--url={api.url}", f"--pid={os.getpid()}", "--scale=0.01", "--only", *names])
     assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == names
+
+
+@pytest.mark.parametrize("name", ["Q4_K_M", "AWQ", "MXFP4"])
+def test_the_random_quantised_models_are_packed_and_nearly_uniform(tmp_path, name):
+    model = quantized_memory.MODELS[name]
+    sizes = model.sizes | quantized_memory._TINY | {"vocab_size": 512}
+    found = loaded(quantized_memory.written(replace(model, sizes=sizes), tmp_path))
+    assert has_packed_weights(found)
+    assert widening(found) is None
+    compute_in_float32(found)
+    assert all(-9 < logprob < -4 for logprob in token_logprobs(found, list(range(300, 310))))

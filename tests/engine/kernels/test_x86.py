@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from logprobe_workers.engine.kernels.program import AttentionRule
+from logprobe_workers.engine.kernels.program import AttentionRule, Matrix
 from logprobe_workers.engine.startup.hardware import cpu, find_hardware
 from logprobe_workers.engine.startup.parts import with_parts
 from logprobe_workers.messages.options import ModelOptions
@@ -22,7 +22,14 @@ from tests.support.programs import (
 
 numba = pytest.importorskip("numba")
 
-from logprobe_workers.engine.kernels.x86 import compiling, disk_cache, functions, panels, simd  # noqa: E402
+from logprobe_workers.engine.kernels.x86 import (  # noqa: E402
+    compiling,
+    disk_cache,
+    functions,
+    laying_out,
+    panels,
+    simd,
+)
 from logprobe_workers.engine.kernels.x86.executor import NativeExecutor  # noqa: E402
 
 pytestmark = pytest.mark.skipif(not cpu().parts, reason="needs AVX2")
@@ -38,6 +45,19 @@ def test_weights_and_inputs_keep_every_bit(saved_as):
     assert linear_layer(NativeExecutor(), weight)(inputs).equal(inputs @ weight.float().T)
     table = traced(NativeExecutor(), lambda ids: weight[ids.view(1)], torch.int64, 1)
     assert table(torch.tensor([-1, 0, 33, 99, -99])).equal(weight[[40, 0, 33, 40, 0]].float())
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_only_weights_that_nothing_else_holds_are_laid_out_in_place(dtype, monkeypatch):
+    monkeypatch.setattr(laying_out, "_IN_PLACE_FROM_BYTES", 0)
+    weight = normal(11 * simd.LANES, 64).to(dtype)
+    expected, before = panels.pack_panels(weight[None]), weight.clone()
+    assert laying_out.lay_out(Matrix(weight[None])).equal(expected)
+    assert weight.equal(before)
+    matrix, address = Matrix(weight[None]), weight.data_ptr()
+    del weight
+    assert (laid_out := laying_out.lay_out(matrix)).equal(expected)
+    assert laid_out.data_ptr() == address
 
 
 @pytest.mark.parametrize(("width", "depth"), [(1, 2), (33, 7), (64, 192), (517, 401)])

@@ -15,7 +15,7 @@ from logprobe_workers.checkpoints.packing.weights import Factor, PackedWeights
 
 Bytes = NDArray[np.uint8]  # [blocks, bytes]
 # The encoding, a byte for each code, the scales and the offsets. Each array is [blocks, numbers].
-_Parts = tuple[Encoding, Bytes, list[Any], list[Any]]
+_Parts = tuple[Encoding, Any, list[Any], list[Any]]
 
 
 def repack(rows: Bytes, kind: GGMLQuantizationType) -> PackedWeights:
@@ -50,7 +50,7 @@ def _half(data: Bytes) -> NDArray[np.float16]:
     return data.view(np.float16)
 
 
-def _five_bits(high: Bytes, low: Bytes) -> Bytes:
+def _five_bits(high: Bytes, low: Bytes) -> NDArray[Any]:
     return _spread(low, 4, 16) | np.unpackbits(high, bitorder="little").reshape(len(low), -1) << 4
 
 
