@@ -191,7 +191,7 @@ def _save_tokenizer(folder: Path, size: int) -> None:
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
     backend.add_special_tokens(_CONTROLS)
-    PreTrainedTokenizerFast(  # type: ignore[no-untyped-call]
+    PreTrainedTokenizerFast(
         tokenizer_object=backend,
         bos_token=_CONTROLS[0],
         eos_token=_CONTROLS[2],

@@ -48,4 +48,4 @@ def _by_outputs(words: Tensor) -> Tensor:
     low = even & _LOW_CODES | (odd & _LOW_CODES) << 4  # a word's codes 0, 2, 4 and 6
     high = even >> 4 & _LOW_CODES | odd & ~_LOW_CODES
     strings = torch.stack([low, high], -1).view(torch.uint8).flatten(1).T.contiguous()
-    return strings.unflatten(0, (-1, 8))[:, [place % 2 * 4 + place // 2 for place in _PLACES]]
+    return strings.view(-1, 8, len(even))[:, [place % 2 * 4 + place // 2 for place in _PLACES]]

@@ -135,7 +135,8 @@ class PlainRunner:
 
     def survey(self, feeds: list[Feed]) -> None:
         trials = ((1, partial(self.forward, feed)) for feed in feeds)
-        self.adapters.survey(trials, self.output_head(), self._hidden)
+        hidden = self.hidden_states(self._hidden.new_zeros(1, dtype=torch.int64))
+        self.adapters.survey(trials, self.output_head(), hidden)
 
     def _head_for(self, adapters: Array | None) -> Project:
         head = partial(call_with_products, self.backend, self._head)
