@@ -61,6 +61,7 @@ def measure(url: str, pid: int, root: Path, updates: int, dtype: torch.dtype) ->
             reply = post("/v1/logprobs", sequences=[{"ids": list(range(300, 310))}])
             answers.append((reply["system_fingerprint"], *reply["logprobs"]))
             memory.append(sum(each.memory_info().rss for each in process_tree(pid)) / 2**20)
+            print(f"{number + 1}: {seconds[-1]:.2f} s, {memory[-1]:.0f} MiB", file=sys.stderr)
             if number < _TIMED_LAYOUTS:
                 layouts.append(_timed(read_and_lay_out, root / name / _FILE, dtype))
     update, layout, part = median(seconds), median(layouts), max(1, updates // 5)

@@ -142,11 +142,15 @@ class Trial:
         (await self.post("/pause", params={"mode": mode})).raise_for_status()
 
     async def resume(self):
+        self.replicas.deaf = self.random.choice([None, *self.replicas.engines])
         (await self.post("/resume")).raise_for_status()
+        self.replicas.deaf = None
 
     async def hang_up(self):
         if self.requests:
-            self.requests.pop(self.random.randrange(len(self.requests)))[0].cancel()
+            request, _ = self.requests.pop(self.random.randrange(len(self.requests)))
+            request.cancel()
+            await asyncio.wait([request])
 
     async def kill(self):
         self.replicas.kill(self.random.randrange(2))
@@ -161,11 +165,19 @@ class Trial:
         while all(engine._core.granted for engine in self.replicas.engines):  # noqa: ASYNC110
             await asyncio.sleep(0.001)
         await self.update()
+        await self.post("/pause", params={"mode": "keep"})
+        # Its engine must find the end of the pause by itself, since no other job comes.
+        [self.replicas.deaf] = [x for x in self.replicas.engines if x.stats.requests]
+        await self.post("/resume")
+        self.replicas.grant(10**9)
+        await self.requests[-1][0]
 
     async def finish(self):
         await self.resume()
         self.replicas.grant(10**9)
         await asyncio.wait([request for request, _ in self.requests])
+        while any(engine.stats.requests for engine in self.replicas.engines):  # noqa: ASYNC110
+            await asyncio.sleep(0.001)  # for those that were hung up on
 
     def check(self, reply, oldest, seen):
         """`oldest` is the version whose update had returned when the request was sent."""
@@ -190,7 +202,7 @@ def test_every_token_has_the_numbers_of_its_version(tiny_folder, tmp_path, monke
     trial.random.shuffle(actions)
 
     async def play():
-        for action in [*actions, "cross", "finish"]:
+        for action in [*actions, "cross"]:
             await getattr(trial, action)()
 
     try:
@@ -202,7 +214,6 @@ def test_every_token_has_the_numbers_of_its_version(tiny_folder, tmp_path, monke
         trial.check(request.result().raise_for_status().json(), oldest, seen)
     assert seen["choices"] > 40
     assert seen["crossed"] > 0
-    print(seen)
     # Old versions are freed.
     assert len(store.keys("model/contents/")) <= len(tiny_model().state_dict())
     assert not store.keys("model/buckets/") + store.keys("model/open/")

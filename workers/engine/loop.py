@@ -19,23 +19,15 @@ from logprobe_workers.engine.runners.runner import AdapterLoader, Project, Runne
 from logprobe_workers.engine.scheduling.choices import ChoicesTask
 from logprobe_workers.engine.scheduling.commit import Progress
 from logprobe_workers.engine.scheduling.tasks import GenerationTask, Task
-from logprobe_workers.engine.updates.updater import Updater, on_own_thread
+from logprobe_workers.engine.updates.updater import Updater
+from logprobe_workers.engine.versions import Versions
 from logprobe_workers.messages.adapters import Adapter
 from logprobe_workers.messages.errors import engine_stopped
-from logprobe_workers.messages.identity import model_changed
 from logprobe_workers.messages.jobs import ChoicesJob, Job
 from logprobe_workers.messages.namespace import Namespace
 from logprobe_workers.messages.reports import EngineInfo, Report, merge_reports
 from logprobe_workers.messages.weights import (
-    FlushCache,
-    Follow,
-    JobWeights,
-    JoinGroup,
-    LiveState,
-    Stage,
-    WeightLog,
     WeightsCommand,
-    weights_changed,
 )
 from logprobe_workers.text.tokens.vocabulary import Vocabulary
 
@@ -47,7 +39,6 @@ Value = TypeVar("Value")
 # more at a time; the first and the last message never wait.
 _SECONDS_PER_STREAM = 0.012
 _LONGEST_WAIT = 0.2
-_POLL_SECONDS = 0.02  # during a pause
 _MOST_UNREAD_VALUES = 1 << 16  # of a stream, beyond which it is backpressured
 
 
@@ -119,8 +110,7 @@ class Engine:
         # What the thread is to do between two steps; None stops it.
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._adapters = LoadedAdapters(adapters, idle_adapters, self._commands.put)
-        self._updater = updater
-        self._live, self._scope = LiveState(), ""  # the state that it has taken up, and its log's
+        self._versions = Versions(core, updater, self._between_steps, self._deliver)
         self._calls: set[Future[Any]] = set()  # that wait for the thread
         self._mailboxes: dict[Task, _Mailbox] = {}
         self._step_began: float | None = None
@@ -132,7 +122,7 @@ class Engine:
     async def run(self, job: Job) -> AsyncGenerator[list[Report], None]:
         """Yield the job's reports as they are ready. Closing the generator cancels the job."""
         async with AsyncExitStack() as cleanup:
-            await self._catch_up(job.weights)
+            await self._versions.catch_up(job.weights)
             namespace = replace(self._namespace, salt=job.salt)
             if job.adapter is not None:
                 number = await cleanup.enter_async_context(self._adapters.use(job.adapter))
@@ -165,22 +155,7 @@ class Engine:
 
     async def command(self, command: WeightsCommand) -> Any:
         """Run a command about the weights. Only `Stage` has an answer."""
-        if (updater := self._updater) is None:
-            raise model_changed()
-        match command:
-            case Stage():
-                return await on_own_thread(partial(updater.stage, command))
-            case Follow():
-                await self._follow(command.log)
-                while self._live.pause in ("abort", "wait") and self._core.has_work:  # noqa: ASYNC110
-                    await asyncio.sleep(_POLL_SECONDS)
-            case FlushCache():
-                await asyncio.wrap_future(self._between_steps(self._flush_cache))
-            case _:
-                if isinstance(command, JoinGroup):
-                    updater.check()
-                await on_own_thread(partial(updater.rank.run_in_group, command))
-        return None
+        return await self._versions.command(command)
 
     def call(self, work: Callable[[Runner], Value]) -> Value:
         """Run `work` on the engine's thread, between two steps, and wait for its result. Kernels
@@ -224,53 +199,6 @@ class Engine:
             self._commands.put(run)
         return done
 
-    async def _catch_up(self, weights: JobWeights | None) -> None:
-        """Wait until the engine has a job's state or a later one, and is not paused."""
-        if weights is None:
-            if self._live.version.number:
-                raise model_changed()
-            return
-        self._check_log(weights.log)
-        while self._live.number < weights.state or self._live.pause is not None:
-            await self._follow(weights.log)
-            await asyncio.sleep(0 if self._live.pause is None else _POLL_SECONDS)
-
-    def _check_log(self, log: WeightLog) -> None:
-        """Refuse another build's ingress, whose versions are not this engine's."""
-        self._scope = self._scope or log.scope
-        if self._updater is None or log.scope != self._scope:
-            raise model_changed()
-
-    async def _follow(self, log: WeightLog) -> None:
-        self._check_log(log)
-        state = await asyncio.to_thread(log.newest, self._live)
-        await asyncio.wrap_future(self._between_steps(partial(self._take_up, log, state)))
-
-    def _take_up(self, log: WeightLog, state: LiveState) -> None:
-        assert self._updater is not None
-        if state.number <= self._live.number:
-            return
-        self._deliver(self._core.settle())
-        if state.version != self._live.version:
-            state = self._updater.write(log, state)
-            self._deliver(self._core.switch_to(state.version))
-        if state.pause == "abort":
-            self._core.abort_generations()
-        self._live = state
-
-    def _flush_cache(self) -> None:
-        self._deliver(self._core.settle())
-        self._core.flush_cache()
-        self.stats = self._core.stats()
-
-    def _add(self, task: Task) -> None:
-        if task.version not in (None, self._live.version):
-            if not task.generates:
-                self._deliver({task: Progress(error=weights_changed(), done=True)})
-                return
-            task.version = self._live.version
-        self._core.add(task)
-
     async def _task(self, job: Job, namespace: Namespace) -> Task:
         if isinstance(job, ChoicesJob):
             return ChoicesTask(job, namespace, self._vocabulary, self._window)
@@ -282,7 +210,7 @@ class Engine:
             if self._stopped:
                 raise engine_stopped()
             mailbox = self._mailboxes[task] = _Mailbox(task.streams)
-            self._commands.put(partial(self._add, task))
+            self._commands.put(partial(self._versions.add, task))
         return mailbox
 
     def _serve(self) -> None:
@@ -315,7 +243,7 @@ class Engine:
 
     def _run_commands(self) -> bool:
         """Run all commands, waiting for one while there is no work. Returns whether to go on."""
-        while not (self._core.has_work and self._live.pause != "keep" and self._commands.empty()):
+        while not (self._core.has_work and self._commands.empty()) or self._versions.holds_steps:
             command = self._commands.get()
             if command is None:
                 return False

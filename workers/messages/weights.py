@@ -79,8 +79,12 @@ class WeightLog:
     def write(self, key: str, content: Any) -> None:
         """Stores a buffer of bytes, under a key of the form `update/name`."""
         view = memoryview(content)
-        for start in range(0, len(view), _PART_BYTES):
-            self.store.write(f"{self.contents}{key}/{start}", view[start : start + _PART_BYTES])
+        try:
+            for start in range(0, len(view), _PART_BYTES):
+                self.store.write(f"{self.contents}{key}/{start}", view[start : start + _PART_BYTES])
+        except OSError as error:
+            message = f"The weights were not updated: they cannot be stored ({error.strerror})."
+            raise RequestError(message, status=503) from error
 
     def read(self, key: str, size: int) -> list[bytes] | None:
         """Returns the parts of what was stored, or None once a later version has freed it."""

@@ -1,9 +1,12 @@
 """Every dialect's way to update the weights and to pause, and all that an update may get wrong."""
 
+import errno
 import json
 import shutil
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -12,6 +15,7 @@ from safetensors.torch import save, save_file
 import logprobe
 from logprobe import updating
 from logprobe_workers.messages import weights
+from logprobe_workers.messages.adapters import MemoryStore
 from tests.support.adapters import load_trained, save_adapter, save_trained
 from tests.support.http import Api
 from tests.support.local import local_server
@@ -62,13 +66,21 @@ def api(server, client, base):
 @contextmanager
 def interrupted(api, steps, path, **fields):
     """Yields a request's future, while the engine is paused after that many of its steps."""
-    engine = api.workers.engine
-    with ThreadPoolExecutor(2) as pool:
+    engine, is_told = api.workers.engine, threading.Event()
+    versions, before = engine._versions, engine._versions._state.number
+
+    def between_steps(work):
+        done = engine._between_steps(work)
+        if work.args[-1].number > before:  # and not a late look at an earlier pause
+            is_told.set()
+        return done
+
+    with ThreadPoolExecutor(2) as pool, patch.object(versions, "_between_steps", between_steps):
         with held_steps(engine, steps - 1) as wait_until_held:
             reply = pool.submit(api.send, path, **fields)
             wait_until_held()
             pausing = pool.submit(api.http.post, "/pause", params={"mode": "keep"})
-            wait_until(lambda: not engine._commands.empty())
+            assert is_told.wait(120)
         assert pausing.result().json() == {"status": "paused"}
         try:
             yield reply
@@ -181,6 +193,21 @@ def test_a_folder_must_be_whole_and_within_the_root(api, base, root, tmp_path):
     assert_serves(api, base)
 
 
+def test_a_full_disk_changes_nothing_and_keeps_nothing(api, base, root, monkeypatch):
+    def write(store, key, value, overwrite=True):
+        if "/tensor-19/" in key:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        stores.add(store)
+        return usual(store, key, value, overwrite)
+
+    stores, usual = set(), MemoryStore.write
+    monkeypatch.setattr(MemoryStore, "write", write)
+    trained(base, 1).save_pretrained(root / "large")
+    assert "No space" in api.refusal("/update_weights", 503, weight_dir="large")["message"]
+    assert [key for store in stores for key in store.keys("") if "/tensor-" in key] == []
+    assert_serves(api, base)
+
+
 def test_buckets_count_only_once_all_have_come(api, base):
     def put(number, content, update="first"):
         return api.http.post(f"/v1/weights/{update}/{number}", content=content).status_code
@@ -237,7 +264,7 @@ def test_a_pause_ends_or_waits_for_generations(api, base, path, mode, ending, to
     sampling = {"max_new_tokens": 40, "ignore_eos": True}
     with interrupted(api, 10, "/generate", input_ids=PROMPT, sampling_params=sampling) as reply:
         api.post(path, mode=mode)
-        assert api.workers.engine.stats.requests == 0
+        assert not api.workers.engine._core.has_work
         facts = reply.result().json()["meta_info"]
     assert (facts["finish_reason"]["type"], facts["completion_tokens"]) == (ending, tokens)
 

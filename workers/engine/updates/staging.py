@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from math import prod
 
 import torch
@@ -35,23 +36,39 @@ class Stager:
     def stage(self, command: Stage) -> dict[str, StoredTensor]:
         """Returns what it has stored, by the parameters' names."""
         staged: dict[str, StoredTensor] = {}
-        is_checkpoint = (
-            isinstance(command.source, Folder | Buckets) and command.source.is_checkpoint
-        )
+        with ThreadPoolExecutor(1) as storing:  # one tensor is stored while the next is checked
+            writes: list[Future[None]] = []
+            for name, tensor, content in self._distinct(command):
+                for write in writes:
+                    write.result()
+                staged[name], writes = (
+                    tensor,
+                    [storing.submit(command.log.write, tensor.key, content)],
+                )
+        if not writes:
+            raise update_error("there is no tensor in the update")
+        writes[0].result()
+        return staged
+
+    def _distinct(self, command: Stage) -> Iterator[tuple[str, StoredTensor, memoryview]]:
+        """Yields each checked parameter once, with its bytes."""
+        source, digests = command.source, dict[str, str]()
+        is_checkpoint = isinstance(source, Folder | Buckets) and source.is_checkpoint
         for name, given in self._names.parameters(self._read(command), is_checkpoint):
             tensor, first = self._checked(name, given), self._names.first_of(name)
             content = tensor.reshape(-1).view(torch.uint8).numpy().data
-            dtype, key = _name_of(tensor.dtype), f"{command.update}/tensor-{len(staged)}"
+            dtype, key = _name_of(tensor.dtype), f"{command.update}/tensor-{len(digests)}"
             digest = f"{dtype}:{xxhash.xxh3_128_hexdigest(content)}"
-            if first not in staged:
-                command.log.write(key, content)
-                staged[first] = StoredTensor(key, len(content), dtype, [*tensor.shape], digest)
-            elif staged[first].digest != digest:
+            if first not in digests:
+                digests[first] = digest
+                yield (
+                    first,
+                    StoredTensor(key, len(content), dtype, [*tensor.shape], digest),
+                    content,
+                )
+            elif digests[first] != digest:
                 twin = "comes twice" if name == first else f"is tied to {first!r}, but comes"
                 raise update_error(f"{name!r} {twin} with other values")
-        if not staged:
-            raise update_error("there is no tensor in the update")
-        return staged
 
     def _read(self, command: Stage) -> Iterable[tuple[str, Tensor]]:
         match command.source:

@@ -1,10 +1,5 @@
 """A replica's side of updates: it stages one on any thread, and writes one on the engine's."""
 
-import asyncio
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
-
 from logprobe_workers.engine.runners.runner import ModelRunner
 from logprobe_workers.engine.updates.names import WeightNames
 from logprobe_workers.engine.updates.staging import FreedError, Stager, read_stored
@@ -73,12 +68,3 @@ class Updater:
             if (later := log.newest(state)).version == state.version:
                 raise RuntimeError("The store has lost tensors of the newest weights.")
             state = later
-
-
-async def on_own_thread(work: Callable[[], Any]) -> Any:
-    """Runs `work` on a thread that ends with it, as does its OpenMP team, which would slow the
-    engine's."""
-    thread = ThreadPoolExecutor(1)
-    result = thread.submit(work)
-    thread.shutdown(wait=False)
-    return await asyncio.wrap_future(result)
