@@ -11,7 +11,7 @@ from logprobe_workers.messages.adapters import adapter_error
 from logprobe_workers.messages.errors import RequestError
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-_LARGEST_FILE = 4 << 30
+_LARGEST_FILE = 8 << 30  # an 8B model's embedding and head take over 4 GiB in float32
 # Any other key must be unset, so that a later PEFT's variants are refused too.
 _UNDERSTOOD = frozenset(
     {

@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import compress
 from math import prod
 from typing import Any
 
@@ -82,13 +83,13 @@ class HookedLayers:
             hooks: Hooks = {layer: partial(_note, passes[-1], x) for layer, x in layers.items()}
             with applied(hooks, torch.empty(shares, device=model.device)):
                 run()
+        passes = [calls for calls in passes if calls]
         self.called = {layer for calls in passes for layer in calls}
         self._layers: dict[Target, tuple[nn.Module, int]] = {}
+        are_of_head = [any(layers[layer].is_in_head for layer in calls) for calls in passes]
         for layer, target in layers.items():
-            of_its_part = [
-                x for x in passes if any(layers[y].is_in_head == target.is_in_head for y in x)
-            ]
-            seen = [call for calls in of_its_part for call in calls.get(layer, [None])]
+            own = compress(passes, (is_head == target.is_in_head for is_head in are_of_head))
+            seen = [call for calls in own for call in calls.get(layer, [None])]
             if seen and len(fitting := [call for call in seen if call is not None]) == len(seen):
                 rounds = frozenset.intersection(*(call.rounds for call in fitting))
                 if len(rounds) == 1:

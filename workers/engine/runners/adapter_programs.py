@@ -47,6 +47,7 @@ class ProgramLayers:
                 for part in node.projections:
                     rows = range(part.first, part.first + part.width)
                     self._places[part.path] = node.matrix, rows
+        self._unnamed = {x.matrix for x in nodes if isinstance(x, Linear) and not x.projections}
         vectors = {view.buffer.parameter for node in nodes for view in node.inputs}
         self.targets = [
             self._as_seen(target) if target.kind != "norm" else target
@@ -96,7 +97,11 @@ class ProgramLayers:
     def _as_seen(self, target: Target) -> Target:
         matrix, rows = self._places[target.path]
         if target.kind == "embedding":
-            return target.as_seen(len(rows), matrix.shape[2])
+            # Code that multiplies by the embedding's weight itself would meet an adapter's too.
+            is_replaceable = matrix not in self._unnamed
+            return replace(
+                target.as_seen(len(rows), matrix.shape[2]), is_replaceable=is_replaceable
+            )
         is_replaceable = target.is_replaceable and any(
             _sole_path(node) == target.path and (node.bias is None) == (len(target.shapes) == 1)
             for node in self._head.nodes

@@ -7,6 +7,7 @@ threads share the reading of them: with one stream, that is what an adapter cost
 """
 
 from collections.abc import Iterator, Mapping
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,6 +44,7 @@ _SUMS = 4  # that run side by side; a rank is padded to a multiple of it
 _JOB_TOKENS = 32
 _JOB_COLUMNS = 256  # whose factors stay in the first-level cache at rank 16
 _PREFETCH = 1024  # its distance, in floats
+_LINE = 16  # floats
 _TYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -99,7 +101,15 @@ def spans_of(word: int, projection: int, width: int, outputs: Place, bias: int) 
 
 
 def pack_adapter(changes: Changes, sites: Sites) -> PackedAdapter:
-    kept: list[Tensor] = list(changes.vectors.values())
+    """All `down` factors lie in one block, in the order of their use, and then all `up` factors.
+    They then get huge pages, and each one's prefetches run on into the next."""
+    paths = sorted(changes.factors, key=sites.word_of)
+    pairs = [_laid_out(changes.factors[path], path in sites.embeddings) for path in paths]
+    parts = [pair[side] for side in (0, 1) for pair in pairs]
+    starts = [0, *accumulate(part.numel() + -part.numel() % LANES for part in parts)]
+    kept = [block := torch.empty(starts[-1]), *changes.vectors.values()]
+    for start, part in zip(starts, parts, strict=False):
+        block[start : start + part.numel()].view(part.shape).copy_(part)
 
     def address(tensor: Tensor | None) -> int:
         if tensor is None:
@@ -108,9 +118,10 @@ def pack_adapter(changes: Changes, sites: Sites) -> PackedAdapter:
         return kept[-1].data_ptr()
 
     records: dict[str, _Layer] = {}
-    for path, factors in changes.factors.items():
-        down, up = _laid_out(factors, path in sites.embeddings)
-        records[path] = _Layer(up.shape[1], address(down), address(up), address(factors.gains))
+    for place, path in enumerate(paths):
+        down, up = (block.data_ptr() + 4 * start for start in starts[place :: len(paths)][:2])
+        rank, gains = pairs[place][1].shape[1], address(changes.factors[path].gains)
+        records[path] = _Layer(rank, down, up, gains)
     for path, rows in changes.tables.items():
         record = records.get(path, _Layer())
         records[path] = record._replace(rows=address(rows), rows_type=_TYPES.index(rows.dtype))
@@ -225,7 +236,7 @@ def _zeros() -> Any:
 @inlined
 def _add_products(values: Any, weights: Any, sums: Any) -> Any:
     """Adds to each of the sums its value times its vector of the weights."""
-    for line in range(0, _SUMS * LANES, LANES):
+    for line in range(0, _SUMS * LANES, _LINE):
         prefetch(offset(weights, _PREFETCH + line))
     return (
         fma(values[0], load(weights), sums[0]),
