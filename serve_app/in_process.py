@@ -25,6 +25,7 @@ from logprobe_workers.text.requests import EncodeChoicesRequest, EncodeRequest, 
 from logprobe_workers.text.service import TextService
 from logprobe_workers.text.tokens.decoding import Prompt
 from serve_app.api.app import create_app
+from serve_app.api.direct import DirectApi
 from serve_app.api.http.endpoint import Endpoint
 from serve_app.api.planning.service import ServedModel, Service
 from serve_app.api.planning.weight_registry import WeightRegistry
@@ -119,6 +120,7 @@ async def local_app(settings: Settings, workers: LocalWorkers) -> AsyncIterator[
     try:
         app = create_app(service := await local_service(settings, workers), _NoPages())
         app.state.update_weights = partial(_update_weights, service.model(None))
+        app.state.direct = DirectApi(service)
         yield app
     finally:
         workers.engine.close()

@@ -12,21 +12,28 @@ from logprobe.scoring.start_token import check_start_token
 
 _TEXT_FLAGS = ("template", "context", "terminator", "start_token")
 _NAME_FLAGS = ("model", "local", "tokenizer", "field", "result_field")
-_FIELD_FLAGS = ("choices_field", "label_field", "messages_field")
+_FIELD_FLAGS = ("choices_field", "label_field", "messages_field", "ids_field")
 _FILE_FLAGS = ("output", "output_format", "overwrite", "format", "field", "encoding", "delimiter")
 _FOR_TEXTS = ("window", "stride", "context", "context_file", "words")
 _FOR_CHOICES = ("chat", "terminator", "require_eos", "label_field")
+_NEED_A_TEXT = ("field", "template", "template_file", "tokens", "words", "choices", "choices_field")
 _IN_BRACES = re.compile(r"\{\w[\w .-]*\}")
 
 
 def check_flags(flags: Namespace) -> None:
+    if flags.pair_fields:
+        others: tuple[str, ...] = ("messages_field", "ids_field", "top_k", "stride", "start_token")
+        _refuse(flags, (*_NEED_A_TEXT, *others), "does not apply with --pair-fields")
+    if flags.ids_field:
+        others = ("messages_field", "context", "context_file")
+        _refuse(flags, (*_NEED_A_TEXT, *others), "does not apply with --ids-field")
     if flags.messages_field:
         reason = "does not apply with --messages-field"
         hint = "the Python client's `choose` takes messages"
         _refuse(flags, ("choices", "choices_field"), f"{reason}; {hint}")
         _refuse(flags, (*_FOR_TEXTS, "field", "template", "template_file", "start_token"), reason)
     if flags.choices or flags.choices_field:
-        _refuse(flags, _FOR_TEXTS, "does not apply with --choices or --choices-field")
+        _refuse(flags, (*_FOR_TEXTS, "top_k"), "does not apply with --choices or --choices-field")
     else:
         _refuse(flags, _FOR_CHOICES, "needs --choices or --choices-field")
     if flags.chat:
@@ -36,11 +43,15 @@ def check_flags(flags: Namespace) -> None:
     if flags.local:
         _refuse(flags, ("model", "api_key"), "does not apply with --local")
     else:
-        _refuse(flags, ("tokenizer", "dtype", "device"), "needs --local")
+        _refuse(flags, ("tokenizer", "dtype", "device", "workers"), "needs --local")
+    if not flags.workers:
+        _refuse(flags, ("ray_address",), "needs --workers")
+    if not flags.output:
+        _refuse(flags, ("workers",), "needs --output")
     if flags.field is not None and (flags.template is not None or flags.template_file):
         raise LogprobeError("Give --field or --template, not both; a template names its {fields}.")
     values = [getattr(flags, name) or "" for name in (*_TEXT_FLAGS, *_NAME_FLAGS, *_FIELD_FLAGS)]
-    if not is_unicode("".join([*values, *(flags.choices or ())])):
+    if not is_unicode("".join([*values, *(flags.choices or ()), *(flags.pair_fields or ())])):
         raise LogprobeError("An argument is not valid UTF-8.")
     if flags.start_token is not None:
         check_start_token(flags.start_token)
@@ -49,7 +60,7 @@ def check_flags(flags: Namespace) -> None:
 
 
 def refuse_file_flags(flags: Namespace) -> None:
-    names = (*_FILE_FLAGS, "quotes", *_FIELD_FLAGS)
+    names = (*_FILE_FLAGS, "quotes", "sheet", "pair_fields", "top_k", *_FIELD_FLAGS)
     _refuse(flags, names, "applies to a file or standard input, not to a text")
 
 

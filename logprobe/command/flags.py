@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from logprobe.files.readers.formats import FORMATS
 from logprobe.model import BATCH_SIZE, CONCURRENCY, URL
 
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
@@ -32,13 +33,19 @@ class _StoreOnce(argparse.Action):
 def add_score_flags(parser: argparse.ArgumentParser) -> None:
     parser.register("action", None, _StoreOnce)
     given = parser.add_mutually_exclusive_group()
-    given.add_argument("input", nargs="?", help="a text, a file, or - for standard input (default)")
+    inputs = "a text; files, folders, globs or URLs; or - for standard input (default)"
+    given.add_argument("inputs", nargs="*", default=(), metavar="INPUT", help=inputs)
     given.add_argument("--text", help="a text, even if it looks like a file's name")
     _add_model_flags(parser.add_argument_group("model"))
     _add_input_flags(parser.add_argument_group("input"))
     _add_output_flags(parser.add_argument_group("output"))
     _add_text_flags(parser.add_argument_group("scoring texts"))
+    _add_stored_flags(parser.add_argument_group("for training"))
     _add_choice_flags(parser.add_argument_group("classifying"))
+    add = parser.add_argument_group("workers").add_argument
+    add("--workers", type=_positive, metavar="N", help="for --local: run N engines on Ray Data")
+    add("--ray-address", metavar="HOST:PORT", help="a running cluster's head, or auto")
+    parser.set_defaults(model_options={})  # further options of `logprobe.load`, which have no flag
 
 
 def add_compare_flags(parser: argparse.ArgumentParser) -> None:
@@ -82,7 +89,7 @@ def _add_input_flags(group: argparse._ArgumentGroup) -> None:
     add = group.add_argument
     add(
         "--format",
-        choices=("txt", "jsonl", "json", "csv", "parquet", "document"),
+        choices=FORMATS,
         help="txt is a text per line, document is one text (default: by the file's name)",
     )
     add("--field", metavar="NAME", help="the field or column with the text (text)")
@@ -94,15 +101,16 @@ def _add_input_flags(group: argparse._ArgumentGroup) -> None:
     )
     add("--delimiter", metavar="CHARACTER", help="between CSV cells (default: as in the header)")
     add("--quotes", choices=("csv", "none"), help="none: a table's quotes belong to its texts")
+    add("--sheet", metavar="NAME", help="a workbook's sheet (default: the one with the columns)")
 
 
 def _add_output_flags(group: argparse._ArgumentGroup) -> None:
     add = group.add_argument
-    add("-o", "--output", type=Path, metavar="FILE", help="write here, and resume if interrupted")
+    add("-o", "--output", metavar="PATH", help="write to this file or folder, and resume there")
     add(
         "--output-format",
         choices=("jsonl", "csv", "tsv", "parquet"),
-        help="(default: by the output's name, else jsonl)",
+        help="(default: by the output's name, else jsonl; in a folder, parquet)",
     )
     add("--overwrite", action="store_true", help="start again although the output exists")
     add("--result-field", default="logprobe", metavar="NAME", help="where results go (logprobe)")
@@ -117,6 +125,18 @@ def _add_text_flags(group: argparse._ArgumentGroup) -> None:
     add("--messages-field", metavar="NAME", help="score the assistant's turns in this field")
     add("--window", type=_positive, metavar="N", help="tokens per window (default: the model's)")
     add("--stride", type=_positive, metavar="N", help="new tokens per window (default: half of it)")
+
+
+def _add_stored_flags(group: argparse._ArgumentGroup) -> None:
+    add = group.add_argument
+    add("--ids-field", metavar="NAME", help="score this field's token ids in place of a text")
+    add("--top-k", type=_positive, metavar="K", help="add arrays of ids, logprobs and the K best")
+    add(
+        "--pair-fields",
+        nargs=2,
+        metavar=("CHOSEN", "REJECTED"),
+        help="add the reference logprobs of TRL's DPOTrainer",
+    )
 
 
 def _add_choice_flags(group: argparse._ArgumentGroup) -> None:

@@ -11,10 +11,10 @@ from contextlib import suppress
 from datetime import UTC, datetime
 
 from logprobe.aliases import Json
-from logprobe.command.scorers import create_scoring
 from logprobe.errors import InputError, LogprobeError
 from logprobe.files.items.rows import Row
 from logprobe.files.resuming.marker import START_AGAIN, Marker, Pinned
+from logprobe.runs.scorers import create_scoring
 from logprobe.scoring.conversations import Conversation
 from logprobe.scoring.start_token import find_start_token
 from logprobe.transport.connection import Connection

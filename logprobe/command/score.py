@@ -11,21 +11,27 @@ from pathlib import Path
 
 from logprobe.command.checks import check_flags, read_template, refuse_file_flags, warnings_for
 from logprobe.command.file_run import score_file
-from logprobe.command.scorers import create_connection, create_scoring, pin_values
 from logprobe.command.terminal import log, show_answer, show_score
 from logprobe.errors import LogprobeError
 from logprobe.files.items.builder import Item, ItemBuilder
+from logprobe.files.readers.locations import Location, is_url
 from logprobe.files.readers.source import is_unicode
+from logprobe.files.resuming.marker import START_AGAIN, Marker
+from logprobe.files.resuming.output import journal_beside
 from logprobe.results.scores import Answer
+from logprobe.runs.scorers import create_connection, create_scoring, pin_values
+from logprobe.runs.totals import Totals
 from logprobe.scoring.choices import Question
 from logprobe.transport.connection import Connection
 
 SOME_ROWS_BAD, FAILED, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141
 
 _FILE_NAME = re.compile(
-    r"\S+\.[A-Za-z]\w{1,6}|[./~]\S*/\S*|.*\.(?i:txt|jsonl?|ndjson|[ct]sv|parquet|gz)"
+    r"\S+\.[A-Za-z]\w{1,6}|[./~]\S*/\S*|.*\.(?i:txt|jsonl?|ndjson|[ct]sv|parquet|gz|zst|arrow|xlsx)"
+    r"|\S*/\*\S*"
 )
-_CLIENT_ARGUMENT = re.compile(r"`(model|url|api_key|window|stride|words|start_token)`")
+_WILDCARD = re.compile(r"[*?[]")
+_CLIENT_ARGUMENT = re.compile(r"`(model|url|api_key|window|stride|words|top_k|start_token)`")
 
 
 def score(flags: Namespace) -> int:
@@ -43,8 +49,7 @@ def score(flags: Namespace) -> int:
             asyncio.run(_show(item, create_connection(flags), flags))
             sys.stdout.flush()
             return 0
-        path = None if flags.input in (None, "-") else Path(flags.input)
-        return SOME_ROWS_BAD if score_file(path, builder, flags).bad_rows else 0
+        return SOME_ROWS_BAD if _score_inputs(flags).bad_rows else 0
     except BrokenPipeError:  # as after `| head`; Python would complain again when it exits
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return PIPE_CLOSED
@@ -61,16 +66,62 @@ def score(flags: Namespace) -> int:
         return FAILED
 
 
+def _score_inputs(flags: Namespace) -> Totals:
+    inputs, output = flags.inputs, flags.output
+    file = None if list(inputs) in ([], ["-"]) else Location.of(inputs[0])
+    is_one = file is None or (len(inputs) == 1 and file.exists() and not file.is_folder())
+    if not is_one and not output:
+        if missing := [given for given in inputs if not _is_input(given, has_wildcards=True)]:
+            raise _no_such_file(missing[0])
+        if len(inputs) == 1 and not ((file and file.is_folder()) or _WILDCARD.search(inputs[0])):
+            raise _no_such_file(Location.of(inputs[0]).name)
+        raise LogprobeError("Several inputs need a folder for their outputs, as in -o scored/.")
+    if output:
+        target = Location.of(output)
+        to_folder = not is_one or output.endswith("/") or target.is_folder()
+        has_parts = os.path.exists(f"{target.path}.unfinished-parts")
+        if to_folder or has_parts or is_url(output) or flags.workers:
+            if file is None or "-" in inputs:
+                raise LogprobeError("Standard input goes only to a file, and without --workers.")
+            if not to_folder and target.remote is None:
+                _drop_journal(Path(target.path), flags.overwrite)
+            from logprobe.command.corpus_run import score_corpus  # pyarrow is slow to load
+
+            return score_corpus(flags, to_folder)
+        flags.output = Path(output)
+    return score_file(file, flags)
+
+
+def _drop_journal(output: Path, overwrite: bool) -> None:
+    """Removes what a run in one pass has left unfinished, which a run in parts cannot take up."""
+    if Marker.beside(output).exists() and not overwrite:
+        problem = f"{output} is from an interrupted run without --workers, and resumes only so."
+        raise LogprobeError(f"{problem} {START_AGAIN}")
+    for path in (Marker.beside(output), journal_beside(output)):
+        path.unlink(missing_ok=True)
+
+
+def _is_input(given: str, has_wildcards: bool) -> bool:
+    is_glob = has_wildcards and bool(_WILDCARD.search(given))
+    return given == "-" or is_url(given) or is_glob or os.path.exists(given)
+
+
+def _no_such_file(name: str) -> LogprobeError:
+    return LogprobeError(f"There is no file {name!r}. To score it as text, use --text.")
+
+
 def _given_text(flags: Namespace) -> str | None:
-    """Returns the text on the command line, or None if the input is a file or standard input."""
+    """Returns the text on the command line, or None if the input is files or standard input."""
     text: str | None = flags.text
-    if text is None and flags.input is None and sys.stdin.isatty():
+    if text is None and not flags.inputs and sys.stdin.isatty():
         raise LogprobeError("Give a text or a file, before any --choices, or pipe rows in.")
-    if text is None and flags.input not in (None, "-") and not os.path.exists(flags.input):
-        if _FILE_NAME.fullmatch(flags.input):
-            problem = f"There is no file {flags.input!r}. To score it as text, use --text."
-            raise LogprobeError(problem)
-        text = flags.input
+    if text is None and len(flags.inputs) == 1:
+        [given] = flags.inputs
+        is_file_name = bool(_FILE_NAME.fullmatch(given))
+        if not _is_input(given, has_wildcards=is_file_name or bool(flags.output)):
+            if is_file_name:
+                raise _no_such_file(given)
+            text = given
     if text and not is_unicode(text):
         raise LogprobeError("The text is not valid UTF-8.")
     return text

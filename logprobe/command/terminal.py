@@ -2,6 +2,8 @@
 
 import os
 import sys
+import time
+from typing import Any, Self
 
 from tqdm import tqdm
 
@@ -15,6 +17,29 @@ _BAR_WIDTH = 20
 
 def log(message: str) -> None:
     tqdm.write(printable(message), sys.stderr)
+
+
+class ProgressBar:
+    """Shows on a terminal how far a run is, its tokens a second and the time that is left."""
+
+    def __init__(self, total: int, done: int = 0, hidden: bool = False, **options: Any) -> None:
+        hidden = hidden or not sys.stderr.isatty()
+        options = {"unit": "row", "smoothing": 0} | options  # parts end in bursts
+        self._bar = tqdm(total=total, initial=done, disable=hidden, **options)
+        self._began, self._tokens = time.monotonic(), 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._bar.close()
+
+    def advance(self, count: int, tokens: int = 0) -> None:
+        self._tokens += tokens
+        if self._tokens:
+            rate = self._tokens / (time.monotonic() - self._began)
+            self._bar.set_postfix_str(f"{rate:,.0f} tokens/s", refresh=False)
+        self._bar.update(count)
 
 
 def show_score(score: Score, as_table: bool) -> None:

@@ -11,15 +11,13 @@ from typing import Any, NamedTuple
 from logprobe.arguments import as_list, read_each, read_text
 from logprobe.errors import EmptyTextError, InputError, LogprobeError
 from logprobe.files.items.builder import ItemBuilder
-from logprobe.files.readers.formats import Records, open_records
+from logprobe.files.readers.formats import FORMATS, Records, open_records
 from logprobe.files.readers.source import open_source
 from logprobe.files.readers.tables import Dialect
 from logprobe.scoring.conversations import Conversation
 from logprobe.scoring.texts import Passage
 
 Text = str | os.PathLike[str] | Iterable[Any]
-
-FORMATS = ("txt", "jsonl", "json", "csv", "parquet", "document")
 
 
 @dataclass(frozen=True)
@@ -34,6 +32,7 @@ class Reading:
     encoding: str | None = None
     delimiter: str | None = None
     quotes: str | None = None
+    sheet: str | None = None
 
     def __post_init__(self) -> None:
         if self.format not in (None, *FORMATS):
@@ -62,9 +61,9 @@ def open_rows(text: Text, reading: Reading) -> Iterator[tuple[Iterable[Row], lis
         return
     if text != "-" and not os.path.exists(text):
         raise LogprobeError(f"There is no file {os.fspath(text)[:200]!r}; `text` names a file.")
-    no_choices = dict.fromkeys(("choices", "choices_field", "label_field"))
-    builder = ItemBuilder(Namespace(**asdict(reading), **no_choices))
-    dialect = Dialect(reading.delimiter, reading.quotes)
+    unused = dict.fromkeys(("choices", "choices_field", "label_field", "pair_fields", "ids_field"))
+    builder = ItemBuilder(Namespace(**asdict(reading), **unused))
+    dialect = Dialect(reading.delimiter, reading.quotes, reading.sheet)
     hints = bool(reading.template), bool(reading.field)
     with open_source(None if text == "-" else Path(text), reading.encoding) as source:
         records = open_records(source, reading.format, builder.names, dialect, *hints)

@@ -13,6 +13,8 @@ from logprobe.errors import LogprobeError
 from logprobe.results import display
 from logprobe.results.tokens import Alternative, Decoded, Token, Word
 
+_ARRAYS = ("ids", "logprobs", "top_ids", "top_logprobs")  # what `--top-k` stores
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Measures:
@@ -71,6 +73,9 @@ class Score(Measures):
         """Returns a pandas data frame with a row for each token."""
         return data_frame([token.to_dict() for token in self.tokens])
 
+    def _arrays(self) -> Json:
+        return {name: getattr(self, name) for name in _ARRAYS}
+
     def _require_decoded(self) -> Decoded:
         if self._decoded is None:
             raise LogprobeError("This result was made with tokens=False.")
@@ -125,6 +130,9 @@ class ChatScore(Measures):
     def to_frame(self) -> Any:
         """Returns a pandas data frame with a row for each token."""
         return data_frame(self._token_rows())
+
+    def _arrays(self) -> Json:
+        return {name: np.concatenate([getattr(t, name) for t in self.turns]) for name in _ARRAYS}
 
     def _token_rows(self) -> list[Json]:
         return [t.to_dict() | {"message": turn.message} for turn in self.turns for t in turn.tokens]

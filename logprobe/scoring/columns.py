@@ -58,7 +58,7 @@ class ColumnReader:
     ) -> list[Columns]:
         reply = await self.connection.post(
             "/v1/logprobs",
-            sequences=sequences,
+            sequences=list(sequences),
             add_special_tokens=False,
             top_k=details.top_k,
             entropy=details.entropy,

@@ -17,6 +17,9 @@ from logprobe.scoring.start_token import StartToken
 from logprobe.scoring.words import words_of
 from logprobe_workers.text.tokens.decoding import character_offsets, piece_starts
 
+_CHARACTERS_PER_TOKEN = 4  # roughly
+_ONE_TOKEN = "The text is one token, and without a start token that is not scored."
+
 
 @dataclass(frozen=True)
 class Passage:
@@ -26,6 +29,17 @@ class Passage:
     @property
     def characters(self) -> int:
         return len(self.context) + len(self.text)
+
+
+@dataclass(frozen=True, eq=False)
+class Tokens:
+    """A text that is given as its ids."""
+
+    ids: Ids
+
+    @property
+    def characters(self) -> int:
+        return _CHARACTERS_PER_TOKEN * len(self.ids)
 
 
 @dataclass(frozen=True)
@@ -77,6 +91,14 @@ class TextScorer:
         scores |= zip(others, await self._score_as_ids(others), strict=True)
         return [scores[passage] for passage in passages]
 
+    async def score_tokens(self, given: list[Tokens]) -> list[Score]:
+        """Scores ids. Their results have no text, and so no bits per byte."""
+        first = 1 - len(self._prefix_ids)
+        if any(len(tokens.ids) <= first for tokens in given):
+            raise InputError(_ONE_TOKEN)
+        tokenized = [_Tokenized(tokens.ids, first, None) for tokens in given]
+        return await self._score_windows([""] * len(given), tokenized)
+
     def _can_send_as_text(self, passage: Passage) -> bool:
         # A token is nearly always a byte or more, so these fit a window and need no call to the
         # tokenizer. Where a normaliser makes one longer, the count of its tokens shows it.
@@ -112,14 +134,17 @@ class TextScorer:
 
     async def _score_as_ids(self, passages: list[Passage]) -> list[Score]:
         tokenized = await gather_ordered(map(self._tokenize, passages), len(passages))
+        return await self._score_windows([passage.text for passage in passages], tokenized)
+
+    async def _score_windows(self, texts: list[str], tokenized: list[_Tokenized]) -> list[Score]:
         spans = [list(self._windows(text)) for text in tokenized]
         sequences = chain.from_iterable(map(self._sequences, tokenized, spans))
         scored = iter(await self._reader.read(sequences, self._details))
         scores = []
-        for passage, text, text_spans in zip(passages, tokenized, spans, strict=True):
+        for given, text, text_spans in zip(texts, tokenized, spans, strict=True):
             parts = list(islice(scored, len(text_spans)))
             columns = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-            scores.append(self._result(passage.text, columns, text.byte_offsets, text.unscored))
+            scores.append(self._result(given, columns, text.byte_offsets, text.unscored))
         return scores
 
     async def _tokenize(self, passage: Passage) -> _Tokenized:
@@ -142,7 +167,7 @@ class TextScorer:
         offsets -= len(passage.context.encode())
         first_in_text = first_token_in_text(offsets)
         if (start := max(first, first_in_text)) == len(ids):
-            raise InputError("The text is one token, and without a start token that is not scored.")
+            raise InputError(_ONE_TOKEN)
         self._reader.cache_pieces(reply["pieces"][start:])
         offsets = np.maximum(offsets[start:], 0)
         return _Tokenized(ids, start, offsets, int(offsets[0]) if start > first_in_text else None)

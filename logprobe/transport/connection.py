@@ -39,6 +39,8 @@ class Connection:
     def __init__(self, sender: Sender, concurrency: int) -> None:
         self.concurrency = concurrency
         self.ignored: set[str] = set()  # request fields that the server reported as ignored
+        # Calls a route of a model in this process, without HTTP and with arrays as they are.
+        self.direct: Callable[[str, Json], Awaitable[httpx.Response]] | None = None
         self._sender = sender
         self._semaphore = asyncio.Semaphore(concurrency)
 
@@ -88,6 +90,9 @@ class Connection:
         return read_reply(await self._send(str(httpx.URL(path, params=query)), None))
 
     async def _send(self, path: str, body: Json | None) -> httpx.Response:
+        if self.direct is not None and body is not None and _is_plain(path, body):
+            async with self._semaphore:
+                return await self.direct(path, body)
         try:
             content = None if body is None else orjson.dumps(body, option=_WITH_ARRAYS)
         except orjson.JSONEncodeError as error:
@@ -110,6 +115,14 @@ async def open_connection(
         connection = Connection(Sender(http, is_remote=transport is None), concurrency)
         await connection.choose_model(model)
         yield connection
+
+
+def _is_plain(path: str, body: Json) -> bool:
+    """Whether it scores or tokenises only texts and ids. Messages may hold any of the caller's
+    objects, which JSON makes plain."""
+    if path == "/v1/logprobs":
+        return not any("messages" in sequence for sequence in body["sequences"])
+    return path == "/tokenize" and "messages" not in body
 
 
 def read_reply(response: httpx.Response) -> Json:

@@ -3,16 +3,21 @@
 import gc
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import httpx
 from pydantic import ValidationError
 
+from logprobe.aliases import Json
 from logprobe.errors import LogprobeError
 from logprobe.transport.connection import Connection, open_connection
-from logprobe_workers.messages.errors import StartupError
+from logprobe_workers.messages.errors import RequestError, StartupError
 from logprobe_workers.messages.options import ModelOptions
 from serve_app.settings import ModelSettings, Settings
+
+if TYPE_CHECKING:
+    from serve_app.api.direct import DirectApi
 
 _NO_DEADLINE = 1e9  # seconds: nobody else waits for this engine
 
@@ -36,9 +41,21 @@ def load_local(
             asgi = httpx.ASGITransport(app)
             async with open_connection("localhost", None, None, concurrency, asgi) as connection:
                 connection.update_in_process = app.state.update_weights
+                connection.direct = partial(_post_directly, app.state.direct)
                 yield connection
 
     return connected()
+
+
+async def _post_directly(api: "DirectApi", path: str, body: Json) -> httpx.Response:
+    """Returns the response that the application would give."""
+    try:
+        reply = await api.post(path, body)
+    except RequestError as error:
+        details = {"message": error.message, "code": error.code}
+        return httpx.Response(error.status, json={"error": details})
+    headers = {"content-type": reply.media_type, "x-ignored-fields": ", ".join(reply.ignored)}
+    return httpx.Response(200, headers=headers, content=reply.content)
 
 
 @contextmanager

@@ -1,24 +1,29 @@
 """Builds the item to score from a row's fields, as the flags say."""
 
 import ast
+import re
 from argparse import Namespace
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import orjson
 
 from logprobe.errors import EmptyTextError, InputError, LogprobeError
 from logprobe.files.items.labels import Label, Options
 from logprobe.files.items.templates import as_text, fill, names_in, texts_of, value_of
 from logprobe.files.readers.formats import CHAT_FIELDS
-from logprobe.files.readers.records import dump_json, load_json
+from logprobe.files.readers.records import Number, dump_json, is_integers, load_json
 from logprobe.files.readers.tables import name_key
 from logprobe.scoring.choices import Question
 from logprobe.scoring.conversations import Conversation
-from logprobe.scoring.texts import Passage
+from logprobe.scoring.pairs import Pair
+from logprobe.scoring.texts import Passage, Tokens
 
 Fields = dict[str, Any]
-Item = Passage | Question | Conversation
+Item = Passage | Tokens | Question | Conversation | Pair
+
+_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
 
 
 class ItemBuilder:
@@ -37,10 +42,16 @@ class ItemBuilder:
     def names(self) -> list[str]:
         """The fields that every row needs."""
         flags = self._flags
-        if flags.messages_field:
-            return [flags.messages_field]
+        if name := flags.messages_field or flags.ids_field:
+            return [name]
+        if flags.pair_fields:
+            return list(dict.fromkeys([*flags.pair_fields, *self._context_names]))
         others = filter(None, (flags.choices_field, flags.label_field))
         return list(dict.fromkeys([*self._text_names, *self._context_names, *others]))
+
+    @property
+    def optional_names(self) -> list[str]:
+        return ["prompt"] if self._flags.pair_fields else []
 
     def item(self, fields: Fields) -> Item:
         flags = self._flags
@@ -48,6 +59,10 @@ class ItemBuilder:
             messages = _parsed_field(fields, flags.messages_field, "--messages-field")
             extras = (_chat_field(fields, name) for name in CHAT_FIELDS)
             return Conversation.of(*map(_with_plain_numbers, (messages, *extras)))
+        if flags.ids_field:
+            return _tokens(_parsed_field(fields, flags.ids_field, "--ids-field"), flags.ids_field)
+        if flags.pair_fields:
+            return self._pair(fields)
         if flags.choices or flags.choices_field:
             return Question(self._text(fields), self._options(fields).texts)
         text, values = self._text(fields), texts_of(fields, self._context_names, "--context")
@@ -64,6 +79,18 @@ class ItemBuilder:
             raise EmptyTextError("The text is empty.")
         pattern = self._flags.template
         return values[self._text_names[0]] if pattern is None else fill(pattern, values)
+
+    def _pair(self, fields: Fields) -> Pair:
+        sides = [_text_or_messages(fields, name) for name in self._flags.pair_fields]
+        prompt: object = None
+        if (context := self._flags.context) is not None:
+            prompt = fill(context, texts_of(fields, self._context_names, "--context"))
+            if not isinstance(sides[0], str):
+                raise InputError("--context is a text, and the pair are messages.")
+        elif _optional(fields, "prompt") is not None:
+            prompt = _text_or_messages(fields, "prompt")
+        tools, variables = (_with_plain_numbers(_chat_field(fields, name)) for name in CHAT_FIELDS)
+        return Pair.of(prompt, sides[0], sides[1], tools, variables)
 
     def _options(self, fields: Fields) -> Options:
         if not (name := self._flags.choices_field):
@@ -89,6 +116,22 @@ def _chat_field(fields: Fields, name: str) -> Any:
     value = _optional(fields, name)
     is_python = isinstance(value, str) and value.lstrip("[").startswith("{'")
     return _parsed_field(fields, name, "--help") if is_python else value
+
+
+def _text_or_messages(fields: Fields, name: str) -> object:
+    value = value_of(fields, name, "--pair-fields")
+    if isinstance(value, list) or (isinstance(value, str) and _MESSAGES.match(value)):
+        return _with_plain_numbers(_parsed_field(fields, name, "--pair-fields"))
+    return texts_of(fields, [name], "--pair-fields")[name]
+
+
+def _tokens(given: object, name: str) -> Tokens:
+    with suppress(ValueError, OverflowError):
+        if isinstance(given, list) and not is_integers(given):
+            given = [int(value.literal) if isinstance(value, Number) else value for value in given]
+        if is_integers(given):
+            return Tokens(np.array(given, np.int64))
+    raise InputError(f"The field {name!r} is not a list of token ids, or is empty.")
 
 
 def _with_plain_numbers(value: object) -> object:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from logprobe.errors import InputError, LogprobeError
 from logprobe.files.items.builder import Fields, Item, ItemBuilder, has_field
 from logprobe.files.items.labels import Labels
+from logprobe.files.items.results import ResultColumns
 from logprobe.files.readers.formats import Records
 from logprobe.files.readers.records import Record
 from logprobe.scoring.choices import Question
@@ -23,18 +24,24 @@ class Row:
 class Rows:
     """An input's rows. They can be iterated more than once, one pass at a time."""
 
-    def __init__(
-        self, records: Records, builder: ItemBuilder, labels: Labels, result_field: str
-    ) -> None:
-        """Reads all records once, to raise on a fault of the whole file before any output."""
-        self.records, self._builder, self._labels = records, builder, labels
+    def __init__(self, records: Records, builder: ItemBuilder, labels: Labels) -> None:
+        self.records, self._builder, self.labels = records, builder, labels
         self.count = 0
         self.dotted_name: str | None = None  # a field named like a column of results
         self._are_spaced: set[bool] = set()
+
+    def check(self, added: ResultColumns) -> None:
+        """Reads all records once, to count them, to show the labels to `labels`, and to raise on a
+        fault of the whole file before any output."""
+        builder, result_field, lifted = self._builder, added.field, added.names[1:]
         lacks_labels = bool(builder.label_field)
-        for record in records:
+        for record in self.records:
             if result_field in record.fields:
                 raise name_clash(f"Line {record.line}", result_field)
+            if taken := [name for name in lifted if name in record.fields]:
+                raise LogprobeError(
+                    f"Line {record.line} already has {taken[0]!r}; remove that field."
+                )
             self.count += 1
             dotted = (name for name in record.fields if name.startswith(f"{result_field}."))
             self.dotted_name = self.dotted_name or next(dotted, None)
@@ -43,25 +50,29 @@ class Rows:
                 self._observe(record.scored)
         if lacks_labels and self.count:
             raise LogprobeError(f"No row has the field {builder.label_field!r}; see --label-field.")
-        self.lacks_spaces = self._are_spaced == {False}  # between every prompt and its options
-        labels.check_unambiguous()
+        self.labels.check_unambiguous()
+
+    @property
+    def lacks_spaces(self) -> bool:
+        """Whether no prompt has a space between it and its options."""
+        return self._are_spaced == {False}
 
     def __iter__(self) -> Iterator[Row]:
-        return map(self._row, self.records)
+        return map(self.row, self.records)
 
     def _observe(self, fields: Fields) -> None:
         if (label := self._builder.label(fields)) is not None:
-            self._labels.observe(label)
+            self.labels.observe(label)
         if self._builder.choices_field and isinstance(item := self._builder.item(fields), Question):
             joins = (item.prompt[-1], *(choice[:1] for choice in item.choices))
             self._are_spaced.add(any(str(side).isspace() for side in joins))
 
-    def _row(self, record: Record) -> Row:
+    def row(self, record: Record) -> Row:
         try:
             if record.error:
                 raise InputError(record.error)
             item, label = self._builder.item(record.scored), self._builder.label(record.scored)
-            right = None if label is None else self._labels.right_option(label)
+            right = None if label is None else self.labels.right_option(label)
             return Row(record.line, record.fields, item, right)
         except InputError as error:
             return Row(record.line, record.fields, error)

@@ -6,7 +6,7 @@ from decimal import Decimal
 from typing import Any
 
 from logprobe.errors import InputError
-from logprobe.files.readers.records import Number
+from logprobe.files.readers.records import Number, is_integers
 from logprobe.files.readers.tables import name_key
 
 _ESCAPES = {"{{": "{", "}}": "}", r"\n": "\n", r"\t": "\t", "\\\\": "\\"}
@@ -42,7 +42,9 @@ def texts_of(fields: dict[str, Any], names: list[str], flag: str) -> dict[str, s
     texts = {}
     for name in names:
         if (text := as_text(value := value_of(fields, name, flag))) is None:
-            raise InputError(f"The field {name!r} is {'missing' if value is None else 'not text'}.")
+            hint = "; see --ids-field" if is_integers(value) else ""
+            problem = "missing" if value is None else f"not text{hint}"
+            raise InputError(f"The field {name!r} is {problem}.")
         texts[name] = text
     return texts
 

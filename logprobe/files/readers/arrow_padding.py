@@ -5,7 +5,7 @@ the whole numbers under its key, and a text may be taken for a date. A chat temp
 arguments and tools as they are, so each of these would be scored.
 """
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
@@ -15,7 +15,7 @@ import orjson
 import pyarrow as pa
 
 from logprobe.errors import InputError
-from logprobe.files.readers.arrow_values import is_list
+from logprobe.files.readers.arrow_values import is_integer_list, is_list
 from logprobe.files.readers.records import load_json
 from logprobe.files.readers.tables import name_key
 
@@ -50,7 +50,7 @@ def fractions_in(value: Any, kind: pa.DataType, path: Path) -> Iterator[Path]:
 @dataclass(frozen=True)
 class Unpadding:
     fields: list[pa.Field]  # the columns that are scored
-    fractions: set[Path]  # of all rows
+    fractions: Container[Path]  # of all rows
 
     def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
         """Returns the row to score. A value that cannot be restored becomes an `InputError`."""
@@ -68,13 +68,13 @@ class Unpadding:
 
 @dataclass(frozen=True)
 class _Restorer:
-    fractions: set[Path]
+    fractions: Container[Path]
     parameters: dict[str, Any]  # the schema of each tool's arguments
 
     def value(self, value: Any, kind: pa.DataType, path: Path, schema: Any) -> Any:
         """Returns the restored value. `schema` is its JSON Schema, if the row's tools give one."""
-        if value is None:
-            return None
+        if value is None or is_integer_list(kind):
+            return value
         if isinstance(kind, pa.JsonType):  # how `datasets` stores what has no one type
             with suppress(ValueError, RecursionError, orjson.JSONEncodeError):
                 return load_json(value)

@@ -38,6 +38,15 @@ def is_list(kind: pa.DataType) -> bool:
     return pa.types.is_nested(kind) and hasattr(kind, "value_field")
 
 
+def is_integer_list(kind: pa.DataType) -> bool:
+    return is_list(kind) and pa.types.is_integer(kind.value_type)
+
+
+def rows_of(batch: pa.RecordBatch) -> list[dict[str, Any]]:
+    names, columns = batch.schema.names, map(values_of, batch.columns, batch.schema)
+    return [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
+
+
 def values_of(array: pa.Array, field: pa.Field) -> list[Any]:
     kind = array.type
     if frequency := _period_frequency(field):
@@ -52,6 +61,8 @@ def values_of(array: pa.Array, field: pa.Field) -> list[Any]:
         return [value if is_valid else None for value, is_valid in nested]
     if pa.types.is_temporal(kind):
         return _temporals(array, partial(_format_temporal, kind))
+    if pa.types.is_integer(kind) and not array.null_count:
+        return list(np.from_dlpack(array).tolist())  # many times faster, for lists of ids
     values: list[Any] = array.to_pylist()
     if pa.types.is_float32(kind) or pa.types.is_float16(kind):
         # numpy prints the fewest digits that mean the same number at this width.

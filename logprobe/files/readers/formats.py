@@ -1,7 +1,7 @@
 """Chooses an input's format, and opens its records in that format."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,12 +14,17 @@ from logprobe.files.readers.tables import Dialect, Table, name_key
 
 CHAT_FIELDS = ("tools", "chat_template_kwargs")  # optional fields, scored with a conversation
 
-_BY_SUFFIX = {
+FORMATS = ("txt", "jsonl", "json", "csv", "parquet", "arrow", "xlsx", "document")
+ARROW_FORMATS = ("parquet", "arrow")  # whose columns have types
+BY_SUFFIX = {
     ".txt": "txt",
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
     **dict.fromkeys((".csv", ".tsv"), "csv"),
-    ".parquet": "parquet",
+    **dict.fromkeys((".parquet", ".pq"), "parquet"),
+    **dict.fromkeys((".arrow", ".feather"), "arrow"),
+    **dict.fromkeys((".xlsx", ".xlsm"), "xlsx"),
 }
+_KINDS = {"parquet": "a Parquet file", "arrow": "an Arrow file", "xlsx": "a workbook"}
 _ARRAY = re.compile(r"\[\s*(\{\s*\"|\]\s*$)|\[[^\S\n]*\n")
 _OBJECT = re.compile(r"\{[^\S\n]*(\"|\n|$)")
 
@@ -44,16 +49,22 @@ def open_records(
     dialect: Dialect,
     has_template: bool,
     names_field: bool,
+    optional: Sequence[str] = (),
 ) -> Records:
     """Returns the records in the `named` format, or in the one that the file and flags suggest."""
-    scored = [*wanted, *CHAT_FIELDS]
-    known = named or ("parquet" if source.is_parquet else _BY_SUFFIX.get(source.suffix))
-    if known == "parquet":
-        from logprobe.files.readers.parquet import parquet_records  # pyarrow is slow to load
+    scored = [*wanted, *optional, *CHAT_FIELDS]
+    known = named or source.binary_format or BY_SUFFIX.get(source.suffix)
+    if source.binary_format not in (None, known):
+        raise LogprobeError(f"{source.name} is {_KINDS[source.binary_format]}, not {known}.")
+    if known in ARROW_FORMATS:
+        from logprobe.files.readers.arrow_tables import table_records  # pyarrow is slow to load
 
-        return Records(known, partial(parquet_records, source, scored), scored)
-    if source.is_parquet:
-        raise LogprobeError(f"{source.name} is a Parquet file, not {known}.")
+        return Records(known, partial(table_records, source, known, scored), scored)
+    if known == "xlsx":
+        from logprobe.files.readers.workbooks import Sheet  # so is openpyxl
+
+        sheet = Sheet.find(source, wanted, dialect.sheet)
+        return Records(known, sheet.records, scored, sheet.notes)
     if not source.is_text():
         raise LogprobeError(
             f"{source.name} is not text in {source.encoding}: it is full of control characters. "
@@ -70,7 +81,7 @@ def open_records(
         table = Table.find(source, wanted, dialect)
         return Records("csv", table.records, scored, table.notes)
     # Lines have the field `text` too, so a template is a weaker hint of a table than `--field` is.
-    is_hinted = names_field or not is_only_text or dialect != Dialect()
+    is_hinted = names_field or not is_only_text or bool(dialect.delimiter or dialect.quotes)
     if named is None and (is_hinted or (has_template and known is None)):
         with suppress(LogprobeError):
             table = Table.find(source, wanted, dialect)

@@ -1,7 +1,6 @@
-"""The records of a Parquet file, read a few at a time."""
+"""Reads a Parquet file, a few rows at a time."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import IO, Any
 
 import numpy as np
@@ -9,11 +8,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from logprobe.errors import LogprobeError
-from logprobe.files.readers.arrow_padding import Unpadding, fractions_in, has_rendered_floats
-from logprobe.files.readers.arrow_values import values_of
-from logprobe.files.readers.records import Record
-from logprobe.files.readers.source import Source
-from logprobe.files.readers.tables import name_key
 
 BATCH_BYTES = 1 << 20
 # A limit on rows too, since a row group's size hides very large rows and repeated values.
@@ -23,42 +17,8 @@ _MAX_ROWS_WITH_CATEGORIES = 512
 _NANOSECONDS_RANGE = (2**63 - 1) // 1000 - 1  # in microseconds from 1970
 
 
-def parquet_batches(source: Source) -> Iterator[pa.RecordBatch]:
-    with source.binary() as data, _reported_as_unreadable(source):
-        file = _open(data, _int96_unit(data, source.name))
-        if len(set(names := file.schema_arrow.names)) < len(names):
-            raise LogprobeError(f"{source.name}: two columns have the same name.")
-        yield from _batches(file)
-
-
-def parquet_records(source: Source, scored: list[str]) -> Iterator[Record]:
-    """Yields the records, each with its row number as its line."""
-    number, unpadded = 0, None
-    for batch in parquet_batches(source):
-        unpadded = unpadded or _unpadding(source, batch.schema, scored)
-        for fields in _rows(source, batch):
-            yield Record(number := number + 1, fields, restored=unpadded(fields))
-
-
-def _unpadding(source: Source, schema: pa.Schema, scored: list[str]) -> Unpadding:
-    names = set(map(name_key, scored))
-    fields = [field for field in schema if name_key(field.name) in names]
-    floats = [field for field in fields if has_rendered_floats(field.type, (field.name,))]
-    fractions = {
-        path
-        for batch in (parquet_batches(source) if floats else ())
-        for row in _rows(source, batch.select([field.name for field in floats]))
-        for field in floats
-        for path in fractions_in(row[field.name], field.type, (field.name,))
-    }
-    return Unpadding(fields, fractions)
-
-
-def _rows(source: Source, batch: pa.RecordBatch) -> list[dict[str, Any]]:
-    with _reported_as_unreadable(source):
-        columns = list(map(values_of, batch.columns, batch.schema))
-    names = batch.schema.names
-    return [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
+def batches(data: IO[bytes], name: str) -> Iterator[pa.RecordBatch]:
+    return _batches(_open(data, _int96_unit(data, name)))
 
 
 def _open(data: IO[bytes], int96_unit: str) -> pq.ParquetFile:
@@ -108,11 +68,3 @@ def _counts(file: pq.ParquetFile, columns: list[str]) -> Iterator[Any]:
                 arrays.append(array.values)
             elif pa.types.is_timestamp(array.type):
                 yield np.array(array.drop_null().view(pa.int64()).to_pylist(), np.int64)
-
-
-@contextmanager
-def _reported_as_unreadable(source: Source) -> Iterator[None]:
-    try:
-        yield
-    except (pa.ArrowException, OSError, ValueError, KeyError) as error:
-        raise LogprobeError(f"{source.name} cannot be read as Parquet: {error}") from error

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,6 +13,9 @@ import orjson
 
 from logprobe.errors import LogprobeError
 from logprobe.files.readers.source import Source
+
+_INTEGER_LIST, _MINUS_ZERO = re.compile(r"\[(\d+, ?){8}"), re.compile(r"-0(?![\d.])")
+_DIGITS_AS_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
 
 
 @dataclass(frozen=True)
@@ -35,14 +39,28 @@ class Number:
 
 
 def dump_json(value: object) -> bytes:
-    options = orjson.OPT_PASSTHROUGH_DATACLASS | orjson.OPT_NON_STR_KEYS
+    options = (
+        orjson.OPT_PASSTHROUGH_DATACLASS | orjson.OPT_NON_STR_KEYS | orjson.OPT_SERIALIZE_NUMPY
+    )
     return orjson.dumps(value, default=_as_json, option=options)
 
 
 def load_json(text: str) -> Any:
-    value = _DECODER.decode(text)
+    value = (_INTEGER_DECODER if _has_plain_ids(text) else _DECODER).decode(text)
     dump_json([value])  # a lone surrogate or too deep a nest could not be written again
     return value
+
+
+def _has_plain_ids(text: str) -> bool:
+    """Whether JSON has a list of integers, and Python's own hold all its integers as they are
+    written. A `Number` for each id would cost more than scoring it on a GPU."""
+    if not _INTEGER_LIST.search(text) or _MINUS_ZERO.search(text):
+        return False
+    return b"0" * 16 not in text.encode(errors="replace").translate(_DIGITS_AS_ZERO)
+
+
+def is_integers(value: object) -> bool:
+    return isinstance(value, list) and set(map(type, value)) == {int}
 
 
 def cell_text(value: object) -> str | None:
@@ -114,9 +132,10 @@ def _unique_fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
-_DECODER = json.JSONDecoder(
-    object_pairs_hook=_unique_fields,
-    parse_int=Number,
-    parse_float=Number,
-    parse_constant=lambda _: None,  # Python writes NaN and Infinity, which JSON lacks
-)
+_OPTIONS: dict[str, Any] = {
+    "object_pairs_hook": _unique_fields,
+    "parse_float": Number,
+    "parse_constant": lambda _: None,  # Python writes NaN and Infinity, which JSON lacks
+}
+_DECODER = json.JSONDecoder(parse_int=Number, **_OPTIONS)
+_INTEGER_DECODER = json.JSONDecoder(**_OPTIONS)

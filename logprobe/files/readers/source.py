@@ -12,10 +12,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from io import BufferedReader, TextIOWrapper
 from pathlib import Path
-from typing import IO, TextIO, cast
+from typing import IO, Any, TextIO, cast
 
 from logprobe.errors import LogprobeError
 from logprobe.files.readers.checksums import ChecksummedFile
+from logprobe.files.readers.locations import Location
 
 Line = tuple[int, str]
 
@@ -27,11 +28,19 @@ codecs.register_error(_MARK, lambda error: ("\udcff", cast(UnicodeDecodeError, e
 _BOM_ENCODINGS = ("utf-8-sig", "utf-16", "utf-32")
 _HEAD_CHARS = 1 << 16
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f]")
-_GZIP, _ZSTD, _PARQUET = b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"PAR1\x15"
+_COPIED_AT_ONCE = 1 << 20
+_GZIP = (b"\x1f\x8b",)
+_ZSTD = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")  # pzstd begins with a frame that is skipped
+ARROW_FILE = b"ARROW1\0"
+COMPRESSED_SUFFIX = re.compile(r"\.(gz|zstd?)$", re.IGNORECASE)
+_BINARY_FORMATS = {
+    "parquet": (b"PAR1\x15",),
+    "arrow": (ARROW_FILE, b"\xff\xff\xff\xff"),
+    "xlsx": (b"PK\x03\x04",),
+}
 _NOT_TEXT = {
-    (_GZIP, _ZSTD, b"\xfd7zXZ", b"BZh91AY"): "is compressed. Unpack it, or pipe it in",
-    (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"): "is a workbook or an archive. Save it as CSV",
-    (b"ARROW1\0", b"\xff\xff\xff\xff"): "is an Arrow file. Save it as Parquet",
+    (*_GZIP, *_ZSTD, b"\xfd7zXZ", b"BZh91AY"): "is compressed. Unpack it, or pipe it in",
+    (b"\xd0\xcf\x11\xe0",): "is an old or encrypted workbook. Save it as .xlsx or CSV",
     (b"%PDF-", b"{\\rtf"): "is not plain text. Save it as text, JSON Lines or CSV",
 }
 
@@ -48,15 +57,18 @@ class Source:
     ) -> None:
         """Checks the kind of file. `content` is the `given` file, or its decompressed copy."""
         self.name = name
-        self.suffix = Path(name.lower().removesuffix(".gz")).suffix
-        self.digest = content.digest
+        self.suffix = Path(COMPRESSED_SUFFIX.sub("", name.lower())).suffix
+        self.digest, self.size = content.digest, content.size
         self._content, self._given = content, given
         with content.open() as data:
             head = data.read(8)
         for signatures, problem in _NOT_TEXT.items():
             if head.startswith(signatures):
                 raise LogprobeError(f"{name} {problem}.")
-        self.is_parquet = head.startswith(_PARQUET)
+        forms = (
+            form for form, signatures in _BINARY_FORMATS.items() if head.startswith(signatures)
+        )
+        self.binary_format = next(forms, None)
         detected = json.detect_encoding(head)  # without a byte-order mark, it is only a guess
         self.encoding = detected if detected in _BOM_ENCODINGS else encoding or "utf-8"
 
@@ -119,23 +131,46 @@ class Source:
 
 
 @contextmanager
-def open_source(path: Path | None, encoding: str | None) -> Iterator[Source]:
-    name = str(path or "standard input")
+def open_source(given: Location | Path | None, encoding: str | None) -> Iterator[Source]:
+    """Opens a file, or standard input for None."""
+    location = Location.of(given) if isinstance(given, Path) else given
+    name = "standard input" if location is None else location.name
     with ExitStack() as stack:
 
-        def copied(stream: IO[bytes] | gzip.GzipFile) -> ChecksummedFile:
+        def copied(stream: Any) -> ChecksummedFile:
             """Copies a stream to a temporary file, so that it can be read more than once."""
             copy = stack.enter_context(tempfile.TemporaryFile())
-            shutil.copyfileobj(stream, copy)
+            shutil.copyfileobj(stream, copy, _COPIED_AT_ONCE)
             return ChecksummedFile(name, copy)
 
-        file: IO[bytes] = stack.enter_context(path.open("rb")) if path else sys.stdin.buffer
-        given = ChecksummedFile(name, file, path) if path and path.is_file() else copied(file)
-        content = given
-        with given.open() as data:
-            try:
-                if data.peek().startswith(_GZIP):
-                    content = copied(gzip.GzipFile(fileobj=data, mode="rb"))
-            except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-                raise LogprobeError(f"{name} is a damaged gzip file: {error}.") from error
-        yield Source(name, content, encoding, given)
+        if location is None:
+            stored = copied(sys.stdin.buffer)
+        elif location.remote is not None:
+            with location.remote.open_input_stream(location.path, compression=None) as stream:
+                stored = copied(stream)
+        else:
+            path = Path(location.path)
+            file = stack.enter_context(path.open("rb"))
+            stored = ChecksummedFile(name, file, path) if path.is_file() else copied(file)
+        content = stored
+        with stored.open() as data:
+            if kind := _compression(data.peek()):
+                try:
+                    content = copied(_decompressed(data, kind))
+                except (EOFError, OSError, zlib.error) as error:
+                    if getattr(error, "errno", None):  # the disk's fault, not the file's
+                        raise
+                    raise LogprobeError(f"{name} is a damaged {kind} file: {error}.") from error
+        yield Source(name, content, encoding, stored)
+
+
+def _compression(head: bytes) -> str | None:
+    return "gzip" if head.startswith(_GZIP) else "zstd" if head.startswith(_ZSTD) else None
+
+
+def _decompressed(data: IO[bytes], kind: str) -> Any:
+    if kind == "gzip":
+        return gzip.GzipFile(fileobj=data, mode="rb")
+    import pyarrow as pa  # which is slow to load
+
+    return pa.CompressedInputStream(data, kind)

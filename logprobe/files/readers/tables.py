@@ -13,7 +13,7 @@ from logprobe.files.readers.records import Record
 from logprobe.files.readers.source import Line, Source
 
 _DELIMITERS, _TSV_DELIMITERS = ",;\t|", "\t,;|"
-_HEADER_WITHIN_LINES = 50
+HEADER_WITHIN_LINES = 50
 _MAX_CELL = 1 << 22  # also bounds what an unclosed quote reads into memory
 _MAX_OUTPUT_CELL = (1 << 31) - 1  # a long text's tokens are one cell
 
@@ -24,10 +24,11 @@ def name_key(name: str) -> str:
 
 @dataclass(frozen=True)
 class Dialect:
-    """A table's delimiter and quoting, or None where no flag gives them."""
+    """A table's delimiter and quoting, or a workbook's sheet; None where no flag gives them."""
 
     delimiter: str | None = None
     quotes: str | None = None
+    sheet: str | None = None
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Table:
         delimiters = usual if delimiter is None else delimiter.replace(r"\t", "\t")
         if delimiter is not None and (len(delimiters) != 1 or delimiters in '"\r\n'):
             raise LogprobeError(r"--delimiter must be one character, or \t for a tab.")
-        lines = list(islice(source.lines(), _HEADER_WITHIN_LINES))
+        lines = list(islice(source.lines(), HEADER_WITHIN_LINES))
         names = set(map(name_key, wanted))
 
         def cells_at(index: int, candidate: str) -> list[str]:
@@ -127,11 +128,7 @@ class Table:
         where = f"{self.source.name}, line {self.header_line}"
         if problem := self.source.check("".join(header)):
             raise LogprobeError(f"{where}: {problem}")
-        names = [name.strip() for name in header]
-        used = [name or _unnamed(index) for index, name in enumerate(names)]
-        if len(set(used)) < len(used):
-            raise LogprobeError(f"{where}: two columns have the same name.")
-        return names
+        return column_names(header, where)
 
     def _record(self, number: int, cells: list[str], names: list[str]) -> Record:
         if problem := self.source.check("".join(cells)):
@@ -142,7 +139,7 @@ class Table:
                 problem += f" A text with {self.delimiter!r} in it needs quotes."
             return Record(number, {}, problem)
         columns = enumerate(zip(names, cells, strict=False))
-        return Record(number, {name or _unnamed(i): c for i, (name, c) in columns if name or c})
+        return Record(number, {name or unnamed(i): c for i, (name, c) in columns if name or c})
 
 
 def _with_missing(record: Record) -> Record:
@@ -154,7 +151,15 @@ def _is_spaced(line: str, delimiter: str) -> bool:
     return line.count(f"{delimiter} ") == line.count(delimiter) > 0
 
 
-def _unnamed(index: int) -> str:
+def column_names(header: list[str], where: str) -> list[str]:
+    names = [name.strip() for name in header]
+    used = [name or unnamed(index) for index, name in enumerate(names)]
+    if len(set(used)) < len(used):
+        raise LogprobeError(f"{where}: two columns have the same name.")
+    return names
+
+
+def unnamed(index: int) -> str:
     return f"column_{index + 1}"
 
 

@@ -13,6 +13,7 @@ START_AGAIN = "Add --overwrite to start again, or name another --output."
 MODEL = "the model"
 
 _VERSION = 2
+_MOST_NAMED = 16
 _MODEL_IN_VERSION_1 = "the model or the server's version"
 
 
@@ -37,32 +38,42 @@ class Marker:
     def read(cls, output: Path) -> "Marker | None":
         """Returns the marker beside `output`, or None if that is not from an interrupted run."""
         try:
-            stored = orjson.loads(cls.beside(output).read_bytes())
+            return cls.parse(cls.beside(output).read_bytes(), output)
+        except FileNotFoundError:
+            return None
+
+    @classmethod
+    def parse(cls, data: bytes, output: Path | str) -> "Marker | None":
+        try:
+            stored = orjson.loads(data)
             if (version := stored.get("version", 1)) == 1:
                 del stored[_MODEL_IN_VERSION_1]
                 return cls(stored, None)
             if version == _VERSION:
                 return cls(stored["run"], Pinned(**stored["kept"]))
-        except (FileNotFoundError, ValueError, AttributeError, KeyError, TypeError):
+        except (ValueError, AttributeError, KeyError, TypeError):
             return None
         raise LogprobeError(f"{output} is from a run of a later logprobe. {START_AGAIN}")
+
+    def dump(self) -> bytes:
+        return orjson.dumps({"version": _VERSION, "run": self.run, "kept": self.pinned})
 
     def write(self, output: Path) -> None:
         """Writes the marker atomically, so that stored rows are never left without one."""
         path = self.beside(output)
         new = path.with_name(f"{path.name}-new")
-        new.write_bytes(orjson.dumps({"version": _VERSION, "run": self.run, "kept": self.pinned}))
+        new.write_bytes(self.dump())
         new.replace(path)
 
-    def check_resumes(self, resumed: "Marker", output: Path) -> None:
+    def check_resumes(self, resumed: "Marker", output: Path | str) -> None:
         """Raises unless the `resumed` marker is of this run."""
         now, then = self.run, resumed.run
         if resumed.pinned is None:
             now, then = _as_in_version_1(now), _as_in_version_1(then)
         if differences := [name for name in now | then if now.get(name) != then.get(name)]:
+            named = ", ".join(differences[:_MOST_NAMED]) + "..." * (len(differences) > _MOST_NAMED)
             raise LogprobeError(
-                f"{output} is from an interrupted run that differs in: {', '.join(differences)}. "
-                + START_AGAIN
+                f"{output} is from an interrupted run that differs in: {named}. {START_AGAIN}"
             )
 
 

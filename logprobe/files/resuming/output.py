@@ -17,9 +17,11 @@ from filelock import lock_descriptor
 
 from logprobe.aliases import Json
 from logprobe.errors import LogprobeError
+from logprobe.files.items.results import ResultColumns
 from logprobe.files.items.rows import Row
 from logprobe.files.readers.records import dump_json
 from logprobe.files.resuming.marker import START_AGAIN, Marker
+from logprobe.files.writers.json_lines import json_line
 
 _BY_SUFFIX = {".csv": "csv", ".tsv": "tsv", ".parquet": "parquet", ".pq": "parquet"}
 _NOT_WRITTEN = (".xlsx", ".xls", ".ods", ".arrow", ".feather", ".gz", ".zst", ".bz2", ".xz", ".zip")
@@ -35,7 +37,15 @@ def output_format(path: Path | None, named: str | None, overwrite: bool) -> str:
     resumed = None if overwrite or not _size(path) else Marker.read(path)
     if resumed is not None and resumed.run.get("--output-format") is None:
         return "jsonl"  # an interrupted run goes on as it began
-    if (suffix := path.suffix.lower()) in _NOT_WRITTEN:
+    return format_by_name(path.name)
+
+
+def names_a_format(name: str) -> bool:
+    return Path(name).suffix.lower() in (*_BY_SUFFIX, *_NOT_WRITTEN, ".jsonl")
+
+
+def format_by_name(name: str) -> str:
+    if (suffix := Path(name).suffix.lower()) in _NOT_WRITTEN:
         raise LogprobeError(
             f"No {suffix} file is written. End the name of --output in .jsonl, .csv, .tsv or "
             ".parquet, or give --output-format."
@@ -44,13 +54,16 @@ def output_format(path: Path | None, named: str | None, overwrite: bool) -> str:
 
 
 class Output:
-    def __init__(self, file: IO[bytes], result_field: str | None, resumed: Marker | None) -> None:
-        """Without a `result_field`, a line has only the result and the row's line number.
+    def __init__(
+        self, file: IO[bytes], added: ResultColumns | None, resumed: Marker | None
+    ) -> None:
+        """Without `added`, a line has only the result and the row's line number.
         `resumed` is the marker of the run that is resumed."""
         self.resumed = resumed
         self.start_token: str | None = None
         self._file = file
-        self._result_field = result_field
+        self._added = added
+        self._result_field = "result" if added is None else added.field
 
     def write(self, scored: list[tuple[Row, Json]]) -> None:
         self._file.write(b"".join(self._line(row, result) for row, result in scored))
@@ -73,24 +86,25 @@ class Output:
     def results(self) -> Iterator[Json]:
         self._file.seek(0)
         for line in self._file:
-            result = orjson.loads(line)[self._result_field or "result"]
+            result = orjson.loads(line)[self._result_field]
             if self.start_token is not None and "error" not in result:
                 # Rows from version 1 name none, and an empty cell would say that they had none.
                 result.setdefault("start_token", self.start_token)
             yield result
 
-    def _line(self, row: Row, result: object) -> bytes:
-        if self._result_field is None:
+    def _line(self, row: Row, result: Json) -> bytes:
+        if self._added is None:
             return dump_json({"line": row.line, "result": result}) + b"\n"
-        return dump_json(row.fields | {self._result_field: result}) + b"\n"
+        return json_line(row.fields, self._added, result)
 
     def _stored(self, line: bytes, row: Row | None, number: int) -> tuple[Row, Json]:
         changed = LogprobeError(f"Line {number} of the output is another row's. {START_AGAIN}")
         if row is None:
             raise changed
         try:
-            if line.startswith(prefix := self._line(row, 0).removesuffix(b"0}\n")):
-                return row, orjson.loads(line[len(prefix) :].removesuffix(b"}\n"))
+            # The empty result is the line's last object: only nulls may follow it.
+            if line.startswith(prefix := self._line(row, {}).rpartition(b"{}")[0]):
+                return row, orjson.loads(b'{"":' + line[len(prefix) :])[""]
             stored = orjson.loads(line)
             result = stored.pop(self._result_field)
         except (ValueError, KeyError, AttributeError, TypeError) as error:
@@ -104,20 +118,24 @@ class Output:
 
 @contextmanager
 def open_output(
-    path: Path | None, result_field: str, marker: Marker, overwrite: bool, table: TableWriter | None
+    path: Path | None,
+    added: ResultColumns,
+    marker: Marker,
+    overwrite: bool,
+    table: TableWriter | None,
 ) -> Iterator[Output]:
     """Opens the output, and keeps the marker beside it until it is complete."""
-    field = None if table else result_field
+    in_lines = None if table else added
     with ExitStack() as stack:
         if path is None or (path.exists() and not path.is_file()):
             stream = stack.enter_context(path.open("wb")) if path else sys.stdout.buffer
             lines = stack.enter_context(tempfile.TemporaryFile()) if table else stream
-            yield (output := Output(lines, field, None))
+            yield (output := Output(lines, in_lines, None))
             if table:
                 table(output.results, stream)
                 stream.flush()
             return
-        journal = path.with_name(f"{path.name}.unfinished-rows")
+        journal = journal_beside(path)
         file = stack.enter_context(path.open("a+b"))
         with suppress(OSError):  # some network file systems have no locks
             if not lock_descriptor(file.fileno(), blocking=False):
@@ -132,7 +150,7 @@ def open_output(
             journal.unlink(missing_ok=True)
             marker.write(path)
         lines = stack.enter_context(journal.open("a+b")) if table else file
-        yield (output := Output(lines, field, resumed))
+        yield (output := Output(lines, in_lines, resumed))
         if table:
             file.truncate(0)  # an earlier run may have ended while writing it
             file.seek(0)
@@ -145,6 +163,10 @@ def open_output(
         os.fsync(file.fileno())
         Marker.beside(path).unlink(missing_ok=True)
     journal.unlink(missing_ok=True)
+
+
+def journal_beside(output: Path) -> Path:
+    return output.with_name(f"{output.name}.unfinished-rows")
 
 
 def _size(path: Path) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from logprobe.files.readers.arrow_padding import Path, is_rendered_as_json
-from logprobe.files.readers.records import Number
+from logprobe.files.readers.records import Number, is_integers
 from logprobe.files.writers.sparse_fields import MAX_RARE, is_rare
 
 _MAX_DEPTH = 32  # Arrow opens no schema of 100 levels, and a list takes two
@@ -22,7 +22,9 @@ def to_python(value: Any) -> Any:
         return int(value.literal) if is_whole else float(value.literal)
     if isinstance(value, dict):
         return {name: to_python(inner) for name, inner in value.items()}
-    return list(map(to_python, value)) if isinstance(value, list) else value
+    return (
+        list(map(to_python, value)) if isinstance(value, list) and not is_integers(value) else value
+    )
 
 
 class FieldType:
@@ -37,6 +39,18 @@ class FieldType:
         try:
             if self._root is not None:
                 self._root.add(value, (self._name,), self._is_scored, depth=0)
+        except _NoCommonType:
+            self._root = None
+
+    def empty(self) -> "FieldType":
+        return FieldType(self._name, self._is_scored)
+
+    def merge(self, other: "FieldType") -> None:
+        """Adds all the values that another input has under the same name."""
+        try:
+            if self._root is None or other._root is None:
+                raise _NoCommonType
+            self._root.merge(other._root, (self._name,), self._is_scored)
         except _NoCommonType:
             self._root = None
 
@@ -65,6 +79,8 @@ class _Node:
         self.count += 1
         if depth > _MAX_DEPTH:
             raise _NoCommonType
+        if type(value) is int:
+            value = Number(str(value))
         if isinstance(value, Number):
             self._add_number(value, is_scored or is_rendered_as_json(path))
             if is_rendered_as_json(path) and value.literal.endswith(".0"):
@@ -73,13 +89,30 @@ class _Node:
             self._set_kind(type(value))
         if isinstance(value, list):
             self.item = self.item or _Node()
-            for item in value:
+            items = [min(value), max(value)] if is_integers(value) else value
+            self.item.count += len(value) - len(items)
+            for item in items:
                 self.item.add(item, path, is_scored, depth + 1)
         elif isinstance(value, dict):
             if is_rendered_as_json(path) and not self._round_trips(value):
                 raise _NoCommonType
             for key, member in value.items():
                 self.members[key].add(member, (*path, key), is_scored, depth + 1)
+
+    def merge(self, other: "_Node", path: Path, is_scored: bool) -> None:
+        self.count += other.count
+        self.has_long_integers |= other.has_long_integers
+        if {self.kind, other.kind} == {int, float} and not (is_scored or is_rendered_as_json(path)):
+            self.kind = float
+        elif other.kind is not None:
+            self._set_kind(other.kind)
+        if other.item is not None:
+            self.item = self.item or _Node()
+            self.item.merge(other.item, path, is_scored)
+        if other.members and is_rendered_as_json(path) and not self._round_trips(other.members):
+            raise _NoCommonType
+        for key, member in other.members.items():
+            self.members[key].merge(member, (*path, key), is_scored)
 
     def _round_trips(self, value: dict[str, Any]) -> bool:
         """Whether a struct gives the object back. It has one order of keys, and its nulls are

@@ -1,7 +1,7 @@
 """Writes rows and their results as Parquet, a few rows at a time."""
 
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain, islice
+from itertools import islice
 from typing import IO, Any
 
 import pyarrow as pa
@@ -9,91 +9,77 @@ import pyarrow.parquet as pq
 from more_itertools import constrained_batches
 
 from logprobe.aliases import Json
+from logprobe.errors import LogprobeError
+from logprobe.files.items.results import ResultColumns
+from logprobe.files.readers.arrow_tables import table_batches
 from logprobe.files.readers.formats import Records
-from logprobe.files.readers.parquet import BATCH_BYTES, parquet_batches
+from logprobe.files.readers.parquet import BATCH_BYTES
 from logprobe.files.readers.records import cell_text, dump_json
 from logprobe.files.readers.source import Source
-from logprobe.files.readers.tables import name_key
-from logprobe.files.writers.arrow_types import FieldType, to_python
+from logprobe.files.writers.arrow_types import to_python
+from logprobe.files.writers.layouts import InputColumns, Layout, conform
+from logprobe.files.writers.result_types import added_fields, with_results
 from logprobe.files.writers.sparse_fields import Columns
 
 BATCH_ROWS = 512
-
-_TEXT, _FLOAT, _INTEGER = pa.string(), pa.float64(), pa.int64()
-# A column whose values are all empty or null would not show its type.
-_KNOWN_TYPES = {
-    **dict.fromkeys(("perplexity", "bits_per_byte", "logprob", "corrected_logprob"), _FLOAT),
-    "warnings": pa.list_(_TEXT),
-    "start_token": _TEXT,
-    "correct": pa.bool_(),
-}
 
 
 def write_parquet(
     source: Source,
     records: Records,
-    result_field: str,
+    added: ResultColumns,
     results: Callable[[], Iterator[Json]],
     file: IO[bytes],
+    shared: tuple[Layout, Columns | None] | None = None,
 ) -> None:
-    """Writes the table. The columns of a Parquet input keep their types."""
-    field = pa.field(result_field, _result_type(results()))
-    is_parquet = records.format == "parquet"
-    inputs = parquet_batches(source) if is_parquet else _from_records(records, result_field)
-    batches = _with_results(inputs, results(), field)
-    first = next(batches)
+    """Writes the table. `shared` is a corpus's layout, with this input's part in it."""
+    if shared is None:
+        own = InputColumns.of(source, records, added.field)
+        shared = Layout.of([own]), own.columns
+    layout, columns = shared
+    if columns is None:
+        inputs = table_batches(source, records.format)
+    else:
+        inputs = _from_records(records, columns, layout)
+    batches = _with_results((conform(batch, layout.schema) for batch in inputs), results(), added)
+    try:
+        write_batches(batches, output_schema(layout, added), file)
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
+        raise LogprobeError(f"{source.name} does not fit the output's columns: {error}") from error
+
+
+def output_schema(layout: Layout, added: ResultColumns) -> pa.Schema:
+    return pa.schema([*layout.schema, *added_fields(added)], layout.schema.metadata)
+
+
+def write_batches(batches: Iterable[pa.RecordBatch], schema: pa.Schema, file: IO[bytes]) -> None:
     # Each group's least and greatest texts would stay in memory until the end.
-    with pq.ParquetWriter(file, first.schema, write_statistics=False) as writer:
-        for group in _batched(chain([first], batches), lambda batch: batch.nbytes):
+    with pq.ParquetWriter(file, schema, write_statistics=False) as writer:
+        for group in _batched(batches, lambda batch: batch.nbytes):
             writer.write_table(pa.Table.from_batches(group))
             pa.default_memory_pool().release_unused()  # or freed pages would add up
 
 
 def _with_results(
-    batches: Iterator[pa.RecordBatch], results: Iterator[Json], field: pa.Field
+    batches: Iterator[pa.RecordBatch], results: Iterator[Json], added: ResultColumns
 ) -> Iterator[pa.RecordBatch]:
-    """Yields the batches with a column of results, split where those are large."""
+    """Yields the batches with their results, split where those are large."""
     for batch in batches:
         start = 0
         for part in _batched(islice(results, batch.num_rows)):
-            yield batch.slice(start, len(part)).append_column(field, pa.array(part, field.type))
+            yield with_results(batch.slice(start, len(part)), part, added)
             start += len(part)
 
 
-def _result_type(results: Iterator[Json]) -> pa.DataType:
-    schema = pa.schema([])
-    for batch in _batched(results):
-        schemas = [schema, pa.schema(list(pa.infer_type(batch)))]
-        schema = pa.unify_schemas(schemas, promote_options="permissive")
-    scored = [field for field in schema if field.name not in ("error", "line")]
-    return _fill_types(pa.struct([*scored, ("error", _TEXT), ("line", _INTEGER)]))
-
-
-def _fill_types(kind: pa.DataType) -> pa.DataType:
-    if pa.types.is_struct(kind):
-        return pa.struct([(f.name, _KNOWN_TYPES.get(f.name, _fill_types(f.type))) for f in kind])
-    return pa.list_(_fill_types(kind.value_type)) if pa.types.is_list(kind) else kind
-
-
-def _from_records(records: Records, result_field: str) -> Iterator[pa.RecordBatch]:
-    """Yields the records as batches. A field with no Arrow type becomes text or JSON."""
-    columns = Columns.of(records, result_field)
-    scored, count = set(map(name_key, records.scored)), 0
-    field_types = {name: FieldType(name, name_key(name) in scored) for name in columns.dense}
-    for record in records:
-        count += 1
-        for name in record.fields.keys() & field_types.keys():
-            field_types[name].add(record.fields[name])
-    kinds = {name: field_type.arrow_type(count) for name, field_type in field_types.items()}
+def _from_records(records: Records, columns: Columns, layout: Layout) -> Iterator[pa.RecordBatch]:
     for rows in _batched(columns.project(record.fields) for record in records):
-        arrays = {n: _column([row.get(n) for row in rows], kinds.get(n)) for n in columns.names}
-        # A batch without columns has no length.
-        yield pa.record_batch(arrays or {"text": pa.nulls(len(rows), _TEXT)})
+        kinds = layout.inferred.items()
+        yield pa.record_batch({n: _column([row.get(n) for row in rows], kind) for n, kind in kinds})
 
 
 def _column(values: list[Any], kind: pa.DataType | None) -> pa.Array:
     if kind is None:
-        return pa.array(map(cell_text, values), _TEXT)
+        return pa.array(map(cell_text, values), pa.string())
     return pa.array(to_python(values), kind)
 
 

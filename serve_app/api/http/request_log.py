@@ -3,6 +3,8 @@
 import logging
 import time
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from urllib.parse import quote
@@ -32,6 +34,16 @@ _current: ContextVar[RequestRecord] = ContextVar("request")
 
 def current_request() -> RequestRecord:
     return _current.get(None) or RequestRecord()
+
+
+@contextmanager
+def recorded() -> Iterator[RequestRecord]:
+    """Yields the record of a request that does not come through HTTP."""
+    token = _current.set(record := RequestRecord())
+    try:
+        yield record
+    finally:
+        _current.reset(token)
 
 
 class RequestLog:

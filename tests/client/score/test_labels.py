@@ -78,7 +78,7 @@ def test_the_column_decides_between_an_index_and_a_name(values, expected):
 def choices_in(cell):
     unset = dict.fromkeys(
         ("field", "template", "context", "messages_field", "choices", "label_field")
-    )
+    ) | dict.fromkeys(("ids_field", "pair_fields"))
     return ItemBuilder(Namespace(**unset, choices_field="o")).item({"text": "a", "o": cell}).choices
 
 

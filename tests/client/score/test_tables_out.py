@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from logprobe.files.readers import parquet as parquet_input
+from logprobe.files.readers.arrow_tables import table_batches
 from logprobe.files.readers.source import open_source
 from logprobe.files.writers import arrow_types
 from logprobe.files.writers import parquet as parquet_output
@@ -136,7 +137,7 @@ def test_parquet_is_read_in_batches_of_bounded_size(tmp_path, monkeypatch):
     monkeypatch.setattr(parquet_input, "BATCH_BYTES", 4000)
     pq.write_table(pa.table({"text": [f"{n:1000}" for n in range(9)]}), file := tmp_path / "rows")
     with open_source(file, None) as source:
-        sizes = [batch.num_rows for batch in parquet_input.parquet_batches(source)]
+        sizes = [batch.num_rows for batch in table_batches(source, "parquet")]
     assert (sum(sizes), max(sizes)) == (9, 3)
 
 

@@ -14,6 +14,8 @@ _IDS_AT_ONCE = 1 << 15
 
 
 def parse_ids(value: Any) -> Ids:
+    if isinstance(value, np.ndarray) and value.dtype == np.int64:  # from a caller in this process
+        return value
     if not isinstance(value, list):
         raise ValueError("must be a list of token ids")
     ids = np.empty(len(value), np.int64)

@@ -3,14 +3,28 @@
 import math
 from bisect import bisect_left
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from itertools import accumulate
+
+import orjson
 
 from logprobe.aliases import Json
 from logprobe.results.display import describe_start
 from logprobe.results.scores import perplexity
 
 _MAX_WARNINGS = 5
+
+
+def token_count(result: Json) -> int:
+    return sum(part.get("token_count", 0) for part in _sums(result))
+
+
+def error_line(input_name: str, result: Json) -> str:
+    return f"{input_name}, line {result['line']}: {result['error']}"
+
+
+def _sums(result: Json) -> list[Json]:
+    return [result["chosen"], result["rejected"]] if "chosen" in result else [result]
 
 
 @dataclass
@@ -20,6 +34,8 @@ class Totals:
     bad_rows: int = 0
     tokens: int = 0
     log_likelihood: float = 0
+    sized_log_likelihood: float = 0  # of the rows whose `size` is known
+    size: int = 0  # in bytes
     labelled: int = 0
     correct: int = 0
     # To three digits, so that memory does not grow with the rows.
@@ -29,13 +45,29 @@ class Totals:
     def add(self, result: Json) -> None:
         self.rows += 1
         self.bad_rows += "error" in result
-        self.tokens += result.get("token_count", 0)
-        self.log_likelihood += result.get("log_likelihood", 0)
+        self.tokens += token_count(result)
+        self.log_likelihood += sum(part.get("log_likelihood", 0) for part in _sums(result))
+        if (bits := result.get("bits_per_byte") or 0) > 0:  # which NaN is not
+            self.sized_log_likelihood += result["log_likelihood"]
+            self.size += round(-result["log_likelihood"] / math.log(2) / bits)
         self.labelled += result.get("correct") is not None
         self.correct += bool(result.get("correct"))
         if "total_prob" in result:
             self.total_probs[float(f"{result['total_prob']:.3g}")] += 1
             self.warnings.update(result["warnings"])
+
+    def merge(self, other: "Totals") -> None:
+        for name in (own.name for own in fields(self) if own.name != "start_token"):
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+
+    def dump(self) -> bytes:
+        return orjson.dumps(vars(self) | {"total_probs": list(self.total_probs.items())})
+
+    @classmethod
+    def parse(cls, data: bytes) -> "Totals":
+        stored = orjson.loads(data)
+        counters = {name: Counter(dict(stored[name])) for name in ("total_probs", "warnings")}
+        return cls(**stored | counters)
 
     def lines(self) -> list[str]:
         lines = [
@@ -53,6 +85,10 @@ class Totals:
         if self.tokens:
             overall = perplexity(self.log_likelihood, self.tokens)
             text += f": {self.tokens} tokens, perplexity {overall:.2f}"
+            if self.size:
+                text += (
+                    f", {-self.sized_log_likelihood / math.log(2) / self.size:.4f} bits per byte"
+                )
             text += "" if self.start_token is None else f", {describe_start(self.start_token)}"
         if self.labelled:
             accuracy = self.correct / self.labelled

@@ -1,0 +1,1 @@
+"""Scores many inputs, or a large one, in parts: in this process or on Ray Data."""

@@ -1,0 +1,113 @@
+"""What a worker does with a part: it stores the results, and after an input's last writes it."""
+
+import os
+from argparse import Namespace
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import partial
+
+import orjson
+
+from logprobe.aliases import Json
+from logprobe.corpus.outputs import Outputs, read
+from logprobe.corpus.shards import Failure, Part, Shard, failure
+from logprobe.errors import LogprobeError
+from logprobe.files.items.results import ResultColumns
+from logprobe.files.readers.locations import Location
+from logprobe.files.readers.records import dump_json
+from logprobe.files.writers.csv import write_csv
+from logprobe.files.writers.json_lines import write_json_lines
+from logprobe.files.writers.layouts import Layout
+from logprobe.files.writers.parquet import write_parquet
+from logprobe.runs.row_scorer import Description, RowScorer
+from logprobe.runs.totals import Totals, error_line, token_count
+from logprobe.scoring.conversations import TOOLS_IGNORED
+
+
+@dataclass(frozen=True)
+class Progress:
+    rows: int
+    tokens: int = 0
+    bad_rows: list[str] = field(default_factory=list)
+    warning: str | None = None
+
+
+@dataclass(frozen=True)
+class Job:
+    flags: Namespace
+    description: Description
+    outputs: Outputs
+    layout: Layout
+
+    def score(self, scorer: RowScorer, part: Part | Failure) -> Progress | Failure:
+        if isinstance(part, Failure):
+            return part
+        shard = part.shard
+        if self.is_written(shard):  # by a worker that died before it could say so
+            return Progress(len(part.rows))
+        if scorer.description != self.description:
+            raise LogprobeError(
+                "A worker's model differs from the run's in its files, its precision or the window "
+                "that fits its memory."
+            )
+        if not self.outputs.marker.is_file():
+            raise LogprobeError(
+                f"A worker on {os.uname().nodename} does not see {self.outputs.state.name}. The "
+                "output must be in one place that all nodes share."
+            )
+        results = scorer.score(part.rows)
+        self.outputs.write(self._part(shard, part.span), dump_json(results))
+        if all(self._part(shard, span).is_file() for span in reversed(shard.spans)):
+            self.finish(shard)  # if it fails, the driver tries again and says why
+        bad_rows = [error_line(shard.input.name, result) for result in results if "error" in result]
+        warning = f"Warning: {TOOLS_IGNORED}" if scorer.ignores_tools else None
+        return Progress(len(results), sum(map(token_count, results)), bad_rows, warning)
+
+    def is_written(self, shard: Shard) -> bool:
+        return self.outputs.output(shard.name).is_file()
+
+    def missing(self, shard: Shard) -> list[range]:
+        """Returns the parts that are yet to be scored."""
+        if self.is_written(shard):
+            return []
+        stored = set(self.outputs.parts(shard.name).files())
+        return [span for span in shard.spans if self._part(shard, span).base_name not in stored]
+
+    def finish(self, shard: Shard) -> Failure | None:
+        """Writes a shard's output from its parts, and then removes those."""
+        try:
+            if not self.is_written(shard):
+                self._write(shard)
+            parts = self.outputs.parts(shard.name)
+            parts.system.delete_dir_contents(parts.path, missing_dir_ok=True)
+        except (LogprobeError, OSError) as error:
+            if not self.is_written(shard):  # or two had begun, and the other has taken the parts
+                return failure(shard.name, shard.input, error)
+        return None
+
+    def totals(self, shard: Shard) -> Totals:
+        return Totals.parse(read(self.outputs.totals(shard.name)))
+
+    def _write(self, shard: Shard) -> None:
+        totals, results = Totals(), partial(self._results, shard)
+        for result in results():
+            totals.add(result)
+        self.outputs.write(self.outputs.totals(shard.name), totals.dump())
+        added, form = ResultColumns.of(self.flags), self.flags.output_format
+        with (
+            shard.open(self.flags) as (source, records),
+            self.outputs.replacing(self.outputs.output(shard.name)) as file,
+        ):
+            if form == "parquet":
+                write_parquet(source, records, added, results, file, (self.layout, shard.columns))
+            elif form == "jsonl":
+                write_json_lines(records, added, results, file)
+            else:
+                write_csv(records, added, results, file, form)
+
+    def _results(self, shard: Shard) -> Iterator[Json]:
+        for span in shard.spans:
+            yield from orjson.loads(read(self._part(shard, span)))
+
+    def _part(self, shard: Shard, span: range) -> Location:
+        return self.outputs.parts(shard.name) / f"{span.start}-{span.stop}.json"
