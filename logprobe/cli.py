@@ -21,6 +21,11 @@ _ADDRESS: dict[str, Any] = {"host": "127.0.0.1", "port": 8000}
 
 
 def main(arguments: list[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments[:1] == ["eval"]:  # its flags are the harness's, which parses them itself
+        from logprobe.command.evaluate import evaluate
+
+        return evaluate(arguments[1:])
     parsed = create_parser().parse_args(arguments)
     status: int = parsed.run(parsed)
     return status
@@ -49,6 +54,7 @@ def create_parser() -> argparse.ArgumentParser:
     compare = commands.add_parser("compare", help=summary, allow_abbrev=False)
     compare.set_defaults(run=_compare)
     add_compare_flags(compare)
+    commands.add_parser("eval", help="run lm-evaluation-harness on a model or a server")
     return parser
 
 

@@ -65,7 +65,7 @@ def score(
     check_counts(1, workers=workers or 0, batch_size=batch_size or 0)
     flags, resources = place_engines(_flags(os.fspath(model), workers, options))
     return dataset.map_batches(
-        _BatchScorer,  # type: ignore[arg-type]
+        _BatchScorer,
         fn_constructor_args=(flags, Pinned(current_time(), None)),
         batch_size=batch_size,
         batch_format="pyarrow",

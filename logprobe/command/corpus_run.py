@@ -82,7 +82,7 @@ def _run(
     flags: Namespace, workers: Workers, inputs: dict[str, Location], outputs: Outputs
 ) -> tuple[Totals, Failures]:
     resumed = None if flags.overwrite else outputs.resumed()
-    description = workers.describe(resumed and resumed.pinned)
+    description = workers.describe(None if resumed is None else resumed.pinned)
     if resumed is not None:
         check_options(description, resumed, outputs)
     failures: Failures = {}

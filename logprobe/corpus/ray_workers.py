@@ -27,6 +27,9 @@ from logprobe.runs.row_scorer import Description, RowScorer
 from logprobe_workers.machine import available_cores, requested_threads
 
 _QUEUED_BYTES = 8 << 20  # of parts that are read and not yet scored, for each worker
+# With none, Ray would not spread the workers over the nodes. With whole cores, those of a lost node
+# could not start again on the others.
+_RESERVED_CPUS = 0.001
 
 
 class RayWorkers:
@@ -72,13 +75,12 @@ class RayWorkers:
             batch_format="pyarrow",
             # Ray would fuse a pool of the scorers' size with theirs, and then split no input.
             compute=ray.data.TaskPoolStrategy(size=self._flags.workers + 1),
-            num_cpus=0,
+            num_cpus=_RESERVED_CPUS,
         )
 
 
 def place_engines(flags: Namespace) -> tuple[Namespace, dict[str, Any]]:
-    """Returns the flags for a worker's engine, and the resources that it reserves. It reserves no
-    cores, or the workers of a lost node could not start again on the others."""
+    """Returns the flags for a worker's engine, and the resources that it reserves."""
     cluster = ray.cluster_resources()
     on_gpus = flags.device == "cuda" or (flags.device != "cpu" and cluster.get("GPU", 0) > 0)
     nodes = [node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]]
@@ -91,7 +93,7 @@ def place_engines(flags: Namespace) -> tuple[Namespace, dict[str, Any]]:
     for name in ("local", "tokenizer"):  # a worker has another current directory
         if (given := getattr(flags, name)) and os.path.exists(given):
             changes[name] = os.path.abspath(given)
-    return Namespace(**vars(flags) | changes), {"num_cpus": 0, "num_gpus": int(on_gpus)}
+    return Namespace(**vars(flags) | changes), {"num_cpus": _RESERVED_CPUS, "num_gpus": int(on_gpus)}
 
 
 def engine_pool(size: int) -> Any:

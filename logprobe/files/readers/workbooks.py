@@ -95,7 +95,7 @@ def _open(source: Source, values: bool) -> Iterator[Any]:
 
 def _rows(sheet: Any) -> Iterator[Any]:
     sheet.reset_dimensions()  # some programs state too few rows, and the rest would be left out
-    return iter(sheet.iter_rows())
+    yield from sheet.iter_rows()
 
 
 def _texts(cells: Any) -> list[str]:

@@ -36,6 +36,7 @@ class CompletionBody(GenerationFields):
     echo: bool = False
     logprobs: TopLogprobs | None = None
     best_of: SampleCount | None = None
+    allow_full_window: bool = False
     add_special_tokens: bool = True
     special_tokens_as_text: bool = False
 
@@ -98,7 +99,12 @@ def to_request(body: CompletionBody) -> GenerationRequest:
         body.logprobs or 0,
         echo=body.echo and body.wants_logprobs,
     )
-    return replace(request, samples=samples, repeats_prompt=body.echo or body.return_token_ids)
+    return replace(
+        request,
+        samples=samples,
+        repeats_prompt=body.echo or body.return_token_ids,
+        allows_full_window=body.allow_full_window,
+    )
 
 
 async def _reply(

@@ -175,13 +175,13 @@ def _max_tokens(
 ) -> list[int]:
     """Cuts `max_tokens` to the window for each prompt, and checks the size of the whole reply."""
     lengths, wanted = [positions.stop for positions in scored], request.max_tokens
-    if wanted != 0 and (longest := max(lengths)) >= model.window:
+    if wanted != 0 and not request.allows_full_window and (longest := max(lengths)) >= model.window:
         param = request.prompts[lengths.index(longest)].param
         raise too_long(longest, model.window, param, ", which leaves no room to generate")
     per_token = request.samples * views.values_per_token
     if wanted is None:
         wanted = max(1, (settings.max_reported_values - size.values) // (per_token * len(lengths)))
-    max_tokens = [min(wanted, model.window - length) for length in lengths]
+    max_tokens = [min(wanted, max(1, model.window - length)) for length in lengths]
     size = size._replace(values=size.values + per_token * sum(max_tokens))
     if request.routes_from is not None:
         routed = _routed_bytes(request, request.routes_from, lengths, max_tokens, model)

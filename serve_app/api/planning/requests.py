@@ -105,6 +105,7 @@ class GenerationRequest:
     stream: bool = False
 
     max_tokens: int | None  # None runs as far as the window and the limit on a reply allow
+    allows_full_window: bool = False  # a prompt that fills it gets one token, which is never fed
     samples: int = 1
     sampling: Sampling = field(default_factory=Sampling)
     stops: StopRules = field(default_factory=StopRules)  # without the model's end-of-text ids
