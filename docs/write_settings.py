@@ -24,6 +24,7 @@ VARIABLES = {
     "TRANSFORMERS_NO_ADVISORY_WARNINGS": "an empty value lets tokenizer replicas print advice",
     "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": "from 1 GiB up, replicas are called over gRPC, "
     "which is faster; `logprobe serve` sets it so",
+    "RAY_ADDRESS": "the cluster that `logprobe score --ray-address auto` joins",
     "NO_COLOR": "any value turns off the colours of `logprobe score`",
     "TERM": "`dumb` turns them off too",
 }

@@ -36,11 +36,11 @@ def own_ray() -> Iterator[None]:
 @contextmanager
 def joined_ray(address: str) -> Iterator[None]:
     """Connects to a running cluster, by its head's HOST:PORT or `auto`."""
+    if address == "auto":
+        address = os.environ.get("RAY_ADDRESS") or address  # as Ray would, after the check below
     if address == "local" or "://" in address:  # the first would start a Ray, and not quietly
         raise StartupError("--ray-address must be the HOST:PORT of a cluster's head, or auto.")
     os.environ.update({name: quiet_ray.QUIET_ENVIRONMENT[name] for name in _FOR_A_DRIVER})
-    if os.environ.get("RAY_ADDRESS") == "local":  # which `auto` would follow
-        del os.environ["RAY_ADDRESS"]
     import ray
 
     try:
