@@ -57,7 +57,7 @@ class Job:
             )
         results = scorer.score(part.rows)
         self.outputs.write(self._part(shard, part.span), dump_json(results))
-        if all(self._part(shard, span).is_file() for span in reversed(shard.spans)):
+        if all(self._part(shard, span).is_file() for span in shard.spans(-1)):
             self.finish(shard)  # if it fails, the driver tries again and says why
         bad_rows = [error_line(shard.input.name, result) for result in results if "error" in result]
         warning = f"Warning: {TOOLS_IGNORED}" if scorer.ignores_tools else None
@@ -71,7 +71,7 @@ class Job:
         if self.is_written(shard):
             return []
         stored = set(self.outputs.parts(shard.name).files())
-        return [span for span in shard.spans if self._part(shard, span).base_name not in stored]
+        return [span for span in shard.spans() if self._part(shard, span).base_name not in stored]
 
     def finish(self, shard: Shard) -> Failure | None:
         """Writes a shard's output from its parts, and then removes those."""
@@ -106,7 +106,7 @@ class Job:
                 write_csv(records, added, results, file, form)
 
     def _results(self, shard: Shard) -> Iterator[Json]:
-        for span in shard.spans:
+        for span in shard.spans():
             yield from orjson.loads(read(self._part(shard, span)))
 
     def _part(self, shard: Shard, span: range) -> Location:

@@ -93,7 +93,10 @@ def place_engines(flags: Namespace) -> tuple[Namespace, dict[str, Any]]:
     for name in ("local", "tokenizer"):  # a worker has another current directory
         if (given := getattr(flags, name)) and os.path.exists(given):
             changes[name] = os.path.abspath(given)
-    return Namespace(**vars(flags) | changes), {"num_cpus": _RESERVED_CPUS, "num_gpus": int(on_gpus)}
+    return Namespace(**vars(flags) | changes), {
+        "num_cpus": _RESERVED_CPUS,
+        "num_gpus": int(on_gpus),
+    }
 
 
 def engine_pool(size: int) -> Any:

@@ -41,11 +41,11 @@ class Shard:
     labels: Labels
     columns: Columns | None  # of its fields in Parquet, unless it has columns of its own
 
-    @property
-    def spans(self) -> list[range]:
-        """The rows of each part, which depend on the input alone."""
-        firsts = range(0, self.rows, self.part_rows)
-        return [range(first, min(first + self.part_rows, self.rows)) for first in firsts]
+    def spans(self, step: int = 1) -> Iterator[range]:
+        """Yields the rows of each part, which depend on the input alone. A `step` of -1 begins
+        with the last."""
+        firsts = range(0, self.rows, self.part_rows)[::step]
+        return (range(first, min(first + self.part_rows, self.rows)) for first in firsts)
 
     @contextmanager
     def open(self, flags: Namespace) -> Iterator[tuple[Source, Records]]:

@@ -8,11 +8,13 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from datetime import date, time, timedelta
-from itertools import islice
+from itertools import count, islice
+from operator import itemgetter
 from typing import Any
 
 import openpyxl
-from openpyxl.utils import get_column_letter
+from more_itertools import map_reduce
+from openpyxl.utils import get_column_letter, range_boundaries
 from openpyxl.utils.escape import unescape
 
 from logprobe.errors import InputError, LogprobeError
@@ -21,6 +23,7 @@ from logprobe.files.readers.source import Source, is_unicode
 from logprobe.files.readers.tables import HEADER_WITHIN_LINES, column_names, name_key, unnamed
 
 _SHOWN_AS_STORED = ("General", "@")
+_MERGED, _BLOCK = re.compile(rb"""mergeCell ref=["']([A-Z]+\d+:[A-Z]+\d+)["']"""), 1 << 20
 _LINE_END = re.compile(r"\r\n?")
 # What openpyxl lets through from a damaged archive, or from XML that is no workbook's.
 _DAMAGE = (
@@ -73,11 +76,12 @@ class Sheet:
         # openpyxl gives either a formula or its saved value, and a missing value looks empty.
         with _open(self.source, values=True) as book, _open(self.source, values=False) as typed:
             rows = zip(_rows(book[self.title]), _rows(typed[self.title]), strict=True)
-            for number, (cells, formulas) in islice(enumerate(rows, 1), self.header_row, None):
+            numbered = zip(count(1), rows, _covered_columns(book[self.title], len(names)))
+            for number, (cells, formulas), covered in islice(numbered, self.header_row, None):
                 texts = _texts(cells)
                 is_repeated_header = len(names) > 1 and texts == self.header
                 if not is_repeated_header and (texts or any(f.data_type == "f" for f in formulas)):
-                    yield _record(number, names, cells, formulas)
+                    yield _record(number, names, cells, formulas, covered)
 
 
 @contextmanager
@@ -96,6 +100,25 @@ def _open(source: Source, values: bool) -> Iterator[Any]:
 def _rows(sheet: Any) -> Iterator[Any]:
     sheet.reset_dimensions()  # some programs state too few rows, and the rest would be left out
     yield from sheet.iter_rows()
+
+
+def _covered_columns(sheet: Any, width: int) -> Iterator[set[int]]:
+    """Yields for each row the columns whose cells are merged into another, and so look empty.
+    openpyxl finds them only by holding the whole sheet."""
+    found, tail = set(), b""
+    with sheet._get_source() as xml:
+        while block := xml.read(_BLOCK):
+            found.update(_MERGED.findall(tail + block))
+            tail = block[-64:]
+    by_top = map_reduce((range_boundaries(ref.decode()) for ref in found), itemgetter(1))
+    spanning: list[tuple[int, int, int, int]] = []
+    for row in count(1):
+        spanning = [bounds for bounds in spanning if bounds[3] >= row] + by_top.get(row, [])
+        yield {
+            index
+            for left, top, right, _ in spanning
+            for index in range(left - (row != top), min(right, width))
+        }
 
 
 def _texts(cells: Any) -> list[str]:
@@ -121,7 +144,7 @@ def _header(sheet: Any, wanted: list[str]) -> tuple[int, list[str]] | None:
     return None if widths[index] in above else (index + 1, rows[index])
 
 
-def _record(number: int, names: list[str], cells: Any, formulas: Any) -> Record:
+def _record(number: int, names: list[str], cells: Any, formulas: Any, covered: set[int]) -> Record:
     fields: dict[str, Any] = dict.fromkeys(filter(None, names))
     scored: dict[str, Any] = dict.fromkeys(fields, "")  # as in CSV
     for index, (cell, formula) in enumerate(zip(cells, formulas, strict=True)):
@@ -130,6 +153,11 @@ def _record(number: int, names: list[str], cells: Any, formulas: Any) -> Record:
             fields[name] = scored[name] = _value(cell.value)
         if problem := _problem(cell, formula):
             scored[name] = InputError(f"The cell {get_column_letter(index + 1)}{number} {problem}.")
+    for index in covered:
+        where = f"{get_column_letter(index + 1)}{number}"
+        scored[names[index] or unnamed(index)] = InputError(
+            f"The cell {where} is merged; split it."
+        )
     if not all(is_unicode(value) for value in fields.values() if isinstance(value, str)):
         return Record(number, {}, "A cell has a lone surrogate.")
     return Record(number, fields, restored=scored)

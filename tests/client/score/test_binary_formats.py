@@ -116,3 +116,10 @@ def test_a_cell_whose_text_excel_has_changed_is_a_bad_row(score, write):
         assert cause in row["logprobe"]["error"]
     assert good.pop("logprobe") == score(write("a.txt", "12")).results[0]
     assert good == {"text": 12, "day": "2020-03-01T00:00:00"}
+
+
+def test_a_merged_cell_is_not_taken_for_an_empty_one(score, write):
+    cells = [["who", "text"], ["The wren", " sings"], [None, " hides"], [None, " owl"]]
+    file = write("a.xlsx", workbook(cells, change=lambda book: book["S1"].merge_cells("A2:A3")))
+    errors = [result.get("error") for result in score(file, "--context", "{who}").results]
+    assert errors == [None, "The cell A3 is merged; split it.", None]
