@@ -29,6 +29,7 @@ from logprobe_workers.engine.runners.packed_attention import install_attention
 from logprobe_workers.engine.runners.routing import Routing
 from logprobe_workers.engine.runners.runner import GraphError, Project, Step, UnsupportedModelError
 from logprobe_workers.engine.runners.traced_layers import TracedLayers
+from logprobe_workers.machine import release_free_memory
 
 
 @dataclass(frozen=True)
@@ -148,6 +149,7 @@ class PackedRunner:
     def _compiled(self, eager: EagerLayers, executor: Executor) -> TracedLayers:
         if self._compile_error is not None:  # the weights went with the first attempt
             raise self._compile_error
+        release_free_memory()  # the eager passes' temporaries, before any weight is held twice
         try:
             joins = self.backend.joins_projections
             self.trace()
