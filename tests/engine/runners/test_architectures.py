@@ -125,7 +125,8 @@ def test_the_plain_runner_counts_what_it_computes_again():
 
 def test_latent_attention_is_cached_once_for_all_heads():
     runner = cpu_runner(family_model("deepseek_v2"), WINDOW)
-    assert runner.costs.slot == 4 * (32 + 2 * (12 + 4))  # the hidden state, and two layers
+    # The hidden state, and for each of two layers its latent and its two routed experts.
+    assert runner.costs.slot == 4 * (32 + 2 * (12 + 4 + 2))
 
 
 def test_sinks_would_show():
