@@ -29,7 +29,7 @@ from logprobe_workers.messages.options import ModelOptions
 _MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _COPIES = "ab"
 _FILE = "model.safetensors"
-_TIMED_LAYOUTS = 5
+_UPDATES_PER_LAYOUT = 3
 
 
 def save_copies(model: str, root: Path) -> None:
@@ -62,7 +62,7 @@ def measure(url: str, pid: int, root: Path, updates: int, dtype: torch.dtype) ->
             answers.append((reply["system_fingerprint"], *reply["logprobs"]))
             memory.append(sum(each.memory_info().rss for each in process_tree(pid)) / 2**20)
             print(f"{number + 1}: {seconds[-1]:.2f} s, {memory[-1]:.0f} MiB", file=sys.stderr)
-            if number < _TIMED_LAYOUTS:
+            if number % _UPDATES_PER_LAYOUT == 0:
                 layouts.append(_timed(read_and_lay_out, root / name / _FILE, dtype))
     update, layout, part = median(seconds), median(layouts), max(1, updates // 5)
     print(f"an update: {update:.2f} s; reading and laying out: {layout:.2f} s", end="; ")
