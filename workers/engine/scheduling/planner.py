@@ -69,14 +69,15 @@ class Planner:
             self._score(plan, sequence, sequence.prompt_length if end == wanted else end, budget)
         if end < wanted or sequence.next_to_score < sequence.prompt_length:
             return False
-        if sequence.lacks_routes:
+        if sequence.generation is None:
+            plan.score_only.append(sequence)
+        elif not self._draw(plan, row, budget):
+            return False
+        if sequence.lacks_routes:  # in the step of the first token, and so of the same weights
             slots = table.slots[row, : sequence.prompt_length - 1].copy()
             plan.routed.append((sequence, int(table.epoch[row]), slots))
             budget.tokens -= len(slots) // _ROUTES_PER_TOKEN
-        if sequence.generation is None:
-            plan.score_only.append(sequence)
-            return True
-        return self._draw(plan, row, budget)
+        return True
 
     def _feed(self, plan: Plan, sequence: Sequence, budget: Budget) -> None:
         """Schedule the next chunk of tokens that the cache lacks."""
