@@ -108,7 +108,7 @@ def train(options: argparse.Namespace) -> list[Step]:
             model_init_kwargs={"dtype": torch.float32},
             use_cpu=True,
             bf16=False,
-            gradient_checkpointing=False,
+            activation_checkpointing=False,
             max_steps=options.steps,
             learning_rate=options.learning_rate,
             lr_scheduler_type="constant",

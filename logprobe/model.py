@@ -125,6 +125,7 @@ class Model:
         self._start_tokens: dict[str | int, StartToken | None] = {}
         self.name = self._connection.model.name
         self.window = self._connection.model.window
+        self.in_process = self._connection.update_in_process is not None
 
     @property
     def fingerprint(self) -> str:

@@ -70,7 +70,9 @@ class _Rollouts:
             progress=False,
             **options,
         )
-        rollouts = {
+        if any(sample.finish_reason == "abort" for sample in samples):
+            raise LogprobeError("Another client has paused the server, which cut rollouts short.")
+        rollouts: Json = {
             "prompt_ids": prompt_ids,
             "completion_ids": [sample.ids.tolist() for sample in samples],
             "logprobs": [sample.sampling_logprobs.tolist() for sample in samples],

@@ -47,7 +47,7 @@ def trainer_of(folder, rollouts, peft_config=None, **settings):
 
     config = {"use_cpu": True, "bf16": False, "max_steps": 2, "learning_rate": 0.05}
     config |= {"per_device_train_batch_size": 8, "num_generations": 4, "max_completion_length": 5}
-    config |= {"save_strategy": "no", "disable_tqdm": True, "gradient_checkpointing": False}
+    config |= {"save_strategy": "no", "disable_tqdm": True, "activation_checkpointing": False}
     return GRPOTrainer(
         folder,
         reward_funcs=lambda completion_ids, **_: [float(ids[0]) for ids in completion_ids],

@@ -106,15 +106,17 @@ class Head:
         if views is None or not views.needs_sampler:
             drawn = self._backend.draw(logits, settings, self._upload, None)
             return drawn.clamp(min=0), {"ids": drawn}, None
-        probs, edited = torch.empty_like(logits), logits.clone() if views.processed else None
+        is_cut, edited = sampler.cut_rows(settings), logits.clone() if views.processed else None
+        needs_probs = views.post_sampling or views.sampling_mask or is_cut.any()
+        probs = torch.empty_like(logits) if needs_probs else None
         drawn = self._backend.draw(logits, settings, self._upload, probs)
         tokens, columns = drawn.clamp(min=0), {"ids": drawn}
-        if views.post_sampling:
-            columns |= sampled_views(probs, tokens, views, self._upload)
-        if views.sampling_mask:
-            columns["mask_words"] = mask_words(probs)
-        if edited is None:
-            return tokens, columns, None
+        if probs is not None:
+            if views.post_sampling:
+                columns |= sampled_views(probs, tokens, views, self._upload)
+            if views.sampling_mask:
+                columns["mask_words"] = mask_words(probs)
+            if edited is not None:
+                sampler.apply_cuts(edited, probs, is_cut, self._upload)
         # From the logits, and not the log of `probs`: an uncut row then has a scorer's very bits.
-        sampler.apply_cuts(edited, probs, settings, self._upload)
-        return tokens, columns, self._backend.summarise(edited, 1)[0]
+        return tokens, columns, None if edited is None else self._backend.summarise(edited, 1)[0]

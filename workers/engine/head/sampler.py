@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from logprobe_workers.engine.batch import LogitAdjustment, SamplingArrays
-from logprobe_workers.engine.kernels.interface import Upload
+from logprobe_workers.engine.kernels.interface import Array, Upload
 from logprobe_workers.engine.kernels.slot_table import SlotTable
 
 
@@ -53,11 +53,14 @@ def apply_penalties(
     logits[places, tokens] = values - (presence * (repeats > 0) + frequency * repeats)
 
 
-def apply_cuts(logits: Tensor, probs: Tensor, settings: SamplingArrays, upload: Upload) -> None:
+def cut_rows(settings: SamplingArrays) -> Array:
+    """Whether each row is truncated. Greedy is a top-k of 1."""
+    has_top_k = (settings["temperature"] == 0) | (settings["top_k"] > 0)
+    return np.asarray(has_top_k | (settings["top_p"] < 1) | (settings["min_p"] > 0))
+
+
+def apply_cuts(logits: Tensor, probs: Tensor, is_cut: Array, upload: Upload) -> None:
     """Rules out, in place, what the truncation left with no probability. A row that is not
     truncated keeps even the tokens whose probabilities underflow."""
-    is_cut = (settings["temperature"] == 0) | (settings["top_k"] > 0)
-    is_cut |= (settings["top_p"] < 1) | (settings["min_p"] > 0)
-    if is_cut.any():
-        [floors] = upload([np.where(is_cut, 0, -1).astype(np.float32)[:, None]])
-        logits.masked_fill_(probs <= floors, -torch.inf)
+    [floors] = upload([np.where(is_cut, 0, -1).astype(np.float32)[:, None]])
+    logits.masked_fill_(probs <= floors, -torch.inf)

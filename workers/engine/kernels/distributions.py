@@ -108,6 +108,8 @@ def best_tokens(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
     def ids(start: int, end: int) -> Tensor:
         return torch.arange(start, end, device=scores.device).expand(rows, -1)
 
+    if not count:
+        return scores.new_empty((rows, 0)), ids(0, 0)
     if 4 * count > blocks:
         return _best(scores, ids(0, size), count)
     # The best tokens lie in the blocks with the best maxima, and maxima are cheap to find.
