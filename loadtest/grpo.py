@@ -30,10 +30,12 @@ from logprobe.trl import rollout_func, train_with_masks
 from logprobe_workers.messages.options import DEFAULT_MODEL
 
 TOLERANCE = 2e-4
+# Every step has them all, so that the steps' rewards can be compared.
 _PROMPTS = [
-    f"The {thing} {verb}"
-    for thing in ("price", "answer", "score", "distance", "year", "code", "weight", "total")
-    for verb in ("is", "was", "will be", "should have been about")
+    "The price is",
+    "The year was",
+    "Her answer will be",
+    "The total should have been about",
 ]
 
 Value = TypeVar("Value")
@@ -68,7 +70,7 @@ class _Run:
     def rollouts(self, prompts: list[str], trainer: Any) -> dict[str, Any]:
         rollouts, ours = _timed(lambda: self._rollouts(prompts, trainer))
         trainers = None
-        if len(self.steps) % self._options.compare_every == 0:
+        if (len(self.steps) + 1) % self._options.compare_every == 0:
             arguments = rollouts["prompt_ids"], None, {}, trainer.num_generations
             _, trainers = _timed(lambda: trainer._generate_single_turn(*arguments))
         self.steps.append(Step(sum(map(len, rollouts["completion_ids"])), ours, trainers))
@@ -112,7 +114,7 @@ def train(options: argparse.Namespace) -> list[Step]:
             max_steps=options.steps,
             learning_rate=options.learning_rate,
             lr_scheduler_type="constant",
-            per_device_train_batch_size=options.prompts * options.samples,
+            per_device_train_batch_size=len(_PROMPTS) * options.samples,
             num_generations=options.samples,
             max_completion_length=options.tokens,
             temperature=options.temperature,
@@ -149,7 +151,7 @@ def _print_summary(steps: list[Step]) -> None:
     print(f"reward: {first:.3f} in the first third, {last:.3f} in the last")
     print(f"largest difference in a logprob: {max(step.difference for step in steps):.1e}")
     pairs = [(step.ours, step.trainers) for step in steps if step.trainers is not None]
-    for at, clock in enumerate(("seconds", "CPU-seconds")):
+    for at, clock in enumerate(("seconds", "CPU-seconds") if pairs else ()):
         ours, own = (median(pair[side][at] for pair in pairs) for side in (0, 1))
         print(f"median {clock}: {ours:.2f} with the update, {own:.2f} its own: {ours / own:.2f}")
 
@@ -157,15 +159,14 @@ def _print_summary(steps: list[Step]) -> None:
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = flags.create_parser("grpo", __doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--steps", type=int, default=9)
-    parser.add_argument("--prompts", type=int, default=4, help="in a step")
-    parser.add_argument("--samples", type=int, default=4, help="for each prompt")
+    parser.add_argument("--steps", type=int, default=6)
+    parser.add_argument("--samples", type=int, default=4, help="for each of the four prompts")
     parser.add_argument("--tokens", type=int, default=32, help="of a completion, at most")
     parser.add_argument("--temperature", type=float, default=1.0)
     parser.add_argument("--top-p", type=float, default=1.0)
-    parser.add_argument("--learning-rate", type=float, default=2e-5)
+    parser.add_argument("--learning-rate", type=float, default=1.5e-4)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--compare-every", type=int, default=2, help="steps, with its own generate")
+    parser.add_argument("--compare-every", type=int, default=3, help="steps, with its own generate")
     return parser.parse_args(arguments)
 
 

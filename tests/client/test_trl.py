@@ -75,7 +75,7 @@ def test_the_reward_rises_and_the_trainer_has_the_samplers_logprobs(tiny_folder,
     from loadtest import grpo
 
     flags = [f"--model={tiny_folder}", "--temperature=0.7", "--top-p=0.8", "--tokens=8"]
-    flags += ["--samples=8", "--learning-rate=0.01", "--compare-every=100"]
+    flags += ["--samples=8", "--learning-rate=0.01", "--compare-every=24"]
     assert grpo.main([*flags, "--steps=24"]) == 0
     first, last = re.search(r"reward: (\S+) .*, (\S+) in", capsys.readouterr().out).groups()
     assert float(last) > 2 * float(first) > 0
