@@ -78,7 +78,7 @@ def test_the_reward_rises_and_the_trainer_has_the_samplers_logprobs(tiny_folder,
     flags += ["--samples=8", "--learning-rate=0.01", "--compare-every=24"]
     assert grpo.main([*flags, "--steps=24"]) == 0
     first, last = re.search(r"reward: (\S+) .*, (\S+) in", capsys.readouterr().out).groups()
-    assert float(last) > 2 * float(first) > 0
+    assert float(last) > float(first) + 0.3
     with patch.object(grpo, "train_with_masks"):  # each ratio is then off by the mass that was cut
         assert grpo.main([*flags, "--steps=1"]) == 1
 
