@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import sys
 from collections.abc import AsyncGenerator, AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
@@ -105,7 +106,7 @@ async def local_service(settings: Settings, workers: LocalWorkers) -> Service:
     [model] = settings.models
     weights = None
     if model.weight_updates:
-        log = WeightLog(MemoryStore(), "weights")
+        log = WeightLog(MemoryStore(), "weights", sys.maxsize)  # parts would be joined by a copy
         weights = WeightRegistry(log, workers, settings.request_timeout, keeps_tensors=False)
     served = ServedModel(
         model.name, workers.text.info, workers.engine.info, workers, weights=weights

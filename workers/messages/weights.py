@@ -13,7 +13,6 @@ from logprobe_workers.messages.adapters import ByteStore
 from logprobe_workers.messages.errors import RequestError
 
 WEIGHTS_CHANGED = "weights_changed"
-_PART_BYTES = 64 << 20
 
 # What a pause does to running generations: ends them, lets them end, or holds them.
 PauseMode = Literal["abort", "wait", "keep"]
@@ -50,6 +49,7 @@ class WeightLog:
 
     store: ByteStore
     scope: str
+    part_bytes: int = 64 << 20  # of one value in the store
 
     def newest(self, known: LiveState) -> LiveState:
         """Returns the last state. It takes one read if that is still the `known` one."""
@@ -80,15 +80,15 @@ class WeightLog:
         """Stores a buffer of bytes, under a key of the form `update/name`."""
         view = memoryview(content)
         try:
-            for start in range(0, len(view), _PART_BYTES):
-                self.store.write(f"{self.contents}{key}/{start}", view[start : start + _PART_BYTES])
+            for start in range(0, len(view), self.part_bytes):
+                self.store.write(f"{self.contents}{key}/{start}", view[start:][: self.part_bytes])
         except OSError as error:
             message = f"The weights were not updated: they cannot be stored ({error.strerror})."
             raise RequestError(message, status=503) from error
 
     def read(self, key: str, size: int) -> list[bytes] | None:
         """Returns the parts of what was stored, or None once a later version has freed it."""
-        starts = range(0, size, _PART_BYTES)
+        starts = range(0, size, self.part_bytes)
         parts = [self.store.read(f"{self.contents}{key}/{start}") for start in starts]
         return None if None in parts else list(filter(None, parts))
 

@@ -100,7 +100,7 @@ def test_the_fingerprint_follows_the_contents_by_any_route(api, client, base, ro
     before, later = assert_serves(api, base), trained(base, 1)
     later.save_pretrained(root / "sharded", max_shard_size="20KB")
     monkeypatch.setattr(updating, "BUCKET_BYTES", 10_000)  # the embeddings go in pieces
-    monkeypatch.setattr(weights, "_PART_BYTES", 4096)
+    monkeypatch.setattr(weights.WeightLog, "part_bytes", property(lambda _: 4096))
     ways = [
         lambda: client.update_weights(later),
         lambda: client.update_weights(later.state_dict()),
