@@ -71,15 +71,15 @@ class _Run:
         rollouts, ours = _timed(lambda: self._rollouts(prompts, trainer))
         trainers = None
         if (len(self.steps) + 1) % self._options.compare_every == 0:
-            arguments = rollouts["prompt_ids"], None, {}, trainer.num_generations
+            arguments: Any = rollouts["prompt_ids"], None, {}, trainer.num_generations
             _, trainers = _timed(lambda: trainer._generate_single_turn(*arguments))
         self.steps.append(Step(sum(map(len, rollouts["completion_ids"])), ours, trainers))
         return rollouts
 
-    def digits(self, completions: list[str], **_: Any) -> list[float]:
+    def digits(self, completions: list[str], **_: Any) -> list[float | None]:
         rewards = [sum(map(str.isdigit, text)) / self._options.tokens for text in completions]
         self.steps[-1].reward = mean(rewards)
-        return rewards
+        return [*rewards]
 
     def watch_losses(self, trainer: Any) -> None:
         """Compares the logprobs of the trainer's own pass for its loss with the sampler's."""
