@@ -22,7 +22,6 @@ def own_ray() -> Iterator[None]:
     """Runs a Ray that stays on this machine. Nothing may have imported Ray before."""
     with lasting_imports():
         quiet_ray.prepare()
-    private_ray.silence_driver_core()
     os.umask(umask := os.umask(0o077))
     with embedded_ray.logs_kept_after_a_crash():
         try:
@@ -42,7 +41,6 @@ def joined_ray(address: str) -> Iterator[None]:
     if address == "local" or "://" in address:  # the first would start a Ray, and not quietly
         raise StartupError("--ray-address must be the HOST:PORT of a cluster's head, or auto.")
     os.environ.update({name: quiet_ray.QUIET_ENVIRONMENT[name] for name in _FOR_A_DRIVER})
-    private_ray.silence_driver_core()
     import ray
 
     try:

@@ -4,7 +4,6 @@ Each function imports what it needs, because `quiet_ray.prepare` must run before
 """
 
 import asyncio
-import os
 import socket
 from pathlib import Path
 from typing import Any
@@ -50,23 +49,6 @@ def start_fewer_processes(has_runtime_envs: bool) -> None:
 
     services.start_ray_process = start_process  # type: ignore[assignment]
     Node.start_monitor = lambda *_: None  # type: ignore[method-assign]
-
-
-def silence_driver_core() -> None:
-    """Keeps the log of Ray's core in this process off the terminal, where it warns of how Ray Data
-    itself starts actors. The processes that Ray starts from here keep their logs."""
-    from ray._private import services
-
-    start, level = services.start_ray_process, {"RAY_BACKEND_LOG_LEVEL": "info"}
-    if level.keys() <= os.environ.keys():
-        return
-
-    def start_process(command: list[str], process_type: str, **options: Any) -> Any:
-        options["env_updates"] = level | (options.get("env_updates") or {})
-        return start(command, process_type, **options)
-
-    services.start_ray_process = start_process  # type: ignore[assignment]
-    os.environ.update(dict.fromkeys(level, "fatal"))
 
 
 def job_without_driver_paths() -> Any:
