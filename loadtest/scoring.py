@@ -34,7 +34,8 @@ from loadtest.processes import memory_samples, process_tree
 from logprobe_workers.messages.options import DEFAULT_MODEL
 
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "RAYON_NUM_THREADS": "1"}
-_SHARDS, _DOCUMENT_TOKENS, _ROW_TOKENS = 16, 1000, 20
+_ONE_WORKER = ("--workers", 1, "--step-tokens", 8192)  # a GPU's steps, as it stands in for one
+_SHARDS, _DOCUMENT_TOKENS, _ROW_TOKENS = 6, 1000, 20
 
 
 @dataclass(frozen=True)
@@ -110,21 +111,21 @@ def _save_ids(path: Path, rows: int, length: int, seed: int) -> None:
 
 def _ids(folder: Path, instant: Path, options: Any) -> object:
     for shard in range(_SHARDS):
-        _save_ids(folder / f"{shard}.parquet", int(500 * options.scale), _DOCUMENT_TOKENS, shard)
+        _save_ids(folder / f"{shard}.parquet", int(3000 * options.scale), _DOCUMENT_TOKENS, shard)
     command = [folder / "*.parquet", "--ids-field", "input_ids", "--local", instant]
-    return vars(measure([[*command, "--workers", 1]], folder))
+    return vars(measure([[*command, *_ONE_WORKER]], folder))
 
 
 def _text(folder: Path, instant: Path, options: Any) -> object:
     random, tokenizer = Random(0), Tokenizer.from_file(str(instant / "tokenizer.json"))
     sentences = 100 * _DOCUMENT_TOKENS // len(tokenizer.encode(text.sentences(random, 100)))
     for shard in range(_SHARDS):
-        texts = [text.sentences(random, sentences) for _ in range(int(300 * options.scale))]
+        texts = [text.sentences(random, sentences) for _ in range(int(1500 * options.scale))]
         save_zstd(folder / f"{shard}.jsonl.zst", [{"text": own} for own in texts])
     began = time.process_time()
     tokens = sum(len(tokenizer.encode(own).ids) for own in texts)
     alone = {"tokenizer_tokens_per_cpu_second": round(tokens / (time.process_time() - began))}
-    return vars(measure([[folder / "*.zst", "--local", instant, "--workers", 1]], folder)) | alone
+    return vars(measure([[folder / "*.zst", "--local", instant, *_ONE_WORKER]], folder)) | alone
 
 
 def _scaling(folder: Path, instant: Path, options: Any) -> object:
@@ -143,7 +144,7 @@ def _memory(folder: Path, instant: Path, options: Any) -> object:
     peaks = {}
     for rows in (int(100_000 * options.scale), int(1_000_000 * options.scale)):
         _save_ids(file := folder / f"{rows}.parquet", rows, _ROW_TOKENS, rows)
-        command = [file, "--ids-field", "input_ids", "--local", instant, "--workers", 1]
+        command = [file, "--ids-field", "input_ids", "--local", instant, *_ONE_WORKER]
         with (
             started_score([*command, "-o", folder / f"scored-{rows}.parquet"]) as run,
             memory_samples(run.pid, 0.5) as samples,

@@ -43,7 +43,7 @@ def check_flags(flags: Namespace) -> None:
     if flags.local:
         _refuse(flags, ("model", "api_key"), "does not apply with --local")
     else:
-        _refuse(flags, ("tokenizer", "dtype", "device", "workers"), "needs --local")
+        _refuse(flags, ("tokenizer", "dtype", "device", "step_tokens", "workers"), "needs --local")
     if not flags.workers:
         _refuse(flags, ("ray_address",), "needs --workers")
     if not flags.output:

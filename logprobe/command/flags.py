@@ -78,6 +78,7 @@ def _add_model_flags(group: argparse._ArgumentGroup) -> None:
     add("--tokenizer", metavar="MODEL", help="for --local: take the tokenizer from this model")
     add("--dtype", choices=_DTYPES, help="for --local")
     add("--device", choices=_DEVICES, help="for --local")
+    add("--step-tokens", type=_positive, metavar="N", help="for --local")
     for flag, default, help_text in (
         ("--batch-size", BATCH_SIZE, "rows per request"),
         ("--concurrency", CONCURRENCY, "requests at a time"),

@@ -73,9 +73,9 @@ class RayWorkers:
             read_inputs,
             batch_size=None,
             batch_format="pyarrow",
-            # Ray would fuse a pool of the scorers' size with theirs, and then split no input.
-            compute=ray.data.TaskPoolStrategy(size=self._flags.workers + 1),
-            num_cpus=_RESERVED_CPUS,
+            compute=ray.data.TaskPoolStrategy(size=min(self._flags.workers, len(tasks))),
+            # With the scorers' resources, Ray would fuse the two, and then split no input.
+            num_cpus=2 * _RESERVED_CPUS,
         )
 
 

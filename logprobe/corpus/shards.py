@@ -20,7 +20,7 @@ from logprobe.files.writers.sparse_fields import Columns
 from logprobe.runs.rows import read_records, read_rows
 
 # A part is what an interruption loses, and what a worker takes at a time. Each costs a file.
-_PARTS, _LEAST_BYTES, _MOST_BYTES, _MOST_ROWS = 64, 32 << 10, 1 << 20, 4096
+_PARTS, _LEAST_BYTES, _MOST_BYTES, _MOST_ROWS = 32, 32 << 10, 1 << 20, 4096
 
 
 @dataclass(frozen=True)

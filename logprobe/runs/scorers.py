@@ -38,7 +38,7 @@ class Scoring:
 def create_connection(flags: Namespace) -> AbstractAsyncContextManager[Connection]:
     if flags.local is None:
         return open_connection(flags.url, flags.model, flags.api_key, flags.concurrency)
-    names = "tokenizer", "dtype", "device"
+    names = "tokenizer", "dtype", "device", "step_tokens"
     options = {name: value for name in names if (value := getattr(flags, name))}
     return load_local(flags.local, options | flags.model_options, flags.concurrency)
 

@@ -18,6 +18,7 @@ from logprobe.scoring.words import words_of
 from logprobe_workers.text.tokens.decoding import character_offsets, piece_starts
 
 _CHARACTERS_PER_TOKEN = 4  # roughly
+_LONG_TEXT = 1000  # characters
 _ONE_TOKEN = "The text is one token, and without a start token that is not scored."
 
 
@@ -107,7 +108,10 @@ class TextScorer:
         has_default_start = (
             self._start is not None and self._start.id == self._reader.connection.model.start_id
         )
-        return fits and has_default_start and not (passage.context or self._details.words)
+        # In this process, a call to the tokenizer costs less than joining a long text to a prompt.
+        is_cheaper = self._reader.connection.direct is None or len(passage.text) < _LONG_TEXT
+        is_plain = not (passage.context or self._details.words)
+        return fits and has_default_start and is_cheaper and is_plain
 
     async def _score_as_texts(self, passages: list[Passage]) -> dict[Passage, Score]:
         """Scores passages without `/tokenize`, leaving out those that turn out to need it."""

@@ -83,6 +83,7 @@ def test_workers_resume_a_run_with_its_bits(alone, local, monkeypatch):
         assert run.process.returncode == 1, run.output
         assert "Resuming with 24 of 40 rows scored." in run.output
         assert "rows.jsonl, line 38: The text is empty." in run.output
+        assert "Warning" not in run.output
     assert os.listdir("out") == ["rows.parquet"]
     assert pq.read_table("out").equals(alone)
     assert os.stat("out/rows.parquet").st_mode == os.stat("alone.parquet").st_mode
