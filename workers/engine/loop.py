@@ -26,19 +26,17 @@ from logprobe_workers.messages.errors import engine_stopped
 from logprobe_workers.messages.jobs import ChoicesJob, Job
 from logprobe_workers.messages.namespace import Namespace
 from logprobe_workers.messages.reports import EngineInfo, Report, merge_reports
-from logprobe_workers.messages.weights import (
-    WeightsCommand,
-)
+from logprobe_workers.messages.weights import WeightsCommand
 from logprobe_workers.text.tokens.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 
 Value = TypeVar("Value")
 
-# A message costs CPU in three processes. With many streams each therefore sends less often, and
-# more at a time; the first and the last message never wait.
+# A message costs CPU in three processes, as much as a step of a small model. So a stream sends at
+# intervals, which grow with the number of streams. The first and the last message never wait.
 _SECONDS_PER_STREAM = 0.012
-_LONGEST_WAIT = 0.2
+_SHORTEST_WAIT, _LONGEST_WAIT = 0.02, 0.2
 _MOST_UNREAD_VALUES = 1 << 16  # of a stream, beyond which it is backpressured
 
 
@@ -218,10 +216,8 @@ class Engine:
         try:
             while self._run_commands():
                 self._step_began = now = time.monotonic()
-                interval = min(
-                    _SECONDS_PER_STREAM * (self._core.schedulable_tasks - 1), _LONGEST_WAIT
-                )
-                if flush := now - flushed >= interval:
+                interval = _SECONDS_PER_STREAM * (self._core.schedulable_tasks - 1)
+                if flush := now - flushed >= min(max(interval, _SHORTEST_WAIT), _LONGEST_WAIT):
                     flushed = now
                 updates = self._core.step(flush)
                 self._step_began = None

@@ -35,15 +35,16 @@ def test_a_gpu_pool_keeps_to_its_share_and_to_what_is_unused(monkeypatch, share,
     assert plan_pools(options, DEVICE_MEMORY, Costs(1 << 19), 0, 64).slots == slots * 1024
 
 
-# Keys and values are layers * heads * width * 2. The final hidden state is always float32.
+# Keys and values are layers * heads * width * 2. The final hidden state is always float32, and so
+# are the numbers of the experts that each layer chooses.
 @pytest.mark.parametrize(
     ("name", "billions", "slot", "hidden", "sliding_slot"),
     [
         ("Llama 3.1 8B", 8.03, 32 * 8 * 128 * 2, 4096, 0),
         ("Gemma 3 27B", 27.43, 10 * 16 * 128 * 2, 5376, 52 * 16 * 128 * 2),
-        ("Qwen3-Next 80B", 79.67, 12 * 2 * 256 * 2, 2048, 0),
-        ("gpt-oss-20b", 20.91, 12 * 8 * 64 * 2, 2880, 12 * 8 * 64 * 2),
-        ("DeepSeek-V2-Lite", 15.71, 27 * (512 + 64), 2048, 0),
+        ("Qwen3-Next 80B", 79.67, 12 * 2 * 256 * 2, 2048 + 48 * 10, 0),
+        ("gpt-oss-20b", 20.91, 12 * 8 * 64 * 2, 2880 + 24 * 4, 12 * 8 * 64 * 2),
+        ("DeepSeek-V2-Lite", 15.71, 27 * (512 + 64), 2048 + 27 * 6, 0),
     ],
 )
 def test_what_a_token_costs_a_published_model(name, billions, slot, hidden, sliding_slot):
