@@ -2,6 +2,7 @@
 
 import gc
 import json
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -78,7 +79,7 @@ def find_models(names: list[str], options: dict[str, Any]) -> list[ComparedModel
     itself an adapter, those are of the model that its config names."""
     weights = _adapted_model(names[0]) if _is_adapter(names[0]) else names[0]
     return [
-        ComparedModel(name, local_options(weights, options), name)
+        ComparedModel(name, local_options(weights, options), os.path.expanduser(name))
         if _is_adapter(name)
         else ComparedModel(name, local_options(name, options))
         for name in names
@@ -86,13 +87,13 @@ def find_models(names: list[str], options: dict[str, Any]) -> list[ComparedModel
 
 
 def _is_adapter(name: str) -> bool:
-    folder = Path(name)
+    folder = Path(os.path.expanduser(name))
     return (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file()
 
 
 def _adapted_model(folder: str) -> str:
     with suppress(OSError, ValueError, LookupError, TypeError):
-        config = json.loads(Path(folder, "adapter_config.json").read_bytes())
+        config = json.loads(Path(os.path.expanduser(folder), "adapter_config.json").read_bytes())
         if isinstance(name := config["base_model_name_or_path"], str) and name:
             return name
     raise LogprobeError(f"The base {folder!r} is an adapter whose config names no model.")

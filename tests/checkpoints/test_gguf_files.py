@@ -121,6 +121,15 @@ def test_a_file_that_is_no_gguf_does_not_hide_a_model_of_its_name(path, monkeypa
     assert fetch(ModelOptions(model="gpt2"), weights=True).samefile("gpt2")
 
 
+def test_a_path_may_begin_at_the_home_folder(path, monkeypatch):
+    monkeypatch.setenv("HOME", str(path.parent))
+    options = ModelOptions(model=f"~/{path.name}", tokenizer="~")
+    assert fetch(options, weights=True) == path
+    assert checkpoint.fetch_tokenizer(options) == path.parent
+    path.with_name("config.json").write_text("{}")
+    assert fetch(ModelOptions(model="~"), weights=True) == path.parent
+
+
 def test_the_extension_may_be_in_upper_case(tmp_path):
     save_gguf(tmp_path / "a.gguf", llama(), split_max_tensors=12)
     first, _ = sorted(part.rename(part.with_suffix(".GGUF")) for part in list(tmp_path.iterdir()))

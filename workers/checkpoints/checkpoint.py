@@ -1,6 +1,7 @@
 """Finds a model's files and reads the facts that the tokenizer and the engine must agree on."""
 
 import importlib
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -44,9 +45,7 @@ def fetch(options: ModelOptions, *, weights: bool) -> Path:
     if (path := _find_gguf(options)) is not None:
         _open_gguf(path, options)
         return path
-    if Path(options.model).is_dir():
-        folder = Path(options.model)
-    else:
+    if not (folder := _local_path(options.model)).is_dir():
         folder = _download(options, _small_files(options) + (["*.safetensors"] if weights else []))
         if weights and not any(folder.glob("*.safetensors")):
             _download(options, ["pytorch_model*.bin"])
@@ -62,8 +61,8 @@ def fetch_tokenizer(options: ModelOptions) -> Path | None:
     """The local folder of `options.tokenizer`, downloaded first if need be."""
     if options.tokenizer is None:
         return None
-    if Path(options.tokenizer).is_dir():
-        return Path(options.tokenizer)
+    if (folder := _local_path(options.tokenizer)).is_dir():
+        return folder
     original = options.model_copy(update={"model": options.tokenizer, "revision": None})
     return _download(original, _small_files(options))
 
@@ -76,8 +75,13 @@ def commit_of(path: Path) -> str | None:
     return None
 
 
+def _local_path(name: str) -> Path:
+    """No shell expands the `~` of a name that comes from Python or from a config."""
+    return Path(os.path.expanduser(name))
+
+
 def _find_gguf(options: ModelOptions) -> Path | None:
-    path = Path(options.model)
+    path = _local_path(options.model)
     has_extension = path.suffix.lower() == ".gguf"
     if path.exists():  # another file, such as one of results, may share a Hub model's name
         return path if path.is_file() and (has_extension or _starts_as_gguf(path)) else None

@@ -260,3 +260,15 @@ def test_gguf_files_are_models_too(tmp_path):
     assert whole.size_bytes == sum(part.stat().st_size for part in tmp_path.glob("split-*"))
     assert found.size_bytes == q4.stat().st_size
     assert_figures_match(found, base, quantised, folder)
+
+
+def test_the_base_may_have_a_packed_head_and_an_adapter(tmp_path, monkeypatch):
+    base, folder = tiny_model(tie_word_embeddings=True, **GENTLE), tmp_path / "tokenizer"
+    q4 = save_quantized_gguf(tmp_path / "q4.gguf", base, Type.Q4_0)
+    build_tokenizer(open_gguf(q4, with_tokenizer=True)).save_pretrained(folder)
+    adapted = save_trained(base, tmp_path / "adapter", lora_alpha=1)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    models = q4, "~/q4.gguf", "~/adapter"
+    same, found = logprobe.compare(*models, text=CORPUS, start_token=1, **OPTIONS).models
+    assert_is_exactly_zero(same)
+    assert_figures_match(found, base, adapted, folder)
