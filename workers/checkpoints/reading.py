@@ -108,6 +108,8 @@ def stored_weights(checkpoint: Checkpoint, model: Any) -> list[Weight]:
     weights: list[Weight] = list(form.quantized_weights(stored, settings, model))
     used = {name for weight in weights for name in weight.parts}
     plain = {name: tensor for name, tensor in stored.items() if name not in used}
+    if twice := plain.keys() & {weight.name for weight in weights}:
+        raise FormatError(f"its checkpoint holds {min(twice)} both quantised and plain")
     for name, tensor in plain.items():
         last = name.rpartition(".")[2]
         is_quantized = is_code(tensor) or last.endswith(("_packed", "_blocks", "qweight"))

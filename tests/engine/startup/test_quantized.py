@@ -36,6 +36,7 @@ from tests.support.quantized import (
     dequantized_model,
     fp8,
     in_fp8,
+    in_gptq,
     quantize_folder,
     save_quantized,
 )
@@ -93,6 +94,69 @@ def test_gptq_as_autogptq_saves_it(tmp_path):
     (tmp_path / "quantize_config.json").write_text('{"bits": 4, "group_size": 16}')
     (tmp_path / "model.safetensors").rename(tmp_path / "gptq_model-4bit-16g.safetensors")
     assert_same_weights(loaded(tmp_path), dequantized_model(tmp_path))
+
+
+def rewrite(folder, ending, change):
+    """Changes the stored tensors whose names have that ending."""
+    stored = load_file(folder / "model.safetensors").items()
+    changed = {name: (change(x) if name.endswith(ending) else x).clone() for name, x in stored}
+    save_file(changed, folder / "model.safetensors")
+
+
+_ASYMMETRIC = {"sym": False, "meta": {"quantizer": ["optimum:1.24.0", "gptqmodel:2.2.0"]}}
+_THREE_BITS = [0x24924924, 0x92492492, 0x49249249]
+
+
+@pytest.mark.parametrize(
+    ("bits", "zero", "taken", "settings"),
+    [
+        (4, None, [0x11111111], _ASYMMETRIC),
+        (3, None, _THREE_BITS, _ASYMMETRIC),
+        (3, None, None, {"sym": False, "meta": {"quantizer": ["gptqmodel:7.0.0"]}}),
+        (3, 4, _THREE_BITS, {"sym": True}),
+        (4, 8, [0], {"sym": True}),  # the second version under the first one's name
+    ],
+)
+def test_gptq_s_zero_points_as_gptqmodel_saves_them(tmp_path, bits, zero, taken, settings):
+    packer = in_gptq(bits, 16, stored_less=int(taken is None), zero=zero)
+    recipe = replace(CHECKPOINTS["GPTQ with act-order"], packer=packer, settings=GPTQ | settings)
+    save_quantized(tmp_path, recipe)
+    if taken is not None:
+        rewrite(tmp_path, "qzeros", lambda x: (x - torch.tensor(taken * 96)[: x.shape[1]]).int())
+    assert_same_weights(loaded(tmp_path), dequantized_model(tmp_path))
+
+
+def test_a_g_idx_of_zeros_stands_for_none(tmp_path):
+    save_quantized(tmp_path, Recipe(in_gptq(4, 16), GPTQ | {"desc_act": False}))
+    rewrite(tmp_path, "g_idx", torch.zeros_like)
+    assert_same_weights(loaded(tmp_path), dequantized_model(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [("GPTQ with act-order", "lacks model.layers.0"), ("W4A16 with act-order", "does not deal")],
+)
+def test_an_order_that_is_lost_is_refused(tmp_path, name, words):
+    save_quantized(tmp_path, CHECKPOINTS[name])
+    rewrite(tmp_path, "g_idx", torch.zeros_like)
+    assert words in refusal(tmp_path)
+
+
+def test_a_weight_that_is_also_stored_plain_is_refused(tmp_path):
+    save_quantized(tmp_path, CHECKPOINTS["AWQ"])
+    stored = {key: own.clone() for key, own in load_file(tmp_path / "model.safetensors").items()}
+    stored["model.layers.0.mlp.up_proj.weight"] = torch.zeros(128, 32)
+    save_file(stored, tmp_path / "model.safetensors")
+    assert "up_proj.weight both quantised and plain" in refusal(tmp_path)
+
+
+@pytest.mark.parametrize("place", [".", "dequantized"])
+def test_a_config_with_other_sizes_is_refused(tmp_path, place):
+    save_quantized(tmp_path, CHECKPOINTS["AWQ"])
+    config = tmp_path / place / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"intermediate_size": 64}))
+    words = "down_proj.weight with the shape [32, 128], but its config implies [32, 64]."
+    assert words in refusal(config.parent)
 
 
 def test_fp8_s_code_for_nan_is_refused(tmp_path):
@@ -197,6 +261,7 @@ _ROTATION = {"type": "hadamard", "apply": [{"targets": ["Linear"], "location": "
         ("W4A16", compressed("pack-quantized", INT4 | {"type": "?"}), "rejects its config_groups"),
         ("W8A8", CHECKPOINTS["saved uncompressed"].settings, "do not name the format of"),
         ("experts in FP8 blocks", fp8([8, 8]), "[3, 2], which does not fit a weight of [32, 16]"),
+        ("asymmetric experts", W4A16, "weight_zero_point is not 0"),
         ("AWQ", GPTQ | {"desc_act": False}, "do not fit each other: qweight is int32 ["),
         ("GPTQ with act-order", AWQ, "do not fit each other"),
     ],

@@ -109,6 +109,9 @@ def _weight(module: str, tensors: StoredTensors, scheme: Any, config: Any) -> We
     for part in compressor.compression_param_names(scheme):
         if part.startswith("weight") and part not in parts:
             raise FormatError(f"its checkpoint lacks {module}.{part}")
+    zeros = f"{module}.weight_zero_point"
+    if scheme.weights.symmetric and zeros in tensors and tensors.read(zeros).float().any():
+        raise FormatError(f"{zeros} is not 0, although its scheme is symmetric")
     shape, obstacle = (
         _shape(module, tensors, parts, scheme),
         _obstacle(layout, parts, scheme.weights),

@@ -59,7 +59,7 @@ def from_words(encoding: Encoding, words: Tensor, depth: int, groups: Groups) ->
         # Only then are both of the layout's products exact.
         scales, zeros = narrowest(scales), groups.zeros.byte()
         is_exact = scales.itemsize == 2 and encoding == Encoding(encoding.bits)
-        if not (is_exact and zeros.equal(groups.zeros)):
+        if not (is_exact and groups.divisor is None and zeros.equal(groups.zeros)):
             return _widened(lambda rows: encoding.values(words[rows]), depth, groups)
     columns = _sorted_columns(groups, depth)
     if columns is None or span_obstacle(groups.span, depth):
@@ -106,9 +106,9 @@ def _factor(values: Tensor, span: int, depth: int) -> Factor:
 def _group_numbers(groups: Groups, depth: int) -> Tensor:
     if groups.of_columns is None:
         return torch.arange(depth, device="cpu") // groups.span
-    numbers = groups.of_columns.long()
-    if numbers.shape != (depth,) or numbers.min() < 0 or numbers.max() >= groups.scales.shape[1]:
-        raise FormatError("one of its g_idx does not name a group for each column")
+    numbers, count = groups.of_columns.long(), groups.scales.shape[1]
+    if numbers.shape != (depth,) or numbers.unique().tolist() != list(range(count)):
+        raise FormatError(f"one of its g_idx does not deal {depth} columns to {count} groups")
     return numbers
 
 

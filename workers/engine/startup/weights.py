@@ -56,6 +56,7 @@ def load_model(
         "trust_remote_code": options.trust_remote_code,
         "use_kernels": False,  # it would fetch them from the Hub
         "output_loading_info": True,
+        "ignore_mismatched_sizes": True,  # they are refused below, since its error names none
     }
     method = checkpoint.quantization
     load = _load_plain if method is None and checkpoint.gguf is None else _load_repacked
@@ -69,6 +70,12 @@ def load_model(
         raise StartupError(f"Cannot load {options.model!r}{form}: {reason}") from error
     if missing := sorted(report["missing_keys"]):  # transformers fills these with random numbers
         raise StartupError(f"The checkpoint of {options.model!r} lacks {missing[0]}.")
+    if misshapen := sorted(report["mismatched_keys"]):  # and these too
+        name, found, expected = misshapen[0]
+        raise StartupError(
+            f"The checkpoint of {options.model!r} has {name} with the shape {list(found)}, but its "
+            f"config implies {list(expected)}."
+        )
     _check_unused(sorted(report["unexpected_keys"]), model, checkpoint, options)
     return model.eval()
 
