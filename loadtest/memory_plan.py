@@ -48,7 +48,7 @@ PUBLISHED: dict[str, tuple[str, dict[str, Any]]] = {
 
 @dataclass(frozen=True)
 class Needs:
-    weights: int  # bytes, in bfloat16
+    weights: int  # bytes
     costs: Costs
     span: int
     window: int  # the model's own
@@ -76,17 +76,20 @@ class _AlwaysTrue(TorchDispatchMode):
         return True if asks and arguments[0].is_meta else operation(*arguments, **keywords or {})
 
 
-def published(name: str, precision: torch.dtype = torch.float32) -> Needs:
+def published(
+    name: str, precision: torch.dtype = torch.float32, held: torch.dtype = torch.bfloat16
+) -> Needs:
     kind, sizes = PUBLISHED[name]
     config = AutoConfig.for_model(kind, **sizes)
-    return needs(config, config.get_text_config().max_position_embeddings, precision)
+    return needs(config, config.get_text_config().max_position_embeddings, precision, held)
 
 
-def needs(config: Any, window: int, precision: torch.dtype) -> Needs:
+def needs(config: Any, window: int, precision: torch.dtype, held: torch.dtype) -> Needs:
+    """`held` is the type of the matrices."""
     model = empty_model(config, torch.bfloat16)
     if model._can_set_experts_implementation():
         model.set_experts_implementation("batched_mm")  # the others read which experts were chosen
-    weights = sum(weight.nbytes for weight in model.parameters())
+    weights = sum(weight.numel() for weight in model.parameters()) * held.itemsize
     backend = replace(cpu(native=False).backend, device=model.device, precision=precision)
     with _AlwaysTrue():  # type: ignore[no-untyped-call]
         runner = PackedRunner(model.float(), window, backend)
@@ -115,7 +118,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("models", nargs="*", help="ids or folders (default: five published sizes)")
     parser.add_argument("--gib", nargs="+", type=int, default=[24, 80], help="GPU sizes (24 80)")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+    parser.add_argument(
+        "--weight-updates", action="store_true", help="hold the weights in float32, as serve does"
+    )
     options = parser.parse_args(arguments)
+    held = torch.float32 if options.weight_updates else torch.bfloat16
     precision = getattr(torch, options.dtype)
     heads = ["model", "weights", "cache", "own window"]
     heads += [f"window / slots on {size} GiB" for size in options.gib]
@@ -126,9 +133,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
                 checkpoint = open_checkpoint(ModelOptions(model=name), weights=False)
             except StartupError as error:
                 raise SystemExit(str(error)) from error
-            model = needs(checkpoint.config, checkpoint.window, precision)
+            model = needs(checkpoint.config, checkpoint.window, precision, held)
         else:
-            model = published(name, precision)
+            model = published(name, precision, held)
         print(row(name, model, options.gib), flush=True)
 
 

@@ -13,6 +13,7 @@ from logprobe_workers.engine.pools import Costs
 from logprobe_workers.engine.startup.hardware import cpu
 from logprobe_workers.engine.startup.loading import pools_for
 from logprobe_workers.engine.startup.resources import DEVICE_MEMORY, plan_pools
+from logprobe_workers.engine.startup.weights import load_model
 from logprobe_workers.messages.errors import StartupError
 from logprobe_workers.messages.options import ModelOptions
 from tests.support.bench import cpu_runner
@@ -131,3 +132,21 @@ def test_what_fits_only_with_the_smaller_cache_is_told_with_the_flag(tiny_folder
     else:
         assert plan("float32").window == 221
         assert advice in caplog.text
+
+
+def test_the_size_check_counts_the_float32_that_updates_need(tmp_path):
+    (model := tiny_model().bfloat16()).save_pretrained(tmp_path)
+    free = 3 * sum(weight.numel() for weight in model.parameters())
+    hardware = replace(cpu(native=False), memory=replace(DEVICE_MEMORY, free=lambda _: free))
+    options = ModelOptions(model=str(tmp_path), weight_updates=True)
+    checkpoint = open_checkpoint(options, weights=True)
+    with pytest.raises(StartupError, match="with --update-dtype bfloat16 they fit"):
+        load_model(checkpoint, options, hardware)
+    load_model(checkpoint, options.model_copy(update={"update_dtype": "bfloat16"}), hardware)
+
+
+def test_a_plan_counts_the_float32_that_updates_need(tiny_folder, monkeypatch):
+    sizes = []
+    monkeypatch.setattr(memory_plan, "row", lambda _, needs, __: sizes.append(needs.weights))
+    memory_plan.main([tiny_folder, "--weight-updates"])
+    assert sizes == [sum(weight.nbytes for weight in tiny_model().parameters())]

@@ -23,6 +23,7 @@ from logprobe_workers.engine.startup.selection import build_runner
 from logprobe_workers.engine.startup.tuning import ReloadError
 from logprobe_workers.engine.startup.weights import (
     empty_model,
+    held_type,
     is_without_effect,
     load_model,
     widening,
@@ -135,8 +136,7 @@ def load_runner(
     hardware: Hardware,
     load: Callable[[Checkpoint, ModelOptions, Hardware], Any] = load_model,
 ) -> ModelRunner:
-    is_live = options.weight_updates and checkpoint.quantization is None
-    held = getattr(torch, options.update_dtype) if is_live else None
+    held = held_type(checkpoint, options)
     with as_startup_error(options.model):
         try:
             return _noting_widening(load(checkpoint, options, hardware), checkpoint, hardware, held)

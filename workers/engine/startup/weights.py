@@ -61,6 +61,8 @@ def load_model(
     method = checkpoint.quantization
     load = _load_plain if method is None and checkpoint.gguf is None else _load_repacked
     try:
+        if (held := held_type(checkpoint, options)) is not None:
+            _check_live_size(checkpoint, options, hardware, held)
         model, report = load(checkpoint, options, hardware, arguments | placement)
     except StartupError:
         raise
@@ -78,6 +80,12 @@ def load_model(
         )
     _check_unused(sorted(report["unexpected_keys"]), model, checkpoint, options)
     return model.eval()
+
+
+def held_type(checkpoint: Checkpoint, options: ModelOptions) -> torch.dtype | None:
+    """The type that matrices are held in for updates, or None if the model takes none."""
+    is_live = options.weight_updates and checkpoint.quantization is None
+    return getattr(torch, options.update_dtype) if is_live else None
 
 
 def widening(model: Any) -> str | None:
@@ -180,6 +188,26 @@ def _check_size(weights: list[Weight], options: ModelOptions, hardware: Hardware
     if size > (free := _free_bytes(options, hardware)):
         advice = _HALF_PRECISION_FITS * (in_half_precision <= free)
         raise StartupError(_too_large(options, size, free) + advice)
+
+
+def _check_live_size(
+    checkpoint: Checkpoint, options: ModelOptions, hardware: Hardware, held: torch.dtype
+) -> None:
+    model = empty_model(checkpoint.config, torch.float32, options.trust_remote_code)
+    if (size := _held_bytes(model, held)) > (free := _free_bytes(options, hardware)):
+        is_narrow = checkpoint.config.dtype in (torch.float16, torch.bfloat16)
+        advice = ""
+        if is_narrow and _held_bytes(model, torch.bfloat16) <= free:
+            narrow = str(checkpoint.config.dtype).removeprefix("torch.")
+            advice = (
+                f" --weight-updates holds them in float32; with --update-dtype {narrow} they fit."
+            )
+        raise StartupError(_too_large(options, size, free) + advice)
+
+
+def _held_bytes(model: Any, matrices: torch.dtype) -> int:
+    """The size of a model's parameters, with matrices of that type and vectors in float32."""
+    return sum(x.numel() * (matrices.itemsize if x.ndim > 1 else 4) for x in model.parameters())
 
 
 def _free_bytes(options: ModelOptions, hardware: Hardware) -> int:
