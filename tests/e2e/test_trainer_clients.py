@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 from scipy.special import expit
 
+from tests.support.http import Api
 from tests.support.models import SMOL
 from tests.support.oracle import assert_close, distributions, hf_tokenizer, token_logprobs
+from tests.support.rollouts import masks_of, sampled_from
 
 pytestmark = pytest.mark.usefixtures("loopback_only")
 
@@ -65,6 +67,24 @@ def test_trl_s_asynchronous_client_syncs_an_adapter_and_samples_from_it(
     ):
         expected = token_logprobs(adapter[1], prompts[place // 2] + ids)[-len(ids) :]
         assert_close(np.ravel(values), expected)
+
+
+def test_masks_and_the_sampler_s_logprobs_come_from_a_replica(server, adapter):
+    prompt, cut = [1, 300, 301], {"temperature": 0.7, "top_k": 30, "top_p": 0.8}
+    reply = Api(server.url, "tuned").post(
+        "/inference/v1/generate",
+        token_ids=prompt,
+        sampling_params=cut | {"n": 2, "max_tokens": 4, "seed": 5, "logprobs": 0},
+        logprobs_mode="processed_logprobs",
+        return_sampling_mask=True,
+    )
+    assert len(reply["choices"]) == 2
+    for choice in reply["choices"]:
+        rows = sampled_from(adapter[1], prompt, ids := choice["token_ids"], **cut)
+        assert choice["sampling_mask"] == masks_of(rows)
+        values = [entry["logprob"] for entry in choice["logprobs"]["content"]]
+        assert_close(values, rows[range(len(ids)), ids])
+        assert choice["weight_versions"][-1]["end"] == len(ids)
 
 
 def relevance(query, document):
