@@ -318,7 +318,7 @@ class Model:
 
     def _score_one(self, item: Item, scorer: Scorer[Item, Result]) -> Result:
         async def score() -> Any:
-            await self._connection.follow_updates()
+            await self._connection.begin_run()
             return (await scorer([item]))[0]
 
         result: Result = self._background.run(score)
@@ -343,7 +343,7 @@ class Model:
         results: list[Value] = []
 
         async def collect() -> None:
-            await self._connection.follow_updates()
+            await self._connection.begin_run()
             concurrency = self._connection.concurrency
             batches = score_in_batches(items, scorer, self._batch_size, concurrency)
             async with aclosing(batches):

@@ -44,7 +44,7 @@ def train_with_masks(trainer: Any) -> None:
 class _Rollouts:
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._sent: tuple[weakref.ref[Any], int] | None = None  # the trainer, and its step
+        self._sent: tuple[weakref.ref[Any], int, int] | None = None  # trainer, step and writes
         self._calls = 0  # since then
 
     def __call__(self, prompts: list[Any], trainer: Any) -> Json:
@@ -53,7 +53,9 @@ class _Rollouts:
         prompt_ids, images, _ = trainer._tokenize_prompts(prompts)
         _check_supported(trainer, images)
         step, process = trainer.state.global_step, trainer.accelerator.process_index
-        if self._sent != (now := (weakref.ref(trainer), step)):
+        # Loading a checkpoint, such as the best one at the end, changes the weights but no step.
+        writes = sum(parameter._version for parameter in trainer.model.parameters())
+        if self._sent != (now := (weakref.ref(trainer), step, writes)):
             self._send_weights(trainer)
             self._sent, self._calls = now, 0
         self._calls += 1

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,6 +21,7 @@ from logprobe.transport.retries import Sender, error_field, error_message
 _WITH_ARRAYS = orjson.OPT_SERIALIZE_NUMPY
 # An item's index in one of our batches means nothing to the caller.
 _ITEM_PATH = re.compile(r"(?<=`)(items|prompts|sequences)\[\d+\]\.")
+_run_fingerprint: ContextVar[str] = ContextVar("run_fingerprint")
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,8 @@ class Connection:
     async def post(self, path: str, **fields: Any) -> Json:
         """Returns the reply. Raises `InputError` if the server refuses the request."""
         reply = await self.post_across_versions(path, **fields)
-        if reply.get("system_fingerprint", self.model.fingerprint) != self.model.fingerprint:
+        expected = _run_fingerprint.get(self.model.fingerprint)
+        if reply.get("system_fingerprint", expected) != expected:
             raise LogprobeError("The server's model changed during the run.")
         return reply
 
@@ -81,10 +84,12 @@ class Connection:
         """Takes replies of other weights from now on."""
         self.model = replace(self.model, fingerprint=fingerprint)
 
-    async def follow_updates(self) -> None:
-        """Takes up the weights that another client may have sent. Call it between two runs."""
+    async def begin_run(self) -> None:
+        """Takes up the weights that another client may have sent. The calling task, and those that
+        it starts, then take replies of no others, even if another thread sends some."""
         if self.model.takes_updates and self.update_in_process is None:
             await self.choose_model(self.model.name)
+        _run_fingerprint.set(self.model.fingerprint)
 
     async def get(self, path: str, **query: str) -> Json:
         return read_reply(await self._send(str(httpx.URL(path, params=query)), None))

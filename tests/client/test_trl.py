@@ -99,10 +99,14 @@ def test_an_adapters_merged_weights_reach_a_server_once_for_each_step(tiny_folde
 
     adapter = LoraConfig(target_modules=["q_proj", "down_proj"], modules_to_save=["lm_head"])
     overrides = {"temperature": 0.8, "generation_kwargs": {"top_k": 50}}
-    trainer_of(tiny_folder, checked, adapter, **overrides).train()
+    (trainer := trainer_of(tiny_folder, checked, adapter, **overrides)).train()
     versions = [int(given["weight_versions"][0][0]["version"]) for given in seen]
     assert np.diff(versions).tolist() == [0, 1, 0]
     assert len({tuple(ids) for given in seen for ids in given["completion_ids"]}) == 32
+    rollouts(CHATS, trainer)
+    halved = {name: x / 2 for name, x in trainer.model.state_dict().items()}
+    trainer.model.load_state_dict(halved)  # as of the best checkpoint, at the same step
+    checked(CHATS, trainer)
 
 
 def test_what_it_would_not_honour_is_refused(tiny_folder, served, local):

@@ -276,7 +276,7 @@ class _SplitChoiceWriter(_ChoiceWriter):
         has_called = (output.index, "tool_call") in self._seen and isinstance(
             self.body.tool_choice, str
         )
-        if has_called and output.finish_reason != "length":
+        if has_called and output.finish_reason == "stop":
             choice["finish_reason"] = "tool_calls"
         return choice
 

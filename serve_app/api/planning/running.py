@@ -12,6 +12,7 @@ from typing_extensions import TypedDict
 from logprobe_workers.messages.jobs import GenerationJob, IdLists
 from logprobe_workers.messages.replies import Splitting
 from logprobe_workers.messages.reports import Column, FinishReason, Report, Scores, merge_reports
+from logprobe_workers.messages.weights import WeightVersion, weights_changed
 from logprobe_workers.text.replies.splitting import SplitStream, SplitToken
 from logprobe_workers.text.replies.stopping import PlacedToken, TextStream
 from logprobe_workers.text.tokens.decoding import Prompt
@@ -105,9 +106,10 @@ class Generation:
     splitting: Splitting | None = None  # with one, every placed token is a `SplitToken`
     extra_ids_are_alternatives: bool = False
     _samples: dict[int, _Sample] = field(default_factory=dict, init=False)
-    # By prompt:
-    _computed: Counter[int] = field(default_factory=Counter, init=False)
-    _with_lists: dict[int, tuple[Scores, Column]] = field(default_factory=dict, init=False)
+    _computed: Counter[int] = field(default_factory=Counter, init=False)  # by prompt
+    _with_lists: dict[tuple[int, WeightVersion | None], tuple[Scores, Column]] = field(
+        default_factory=dict, init=False
+    )
 
     async def stream(self) -> AsyncGenerator[list[Output], None]:
         async with aclosing(self.model.workers.run(self.job)) as batches:
@@ -123,6 +125,8 @@ class Generation:
     async def rescore(self, temperature: float) -> list[Output]:
         """Scores the prompts again at another temperature, for which only the head runs."""
         assert self.job.prompt_views is not None
+        if self.job.weights is not None and self.job.weights.version != self.model.version:
+            raise weights_changed()  # a replica that is behind would give the older one's scores
         views = replace(self.job.prompt_views, temperature=temperature)
         nothing = (0,) * len(self.prompts)
         job = replace(self.job, prompt_views=views, max_tokens=nothing, samples=1, grammar=None)
@@ -158,13 +162,7 @@ class Generation:
             del self._samples[report.index]
         scored, extra_logprobs = report.scored, _NO_LOGPROBS
         if scored and (lists := self.job.extra_ids_of(place)) is not None:
-            # Later samples take all of the first one's values: two runs differ by float noise.
-            if place not in self._with_lists:
-                extra = report.extra or _NO_EXTRA
-                if self.extra_ids_are_alternatives:
-                    scored = _with_alternatives(scored, lists, extra)
-                self._with_lists[place] = scored, extra["logprobs"]
-            scored, extra_logprobs = self._with_lists[place]
+            scored, extra_logprobs = self._shared_scores(report, scored, lists)
         return Output(
             report.index,
             self.prompts[place],
@@ -180,6 +178,23 @@ class Generation:
             start=sample.released - len(placed),
             has_versions=self.job.weights is not None,
         )
+
+    def _shared_scores(
+        self, report: Report, scored: Scores, lists: IdLists
+    ) -> tuple[Scores, Column]:
+        """Returns a prompt's scores and its lists' logprobs. Samples that began on one version take
+        all of the first one's values, since two runs differ by float noise."""
+        place, sample = divmod(report.index, self.job.samples)
+        drawn = report.generated or Scores.empty()
+        key = place, drawn["weight_versions"][0] if "weight_versions" in drawn else None
+        if key not in self._with_lists:
+            if sample and not self.job.stream:  # it has no lists of its own
+                raise weights_changed()
+            extra = report.extra or _NO_EXTRA
+            if self.extra_ids_are_alternatives:
+                scored = _with_alternatives(scored, lists, extra)
+            self._with_lists[key] = scored, extra["logprobs"]
+        return self._with_lists[key]
 
 
 _NO_LOGPROBS = np.empty(0, np.float32)

@@ -71,11 +71,13 @@ class ServedModel:
 
     async def with_newest_weights(self) -> tuple["ServedModel", JobWeights | None]:
         """Returns the model as a job would find it now, and what the job says of its weights. It
-        waits while the model is paused."""
+        waits while the model is paused, and a trainer may replace its adapter meanwhile."""
         if self.weights is None:
             return self, None
-        weights = await self.weights.for_job()
-        return self.at(weights.version), weights
+        model, weights = self, await self.weights.for_job()
+        if self.base is not None and (registered := await self.registry.find(self.name)):
+            model = self.base.adapted(registered)
+        return model.at(weights.version), weights
 
     async def load_configured(self, paths: dict[str, str]) -> None:
         """Loads the adapters of `lora_modules`, once for each registry: a later ingress must not

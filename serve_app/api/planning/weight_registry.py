@@ -95,7 +95,7 @@ class WeightRegistry:
             if number == 0:
                 self._clean_up()
             self._log.write(f"{update}/bucket-{number}", content)
-            self._store.write(f"{self._buckets}{update}/{number}", str(len(content)).encode())
+            self._store.write(self._bucket_key(update, number), str(len(content)).encode())
 
         await asyncio.to_thread(put)
 
@@ -103,15 +103,16 @@ class WeightRegistry:
         self, update: str, count: int, is_checkpoint: bool, name: str | None
     ) -> WeightVersion:
         def sizes() -> dict[str, int]:
-            found = [self._store.read(f"{self._buckets}{update}/{at}") for at in range(count)]
+            found = [self._store.read(self._bucket_key(update, at)) for at in range(count)]
             if None in found:
                 raise update_error(f"bucket {found.index(None)} has not come", "buckets")
-            if self._store.read(f"{self._buckets}{update}/{count}") is not None:
+            if self._store.read(self._bucket_key(update, count)) is not None:
                 raise invalid("buckets", f"is {count}, but more have come")
             return {f"{update}/bucket-{at}": int(size or 0) for at, size in enumerate(found)}
 
-        if (state := await self.newest()).update == update:  # the first answer was lost
-            return state.version
+        state, first = await self.newest(), self._bucket_key(update, 0)
+        if state.update == update and await asyncio.to_thread(self._store.read, first) is None:
+            return state.version  # no new bucket has come, so the first answer was lost
         # Its tensors get keys of their own, in case a client uses an id twice.
         async with self._in_progress(update), self._in_progress(staged := uuid.uuid4().hex):
             buckets = Buckets(await asyncio.to_thread(sizes), is_checkpoint)
@@ -129,6 +130,8 @@ class WeightRegistry:
             return replace(state, version=version, update=upload, tensors=tensors)
 
         async def take_effect() -> WeightVersion:
+            if upload:  # its buckets are spent
+                await asyncio.to_thread(self._store.delete, self._bucket_key(upload, 0))
             state = await self._append(with_update)
             await self._replicas.command_all(Follow(self._log))
             return state.version
@@ -168,6 +171,10 @@ class WeightRegistry:
             yield
         finally:
             await asyncio.to_thread(close)
+
+    def _bucket_key(self, update: str, number: int) -> str:
+        """The key of a bucket's size, which is there once all of the bucket is."""
+        return f"{self._buckets}{update}/{number}"
 
     def _mark_open(self, update: str) -> None:
         self._store.write(self._open + update, repr(time.time()).encode())

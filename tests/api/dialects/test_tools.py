@@ -5,6 +5,7 @@ from random import Random
 import jsonschema
 import pytest
 
+from logprobe_workers.engine.scheduling.commit import Committer
 from tests.support.http import assert_same, join_chunks
 from tests.support.oracle import assert_close, hf_tokenizer, token_logprobs
 from tests.support.talkers import ASKED, CHAT, TIDE, saying, spell, tool, written
@@ -127,6 +128,17 @@ def test_the_first_call_may_end_the_reply_and_length_wins(talker):
     [choice] = answer(talker, reply, max_tokens=tokens + 2)["choices"]
     assert (len(calls(choice)), choice["finish_reason"]) == (1, "length")
     assert choice["message"]["content"].startswith("<tool_call>")
+
+
+def test_a_reply_that_a_pause_has_cut_says_so_after_a_call(talker, monkeypatch):
+    def check_stop(*arguments):
+        return usual(*arguments) and "abort"
+
+    usual = Committer._check_stop
+    monkeypatch.setattr(Committer, "_check_stop", check_stop)
+    tokens = len(spell(talker, HULL)) + 2
+    [choice] = answer(talker, f"{HULL}{HULL}</s>", max_tokens=tokens)["choices"]
+    assert (len(calls(choice)), choice["finish_reason"]) == (1, "abort")
 
 
 def test_the_template_gets_the_tools_and_the_earlier_turns(talker):

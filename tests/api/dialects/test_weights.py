@@ -1,11 +1,13 @@
 """Every dialect's way to update the weights and to pause, and all that an update may get wrong."""
 
+import asyncio
 import errno
 import json
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from unittest.mock import patch
 
 import pytest
@@ -16,6 +18,7 @@ import logprobe
 from logprobe import updating
 from logprobe_workers.messages import weights
 from logprobe_workers.messages.adapters import MemoryStore
+from serve_app.api.planning.weight_registry import WeightRegistry
 from tests.support.adapters import load_trained, save_adapter, save_trained
 from tests.support.http import Api
 from tests.support.local import local_server
@@ -141,6 +144,20 @@ def test_a_client_follows_another_s_update(api, client, base):
         assert reader.fingerprint == client.fingerprint
 
 
+def test_a_client_s_run_is_not_split_by_its_own_update(api, base):
+    async def post(path, **fields):
+        async with one_at_a_time:
+            reply = await usual(path, **fields)
+            await updating.send_weights(model._connection, trained(base, 1).state_dict(), None)
+            return reply
+
+    with logprobe.connect(api.url, batch_size=1) as model:
+        one_at_a_time, usual = asyncio.Lock(), model._connection.post
+        model._connection.post = post
+        with pytest.raises(logprobe.LogprobeError, match="changed during the run"):
+            model.score(["Snow is white", "Coal is black"], start_token="none")
+
+
 @pytest.mark.parametrize(
     ("wrong", "words"),
     [
@@ -225,6 +242,9 @@ def test_buckets_count_only_once_all_have_come(api, base):
     answers = [api.post("/v1/weights", update="first", buckets=2) for _ in range(2)]
     assert answers[0] == answers[1]  # a client may not have heard the first
     assert assert_serves(api, later) == answers[0]["system_fingerprint"]
+    assert put(0, save({name: base.state_dict()[name] for name in (NORM, QUERY)})) == 200
+    assert api.post("/v1/weights", update="first", buckets=1) != answers[0]  # the id once more
+    assert_serves(api, base)
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -254,6 +274,25 @@ def test_a_prompt_s_scores_are_not_split(api, client, base, max_tokens):
     scores = reply.result().json()["choices"][0]["logprobs"]["token_logprobs"]
     assert_close(scores[1 : len(PROMPT)], token_logprobs(later, PROMPT))
     assert reply.result().json()["system_fingerprint"] == client.fingerprint
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_samples_share_no_prompt_scores_across_versions(api, client, base, monkeypatch, stream):
+    core, models = api.workers.engine._core, {"base": base, "later": trained(base, 1)}
+    one_at_a_time = replace(core._limits, sequences=1)
+    monkeypatch.setattr(core, "_limits", one_at_a_time)
+    monkeypatch.setattr(core, "_full_limits", one_at_a_time)
+    fields = LONG | {"n": 2, "echo": True, "max_tokens": 8, "stream": stream}
+    fields["logprob_token_ids"] = [[5]] * len(PROMPT)
+    with interrupted(api, 6, "/v1/completions", prompt=PROMPT, **fields) as reply:
+        client.update_weights(models["later"], "later")
+    lines = reply.result().text.replace("data: ", "").split("\n\n")
+    choices = [x for line in (lines[:-2] if stream else lines) for x in json.loads(line)["choices"]]
+    for index, name in enumerate(["base" if stream else "later", "later"]):
+        own = [choice for choice in choices if choice["index"] == index]
+        assert next(span for x in own for span in x["weight_versions"])["version"] == name
+        scores = own[0]["logprobs"]["token_logprobs"][1 : len(PROMPT)]
+        assert_close(scores, token_logprobs(models[name], PROMPT))
 
 
 @pytest.mark.parametrize(
@@ -301,6 +340,27 @@ def test_an_adapter_is_replaced_in_place_and_follows_its_base(api, client, base,
     client.update_weights(later := trained(base, 1))
     assert_serves(tuned, save_adapter(later, root / "same adapter", 2))
     assert "holds an adapter" in api.refusal("/update_weights", weight_dir="adapter")["message"]
+
+
+def test_a_request_that_waits_gets_the_adapter_that_is_loaded_meanwhile(api, base, root):
+    def load(seed):
+        merged = save_adapter(base, root / f"step {seed}", seed)
+        api.post("/load_lora_adapter", lora_name="policy", lora_path=f"step {seed}")
+        return merged
+
+    async def for_job(registry):
+        is_waiting.set()
+        return await usual(registry)
+
+    is_waiting, usual, body = threading.Event(), WeightRegistry.for_job, [{"ids": PROMPT}]
+    load(1)
+    api.post("/pause")
+    with ThreadPoolExecutor(1) as pool, patch.object(WeightRegistry, "for_job", for_job):
+        reply = pool.submit(Api(api.url, "policy").post, "/v1/logprobs", sequences=body)
+        assert is_waiting.wait(120)
+        later = load(2)
+        api.post("/resume")
+    assert_close(reply.result()["logprobs"], token_logprobs(later, PROMPT))
 
 
 def test_doras_norms_and_saved_layers_meet_new_weights(api, client, base, root):
