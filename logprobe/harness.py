@@ -4,6 +4,7 @@ It tokenises, cuts and rolls as the harness's `hf` model does, and so gives that
 """
 
 import random
+import warnings
 from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import chain, islice
@@ -33,6 +34,7 @@ from logprobe.scoring.special_tokens import find_special_tokens
 # Requests are tokenised and scored in rounds, which bounds their memory.
 _ROUND_REQUESTS, _ROUND_CHARACTERS = 512, 1 << 20
 _MAX_GEN_TOKS = 256
+_QUOTED_CHARACTERS = 40
 
 
 @register_model("logprobe")
@@ -54,6 +56,8 @@ class LogprobeLM(TemplateLM):  # type: ignore[misc]
     ) -> None:
         """`options` are those of `load` for `pretrained`, or of `connect` for `base_url`."""
         super().__init__()
+        if not isinstance(think_end_token, str | None) or (enable_thinking and not think_end_token):
+            raise LogprobeError("Give `think_end_token` as a text, such as </think>.")
         self._model = model = _open(pretrained, base_url, device, options)
         self.max_length = max_length or model.window
         if self.max_length > model.window:
@@ -61,6 +65,7 @@ class LogprobeLM(TemplateLM):  # type: ignore[misc]
         self._run, self._connection = model._background.run, model._connection
         self._special = self._run(partial(find_special_tokens, self._connection))
         self._adds_bos, self._think_end = add_bos_token, think_end_token
+        self._thinks = enable_thinking
         thinking = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
         self._variables = {"template_time": current_time()} | (chat_template_args or {}) | thinking
         self._encoded: dict[str, list[int]] = {}  # the texts of this round, with no special tokens
@@ -100,10 +105,10 @@ class LogprobeLM(TemplateLM):  # type: ignore[misc]
         )
         try:
             return str(render(messages=chat_history)["prompt"])
-        except InputError:  # as `hf` does for a template that refuses the role
-            return str(
-                render(messages=[m for m in chat_history if m["role"] != "system"])["prompt"]
-            )
+        except InputError as error:  # as `hf` does for a template that refuses the role
+            reply = render(messages=[m for m in chat_history if m["role"] != "system"])
+            warnings.warn(f"The system message is left out: {error}", stacklevel=2)
+            return str(reply["prompt"])
 
     def tok_encode(
         self, string: str, add_special_tokens: bool | None = None, **_: object
@@ -119,6 +124,8 @@ class LogprobeLM(TemplateLM):  # type: ignore[misc]
         )
 
     def loglikelihood(self, requests: list[Any], disable_tqdm: bool = False) -> list[Any]:
+        if self._thinks:
+            raise LogprobeError("`enable_thinking` is only for tasks that generate.")
         results = []
         for some in _rounds(requests, "loglikelihood", disable_tqdm):
             pairs = (request.args for request in some)
@@ -129,6 +136,10 @@ class LogprobeLM(TemplateLM):  # type: ignore[misc]
     def _loglikelihood_tokens(
         self, requests: list[tuple[Any, list[int], list[int]]], **unused: object
     ) -> list[tuple[float, bool]]:
+        # `hf` refuses these too. A choice without tokens would have the probability 1, and win.
+        if empty := [key for key, context, ids in requests if not (context and ids)]:
+            ends = [text[-_QUOTED_CHARACTERS:] for text in empty[0] or ()]
+            raise InputError(f"A context or its continuation has no token of its own: {ends}.")
         if (longest := max((len(ids) for _, _, ids in requests), default=0)) > self.max_length:
             raise InputError(f"A continuation has {longest} tokens, more than `max_length`.")
         # The last token is only predicted, so it does not count towards `max_length`.
@@ -174,7 +185,7 @@ class LogprobeLM(TemplateLM):  # type: ignore[misc]
             raise InputError("There is no beam search.")
         is_sampled = settings.pop("do_sample")
         samples = self._model.generate(
-            [self.tok_encode(request.args[0])[-room:] or [self._prefix_id] for request in requests],
+            [self._prompt_ids(request.args[0])[-room:] for request in requests],
             max_tokens=count,
             stop=list(filter(None, until)),
             seed=random.getrandbits(63) if is_sampled else None,  # which the harness has seeded
@@ -185,6 +196,12 @@ class LogprobeLM(TemplateLM):  # type: ignore[misc]
         space = " " * self._special.adds_leading_space
         texts = (sample.text.removeprefix(space) for sample in samples)
         return [postprocess_generated_text(text, until, self._think_end) for text in texts]
+
+    def _prompt_ids(self, text: str) -> list[int]:
+        """To generate, `hf` looks for the tokenizer's BOS in the text, and not for the prefix."""
+        has_bos = bool(self._special.bos) and text.startswith(self._special.bos)
+        ids = self.tok_encode(text, self._adds_bos is not False and not has_bos)
+        return ids or [self._prefix_id]
 
     def _windows(self, text: str) -> list[tuple[None, list[int], list[int]]]:
         rolling = get_rolling_token_windows(

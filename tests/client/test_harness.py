@@ -75,6 +75,29 @@ def test_the_best_token_is_greedy_even_after_a_full_window(models, tiny_folder, 
     assert [is_greedy for _, is_greedy in scored] == [True, False]
 
 
+def test_what_hf_refuses_gets_no_number(local):
+    from logprobe.harness import LogprobeLM
+
+    with logprobe.connect(local.url) as model:
+        ours = LogprobeLM(model, add_bos_token=False)
+        for pair in (("The wren", ""), (" ", "owl")):
+            with pytest.raises(logprobe.InputError, match="has no token of its own"):
+                ours.loglikelihood(requests(pair))
+        for options in ({"enable_thinking": True}, {"think_end_token": 7}):
+            with pytest.raises(logprobe.LogprobeError, match="`think_end_token` as a text"):
+                LogprobeLM(model, **options)
+        thinking = LogprobeLM(model, enable_thinking=True, think_end_token="</think>")
+        with pytest.raises(logprobe.LogprobeError, match="only for tasks that generate"):
+            thinking.loglikelihood(requests(("The", " owl")))
+
+
+@pytest.mark.parametrize("models", [{"prefix_token_id": 2}], indirect=True)
+def test_a_prompt_gets_one_bos_whatever_the_prefix(models):
+    ours, theirs = models
+    for text in ("<s>The owl", "The owl", theirs.tok_decode([2], False)):
+        assert ours._prompt_ids(text) == theirs.tok_batch_encode([text])[0][0].tolist()
+
+
 def test_the_command_is_the_harnesss_own(local, tmp_path, monkeypatch, capsys):
     import datasets.config
 
