@@ -1,6 +1,7 @@
 """Scores a Ray `Dataset`, as `logprobe score` does a file."""
 
 import os
+import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
@@ -44,6 +45,8 @@ _FLAGS = (
 def quiet_ray() -> AbstractContextManager[None]:
     """Runs a Ray that stays on this machine, as `logprobe serve` does. Enter it before anything
     imports Ray."""
+    if "ray" in sys.modules:
+        raise LogprobeError("Enter quiet_ray() before anything imports Ray, and so only once.")
     from serve_app.cluster.batch_ray import own_ray
 
     return own_ray()

@@ -3,7 +3,9 @@
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+
+import psutil
 
 from logprobe_workers.deployments.imports import lasting_imports
 from logprobe_workers.messages.errors import StartupError
@@ -23,14 +25,14 @@ def own_ray() -> Iterator[None]:
     with lasting_imports():
         quiet_ray.prepare()
     os.umask(umask := os.umask(0o077))
-    with embedded_ray.logs_kept_after_a_crash():
+    callers = set(psutil.Process().children())  # which go on, as do those that it starts later
+    with embedded_ray.logs_kept_after_a_crash(), ExitStack() as cleanup:
         try:
             embedded_ray.start()
-            os.umask(umask)  # Ray's processes keep the strict one, and outputs get the user's
-            yield
         finally:
-            os.umask(umask)
-            embedded_ray.stop()
+            cleanup.callback(embedded_ray.stop, set(psutil.Process().children()) - callers)
+            os.umask(umask)  # Ray's processes keep the strict one, and outputs get the user's
+        yield
 
 
 @contextmanager

@@ -5,7 +5,7 @@ import logging
 import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -57,10 +57,14 @@ def watch() -> None:
     raise StartupError("Ray's node process has died, so the server has stopped.")
 
 
-def stop() -> None:
+def stop(children: Iterable[psutil.Process] | None = None) -> None:
+    """Ends Ray. `children` are its own among those of this process; by default all are."""
     import ray
 
-    descendants = psutil.Process().children(recursive=True)
+    descendants = []
+    for child in psutil.Process().children() if children is None else children:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            descendants += [child, *child.children(recursive=True)]
     ray.shutdown()
     _, survivors = psutil.wait_procs(descendants, timeout=2)
     for process in survivors:

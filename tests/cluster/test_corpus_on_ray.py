@@ -19,12 +19,14 @@ pytestmark = pytest.mark.usefixtures("forks")
 
 ROWS = [{"id": n, "text": "" if n == 37 else f"wren {n}", "note": "x" * 4000} for n in range(40)]
 FROM_PYTHON = """
-import json, logprobe.data
+import json, subprocess, logprobe.data
 with logprobe.data.quiet_ray():
+    own = subprocess.Popen("cat", stdin=subprocess.PIPE)
     import ray.data
     rows = ray.data.from_items([json.loads(line) for line in open("rows.jsonl")])
     scored = logprobe.data.score(rows, "model", batch_size=16, top_k=2, cache_slots=512)
     json.dump(scored.take_all(), open("scored.json", "w"))
+assert own.poll() is None, "the program's own child has been ended with Ray's"
 """
 
 
