@@ -36,7 +36,7 @@ def _save_shards(folder: Path, rows: int) -> int:
             own[rows // 2]["text"] = ""
         save_zstd(path := folder / f"{shard:02}.jsonl.zst", own)
         if shard == _BROKEN:
-            path.write_bytes(path.read_bytes()[:-100])
+            path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
     return (_SHARDS - 2) * rows
 
 
