@@ -8,12 +8,19 @@ from logprobe.command.terminal import ProgressBar, log
 from logprobe.corpus.inputs import find_inputs, output_names
 from logprobe.corpus.job import Job
 from logprobe.corpus.outputs import Outputs
-from logprobe.corpus.resuming import check_options, common_layout, write_marker
+from logprobe.corpus.resuming import (
+    check_options,
+    common_layout,
+    recorded_names,
+    release_inputs,
+    write_marker,
+)
 from logprobe.corpus.shards import Failure, Shard, Survey
 from logprobe.corpus.workers import ThisProcess, Workers
 from logprobe.errors import LogprobeError
 from logprobe.files.items.results import ResultColumns
 from logprobe.files.readers.locations import Location
+from logprobe.files.resuming.marker import Marker
 from logprobe.files.resuming.output import format_by_name, names_a_format
 from logprobe.runs.totals import Totals
 from logprobe_workers.messages.errors import StartupError
@@ -27,16 +34,18 @@ def score_corpus(flags: Namespace, to_folder: bool) -> Totals:
     outputs = Outputs.at(Location.of(flags.output), to_folder)
     flags.output_format = _output_format(flags, outputs)
     inputs = find_inputs(flags.inputs, outputs.given, log)
-    names = output_names(inputs, flags.output_format) if to_folder else [outputs.given.base_name]
-    if not flags.overwrite:
-        outputs.resumed()  # to refuse before anything slow
+    resumed = None if flags.overwrite else outputs.resumed()
+    names = [outputs.given.base_name]
+    if to_folder:
+        names = output_names(inputs, flags.output_format, recorded_names(resumed))
+    named = dict(zip(names, inputs, strict=True))
     with ExitStack() as cleanup:
         try:
             workers = _start_workers(flags, cleanup)
         except StartupError as error:
             raise LogprobeError(str(error)) from error
         try:
-            totals, failures = _run(flags, workers, dict(zip(names, inputs, strict=True)), outputs)
+            totals, failures = _run(flags, workers, named, outputs, resumed)
         except LogprobeError as error:
             cleanup.close()  # its message says all, so Ray's logs are not kept
             raise error from None
@@ -79,9 +88,12 @@ def _start_workers(flags: Namespace, cleanup: ExitStack) -> Workers:
 
 
 def _run(
-    flags: Namespace, workers: Workers, inputs: dict[str, Location], outputs: Outputs
+    flags: Namespace,
+    workers: Workers,
+    inputs: dict[str, Location],
+    outputs: Outputs,
+    resumed: Marker | None,
 ) -> tuple[Totals, Failures]:
-    resumed = None if flags.overwrite else outputs.resumed()
     description = workers.describe(None if resumed is None else resumed.pinned)
     if resumed is not None:
         check_options(description, resumed, outputs)
@@ -97,7 +109,7 @@ def _run(
             outputs.clear(list(inputs))
             if others := outputs.existing():
                 log(f"Warning: {outputs.given.name} keeps other files, such as {others[0]}.")
-        write_marker(description, list(inputs), shards, resumed, outputs)
+        marker = write_marker(description, list(inputs), shards, resumed, outputs)
         written = outputs.existing() if flags.output_format == "parquet" else []
         ours = [outputs.output(name) for name in written if name in inputs]
         layout = common_layout(surveys, ours, ResultColumns.of(flags), outputs)
@@ -110,7 +122,10 @@ def _run(
                 failures[shard.name] = failed.message
             if shard.name not in failures:
                 totals.merge(job.totals(shard))
-        if not failures:
+        if failures:
+            unwritten = [name for name in failures if not outputs.output(name).is_file()]
+            release_inputs(marker, unwritten, outputs)
+        else:
             outputs.complete()
     return totals, failures
 
@@ -134,7 +149,7 @@ def _score(
     workers: Workers, job: Job, shards: list[Shard], is_resumed: bool, failures: Failures
 ) -> None:
     for shard in shards:
-        job.outputs.make_folders(shard.name)
+        job.outputs.make_folders(shard)
     tasks = [(shard, spans) for shard in shards if (spans := job.missing(shard))]
     rows = sum(shard.rows for shard in shards)
     done = rows - sum(len(span) for _, spans in tasks for span in spans)

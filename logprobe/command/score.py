@@ -16,8 +16,6 @@ from logprobe.errors import LogprobeError
 from logprobe.files.items.builder import Item, ItemBuilder
 from logprobe.files.readers.locations import Location, is_url
 from logprobe.files.readers.source import is_unicode
-from logprobe.files.resuming.marker import START_AGAIN, Marker
-from logprobe.files.resuming.output import journal_beside
 from logprobe.results.scores import Answer
 from logprobe.runs.scorers import create_connection, create_scoring, pin_values
 from logprobe.runs.totals import Totals
@@ -83,22 +81,11 @@ def _score_inputs(flags: Namespace) -> Totals:
         if to_folder or has_parts or is_url(output) or flags.workers:
             if file is None or "-" in inputs:
                 raise LogprobeError("Standard input goes only to a file, and without --workers.")
-            if not to_folder and target.remote is None:
-                _drop_journal(Path(target.path), flags.overwrite)
             from logprobe.command.corpus_run import score_corpus  # pyarrow is slow to load
 
             return score_corpus(flags, to_folder)
         flags.output = Path(output)
     return score_file(file, flags)
-
-
-def _drop_journal(output: Path, overwrite: bool) -> None:
-    """Removes what a run in one pass has left unfinished, which a run in parts cannot take up."""
-    if Marker.beside(output).exists() and not overwrite:
-        problem = f"{output} is from an interrupted run without --workers, and resumes only so."
-        raise LogprobeError(f"{problem} {START_AGAIN}")
-    for path in (Marker.beside(output), journal_beside(output)):
-        path.unlink(missing_ok=True)
 
 
 def _is_input(given: str, has_wildcards: bool) -> bool:

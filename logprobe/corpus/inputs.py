@@ -4,7 +4,7 @@ import glob
 import os
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
@@ -27,26 +27,47 @@ def find_inputs(
     arguments: list[str], output: Location, note: Callable[[str], None]
 ) -> list[Location]:
     """Returns the files, each once. Those in the `output` are results, and are left out."""
-    found: dict[str, Location] = {}
+    found: dict[tuple[str, str], Location] = {}
     for argument in arguments:
         files = _files(argument, note)
         if not (kept := [file for file in files if not _lies_in(file, output)]):
             problem = "lies in the output" if files else "names no file that can be scored"
             raise LogprobeError(f"{Location.of(argument).name!r} {problem}.")
-        found |= {file.path: file for file in kept}
-    return [found[path] for path in sorted(found)]
+        found |= {(file.path, file.system.type_name): file for file in kept}
+    return [found[place] for place in sorted(found)]
 
 
-def output_names(inputs: list[Location], suffix: str) -> list[str]:
-    """Returns each input's path below the folder that they share, with the output's suffix."""
-    shared = os.path.commonpath(["/" + file.parent.path.lstrip("/") for file in inputs])
-    paths = [os.path.relpath("/" + file.path.lstrip("/"), shared) for file in inputs]
-    paths = [re.sub(r"(^|/)[._]+", r"\1", path) for path in paths]
-    stems = [_without_suffixes(path) for path in paths]
-    counts = Counter(stems)
+def output_names(inputs: list[Location], suffix: str, earlier: Set[str]) -> list[str]:
+    """Returns each input's path below the folder that they share, with the output's suffix. They
+    keep the `earlier` names of an interrupted run, though an input has been left out since."""
+    shared = PurePosixPath(os.path.commonpath([_rooted(file.parent) for file in inputs]))
+    for folder in (*reversed(shared.parents), shared) if earlier else ():
+        paths = (_path_below(folder, file) for file in inputs)
+        possible = ((f"{path}.{suffix}", f"{_without_suffixes(path)}.{suffix}") for path in paths)
+        kept = [whole if whole in earlier else short for whole, short in possible]
+        if len(earlier & set(kept)) == len(inputs):
+            return kept
+    return _new_names([_path_below(shared, file) for file in inputs], suffix)
+
+
+def _rooted(file: Location) -> str:
+    return "/" + file.path.lstrip("/")
+
+
+def _path_below(folder: PurePosixPath, file: Location) -> str:
+    """Returns the relative path, without the marks for which a table's readers skip a name."""
+    parts = os.path.relpath(_rooted(file), folder).split("/")
+    return "/".join(part.lstrip("._") or "unnamed" for part in parts)
+
+
+def _new_names(paths: list[str], suffix: str) -> list[str]:
+    """An input keeps its own suffix where the output's name would be taken without it."""
+    short = [f"{_without_suffixes(path)}.{suffix}" for path in paths]
+    counts = Counter(short)
+    counts.update({str(folder) for path in paths for folder in PurePosixPath(path).parents})
     names = [
-        f"{stem if counts[stem] == 1 else path}.{suffix}"
-        for stem, path in zip(stems, paths, strict=True)
+        name if counts[name] == 1 else f"{path}.{suffix}"
+        for name, path in zip(short, paths, strict=True)
     ]
     [(name, count)] = Counter(names).most_common(1)
     if count > 1:
@@ -109,9 +130,11 @@ def _without_suffixes(path: str) -> str:
 
 def _lies_in(file: Location, output: Location) -> bool:
     if file.remote is None and output.remote is None:
-        paths = os.path.realpath(file.path), os.path.realpath(output.path)
+        # An output would replace a link too, as which the Hub's cache holds each file.
+        link = os.path.join(os.path.realpath(file.parent.path), file.base_name)
+        paths, folder = [link, os.path.realpath(link)], os.path.realpath(output.path)
     elif file.system.type_name == output.system.type_name:
-        paths = file.path, output.path
+        paths, folder = [file.path], output.path
     else:
         return False
-    return PurePosixPath(paths[0]).is_relative_to(paths[1])
+    return any(PurePosixPath(path).is_relative_to(folder) for path in paths)

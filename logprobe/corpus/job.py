@@ -70,7 +70,7 @@ class Job:
         """Returns the parts that are yet to be scored."""
         if self.is_written(shard):
             return []
-        stored = set(self.outputs.parts(shard.name).files())
+        stored = set(self.outputs.parts(shard).files())
         return [span for span in shard.spans() if self._part(shard, span).base_name not in stored]
 
     def finish(self, shard: Shard) -> Failure | None:
@@ -78,7 +78,7 @@ class Job:
         try:
             if not self.is_written(shard):
                 self._write(shard)
-            parts = self.outputs.parts(shard.name)
+            parts = self.outputs.parts(shard)
             parts.system.delete_dir_contents(parts.path, missing_dir_ok=True)
         except (LogprobeError, OSError) as error:
             if not self.is_written(shard):  # or two had begun, and the other has taken the parts
@@ -86,13 +86,13 @@ class Job:
         return None
 
     def totals(self, shard: Shard) -> Totals:
-        return Totals.parse(read(self.outputs.totals(shard.name)))
+        return Totals.parse(read(self.outputs.totals(shard)))
 
     def _write(self, shard: Shard) -> None:
         totals, results = Totals(), partial(self._results, shard)
         for result in results():
             totals.add(result)
-        self.outputs.write(self.outputs.totals(shard.name), totals.dump())
+        self.outputs.write(self.outputs.totals(shard), totals.dump())
         added, form = ResultColumns.of(self.flags), self.flags.output_format
         with (
             shard.open(self.flags) as (source, records),
@@ -110,4 +110,4 @@ class Job:
             yield from orjson.loads(read(self._part(shard, span)))
 
     def _part(self, shard: Shard, span: range) -> Location:
-        return self.outputs.parts(shard.name) / f"{span.start}-{span.stop}.json"
+        return self.outputs.parts(shard) / f"{span.start}-{span.stop}.json"

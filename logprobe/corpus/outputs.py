@@ -10,13 +10,16 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import IO
 
 from filelock import lock_descriptor
 
+from logprobe.corpus.shards import Shard
 from logprobe.errors import LogprobeError
 from logprobe.files.readers.locations import Location
 from logprobe.files.resuming.marker import START_AGAIN, Marker
+from logprobe.files.resuming.output import journal_beside
 
 
 @dataclass(frozen=True)
@@ -44,12 +47,13 @@ class Outputs:
     def output(self, name: str) -> Location:
         return self.given / name if self.is_folder else self.given
 
-    def parts(self, name: str) -> Location:
-        """Returns the folder of an output's scored parts."""
-        return self.state / hashlib.sha256(os.fsencode(name)).hexdigest()[:32]
+    def parts(self, shard: Shard) -> Location:
+        """Returns the folder of a shard's scored parts. A mended input gets another."""
+        key = os.fsencode(f"{shard.name}/{shard.identity}")
+        return self.state / hashlib.sha256(key).hexdigest()[:32]
 
-    def totals(self, name: str) -> Location:
-        return self.state / f"{self.parts(name).base_name}.json"
+    def totals(self, shard: Shard) -> Location:
+        return self.state / f"{self.parts(shard).base_name}.json"
 
     def existing(self) -> list[str]:
         """Returns the names of the files that a reader of the output would find."""
@@ -60,6 +64,11 @@ class Outputs:
 
     def resumed(self) -> Marker | None:
         """Returns the marker of an interrupted run, or None if the output is free."""
+        if self._is_local_file and Marker.beside(Path(self.given.path)).exists():
+            raise LogprobeError(
+                f"{self.given.name} is from an interrupted run without --workers, and resumes only "
+                f"so. {START_AGAIN}"
+            )
         marker = Marker.parse(read(self.marker), self.given.name) if self.marker.is_file() else None
         if marker is None and self.existing():
             raise LogprobeError(
@@ -89,9 +98,12 @@ class Outputs:
             if file.is_file():
                 file.system.delete_file(file.path)
         self.state.system.delete_dir_contents(self.state.path, missing_dir_ok=True)
+        if self._is_local_file:  # last, since without its marker half an output would look whole
+            for beside in (Marker.beside, journal_beside):
+                beside(Path(self.given.path)).unlink(missing_ok=True)
 
-    def make_folders(self, name: str) -> None:
-        for folder in (self.parts(name), self.output(name).parent):
+    def make_folders(self, shard: Shard) -> None:
+        for folder in (self.parts(shard), self.output(shard.name).parent):
             if not folder.is_folder():
                 folder.system.create_dir(folder.path)
 
@@ -122,6 +134,11 @@ class Outputs:
     def complete(self) -> None:
         self.state.system.delete_file(self.marker.path)  # first, since it vouches for the rest
         self.state.system.delete_dir(self.state.path)
+
+    @property
+    def _is_local_file(self) -> bool:
+        """Whether a run in one pass could have written it."""
+        return not self.is_folder and self.given.remote is None
 
 
 def read(file: Location) -> bytes:

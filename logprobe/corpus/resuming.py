@@ -19,6 +19,12 @@ from logprobe.runs.row_scorer import Description
 _INPUT, _UNREADABLE = "the input of ", "unreadable"
 
 
+def recorded_names(resumed: Marker | None) -> set[str]:
+    """Returns the names of an interrupted run's outputs."""
+    keys = () if resumed is None else resumed.run
+    return {key.removeprefix(_INPUT) for key in keys if key.startswith(_INPUT)}
+
+
 def check_options(description: Description, resumed: Marker, outputs: Outputs) -> None:
     """Raises if the model or an option differs, which needs no input to be read."""
     options = {key: value for key, value in resumed.run.items() if not key.startswith(_INPUT)}
@@ -32,17 +38,26 @@ def write_marker(
     shards: list[Shard],
     resumed: Marker | None,
     outputs: Outputs,
-) -> None:
+) -> Marker:
     """Records the run. An input that could not be read may have been mended or left out since."""
     inputs = {_INPUT + name: _UNREADABLE for name in names}
-    inputs |= {_INPUT + shard.name: shard.digest for shard in shards}
+    inputs |= {_INPUT + shard.name: shard.identity for shard in shards}
     if resumed is not None:
         then = resumed.run
         inputs |= {k: then[k] for k, now in inputs.items() if now == _UNREADABLE and k in then}
         mended = {key: inputs.get(key) for key, value in then.items() if value == _UNREADABLE}
-        marker = Marker(description.run | inputs, description.pinned)
-        marker.check_resumes(replace(resumed, run=then | mended), outputs.given.name)
-    outputs.write(outputs.marker, Marker(description.run | inputs, description.pinned).dump())
+        resumed = replace(resumed, run=then | mended)
+    marker = Marker(description.run | inputs, description.pinned)
+    if resumed is not None:
+        marker.check_resumes(resumed, outputs.given.name)
+    outputs.write(outputs.marker, marker.dump())
+    return marker
+
+
+def release_inputs(marker: Marker, names: list[str], outputs: Outputs) -> None:
+    """Records that these inputs have failed without an output, and may be mended or left out."""
+    failed = {_INPUT + name: _UNREADABLE for name in names}
+    outputs.write(outputs.marker, replace(marker, run=marker.run | failed).dump())
 
 
 def common_layout(

@@ -36,10 +36,16 @@ class Shard:
     name: str  # of its output
     input: Location
     digest: str
+    format: str
     rows: int
     part_rows: int
     labels: Labels
     columns: Columns | None  # of its fields in Parquet, unless it has columns of its own
+
+    @property
+    def identity(self) -> str:
+        """What its rows depend on besides the flags. A file's name may choose its format."""
+        return f"{self.digest}-{self.format}"
 
     def spans(self, step: int = 1) -> Iterator[range]:
         """Yields the rows of each part, which depend on the input alone. A `step` of -1 begins
@@ -83,7 +89,7 @@ def survey(flags: Namespace, task: tuple[str, Location]) -> Iterator[Survey | Fa
         return
     part_bytes = min(max(source.size // _PARTS, _LEAST_BYTES), _MOST_BYTES)
     part_rows = min(max(part_bytes * rows.count // max(source.size, 1), 1), _MOST_ROWS)
-    facts = source.digest, rows.count, part_rows, rows.labels, columns.columns
+    facts = source.digest, rows.records.format, rows.count, part_rows, rows.labels, columns.columns
     yield Survey(
         Shard(name, location, *facts), columns, notes if rows.count else ["It has no rows."]
     )

@@ -173,6 +173,67 @@ def test_a_broken_input_is_named_and_can_be_mended(score, data, tmp_path, alone)
     assert pq.read_table("out")["new"].to_pylist() == [None] * 5 + [1, 1] + [None] * 5
 
 
+@pytest.mark.parametrize("broken", ["data/a.txt", "b.txt"])
+def test_leaving_a_broken_input_out_renames_no_output(score, data, write, tmp_path, alone, broken):
+    write(broken, b"\x1f\x8b")
+    assert score(broken, "data/a.jsonl.zst", "-o", "out").status == 2
+    [name] = (name for name in files_in(tmp_path / "out") if name.endswith(".parquet"))
+    outcome = score("data/a.jsonl.zst", "-o", "out")
+    assert "Resuming with 5 of 5" in outcome.err
+    assert (outcome.status, files_in(tmp_path / "out")) == (0, [name])
+    assert results_in("out") == alone[:5]
+
+
+@pytest.mark.parametrize("is_mended", [False, True])
+def test_an_input_that_fails_after_its_scoring_can_be_replaced(score, data, alone, is_mended):
+    pq.write_table(pa.table({"text": TEXTS[:1], "id": [0.5]}), "a.parquet")
+    pq.write_table(pa.table({"text": TEXTS[5:6], "id": [2**60 + 1]}), "b.parquet")
+    assert "b.parquet does not fit" in score("?.parquet", "-o", "out").err
+    pq.write_table(pa.table({"text": TEXTS[1:2], "id": [1]}), "b.parquet")
+    assert score("?.parquet" if is_mended else "a.parquet", "-o", "out").status == 0
+    assert results_in("out") == alone[: 1 + is_mended]
+
+
+def test_the_same_bytes_in_another_format_are_another_input(score, data, write):
+    file, _ = write("a.txt", lines({"text": "yes"})), write("b.txt", b"\x1f\x8b")
+    assert score("?.*", "-o", "out").status == 2
+    file.rename("a.jsonl")
+    assert "differs in: the input of a.parquet" in score("?.*", "-o", "out").err
+
+
+def test_no_two_inputs_share_an_output(score, data, tmp_path, alone, monkeypatch):
+    names = ["_/a.txt", "a.parquet/0.txt", "a.txt"]
+    for name, text in zip(names, TEXTS, strict=False):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert score(*names, "-o", "out").status == 0
+    outputs = ["unnamed/a.parquet", "a.parquet/0.parquet", "a.txt.parquet"]
+    assert [results_in(f"out/{name}")[0] for name in outputs] == alone[:3]
+
+    monkeypatch.setattr(MemoryFileSystem, "store", {})
+    monkeypatch.setattr(MemoryFileSystem, "pseudo_dirs", [""])
+    MemoryFileSystem().pipe(str(file := tmp_path / "a.txt"), b"owl")
+    assert "2 inputs would be written to" in score(file, f"fsspec+memory://{file}", "-o", "new").err
+
+
+def test_an_input_that_is_a_link_is_not_overwritten(score, data, tmp_path):
+    (link := tmp_path / "snapshot/a.parquet").parent.mkdir()
+    pq.write_table(pa.table({"text": ["yes"]}), blob := tmp_path / "blob")
+    link.symlink_to(blob)
+    assert "lies in the output" in score("snapshot", "-o", "snapshot", "--overwrite").err
+    assert link.resolve() == blob
+
+
+def test_half_an_output_keeps_its_marker_until_it_is_replaced(score, data, write, tmp_path, alone):
+    left = [write(f"out.parquet{end}", "half") for end in ("", ".unfinished", ".unfinished-rows")]
+    command = "data/b.jsonl.zst", "-o", left[0].as_uri()  # a URL is scored in parts
+    assert "resumes only so" in score(*command).err
+    assert score(*command, "--overwrite", "--window", 10**6).status == 2
+    assert all(path.read_text() == "half" for path in left)
+    assert score(*command, "--overwrite").status == 0
+    assert (list(tmp_path.glob("out*")), results_in("out.parquet")) == (left[:1], alone[5:7])
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [

@@ -85,6 +85,22 @@ def test_tables_resume(score, write, tiny_folder, form):
     assert table["logprobe.start_token"].to_pylist() == ["<s>"] * 3
 
 
+def test_a_table_keeps_the_stored_tokens_and_words(score, write):
+    stored = json.loads(JOURNAL)
+    result, logprob = stored["result"], stored["result"]["log_likelihood"]
+    result["tokens"] = [
+        {"token": "yes", "id": 7, "logprob": logprob, "text_offset": 0, "bytes": [121, 101, 115]}
+    ]
+    result["words"] = [{"text": "yes", "logprob": logprob, "corrected_logprob": -8.0}]
+    marker = OF_0B0543A | {"--output-format": "parquet", "--tokens": True, "--words": True}
+    write("out.parquet.unfinished", json.dumps(marker))
+    write("out.parquet.unfinished-rows", json.dumps(stored, separators=(",", ":")) + "\n")
+    output = write("out.parquet", "")
+    assert score(write("rows.jsonl", ROWS), "-o", output, "--tokens", "--words").status == 0
+    added = {"start_token": "<s>", "error": None, "line": None}
+    assert pq.read_table(output)["logprobe"][0].as_py() == result | added
+
+
 def test_rows_of_another_model_are_not_joined(score, write):
     marker = write("out.unfinished", json.dumps(OF_0B0543A))
     output = write("out", other := WRITTEN.replace(b"-7.50", b"-7.52"))
