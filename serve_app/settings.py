@@ -76,7 +76,8 @@ class ModelSettings(ModelOptions):
 
     @property
     def adapter_folders(self) -> dict[str, str]:
-        return dict(module.partition("=")[::2] for module in self.lora_modules)
+        parts = (module.partition("=") for module in self.lora_modules)
+        return {name: os.path.expanduser(folder) for name, _, folder in parts}
 
     @property
     def most_replicas(self) -> int:

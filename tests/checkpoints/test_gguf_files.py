@@ -128,6 +128,7 @@ def test_a_path_may_begin_at_the_home_folder(path, monkeypatch):
     assert checkpoint.fetch_tokenizer(options) == path.parent
     path.with_name("config.json").write_text("{}")
     assert fetch(ModelOptions(model="~"), weights=True) == path.parent
+    assert ModelSettings(lora_modules=["a=~/b"]).adapter_folders == {"a": f"{path.parent}/b"}
 
 
 def test_the_extension_may_be_in_upper_case(tmp_path):

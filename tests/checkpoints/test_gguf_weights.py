@@ -153,3 +153,11 @@ def test_the_original_gives_the_settings_that_a_file_does_not_record(tmp_path):
     found.load_state_dict(loaded(path).state_dict())
     assert_same_numbers(found, original)
     assert not hasattr(config(tmp_path), "sliding_window")  # a model of another size has no say
+
+
+def test_a_download_with_a_gap_is_refused(tmp_path):
+    path = save_gguf(tmp_path / "model.gguf", original_model("Llama"))
+    data = path.read_bytes()
+    path.write_bytes(data[: len(data) // 2].ljust(len(data), b"\0"))
+    with pytest.raises(StartupError, match=r"norm\.weight is all zeros, as in a download"):
+        loaded(path)

@@ -9,7 +9,13 @@ from gguf import GGMLQuantizationType, dequantize
 from torch import Tensor
 
 from logprobe_workers.checkpoints.formats.ggml_blocks import PACKED_TYPES, Bytes, repack
-from logprobe_workers.checkpoints.formats.weight import Piece, Weight, assemble, row_ranges
+from logprobe_workers.checkpoints.formats.weight import (
+    FormatError,
+    Piece,
+    Weight,
+    assemble,
+    row_ranges,
+)
 from logprobe_workers.checkpoints.gguf.weights import FLOAT_TYPES, GgufWeight
 
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -41,6 +47,9 @@ def _read(planned: GgufWeight, keeps_type: bool) -> Tensor:
                 yield places[chosen], _convert(rows.read(chosen), rows.tensor.type, keeps_type)
 
     whole = assemble(numbers.numel(), pieces())
+    # A GGUF has no checksum, but norms lie all over the file, and none is ever 0.
+    if planned.name.endswith("norm.weight") and not whole.any():
+        raise FormatError(f"{planned.name} is all zeros, as in a download that has not finished")
     if planned.is_transposed:
         return whole.view(planned.shape).mT
     return (whole.sub_(planned.added) if planned.added else whole).view(planned.model_shape)
