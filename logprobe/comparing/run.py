@@ -49,6 +49,7 @@ def compare(
     if reading.messages_field and (window or stride or start_token != "auto"):
         flags = "`window`, `stride` and `start_token`"
         raise LogprobeError(f"{flags} do not apply with `messages_field`.")
+    text, output, report = _expanded(text), _expanded(output), _expanded(report)
     try:
         models = find_models(_names(base, others), options)
         _check_outputs(text, output, report, overwrite)
@@ -94,6 +95,12 @@ def _names(base: Name, others: Iterable[Name | Iterable[Name]]) -> list[str]:
     if not is_unicode("".join(names)):
         raise LogprobeError("A model's name is not valid UTF-8.")
     return names
+
+
+def _expanded(given: Any) -> Any:
+    """With the home folder for its `~`, if it is a path that has one."""
+    has_tilde = isinstance(given, str | os.PathLike) and os.fspath(given).startswith("~")
+    return os.path.expanduser(given) if has_tilde else given
 
 
 def _check_outputs(text: Text, output: Name | None, report: Name | None, overwrite: bool) -> None:

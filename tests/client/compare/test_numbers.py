@@ -268,7 +268,8 @@ def test_the_base_may_have_a_packed_head_and_an_adapter(tmp_path, monkeypatch):
     build_tokenizer(open_gguf(q4, with_tokenizer=True)).save_pretrained(folder)
     adapted = save_trained(base, tmp_path / "adapter", lora_alpha=1)
     monkeypatch.setenv("HOME", str(tmp_path))
-    models = q4, "~/q4.gguf", "~/adapter"
-    same, found = logprobe.compare(*models, text=CORPUS, start_token=1, **OPTIONS).models
+    models, options = (q4, "~/q4.gguf", "~/adapter"), OPTIONS | {"report": "~/report.html"}
+    same, found = logprobe.compare(*models, text=CORPUS, start_token=1, **options).models
+    assert "~/adapter" in (tmp_path / "report.html").read_text()
     assert_is_exactly_zero(same)
     assert_figures_match(found, base, adapted, folder)
