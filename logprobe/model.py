@@ -29,7 +29,7 @@ from logprobe.scoring.texts import Passage, TextScorer
 from logprobe.transport.background import Background
 from logprobe.transport.connection import Connection, open_connection
 from logprobe.transport.local import load_local
-from logprobe.updating import read_weights, send_weights
+from logprobe.updating import config_of, read_weights, send_weights
 from logprobe_workers.messages.options import DEFAULT_MODEL
 
 Messages = Sequence[Mapping[str, Any]]
@@ -307,7 +307,8 @@ class Model:
         """Replaces some or all weights by those of a module, of a mapping from names to tensors, or
         of a folder. Returns the new version's name, which by default is its number."""
         name, source = None if version is None else str(version), read_weights(weights)
-        return self._background.run(partial(send_weights, self._connection, source, name))
+        config = config_of(weights)
+        return self._background.run(partial(send_weights, self._connection, source, name, config))
 
     def _find_start(self, given: str | int) -> StartToken | None:
         check_start_token(given)

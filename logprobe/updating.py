@@ -1,19 +1,23 @@
 """Sends a trainer's weights to a model: by reference within this process, or else in buckets."""
 
 import asyncio
+import json
 import os
 import uuid
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from logprobe.aliases import Json
 from logprobe.errors import InputError, LogprobeError
 from logprobe.transport.connection import Connection
 from logprobe_workers.messages.errors import RequestError
 from logprobe_workers.messages.weights import Folder
 
 BUCKET_BYTES = 32 << 20
+_TRAINER_FILES = "logprobe_workers.checkpoints.trainer_files"
 
 Tensors = dict[str, Any]
 
@@ -24,6 +28,9 @@ def read_weights(weights: Any) -> Tensors | Folder:
         return Folder(str(Path(weights).absolute()), None, "weights")
     if hasattr(weights, "state_dict"):
         weights = _distinct(_unwrapped(weights).state_dict(keep_vars=True))
+    elif isinstance(weights, Iterator):  # such as `named_parameters()`
+        with suppress(TypeError, ValueError):
+            weights = dict(weights)
     if not isinstance(weights, Mapping):
         raise InputError("`weights` must be a module, a mapping of names to tensors, or a folder.")
     for name, tensor in weights.items():
@@ -31,10 +38,23 @@ def read_weights(weights: Any) -> Tensors | Folder:
             raise InputError(f"`weights[{name!r}]` is not a tensor of PyTorch's under a name.")
         if tensor.is_meta:
             raise InputError(f"`weights[{name!r}]` is on the meta device, and has no values.")
-    return {name: _whole(tensor) for name, tensor in weights.items()}
+    if any(".lora_" in name for name in weights):
+        raise InputError("`weights` has a LoRA adapter: merge it first, or load it as an adapter.")
+    # `torch.compile` may have wrapped any layer.
+    return {name.replace("_orig_mod.", ""): _whole(tensor) for name, tensor in weights.items()}
 
 
-async def send_weights(connection: Connection, source: Tensors | Folder, name: str | None) -> str:
+def config_of(weights: Any) -> Json | None:
+    """Returns a transformers model's config, by which the server knows that it gets a whole one."""
+    module = _unwrapped(weights) if hasattr(weights, "state_dict") else None
+    if module is None or not hasattr(module, "save_pretrained"):
+        return None
+    return dict(json.loads(module.config.to_json_string(use_diff=False)))
+
+
+async def send_weights(
+    connection: Connection, source: Tensors | Folder, name: str | None, config: Json | None = None
+) -> str:
     """Makes an update, and returns the name of its version."""
     if not connection.model.takes_updates:
         raise LogprobeError(
@@ -43,9 +63,9 @@ async def send_weights(connection: Connection, source: Tensors | Folder, name: s
         )
     try:
         if connection.update_in_process is not None:
-            name, fingerprint = await connection.update_in_process(source, name)
+            name, fingerprint = await connection.update_in_process(source, name, config)
         else:
-            name, fingerprint = await _upload(connection, source, name)
+            name, fingerprint = await _upload(connection, source, name, config)
     except RequestError as error:
         raise (InputError if error.status == 400 else LogprobeError)(error.message) from error
     connection.expect(fingerprint)
@@ -53,8 +73,10 @@ async def send_weights(connection: Connection, source: Tensors | Folder, name: s
 
 
 async def _upload(
-    connection: Connection, source: Tensors | Folder, name: str | None
+    connection: Connection, source: Tensors | Folder, name: str | None, config: Json | None
 ) -> tuple[str, str]:
+    if isinstance(source, Folder):
+        config = import_module(_TRAINER_FILES).read_config(source)
     update, count, buckets = uuid.uuid4().hex, 0, _buckets(source)
     while (bucket := await asyncio.to_thread(next, buckets, None)) is not None:
         await connection.upload(f"/v1/weights/{update}/{count}", bucket)
@@ -62,7 +84,9 @@ async def _upload(
     if not count:
         raise InputError("There is no tensor in `weights`.")
     fields = {"update": update, "buckets": count, "is_checkpoint": isinstance(source, Folder)}
-    reply = await connection.post_across_versions("/v1/weights", version=name, **fields)
+    reply = await connection.post_across_versions(
+        "/v1/weights", version=name, config=config, **fields
+    )
     return reply["version"], reply["system_fingerprint"]
 
 
@@ -71,7 +95,7 @@ def _buckets(source: Tensors | Folder) -> Iterator[bytes]:
     # Whoever has tensors has torch. Scoring with the client must not import it.
     save = import_module("safetensors.torch").save
     if isinstance(source, Folder):
-        tensors = import_module("logprobe_workers.checkpoints.trainer_files").read_folder(source)
+        tensors = import_module(_TRAINER_FILES).read_folder(source)
     else:
         tensors = source.items()
     bucket: Tensors = {}

@@ -127,10 +127,12 @@ async def local_app(settings: Settings, workers: LocalWorkers) -> AsyncIterator[
         workers.engine.close()
 
 
-async def _update_weights(model: ServedModel, source: Source, name: str | None) -> tuple[str, str]:
+async def _update_weights(
+    model: ServedModel, source: Source, name: str | None, config: dict[str, Any] | None
+) -> tuple[str, str]:
     """Updates from tensors that are not copied on the way. Returns the version and fingerprint."""
     assert model.weights is not None
-    version = await model.weights.update(source, name)
+    version = await model.weights.update(source, name, config)
     return version.name, model.at(version).fingerprint
 
 

@@ -35,8 +35,10 @@ class ModelInfo:
 
 class Connection:
     model: ModelInfo
-    # Takes weights and a version's name, and returns that name and the new fingerprint.
-    update_in_process: Callable[[Any, str | None], Awaitable[tuple[str, str]]] | None = None
+    # Takes weights, a version's name and a config. Returns that name and the new fingerprint.
+    update_in_process: (
+        Callable[[Any, str | None, Json | None], Awaitable[tuple[str, str]]] | None
+    ) = None
 
     def __init__(self, sender: Sender, concurrency: int) -> None:
         self.concurrency = concurrency

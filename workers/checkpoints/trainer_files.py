@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -17,6 +18,7 @@ from logprobe_workers.messages.errors import StartupError
 from logprobe_workers.messages.weights import Buckets, Folder, WeightLog, update_error
 
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_CONFIG = "config.json"
 
 
 def read_folder(folder: Folder) -> Iterator[tuple[str, Tensor]]:
@@ -31,6 +33,17 @@ def read_folder(folder: Folder) -> Iterator[tuple[str, Tensor]]:
     except OSError as error:
         reason = f"the folder cannot be read ({error.strerror or 'a file is missing'})"
         raise update_error(reason, folder.param) from error
+
+
+def read_config(folder: Folder) -> dict[str, Any] | None:
+    """Returns the folder's config.json, if it has one."""
+    try:
+        if not (file := _inside(Path(folder.root or "", folder.path, _CONFIG), folder)).is_file():
+            return None
+        # Infinity as transformers now writes it, which strict JSON can carry.
+        return dict(json.loads(file.read_bytes(), parse_constant=lambda x: {"__float__": x}))
+    except (OSError, ValueError, TypeError, RecursionError) as error:
+        raise update_error(f"{_CONFIG} cannot be read", folder.param) from error
 
 
 def read_buckets(buckets: Buckets, log: WeightLog) -> Iterator[tuple[str, Tensor]]:

@@ -145,6 +145,7 @@ class Stage:
     log: WeightLog
     update: str
     source: Source
+    config: dict[str, Any] | None = None  # with one, the tensors are a whole model's
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """The routes that update a model's weights and pause it: ours, SGLang's, prime-rl's and vLLM's."""
 
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, field_validator
 from typing_extensions import TypedDict
@@ -38,6 +38,7 @@ class CommitBody(ModelBody):
     buckets: Annotated[int, Field(ge=1), at_most("max_buckets")]
     version: VersionName | None = None
     is_checkpoint: bool = False
+    config: dict[str, Any] | None = None
 
 
 class _SglangUpdate(ModelBody):
@@ -142,10 +143,12 @@ async def put_bucket(upload: Upload, service: Service) -> Received:
 
 
 async def commit(body: CommitBody, service: Service) -> NewVersion:
-    """Check an update's buckets, and make them the model's next version."""
+    """Check an update's buckets, and make them the model's next version.
+
+    With a `config`, as in config.json, they must be a whole model that is set up like this one."""
     weights = _weights(body.model, service)
     version = await weights.update_from_buckets(
-        body.update, body.buckets, body.is_checkpoint, body.version
+        body.update, body.buckets, body.is_checkpoint, body.version, body.config
     )
     fingerprint = service.policy(body.model).at(version).fingerprint
     return {"version": version.name, "system_fingerprint": fingerprint}

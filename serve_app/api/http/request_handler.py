@@ -172,6 +172,9 @@ class EndpointApp:
         if isinstance(error, TimeoutError):
             seconds = self.service.settings.request_timeout
             message = f"The request was not finished within its deadline of {seconds:g} seconds."
+            for model in self.service.models.values():
+                if model.weights is not None and model.weights.was_paused:
+                    message += f" The model {model.name!r} is paused; POST /resume ends that."
             return RequestError(message, status=503, code="deadline_exceeded")
         logger.error("Request %s failed unexpectedly.", current_request().id, exc_info=error)
         return RequestError(f"Internal error ({type(error).__name__}).", status=500)

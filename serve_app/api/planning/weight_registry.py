@@ -57,6 +57,11 @@ class WeightRegistry:
         self._known = LiveState()
         self._polling = asyncio.Lock()
 
+    @property
+    def was_paused(self) -> bool:
+        """Whether the model was paused when this ingress last looked, as a waiting request does."""
+        return self._known.pause is not None
+
     async def newest(self) -> LiveState:
         self._known = state = await asyncio.to_thread(self._log.newest, self._known)
         return state
@@ -84,10 +89,12 @@ class WeightRegistry:
     async def leave_group(self, name: str) -> None:
         await self._replicas.command_all(LeaveGroup(name))
 
-    async def update(self, source: Source, name: str | None) -> WeightVersion:
+    async def update(
+        self, source: Source, name: str | None, config: dict[str, Any] | None = None
+    ) -> WeightVersion:
         """Makes a new version, with that name or its number, and has the replicas take it up."""
         async with self._in_progress(update := uuid.uuid4().hex):
-            return await self._commit(update, source, name)
+            return await self._commit(Stage(self._log, update, source, config), name)
 
     async def put_bucket(self, update: str, number: int, content: bytes) -> None:
         def put() -> None:
@@ -100,7 +107,12 @@ class WeightRegistry:
         await asyncio.to_thread(put)
 
     async def update_from_buckets(
-        self, update: str, count: int, is_checkpoint: bool, name: str | None
+        self,
+        update: str,
+        count: int,
+        is_checkpoint: bool,
+        name: str | None,
+        config: dict[str, Any] | None,
     ) -> WeightVersion:
         def sizes() -> dict[str, int]:
             found = [self._store.read(self._bucket_key(update, at)) for at in range(count)]
@@ -116,12 +128,10 @@ class WeightRegistry:
         # Its tensors get keys of their own, in case a client uses an id twice.
         async with self._in_progress(update), self._in_progress(staged := uuid.uuid4().hex):
             buckets = Buckets(await asyncio.to_thread(sizes), is_checkpoint)
-            return await self._commit(staged, buckets, name, update)
+            return await self._commit(Stage(self._log, staged, buckets, config), name, update)
 
-    async def _commit(
-        self, update: str, source: Source, name: str | None, upload: str = ""
-    ) -> WeightVersion:
-        staged = await self._stage(Stage(self._log, update, source))
+    async def _commit(self, command: Stage, name: str | None, upload: str = "") -> WeightVersion:
+        staged = await self._stage(command)
 
         def with_update(state: LiveState) -> LiveState:
             tensors, number = state.tensors | staged, state.version.number + 1

@@ -182,6 +182,42 @@ def test_a_wrong_tensor_changes_nothing(api, client, base, root, wrong, words):
     assert assert_serves(api, base, PROMPT[::-1]) == before
 
 
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"num_hidden_layers": 1}, "'model.layers.1.self_attn.q_proj.weight' is missing"),
+        ({"rope_parameters": {"rope_theta": 5e5}}, "`rope_theta` is 500000"),
+        ({"tie_word_embeddings": False}, "is tied to"),
+    ],
+)
+def test_another_model_s_checkpoint_changes_nothing(api, client, base, root, changes, words):
+    (other := tiny_model(**TIED | changes)).save_pretrained(root / "other")
+    for given in (other, root / "other"):
+        with pytest.raises(logprobe.InputError, match=words):
+            client.update_weights(given)
+    assert words in api.refusal("/update_weights", weight_dir="other")["message"]
+    assert_serves(api, base)
+
+
+def test_a_trainer_s_wrappers_are_seen_through_or_named(api, client, base):
+    later = trained(base, 1)
+    pairs = later.named_parameters()
+    client.update_weights((name.replace(".mlp.", ".mlp._orig_mod."), x) for name, x in pairs)
+    assert_serves(api, later)
+    with pytest.raises(logprobe.InputError, match="merge it"):
+        client.update_weights({"base_model.model.lm_head.lora_A.weight": torch.ones(1)})
+
+
+def test_a_deadline_names_the_pause(api, monkeypatch):
+    async def for_job(registry):
+        await registry.newest()
+        raise TimeoutError
+
+    api.post("/pause")
+    monkeypatch.setattr(WeightRegistry, "for_job", for_job)
+    assert "is paused" in api.refusal("/v1/completions", 503, prompt=PROMPT)["message"]
+
+
 def test_a_folder_must_be_whole_and_within_the_root(api, base, root, tmp_path):
     def refusal(path):
         return api.refusal("/update_weights", weight_dir=str(path))["message"]

@@ -5,7 +5,7 @@ some families split or join them, such as a mixture's experts.
 """
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,6 +19,7 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
+from logprobe_workers.engine.updates.configs import check_config
 from logprobe_workers.messages.weights import update_error
 
 _LAST_NUMBER = re.compile(r"\d+(?=\.\D*$)")
@@ -64,6 +65,14 @@ class WeightNames:
     def first_of(self, name: str) -> str:
         """The name under which a parameter is stored, and all that are tied to it."""
         return self._ties.get(name, name)
+
+    def check_whole(self, config: dict[str, Any], given: Container[str]) -> None:
+        """Refuses another model's config, and its tensors if they leave any parameter as it was."""
+        for name, _ in self._model.named_parameters():
+            if self.first_of(name) not in given and not self._is_without_effect(name):
+                hint = "only a mapping, or a folder without config.json, may hold some tensors"
+                raise update_error(f"{name!r} is missing; {hint}")
+        check_config(config, self._model.config)
 
     def tied_to(self, first: str) -> list[str]:
         return self._tied[first]

@@ -10,7 +10,7 @@ import xxhash
 from torch import Tensor
 
 from logprobe_workers.checkpoints.narrowing import narrowest
-from logprobe_workers.checkpoints.trainer_files import read_buckets, read_folder
+from logprobe_workers.checkpoints.trainer_files import read_buckets, read_config, read_folder
 from logprobe_workers.engine.runners.live_weights import LiveWeights
 from logprobe_workers.engine.updates.names import WeightNames
 from logprobe_workers.engine.updates.trainer_groups import Received
@@ -48,6 +48,9 @@ class Stager:
         if not writes:
             raise update_error("there is no tensor in the update")
         writes[0].result()
+        source = command.source
+        if config := read_config(source) if isinstance(source, Folder) else command.config:
+            self._names.check_whole(config, staged)
         return staged
 
     def _distinct(self, command: Stage) -> Iterator[tuple[str, StoredTensor, memoryview]]:
@@ -67,7 +70,8 @@ class Stager:
                     content,
                 )
             elif digests[first] != digest:
-                twin = "comes twice" if name == first else f"is tied to {first!r}, but comes"
+                others = [other for other in self._names.tied_to(first) if other != name]
+                twin = f"is tied to {others[0]!r} here, but comes" if others else "comes twice"
                 raise update_error(f"{name!r} {twin} with other values")
 
     def _read(self, command: Stage) -> Iterable[tuple[str, Tensor]]:
