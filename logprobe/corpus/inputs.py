@@ -20,6 +20,7 @@ _HIDDEN = re.compile(r"(^|/)([._]|~\$)")
 _SAVED_BY_DATASETS = re.compile(
     r"(^|/)(dataset_(info|infos|dict)\.json|state\.json|cache-\w+\.arrow)$"
 )
+_NOTICE = re.compile(r"(^|/)(readme|licen[cs]e|copying|notice)\.txt$", re.IGNORECASE)
 _NAMED = 3
 
 
@@ -94,11 +95,15 @@ def _in_folder(folder: Location, note: Callable[[str], None]) -> list[Location]:
     names = [name for name in folder.files() if not _HIDDEN.search(name)]
     if any(name.endswith(".arrow") for name in names):
         names = [name for name in names if not _SAVED_BY_DATASETS.search(name)]
-    if others := [name for name in names if _without_suffixes(name) == name]:
+    if others := [name for name in names if not _is_data(name)]:
         more = f" and {len(others) - _NAMED} more" if len(others) > _NAMED else ""
         listed = ", ".join(others[:_NAMED]) + more
-        note(f"Leaving out {listed} in {folder.name}, for their names; a glob takes any file.")
-    return [folder / name for name in names if _without_suffixes(name) != name]
+        note(f"Leaving out {listed} in {folder.name}, by name; a glob takes any file.")
+    return [folder / name for name in names if _is_data(name)]
+
+
+def _is_data(name: str) -> bool:
+    return _without_suffixes(name) != name and not _NOTICE.search(name)
 
 
 def _matches(pattern: Location) -> list[Location]:

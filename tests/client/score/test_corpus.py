@@ -86,6 +86,7 @@ def test_unlike_inputs_make_one_table(score, tmp_path, monkeypatch):
         "bad.jsonl": lines({"text": "", "share": 0.5, "meta": {"b": "c"}}),
         "empty.jsonl.zst": zstd(b""),
         "README.md": b"About",
+        "saved/License.txt": b"Use it.",
         "_SUCCESS": b"",
     }
     for name, content in inputs.items():
@@ -93,7 +94,12 @@ def test_unlike_inputs_make_one_table(score, tmp_path, monkeypatch):
     pq.write_table(pa.table({"text": ["no"], "id": pa.array([7], pa.int8())}), "data/p.parquet")
     outcome = score("data", "-o", "data/out")
     assert outcome.status == 1
-    for told in ("Leaving out README.md in", "empty.jsonl.zst: It has no", "bad.jsonl, line 1"):
+    for told in (
+        "README.md",
+        "saved/License.txt",
+        "empty.jsonl.zst: It has no",
+        "bad.jsonl, line 1",
+    ):
         assert told in outcome.err
     stems = ["a.jsonl", "a.txt", "bad", "empty", "p", "saved/data-00000-of-00001"]
     assert files_in(tmp_path / "data/out") == [f"{stem}.parquet" for stem in stems]
