@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from logprobe_workers.messages.adapters import Adapter
+from logprobe_workers.messages.images import Images
 from logprobe_workers.messages.replies import ReplyStructure, Splitting
 from logprobe_workers.messages.weights import JobWeights
 
@@ -169,6 +170,7 @@ class GenerationJob:
     weights: JobWeights | None = None  # if the model takes updates
     seeds: tuple[int | None, ...] = ()  # per prompt, in place of the one in `sampling`
     mask_limit: int | None = None  # on the ids in all sampling masks, which only the run can count
+    images: tuple[Images, ...] = ()  # per prompt, if any has one
 
     def seed_of(self, prompt: int) -> int | None:
         own = self.seeds[prompt] if self.seeds else None
@@ -177,12 +179,16 @@ class GenerationJob:
     def extra_ids_of(self, prompt: int) -> IdLists | None:
         return self.extra_ids[prompt] if self.extra_ids else None
 
+    def images_of(self, prompt: int) -> Images:
+        return self.images[prompt] if self.images else ()
+
 
 @dataclass(frozen=True)
 class Question:
     context: Ids
     choices: tuple[Ids, ...]
     ends_with_eos: bool = False  # each choice's last id is an end token, not part of its spelling
+    images: Images = ()  # all lie within the context
 
     @property
     def tokens(self) -> int:

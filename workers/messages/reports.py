@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from logprobe_workers.messages.identity import digest_of
+from logprobe_workers.messages.images import NO_VISION_TOWER
 
 Column = NDArray[Any]
 FinishReason = Literal["stop", "length", "abort"]
@@ -136,6 +137,7 @@ class EngineInfo:
     hidden_size: int = 0  # of the output head's input
     routed_layers: int = 0  # this and the next are 0 unless routed experts can be reported
     experts_per_token: int = 0
+    cannot_see_because: str | None = NO_VISION_TOWER  # None if it takes images
 
     @property
     def identity(self) -> str:
@@ -159,6 +161,7 @@ class EngineStats:
     computed_tokens: int = 0  # through the backbone, prompt and generated alike
     head_rows: int = 0
     generated_tokens: int = 0
+    encoded_images: int = 0  # through the vision tower
     pauses: int = 0
     requests: int = 0
     backlog_tokens: int = 0

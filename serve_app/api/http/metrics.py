@@ -19,6 +19,7 @@ _ENGINE_TOTALS = {
     "steps": "Engine steps",
     "computed_tokens": "Prompt and generated tokens that ran through the model",
     "generated_tokens": "Tokens generated",
+    "encoded_images": "Images that ran through the vision tower",
     "head_rows": "Positions projected onto the vocabulary",
     "pauses": "Sequences preempted for want of cache slots, or of room to run",
 }
