@@ -38,6 +38,8 @@ class Job:
     description: Description
     outputs: Outputs
     layout: Layout
+    # For each input, the part whose thread writes it. The last parts often end in the same step.
+    _writers: dict[str, range] = field(default_factory=dict, init=False)
 
     def score(self, scorer: RowScorer, part: Part | Failure) -> Progress | Failure:
         if isinstance(part, Failure):
@@ -57,7 +59,8 @@ class Job:
             )
         results = scorer.score(part.rows)
         self.outputs.write(self._part(shard, part.span), dump_json(results))
-        if all(self._part(shard, span).is_file() for span in shard.spans(-1)):
+        is_whole = all(self._part(shard, span).is_file() for span in shard.spans(-1))
+        if is_whole and self._writers.setdefault(shard.name, part.span) == part.span:
             self.finish(shard)  # if it fails, the driver tries again and says why
         bad_rows = [error_line(shard.input.name, result) for result in results if "error" in result]
         warning = f"Warning: {TOOLS_IGNORED}" if scorer.ignores_tools else None

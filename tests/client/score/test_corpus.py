@@ -1,6 +1,7 @@
 """Many inputs and a folder of outputs, in one process. Ray's part is in tests/cluster."""
 
 import json
+import threading
 
 import datasets
 import pandas
@@ -10,6 +11,7 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 from logprobe.corpus import job, shards
+from logprobe.corpus.outputs import Outputs
 from logprobe.runs.row_scorer import RowScorer
 from tests.client.score.test_binary_formats import zstd
 
@@ -71,9 +73,30 @@ def test_inputs_and_outputs_may_lie_under_urls(score, data, alone, monkeypatch):
     monkeypatch.setattr(MemoryFileSystem, "store", {})
     monkeypatch.setattr(MemoryFileSystem, "pseudo_dirs", [""])
     (memory := MemoryFileSystem()).put(f"{data}/", "/in/deep/", recursive=True)
-    outcome = score("fsspec+memory:///in/**/*.zst", "-o", "fsspec+memory:///out")
+    # One thread, since all readers of a file in memory share its position.
+    outcome = score("fsspec+memory:///in/**/*.zst", "-o", "fsspec+memory:///out", "--concurrency=1")
     assert memory.find("/out") == [f"/out/{name}.parquet" for name in "abc"], outcome.err
     assert pq.read_table("/out", filesystem=memory)["logprobe"].to_pylist() == alone
+
+
+def test_parts_that_end_together_write_their_output_once(score, data, alone, monkeypatch):
+    stored, finishers = threading.Barrier(3, timeout=60), []
+    write, finish = Outputs.write, job.Job.finish
+
+    def write_together(self, target, content):
+        write(self, target, content)
+        if target.parent.parent == self.state:
+            stored.wait()
+
+    def leave_to_the_driver(self, shard):
+        if threading.current_thread() is threading.main_thread():
+            return finish(self, shard)
+        return finishers.append(shard.name)
+
+    monkeypatch.setattr(Outputs, "write", write_together)
+    monkeypatch.setattr(job.Job, "finish", leave_to_the_driver)
+    assert score("data/c*", "-o", "out", "--concurrency", 3).status == 0
+    assert (finishers, results_in("out")) == (["c.parquet"], alone[7:])
 
 
 def test_unlike_inputs_make_one_table(score, tmp_path, monkeypatch):
