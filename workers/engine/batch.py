@@ -7,12 +7,16 @@ token). The table stays on the device, so a step sends only what is new in it.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from logprobe_workers.messages.jobs import Ids, Views
 from logprobe_workers.messages.reports import Column, Scores
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 LAST_DRAWN = -1  # as a token: the one that its row drew last, which the host has not seen yet
 NO_TOKEN = -1  # as a draw: the settings allow no token at all
@@ -63,6 +67,16 @@ class StateMoves:
 
 
 @dataclass(frozen=True)
+class Features:
+    """What the vision tower gives the model in place of some tokens' embeddings."""
+
+    places: Ids  # [image tokens], in `Feed.tokens`, rising
+    # float32 [image tokens, 1 + depth, hidden], on the device. The first row replaces the token's
+    # embedding, after any scaling of that. Row 1 + i is added to the output of layer i.
+    values: "Tensor"
+
+
+@dataclass(frozen=True)
 class Feed:
     """The model input of a step. A segment's context may be new in another segment of it."""
 
@@ -76,6 +90,11 @@ class Feed:
     sliding: "Feed | None" = None  # the same, with the slots of the sliding-window pool
     is_long: NDArray[np.bool_] | None = None  # [segments], beyond the model's RoPE switch
     adapters: Ids | None = None  # [segments], their numbers; 0 is the base model
+    features: Features | None = None
+    rope_positions: Ids | None = None  # [3, tokens]: time, height and width, if not `positions`
+    # [tokens], the last position that each one attends to, if any looks ahead. That position is in
+    # its own segment. A sliding window still reaches back from the token's own position.
+    last_visible: Ids | None = None
 
     @classmethod
     def of(cls, segments: Sequence[Segment], tokens: Ids) -> "Feed":
