@@ -20,6 +20,7 @@ _DESCRIPTIONS = (
     *("special_tokens_map.json", "added_tokens.json", "vocab*.json", "vocab*.txt", "merges.txt"),
     *("*.model", "*.tiktoken", "tekken.json", "chat_template*", "additional_chat_templates/*"),
     *("quantize_config.json", "quant_config.json"),
+    *("preprocessor_config.json", "processor_config.json"),
 )
 # transformers takes the first of these that is there.
 WEIGHT_FILES = (
@@ -34,7 +35,7 @@ _SETTLED_NANOSECONDS = 2 * 10**9
 
 @dataclass(frozen=True)
 class Contents:
-    descriptions: str  # config, tokenizer, chat templates and trusted code
+    descriptions: str  # config, tokenizer, processor, chat templates and trusted code
     weights: str | None  # None if they were not asked for
 
 

@@ -1,4 +1,4 @@
-"""The images of a prompt, as the checkpoint's processor has prepared them."""
+"""The images of a prompt: as a request gives them, and as the checkpoint's processor makes them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -7,7 +7,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from logprobe_workers.messages.errors import RequestError
+
 NO_VISION_TOWER = "it has no vision tower"
+
+
+@dataclass(frozen=True)
+class ImageFile:
+    """The bytes of a request's image, not yet decoded. Files with the same bytes are equal."""
+
+    digest: bytes  # of the `data`
+    data: bytes = field(compare=False, repr=False)
+    param: str = field(compare=False)  # the part of the request that it came from
+
+    def refusal(self, problem: str, code: str = "invalid_image") -> RequestError:
+        return RequestError(f"`{self.param}` {problem}.", self.param, code=code)
 
 
 @dataclass(frozen=True)
@@ -18,6 +32,10 @@ class Image:
     # The model's keyword arguments for a prompt with this image alone, such as `pixel_values` and
     # `image_grid_thw`. They may be read-only.
     inputs: Mapping[str, NDArray[Any]] = field(compare=False, repr=False)
+    input_bytes: int = field(default=0, compare=False)
+    # In the ingress this stands in for the `inputs`, which are many times as large. The engine's
+    # replica fetches them from the tokenizer service.
+    file: ImageFile | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True, eq=False)

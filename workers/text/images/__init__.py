@@ -1,0 +1,1 @@
+"""Images in prompts: decoding, the checkpoint's processor, and their placeholders."""
