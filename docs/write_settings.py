@@ -34,10 +34,16 @@ _TEXT = """\
 
 <!-- Generated: change the code, then run `python -m docs.write_settings`. -->
 
-Every setting is a flag of `logprobe serve` and a key in a Serve config such as
-[config.yaml](../config.yaml). A flag overrides the config, and a model's flag does so for every
-model in it. A flag that is off by default takes no value, and a list is given as several words.
-[score.md](score.md) has the flags of `logprobe score`.
+This page lists the settings of `logprobe serve`. Each is a flag, and also a key in a Serve config
+such as [config.yaml](../config.yaml):
+
+```sh
+# Not run as written by the tests.
+logprobe serve --config config.yaml --max-model-len 2048 --max-replicas 2
+```
+
+A flag overrides the config, and a model's flag does so for every model in it. A flag that is off by
+default takes no value, and a list is given as several words.
 
 ## The launcher
 
@@ -51,7 +57,7 @@ These keys go in the model's entry under `args.models`.
 
 ## The whole server
 
-These keys go directly under `args`. [errors.md](errors.md) says what a request over a limit gets.
+These keys go directly under `args`. A request over a limit gets an [error](errors.md).
 
 {server}
 
@@ -60,12 +66,11 @@ These keys go directly under `args`. [errors.md](errors.md) says what a request 
 {variables}
 
 Hugging Face's libraries and Ray also read their own, such as `HF_HOME`, `HF_TOKEN` and
-`RAY_TMPDIR`. [quiet_ray.py](../serve_app/cluster/quiet_ray.py) lists those that `logprobe serve`
-sets for its Ray: it overwrites the ones in `QUIET_ENVIRONMENT` and `no_grpc_proxy`, and keeps your
-value of the others.
+`RAY_TMPDIR`. `logprobe serve` overwrites those of Ray's that keep it on this machine, which are
+`QUIET_ENVIRONMENT` in [quiet_ray.py](../serve_app/cluster/quiet_ray.py), and `no_grpc_proxy`.
 """
-_HEADINGS = ("flag", "config key", "default", "meaning")
-_ADDRESS_KEYS = {"host": "`http_options.host`", "port": "`http_options.port`"}
+_HEADINGS = ("flag and config key", "default", "meaning")
+_ADDRESS_KEYS = {"host": "http_options.host", "port": "http_options.port"}
 
 Row = tuple[str, ...]
 
@@ -90,8 +95,7 @@ def _serve_flags() -> dict[str, argparse.Action]:
 
 def _launcher_row(flag: argparse.Action) -> Row:
     meaning, _, default = (flag.help or "").removesuffix(")").partition(" (")
-    key = _ADDRESS_KEYS.get(flag.dest, "none")
-    return _spelled(flag), key, f"`{default}`" if default else "none", meaning
+    return _names(flag, _ADDRESS_KEYS.get(flag.dest)), f"`{default}`" if default else "none", meaning
 
 
 def _setting_rows(schema: type[BaseModel], flags: dict[str, argparse.Action]) -> Iterator[Row]:
@@ -102,7 +106,7 @@ def _setting_rows(schema: type[BaseModel], flags: dict[str, argparse.Action]) ->
         default = re.sub(r"\$(\w+)", r"`$\1`", told.removesuffix(")")) or _default(name, field)
         if choices := flags[name].choices:
             meaning += ". Values: " + ", ".join(f"`{choice}`" for choice in choices)
-        yield _spelled(flags[name]), f"`{name}`", default, meaning
+        yield _names(flags[name], name), default, meaning
 
 
 def _default(name: str, field: FieldInfo) -> str:
@@ -118,8 +122,9 @@ def _default(name: str, field: FieldInfo) -> str:
     return f"`{field.default}`"
 
 
-def _spelled(flag: argparse.Action) -> str:
-    return f"`{flag.option_strings[0]}`" if flag.option_strings else "the first argument"
+def _names(flag: argparse.Action, key: str | None) -> str:
+    spelled = f"`{flag.option_strings[0]}`" if flag.option_strings else "the first argument"
+    return f"{spelled}<br>`{key}`" if key else spelled
 
 
 def _table(headings: Row, rows: list[Row]) -> str:

@@ -1,5 +1,6 @@
 """Every block of commands in the manual runs as written, unless its first line says otherwise."""
 
+import ast
 import io
 import json
 import re
@@ -13,20 +14,15 @@ from unittest.mock import patch
 import pytest
 
 from logprobe_workers.messages.options import DEFAULT_MODEL
+from tests.docs.pages import PAGES, blocks
 from tests.support.http import assert_same
 from tests.support.local import local_server
 from tests.support.loopback import loopback_only  # noqa: F401  # a fixture
-from tests.support.server import ROOT
 from tests.support.talkers import save_talker
 
 pytestmark = pytest.mark.usefixtures("loopback_only")
 
-PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
 TOOLS = "docs/tools.md"
-
-
-def blocks(page):
-    return re.findall(r"```(\w+)\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
 def examples(page):
@@ -88,9 +84,9 @@ def test_the_examples_run_and_print_what_is_shown(run, page):
 def test_the_examples_of_tools_run_on_a_model_that_knows_them(tmp_path):
     with local_server(save_talker(tmp_path)) as server:
         call, response = (run_against(server, tmp_path, *own) for own in examples(TOOLS))
-    keys, _, probabilities = zip(*map(str.split, call.splitlines()), strict=True)
-    assert keys == ("name", "port", "day")
-    assert all(0 < float(own) < 1 for own in probabilities)
+    tokens, probabilities = zip(*(line.rsplit(" ", 1) for line in call.splitlines()), strict=True)
+    assert re.search('"tide".*"port".*"(Hull|Oslo)"', "".join(map(ast.literal_eval, tokens)))
+    assert all(0 < float(probability) < 1 for probability in probabilities)
     assert json.loads(response)["output"][0]["content"][0]["logprobs"]
 
 
@@ -98,9 +94,3 @@ def test_the_readmes_reply_is_real(run):
     [shown] = [code for language, code in blocks("README.md") if language == "json"]
     [choice] = json.loads(run(*examples("README.md")[-1]))["choices"]
     assert_same(choice, json.loads(shown))
-
-
-def test_links_lead_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), (page, target)

@@ -25,7 +25,7 @@ def test_every_flag_has_a_whole_row(capsys):
     with pytest.raises(SystemExit):
         main(["serve", "--help"])
     flags = re.findall(r"^  (--[\w-]+)", capsys.readouterr().out, re.MULTILINE)
-    rows = re.findall(r"^\| `(--[\w-]+)` \| [^|]+ \| [^|]+ \| [^|]+ \|$", PAGE, re.MULTILINE)
+    rows = re.findall(r"^\| `(--[\w-]+)`[^|]+\| [^|]+ \| [^|]+ \|$", PAGE, re.MULTILINE)
     assert "--max-n" in flags
     assert rows == flags
 
