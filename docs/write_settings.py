@@ -95,7 +95,11 @@ def _serve_flags() -> dict[str, argparse.Action]:
 
 def _launcher_row(flag: argparse.Action) -> Row:
     meaning, _, default = (flag.help or "").removesuffix(")").partition(" (")
-    return _names(flag, _ADDRESS_KEYS.get(flag.dest)), f"`{default}`" if default else "none", meaning
+    return (
+        _names(flag, _ADDRESS_KEYS.get(flag.dest)),
+        f"`{default}`" if default else "none",
+        meaning,
+    )
 
 
 def _setting_rows(schema: type[BaseModel], flags: dict[str, argparse.Action]) -> Iterator[Row]:

@@ -85,7 +85,8 @@ def test_the_examples_of_tools_run_on_a_model_that_knows_them(tmp_path):
     with local_server(save_talker(tmp_path)) as server:
         call, response = (run_against(server, tmp_path, *own) for own in examples(TOOLS))
     tokens, probabilities = zip(*(line.rsplit(" ", 1) for line in call.splitlines()), strict=True)
-    assert re.search('"tide".*"port".*"(Hull|Oslo)"', "".join(map(ast.literal_eval, tokens)))
+    written = json.loads("".join(map(ast.literal_eval, tokens)))
+    assert (written["name"], list(written["arguments"])) == ("tide", ["port"])
     assert all(0 < float(probability) < 1 for probability in probabilities)
     assert json.loads(response)["output"][0]["content"][0]["logprobs"]
 
