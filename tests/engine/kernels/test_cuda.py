@@ -25,7 +25,9 @@ from tests.support.bench import Bench, job
 from tests.support.drawing import NeverTwice
 from tests.support.fake_gpu import staged
 from tests.support.families import PACKED, RECURRENT, WINDOW, family_model
+from tests.support.image_feeds import feed_of, language_model, tokens_of
 from tests.support.packed import pack_model, random_tensor
+from tests.support.seeing import picture, seeing_oracle
 
 pytest.importorskip("triton")
 
@@ -99,10 +101,7 @@ def move_to_meta(programs):
             node.matrix.parts = [part.to("meta") for part in node.matrix.parts]
 
 
-def launch_on_meta(name, backend, adapter=None, layouts=()):
-    model = family_model(name).bfloat16()
-    if layouts:
-        model, _ = pack_model(model, layouts)
+def runner_on_meta(model, backend):
     runner = build_runner(model, WINDOW, cpu(native=False))
     if backend.executor is None:
         model.float().to("meta")
@@ -113,7 +112,14 @@ def launch_on_meta(name, backend, adapter=None, layouts=()):
     ]
     runner._hidden = runner._hidden.to("meta")
     runner.use(replace(backend, transfer=Unfetched(backend.transfer)))
-    bench = Bench(runner)
+    return runner
+
+
+def launch_on_meta(name, backend, adapter=None, layouts=()):
+    model = family_model(name).bfloat16()
+    if layouts:
+        model, _ = pack_model(model, layouts)
+    bench = Bench(runner := runner_on_meta(model, backend))
     everything = Views(30, True, True, True, 0.9, 40, tuple(range(40)), (3, 4))
     edited = Sampling(0.7, 5, 0.9, 0.1, True, 1, 1, 1.2, ((3, 1.0),), (1, 2, 3))
     stops = StopRules(token_ids=frozenset([2]), min_tokens=3)
@@ -151,6 +157,17 @@ def launch_on_meta(name, backend, adapter=None, layouts=()):
 def test_a_launch_never_waits_for_the_device(launches, on_meta, name):
     launch_on_meta(name, on_meta)
     assert {"multiply", "pick_best", "draw"} <= {kernel.__name__ for kernel, _ in launches}
+
+
+@pytest.mark.parametrize(("name", "capability"), [("qwen3_vl", 90), ("gemma3", 80)])
+def test_nor_does_a_launch_with_an_image(launches, on_meta, name, capability):
+    runner = runner_on_meta(language_model(name), on_meta)
+    tokens = tokens_of(name, seeing_oracle(name).ask(picture(0)))
+    feed = feed_of(runner, (tokens, 0, len(tokens.ids)))
+    with torch.inference_mode(), NoBlockingCopies():
+        assert runner.forward(feed).is_meta
+    [rope, *_] = [x for x in launches if x[0].__name__ == "rows" and "tl.cos" in x[0].src]
+    compiled(*rope, capability)
 
 
 def test_nor_does_a_launch_on_packed_weights(launches, on_meta):

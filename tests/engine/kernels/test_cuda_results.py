@@ -19,11 +19,19 @@ from logprobe_workers.engine.startup.resources import allocate
 from logprobe_workers.engine.startup.selection import build_runner
 from logprobe_workers.messages.jobs import Sampling, Views
 from tests.support.adapters import assert_adapters_share_steps
-from tests.support.attention import attention_error, nan_pool, segment
+from tests.support.attention import (
+    assert_images_attend_both_ways,
+    attention_error,
+    nan_pool,
+    segment,
+)
 from tests.support.bench import Bench, assert_reports_match, job
 from tests.support.fake_gpu import fake_capture, fake_cublas, fake_gpu, only
 from tests.support.families import PACKED, WINDOW
+from tests.support.image_feeds import error_of, logits_after, tokens_of, unchecked_runner
 from tests.support.models import tiny_model
+from tests.support.oracle import TOLERANCE as LOGPROB_TOLERANCE
+from tests.support.seeing import Seen, picture, seeing_oracle
 
 pytest.importorskip("triton")
 
@@ -128,6 +136,11 @@ def test_a_token_has_the_same_bits_in_every_step(monkeypatch, dtype, rule, has_s
         assert again.equal(whole[rows])
 
 
+@pytest.mark.parametrize("window", [None, 7])
+def test_an_image_attends_both_ways(window):
+    assert_images_attend_both_ways(TUNED, window, TOLERANCE[torch.float32])
+
+
 def test_split_keys_are_left_out_if_they_change_a_bit():
     class OneBitOff(attention.SplitKeyAttention):
         def __call__(self, layer, query, *others):
@@ -190,6 +203,23 @@ def test_a_model_on_all_parts(few_buckets, tmp_path, monkeypatch):
     assert_adapters_share_steps(
         runner, family_model("gemma2"), tmp_path, job([5, 6, 7], max_tokens=2, top_k=1)
     )
+
+
+@pytest.mark.filterwarnings("ignore:All-NaN")  # the padding
+@pytest.mark.parametrize("name", ["qwen3_vl", "gemma3"])
+def test_text_after_an_image_is_replayed_with_the_same_bits(monkeypatch, name):
+    monkeypatch.setattr(graphs, "BUCKETS", (2,))
+    processor = seeing_oracle(name).processor
+    text = f"I{processor.image_token}"
+    inputs = processor(images=[picture(0, 16, 16)], text=text, return_tensors="pt")
+    tokens = tokens_of(name, Seen(inputs["input_ids"][0].numpy(), (), dict(inputs)), [5])
+    runner, end = unchecked_runner(name, HARDWARE), len(tokens.ids)
+    [logits] = logits_after(runner, [[(tokens, 0, end)]], tokens)
+    assert error_of(logits, tokens) <= LOGPROB_TOLERANCE
+    monkeypatch.setattr(runner, "_run_without_graph", None)
+    last = replace(tokens, slots=np.array([*tokens.slots[:-1], end]))
+    [decoded] = logits_after(runner, [[(last, end - 1, end)]], replace(last, slots=[end]))
+    assert decoded.equal(logits[-1:])
 
 
 def test_a_step_is_replayed_whenever_it_fits_a_bucket(few_buckets):

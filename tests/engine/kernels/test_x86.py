@@ -11,7 +11,7 @@ from logprobe_workers.engine.kernels.program import AttentionRule, Matrix
 from logprobe_workers.engine.startup.hardware import cpu, find_hardware
 from logprobe_workers.engine.startup.parts import with_parts
 from logprobe_workers.messages.options import ModelOptions
-from tests.support.attention import attention_error, segment
+from tests.support.attention import assert_images_attend_both_ways, attention_error, segment
 from tests.support.programs import (
     assert_experts_are_sound,
     assert_linear_layer_is_sound,
@@ -121,6 +121,12 @@ def test_attention_matches_float64(x86, heads, kv_heads, dim, value_dim, window,
     shape = heads, kv_heads, dim, value_dim
     backend = replace(NATIVE, attention=x86.attention.NativeAttention)
     assert attention_error(backend, segments, shape, rule, has_sinks=has_sinks) <= 2e-5
+
+
+@pytest.mark.parametrize("window", [None, 7, 150])
+def test_an_image_attends_both_ways(x86, window):
+    backend = replace(NATIVE, attention=x86.attention.NativeAttention)
+    assert_images_attend_both_ways(backend, window, 2e-5)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 6e-2), (torch.float16, 1e-2)])

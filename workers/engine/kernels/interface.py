@@ -82,6 +82,21 @@ class Changes:
 
 
 @dataclass(frozen=True)
+class ImageRows:
+    """A feed's `Features`, on the device."""
+
+    places: Tensor  # [image tokens]
+    values: Tensor  # float32 [image tokens, levels, hidden]
+
+    def inject(self, level: int, hidden: Tensor) -> None:
+        """Does the work of an `Inject` on [tokens, hidden], in place."""
+        rows = self.values[:, level]
+        if level:
+            rows = hidden.index_select(0, self.places) + rows
+        hidden.index_copy_(0, self.places, rows)
+
+
+@dataclass(frozen=True)
 class Context:
     """What a program needs of a step, besides each token's inputs."""
 
@@ -91,6 +106,7 @@ class Context:
     # after it. A negative number is none. A token may load what an earlier one saves.
     states: Tensor | None = None
     adapters: Sequence[Tensor] = ()  # `Executor.adapter_arrays`, if any token may have an adapter
+    images: ImageRows | None = None
 
 
 class Executable(Protocol):

@@ -200,7 +200,15 @@ class Collective(Node):
     exchange: Callable[[Tensor], Tensor]  # [tokens, input size] -> [tokens, output size]
 
 
-Stage = Rows | Linear | Lookup | Attend | History | Scan | Collective
+@dataclass(frozen=True, eq=False)
+class Inject(Node):
+    """Puts an image's features into its tokens' contiguous output, which is also its input. Other
+    tokens keep theirs, so a step without an image skips it."""
+
+    level: int  # the row of a token's features: 0 replaces the output, and any other is added
+
+
+Stage = Rows | Linear | Lookup | Attend | History | Scan | Collective | Inject
 
 
 @dataclass(frozen=True, eq=False)

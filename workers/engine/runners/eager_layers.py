@@ -11,6 +11,7 @@ from logprobe_workers.engine.kernels.interface import Array, Backend, Layer
 from logprobe_workers.engine.kernels.program import Program
 from logprobe_workers.engine.runners import adapter_hooks, recurrence
 from logprobe_workers.engine.runners.adapters import Adapters
+from logprobe_workers.engine.runners.image_inputs import ImageInputs
 from logprobe_workers.engine.runners.output_head import OutputHead, backbone_of
 from logprobe_workers.engine.runners.packed_attention import attending
 from logprobe_workers.engine.runners.routing import Routing
@@ -21,11 +22,18 @@ from logprobe_workers.engine.runners.tracing.model import trace_model
 
 class EagerLayers:
     def __init__(
-        self, model: Any, layers: list[Layer], hidden: Tensor, adapters: Adapters, routing: Routing
+        self,
+        model: Any,
+        layers: list[Layer],
+        hidden: Tensor,
+        adapters: Adapters,
+        routing: Routing,
+        images: ImageInputs,
     ) -> None:
         """`layers` are its calls of attention, and `hidden` is any final state [1, hidden]."""
         self._model, self._layers, self._adapters, self._routing = model, layers, adapters, routing
         self._backbone, self._head = backbone_of(model), OutputHead(model)
+        self._images = images
         self._recurrence = recurrence.Recurrence(self._backbone, hidden)
         self._programs: tuple[Program, Program] | None = None
         self.state_bytes = self._recurrence.state_bytes
@@ -45,12 +53,16 @@ class EagerLayers:
             if step.adapter_numbers is not None:
                 hooks = self._adapters.hooks(step.adapter_numbers)
                 contexts.enter_context(adapter_hooks.applied(hooks, *step.adapters))
+            if step.images is not None:
+                contexts.enter_context(self._images.injecting(step.images.inject))
             contexts.enter_context(attending(step.attention))
             contexts.enter_context(recurrence.running(step.states))
             contexts.enter_context(multiplying_with(backend))
             append_routes = contexts.enter_context(self._routing.watching())
             output = self._backbone(
-                input_ids=ids[None], position_ids=positions[None], use_cache=False
+                input_ids=ids[None],
+                position_ids=self._images.position_ids(positions),
+                use_cache=False,
             )
         return append_routes(output.last_hidden_state[0])
 
@@ -63,7 +75,9 @@ class EagerLayers:
         """The backbone and the head, traced."""
         if self._programs is None:
             states = self._recurrence.pool_count
-            self._programs = trace_model(self._model, self._layers, states, self._routing)
+            self._programs = trace_model(
+                self._model, self._layers, states, self._routing, self._images
+            )
         return self._programs
 
     def give_up_weights(self) -> list[Program]:

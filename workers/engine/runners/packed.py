@@ -15,7 +15,14 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from logprobe_workers.engine.batch import Feed
-from logprobe_workers.engine.kernels.interface import Array, Backend, Executor, Graphs, Layer
+from logprobe_workers.engine.kernels.interface import (
+    Array,
+    Backend,
+    Executor,
+    Graphs,
+    ImageRows,
+    Layer,
+)
 from logprobe_workers.engine.kernels.program import Program
 from logprobe_workers.engine.kernels.slot_table import SlotTable
 from logprobe_workers.engine.pools import Costs, Pools, Traits
@@ -24,12 +31,14 @@ from logprobe_workers.engine.runners.adapters import Adapters
 from logprobe_workers.engine.runners.architecture import freeze_rope, rope_switch
 from logprobe_workers.engine.runners.eager_layers import EagerLayers
 from logprobe_workers.engine.runners.graphs import bucket_for, buckets_within, sample_feed
+from logprobe_workers.engine.runners.image_inputs import ImageInputs
 from logprobe_workers.engine.runners.live_weights import LiveWeights, deriving_from
 from logprobe_workers.engine.runners.packed_attention import install_attention
 from logprobe_workers.engine.runners.routing import Routing
 from logprobe_workers.engine.runners.runner import GraphError, Project, Step, UnsupportedModelError
 from logprobe_workers.engine.runners.traced_layers import TracedLayers
 from logprobe_workers.machine import release_free_memory
+from logprobe_workers.messages.images import NO_VISION_TOWER
 
 
 @dataclass(frozen=True)
@@ -53,7 +62,8 @@ class PackedRunner:
         self._graphs: Graphs | None = None
         self._compile_error: Exception | None = None
         self._sliding_table: SlotTable | None = None
-        self._routing = Routing(model)
+        self._routing, self._images = Routing(model), ImageInputs(model)
+        self.cannot_see_because = None if self._images.levels else NO_VISION_TOWER
         if (switch := rope_switch(model.config.get_text_config(), window)) is None:
             freeze_rope(model)
         else:
@@ -61,7 +71,7 @@ class PackedRunner:
         self.layers, hidden = install_attention(model, window)
         self._hidden = pad(hidden, (0, self._routing.width))  # [slots, hidden + routed experts]
         self.layers = [_with_pools(layer, 0, backend.precision) for layer in self.layers]
-        eager = EagerLayers(model, self.layers, hidden, self.adapters, self._routing)
+        eager = EagerLayers(model, self.layers, hidden, self.adapters, self._routing, self._images)
         self._model_layers: EagerLayers | TracedLayers = eager
         if not (self.layers or eager.state_bytes):
             raise UnsupportedModelError("it does not use transformers' attention interface")
@@ -113,7 +123,9 @@ class PackedRunner:
         if feed.adapters is not None and not feed.adapters.any():
             feed = replace(feed, adapters=None)
         padded = bucket_for(len(feed.tokens))
-        if self._graphs is not None and padded is not None:
+        # An image's tokens have no graphs, which would double those recorded at start-up.
+        is_text = feed.features is None and feed.last_visible is None
+        if self._graphs is not None and padded is not None and is_text:
             prepared = self._prepare(feed, padded)
             if prepared.arrays in self._graphs:
                 return self._graphs.replay(prepared.arrays)
@@ -190,12 +202,15 @@ class PackedRunner:
 
     def _prepare(self, feed: Feed, padded: int | None) -> _Pass:
         """Build a pass. Its arrays are the tokens, their rows and positions; each group's slots and
-        attention metadata; LongRoPE's position ids; and what adapters and recurrent layers need."""
+        attention metadata; any position ids that differ; the places of images' tokens; and what
+        adapters and recurrent layers need."""
 
         def column(values: Array, padding: int = 0) -> Array:
             if padded is None:
                 return values
-            return np.concatenate([values, np.full(padded - len(values), padding)])
+            return np.concatenate(
+                [values, np.full((padded - len(values), *values.shape[1:]), padding)]
+            )
 
         rows = column(feed.token_rows, self.table.rows)
         arrays = [column(feed.tokens), rows, column(feed.positions)]
@@ -210,10 +225,13 @@ class PackedRunner:
                 arrays += attention.arrays
                 attended |= dict.fromkeys(layers, (attention, slice(first, len(arrays))))
         position_ids_at = 2
-        if (switch := self.traits.rope_switch) is not None:
-            is_long = 0 if feed.is_long is None else feed.is_long.repeat(feed.counts)
+        if (position_ids := self._position_ids(feed)) is not None:
             position_ids_at = len(arrays)
-            arrays.append(column(feed.positions + switch * is_long))
+            arrays.append(column(position_ids))
+        features, places_at = feed.features, len(arrays)
+        if features is not None:
+            assert features.values.shape[1] == self._images.levels
+            arrays.append(features.places)
         numbers = None if feed.adapters is None else column(feed.adapters.repeat(feed.counts))
         first_of_adapters = len(arrays)
         arrays += [] if numbers is None else self._model_layers.adapter_arrays(numbers)
@@ -224,13 +242,25 @@ class PackedRunner:
             tokens, rows, positions = inputs[:3]
             [ids, *_] = [table.append(tokens, rows, positions, inputs[at]) for table, at in tables]
             calls = [(attended[x][0], x, inputs[attended[x][1]]) for x in self.layers]
-            step = Step(calls, inputs[states], numbers, inputs[adapters])
+            images = None if features is None else ImageRows(inputs[places_at], features.values)
+            step = Step(calls, inputs[states], numbers, inputs[adapters], images)
             hidden = self._model_layers.run(ids, inputs[position_ids_at], step, self.backend)
             self._hidden.index_copy_(0, inputs[3], hidden)
             # A row's largest magnitude is NaN if any is. Padding holds garbage.
             return ((hidden.abs().amax(-1) < torch.inf) | (inputs[3] == self.pools.slots)).all()
 
         return _Pass(arrays, run)
+
+    def _position_ids(self, feed: Feed) -> Array | None:
+        """What the model's RoPE takes, unless that is always the tokens' positions. With three
+        axes, text before and after an image has one shape, and so replays the same graphs."""
+        if self._images.rope_axes > 1:
+            given = feed.rope_positions
+            return feed.positions[:, None].repeat(3, axis=1) if given is None else given.T
+        if (switch := self.traits.rope_switch) is None:
+            return None
+        is_long = 0 if feed.is_long is None else feed.is_long.repeat(feed.counts)
+        return feed.positions + switch * is_long
 
     def _run_without_graph(self, prepared: _Pass) -> Tensor:
         return prepared.run(self.backend.transfer.upload(prepared.arrays))

@@ -46,6 +46,7 @@ class PlainRunner:
     kind = "plain"
     reason = ""
     varies_because: str | None = None
+    cannot_see_because: str | None = "it needs the plain runner, which takes no images"
     recomputed_tokens = 0
 
     @torch.inference_mode()

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from logprobe_workers.engine.batch import Feed
-from logprobe_workers.engine.kernels.interface import Array, AttentionCall, Backend
+from logprobe_workers.engine.kernels.interface import Array, AttentionCall, Backend, ImageRows
 from logprobe_workers.engine.kernels.slot_table import SlotTable
 from logprobe_workers.engine.pools import Costs, Pools, Traits
 from logprobe_workers.messages.adapters import Adapter
@@ -26,6 +26,7 @@ class Step:
     states: list[Tensor]  # the layers' own `state_arrays`, on the device
     adapter_numbers: Array | None  # [tokens], if any token may have an adapter
     adapters: list[Tensor]  # the layers' own `adapter_arrays` for those, on the device
+    images: ImageRows | None
 
 
 class Runner(Protocol):
@@ -69,6 +70,7 @@ class ModelRunner(Runner, Protocol):
     kind: str
     reason: str  # why this runner serves the model
     varies_because: str | None  # why a token's bits may follow how it is computed, if they may
+    cannot_see_because: str | None  # why its feeds may have no images, if they may not
 
     @property
     def weights(self) -> Any:

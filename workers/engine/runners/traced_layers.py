@@ -59,7 +59,7 @@ class TracedLayers:
     def run(self, ids: Tensor, positions: Tensor, step: Step, backend: Backend) -> Tensor:
         """[tokens] -> the final hidden states, each followed by its routed experts"""
         states = next(iter(step.states), None)
-        context = Context(backend.precision, step.attention, states, step.adapters)
+        context = Context(backend.precision, step.attention, states, step.adapters, step.images)
         return self._backbone([ids, positions], context)
 
     def output_head(self, backend: Backend, adapters: Array | None = None) -> Project:

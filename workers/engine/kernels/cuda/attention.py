@@ -15,7 +15,7 @@ from logprobe_workers.engine.batch import Feed
 from logprobe_workers.engine.kernels.cuda import attention_kernels as kernels
 from logprobe_workers.engine.kernels.interface import Array, Layer
 from logprobe_workers.engine.kernels.slot_table import SlotTable
-from logprobe_workers.engine.kernels.tiles import TILE_COLUMNS, cut_tiles
+from logprobe_workers.engine.kernels.tiles import TILE_COLUMNS, cut_at_images, cut_tiles
 
 SPAN = 256  # positions that are summed apart from the others; a multiple of every tile's keys
 _NO_WINDOW = 2**31 - 1
@@ -46,7 +46,7 @@ class TritonAttention:
     def __init__(
         self, feed: Feed, table: SlotTable, layers: list[Layer], padded: int | None
     ) -> None:
-        self._table = table
+        self._table, feed = table, cut_at_images(feed)
         self._kinds = list(dict.fromkeys(map(_kind, layers)))
         self.arrays: list[Array] = []  # small and large tiles for each kind of layer
         for group, pairs in self._kinds:

@@ -164,6 +164,10 @@ def attend(
 
     begin = tl.maximum(start + first_pair // GROUP - window + 1, 0)
     end = start + tl.minimum((first_pair + TILE_PAIRS - 1) // GROUP + 1, new_count)
+    # Within an image, a pair also sees later keys. Its window still reaches back from itself.
+    seen_by_all = tl.load(tile + 5).to(tl.int32)
+    last_keys, end = tl.maximum(positions, seen_by_all), tl.maximum(end, seen_by_all + 1)
+    key_counts = window.to(tl.uint32) + (last_keys - positions).to(tl.uint32)
     output = tl.zeros([TILE_PAIRS, TILE_VALUE_DIM], tl.float32)
     peak, total = tl.full([TILE_PAIRS], LOWEST, tl.float32), tl.zeros([TILE_PAIRS], tl.float32)
     if SINKS:
@@ -198,8 +202,8 @@ def attend(
                 else:
                     scores *= scale * (HEADROOM * HEADROOM * LOG2_E)
                 # Unsigned, a later key's distance exceeds any window.
-                distances = (positions[:, None] - places[None, :]).to(tl.uint32)
-                scores = tl.where(distances < window.to(tl.uint32), scores, float("-inf"))
+                distances = (last_keys[:, None] - places[None, :]).to(tl.uint32)
+                scores = tl.where(distances < key_counts[:, None], scores, float("-inf"))
                 new_peak = tl.maximum(span_peak, tl.max(scores, 1))
                 shrink, span_peak = tl.exp2(span_peak - new_peak)[:, None], new_peak
                 weights, weights_rest = _pieces(tl.exp2(scores - new_peak[:, None]))

@@ -25,6 +25,7 @@ from logprobe_workers.engine.kernels.program import (
     Buffer,
     Collective,
     History,
+    Inject,
     Linear,
     Lookup,
     Matrix,
@@ -134,8 +135,10 @@ class TritonProgram:
                 if isinstance(stage, Rows):
                     pieces = linear.pieces_for(context.precision)
                     self._row_kernels[stage](step.tensor, step.tokens, pieces, tables)
-                else:
+                elif not isinstance(stage, Inject):
                     step.write(stage.output, self._result(stage, step))
+                elif context.images is not None:
+                    context.images.inject(stage.level, step.read(stage.output))
                 for buffer in ending:
                     step.tensors.pop(buffer, None)
         return step.tensor(self._program.output)

@@ -9,13 +9,15 @@ from logprobe_workers.engine.batch import Feed
 from logprobe_workers.engine.kernels.interface import Array, Layer
 from logprobe_workers.engine.kernels.reference.attention_plan import plan_attention
 from logprobe_workers.engine.kernels.slot_table import SlotTable
+from logprobe_workers.engine.kernels.tiles import cut_at_images, seen_by_all
 
 
 class ReferenceAttention:
     def __init__(
         self, feed: Feed, table: SlotTable, layers: list[Layer], padded: int | None = None
     ) -> None:
-        calls = plan_attention(table.segments(feed))
+        feed = cut_at_images(feed)
+        calls = plan_attention(table.segments(feed), (seen_by_all(feed) > feed.starts).tolist())
         # Where each packed row lies among the calls' concatenated outputs.
         places, total = np.empty(len(feed.tokens), np.int64), 0
         for call in calls:

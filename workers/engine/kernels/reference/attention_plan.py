@@ -32,8 +32,10 @@ class Call:
 @dataclass(frozen=True)
 class _Tile:
     first_row: int
-    slots: Ids  # context, then the queries
+    slots: Ids  # context, then the queries, then any later keys that they see
+    start: int  # the first query's place among them
     queries: int
+    sees_all: bool
 
 
 class _Group:
@@ -62,15 +64,16 @@ class _Group:
         return True
 
 
-def plan_attention(segments: list[Segment]) -> list[Call]:
+def plan_attention(segments: list[Segment], both_ways: list[bool]) -> list[Call]:
+    """`both_ways` says of each segment whether its new tokens all see each other."""
     groups: list[_Group] = []
     row = 0
-    for segment in segments:
+    for segment, sees_all in zip(segments, both_ways, strict=True):
         tiles = -(-segment.new_count // _TILE_QUERIES)
         size = -(-segment.new_count // tiles)
         for start in range(segment.start, len(segment.slots), size):
-            slots = segment.slots[: start + size]
-            tile = _Tile(row, slots, len(slots) - start)
+            slots = segment.slots if sees_all else segment.slots[: start + size]
+            tile = _Tile(row, slots, start, min(size, len(slots) - start), sees_all)
             row += tile.queries
             if not (groups and groups[-1].try_add(tile)):
                 groups.append(_Group(tile))
@@ -107,7 +110,8 @@ def _call(groups: list[_Group]) -> Call:
             rows, positions = slice(at, at + tile.queries), np.arange(len(columns), dtype=np.int32)
             queries[place, rows] = tile.first_row + np.arange(tile.queries)
             tile_keys = slice(len(columns)) if at == 0 else columns
-            distances[place, rows][:, tile_keys] = positions[-tile.queries :, None] - positions
+            behind = positions[tile.start : tile.start + tile.queries, None] - positions
+            distances[place, rows][:, tile_keys] = behind.clip(0) if tile.sees_all else behind
             at += tile.queries
     counts = np.array([group.queries for group in groups])
     return Call(queries, slots, distances, np.flatnonzero(np.arange(width) < counts[:, None]))

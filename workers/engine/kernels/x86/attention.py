@@ -7,7 +7,7 @@ from torch import Tensor
 from logprobe_workers.engine.batch import Feed
 from logprobe_workers.engine.kernels.interface import Array, Layer
 from logprobe_workers.engine.kernels.slot_table import SlotTable
-from logprobe_workers.engine.kernels.tiles import cut_tiles
+from logprobe_workers.engine.kernels.tiles import cut_at_images, cut_tiles
 from logprobe_workers.engine.kernels.x86.attention_kernel import TILE_PAIRS, AttendRecord, attend
 from logprobe_workers.engine.kernels.x86.stages import (
     ABSOLUTE,
@@ -22,6 +22,7 @@ class NativeAttention:
     def __init__(
         self, feed: Feed, table: SlotTable, layers: list[Layer], padded: int | None = None
     ) -> None:
+        feed = cut_at_images(feed)
         self.arrays: list[Array] = []
         self._slots, self._table = np.ascontiguousarray(feed.slots, np.int64), table.on_host
         self._tiles = {x: cut_tiles(feed, x, TILE_PAIRS) for x in {x.group for x in layers}}

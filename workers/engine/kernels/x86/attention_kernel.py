@@ -139,6 +139,7 @@ class _Tile(NamedTuple):
     context: int  # that token's position
     first_pair: int
     pairs: int
+    seen_by_all: int  # a position, which within an image lies beyond their own
     slots: Any
 
 
@@ -178,10 +179,11 @@ def attend(record: int, frame_at: int, counter: Any, like: Any) -> None:
             return
         row = offset(integers(plan.tiles), number * TILE_COLUMNS)
         slots = offset(pointer_like(np.int32(0), plan.table), row[3] * plan.table_stride)
-        tile = _Tile(row[0], row[2], row[4], min(TILE_PAIRS, row[1] * stage.group - row[4]), slots)
+        pairs = min(TILE_PAIRS, row[1] * stage.group - row[4])
+        tile = _Tile(row[0], row[2], row[4], pairs, row[5], slots)
         for kv_head in range(part, stage.kv_heads, jobs_of_tile):
             _begin(stage, frame, plan, arrays, tile, kv_head)
-            end = _position(stage, tile, tile.pairs - 1) + 1
+            end = _last_key(stage, tile, tile.pairs - 1) + 1
             first = max(0, _position(stage, tile, 0) + 1 - stage.window)
             for edge in range(first - first % _BLOCK_KEYS, end, _BLOCK_KEYS):
                 # Slots outside the window may hold anything.
@@ -194,6 +196,11 @@ def attend(record: int, frame_at: int, counter: Any, like: Any) -> None:
 @inlined
 def _position(stage: Any, tile: Any, pair: int) -> Any:
     return tile.context + (tile.first_pair + pair) // stage.group
+
+
+@inlined
+def _last_key(stage: Any, tile: Any, pair: int) -> Any:
+    return max(_position(stage, tile, pair), tile.seen_by_all)
 
 
 @inlined
@@ -242,15 +249,17 @@ def _add_block(stage: Any, arrays: Any, tile: Any, edge: int, begin: int, stop: 
         left = tile.pairs - pair
         size = TILE_ROWS if left >= TILE_ROWS else 4 if left >= 3 else 1  # one row may be padding
         real = min(size, left)
-        end = min(stop, _position(stage, tile, pair + real - 1) + 1 - edge)
+        end = min(stop, _last_key(stage, tile, pair + real - 1) + 1 - edge)
         if end > begin:
             queries = offset(floats(arrays.queries), pair)
             for at in range(first, end, LANES):
                 _score(size, queries, offset(keys, at), stage.dim, offset(scores, at))
             # Each pass takes all rows, whose chains of dependent operations then overlap.
             for row in range(real):
-                last = _position(stage, tile, pair + row) - edge
-                peak = _mask(stage, offset(scores, row * _KEY_STRIDE), first, end, last)
+                own = _position(stage, tile, pair + row)
+                last = max(own, tile.seen_by_all)
+                visible = last - edge, stage.window + last - own
+                peak = _mask(stage, offset(scores, row * _KEY_STRIDE), first, end, visible)
                 factors[row] = floats(arrays.peaks)[pair + row]
                 floats(arrays.peaks)[pair + row] = max(factors[row], peak)
             peaks = load_some(floats(arrays.peaks + 4 * pair), real)
@@ -321,17 +330,18 @@ def _score_tile(tile: Any, queries: Any, keys: Any, dim: int, scores: Any) -> No
 
 
 @inlined
-def _mask(stage: Any, scores: Any, first: int, end: int, last: int) -> Any:
-    """Scales a pair's scores, and hides the keys that it cannot see from the place `last`.
-    Returns the largest score."""
+def _mask(stage: Any, scores: Any, first: int, end: int, visible: Any) -> Any:
+    """Scales a pair's scores, and hides the keys that it cannot see. `visible` is the place of the
+    last one that it sees, and how many it sees at most. Returns the largest score."""
+    last, count = visible
     hidden = peaks = splat(-np.inf)
     for at in range(first, end, LANES):
         score = load(offset(scores, at)) * splat(stage.scale)
         if stage.softcap:
             score = tanh(score / splat(stage.softcap)) * splat(stage.softcap)
-        if at + LANES - 1 > last or last - at >= stage.window:
+        if at + LANES - 1 > last or last - at >= count:
             distance = splat(last - at) - lane_numbers()
-            score = where_less(distance, splat(stage.window), score, hidden)
+            score = where_less(distance, splat(count), score, hidden)
             score = where_less(distance, splat(0), hidden, score)
         store(offset(scores, at), score)
         peaks = maximum(peaks, score)

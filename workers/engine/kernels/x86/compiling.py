@@ -67,6 +67,19 @@ def thread_rows(count: int) -> range:
     return range(count * thread // threads, count * (thread + 1) // threads)
 
 
+@intrinsic
+def call_address(_: Any, function: Any, arguments: Any) -> Any:
+    """Calls the C function at that address with a tuple of int64 and pointers, which x86-64 passes
+    alike."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, values: Any) -> None:
+        given = cgutils.unpack_tuple(builder, values[1])
+        kind = ir.FunctionType(ir.VoidType(), [value.type for value in given])
+        builder.call(builder.inttoptr(values[0], kind.as_pointer()), given)
+
+    return types.void(types.int64, arguments), emit
+
+
 @intrinsic(prefer_literal=True)
 def _run_on_threads(_: Any, name: Any, threads: Any, arguments: Any) -> Any:
     """Calls the function of that name on each thread, and returns whether any of them raised."""

@@ -1,4 +1,5 @@
-"""Runs a program on x86: all of a step's stages in one call, unless ranks must talk in between."""
+"""Runs a program on x86: all of a step's stages in one call, unless ranks must talk in between or
+the step has an image's features."""
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -17,6 +18,7 @@ from logprobe_workers.engine.kernels.program import (
     Buffer,
     Collective,
     History,
+    Inject,
     Linear,
     Lookup,
     Matrix,
@@ -87,10 +89,10 @@ class NativeExecutor:
 
 @dataclass
 class _Section:
-    """The stages up to an exchange between ranks."""
+    """The stages up to one that PyTorch runs."""
 
     stages: list[tuple[Kernel, Array, bool]] = field(default_factory=list)  # is it for adapters?
-    collective: Collective | None = None
+    last: Collective | Inject | None = None
     _tables: dict[tuple[torch.dtype, bool], Array] = field(default_factory=dict)
 
     def table(self, precision: torch.dtype, has_adapters: bool) -> Array:
@@ -108,7 +110,7 @@ class _Executable:
             executor,
             Arena(program, executor.sites),
         )
-        self._sections = [_Section()]
+        self._for_text, self._for_images = [_Section()], [_Section()]
         self._kept: list[Any] = []  # what the records point to
         self._scratch_bytes, self._scratch_bytes_per_token = 0, 0
         self._state_sizes: list[int] = []
@@ -138,11 +140,14 @@ class _Executable:
             *(tokens, memory.data_ptr(), scratch.data_ptr(), scratch.stride(0), plans.ctypes.data),
             *(states, self._pool_addresses.ctypes.data, *adapted),
         )
-        for section in self._sections:
+        images = context.images
+        for section in self._for_text if images is None else self._for_images:
             run_stages(len(scratch), section.table(context.precision, bool(adapted)), frame)
-            if (node := section.collective) is not None:
+            if isinstance(node := section.last, Collective):
                 result = node.exchange(self._rows(memory, tokens, node.inputs[0]))
                 self._rows(memory, tokens, node.output).copy_(result)
+            elif node is not None and images is not None:
+                images.inject(node.level, self._rows(memory, tokens, node.output))
         return self._rows(memory, tokens, _whole(self._program.output))
 
     def _rows(self, memory: Tensor, tokens: int, view: View) -> Tensor:
@@ -153,7 +158,9 @@ class _Executable:
         )
 
     def _add(self, kernel: Kernel, record: tuple[Any, ...], for_adapters: bool = False) -> None:
-        self._sections[-1].stages.append((kernel, as_words(record), for_adapters))
+        stage = kernel, as_words(record), for_adapters
+        for sections in (self._for_text, self._for_images):
+            sections[-1].stages.append(stage)
 
     def _need(self, size: int, per_token: int = 0) -> None:
         self._scratch_bytes = max(self._scratch_bytes, size)
@@ -181,8 +188,10 @@ class _Executable:
             case History() | Scan():
                 self._lower_recurrence(stage)
             case Collective():
-                self._sections[-1].collective = stage
-                self._sections.append(_Section())
+                _end_section(self._for_text, stage)
+                _end_section(self._for_images, stage)
+            case Inject():
+                _end_section(self._for_images, stage)
 
     def _lower_rows(self, stage: Rows) -> None:
         spare, place_of = self._arena.scratch_bytes, self._arena.place_of
@@ -262,6 +271,11 @@ class _Executable:
         bias = None if bias is None else bias.contiguous()
         self._kept += [panels := self._executor.panels_of(matrix), bias]
         return Panels(panels.data_ptr(), 0 if bias is None else bias.data_ptr(), *matrix.shape[1:])
+
+
+def _end_section(sections: list[_Section], last: Collective | Inject) -> None:
+    sections[-1].last = last
+    sections.append(_Section())
 
 
 def _whole(buffer: Buffer) -> View:

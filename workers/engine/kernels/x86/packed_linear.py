@@ -9,14 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic
 from torch import Tensor
 
 from logprobe_workers.checkpoints.packing.codes import BLOCK
 from logprobe_workers.engine.kernels.program import Matrix, packed_rows
-from logprobe_workers.engine.kernels.x86.compiling import inlined, serial, thread_rows
+from logprobe_workers.engine.kernels.x86.compiling import call_address, inlined, serial, thread_rows
 from logprobe_workers.engine.kernels.x86.functions import load_some, store_some
 from logprobe_workers.engine.kernels.x86.linear import (
     LinearRecord,
@@ -122,16 +119,19 @@ def linear(record: int, frame: int, counter: Any, _like: Any) -> None:
 
 @serial
 def _gather(sources: Any, count: int, matrix: Any, stage: Any, block: int) -> None:
-    gather_block(sources, count, matrix.depth, floats(0), block)
     if not stage.packing.order:
+        gather_block(sources, count, matrix.depth, floats(0), block)
         return
     group = (matrix.weights - stage.packing.first_group) // stage.linear.group_bytes
     order = offset(pointer_like(np.int32(0), stage.packing.order), group * matrix.depth)
     for row in range(count):
         for begin in range(0, matrix.depth, PARTIAL_SUM):
             target = offset(floats(block), _INPUTS_AT + begin * BLOCK_ROWS + row * PARTIAL_SUM)
-            for place in range(min(PARTIAL_SUM, matrix.depth - begin)):
+            size = min(PARTIAL_SUM, matrix.depth - begin)
+            for place in range(size):
                 target[place] = floats(sources[row])[order[begin + place]]
+            for place in range(size, padded_depth(size)):
+                target[place] = 0
 
 
 @serial
@@ -148,7 +148,7 @@ def _multiply_block(
         for row in range(count):
             store(offset(floats(totals), row * LANES), bias)
         if count == 1:
-            _call(packing.functions.multiply_row, (weights, depth, inputs, totals))
+            call_address(packing.functions.multiply_row, (weights, depth, inputs, totals))
         else:
             _add_tiles(packing, weights, depth, (inputs, count), unpacked, totals)
         for row in range(count):
@@ -167,7 +167,7 @@ def _add_tiles(
         columns, row = min(PARTIAL_SUM, depth - begin), 0
         ahead = (begin + PREFETCH_COLUMNS) * packing.panel_bytes // depth
         upcoming = floats(weights + packing.factor_bytes + ahead)
-        _call(packing.functions.unpack, (weights, depth, begin, columns, unpacked))
+        call_address(packing.functions.unpack, (weights, depth, begin, columns, unpacked))
         while row < count:
             size = tile_rows(count - row)
             source = offset(floats(inputs), begin * BLOCK_ROWS + row * PARTIAL_SUM)
@@ -187,19 +187,7 @@ def lookup(record: int, frame_at: int, _counter: Any, _like: Any) -> None:
         output = floats(locate(frame, 0, stage.output, token))
         for begin in range(0, depth, PARTIAL_SUM):
             columns = min(PARTIAL_SUM, depth - begin)
-            _call(packing.functions.unpack, (weights, depth, begin, columns, unpacked))
+            call_address(packing.functions.unpack, (weights, depth, begin, columns, unpacked))
             for k in range(begin, min(begin + PARTIAL_SUM, stage.matrix.depth)):
                 value = floats(unpacked)[(k - begin) * LANES + column]
                 output[order[k] if packing.order else k] = value
-
-
-@intrinsic
-def _call(_: Any, function: Any, arguments: Any) -> Any:
-    """Calls the C function at that address with a tuple of int64."""
-
-    def emit(_context: Any, builder: Any, _signature: Any, values: Any) -> None:
-        given = [builder.extract_value(values[1], place) for place in range(len(arguments))]
-        kind = ir.FunctionType(ir.VoidType(), [value.type for value in given])
-        builder.call(builder.inttoptr(values[0], kind.as_pointer()), given)
-
-    return types.void(types.int64, types.UniTuple(types.int64, len(arguments))), emit

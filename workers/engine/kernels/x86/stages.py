@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
 from logprobe_workers.engine.kernels.interface import Array
 from logprobe_workers.engine.kernels.x86.compiling import (
     barrier,
+    call_address,
     inlined,
     parallel,
     thread_count,
@@ -163,15 +163,5 @@ def _run_stages(stages: Any, frame: Any, counters: Any) -> None:
     for number in range(len(stages)):
         if number:
             barrier()
-        _call(stages[number, 0], stages[number, 1], address(frame), address(counters[number]))
-
-
-@intrinsic
-def _call(_: Any, kernel: Any, record: Any, frame: Any, counter: Any) -> Any:
-    def emit(_context: Any, builder: Any, _signature: Any, values: Any) -> None:
-        word, pointer = values[1].type, values[3].type
-        function = ir.FunctionType(ir.VoidType(), [word, word, pointer, pointer])
-        arguments = [values[1], builder.ptrtoint(values[2], word), values[3], pointer(None)]
-        builder.call(builder.inttoptr(values[0], function.as_pointer()), arguments)
-
-    return types.void(types.int64, types.int64, frame, counter), emit
+        arguments = stages[number, 1], address(frame), address(counters[number]), 0
+        call_address(stages[number, 0], arguments)

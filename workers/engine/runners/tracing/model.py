@@ -13,6 +13,7 @@ from logprobe_workers.engine.kernels.interface import Array, Layer
 from logprobe_workers.engine.kernels.program import (
     Attend,
     History,
+    Inject,
     Linear,
     Lookup,
     Program,
@@ -21,6 +22,7 @@ from logprobe_workers.engine.kernels.program import (
 )
 from logprobe_workers.engine.runners import recurrence
 from logprobe_workers.engine.runners.adapter_targets import targets_of
+from logprobe_workers.engine.runners.image_inputs import ImageInputs
 from logprobe_workers.engine.runners.output_head import OutputHead, backbone_of
 from logprobe_workers.engine.runners.packed_attention import attending
 from logprobe_workers.engine.runners.routing import Routing
@@ -49,7 +51,7 @@ class _RecordingAttention:
 
 @torch.inference_mode()
 def trace_model(
-    model: Any, layers: list[Layer], states: int, routing: Routing
+    model: Any, layers: list[Layer], states: int, routing: Routing, images: ImageInputs
 ) -> tuple[Program, Program]:
     """Returns the programs from a token's id and position to its final hidden state and routed
     experts, and from that state to its logits. `states` is how many recurrent states the model's
@@ -58,8 +60,9 @@ def trace_model(
     attention = _RecordingAttention(tracer, layers)
 
     def run_backbone(ids: Tensor, positions: Tensor) -> Tensor:
-        with routing.watching() as append_routes:
-            output = backbone(input_ids=ids, position_ids=positions, use_cache=False)
+        with routing.watching() as append_routes, images.injecting(partial(_inject, tracer)):
+            position_ids = images.position_ids(positions)
+            output = backbone(input_ids=ids, position_ids=position_ids, use_cache=False)
         return append_routes(output.last_hidden_state[0])
 
     with _naming_layers(tracer, model):
@@ -69,7 +72,8 @@ def trace_model(
             tracing_recurrences(tracer, recurrence.mixers_of(backbone)),
             tracing_experts(tracer, backbone),
         ):
-            inputs = [tracer.new((1, 1), torch.int64) for _ in range(2)]
+            shapes = (1, 1), (1, images.rope_axes)
+            inputs = [tracer.new(shape, torch.int64) for shape in shapes]
             body = trace_function(tracer, run_backbone, inputs)
         # A state that the mixer advanced in some other way has been taken for a constant.
         if sum(isinstance(stage, History | Scan) for stage in body.stages) != states:
@@ -90,6 +94,11 @@ def trace_function(
     output = tracer.view(result).buffer
     nodes = passes.needed_for(output, tracer.nodes)
     return Program(tuple(tracer.view(x).buffer for x in inputs), passes.as_stages(nodes), output)
+
+
+def _inject(tracer: Tracer, level: int, hidden: Tensor) -> None:
+    if tracer.is_traced(hidden):  # some models also look a constant up, such as their padding
+        tracer.record(partial(Inject, level=level), hidden[0], hidden[0])
 
 
 @contextmanager
