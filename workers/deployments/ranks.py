@@ -1,6 +1,7 @@
 """The ranks as Ray workers. The replica is rank 0: it alone schedules, and the others repeat each
 of its forward passes on their own shards. They are its actors, so they end when it does."""
 
+import gc
 import logging
 import os
 import tempfile
@@ -26,7 +27,12 @@ from logprobe_workers.engine.pools import Pools
 from logprobe_workers.engine.runners.runner import ModelRunner, Project
 from logprobe_workers.engine.startup.cpu import configure_cpu
 from logprobe_workers.engine.startup.hardware import Hardware, find_hardware
-from logprobe_workers.engine.startup.loading import describe_runner, pools_for, start_engine
+from logprobe_workers.engine.startup.loading import (
+    LoadedModel,
+    describe_model,
+    pools_for,
+    start_engine,
+)
 from logprobe_workers.engine.startup.shard import (
     check_shardable,
     failure_reason,
@@ -63,7 +69,9 @@ class Follower:
             local = options.model_copy(update={"model": str(path)})  # the same files as rank 0
             checkpoint = open_checkpoint(local, weights=True)
             self._options, self._hardware = options, find_hardware(options)
-            self._runner = _load(rank, rendezvous, checkpoint, options, self._hardware)
+            # Only rank 0 keeps a vision tower, whose features come with its feeds.
+            self._runner = _load(rank, rendezvous, checkpoint, options, self._hardware).runner
+            gc.collect()
             self._rank, self._for_trainer = Rank(self._runner, rank), ThreadPoolExecutor(1)
         except Exception as error:
             logger.exception("A tensor-parallel rank has failed to load.")
@@ -125,16 +133,17 @@ class ShardedRunner:
         # All ranks are on one node, where looking at a process is quicker than asking a busy one.
         self._processes = [psutil.Process(pid) for pid in ray.get(self._broadcast("pid"))]
         self._folder = tempfile.TemporaryDirectory(prefix="logprobe-ranks-")
-        self._runner = runner = self._load_all(checkpoint, options, hardware)
+        model = self._load_all(checkpoint, options, hardware)
+        self._runner, self.tower = (runner := model.runner), model.tower
         self._failure: str | None = None
         free = min(hardware.memory.free(options), *ray.get(self._broadcast("free_bytes")))
         poorest = replace(hardware, memory=replace(hardware.memory, free=lambda _: free))
-        pools = pools_for(runner, checkpoint, options, poorest)
+        pools = pools_for(runner, checkpoint, options, poorest, self.tower)
         ray.get(self._broadcast("allocate", pools))
         runner.allocate(pools)
         runner.reason += f"; split over {size} ranks"
         self.rank = _FirstRank(runner, self._broadcast)
-        self.info = describe_runner(runner, checkpoint, size)
+        self.info = describe_model(model, checkpoint, size)
         self.backend, self.table, self.vocab_size = runner.backend, runner.table, runner.vocab_size
         self.pools, self.traits, self.recomputed_tokens = (
             pools,
@@ -191,7 +200,7 @@ class ShardedRunner:
 
     def _load_all(
         self, checkpoint: Checkpoint, options: ModelOptions, hardware: Hardware
-    ) -> ModelRunner:
+    ) -> LoadedModel:
         rendezvous = Path(self._folder.name) / "store"
         others = [
             follower.load.remote(rank, rendezvous, checkpoint.path, options).future()
@@ -232,7 +241,9 @@ def load_engine(options: ModelOptions) -> Engine:
     check_shardable(checkpoint, options, hardware)
     runner = ShardedRunner(checkpoint, options, hardware)
     create = partial(ShardedEngine, runner)
-    return start_engine(runner, runner, runner.rank, runner.info, checkpoint, options, create)
+    return start_engine(
+        runner, runner.tower, runner, runner.rank, runner.info, checkpoint, options, create
+    )
 
 
 def _start_follower(rank: int, on_gpu: bool) -> Any:
@@ -251,7 +262,7 @@ def _load(
     checkpoint: Checkpoint,
     options: ModelOptions,
     hardware: Hardware,
-) -> ModelRunner:
+) -> LoadedModel:
     configure_cpu(options.threads)
     torch.set_num_threads(max(1, torch.get_num_threads() // options.tensor_parallel_size))
     join_group(rank, rendezvous, options, hardware)

@@ -7,7 +7,7 @@ token). The table stays on the device, so a step sends only what is new in it.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,8 +15,7 @@ from numpy.typing import NDArray
 from logprobe_workers.messages.jobs import Ids, Views
 from logprobe_workers.messages.reports import Column, Scores
 
-if TYPE_CHECKING:
-    from torch import Tensor
+DeviceArray = Any  # a tensor, which the scheduler only passes on: it needs no torch
 
 LAST_DRAWN = -1  # as a token: the one that its row drew last, which the host has not seen yet
 NO_TOKEN = -1  # as a draw: the settings allow no token at all
@@ -73,7 +72,15 @@ class Features:
     places: Ids  # [image tokens], in `Feed.tokens`, rising
     # float32 [image tokens, 1 + depth, hidden], on the device. The first row replaces the token's
     # embedding, after any scaling of that. Row 1 + i is added to the output of layer i.
-    values: "Tensor"
+    values: DeviceArray
+
+
+@dataclass(frozen=True)
+class FeatureParts:
+    """`Features` whose values still lie in the cache, in a part for each segment and image."""
+
+    places: Ids
+    values: tuple[DeviceArray, ...]
 
 
 @dataclass(frozen=True)
@@ -146,6 +153,7 @@ class Batch:
     groups: tuple[HeadGroup, ...]
     routed_slots: Ids | None = None  # whose routed experts are wanted, for which no head runs
     head_adapters: Ids | None = None  # [head slots], their numbers, if any may have one
+    features: FeatureParts | None = None  # which the worker joins for the feed
 
 
 @dataclass(frozen=True)

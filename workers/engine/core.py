@@ -3,11 +3,15 @@
 Where the backend overlaps, the next batch is planned and launched before this one's outcome is
 fetched. A failed step is undone, and its requests then run one at a time, so that only the request
 which fails alone gets an error.
+
+Before a step is planned, the vision tower may spend half of its budget on the images that sequences
+wait for.
 """
 
 import logging
 from collections import deque
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -16,10 +20,14 @@ from logprobe_workers.engine.runners.runner import Runner
 from logprobe_workers.engine.scheduling.commit import Progress
 from logprobe_workers.engine.scheduling.scheduler import Limits, Scheduler
 from logprobe_workers.engine.scheduling.tasks import Task
+from logprobe_workers.engine.vision.encoder import ImageEncoder
 from logprobe_workers.engine.worker import Pending, Worker
 from logprobe_workers.messages.errors import RequestError
 from logprobe_workers.messages.reports import EngineStats
 from logprobe_workers.messages.weights import WeightVersion, weights_changed
+
+if TYPE_CHECKING:  # the device benchmark runs without greenlet
+    from logprobe_workers.engine.vision.tower import Tower
 
 logger = logging.getLogger(__name__)
 
@@ -31,10 +39,14 @@ class EngineBrokenError(Exception):
 
 
 class EngineCore:
-    def __init__(self, runner: Runner, step_tokens: int, max_sequences: int) -> None:
+    def __init__(
+        self, runner: Runner, step_tokens: int, max_sequences: int, tower: "Tower | None" = None
+    ) -> None:
         self._worker = Worker(runner)
-        self.runner = runner
-        self._scheduler = Scheduler(runner.pools, runner.traits, runner.vocab_size)
+        self.runner, self.tower = runner, tower
+        rules = None if tower is None else tower.rules
+        self._scheduler = Scheduler(runner.pools, runner.traits, runner.vocab_size, rules)
+        self._encoder = None if tower is None else ImageEncoder(tower, self._scheduler.features)
         self._admission = self._scheduler.admission
         self._overlaps = runner.backend.overlaps
         self._full_limits = self._limits = Limits(
@@ -59,6 +71,8 @@ class EngineCore:
     def remove(self, task: Task) -> None:
         if task in self._admission.tasks:
             self._admission.remove(task)
+        if self._encoder is not None:
+            self._encoder.drop_unwanted()
 
     def apply_backpressure(self, task: Task) -> None:
         """Stop running a task whose reader has fallen behind. Its slots become evictable."""
@@ -97,6 +111,7 @@ class EngineCore:
             self._totals,
             computed_tokens=self._totals.computed_tokens + repeated,
             generated_tokens=self._scheduler.committer.generated_tokens,
+            encoded_images=0 if self._encoder is None else self._encoder.encoded_images,
             pauses=self._admission.preemptions,
             requests=len(tasks),
             backlog_tokens=sum([task.backlog_tokens for task in tasks]),
@@ -110,12 +125,12 @@ class EngineCore:
         if self._retry_alone:
             progress = self._step_suspect()
         elif not self._launched:
-            self._launch()
-            progress = {} if self._overlaps else self._commit()
+            progress = self._launch()
+            progress |= {} if self._overlaps else self._commit()
         else:
-            if self._launched[0][1].error is None and self._scheduler.can_plan_ahead:
-                self._launch()
-            progress = self._commit()
+            is_ahead = self._launched[0][1].error is None and self._scheduler.can_plan_ahead
+            progress = self._launch() if is_ahead else {}
+            progress |= self._commit()
         return self._finished(progress, flush)
 
     def _finished(self, progress: dict[Task, Progress], flush: bool) -> dict[Task, Progress]:
@@ -125,9 +140,19 @@ class EngineCore:
             update.error = update.error and _for_the_client(update.error)
         return progress
 
-    def _launch(self, only: Task | None = None) -> None:
-        batch = self._scheduler.plan(self._limits, only)
+    def _launch(self, only: Task | None = None) -> dict[Task, Progress]:
+        """Returns the ends of the tasks on whose images the tower has failed."""
+        limits, failures = self._limits, {}
+        if self._encoder is not None:
+            encoding = self._encoder.advance(half := limits.tokens // 2)
+            limits = replace(limits, tokens=limits.tokens - min(int(encoding.tokens), half))
+            for image, error in encoding.failures.items():
+                reason = _too_little_memory() if is_out_of_memory(error) else error
+                for task in self._scheduler.tasks_wanting(image):
+                    failures[task] = self._scheduler.committer.fail(task, reason)
+        batch = self._scheduler.plan(limits, only)
         self._launched.append((batch, self._worker.launch(batch)))
+        return failures
 
     def _commit(self) -> dict[Task, Progress]:
         batch, pending = self._launched.popleft()
@@ -149,8 +174,8 @@ class EngineCore:
         suspect, steps = self._retry_alone[0], self._totals.steps
         progress = {}
         if suspect in self._admission.tasks:
-            self._launch(suspect)
-            progress = self._commit()
+            progress = self._launch(suspect)
+            progress |= self._commit()
         if self._totals.steps > steps or suspect not in self._admission.tasks:
             self._retry_alone.pop(0)
             if self._retry_alone:  # the next must find the slots and rows free
@@ -171,7 +196,7 @@ class EngineCore:
                 return {}
             if failed.has_one_culprit:
                 self._limits = self._full_limits
-                error = RequestError("This request needs more memory than is free.", status=503)
+                error = _too_little_memory()
         if not failed.has_one_culprit:
             self._retry_alone = failed.tasks
             return {}
@@ -188,6 +213,10 @@ def _halved(limits: Limits, used: Limits) -> Limits:
     if used.tokens > used.sequences:
         return replace(limits, tokens=half(limits.tokens, used.tokens))
     return replace(limits, sequences=half(limits.sequences, used.sequences))
+
+
+def _too_little_memory() -> RequestError:
+    return RequestError("This request needs more memory than is free.", status=503)
 
 
 def _for_the_client(error: Exception) -> RequestError:

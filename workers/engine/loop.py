@@ -21,8 +21,9 @@ from logprobe_workers.engine.scheduling.commit import Progress
 from logprobe_workers.engine.scheduling.tasks import GenerationTask, Task
 from logprobe_workers.engine.updates.updater import Updater
 from logprobe_workers.engine.versions import Versions
+from logprobe_workers.engine.vision.adapters import AdapterCheck
 from logprobe_workers.messages.adapters import Adapter
-from logprobe_workers.messages.errors import engine_stopped
+from logprobe_workers.messages.errors import RequestError, engine_stopped
 from logprobe_workers.messages.jobs import ChoicesJob, Job
 from logprobe_workers.messages.namespace import Namespace
 from logprobe_workers.messages.reports import EngineInfo, Report, merge_reports
@@ -108,6 +109,7 @@ class Engine:
         # What the thread is to do between two steps; None stops it.
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._adapters = LoadedAdapters(adapters, idle_adapters, self._commands.put)
+        self._adapter_check = None if core.tower is None else AdapterCheck(core.tower.family.parts)
         self._versions = Versions(core, updater, self._between_steps, self._deliver)
         self._calls: set[Future[Any]] = set()  # that wait for the thread
         self._mailboxes: dict[Task, _Mailbox] = {}
@@ -125,6 +127,7 @@ class Engine:
             if job.adapter is not None:
                 number = await cleanup.enter_async_context(self._adapters.use(job.adapter))
                 namespace = replace(namespace, adapter=job.adapter.digest, adapter_number=number)
+            await self._check_images(job)
             task = await self._task(job, namespace)
             task.version = None if job.weights is None else job.weights.version
             mailbox, progress = self._submit(task), Progress()
@@ -196,6 +199,18 @@ class Engine:
             self._calls.add(done)
             self._commands.put(run)
         return done
+
+    async def _check_images(self, job: Job) -> None:
+        if not any(
+            [q.images for q in job.questions] if isinstance(job, ChoicesJob) else job.images
+        ):
+            return
+        if self._adapter_check is None:
+            raise RequestError(
+                f"This model takes no images, because {self.info.cannot_see_because}."
+            )
+        if job.adapter is not None:
+            await self._adapter_check.check(job.adapter)
 
     async def _task(self, job: Job, namespace: Namespace) -> Task:
         if isinstance(job, ChoicesJob):

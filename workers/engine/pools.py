@@ -23,6 +23,7 @@ class Pools:
     window: int
     sliding_slots: int = 0  # the sliding-window pool; with 0, those layers use `slots` too
     states: int = 0  # of recurrent layers
+    feature_tokens: int = 0  # of images, whose features are cached
 
     def max_running(self, max_sequences: int) -> int:
         """The limit on running sequences: each may read one recurrent state and write another."""

@@ -2,12 +2,12 @@
 
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
-from logprobe_workers.engine.batch import Batch, Outcome
+from logprobe_workers.engine.batch import Batch, Features, Outcome
 from logprobe_workers.engine.head.head import Head
 from logprobe_workers.engine.kernels.interface import Array
 from logprobe_workers.engine.runners.runner import Runner
@@ -57,7 +57,9 @@ class Worker:
             return Pending([], list, error)
 
     def _launch(self, batch: Batch) -> Pending:
-        finite = None if batch.feed is None else self._runner.forward(batch.feed)
+        if (feed := batch.feed) is not None and (parts := batch.features) is not None:
+            feed = replace(feed, features=Features(parts.places, torch.cat(parts.values)))
+        finite = None if feed is None else self._runner.forward(feed)
         results = self._head.launch(batch)
         tensors = [tensor for parts in results for part in parts for tensor in part.values()]
         if batch.routed_slots is not None:

@@ -74,7 +74,7 @@ def started(options, hardware=CPU):
         return model
 
     with mock.patch.object(shard, "load_model", load):
-        return load_shard(open_checkpoint(options, weights=True), options, hardware)
+        return load_shard(open_checkpoint(options, weights=True), options, hardware).runner
 
 
 def run_rank(rank, folder):

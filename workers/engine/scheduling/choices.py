@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from logprobe_workers.engine.scheduling.forks import Forks
+from logprobe_workers.engine.scheduling.forks import Forks, with_images
 from logprobe_workers.engine.scheduling.lattice import Expansion, Lattice
 from logprobe_workers.engine.scheduling.sequence import Sequence
 from logprobe_workers.engine.scheduling.tasks import Task, tree_order
@@ -78,7 +78,7 @@ class ChoicesTask(Task):
         return replace(search.report, bounds=search.lattice.bounds())
 
     def _sequences(self) -> Iterator[Sequence]:
-        forks = Forks(lambda: (np.append(q.context, ids[:-1]) for _, q, ids in self._in_order()))
+        forks = Forks(lambda: (np.append(_path(q), ids[:-1]) for _, q, ids in self._in_order()))
         for turn, (index, question, choice) in enumerate(self._in_order()):
             sequence = self._sequence(index, question, choice, len(choice), self._job.views)
             sequence.forks = partial(forks.of, turn)
@@ -86,7 +86,7 @@ class ChoicesTask(Task):
 
     def _in_order(self) -> Iterator[tuple[int, Question, Ids]]:
         questions = self._job.questions
-        for place in tree_order([question.context for question in questions]):
+        for place in tree_order(list(map(_path, questions))):
             question = questions[place]
             for offset in tree_order(list(question.choices)):
                 yield int(self._first_index[place]) + offset, question, question.choices[offset]
@@ -95,6 +95,11 @@ class ChoicesTask(Task):
         self, index: int, question: Question, path: Ids, scored: int, views: Views
     ) -> Sequence:
         tokens = np.concatenate([question.context, path], dtype=np.int64)
+        first, images = len(tokens) - scored, question.images
         return Sequence(
-            index, tokens, self._namespace, len(tokens) - scored, views, feed_last=False
+            index, tokens, self._namespace, first, views, feed_last=False, images=images
         )
+
+
+def _path(question: Question) -> Ids:
+    return with_images(question.context, question.images)

@@ -8,6 +8,7 @@ tail is inserted as one node when the sequence stops running, or when another re
 from dataclasses import replace
 
 from logprobe_workers.engine.scheduling.hybrid_cache import HybridCache
+from logprobe_workers.engine.scheduling.images import RunningImages
 from logprobe_workers.engine.scheduling.score_cache import ScoreCache
 from logprobe_workers.engine.scheduling.sequence import Sequence
 from logprobe_workers.engine.scheduling.table import SequenceTable
@@ -21,17 +22,20 @@ class KVManager:
         tree: PrefixTree,
         cache: ScoreCache,
         table: SequenceTable,
+        images: RunningImages,
         shares_prefixes: bool,
         hybrid: HybridCache | None = None,
     ) -> None:
         self.tree, self.cache, self.table, self.hybrid = tree, cache, table, hybrid
-        self._shares_prefixes = shares_prefixes
+        self.images, self._shares_prefixes = images, shares_prefixes
         self._tips: dict[int, Node] = {}  # by row
 
     def open(self, sequence: Sequence) -> None:
         """Give the sequence a row, and as much of its path as the tree holds."""
         sequence.feed_last |= not self._shares_prefixes
         row = self.table.enter(sequence)
+        if sequence.images:
+            self.images.enter(sequence)
         namespace = sequence.namespace
         if self.table.rope_switch is not None:
             namespace = replace(namespace, is_long=bool(self.table.is_long(row)))
@@ -47,6 +51,8 @@ class KVManager:
         if table.allocated[row] > tip.end:
             self.tree.free_detached(table.slots[row, tip.end : table.allocated[row]])
         self.tree.release(tip)
+        if sequence.images:
+            self.images.leave(row)
         table.leave(sequence)
 
     def match_prefix(self, row: int) -> None:

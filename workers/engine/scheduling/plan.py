@@ -6,6 +6,7 @@ import numpy as np
 
 from logprobe_workers.engine.batch import Batch, Feed, HeadGroup, LogitAdjustment
 from logprobe_workers.engine.scheduling.hybrid_cache import HybridCache
+from logprobe_workers.engine.scheduling.images import RunningImages
 from logprobe_workers.engine.scheduling.sequence import Sequence
 from logprobe_workers.engine.scheduling.table import SequenceTable
 from logprobe_workers.messages.jobs import Ids, Views
@@ -65,12 +66,17 @@ class Plan:
     routed: list[tuple[Sequence, int, Ids]] = field(default_factory=list)
     epochs: Ids = field(init=False)  # of all rows, when it was built
 
-    def build(self, table: SequenceTable, hybrid: HybridCache | None) -> Batch:
+    def build(
+        self, table: SequenceTable, images: RunningImages, hybrid: HybridCache | None
+    ) -> Batch:
         """Make the device's batch. Its groups are those of `scoring`, and then the draws."""
         self.epochs = table.epoch.copy()
         rows = self.decoded[0]
         drawing = np.concatenate([rows, self.drawing]) if self.drawing else rows
-        feed = self._feed(table, hybrid)
+        feed, features = self._feed(table), None
+        if feed is not None:
+            feed, features = images.add_to_feed(feed)
+            feed = feed if hybrid is None else hybrid.add_to_feed(feed)
         if self.cached_draws:
             table.add_placeholders(np.array(self.cached_draws))
         lengths = table.add_placeholders(drawing)
@@ -97,9 +103,11 @@ class Plan:
                     parents = all_parents[chunk.views][chunk.part]
                     number = chunk.sequence.namespace.adapter_number
                     adapters[head_slots.searchsorted(parents)] = number
-        return Batch(self.number, feed, head_slots, self.width, tuple(groups), routed, adapters)
+        return Batch(
+            self.number, feed, head_slots, self.width, tuple(groups), routed, adapters, features
+        )
 
-    def _feed(self, table: SequenceTable, hybrid: HybridCache | None) -> Feed | None:
+    def _feed(self, table: SequenceTable) -> Feed | None:
         rows, starts, slots = self.decoded
         tokens, ends = table.tokens[rows, starts], starts + 1
         if self.segments:
@@ -115,8 +123,7 @@ class Plan:
         rows, starts, counts = rows[has_new], starts[has_new], counts[has_new]
         is_long = None if table.rope_switch is None else table.is_long(rows)
         adapters = table.adapters[rows] if table.adapter_rows else None
-        feed = Feed(tokens, slots, rows, starts, counts, known, is_long=is_long, adapters=adapters)
-        return feed if hybrid is None else hybrid.add_to_feed(feed)
+        return Feed(tokens, slots, rows, starts, counts, known, is_long=is_long, adapters=adapters)
 
     def _draw_groups(
         self, table: SequenceTable, rows: Ids, lengths: Ids, places: Ids

@@ -26,7 +26,7 @@ class Planner:
     def __init__(self, kv: KVManager, whole_prompts: bool) -> None:
         self._kv = kv
         self._table, self._cache, self._hybrid = kv.table, kv.cache, kv.hybrid
-        self._whole_prompts = whole_prompts
+        self._images, self._whole_prompts = kv.images, whole_prompts
         self._projected_in = np.zeros(kv.tree.capacity, np.int64)  # by slot: the latest step
 
     def decode(self, plan: Plan, recompute_budget: int) -> None:
@@ -64,9 +64,13 @@ class Planner:
         if table.allocated[row] < table.needed[row] and budget.tokens > 0:
             self._feed(plan, sequence, budget)
         end, wanted = int(table.allocated[row]), int(table.needed[row])
+        if sequence.images and end == wanted:
+            self._images.want_next(sequence, end)
         if sequence.next_to_score < sequence.prompt_length:
             # A token that will get a slot is scored once it has one, so that its score is kept.
-            self._score(plan, sequence, sequence.prompt_length if end == wanted else end, budget)
+            self._score_text(
+                plan, sequence, sequence.prompt_length if end == wanted else end, budget
+            )
         if end < wanted or sequence.next_to_score < sequence.prompt_length:
             return False
         if sequence.generation is None:
@@ -86,7 +90,14 @@ class Planner:
         start = fed if hybrid is None else hybrid.resume(row)
         if not self._whole_prompts:
             end = min(end, start + budget.tokens)
-        if hybrid is not None and (end := hybrid.make_room_for(sequence, start, end)) == start:
+        if sequence.images:
+            end = self._images.chunk_end(sequence, start, end)
+        if hybrid is not None and end > start:
+            end = hybrid.make_room_for(sequence, start, end)
+        if sequence.images:
+            end = self._images.uncut(sequence, start, end)
+            self._images.want_next(sequence, end)
+        if end == start:
             return
         if end > fed:
             self._kv.extend(row, end - fed)
@@ -96,6 +107,16 @@ class Planner:
         plan.segments.append((row, start, end))
         first = 0 if self._whole_prompts else start
         plan.computed.append((sequence, max(0, min(end, sequence.prompt_length) - first)))
+
+    def _score_text(self, plan: Plan, sequence: Sequence, end: int, budget: Budget) -> None:
+        """Schedule prompt logprobs up to `end`, but none within an image."""
+        for placed in sequence.images:
+            if sequence.next_to_score < placed.stop:
+                self._score(plan, sequence, min(end, placed.start), budget)
+                if sequence.next_to_score < placed.start:
+                    return
+                sequence.next_to_score = placed.stop
+        self._score(plan, sequence, end, budget)
 
     def _score(self, plan: Plan, sequence: Sequence, end: int, budget: Budget) -> None:
         """Schedule prompt logprobs up to `end`. Only those that the cache lacks cost head rows."""

@@ -15,7 +15,9 @@ from logprobe_workers.engine.batch import PROBE_TOKEN, Batch, Feed, HeadGroup, O
 from logprobe_workers.engine.pools import Pools, Traits
 from logprobe_workers.engine.scheduling.admission import Admission
 from logprobe_workers.engine.scheduling.commit import Committer, Progress
+from logprobe_workers.engine.scheduling.feature_cache import CachedImage, FeatureCache
 from logprobe_workers.engine.scheduling.hybrid_cache import HybridCache
+from logprobe_workers.engine.scheduling.images import ImageRules, RunningImages
 from logprobe_workers.engine.scheduling.kv_manager import KVManager
 from logprobe_workers.engine.scheduling.plan import Plan
 from logprobe_workers.engine.scheduling.planner import Budget, Planner
@@ -43,7 +45,9 @@ class FailedStep:
 
 
 class Scheduler:
-    def __init__(self, pools: Pools, traits: Traits, vocab_size: int) -> None:
+    def __init__(
+        self, pools: Pools, traits: Traits, vocab_size: int, rules: ImageRules | None = None
+    ) -> None:
         alternatives = min(CACHED_ALTERNATIVES, vocab_size)
         self.tree = PrefixTree(pools.slots)
         self._cache = ScoreCache(pools.slots, alternatives)
@@ -54,7 +58,11 @@ class Scheduler:
         elif pools.sliding_slots:
             count, window = pools.sliding_slots, traits.sliding_window
             self._hybrid = SlidingWindowPool(count, window, self.tree, self._table)
-        kv = KVManager(self.tree, self._cache, self._table, traits.shares_prefixes, self._hybrid)
+        self.features = FeatureCache(pools.feature_tokens)
+        self._images = RunningImages(self._table, self.features, rules or ImageRules(), vocab_size)
+        kv = KVManager(
+            self.tree, self._cache, self._table, self._images, traits.shares_prefixes, self._hybrid
+        )
         self.admission = Admission(kv)
         self.committer = Committer(kv, self.admission)
         self._planner = Planner(kv, traits.whole_prompts)
@@ -79,7 +87,7 @@ class Scheduler:
         self._planner.decode(plan, limits.tokens)
         if to_prefill:
             self._prefill(plan, deque(to_prefill), limits.tokens)
-        batch = plan.build(self._table, self._hybrid)
+        batch = plan.build(self._table, self._images, self._hybrid)
         self._plans.append((plan, batch))
         self.admission.end_step(plan.scheduled)
         return batch
@@ -111,13 +119,18 @@ class Scheduler:
         tasks = [task for task in owners if task is not None]
         return FailedStep(Limits(plan.prefill_tokens, drawing), tasks, has_one_culprit)
 
+    def tasks_wanting(self, image: CachedImage) -> set[Task]:
+        rows = (row for row, wanted in self.features.wanted.items() if wanted == image)
+        return {self.admission.task_of[self._table.sequences[row]] for row in rows}
+
     def flush_cache(self) -> None:
-        """Send every sequence back to waiting, and evict all slots. No step may be planned."""
+        """Send every sequence back to waiting, and empty the caches. No step may be planned."""
         assert not self._plans
         for task in self.admission.tasks:
             for sequence in reversed([*task.running]):
                 self.admission.requeue(sequence)
         self.tree.clear()
+        self.features.clear()
 
     def abort_generations(self) -> None:
         """Make each sample's next token its last."""

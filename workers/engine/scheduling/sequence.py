@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from logprobe_workers.engine.scheduling.generation import GenerationState
+from logprobe_workers.messages.images import Images
 from logprobe_workers.messages.jobs import IdLists, Ids, Views
 from logprobe_workers.messages.namespace import Namespace
 from logprobe_workers.messages.reports import Column, FinishReason, Scores
@@ -25,6 +26,7 @@ class Sequence:
     forks: Callable[[], list[int]] = list  # lengths at which the task's later sequences branch off
     extra_ids: IdLists | None = None  # besides those of `views`
     lacks_routes: bool = False  # its prompt's routed experts are wanted, and not yet committed
+    images: Images = ()
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
@@ -50,6 +52,20 @@ class Sequence:
             self.lacks_routes |= self.routed_experts is not None
             self.scored, self.extra, self.routed_experts = [], [], None
 
+    def prompt_scores(self) -> tuple[Scores, Scores | None]:
+        """All of `scored`, and any `extra`, with zeros for the positions within images."""
+        scored, extra = Scores.join(self.scored), Scores.join(self.extra) if self.extra else None
+        if not self.images:
+            return scored, extra
+        is_text = np.ones(self.prompt_length, np.bool_)
+        for placed in self.images:
+            is_text[placed.start : placed.stop] = False
+        scored = _spread_over(scored, is_text[self._first_to_score :])
+        scored.columns["ids"] = self.tokens[self._first_to_score : self.prompt_length]
+        if extra is not None and (lists := self.extra_ids) is not None:
+            extra = _spread_over(extra, is_text[lists.start :].repeat(lists.counts))
+        return scored, extra
+
     def take_scored(self, scores: Scores) -> None:
         """Keep the scores of the chunk that ends at `scored_to`. The step has padded its lists of
         extra ids, and put them after the ids of `views`."""
@@ -66,3 +82,12 @@ class Sequence:
             kept = {f"extra_{n}": table[:, :common].copy() for n, table in extra.items()}
             scores = Scores(scores.columns | kept)
         self.scored.append(scores)
+
+
+def _spread_over(scores: Scores, is_given: Column) -> Scores:
+    """Puts the rows where `is_given` says, among rows of zeros."""
+    columns = {}
+    for name, column in scores.columns.items():
+        columns[name] = np.zeros((len(is_given), *column.shape[1:]), column.dtype)
+        columns[name][is_given] = column
+    return Scores(columns)

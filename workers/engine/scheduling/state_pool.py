@@ -54,8 +54,9 @@ class RecurrentStatePool:
         elif start:
             lacks_source = True
         room, fed = len(self._evictable()) - lacks_source, int(self._table.allocated[sequence.row])
-        # Where it leaves the cached path, others are likely to.
-        self._forks = sorted({fork for fork in (*sequence.forks(), fed) if fork > start})
+        # Where it leaves the cached path, others are likely to, and also after an image.
+        forks = *sequence.forks(), fed, *(placed.stop for placed in sequence.images)
+        self._forks = sorted({fork for fork in forks if fork > start})
         stops = [*(fork for fork in self._forks if fork < end), end]
         return start if room <= 0 else stops[min(room, len(stops)) - 1]
 

@@ -31,7 +31,7 @@ class SequenceTable:
         self.rope_switch = rope_switch
         self.free_rows = list(range(rows))[::-1]
         self.sequences: dict[int, Sequence] = {}
-        self.tokens = np.zeros((rows, window + 1), np.int64)
+        self.tokens = np.zeros((rows, window + 1), np.int64)  # an image's are its key
         self.slots = np.zeros((rows, window + 1), np.int64)
         self.length = numbers()  # tokens that the host knows
         self.needed = numbers()  # tokens that need a slot, one that is being drawn included
@@ -84,7 +84,8 @@ class SequenceTable:
         row = sequence.row
         self.drain_scores(sequence)
         if self.length[row] > len(sequence.tokens):
-            sequence.tokens = self.tokens[row, : self.length[row]].copy()
+            drawn = self.tokens[row, len(sequence.tokens) : self.length[row]]
+            sequence.tokens = np.concatenate([sequence.tokens, drawn])
         sequence.row, sequence.next_to_score = -1, sequence.scored_to
         self.needed[row] = self.allocated[row] = 0
         self.decoding[row] = self.has_tail[row] = False

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from logprobe_workers.engine.scheduling.forks import Forks
+from logprobe_workers.engine.scheduling.forks import Forks, with_images
 from logprobe_workers.engine.scheduling.generation import GenerationState
 from logprobe_workers.engine.scheduling.sequence import Sequence
 from logprobe_workers.messages.jobs import GenerationJob, Ids, StopRules, Views
@@ -93,8 +93,9 @@ class GenerationTask(Task):
     def _sequences(self, vocabulary: Vocabulary, matcher: Any | None) -> Iterator[Sequence]:
         job, views = self._job, self._job.prompt_views or Views()
         ends = tuple(job.stops.token_ids & vocabulary.special_ids)
-        order = tree_order(list(job.prompts))
-        forks = Forks(lambda: (job.prompts[place] for place in order))
+        paths = [with_images(ids, job.images_of(place)) for place, ids in enumerate(job.prompts)]
+        order = tree_order(paths)
+        forks = Forks(lambda: (paths[place] for place in order))
         for position, place in enumerate(order):
             prompt, max_tokens = job.prompts[place], job.max_tokens[place]
             start = job.starts[place] if job.starts else 1
@@ -118,6 +119,7 @@ class GenerationTask(Task):
                     forks=partial(forks.of, position),
                     extra_ids=lists,
                     lacks_routes=job.views.routed_experts,
+                    images=job.images_of(place),
                 )
 
     def report(self, sequence: Sequence) -> Report | None:
@@ -127,13 +129,14 @@ class GenerationTask(Task):
         if not sequence.reported and sequence.index % self._job.samples == 0:
             self.backlog_tokens -= sequence.prompt_length
         wants_prompt = self._job.prompt_views is not None and not sequence.reported
+        scored, extra = sequence.prompt_scores() if wants_prompt else (None, None)
         report = Report(
             sequence.index,
-            scored=Scores.join(sequence.scored) if wants_prompt else None,
+            scored=scored,
             generated=Scores.join(self._with_versions(sequence.generated)),
             finish_reason=sequence.finish_reason,
             computed=sequence.computed if finished else 0,
-            extra=Scores.join(sequence.extra) if sequence.extra else None,
+            extra=extra,
             routed_experts=sequence.routed_experts,
         )
         sequence.routed_experts = None

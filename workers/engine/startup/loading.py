@@ -4,6 +4,7 @@ import gc
 import logging
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -21,6 +22,7 @@ from logprobe_workers.engine.startup.hardware import Hardware, find_hardware
 from logprobe_workers.engine.startup.resources import allocate, plan_pools
 from logprobe_workers.engine.startup.selection import build_runner
 from logprobe_workers.engine.startup.tuning import ReloadError
+from logprobe_workers.engine.startup.vision import VisionStartup
 from logprobe_workers.engine.startup.weights import (
     empty_model,
     held_type,
@@ -30,6 +32,7 @@ from logprobe_workers.engine.startup.weights import (
 )
 from logprobe_workers.engine.updates.names import WeightNames
 from logprobe_workers.engine.updates.updater import Rank, Updater
+from logprobe_workers.engine.vision.tower import Tower
 from logprobe_workers.machine import release_free_memory
 from logprobe_workers.messages.errors import StartupError
 from logprobe_workers.messages.identity import digest_of
@@ -40,25 +43,48 @@ from logprobe_workers.text.tokens.loading import load_tokenizer
 
 logger = logging.getLogger(__name__)
 
+_FEATURES_SHARE = 1 / 32  # of the free memory
+_MOST_FEATURE_TOKENS = 1 << 16
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    runner: ModelRunner
+    tower: Tower | None
+    cannot_see_because: str | None  # if it has no tower
+
 
 def load_engine(options: ModelOptions, hardware: Hardware | None = None) -> Engine:
     checkpoint = open_checkpoint(options, weights=True)
     configure_cpu(options.threads)
     hardware = hardware or find_hardware(options)
-    runner = load_runner(checkpoint, options, hardware)
-    allocate(runner, pools_for(runner, checkpoint, options, hardware))
-    info = describe_runner(runner, checkpoint)
-    return start_engine(runner, runner.adapters, Rank(runner), info, checkpoint, options)
+    model = load_whole(checkpoint, options, hardware)
+    runner, tower = model.runner, model.tower
+    allocate(runner, pools_for(runner, checkpoint, options, hardware, tower))
+    info = describe_model(model, checkpoint)
+    return start_engine(runner, tower, runner.adapters, Rank(runner), info, checkpoint, options)
 
 
 def pools_for(
-    runner: ModelRunner, checkpoint: Checkpoint, options: ModelOptions, hardware: Hardware
+    runner: ModelRunner,
+    checkpoint: Checkpoint,
+    options: ModelOptions,
+    hardware: Hardware,
+    tower: Tower | None = None,
 ) -> Pools:
     """Plans the pools. Where memory is short, it says what half precision's cache would allow."""
+    memory, span, feature_tokens = hardware.memory, runner.traits.sliding_window, 0
+    if tower is not None:
+        free = memory.free(options)
+        feature_tokens = min(int(_FEATURES_SHARE * free) // tower.token_bytes, _MOST_FEATURE_TOKENS)
+        left = free - feature_tokens * tower.token_bytes
+        memory = replace(memory, free=lambda _: left)
+        # The sliding-window pool has two spans, and keeps a quarter for a step's new tokens.
+        span = span and max(span, 2 * tower.uncut_tokens)
 
     def plan(costs: Costs) -> Pools:
-        span = runner.traits.sliding_window
-        return plan_pools(options, hardware.memory, costs, span, checkpoint.window)
+        pools = plan_pools(options, memory, costs, span, checkpoint.window)
+        return replace(pools, feature_tokens=feature_tokens)
 
     def advice(window: int) -> str:
         if runner.costs.float32_cache:
@@ -79,7 +105,8 @@ def pools_for(
     return pools
 
 
-def describe_runner(runner: ModelRunner, checkpoint: Checkpoint, ranks: int = 1) -> EngineInfo:
+def describe_model(model: LoadedModel, checkpoint: Checkpoint, ranks: int = 1) -> EngineInfo:
+    runner = model.runner
     dtype, device = str(runner.backend.precision).removeprefix("torch."), runner.backend.device.type
     slots, window = runner.pools.slots, runner.pools.window
     contents = digest_of(checkpoint.contents.descriptions, checkpoint.contents.weights)
@@ -94,11 +121,13 @@ def describe_runner(runner: ModelRunner, checkpoint: Checkpoint, ranks: int = 1)
         hidden_size=runner.hidden_states(no_slots).shape[1],
         routed_layers=routed_layers,
         experts_per_token=experts_per_token,
+        cannot_see_because=model.cannot_see_because,
     )
 
 
 def start_engine(
     runner: Runner,
+    tower: Tower | None,
     adapters: AdapterLoader,
     rank: Rank,
     info: EngineInfo,
@@ -114,7 +143,7 @@ def start_engine(
     release_free_memory()  # loading has converted and copied every weight
     tokenizer, vocabulary = load_tokenizer(checkpoint, options)
     step_tokens = options.step_tokens or runner.backend.step_tokens
-    core = EngineCore(runner, step_tokens, options.max_sequences)
+    core = EngineCore(runner, step_tokens, options.max_sequences, tower)
     logger.info("%s: %s runner (%s)", options.model, info.runner, info.runner_reason)
     grammars = GrammarCompiler(tokenizer, vocabulary)
     namespace, idle = Namespace(info.identity), options.max_idle_loras
@@ -130,29 +159,38 @@ def _updater(rank: Rank, checkpoint: Checkpoint, options: ModelOptions) -> Updat
     return Updater(rank, names, weights.obstacle)
 
 
-def load_runner(
+def load_runner(checkpoint: Checkpoint, options: ModelOptions, hardware: Hardware) -> ModelRunner:
+    """Loads a model, and keeps only what text needs."""
+    return load_whole(checkpoint, options, hardware).runner
+
+
+def load_whole(
     checkpoint: Checkpoint,
     options: ModelOptions,
     hardware: Hardware,
     load: Callable[[Checkpoint, ModelOptions, Hardware], Any] = load_model,
-) -> ModelRunner:
-    held = held_type(checkpoint, options)
+) -> LoadedModel:
     with as_startup_error(options.model):
         try:
-            return _noting_widening(load(checkpoint, options, hardware), checkpoint, hardware, held)
+            return _checked(load(checkpoint, options, hardware), checkpoint, options, hardware)
         except ReloadError as error:
             logger.warning("%s is loaded again: %s.", options.model, str(error))
             part, note = error.part, str(error)
         gc.collect()  # the first copy's modules refer to each other
-    runner = load_runner(checkpoint, options, hardware.without(part), load)
-    runner.reason += f"; {note}"
-    return runner
+    model = load_whole(checkpoint, options, hardware.without(part), load)
+    model.runner.reason += f"; {note}"
+    return model
 
 
-def _noting_widening(
-    model: Any, checkpoint: Checkpoint, hardware: Hardware, held: torch.dtype | None
-) -> ModelRunner:
-    runner = build_runner(model, checkpoint.window, hardware, held)
+def _checked(
+    model: Any, checkpoint: Checkpoint, options: ModelOptions, hardware: Hardware
+) -> LoadedModel:
+    vision, held = (
+        VisionStartup(model, checkpoint, options, hardware),
+        held_type(checkpoint, options),
+    )
+    runner = build_runner(model, checkpoint.window, hardware, held, vision.run_eager)
     if (note := widening(model)) is not None:
         runner.reason += f"; {note}"
-    return runner
+    vision.check(runner)
+    return LoadedModel(runner, vision.tower, vision.cannot_see_because)

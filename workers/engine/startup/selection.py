@@ -1,6 +1,6 @@
 """Chooses the fastest runner that gives eager transformers' numbers, and records why."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -19,10 +19,15 @@ from logprobe_workers.engine.startup.tuning import enable_parts
 
 
 def build_runner(
-    model: Any, window: int, hardware: Hardware, update_dtype: torch.dtype | None = None
+    model: Any,
+    window: int,
+    hardware: Hardware,
+    update_dtype: torch.dtype | None = None,
+    while_eager: Callable[[], None] = lambda: None,
 ) -> ModelRunner:
     """Returns a runner that has passed the start-up comparison. Its pools are still tiny. With an
-    `update_dtype` its weights can be replaced by any values of that type."""
+    `update_dtype` its weights can be replaced by any values of that type. `while_eager` is called
+    when the model computes in float32, and is otherwise still transformers' own."""
     compute_in_float32(model, update_dtype)
     weights = None if update_dtype is None else LiveWeights(model)
     make_consistent(model)
@@ -34,6 +39,7 @@ def build_runner(
         raise UnsupportedModelError("it produces NaN or infinity")
     if not comparison.is_causal:
         raise UnsupportedModelError("it is not causal: later tokens change earlier predictions")
+    while_eager()
     if (obstacle := packing_obstacle(model)) is None:
         try:
             with as_unsupported():

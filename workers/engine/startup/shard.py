@@ -22,7 +22,7 @@ from logprobe_workers.engine.core import is_out_of_memory
 from logprobe_workers.engine.runners.runner import ModelRunner
 from logprobe_workers.engine.startup.failures import one_line
 from logprobe_workers.engine.startup.hardware import Hardware
-from logprobe_workers.engine.startup.loading import load_runner
+from logprobe_workers.engine.startup.loading import LoadedModel, load_whole
 from logprobe_workers.engine.startup.weights import load_model, widening
 from logprobe_workers.messages.errors import StartupError
 from logprobe_workers.messages.options import ModelOptions
@@ -71,9 +71,9 @@ def join_group(rank: int, store_path: Path, options: ModelOptions, hardware: Har
     )
 
 
-def load_shard(checkpoint: Checkpoint, options: ModelOptions, hardware: Hardware) -> ModelRunner:
-    """Returns this rank's runner. All ranks must call this, and then its `forward`, together. Its
-    pool holds this rank's heads, and `logits` needs no other rank."""
+def load_shard(checkpoint: Checkpoint, options: ModelOptions, hardware: Hardware) -> LoadedModel:
+    """Returns this rank's model. All ranks must call this, and then its runner's `forward`,
+    together. The pool holds this rank's heads. `logits` and the tower need no other rank."""
 
     def agree(error: Exception | None) -> bool:
         if error is not None and is_out_of_memory(error):
@@ -96,12 +96,12 @@ def load_shard(checkpoint: Checkpoint, options: ModelOptions, hardware: Hardware
         return model
 
     # A graph would have to hold the collectives between layers.
-    return load_runner(checkpoint, options, replace(hardware.without("graphs"), agree=agree), load)
+    return load_whole(checkpoint, options, replace(hardware.without("graphs"), agree=agree), load)
 
 
 def load_beside(
-    load_first: Callable[[], ModelRunner], others: Sequence[Future[str | None]]
-) -> ModelRunner:
+    load_first: Callable[[], LoadedModel], others: Sequence[Future[str | None]]
+) -> LoadedModel:
     """Loads rank 0, and raises as soon as any rank has failed. The future of each other rank holds
     None once it has loaded, or its `failure_reason`, or an exception if its process died."""
     loaded: Future[Any] = Future()
@@ -121,8 +121,8 @@ def load_beside(
             raise rank_died(others.index(future) + 1)
         elif (reason := future.result()) is not None:
             raise StartupError(f"Tensor-parallel rank {others.index(future) + 1} failed. {reason}")
-    runner: ModelRunner = loaded.result()
-    return runner
+    model: LoadedModel = loaded.result()
+    return model
 
 
 def failure_reason(error: Exception) -> str:

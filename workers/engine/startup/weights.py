@@ -113,7 +113,7 @@ def is_without_effect(model: Any, name: str) -> bool:
 
 
 @contextmanager
-def _in_stored_types(rounded_to: torch.dtype | None = None) -> Iterator[None]:
+def in_stored_types(rounded_to: torch.dtype | None = None) -> Iterator[None]:
     """A context in which this thread's `from_pretrained` converts no tensor. Its `dtype` can only
     name one type for all, which would round a mixed checkpoint's float32 tensors or widen the rest.
     With `rounded_to`, it converts the weights to that type."""
@@ -146,7 +146,7 @@ def _load_plain(
         raise StartupError(_too_large(options, size, free))
     precision = hardware.backend.precision
     is_narrow = checkpoint.config.dtype in (torch.float16, torch.bfloat16)
-    with _in_stored_types(None if is_narrow or precision == torch.float32 else precision):
+    with in_stored_types(None if is_narrow or precision == torch.float32 else precision):
         model, report = _auto_class(checkpoint.config).from_pretrained(checkpoint.path, **arguments)
     if not hardware.is_gpu:
         # transformers leaves unconverted weights mapped from their file, which may be overwritten.
@@ -168,7 +168,7 @@ def _load_repacked(
     config = without_quantization(checkpoint.config)
     if type(empty.config) is not type(config):  # the text class of a multimodal model
         config = config.get_text_config()
-    with _in_stored_types():
+    with in_stored_types():
         model, report = type(empty).from_pretrained(
             None, config=config, state_dict=state, **arguments
         )
