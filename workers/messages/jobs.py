@@ -36,11 +36,12 @@ class Views:
     # For generated tokens:
     processed: bool = False  # values are after the sampler's edits and cuts, at `temperature`
     sampling_mask: bool = False  # the ids that each token could have been
+    allowed: bool = False  # its logprob after the sampler's edits, before temperature and cuts
 
     @property
     def needs_sampler(self) -> bool:
         """Whether they show the distribution that a token was drawn from."""
-        return self.post_sampling or self.processed or self.sampling_mask
+        return self.post_sampling or self.processed or self.sampling_mask or self.allowed
 
     @property
     def width(self) -> int:
@@ -51,7 +52,7 @@ class Views:
     def values_per_token(self) -> int:
         drawn = max(self.top_k, 1) if self.post_sampling else 0
         extra = len(self.extra_ids) + len(self.groups) + self.hidden_width
-        return 1 + self.top_k + self.nucleus_limit + extra + drawn
+        return 1 + self.top_k + self.nucleus_limit + extra + drawn + self.allowed
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,7 @@ class Scores:
     temperature     raw_logprobs [n], at temperature 1
     processed       raw_logprobs [n]
     sampling_mask   sampling_masks [n], each an array of rising ids
+    allowed         allowed_logprobs [n] (generated tokens only)
     nucleus_p       nucleus_sizes, nucleus_masses [n]
     extra_ids       extra_logprobs [n, extra ids]; with extra_ranks, those too
     post_sampling   probs [n]; drawn_ids, drawn_probs [n, max(top_k, 1)]; extra_probs

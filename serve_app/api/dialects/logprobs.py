@@ -71,6 +71,7 @@ class LogprobsBody(ModelFields, ToolFields):
     top_k: TopK = 0
     entropy: bool = False
     variance: bool = False
+    rank: bool = False
     hidden_states: bool = False
     groups: list[Group] = Field(default_factory=list, max_length=_MOST_GROUPS, fail_fast=True)
     logprobs_temperature: LogprobsTemperature = 1
@@ -118,6 +119,7 @@ class Columns(Fingerprinted):
     top_logprobs: NotRequired[LazyList[list[float]]]
     entropy: NotRequired[LazyList[float]]
     variance: NotRequired[LazyList[float]]
+    rank: NotRequired[LazyList[int]]
     hidden_states: NotRequired[LazyList[list[float]]]
     group_logprobs: NotRequired[LazyList[list[float]]]
     watched_offsets: NotRequired[LazyList[int]]
@@ -153,6 +155,7 @@ async def logprobs(body: LogprobsBody, service: Service) -> Columns | Safetensor
 def to_request(body: LogprobsBody) -> requests.GenerationRequest:
     views = Views(
         body.top_k,
+        ranks=body.rank,
         entropy=body.entropy,
         variance=body.variance,
         hidden_states=body.hidden_states,
@@ -207,7 +210,8 @@ def _source(given: SequenceFields, path: str, body: LogprobsBody) -> Ids | Quest
 
 def _size(body: LogprobsBody, views: Views, rows: int) -> ReplySize:
     watched = [len(given.watch_ids.ids) for given in body.sequences if given.watch_ids]
-    values = rows * (views.values_per_token + views.entropy + views.variance) + sum(watched)
+    per_row = views.values_per_token + views.entropy + views.variance + views.ranks
+    values = rows * per_row + sum(watched)
     if body.format == "json":
         return ReplySize(values)
     ids, offsets = rows * (1 + views.top_k), rows if watched else 0
@@ -234,6 +238,8 @@ def _columns(
         columns["entropy"] = joined("entropies", np.float32)
     if views.variance:
         columns["variance"] = joined("variances", np.float32)
+    if views.ranks:
+        columns["rank"] = joined("ranks", np.int32)
     if views.hidden_states:
         columns["hidden_states"] = joined("hidden_states", np.float32, views.hidden_width)
     if views.groups:

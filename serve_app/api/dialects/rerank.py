@@ -11,9 +11,10 @@ from logprobe_workers.messages.reports import Column
 from logprobe_workers.text.requests import Pair, QuestionText
 from serve_app.api.dialects.fields.base import ModelFields
 from serve_app.api.dialects.fields.prompts import KeptTokens
-from serve_app.api.dialects.openai import new_id
+from serve_app.api.dialects.openai import Fingerprinted, fingerprinted, new_id
 from serve_app.api.http.body import NeutralValues, length_at_most
 from serve_app.api.planning.choices import ChoiceScores, score_choices
+from serve_app.api.planning.offload import off_loop_if_large
 from serve_app.api.planning.requests import ChoicesRequest, TextOptions
 from serve_app.api.planning.service import Service
 
@@ -45,6 +46,7 @@ Texts = Annotated[
 class PairFields(ModelFields):
     instruction: str | None = None
     use_activation: bool = True
+    return_prompts: bool = False
     max_tokens_per_doc: int = Field(0, ge=0)
     max_tokens_per_query: int = Field(0, ge=0)
     truncate_prompt_tokens: KeptTokens | None = None
@@ -84,9 +86,8 @@ class PairUsage(TypedDict):
     total_tokens: int
 
 
-class _Envelope(TypedDict):
+class _Envelope(Fingerprinted):
     id: str
-    model: str
     usage: PairUsage
 
 
@@ -94,7 +95,14 @@ class DocumentText(TypedDict):
     text: str
 
 
-class RankedDocument(TypedDict):
+class _PairDetails(TypedDict):
+    """`total_prob` is that of the two answers together."""
+
+    total_prob: float
+    prompt: NotRequired[str]
+
+
+class RankedDocument(_PairDetails):
     index: int
     relevance_score: float
     document: NotRequired[DocumentText]
@@ -104,7 +112,7 @@ class Ranking(_Envelope):
     results: list[RankedDocument]
 
 
-class PairScore(TypedDict):
+class PairScore(_PairDetails):
     index: int
     object: Literal["score"]
     score: float
@@ -120,7 +128,10 @@ async def rerank(body: RerankBody, service: Service) -> Ranking:
     request = to_request(body, [body.query], body.documents, ("query", "documents"))
     odds = _log_odds(scores := await score_choices(request, service))
     values, order = _relevance(odds, body), np.argsort(-odds, kind="stable")[: body.top_n or None]
-    results = [RankedDocument(index=at, relevance_score=values[at]) for at in order.tolist()]
+    details = await _details(scores)
+    results = [
+        RankedDocument(index=at, relevance_score=values[at], **details[at]) for at in order.tolist()
+    ]
     for result in results if body.return_documents else ():
         result["document"] = {"text": body.documents[result["index"]]}
     return Ranking(**_envelope("rerank-", scores), results=results)
@@ -137,7 +148,10 @@ async def score(body: ScoreBody, service: Service) -> PairScores:
         )
     request = to_request(body, getattr(body, names[0]), getattr(body, names[1]), names)
     values = _relevance(_log_odds(scores := await score_choices(request, service)), body)
-    data = [PairScore(index=at, object="score", score=value) for at, value in enumerate(values)]
+    data = [
+        PairScore(index=at, object="score", score=values[at], **details)
+        for at, details in enumerate(await _details(scores))
+    ]
     return PairScores(**_envelope("score-", scores), object="list", data=data)
 
 
@@ -162,6 +176,7 @@ def to_request(
         param=params[1],
         text=TextOptions(as_text=body.special_tokens_as_text),
         in_small_rounds=True,  # the backlog counts the query once for each document
+        keeps_contexts=body.return_prompts,
     )
 
 
@@ -169,6 +184,21 @@ def _log_odds(scores: ChoiceScores) -> Column:
     no, yes = np.array([question.logprobs for question in scores.questions]).T
     odds: Column = yes - no
     return odds
+
+
+async def _details(scores: ChoiceScores) -> list[_PairDetails]:
+    totals = (float(np.exp(question.logprobs).sum()) for question in scores.questions)
+    details, join = (
+        [_PairDetails(total_prob=total) for total in totals],
+        scores.model.vocabulary.join,
+    )
+
+    def add_prompts() -> None:
+        for own, ids in zip(details, scores.contexts, strict=False):
+            own["prompt"] = join(ids.tolist()).decode(errors="replace")
+
+    await off_loop_if_large(sum(map(len, scores.contexts)) // 10, add_prompts)
+    return details
 
 
 def _relevance(odds: Column, body: PairFields) -> list[float]:
@@ -181,4 +211,4 @@ def _relevance(odds: Column, body: PairFields) -> list[float]:
 def _envelope(id_prefix: str, scores: ChoiceScores) -> _Envelope:
     tokens = scores.counts.prompt - 2 * len(scores.questions)  # without the two answers of each
     counted = PairUsage(prompt_tokens=tokens, total_tokens=tokens)
-    return _Envelope(id=new_id(id_prefix), model=scores.model.name, usage=counted)
+    return _Envelope(id=new_id(id_prefix), **fingerprinted(scores.model), usage=counted)

@@ -35,6 +35,7 @@ _LISTS = "sampling_params.prompt_logprob_token_ids"
 # Of completions' fields, those that this route's reply has no place for, or takes at the top level.
 _OUT_OF_PLACE = (
     *("stream", "token_details", "top_p_logprobs", "watch_tokens", "post_sampling_probs"),
+    "allowed_logprobs",
     *("model", "cache_salt", "prompt_cache_key", "logprobs_temperature"),
 )
 

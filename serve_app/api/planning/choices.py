@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
 
 import numpy as np
@@ -57,6 +57,7 @@ class ChoiceScores:
     views: Views
     questions: list[ScoredQuestion]
     counts: TokenCounts  # of all contexts, each once, and all choices
+    contexts: list[Ids] = field(default_factory=list)  # if the request keeps them
 
 
 def softmax(logprobs: NDArray[np.float64]) -> NDArray[np.float64]:
@@ -84,6 +85,10 @@ async def score_choices(request: ChoicesRequest, service: Service) -> ChoiceScor
     async with aclosing(_rounds(request, views, model, settings)) as rounds:
         async for joined in rounds:
             questions = tuple(answer.question for answer in joined)
+            if request.keeps_contexts:
+                scores.contexts.extend(question.context for question in questions)
+                size = ReplySize(sum(map(len, scores.contexts)))
+                check_reply_size(size, settings, request.param)
             job = ChoicesJob(questions, views, search, request.salt, model.adapter, weights)
             reports = iter(await model.collect(job))
             for question, answer in zip(questions, joined, strict=True):

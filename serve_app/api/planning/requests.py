@@ -143,6 +143,7 @@ class ChoicesRequest:
     start_id: Input[int] | None = None
     shared_prompt: PromptInput | None = None  # every question repeats it
     in_small_rounds: bool = False  # so that its repeated tokens leave room in the backlog
+    keeps_contexts: bool = False  # for the reply, whose limit on values they then count against
     views: ViewsRequest = ViewsRequest()
     tolerance: float | None = None  # with one, a choice is summed over all its tokenizations
     max_nodes: int | None = None  # of that search

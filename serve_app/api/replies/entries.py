@@ -54,6 +54,7 @@ class ViewKeys(TypedDict, total=False):
     tool_call_index: int
     prob: float | None
     top_probs: list[DrawableToken] | None
+    allowed_logprob: float
     top_p_logprobs: list[NucleusToken] | None
     nucleus: Nucleus | None
     in_top_p: bool | None
@@ -169,6 +170,8 @@ class EntryWriter:
             _add(entries, text_offset=text_offsets, byte_offset=byte_offsets)
         if self.views.post_sampling:
             self._add_sampled(entries, scores)
+        if "allowed_logprobs" in scores:
+            _add(entries, allowed_logprob=json_floats(scores["allowed_logprobs"]))
         if self.views.nucleus_p is not None:
             self._add_nucleus(entries, scores)
         if self.watched:

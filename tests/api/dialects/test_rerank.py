@@ -62,7 +62,8 @@ def test_documents_come_best_first(api, odds, tokenizer, path):
     tokens = sum(map(len, tokenizer(texts, add_special_tokens=False)["input_ids"]))
     assert reply["usage"] == {"prompt_tokens": tokens, "total_tokens": tokens}
     best = api.post(path, query="owl", documents=DOCUMENTS, top_n=1, return_documents=False)
-    assert [result.keys() for result in best["results"]] == [{"index", "relevance_score"}]
+    [only] = best["results"]
+    assert only.keys() == {"index", "relevance_score", "total_prob"}
 
 
 def test_the_query_is_computed_once(api):

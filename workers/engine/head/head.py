@@ -109,8 +109,11 @@ class Head:
         is_cut, edited = sampler.cut_rows(settings), logits.clone() if views.processed else None
         needs_probs = views.post_sampling or views.sampling_mask or is_cut.any()
         probs = torch.empty_like(logits) if needs_probs else None
+        allowed = self._backend.summarise(logits.clone(), 1)[0] if views.allowed else None
         drawn = self._backend.draw(logits, settings, self._upload, probs)
         tokens, columns = drawn.clamp(min=0), {"ids": drawn}
+        if allowed is not None:
+            columns["allowed_logprobs"] = allowed.logprobs(tokens[:, None])[:, 0]
         if probs is not None:
             if views.post_sampling:
                 columns |= sampled_views(probs, tokens, views, self._upload)

@@ -65,6 +65,7 @@ class GenerationFields(ViewFields, SamplerFields):
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     post_sampling_probs: bool = False
+    allowed_logprobs: bool = False
     truncate_prompt_tokens: KeptTokens | None = None
     truncation_side: Literal["left", "right"] = "left"
     prompt_logprobs: TopLogprobs | None = None
@@ -94,7 +95,7 @@ class GenerationFields(ViewFields, SamplerFields):
 
     @property
     def asks_for_views(self) -> bool:
-        return super().asks_for_views or self.post_sampling_probs
+        return super().asks_for_views or self.post_sampling_probs or self.allowed_logprobs
 
     @property
     def implies_logprobs(self) -> bool:
@@ -149,7 +150,7 @@ def generation_request(
         sampling_prefix=prefix,
         eos="ignore" if body.ignore_eos else "stop",
         grammar=to_grammar(of_format, body.structured_outputs, prefix),
-        views=views.changed(post_sampling=body.post_sampling_probs),
+        views=views.changed(post_sampling=body.post_sampling_probs, allowed=body.allowed_logprobs),
         logprobs_mode=body.logprobs_mode if body.wants_logprobs else "raw_logprobs",
         prompt_views=prompt_views,
         prompt_follows_sampler=not echo and body.logprobs_temperature is None,
