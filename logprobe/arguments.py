@@ -1,6 +1,7 @@
 """Checks the arguments of the Python client before anything is sent."""
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, TypeVar
 
@@ -10,6 +11,13 @@ from logprobe.errors import InputError, LogprobeError
 from logprobe.scoring.messages import is_empty_cell
 
 Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class Shared:
+    """An argument's one value for all items."""
+
+    value: Any
 
 
 def as_list(given: object, name: str) -> list[Any]:
@@ -43,13 +51,24 @@ def read_text(given: object) -> str:
     return str(given)
 
 
+def is_shared(given: object) -> bool:
+    return isinstance(given, str | Shared)
+
+
 def zip_arguments(**given: object) -> list[tuple[Any, ...]]:
-    """Zips the lists into rows. An argument that is one text is repeated in every row."""
-    lists = {name: as_list(arg, name) for name, arg in given.items() if not isinstance(arg, str)}
+    """Zips the lists into rows. An argument that is one text or `Shared` is in every row."""
+    lists = {name: as_list(arg, name) for name, arg in given.items() if not is_shared(arg)}
     if len(set(map(len, lists.values()))) > 1:
         lengths = " and ".join(f"`{name}` has {len(arg)}" for name, arg in lists.items())
         raise InputError(f"The lists differ in length: {lengths}.")
-    return list(zip_broadcast(*(given | lists).values()))
+    rows = zip_broadcast(*(given | lists).values())
+    return [tuple(x.value if isinstance(x, Shared) else x for x in row) for row in rows]
+
+
+def check_texts(**texts: object) -> None:
+    for name, text in texts.items():
+        if not isinstance(text, str | None):
+            raise LogprobeError(f"`{name}` must be a text, not {type(text).__name__}.")
 
 
 def check_counts(minimum: int, **counts: int | None) -> None:

@@ -8,24 +8,47 @@ from contextlib import AbstractAsyncContextManager, aclosing
 from functools import partial
 from itertools import chain
 from numbers import Integral
-from typing import Any, Self, TypedDict, Unpack, overload
+from typing import Any, Self, Unpack, overload
 
 from tqdm import tqdm
 
+from logprobe import inputs
 from logprobe.aliases import Json
-from logprobe.arguments import as_list, check_counts, read_each, read_text, zip_arguments
+from logprobe.arguments import (
+    Shared,
+    as_list,
+    check_counts,
+    check_texts,
+    is_shared,
+    read_each,
+    read_text,
+    zip_arguments,
+)
 from logprobe.errors import InputError, LogprobeError
-from logprobe.results.lists import Result, Results, index_of
+from logprobe.options import (
+    ChooseOptions,
+    ConversationOptions,
+    ExtractOptions,
+    GenerateOptions,
+    ScoreOptions,
+)
+from logprobe.results.answers import Answer
+from logprobe.results.extractions import Extraction
+from logprobe.results.lists import AnyResult, Results, index_of
+from logprobe.results.relevances import Relevance
 from logprobe.results.samples import Sample
-from logprobe.results.scores import Answer, ChatScore, Score
+from logprobe.results.scores import ChatScore, Score
 from logprobe.scoring.batches import Item, Scorer, Value, score_in_batches
-from logprobe.scoring.choices import ChoiceScorer, Question, Start
+from logprobe.scoring.choices import ChoiceScorer, Start
 from logprobe.scoring.columns import ColumnReader, Details
 from logprobe.scoring.conversations import TOOLS_IGNORED, ChatScorer, Conversation, current_time
-from logprobe.scoring.messages import has_padding, read_messages, read_tools, read_variables
-from logprobe.scoring.sampling import Prompt, Sampler, are_ids, seed_of
+from logprobe.scoring.extracting import Extractor, read_schema
+from logprobe.scoring.messages import has_padding, read_tools, read_variables
+from logprobe.scoring.reranking import Reranker
+from logprobe.scoring.sampling import Sampler, are_ids, seed_of
+from logprobe.scoring.shares import LengthNormalization
 from logprobe.scoring.start_token import StartToken, check_start_token, find_start_token
-from logprobe.scoring.texts import Passage, TextScorer
+from logprobe.scoring.texts import TextScorer
 from logprobe.transport.background import Background
 from logprobe.transport.connection import Connection, open_connection
 from logprobe.transport.local import load_local
@@ -33,56 +56,15 @@ from logprobe.updating import config_of, read_weights, send_weights
 from logprobe_workers.messages.options import DEFAULT_MODEL
 
 Messages = Sequence[Mapping[str, Any]]
+Image = str | bytes | os.PathLike[str]
+Choices = Iterable[str] | Mapping[Any, Iterable[str]]
 
 URL = "http://127.0.0.1:8000"
 BATCH_SIZE = 32
 CONCURRENCY = 4
 MAX_TOKENS = 256
+MAX_JSON_TOKENS = 1024
 PROGRESS_AFTER_SECONDS = 1.0
-
-
-class _Options(TypedDict, total=False):
-    tokens: bool
-    top_k: int
-    entropy: bool
-    progress: bool
-
-
-class ConversationOptions(_Options, total=False):
-    tools: Iterable[Any] | None
-    chat_template_kwargs: Iterable[Any] | None
-
-
-class ScoreOptions(_Options, total=False):
-    words: bool
-    start_token: str | int
-    window: int | None
-    stride: int | None
-
-
-class ChooseOptions(TypedDict, total=False):
-    chat: bool
-    terminator: str
-    require_eos: bool
-    start_token: str | int
-    tokens: bool
-    progress: bool
-
-
-class GenerateOptions(TypedDict, total=False):
-    """The server's fields of these names."""
-
-    top_k: int
-    min_p: float
-    presence_penalty: float
-    frequency_penalty: float
-    repetition_penalty: float
-    allowed_token_ids: Sequence[int]
-    min_tokens: int
-    stop: str | Sequence[str]
-    stop_token_ids: Sequence[int]
-    ignore_eos: bool
-    skip_special_tokens: bool
 
 
 def load(
@@ -124,6 +106,7 @@ class Model:
         self._batch_size = batch_size
         self._start_tokens: dict[str | int, StartToken | None] = {}
         self.name = self._connection.model.name
+        self.revision = self._connection.model.revision
         self.window = self._connection.model.window
         self.in_process = self._connection.update_in_process is not None
 
@@ -162,6 +145,9 @@ class Model:
         words: bool = False,
         top_k: int = 0,
         entropy: bool = False,
+        variance: bool = False,
+        rank: bool = False,
+        min_k: float | None = None,
         start_token: str | int = "auto",
         window: int | None = None,
         stride: int | None = None,
@@ -171,15 +157,11 @@ class Model:
         two lists are paired."""
         check_counts(1, window=window, stride=stride)
         check_counts(0, top_k=top_k)
-        details = Details(tokens, words, top_k, entropy)
+        details = Details(tokens, words, top_k, entropy, variance, rank, min_k)
         start = self._find_start(start_token)
         scorer = TextScorer(self._reader, details, start, window, stride).score
-        if isinstance(text, str) and isinstance(context, str):
-            return self._score_one(_passage(text, context), scorer)
-        name = "context" if isinstance(text, str) else "text"
-        pairs = zip_arguments(text=text, context=context)
         index = index_of(text=text, context=context)
-        return self._score_many(pairs, _passage, scorer, name, index, progress)
+        return self._score(inputs.read_passage, scorer, index, progress, text=text, context=context)
 
     @overload
     def score_chat(
@@ -200,73 +182,160 @@ class Model:
         tokens: bool = True,
         top_k: int = 0,
         entropy: bool = False,
+        variance: bool = False,
+        rank: bool = False,
+        min_k: float | None = None,
         progress: bool = True,
     ) -> ChatScore | Results[ChatScore]:
         """Returns the likelihood of the assistant's turns, each with its end-of-turn token. A list
         of conversations takes the same `tools` and `chat_template_kwargs` for all, or a list with a
         value for each."""
         check_counts(0, top_k=top_k)
-        details = Details(tokens, top_k=top_k, entropy=entropy)
+        details = Details(tokens, False, top_k, entropy, variance, rank, min_k)
         scorer = ChatScorer(self._reader, details, current_time()).score
-        given = as_list(messages, "messages")
-        result: ChatScore | Results[ChatScore]
-        if _are_messages(given):
-            result = self._score_one(Conversation.of(given, tools, chat_template_kwargs), scorer)
+        given, extras = as_list(messages, "messages"), {"tools": tools}
+        extras["chat_template_kwargs"] = chat_template_kwargs
+        columns: Json = {"messages": given} | extras
+        if inputs.are_messages(given):
+            columns, index = {name: Shared(value) for name, value in columns.items()}, None
         else:
-            extras = {"tools": tools, "chat_template_kwargs": chat_template_kwargs}
-            columns = {name: _per_chat(value, name, len(given)) for name, value in extras.items()}
-            rows = zip_arguments(messages=given, **columns)
+            columns |= {name: inputs.per_chat(value, name) for name, value in extras.items()}
             index = index_of(messages=messages, **extras)
-            result = self._score_many(rows, Conversation.of, scorer, "messages", index, progress)
+        result = self._score(Conversation.of, scorer, index, progress, **columns)
         if tools is not None and "tools" in self._connection.ignored:
             warnings.warn(TOOLS_IGNORED, stacklevel=2)
         return result
 
     @overload
     def choose(  # type: ignore[overload-overlap]
-        self, prompt: str | Messages, choices: Iterable[str], **options: Unpack[ChooseOptions]
+        self,
+        prompt: str | Messages = "",
+        choices: Choices = (),
+        *,
+        image: Image | None = None,
+        **options: Unpack[ChooseOptions],
     ) -> Answer: ...
 
     @overload
     def choose(
         self,
-        prompt: Iterable[str | Messages],
-        choices: Iterable[Iterable[str]],
+        prompt: Iterable[str | Messages] = "",
+        choices: Choices | Iterable[Choices] = (),
+        *,
+        image: Any = None,
         **options: Unpack[ChooseOptions],
     ) -> Results[Answer]: ...
 
     def choose(
         self,
-        prompt: str | Messages | Iterable[str | Messages],
-        choices: Iterable[Iterable[str]],
+        prompt: Messages | Iterable[str | Messages] = "",
+        choices: Choices | Iterable[Choices] = (),
         *,
+        image: Any = None,
+        template: str | None = None,
         chat: bool = False,
+        system: str | None = None,
+        prefill: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
         terminator: str = "",
         require_eos: bool = False,
+        length_normalization: LengthNormalization = "none",
+        calibrate: str | None = None,
+        values: Iterable[float] | Mapping[Any, float] | None = None,
         start_token: str | int = "auto",
         tokens: bool = False,
         progress: bool = True,
     ) -> Answer | Results[Answer]:
-        """Returns how likely each choice is to follow a prompt, which is a text or messages. A list
-        of prompts takes the same choices for all, or a list of them for each."""
+        """Returns how likely each choice is to follow a prompt, which is a text, messages or
+        nothing. `choices` are texts, or map each label to its wordings. `prompt`, `choices` and
+        `image` may each be a list with one for each question, and `choices` a data frame."""
+        check_texts(template=template, system=system, prefill=prefill, calibrate=calibrate)
         start: Start = "auto" if start_token == "auto" else self._find_start(start_token)
         scorer = ChoiceScorer(
-            self._connection, chat, terminator, require_eos, start, tokens, current_time()
+            self._connection, chat, terminator, require_eos, start, tokens, current_time(), system, prefill, length_normalization
         ).score
-        prompts = prompt if isinstance(prompt, str) else as_list(prompt, "prompt")
-        options = as_list(choices, "choices")
-        if isinstance(prompts, str) or _are_messages(prompts):
-            return self._score_one(_question(prompts, options), scorer)
-        are_shared = all(isinstance(option, str) for option in options)
-        options = [options] * len(prompts) if are_shared else options
-        pairs = zip_arguments(prompt=prompts, choices=options)
-        index = index_of(prompt=prompt, choices=None if are_shared else choices)
-        return self._score_many(pairs, _question, scorer, "prompt", index, progress)
+        variables = read_variables(chat_template_kwargs)
+        reader = inputs.QuestionReader(template, calibrate, variables, bool(system or prefill))
+        columns = {
+            "prompt": inputs.prompts_in(prompt, "prompt"),
+            "choices": inputs.choices_in(choices, values),
+            "image": inputs.images_for(image),
+        }
+        index = _index_of_lists(columns, prompt=prompt, choices=choices, image=image)
+        return self._score(reader.read, scorer, index, progress, **columns)
+
+    @overload
+    def extract(  # type: ignore[overload-overlap]
+        self,
+        messages: str | Messages,
+        schema: Any,
+        *,
+        image: Image | None = None,
+        **options: Unpack[ExtractOptions],
+    ) -> Extraction: ...
+
+    @overload
+    def extract(
+        self,
+        messages: Iterable[str | Messages],
+        schema: Any,
+        *,
+        image: Any = None,
+        **options: Unpack[ExtractOptions],
+    ) -> Results[Extraction]: ...
+
+    def extract(
+        self,
+        messages: Messages | Iterable[str | Messages],
+        schema: Any,
+        *,
+        image: Any = None,
+        system: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        max_tokens: int | None = MAX_JSON_TOKENS,
+        progress: bool = True,
+    ) -> Extraction | Results[Extraction]:
+        """Returns the greedy reply that fits a JSON schema or a pydantic class, with the
+        probability of each field. A text is the user's message."""
+        check_counts(1, max_tokens=max_tokens)
+        check_texts(system=system)
+        variables = {"template_time": current_time()} | read_variables(chat_template_kwargs)
+        scorer = Extractor(self._connection, read_schema(schema), max_tokens, variables).extract
+        columns = {
+            "messages": inputs.prompts_in(messages, "messages"),
+            "image": inputs.images_for(image),
+        }
+        index = _index_of_lists(columns, messages=messages, image=image)
+        return self._score(partial(inputs.read_request, system), scorer, index, progress, **columns)
+
+    def rerank(
+        self,
+        query: str,
+        documents: Iterable[Any],
+        *,
+        top_n: int | None = None,
+        instruction: str | None = None,
+        max_tokens_per_doc: int | None = None,
+        truncate_prompt_tokens: int | None = None,
+        return_prompts: bool = False,
+        progress: bool = True,
+    ) -> Results[Relevance]:
+        """Returns the documents, which are texts or images, with the most relevant first."""
+        check_counts(1, top_n=top_n)
+        fields: Json = {"instruction": instruction, "return_prompts": return_prompts}
+        fields["max_tokens_per_doc"] = max_tokens_per_doc
+        fields["truncate_prompt_tokens"] = truncate_prompt_tokens
+        scorer = Reranker(self._connection, read_text(query), fields).score
+        rows, index = list(enumerate(as_list(documents, "documents"))), index_of(given=documents)
+        results = self._score_many(rows, inputs.read_document, scorer, "documents", index, progress)
+        results.sort(key=lambda result: -result.log_odds)
+        return results[:top_n]
 
     def generate(
         self,
         prompts: str | Iterable[Any],
         *,
+        image: Any = None,
         n: int = 1,
         max_tokens: int | None = MAX_TOKENS,
         temperature: float = 1.0,
@@ -279,19 +348,23 @@ class Model:
         **options: Unpack[GenerateOptions],
     ) -> list[Sample]:
         """Returns `n` samples for a text, token ids or messages. A list of these gives one list, in
-        which prompt i has the samples from `i * n` on."""
+        which prompt i has the samples from `i * n` on. A text with an `image` is the user's."""
         if unknown := sorted(options.keys() - GenerateOptions.__annotations__.keys()):
             raise TypeError(f"generate() got an unexpected keyword argument {unknown[0]!r}")
         check_counts(1, n=n or 0, max_tokens=max_tokens)
         if not isinstance(seed, Integral | None):
             raise LogprobeError("`seed` must be a whole number.")
-        given = [prompts] if isinstance(prompts, str) else _listed(prompts, "prompts")
-        given = [given] if _are_messages(given) or (given and are_ids(given)) else given
-        rows = [(prompt, seed_of(seed, position)) for position, prompt in enumerate(given)]
-        items = read_each(rows, "prompts", _prompt)
+        given: Any = prompts if isinstance(prompts, str) else inputs.listed(prompts, "prompts")
+        is_one = isinstance(given, str) or inputs.are_messages(given) or (given and are_ids(given))
+        index_of(prompts=prompts, image=image)  # refuses Series in different orders
+        rows = zip_arguments(
+            prompts=Shared(given) if is_one else given, image=inputs.images_for(image)
+        )
+        seeded = [(*row, seed_of(seed, position)) for position, row in enumerate(rows)]
+        items = read_each(seeded, "prompts", inputs.read_prompt)
         if len({item.messages is None for item in items}) > 1:
             raise InputError("`prompts` mixes conversations with texts or ids.")
-        is_padded = any(has_padding(row) for row, x in zip(given, items, strict=True) if x.messages)
+        is_padded = any(has_padding(r[0]) for r, x in zip(rows, items, strict=True) if x.messages)
         variables = {"template_time": current_time()} | read_variables(chat_template_kwargs)
         fields: Json = {"tools": read_tools(tools, is_padded), "chat_template_kwargs": variables}
         fields |= {"n": n, "max_tokens": max_tokens, "temperature": temperature, "top_p": top_p}
@@ -317,23 +390,35 @@ class Model:
             self._start_tokens[given] = self._background.run(lookup)
         return self._start_tokens[given]
 
-    def _score_one(self, item: Item, scorer: Scorer[Item, Result]) -> Result:
-        async def score() -> Any:
+    def _score(
+        self,
+        read: Callable[..., Item],
+        scorer: Scorer[Item, AnyResult],
+        index: Any,
+        progress: bool,
+        **columns: Any,
+    ) -> AnyResult | Results[AnyResult]:
+        """Returns a list of results if any of the arguments for `read` is a list, or else one."""
+        rows = zip_arguments(**columns)
+        if lists := [name for name, column in columns.items() if not is_shared(column)]:
+            return self._score_many(rows, read, scorer, lists[0], index, progress)
+        item = read(*rows[0])
+
+        async def score() -> AnyResult:
             await self._connection.begin_run()
             return (await scorer([item]))[0]
 
-        result: Result = self._background.run(score)
-        return result
+        return self._background.run(score)
 
     def _score_many(
         self,
         rows: list[Any],
         read: Callable[..., Item],
-        scorer: Scorer[Item, Result],
+        scorer: Scorer[Item, AnyResult],
         name: str,
         index: Any,
         progress: bool,
-    ) -> Results[Result]:
+    ) -> Results[AnyResult]:
         name = name if index is None else f"{name}.iloc"  # errors give a position, not a label
         items = read_each(rows, name, read)
         return Results(self._run_batches(items, scorer, name, progress))._with_index(index)
@@ -359,43 +444,6 @@ class Model:
         return results
 
 
-def _are_messages(given: list[Any]) -> bool:
-    return bool(given) and isinstance(given[0], Mapping)
-
-
-def _per_chat(given: object, name: str, count: int) -> list[Any]:
-    """Returns a value for each conversation. A list of objects as `tools` is shared by all."""
-    if isinstance(given, str | Mapping | None):
-        return [given] * count
-    values = as_list(given, name)
-    return [values] * count if name == "tools" and (not values or _are_messages(values)) else values
-
-
-def _listed(given: Any, name: str) -> list[Any]:
-    """Returns a list. Arrays and tensors of ids give Python's numbers."""
-    return as_list(given.tolist() if hasattr(given, "tolist") else given, name)
-
-
-def _prompt(given: object, seed: int | None) -> Prompt:
-    if isinstance(given, str) or not isinstance(given, Iterable):
-        return Prompt(read_text(given), seed=seed)
-    if not (parts := _listed(given, "prompt")):
-        raise InputError("It has neither an id nor a message.")
-    if are_ids(parts):
-        return Prompt(list(map(int, parts)), seed=seed)
-    return Prompt(messages=read_messages(parts), seed=seed)
-
-
-def _passage(text: object, context: object) -> Passage:
-    passage = Passage(read_text(text), read_text(context))
-    if not passage.text:
-        raise InputError("The text is empty.")
-    return passage
-
-
-def _question(prompt: object, choices: object) -> Question:
-    texts = read_each(zip(as_list(choices, "choices")), "choices", read_text)
-    if not (texts and all(texts)):
-        raise InputError("There is no choice, or an empty one.")
-    is_text = isinstance(prompt, str) or not isinstance(prompt, Iterable)
-    return Question(read_text(prompt) if is_text else read_messages(prompt), texts)
+def _index_of_lists(columns: Mapping[str, object], **given: object) -> Any:
+    """Returns the index of the arguments that have a value for each item."""
+    return index_of(**{name: own for name, own in given.items() if not is_shared(columns[name])})

@@ -1,30 +1,42 @@
-"""The result for one text, conversation or question. `to_dict` gives the command's JSON."""
+"""The result for one text or conversation. `to_dict` gives the command's JSON."""
 
 import math
+from abc import abstractmethod
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from logprobe.aliases import Floats, Ids, Integers, Json
 from logprobe.errors import LogprobeError
 from logprobe.results import display
+from logprobe.results.frames import Result, RowKind
+from logprobe.results.rows import token_rows, word_rows
 from logprobe.results.tokens import Alternative, Decoded, Token, Word
 
 _ARRAYS = ("ids", "logprobs", "top_ids", "top_logprobs")  # what `--top-k` stores
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Measures:
+class Measures(Result):
     log_likelihood: float
     token_count: int
     perplexity: float
     bits_per_byte: float
+    min_k: float | None = field(default=None, repr=False)
+    min_k_plus_plus: float | None = field(default=None, repr=False)
 
     def _measures(self) -> Json:
-        return {name: getattr(self, name) for name in Measures.__annotations__}
+        values = ((name, getattr(self, name)) for name in Measures.__annotations__)
+        return {name: value for name, value in values if value is not None}
+
+    @abstractmethod
+    def _token_entries(self) -> list[Json]: ...
+
+    def _parts(self) -> Mapping[RowKind | None, Callable[[], list[Json]]]:
+        entries = self._token_entries
+        return {None: entries, "tokens": lambda: token_rows({"tokens": entries()})}
 
     def _summary(self) -> str:
         return (
@@ -42,6 +54,8 @@ class Score(Measures):
     ids: Integers = field(repr=False)
     logprobs: Floats = field(repr=False)
     entropy: Floats | None = field(default=None, repr=False)
+    variance: Floats | None = field(default=None, repr=False)
+    rank: Integers | None = field(default=None, repr=False)
     top_ids: Integers | None = field(default=None, repr=False)
     top_logprobs: Floats | None = field(default=None, repr=False)
     words: list[Word] | None = field(default=None, repr=False)
@@ -54,24 +68,35 @@ class Score(Measures):
     @cached_property
     def tokens(self) -> list[Token]:
         offsets, pieces = self._require_decoded()
-        entropies = [None] * self.token_count if self.entropy is None else self.entropy.tolist()
-        columns = self.ids.tolist(), self.logprobs.tolist(), offsets.tolist(), entropies
-        return [
-            Token(pieces[id].token, id, logprob, offset, pieces[id].bytes, entropy, self._top(row))
-            for row, (id, logprob, offset, entropy) in enumerate(zip(*columns, strict=True))
-        ]
+        views = (
+            [None] * self.token_count if view is None else view.tolist()
+            for view in (self.entropy, self.variance, self.rank)
+        )
+        rows = zip(self.ids.tolist(), self.logprobs.tolist(), offsets.tolist(), *views, strict=True)
+        tokens = []
+        for row, (id, logprob, offset, entropy, variance, rank) in enumerate(rows):
+            (name, data), top = pieces[id], self._top(row)
+            tokens.append(Token(name, id, logprob, offset, data, entropy, top, variance, rank))
+        return tokens
 
     def to_dict(self) -> Json:
         result = self._measures() | {"start_token": self.start_token}
         if self._decoded is not None:
-            result["tokens"] = [token.to_dict() for token in self.tokens]
+            result["tokens"] = self._token_entries()
         if self.words is not None:
-            result["words"] = [dict(vars(word)) for word in self.words]
+            result["words"] = self._word_entries()
         return result
 
-    def to_frame(self) -> Any:
-        """Returns a pandas data frame with a row for each token."""
-        return data_frame([token.to_dict() for token in self.tokens])
+    def _token_entries(self) -> list[Json]:
+        return [token.to_dict() for token in self.tokens]
+
+    def _word_entries(self) -> list[Json]:
+        if self.words is None:
+            raise LogprobeError("This result has no words; score its text with words=True.")
+        return [dict(vars(word)) for word in self.words]
+
+    def _parts(self) -> Mapping[RowKind | None, Callable[[], list[Json]]]:
+        return {**super()._parts(), "words": lambda: word_rows({"words": self._word_entries()})}
 
     def _arrays(self) -> Json:
         return {name: getattr(self, name) for name in _ARRAYS}
@@ -124,17 +149,13 @@ class ChatScore(Measures):
 
     def to_dict(self) -> Json:
         turns = [{"message": turn.message} | turn._measures() for turn in self.turns]
-        tokens = {} if self.turns[0]._decoded is None else {"tokens": self._token_rows()}
+        tokens = {} if self.turns[0]._decoded is None else {"tokens": self._token_entries()}
         return self._measures() | {"turns": turns} | tokens
-
-    def to_frame(self) -> Any:
-        """Returns a pandas data frame with a row for each token."""
-        return data_frame(self._token_rows())
 
     def _arrays(self) -> Json:
         return {name: np.concatenate([getattr(t, name) for t in self.turns]) for name in _ARRAYS}
 
-    def _token_rows(self) -> list[Json]:
+    def _token_entries(self) -> list[Json]:
         return [t.to_dict() | {"message": turn.message} for turn in self.turns for t in turn.tokens]
 
     def _row(self) -> Json:
@@ -142,56 +163,6 @@ class ChatScore(Measures):
 
     def _repr_html_(self) -> str:
         return "".join(turn._repr_html_() for turn in self.turns)
-
-
-@dataclass(frozen=True)
-class Choice:
-    text: str
-    logprob: float
-    absolute_prob: float
-    relative_prob: float
-    tokens: list[Token] | None = field(default=None, repr=False)
-
-    def to_dict(self) -> Json:
-        result = dict(vars(self))
-        if tokens := result.pop("tokens"):
-            result["tokens"] = [token.to_dict() for token in tokens]
-        return result
-
-
-@dataclass(frozen=True)
-class Answer:
-    best_text: str
-    best_index: int
-    total_prob: float
-    prompt_tail: str
-    warnings: list[str]
-    choices: list[Choice]
-    start_token: str | None = None  # if one was named; otherwise the tokenizer decides
-
-    @property
-    def logprobs(self) -> NDArray[np.float64]:
-        return np.array([choice.logprob for choice in self.choices])
-
-    def to_dict(self) -> Json:
-        result = vars(self) | {"choices": [choice.to_dict() for choice in self.choices]}
-        return {name: value for name, value in result.items() if value is not None}
-
-    def to_frame(self) -> Any:
-        """Returns a pandas data frame with a row for each choice."""
-        return data_frame([choice.to_dict() for choice in self.choices])
-
-    def _row(self) -> Json:
-        best = self.choices[self.best_index]
-        return self.to_dict() | {"best_prob": best.relative_prob}
-
-    def _repr_html_(self) -> str:
-        header = ("choice", "relative", "absolute")
-        rows = [
-            (display.text_html(repr(c.text)), f"{c.relative_prob:.1%}", f"{c.absolute_prob:.3g}")
-            for c in self.choices
-        ]
-        return display.table_html(header, rows, " ".join(self.warnings))
 
 
 def measures(logprobs: Floats, size: int) -> Json:
@@ -210,9 +181,3 @@ def perplexity(log_likelihood: float, tokens: int) -> float:
         return math.exp(-log_likelihood / tokens) if tokens else math.nan
     except OverflowError:
         return math.inf
-
-
-def data_frame(rows: list[Json], index: Any = None) -> Any:
-    import pandas  # an optional dependency
-
-    return pandas.DataFrame(rows, index=index)

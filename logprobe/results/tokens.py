@@ -28,6 +28,8 @@ class Token:
     bytes: builtins.bytes
     entropy: float | None = None
     top_logprobs: list[Alternative] | None = None
+    variance: float | None = None
+    rank: int | None = None
 
     def to_dict(self) -> Json:
         best = [dict(vars(alternative)) for alternative in self.top_logprobs or ()] or None
@@ -38,6 +40,8 @@ class Token:
 @dataclass(frozen=True)
 class Word:
     text: str
+    offset: int  # in code points
+    token_count: int
     logprob: float | None  # None if one of its tokens was not scored
     corrected_logprob: float | None
 

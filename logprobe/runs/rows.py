@@ -14,7 +14,8 @@ from logprobe.files.items.rows import Row, Rows, name_clash
 from logprobe.files.readers.formats import Records, open_records
 from logprobe.files.readers.source import Source
 from logprobe.files.readers.tables import Dialect
-from logprobe.results.scores import Answer, ChatScore, Score
+from logprobe.results.answers import Answer
+from logprobe.results.scores import ChatScore, Score
 from logprobe.runs.scorers import Scoring
 from logprobe.scoring.batches import score_in_batches
 from logprobe.scoring.pairs import PairScore

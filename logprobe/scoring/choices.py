@@ -1,13 +1,22 @@
 """Scores the choices that may follow a prompt, with `/v1/choices`."""
 
+import math
 import re
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from typing import Literal, get_args
+
+from more_itertools import map_reduce
 
 from logprobe.aliases import Json
-from logprobe.results.scores import Answer, Choice
+from logprobe.errors import InputError, LogprobeError
+from logprobe.results.answers import Answer, Choice, Wording
+from logprobe.results.provenance import Provenance
 from logprobe.results.tokens import Token
-from logprobe.scoring.conversations import text_of
+from logprobe.scoring.batches import gather_ordered
+from logprobe.scoring.choice_sets import ChoiceSet
+from logprobe.scoring.prompts import TextOrMessages, as_chat, characters_in
+from logprobe.scoring.provenance import provenance_of
+from logprobe.scoring.shares import LengthNormalization, Weights
 from logprobe.scoring.spacing import spacing_warnings
 from logprobe.scoring.start_token import StartToken
 from logprobe.transport.connection import Connection
@@ -19,17 +28,18 @@ _CHOICE_NUMBER = re.compile(r"(?<=[Cc]hoice )\d+")
 
 @dataclass(frozen=True)
 class Question:
-    prompt: str | list[Json]  # a text, or messages
-    choices: list[str]
+    prompt: TextOrMessages  # an empty text scores the choices as whole texts
+    choices: ChoiceSet
+    content_free: TextOrMessages | None = None  # the prompt whose answer calibrates this one's
+    variables: Json = field(default_factory=dict)  # of the chat template
+
+    def __post_init__(self) -> None:
+        if isinstance(self.choices, list):
+            object.__setattr__(self, "choices", ChoiceSet.of(self.choices, is_shared=False))
 
     @property
     def characters(self) -> int:
-        texts = [self.prompt] if isinstance(self.prompt, str) else map(text_of, self.prompt)
-        return sum(map(len, texts)) + sum(map(len, self.choices))
-
-    @property
-    def distinct(self) -> list[str]:
-        return list(dict.fromkeys(self.choices))
+        return characters_in(self.prompt) + sum(map(len, self.choices.distinct))
 
 
 @dataclass(frozen=True)
@@ -41,54 +51,131 @@ class ChoiceScorer:
     start: Start
     tokens: bool
     time: str  # the current time, for the chat template
+    system: str | None = None
+    prefill: str | None = None  # the beginning of the reply, which the choices continue
+    length_normalization: LengthNormalization = "none"
+
+    def __post_init__(self) -> None:
+        if self.length_normalization not in get_args(LengthNormalization):
+            raise LogprobeError('`length_normalization` must be "none", "token" or "byte".')
+
+    @property
+    def provenance(self) -> Provenance:
+        start = self.start.name if isinstance(self.start, StartToken) else self.start
+        return provenance_of(self.connection, start)
 
     async def score(self, questions: list[Question]) -> list[Answer]:
+        groups = map_reduce(questions, lambda question: repr(question.variables))
+        scored = await gather_ordered(map(self._score_group, groups.values()), len(groups))
+        answers = dict(zip(groups, map(iter, scored), strict=True))
+        return [next(answers[repr(question.variables)]) for question in questions]
+
+    async def _score_group(self, questions: list[Question]) -> list[Answer]:
+        """Scores questions with the same variables, and each content-free one among them once."""
+        keys = [_calibration_key(question) for question in questions]
+        content_free = {
+            key: replace(question, prompt=question.content_free)
+            for key, question in zip(keys, questions, strict=True)
+            if question.content_free is not None
+        }
+        asked = [*questions, *content_free.values()]
         reply = await self.connection.post(
             "/v1/choices",
-            items=[self._request_item(question) for question in questions],
+            items=list(map(self._request_item, asked)),
             terminator=self.terminator,
             require_eos=self.require_eos,
             add_special_tokens=None if self.start == "auto" else False,
             start_token_id=self.start.id if isinstance(self.start, StartToken) else None,
-            chat_template_kwargs={"template_time": self.time},
+            chat_template_kwargs={"template_time": self.time} | questions[0].variables,
             token_details=self.tokens,
         )
-        return list(map(self._answer, questions, reply["data"]))
+        weights = [
+            Weights.of(own.choices, data["choices"], self.length_normalization, self.require_eos)
+            for own, data in zip(asked, reply["data"], strict=True)
+        ]
+        priors = dict(zip(content_free, weights[len(questions) :], strict=True))
+        provenance = self.provenance
+        return [
+            self._answer(question, data, own, own.shares(priors.get(key)), provenance)
+            for question, key, data, own in zip(
+                questions, keys, reply["data"], weights, strict=False
+            )
+        ]
 
     def _request_item(self, question: Question) -> Json:
-        key = "prompt" if isinstance(prompt := self._prompt(question), str) else "messages"
-        return {key: prompt, "choices": question.distinct}
+        prompt = self._prompt(question)
+        if prompt == "" and self.start is None:
+            raise InputError("Without a prompt or a start token, no first token can be scored.")
+        key = "prompt" if isinstance(prompt, str) else "messages"
+        return {key: prompt, "choices": question.choices.distinct}
 
-    def _prompt(self, question: Question) -> str | list[Json]:
-        is_message = self.chat and isinstance(question.prompt, str)
-        return [{"role": "user", "content": question.prompt}] if is_message else question.prompt
+    def _prompt(self, question: Question) -> TextOrMessages:
+        if self.chat or self.system is not None or self.prefill:
+            return as_chat(question.prompt, self.system, self.prefill)
+        return question.prompt
 
-    def _answer(self, question: Question, answer: Json) -> Answer:
-        """Builds the answer. The server got each choice once, so its indexes are mapped back."""
-        distinct = question.distinct
-        by_text = dict(zip(distinct, map(self._choice, answer["choices"]), strict=True))
-
-        def original_index(number: int | str) -> int:
-            return question.choices.index(distinct[int(number)])
-
-        warnings = [
-            _CHOICE_NUMBER.sub(lambda n: str(original_index(n[0])), warning)
-            for warning in answer["warnings"]
-        ]
+    def _answer(
+        self,
+        question: Question,
+        data: Json,
+        weights: Weights,
+        shares: dict[str, float],
+        provenance: Provenance,
+    ) -> Answer:
+        given, label = question.choices, max(shares, key=shares.__getitem__)
+        best, total = given.names.index(label), math.fsum(map(math.exp, weights.wordings.values()))
+        expected = None
+        if given.values is not None:
+            expected = math.fsum(shares[name] * value for name, value in given.values.items())
+        spacing = spacing_warnings(self._prompt(question), given.distinct, total)
         return Answer(
-            answer["best_text"],
-            original_index(answer["best_index"]),
-            answer["total_prob"],
-            answer["prompt_tail"],
-            warnings + spacing_warnings(self._prompt(question), distinct, answer["total_prob"]),
-            [by_text[text] for text in question.choices],
-            self.start.name if isinstance(self.start, StartToken) else None,
+            label=label,
+            confidence=shares[label],
+            total_prob=total,
+            probs=shares,
+            expected=expected,
+            best_text=given.texts[best],
+            best_index=best,
+            prompt_tail=data["prompt_tail"],
+            warnings=_renumbered(data["warnings"], given) + spacing,
+            choices=self._choices(given, data["choices"], weights, shares),
+            start_token=self.start.name if isinstance(self.start, StartToken) else None,
+            _columns=given.columns,
+            provenance=provenance,
         )
 
-    def _choice(self, choice: Json) -> Choice:
-        tokens = [
-            Token(t["token"], t["id"], t["logprob"], t["text_offset"], bytes(t["bytes"]))
-            for t in (choice["tokens"] if self.tokens else ())
-        ]
-        probs = choice["absolute_prob"], choice["relative_prob"]
-        return Choice(choice["text"], choice["logprob"], *probs, tokens or None)
+    def _choices(
+        self, given: ChoiceSet, scored: list[Json], weights: Weights, shares: dict[str, float]
+    ) -> list[Choice]:
+        tokens = dict(zip(given.distinct, map(_tokens, scored), strict=True)) if self.tokens else {}
+        choices = []
+        for text, name, own in zip(given.texts, given.names, given.wordings, strict=True):
+            numbers = weights.labels[name], math.exp(weights.labels[name]), shares[name]
+            if given.has_wordings:
+                wordings = [Wording(w, weights.wordings[w], tokens.get(w)) for w in own]
+                choices.append(Choice(text, *numbers, wordings=wordings))
+            else:
+                choices.append(Choice(text, *numbers, tokens.get(text)))
+        return choices
+
+
+def _calibration_key(question: Question) -> str:
+    return "" if question.content_free is None else repr((question.content_free, question.choices))
+
+
+def _renumbered(warnings: list[str], given: ChoiceSet) -> list[str]:
+    """The server got each text once, so its indexes are mapped back. They stand only in warnings
+    of an overlap, which exclusive choices do not have."""
+    if given.is_exclusive:
+        return [warning for warning in warnings if not _CHOICE_NUMBER.search(warning)]
+    return [
+        _CHOICE_NUMBER.sub(lambda n: str(given.texts.index(given.distinct[int(n[0])])), warning)
+        for warning in warnings
+    ]
+
+
+def _tokens(choice: Json) -> list[Token]:
+    return [
+        Token(t["token"], t["id"], t["logprob"], t["text_offset"], bytes(t["bytes"]))
+        for t in choice["tokens"]
+    ]

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import chain, pairwise
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -10,14 +11,17 @@ from more_itertools import constrained_batches
 from numpy.typing import NDArray
 
 from logprobe.aliases import Json
+from logprobe.errors import LogprobeError
 from logprobe.results.tokens import Piece
 from logprobe.scoring.batches import gather_ordered
+from logprobe.scoring.prompts import images_in
 from logprobe.transport.connection import Connection
 
 Columns = dict[str, NDArray[Any]]  # each has a row for every scored token
 
 RULED_OUT = -9999.0  # as in the API's JSON
-_COLUMNS = ("ids", "logprobs", "top_ids", "top_logprobs", "entropy", "group_logprobs")
+_VIEWS = ("entropy", "variance", "rank")
+_COLUMNS = ("ids", "logprobs", "top_ids", "top_logprobs", "group_logprobs", *_VIEWS)
 _MAX_SEQUENCES, _MAX_TOKENS = 32, 8192  # in one request
 
 
@@ -29,6 +33,19 @@ class Details:
     words: bool = False
     top_k: int = 0
     entropy: bool = False
+    variance: bool = False
+    rank: bool = False
+    min_k: float | None = None  # the share of the tokens that Min-K% takes
+
+    def __post_init__(self) -> None:
+        share = self.min_k
+        is_share = isinstance(share, Real) and not isinstance(share, bool) and 0 < share <= 1
+        if not (share is None or is_share):
+            raise LogprobeError("`min_k` must be above 0 and at most 1, such as 0.2 for 20%.")
+
+    def asked_for(self, columns: Columns) -> Columns:
+        """Returns the columns without those that only `min_k` needed."""
+        return {n: column for n, column in columns.items() if n not in _VIEWS or getattr(self, n)}
 
 
 class ColumnReader:
@@ -61,7 +78,9 @@ class ColumnReader:
             sequences=list(sequences),
             add_special_tokens=False,
             top_k=details.top_k,
-            entropy=details.entropy,
+            entropy=details.entropy or details.min_k is not None,
+            variance=details.variance or details.min_k is not None,
+            rank=details.rank,
             groups=["word_start"] if details.words else [],
             format="safetensors",
             **fields,
@@ -86,4 +105,5 @@ def _ids_in(columns: Columns) -> set[int]:
 
 def _size(sequence: Json) -> int:
     """Estimates a sequence's tokens. Texts count as none: their batch already bounds them."""
-    return len(sequence.get("ids", ())) + 16 * len(sequence.get("messages", ()))
+    messages = sequence.get("messages", [])
+    return len(sequence.get("ids", ())) + 16 * len(messages) + 1000 * len(images_in(messages))

@@ -4,18 +4,22 @@ from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
 from itertools import islice
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from more_itertools import map_reduce
 
 from logprobe.aliases import Ids, Json
 from logprobe.errors import InputError
+from logprobe.results.provenance import Provenance
 from logprobe.results.scores import ChatScore, Turn, measures
 from logprobe.results.tokens import Decoded
 from logprobe.scoring.batches import gather_ordered
 from logprobe.scoring.columns import ColumnReader, Columns, Details
 from logprobe.scoring.messages import has_padding, read_messages, read_tools, read_variables
+from logprobe.scoring.min_k import min_k_scores
+from logprobe.scoring.prompts import characters_in, text_of
+from logprobe.scoring.provenance import provenance_of
 from logprobe_workers.text.tokens.decoding import character_offsets, piece_starts
 
 TOOLS_IGNORED = "The model's chat template has no place for tools, so they change no score."
@@ -47,7 +51,7 @@ class Conversation:
 
     @property
     def characters(self) -> int:
-        return sum(len(text_of(message)) for message in self.messages) + len(self.template_key)
+        return characters_in(self.messages) + len(self.template_key)
 
     @cached_property
     def template_key(self) -> str:
@@ -55,16 +59,13 @@ class Conversation:
         return repr((self.tools, self.variables))
 
 
-def text_of(message: Json) -> str:
-    content: Any = message.get("content")
-    if isinstance(content, list):
-        return "\n".join(str(part.get("text") or "") for part in content if isinstance(part, dict))
-    return content if isinstance(content, str) else ""
-
-
 class ChatScorer:
     def __init__(self, reader: ColumnReader, details: Details, time: str) -> None:
         self._reader, self._details, self._time = reader, details, time
+
+    @property
+    def provenance(self) -> Provenance:
+        return provenance_of(self._reader.connection)
 
     async def score(self, conversations: list[Conversation]) -> list[ChatScore]:
         groups = map_reduce(conversations, lambda conversation: conversation.template_key)
@@ -93,7 +94,8 @@ class ChatScorer:
         ]
         logprobs = np.concatenate([turn.logprobs for turn in turns])
         size = sum(len(turn.text.encode()) for turn in turns)
-        return ChatScore(**measures(logprobs, size), turns=turns)
+        values = measures(logprobs, size) | min_k_scores(scored, self._details.min_k)
+        return ChatScore(**values, turns=turns, provenance=self.provenance)
 
     def _turn(self, index: int, text: str, columns: Columns) -> Turn:
         data, decoded = text.encode(), None
@@ -101,8 +103,8 @@ class ChatScorer:
             pieces = self._reader.pieces_in(columns)
             offsets = _offsets_in(data, [pieces[token].bytes for token in columns["ids"].tolist()])
             decoded = Decoded(character_offsets(data, offsets), pieces)
-        values: Json = measures(columns["logprobs"], len(data)) | columns
-        return Turn(**values, text=text, message=index, _decoded=decoded)
+        values: Json = measures(columns["logprobs"], len(data)) | self._details.asked_for(columns)
+        return Turn(**values, text=text, message=index, provenance=self.provenance, _decoded=decoded)
 
 
 def _offsets_in(content: bytes, pieces: list[bytes]) -> Ids:

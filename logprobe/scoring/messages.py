@@ -14,6 +14,7 @@ import orjson
 
 from logprobe.aliases import Json
 from logprobe.errors import InputError
+from logprobe.scoring.images import read_content
 
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 _CONTENT_KEYS = {"content", "tool_calls", "refusal"}
@@ -22,7 +23,8 @@ _NULLABLE_KEYWORDS = ("default", "const")  # those of JSON Schema whose value ma
 
 
 def read_messages(given: object) -> list[Json]:
-    """Returns messages in OpenAI's form, given that or ShareGPT's. Each may be JSON text."""
+    """Returns messages in OpenAI's form, given that or ShareGPT's. Each may be JSON text, and
+    may hold images."""
     if not isinstance(given, _LISTS):
         raise InputError("A conversation must be a list of messages.")
     is_padded, messages = has_padding(given), []
@@ -37,6 +39,8 @@ def read_messages(given: object) -> list[Json]:
         if is_padded:
             fields = {name: _unpadded(value) for name, value in fields.items()}
             _refuse_whole_floats(fields.get("tool_calls"))
+        if "content" in fields:
+            fields["content"] = read_content(fields["content"])
         messages.append(fields)
     return messages
 

@@ -8,11 +8,13 @@ from more_itertools import chunked
 
 from logprobe.aliases import Ids, Json
 from logprobe.errors import InputError, LogprobeError
+from logprobe.results.provenance import Provenance
 from logprobe.results.scores import measures
 from logprobe.scoring.batches import gather_ordered
 from logprobe.scoring.columns import ColumnReader, Columns, Details
-from logprobe.scoring.conversations import text_of
 from logprobe.scoring.messages import has_padding, read_messages, read_tools, read_variables
+from logprobe.scoring.prompts import characters_in, images_in
+from logprobe.scoring.provenance import provenance_of
 from logprobe.scoring.special_tokens import SpecialTokens, find_special_tokens
 from logprobe_workers.messages.jobs import shared_length
 
@@ -56,8 +58,7 @@ class Pair:
 
     @property
     def characters(self) -> int:
-        sides = self.chosen, self.rejected
-        return sum(len(s if isinstance(s, str) else "".join(map(text_of, s))) for s in sides)
+        return characters_in(self.chosen) + characters_in(self.rejected)
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,10 @@ class PairScorer:
             raise LogprobeError(f"`window` must be at most the model's {connection.model.window}.")
         return cls(reader, await find_special_tokens(connection), longest, time)
 
+    @property
+    def provenance(self) -> Provenance:
+        return provenance_of(self.reader.connection, window=self.longest)
+
     async def score(self, pairs: list[Pair]) -> list[PairScore]:
         tokenized = await gather_ordered(map(self._tokenize, pairs), len(pairs))
         sequences = (
@@ -111,6 +116,8 @@ class PairScorer:
             ends = self.special.opening, self.special.closing
         elif not side:
             raise InputError("The pair has no prompt: its first messages differ.")
+        elif images_in(side):  # pairs are scored as ids, which say nothing of an image
+            raise InputError("A pair cannot have images.")
         else:
             fields = {
                 "messages": side,

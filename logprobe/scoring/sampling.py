@@ -9,7 +9,7 @@ import numpy as np
 
 from logprobe.aliases import Json
 from logprobe.results.samples import Sample
-from logprobe.scoring.conversations import text_of
+from logprobe.scoring.prompts import characters_in
 from logprobe.transport.connection import Connection
 
 _CHARACTERS_PER_ID = 4
@@ -26,7 +26,7 @@ class Prompt:
     @property
     def characters(self) -> int:
         if self.messages is not None:
-            return sum(len(text_of(message)) for message in self.messages)
+            return characters_in(self.messages)
         return len(self.prompt or "") * (1 if isinstance(self.prompt, str) else _CHARACTERS_PER_ID)
 
 

@@ -2,8 +2,7 @@
 
 import re
 
-from logprobe.aliases import Json
-from logprobe.scoring.conversations import text_of
+from logprobe.scoring.prompts import TextOrMessages, text_of
 
 _LOW_TOTAL = 0.01
 # Scripts that are written without spaces match neither.
@@ -11,9 +10,9 @@ _ENDS_A_WORD = re.compile(r"[A-Za-z0-9À-ԯ.,:;?!]")
 _BEGINS_A_WORD = re.compile(r"[A-Za-z0-9À-ԯ]")
 
 
-def spacing_warnings(prompt: str | list[Json], choices: list[str], total_prob: float) -> list[str]:
+def spacing_warnings(prompt: TextOrMessages, choices: list[str], total_prob: float) -> list[str]:
     """Returns a warning or none. The relative probabilities would hide such a mistake."""
-    if total_prob >= _LOW_TOTAL:
+    if total_prob >= _LOW_TOTAL or prompt == "":  # whole texts are all unlikely
         return []
     if not isinstance(prompt, str):  # choices begin a reply, or go on with the assistant's words
         prompt = text_of(prompt[-1]) if prompt[-1]["role"] == "assistant" else ""

@@ -9,10 +9,13 @@ import numpy as np
 
 from logprobe.aliases import Ids, Json
 from logprobe.errors import InputError, LogprobeError
+from logprobe.results.provenance import Provenance
 from logprobe.results.scores import Score, measures
 from logprobe.results.tokens import Decoded, Word
 from logprobe.scoring.batches import gather_ordered
 from logprobe.scoring.columns import ColumnReader, Columns, Details
+from logprobe.scoring.min_k import min_k_scores
+from logprobe.scoring.provenance import provenance_of
 from logprobe.scoring.start_token import StartToken
 from logprobe.scoring.words import words_of
 from logprobe_workers.text.tokens.decoding import character_offsets, piece_starts
@@ -84,6 +87,11 @@ class TextScorer:
         self._reader, self._details, self._start = reader, details, start
         self._prefix_ids = np.array([] if start is None else [start.id], np.int64)
         self.window, self.stride = window_and_stride(window, stride, model.window)
+
+    @property
+    def provenance(self) -> Provenance:
+        start = None if self._start is None else self._start.name
+        return provenance_of(self._reader.connection, start, self.window, self.stride)
 
     async def score(self, passages: list[Passage]) -> list[Score]:
         distinct = list(dict.fromkeys(passages))
@@ -178,8 +186,12 @@ class TextScorer:
 
     def _windows(self, text: _Tokenized) -> Iterator[tuple[int, int, int]]:
         count, size = len(text.ids), self.window - len(self._prefix_ids)
+        # The last word needs the distribution after it: one more token, which moves no window.
+        if self._details.words and count < size:
+            yield 0, text.start, count + 1
+            return
         yield from windows(count, size, self.stride, text.start)
-        if self._details.words:  # the last word needs the distribution after it
+        if self._details.words:
             yield from windows(count + 1, size, 1, count)
 
     def _sequences(self, text: _Tokenized, spans: list[tuple[int, int, int]]) -> Iterator[Json]:
@@ -203,12 +215,15 @@ class TextScorer:
             pieces = [decoded.pieces[token].bytes for token in columns["ids"].tolist()]
             words = words_of(text, decoded.text_offsets, pieces, columns["logprobs"], masses[:, 0])
             if unscored is not None:
-                words[:1] = [Word(first.text, None, None) for first in words[:1]]
-        values: Json = measures(columns["logprobs"], len(data) - (unscored or 0)) | columns
+                words[:1] = [Word(w.text, w.offset, w.token_count + 1, None, None) for w in words[:1]]
+        values: Json = measures(columns["logprobs"], len(data) - (unscored or 0))
+        values |= min_k_scores([columns], self._details.min_k) | self._details.asked_for(columns)
+        provenance = self.provenance
         return Score(
             **values,
             text=text,
-            start_token=None if self._start is None else self._start.name,
+            start_token=provenance.start_token,
+            provenance=provenance,
             words=words,
             _decoded=decoded if self._details.tokens else None,
         )

@@ -25,10 +25,11 @@ def words_of(
             return 0 if text[-1].isspace() else float(masses[token])
         return float(masses[token]) if pieces[token].decode(errors="replace")[:1].isspace() else 0
 
-    words = []
+    words, values = [], logprobs.tolist()
     for begin, end, first, last in _spans(text, text_offsets.tolist()):
-        total = math.fsum(logprobs[first:last].tolist())
-        words.append(Word(text[begin:end], total, total + boundary(last) - boundary(first)))
+        total = math.fsum(values[first:last])
+        corrected = total + boundary(last) - boundary(first)
+        words.append(Word(text[begin:end], begin, last - first, total, corrected))
     return words
 
 

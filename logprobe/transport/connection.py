@@ -16,6 +16,7 @@ import safetensors.numpy
 from logprobe.aliases import Json
 from logprobe.errors import InputError, LogprobeError
 from logprobe.transport.address import http_client, redact_url
+from logprobe.transport.images import Image, data_url
 from logprobe.transport.retries import Sender, error_field, error_message
 
 _WITH_ARRAYS = orjson.OPT_SERIALIZE_NUMPY
@@ -31,6 +32,7 @@ class ModelInfo:
     window: int
     start_id: int  # of the model's start token
     takes_updates: bool = False
+    revision: str | None = None  # the commit, for a model from the Hub
 
 
 class Connection:
@@ -57,16 +59,22 @@ class Connection:
             [start_id] = reply["choices"][0]["prompt_token_ids"]
             window = read_reply(await self._send("/tokenize", fields))["max_model_len"]
             facts = reply["model"], reply["system_fingerprint"], window, start_id
-            self.model = ModelInfo(*facts, "weight_versions" in reply["choices"][0])
+            revision = (await self.get("/info", model=reply["model"]))["model_sha"]
+            self.model = ModelInfo(*facts, "weight_versions" in reply["choices"][0], revision)
         except InputError as error:
             raise LogprobeError(str(error)) from error
         except (LookupError, TypeError, ValueError) as error:
             raise LogprobeError(f"{self._sender.address} is not a logprobe server.") from error
 
+    @property
+    def run_fingerprint(self) -> str:
+        """That of the weights whose replies the calling task takes."""
+        return _run_fingerprint.get(self.model.fingerprint)
+
     async def post(self, path: str, **fields: Any) -> Json:
         """Returns the reply. Raises `InputError` if the server refuses the request."""
         reply = await self.post_across_versions(path, **fields)
-        expected = _run_fingerprint.get(self.model.fingerprint)
+        expected = self.run_fingerprint
         if reply.get("system_fingerprint", expected) != expected:
             raise LogprobeError("The server's model changed during the run.")
         return reply
@@ -101,8 +109,10 @@ class Connection:
             async with self._semaphore:
                 return await self.direct(path, body)
         try:
-            content = None if body is None else orjson.dumps(body, option=_WITH_ARRAYS)
+            content = None if body is None else orjson.dumps(body, _as_json, _WITH_ARRAYS)
         except orjson.JSONEncodeError as error:
+            if isinstance(error.__cause__, InputError):
+                raise error.__cause__ from None
             raise InputError(f"It cannot be sent as JSON: {error}.") from error
         async with self._semaphore:
             return await self._sender.send(path, content)
@@ -122,6 +132,12 @@ async def open_connection(
         connection = Connection(Sender(http, is_remote=transport is None), concurrency)
         await connection.choose_model(model)
         yield connection
+
+
+def _as_json(value: object) -> str:
+    if not isinstance(value, Image):
+        raise TypeError
+    return data_url(value)
 
 
 def _is_plain(path: str, body: Json) -> bool:

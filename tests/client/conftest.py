@@ -25,6 +25,13 @@ def relay(local):
             self.end_headers()
             self.wfile.write(body if isinstance(body, bytes) else json.dumps(body).encode())
 
+        def do_GET(self):
+            """Tells the model's revision, also as a proxy."""
+            response = local.http.get("/info")
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(response.content)
+
         def log_message(self, *_):
             pass
 

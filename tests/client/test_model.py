@@ -97,7 +97,7 @@ def test_words_change_no_other_number(model, tiny_folder):
         [word.logprob, word.corrected_logprob], words(tiny_folder, "The wren sings")[2][1:]
     )
     first, second = model.score("The wren", start_token="none", words=True).words
-    assert first == logprobe.Word("The", None, None)
+    assert first == logprobe.Word("The", 0, len(ids_of(tiny_folder, "The")), None, None)
     assert model.score("林 a", start_token="none", words=True).words[0].logprob is None
     assert_close(second.logprob, after(tiny_folder, "The", " wren", opening=()).sum())
 
@@ -117,7 +117,7 @@ def test_words_of_other_vocabularies(pieces, expected):
     offsets = np.cumsum([0, *map(len, pieces[:-1])])
     values = -np.array([1, 2, 3]), -np.array([10, 20, 30, 40])
     found = words_of("".join(pieces), offsets, [piece.encode() for piece in pieces], *values)
-    assert found == [logprobe.Word(*word) for word in expected]
+    assert [(word.text, word.logprob, word.corrected_logprob) for word in found] == expected
 
 
 def test_conversations(model, tiny_folder):
