@@ -104,7 +104,9 @@ class ChatScorer:
             offsets = _offsets_in(data, [pieces[token].bytes for token in columns["ids"].tolist()])
             decoded = Decoded(character_offsets(data, offsets), pieces)
         values: Json = measures(columns["logprobs"], len(data)) | self._details.asked_for(columns)
-        return Turn(**values, text=text, message=index, provenance=self.provenance, _decoded=decoded)
+        return Turn(
+            **values, text=text, message=index, provenance=self.provenance, _decoded=decoded
+        )
 
 
 def _offsets_in(content: bytes, pieces: list[bytes]) -> Ids:

@@ -17,8 +17,7 @@ from logprobe.scoring.sampling import Prompt
 from logprobe.transport.connection import Connection
 from logprobe_workers.text.chat.conversation import without_thinking
 
-
-# With white space free, a field's first and last tokens would share their chance with other layouts.
+# With free white space, a field's outer tokens would share their chance with other layouts.
 _ONE_LAYOUT = {"whitespace_pattern": None, "whitespace_flexible": False}
 _ONE_LAYOUT_SEPARATORS = {"item_separator": ", ", "key_separator": ": "}
 

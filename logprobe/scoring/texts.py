@@ -215,7 +215,9 @@ class TextScorer:
             pieces = [decoded.pieces[token].bytes for token in columns["ids"].tolist()]
             words = words_of(text, decoded.text_offsets, pieces, columns["logprobs"], masses[:, 0])
             if unscored is not None:
-                words[:1] = [Word(w.text, w.offset, w.token_count + 1, None, None) for w in words[:1]]
+                words[:1] = [
+                    Word(w.text, w.offset, w.token_count + 1, None, None) for w in words[:1]
+                ]
         values: Json = measures(columns["logprobs"], len(data) - (unscored or 0))
         values |= min_k_scores([columns], self._details.min_k) | self._details.asked_for(columns)
         provenance = self.provenance

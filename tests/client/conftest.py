@@ -4,6 +4,14 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+import logprobe
+
+
+@pytest.fixture(scope="module")
+def served(local):
+    with logprobe.connect(local.url) as model:
+        yield model
+
 
 @pytest.fixture
 def relay(local):

@@ -29,12 +29,6 @@ from tests.support.server import ROOT, wait_until
 
 
 @pytest.fixture(scope="module")
-def served(local):
-    with logprobe.connect(local.url) as model:
-        yield model
-
-
-@pytest.fixture(scope="module")
 def loaded(tiny_folder):
     with logprobe.load(tiny_folder, device="cpu", cache_slots=4096) as model:
         yield model
