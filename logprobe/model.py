@@ -252,7 +252,16 @@ class Model:
         check_texts(template=template, system=system, prefill=prefill, calibrate=calibrate)
         start: Start = "auto" if start_token == "auto" else self._find_start(start_token)
         scorer = ChoiceScorer(
-            self._connection, chat, terminator, require_eos, start, tokens, current_time(), system, prefill, length_normalization
+            self._connection,
+            chat,
+            terminator,
+            require_eos,
+            start,
+            tokens,
+            current_time(),
+            system,
+            prefill,
+            length_normalization,
         ).score
         variables = read_variables(chat_template_kwargs)
         reader = inputs.QuestionReader(template, calibrate, variables, bool(system or prefill))

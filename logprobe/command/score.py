@@ -16,7 +16,7 @@ from logprobe.errors import LogprobeError
 from logprobe.files.items.builder import Item, ItemBuilder
 from logprobe.files.readers.locations import Location, is_url
 from logprobe.files.readers.source import is_unicode
-from logprobe.results.scores import Answer
+from logprobe.results.answers import Answer
 from logprobe.runs.scorers import create_connection, create_scoring, pin_values
 from logprobe.runs.totals import Totals
 from logprobe.scoring.choices import Question

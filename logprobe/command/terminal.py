@@ -7,8 +7,9 @@ from typing import Any, Self
 
 from tqdm import tqdm
 
+from logprobe.results.answers import Answer
 from logprobe.results.display import printable, shade, token_texts, visible
-from logprobe.results.scores import Answer, Score
+from logprobe.results.scores import Score
 
 _BACKGROUNDS = (231, 230, 223, 216, 208, 166)  # the shades, among a terminal's 256 colours
 _LEGEND = ("100%", "10%", "1%", "0.1%", "0.01%", "0.001%")

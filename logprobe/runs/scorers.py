@@ -11,6 +11,7 @@ from logprobe.files.items.results import kind_of
 from logprobe.files.items.templates import unescape
 from logprobe.files.resuming.marker import MODEL, Pinned
 from logprobe.scoring.batches import Scorer
+from logprobe.scoring.choice_sets import ChoiceSet
 from logprobe.scoring.choices import ChoiceScorer, Question, Start
 from logprobe.scoring.columns import ColumnReader, Details
 from logprobe.scoring.conversations import ChatScorer, current_time
@@ -90,7 +91,7 @@ async def create_scoring(
         connection, flags.chat, terminator, flags.require_eos, choice_start, tokens, pinned.time
     )
     try:  # an error that every row would get stops the run
-        await classifier.score([Question("?", flags.choices or ["?"])])
+        await classifier.score([Question("?", ChoiceSet.of(flags.choices or ["?"]))])
     except InputError as error:
         raise LogprobeError(str(error)) from error
     resolved = {

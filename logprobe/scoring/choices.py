@@ -33,10 +33,6 @@ class Question:
     content_free: TextOrMessages | None = None  # the prompt whose answer calibrates this one's
     variables: Json = field(default_factory=dict)  # of the chat template
 
-    def __post_init__(self) -> None:
-        if isinstance(self.choices, list):
-            object.__setattr__(self, "choices", ChoiceSet.of(self.choices, is_shared=False))
-
     @property
     def characters(self) -> int:
         return characters_in(self.prompt) + sum(map(len, self.choices.distinct))

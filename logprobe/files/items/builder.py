@@ -15,6 +15,7 @@ from logprobe.files.items.templates import as_text, fill, names_in, texts_of, va
 from logprobe.files.readers.formats import CHAT_FIELDS
 from logprobe.files.readers.records import Number, dump_json, is_integers, load_json
 from logprobe.files.readers.tables import name_key
+from logprobe.scoring.choice_sets import ChoiceSet
 from logprobe.scoring.choices import Question
 from logprobe.scoring.conversations import Conversation
 from logprobe.scoring.pairs import Pair
@@ -64,7 +65,9 @@ class ItemBuilder:
         if flags.pair_fields:
             return self._pair(fields)
         if flags.choices or flags.choices_field:
-            return Question(self._text(fields), self._options(fields).texts)
+            return Question(
+                self._text(fields), ChoiceSet.of(self._options(fields).texts, is_shared=False)
+            )
         text, values = self._text(fields), texts_of(fields, self._context_names, "--context")
         return Passage(text, fill(flags.context or "", values))
 

@@ -64,7 +64,7 @@ class Rows:
         if (label := self._builder.label(fields)) is not None:
             self.labels.observe(label)
         if self._builder.choices_field and isinstance(item := self._builder.item(fields), Question):
-            joins = (item.prompt[-1], *(choice[:1] for choice in item.choices))
+            joins = (item.prompt[-1], *(choice[:1] for choice in item.choices.texts))
             self._are_spaced.add(any(str(side).isspace() for side in joins))
 
     def row(self, record: Record) -> Row:

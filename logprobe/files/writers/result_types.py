@@ -14,7 +14,8 @@ _SUM = {"log_likelihood": _FLOAT, "token_count": _INTEGER}
 _MEASURES = _SUM | {"perplexity": _FLOAT, "bits_per_byte": _FLOAT}
 _ALTERNATIVE = {"token": _TEXT, "id": _INTEGER, "logprob": _FLOAT}
 _TOKEN = _ALTERNATIVE | {"text_offset": _INTEGER, "bytes": pa.list_(_INTEGER)}
-_WORD = {"text": _TEXT, "logprob": _FLOAT, "corrected_logprob": _FLOAT}
+_WORD = {"text": _TEXT, "offset": _INTEGER, "token_count": _INTEGER}
+_WORD |= {"logprob": _FLOAT, "corrected_logprob": _FLOAT}
 _CHOICE = {"text": _TEXT, "logprob": _FLOAT, "absolute_prob": _FLOAT, "relative_prob": _FLOAT}
 _ARRAYS = {
     "ids": pa.list_(pa.int32()),
@@ -62,6 +63,8 @@ def _scored(columns: ResultColumns) -> Fields:
 
 def _answer(columns: ResultColumns) -> Fields:
     fields = {
+        "label": _TEXT,
+        "confidence": _FLOAT,
         "best_text": _TEXT,
         "best_index": _INTEGER,
         "total_prob": _FLOAT,

@@ -122,7 +122,7 @@ def test_words(score_anywhere, write, tiny_folder):
         assert_close(result["log_likelihood"], after(tiny_folder, "", text).sum())
         keys = ("text", "logprob", "corrected_logprob")
         expected = [dict(zip(keys, word, strict=True)) for word in words(tiny_folder, text)]
-        assert_same(result["words"], expected)
+        assert_same([{key: word[key] for key in keys} for word in result["words"]], expected)
 
 
 def test_the_assistants_turns(score_anywhere, jsonl, tiny_folder):

@@ -79,7 +79,8 @@ def choices_in(cell):
     unset = dict.fromkeys(
         ("field", "template", "context", "messages_field", "choices", "label_field")
     ) | dict.fromkeys(("ids_field", "pair_fields"))
-    return ItemBuilder(Namespace(**unset, choices_field="o")).item({"text": "a", "o": cell}).choices
+    builder = ItemBuilder(Namespace(**unset, choices_field="o"))
+    return list(builder.item({"text": "a", "o": cell}).choices.texts)
 
 
 @pytest.mark.parametrize(
