@@ -207,7 +207,7 @@ class Model:
         return result
 
     @overload
-    def choose(  # type: ignore[overload-overlap]
+    def choose(
         self,
         prompt: str | Messages = "",
         choices: Choices = (),
@@ -274,7 +274,7 @@ class Model:
         return self._score(reader.read, scorer, index, progress, **columns)
 
     @overload
-    def extract(  # type: ignore[overload-overlap]
+    def extract(
         self,
         messages: str | Messages,
         schema: Any,

@@ -96,7 +96,7 @@ class Results(list[AnyResult]):
         parts = [[result._row()] if rows is None else result._rows(rows) for result in self]
         owners = [owner for owner, part in enumerate(parts) for _ in part]
         origin, labels = self._origin, None if rows is None else owners
-        positions = origin and origin.positions_of(self)
+        positions = origin.positions_of(self) if origin else None
         if origin and positions is not None:
             positions = [positions[owner] for owner in owners]
             labels = labels if origin.index is None else origin.index.take(positions)

@@ -21,7 +21,7 @@ from logprobe.transport.retries import Sender, error_field, error_message
 
 _WITH_ARRAYS = orjson.OPT_SERIALIZE_NUMPY
 # An item's index in one of our batches means nothing to the caller.
-_ITEM_PATH = re.compile(r"(?<=`)(items|prompts|sequences)\[\d+\]\.")
+_ITEM_PATH = re.compile(r"(?<=`)(items|prompts|sequences)\[\d+\]\.|(?<=`document)s\[\d+\]")
 _run_fingerprint: ContextVar[str] = ContextVar("run_fingerprint")
 
 

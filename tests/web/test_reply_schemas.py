@@ -32,14 +32,18 @@ RERANKER = {
 THOUGHT_TEXT_AND_CALL = f"<think>Hm.</think>Wait.{written('tide', port='Hull')}</s>"
 
 RAW_VIEWS = {"token_details": True, "top_p_logprobs": True, "nucleus_p": 0.004, "watch_tokens": [7]}
-VIEWS = RAW_VIEWS | {"post_sampling_probs": True, "return_token_ids": True}
+VIEWS = RAW_VIEWS | {
+    "post_sampling_probs": True,
+    "allowed_logprobs": True,
+    "return_token_ids": True,
+}
 USAGE = {"stream_options": {"include_usage": True}}
 COUNTING = {"stream_options": {"include_usage": True, "continuous_usage_stats": True}}
 ECHO = {"prompt": "a b", "max_tokens": 2, "echo": True, "logprobs": 1} | VIEWS
 TALK = {"messages": ASKED, "max_tokens": 2, "logprobs": True, "top_logprobs": 1} | VIEWS
 ANSWER = {"input": "a", "include": ["message.output_text.logprobs"], "top_logprobs": 1}
 COLUMNS = {"sequences": [{"ids": [5, 6, 7], "watch_ids": [[8], [9]]}], "groups": ["word_start"]}
-COLUMNS |= {"top_k": 2, "entropy": True, "variance": True, "hidden_states": True}
+COLUMNS |= {"top_k": 2, "entropy": True, "variance": True, "rank": True, "hidden_states": True}
 QUESTIONS = [
     {"type": "predicate", "instructions": "a", "name": "b"},
     {"type": "choice", "instructions": "a", "choices": [{"value": "b"}, {"value": True}]},
@@ -77,8 +81,11 @@ PLAIN = [
     ("/v1/logprobs", COLUMNS),
     ("/v1/logprobs", COLUMNS | {"format": "safetensors"}),
     ("/v1/rerank", {"query": "a", "documents": ["b"]}),
-    ("/v1/rerank", {"query": "a", "documents": ["b"], "return_documents": False}),
-    ("/v1/score", {"queries": "a", "documents": ["b"]}),
+    (
+        "/v1/rerank",
+        {"query": "a", "documents": ["b"], "return_documents": False, "return_prompts": True},
+    ),
+    ("/v1/score", {"queries": "a", "documents": ["b"], "return_prompts": True}),
     ("/inference/v1/generate", {"token_ids": [5], "sampling_params": {"max_tokens": 1}}),
     (
         "/inference/v1/generate",

@@ -129,8 +129,8 @@ async def rerank(body: RerankBody, service: Service) -> Ranking:
     odds = _log_odds(scores := await score_choices(request, service))
     values, order = _relevance(odds, body), np.argsort(-odds, kind="stable")[: body.top_n or None]
     details = await _details(scores)
-    results = [
-        RankedDocument(index=at, relevance_score=values[at], **details[at]) for at in order.tolist()
+    results: list[RankedDocument] = [
+        {"index": at, "relevance_score": values[at], **details[at]} for at in map(int, order)
     ]
     for result in results if body.return_documents else ():
         result["document"] = {"text": body.documents[result["index"]]}
