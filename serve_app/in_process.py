@@ -15,6 +15,7 @@ from starlette.routing import BaseRoute
 
 from logprobe_workers.checkpoints.checkpoint import commit_of, fetch, fetch_tokenizer
 from logprobe_workers.checkpoints.contents import unchanged
+from logprobe_workers.deployments.pixels import PixelLoader
 from logprobe_workers.engine.startup.loading import load_engine
 from logprobe_workers.machine import requested_threads
 from logprobe_workers.messages.adapters import Adapter, MemoryStore
@@ -54,6 +55,7 @@ class LocalWorkers:
         # slows the engine's own. This one ends with its thread.
         with ThreadPoolExecutor(1) as loader:
             self.engine = loader.submit(load_engine, options).result()
+        self._pixels = PixelLoader(partial(asyncio.to_thread, self.text.with_inputs))
 
     async def encode(self, request: EncodeRequest) -> list[Prompt]:
         return await asyncio.to_thread(self.text.encode, request)
@@ -62,7 +64,7 @@ class LocalWorkers:
         return await asyncio.to_thread(self.text.encode_choices, request)
 
     def run(self, job: Job) -> AsyncGenerator[list[Report], None]:
-        return self.engine.run(job)
+        return self._pixels.run(job, self.engine.run)
 
     async def prepare(self, adapter: Adapter) -> None:
         await self.engine.prepare(adapter)

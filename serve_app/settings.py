@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, SecretStr, field_validator, model_validator
 
 from logprobe_workers.machine import available_cores
+from logprobe_workers.messages.images import USUAL_MAX_PIXELS
 from logprobe_workers.messages.options import ModelOptions
 
 logger = logging.getLogger(__name__)
@@ -16,6 +17,7 @@ KEY_VARIABLE = "LOGPROBE_API_KEY"
 DEADLINE_HEADER = "x-request-timeout"  # in replies; it holds `request_timeout`
 DEFAULT_REQUEST_TIMEOUT: float = 600
 LONGEST_ADAPTER_NAME = 256
+_PILLOWS_MAX_PIXELS = 178_956_970  # it opens no larger image
 _TEMPLATES = ("chat_template", "response_template", "rerank_template", "rerank_tokens")
 
 LogprobsMode = Literal["raw_logprobs", "processed_logprobs"]
@@ -180,6 +182,12 @@ class Settings(BaseModel):
     max_text_chars: int = Field(2_000_000, ge=1, description="characters of one text to tokenise")
     max_prompts: int = Field(
         2048, ge=1, description="prompts, items, questions, sequences or documents in a request"
+    )
+    max_images: int = Field(
+        16, ge=0, description="images in one prompt, and different images in a request"
+    )
+    max_image_pixels: int = Field(
+        USUAL_MAX_PIXELS, ge=1, le=_PILLOWS_MAX_PIXELS, description="pixels of one image"
     )
     max_n: int = Field(128, ge=1, description="samples per prompt: `n` and `best_of`")
     max_stop_strings: int = Field(64, ge=0, description="stop strings in a request")

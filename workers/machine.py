@@ -1,4 +1,4 @@
-"""This machine's cores and processes. A container often sees more cores than it may use."""
+"""This machine's cores, memory and processes. A container often sees more cores than it may use."""
 
 import ctypes
 import os
@@ -18,6 +18,11 @@ def available_cores() -> int:
         case [quota, period]:
             return max(1, min(cores, quota // period))
     return cores
+
+
+def total_memory() -> int:
+    total: int = psutil.virtual_memory().total
+    return min([total, *cgroup_numbers("memory.max")])
 
 
 def requested_threads() -> int | None:

@@ -6,10 +6,11 @@ import contextvars
 import json
 import os
 from collections.abc import Awaitable, Callable
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import grpc  # type: ignore[import-untyped]
+from ray import serve
 from ray.exceptions import ObjectLostError, RayActorError, RayTaskError, TaskCancelledError
 from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
@@ -18,6 +19,7 @@ from logprobe_workers.deployments.pinning import COMMIT, ENGINE, TOKENIZER, Pins
 from logprobe_workers.messages.adapters import Adapter
 from logprobe_workers.messages.errors import ENGINE_STOPPED, ENGINE_UNAVAILABLE, RequestError
 from logprobe_workers.messages.identity import MODEL_CHANGED
+from logprobe_workers.messages.images import Image
 from logprobe_workers.messages.jobs import Job
 from logprobe_workers.messages.reports import EngineInfo, ReplicaState
 from logprobe_workers.messages.weights import WeightsCommand
@@ -51,14 +53,7 @@ class Gateway:
         pins: Pins,
         on_retry: Callable[[], None],
     ) -> None:
-        # gRPC handles are the faster kind, but unusable under their default cap of 4 MiB a message.
-        cap = int(os.environ.get("RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH", 0))
-        over_grpc = cap >= 1 << 30
-        transport = private_ray.transport(over_grpc=over_grpc)
-        if over_grpc:  # messages are plain data, which needs none of cloudpickle's slow care
-            transport |= {"request_serialization": "pickle", "response_serialization": "pickle"}
-        self._tokenizer: Any = tokenizer.options(**transport)
-        self._engine: Any = engine.options(**transport)
+        self._tokenizer, self._engine = _with_transport(tokenizer), _with_transport(engine)
         self._encode, self._encode_choices = self._tokenizer.encode, self._tokenizer.encode_choices
         self._run = self._engine.options(method_name="run", stream=True)
         self._model = model
@@ -151,18 +146,7 @@ class Gateway:
             await asyncio.sleep(_UPDATE_POLL_SECONDS)
 
     async def _call(self, method: Any, *arguments: object) -> Any:
-        attempts = Attempts(self._on_retry)
-        while True:
-            response = _in_new_context(method.remote, *arguments)
-            try:
-                answer = await response
-            except BaseException as error:
-                _cancel(response)
-                await attempts.after(_as_loss(error))
-                continue
-            if isinstance(answer, RequestError):
-                raise answer
-            return answer
+        return await _call(method, arguments, self._on_retry)
 
     async def _send(self, job: Job, hint: RoutingHint | None) -> Batches:
         routing = {} if hint is None else {"hint": hint}
@@ -175,6 +159,47 @@ class Gateway:
         except BaseException as error:
             _cancel(response)  # leaving the loop does not tell the replica
             raise _as_loss(error) from error
+
+
+@dataclass
+class PixelSource:
+    """Runs in an engine's replica, and fetches an image's inputs from the tokenizer service. It
+    makes its handle for the first image, so a model that sees none pays for no router."""
+
+    deployment: str
+    _method: Any = None
+
+    async def __call__(self, image: Image) -> Image:
+        if self._method is None:
+            self._method = _with_transport(serve.get_deployment_handle(self.deployment)).with_inputs
+        whole: Image = await _call(self._method, (image,), lambda: None)
+        return whole
+
+
+def _with_transport(handle: Handle) -> Any:
+    # gRPC handles are the faster kind, but unusable under their default cap of 4 MiB a message.
+    cap = int(os.environ.get("RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH", 0))
+    over_grpc = cap >= 1 << 30
+    transport = private_ray.transport(over_grpc=over_grpc)
+    if over_grpc:  # messages are plain data, which needs none of cloudpickle's slow care
+        transport |= {"request_serialization": "pickle", "response_serialization": "pickle"}
+    return handle.options(**transport)
+
+
+async def _call(method: Any, arguments: tuple[object, ...], on_retry: Callable[[], None]) -> Any:
+    """Returns a replica's answer, and asks again if the replica is lost."""
+    attempts = Attempts(on_retry)
+    while True:
+        response = _in_new_context(method.remote, *arguments)
+        try:
+            answer = await response
+        except BaseException as error:
+            _cancel(response)
+            await attempts.after(_as_loss(error))
+            continue
+        if isinstance(answer, RequestError):
+            raise answer
+        return answer
 
 
 async def broadcast(deployment: Handle, method: str, *arguments: object) -> list[Any]:

@@ -16,6 +16,7 @@ from logprobe_workers.deployments.tokenizer_service import TokenizerService
 from logprobe_workers.messages.errors import StartupError
 from serve_app import __version__
 from serve_app.cluster import exposure, private_ray
+from serve_app.cluster.gateway import PixelSource
 from serve_app.cluster.ingress import Ingress
 from serve_app.cluster.listener import SharedPort
 from serve_app.settings import ModelSettings, Settings
@@ -129,7 +130,7 @@ def _tokenizer(
     options = _scaling(1, most, [model], target_ongoing_requests=_REQUESTS_PER_TOKENIZER)
     options |= _router("PlainRouter") | _NEW_BEFORE_OLD | {"user_config": pins.scope}
     options["health_check_period_s"] = 2
-    deployment = deployments.make(TokenizerService, f"tokenizer-{index}", options, inputs)
+    deployment = deployments.make(TokenizerService, _tokenizer_name(index), options, inputs)
     return deployment.bind(inputs, pins)
 
 
@@ -164,7 +165,11 @@ def _engine(
     # Updated weights belong to the model's name, so a replica cannot take them to another.
     kept_for = (inputs, model.name) if model.weight_updates else inputs
     deployment = deployments.make(EngineReplica, f"engine-{index}", options, kept_for)
-    return deployment.bind(inputs, model.step_timeout, pins)
+    return deployment.bind(inputs, model.step_timeout, pins, PixelSource(_tokenizer_name(index)))
+
+
+def _tokenizer_name(index: int) -> str:
+    return f"tokenizer-{index}"
 
 
 def _router(name: str) -> Options:

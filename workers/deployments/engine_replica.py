@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from logprobe_workers.deployments.imports import lasting_imports
 from logprobe_workers.deployments.pinning import ENGINE, WINDOW, Pins, load_pinned, pin, pin_window
+from logprobe_workers.deployments.pixels import Fetch, PixelLoader
 from logprobe_workers.messages.adapters import Adapter
 from logprobe_workers.messages.errors import ENGINE_UNAVAILABLE, RequestError, engine_stopped
 from logprobe_workers.messages.identity import model_changed
@@ -25,8 +26,14 @@ if TYPE_CHECKING:
 
 class EngineReplica:
     def __init__(
-        self, options: ModelOptions, step_timeout: float = 300, pins: Pins | None = None
+        self,
+        options: ModelOptions,
+        step_timeout: float = 300,
+        pins: Pins | None = None,
+        fetch_pixels: Fetch | None = None,
     ) -> None:
+        """Without `fetch_pixels`, a job's images must come with their inputs."""
+        self._pixels = fetch_pixels and PixelLoader(fetch_pixels)
         self._pins = pins or Pins()
         # OpenMP keeps a team of threads for each thread that has used it, and a second team
         # slows the engine's own. This one ends with its thread.
@@ -97,8 +104,11 @@ class EngineReplica:
         if self._has_failed():
             yield RequestError("The engine is being replaced.", None, 503, ENGINE_UNAVAILABLE)
             return
+        run = self._engine.run
         try:
-            async with aclosing(self._engine.run(job)) as batches:
+            async with aclosing(
+                self._pixels.run(job, run) if self._pixels else run(job)
+            ) as batches:
                 following = partial(anext, batches, None)
                 while (reports := await self._unless_failed(following)) is not None:
                     yield reports

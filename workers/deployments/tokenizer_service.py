@@ -5,12 +5,13 @@ from bisect import bisect_left
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from logprobe_workers.deployments.imports import import_transformers_without_torch, lasting_imports
 from logprobe_workers.deployments.pinning import TOKENIZER, Pins, load_pinned, pin
 from logprobe_workers.messages.errors import RequestError
 from logprobe_workers.messages.identity import model_changed
+from logprobe_workers.messages.images import Image
 from logprobe_workers.messages.options import ModelOptions
 from logprobe_workers.text.requests import (
     LANE_SIZES,
@@ -23,6 +24,8 @@ from logprobe_workers.text.tokens.decoding import Prompt
 
 Request = TypeVar("Request", EncodeRequest, EncodeChoicesRequest)
 Answer = TypeVar("Answer")
+
+_IMAGE_THREADS = 2  # a picture of the largest size takes about a gigabyte while it is processed
 
 
 class TokenizerService:
@@ -40,6 +43,7 @@ class TokenizerService:
         pin(self._pinned, options, self._pins)
         # A pool for each size of request. The largest take hundreds of MB, so go one at a time.
         self._pools = [ThreadPoolExecutor(threads) for threads in (4, 2, 1)]
+        self._image_pool = ThreadPoolExecutor(_IMAGE_THREADS)
 
     async def reconfigure(self, scope: str) -> None:
         """Pins this replica's files in the new build, when an update keeps the replica."""
@@ -61,14 +65,25 @@ class TokenizerService:
     ) -> list[JoinedQuestion] | RequestError:
         return await self._answer(self._text.encode_choices, request, expected)
 
+    async def with_inputs(self, image: Image) -> Image | RequestError:
+        """Gives an engine's replica the pixels of a job's image."""
+        return await _on_thread(self._image_pool, self._text.with_inputs, image)
+
     async def _answer(
         self, work: Callable[[Request], Answer], request: Request, expected: str | None
     ) -> Answer | RequestError:
         """Runs `work` on a thread. Tokenising releases the GIL, so a long text delays no other."""
         if expected not in (None, self._identity):
             return model_changed()
-        try:
-            pool = self._pools[bisect_left(LANE_SIZES, request.size)]
-            return await asyncio.get_running_loop().run_in_executor(pool, work, request)
-        except RequestError as error:
-            return error
+        if self._text.info.cannot_see_because is None and request.images:
+            return await _on_thread(self._image_pool, work, request)
+        return await _on_thread(self._pools[bisect_left(LANE_SIZES, request.size)], work, request)
+
+
+async def _on_thread(
+    pool: ThreadPoolExecutor, work: Callable[[Any], Answer], argument: object
+) -> Answer | RequestError:
+    try:
+        return await asyncio.get_running_loop().run_in_executor(pool, work, argument)
+    except RequestError as error:
+        return error

@@ -27,9 +27,9 @@ class StartupError(Exception):
         super().__init__(" ".join(message.split()))
 
 
-def invalid(param: str, problem: str) -> RequestError:
+def invalid(param: str, problem: str, code: str | None = None) -> RequestError:
     """Makes a 400 whose message is the field's path, followed by the `problem`."""
-    return RequestError(f"`{param}` {problem}.", param)
+    return RequestError(f"`{param}` {problem}.", param, code=code)
 
 
 def unsupported(param: str) -> RequestError:

@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from logprobe_workers.messages.errors import RequestError
+from logprobe_workers.messages.errors import RequestError, invalid
 
 NO_VISION_TOWER = "it has no vision tower"
+INVALID_IMAGE = "invalid_image"
+USUAL_MAX_PIXELS = 50_000_000
 
 
 @dataclass(frozen=True)
@@ -20,8 +22,8 @@ class ImageFile:
     data: bytes = field(compare=False, repr=False)
     param: str = field(compare=False)  # the part of the request that it came from
 
-    def refusal(self, problem: str, code: str = "invalid_image") -> RequestError:
-        return RequestError(f"`{self.param}` {problem}.", self.param, code=code)
+    def refusal(self, problem: str, code: str = INVALID_IMAGE) -> RequestError:
+        return invalid(self.param, problem, code)
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,14 @@ class PlacedImage:
 
 
 Images = tuple[PlacedImage, ...]  # of one prompt, in their order
+
+
+def outside_spans(images: Images, positions: range) -> NDArray[np.bool_]:
+    """Which of a prompt's positions have logprobs."""
+    is_text = np.ones(positions.stop, np.bool_)
+    for placed in images:
+        is_text[placed.start : placed.stop] = False
+    return is_text[positions.start :]
 
 
 class CannotSeeError(Exception):

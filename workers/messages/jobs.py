@@ -1,5 +1,6 @@
 """What the ingress asks of an engine replica. Every route and dialect becomes one of two jobs."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -217,6 +218,11 @@ class ChoicesJob:
 
 
 Job = GenerationJob | ChoicesJob
+
+
+def images_by_prompt(job: Job) -> Sequence[Images]:
+    """The images of each prompt or question. A job without any may give no rows."""
+    return [q.images for q in job.questions] if isinstance(job, ChoicesJob) else job.images
 
 
 def shared_length(left: Ids, right: Ids) -> int:

@@ -8,7 +8,7 @@ import numpy as np
 
 from logprobe_workers.messages.errors import RequestError, StartupError
 from logprobe_workers.messages.jobs import Ids, Question
-from logprobe_workers.text.chat.conversation import Conversation, without_thinking
+from logprobe_workers.text.chat.conversation import Conversation, without_thinking, words_alone
 from logprobe_workers.text.chat.probes import Probes
 from logprobe_workers.text.chat.template import ChatTemplate
 from logprobe_workers.text.preprocessor import Preprocessor
@@ -26,6 +26,8 @@ _SYSTEM = (
 _USER = "<Instruct>: {}\n<Query>: {}\n<Document>: {}"
 _INSTRUCTION = "Given a web search query, retrieve relevant passages that answer the query"
 _MARKED = Pair("7301948265", "5928471036", "4086215937")
+_MAY_CUT = "Set `truncate_prompt_tokens` to cut the document"
+_ALL_IS_CUT = "`truncate_prompt_tokens` cuts only the document, of which nothing is left"
 
 
 class Reranker:
@@ -53,12 +55,12 @@ class Reranker:
         yes. It serves one request, whose pairs may share a long query."""
         encoder = PrefixReusingEncoder(processor.encoder)
 
-        def ids(pair: Pair) -> Ids:
-            return encoder.encode(self._text(pair, processor), special_tokens=False).ids
+        def ids(pair: Pair, param: str) -> Ids:
+            return encoder.encode(self._text(pair, param, processor), special_tokens=False).ids
 
         beginning, length = (
             cache(partial(_beginning, processor)),
-            cache(lambda pair: len(ids(pair))),
+            cache(lambda pair: len(ids(pair, pair.query_param))),
         )
         return partial(self._question, processor, beginning, ids, length)
 
@@ -66,7 +68,7 @@ class Reranker:
         self,
         processor: Preprocessor,
         beginning: Callable[[str, int | None], str],
-        encode: Callable[[Pair], Ids],
+        encode: Callable[[Pair, str], Ids],
         length: Callable[[Pair], int],
         pair: Pair,
         param: str,
@@ -85,15 +87,24 @@ class Reranker:
         limit, most = processor.window, pair.document_tokens
         if pair.prompt_tokens and pair.prompt_tokens > 0:
             limit = min(limit, pair.prompt_tokens)
-        cut = replace(pair, query=beginning(pair.query, pair.query_tokens), document="")
+        cut = replace(pair, query=beginning(pair.query, pair.query_tokens), document="", images=())
+        if pair.images:
+            ids = encode(replace(pair, query=cut.query), param)
+            limit = limit if most is None else min(limit, length(cut) + most)
+            if len(ids) > limit:
+                raise _too_long(len(ids), limit, param, "A document with an image is never cut")
+            processor.check_known(ids, param)
+            images = processor.place(ids, pair.images, param)
+            return Question(ids, self._answer_ids(), images=images)
         if pair.prompt_tokens:
             # Where it meets the template, a document may have a few tokens fewer than alone.
             room = max(0, limit - length(cut)) + MARGIN_TOKENS
             most = min(most or room, room)
         cut = replace(cut, document=beginning(pair.document, most))
-        while len(ids := encode(cut)) > limit:
+        while len(ids := encode(cut, param)) > limit:
             if not (pair.prompt_tokens and cut.document):
-                raise _too_long(len(ids), limit, param, may_cut=not pair.prompt_tokens)
+                advice = _ALL_IS_CUT if pair.prompt_tokens else _MAY_CUT
+                raise _too_long(len(ids), limit, param, advice)
             starts = _encoded(processor, cut.document).text_offsets
             assert starts is not None
             end = starts[len(starts) - (len(ids) - limit)] if len(ids) - limit < len(starts) else 0
@@ -123,13 +134,19 @@ class Reranker:
             if getattr(_MARKED, name) not in text:
                 raise RequestError(f"The rerank template would drop the {name}.")
 
-    def _text(self, pair: Pair, processor: Preprocessor) -> str:
+    def _text(self, pair: Pair, param: str, processor: Preprocessor) -> str:
         if self._takes_roles:
-            return self._with_roles(pair, processor.text)
+            text = self._with_roles(pair, processor.text)
+            if not pair.images:
+                return text
+            words = replace(pair, document=words_alone(pair.document))
+            alone = self._with_roles(words, processor.text)
+            return processor.expand(text, alone, pair.images, param)
         asked = _USER.format(pair.instruction or _INSTRUCTION, pair.query, pair.document)
         turns = {"role": "system", "content": _SYSTEM}, {"role": "user", "content": asked}
+        param, variables = param if pair.images else pair.query_param, without_thinking({})
         return processor.text(
-            Conversation(turns, True, False, without_thinking({}), param=pair.query_param)
+            Conversation(turns, True, False, variables, param=param, images=pair.images)
         )
 
     def _with_roles(self, pair: Pair, escaped: Callable[[str], str]) -> str:
@@ -164,10 +181,7 @@ def _encoded(processor: Preprocessor, text: str) -> Prompt:
     return processor.encode_alone(processor.text(text), offsets=True)
 
 
-def _too_long(tokens: int, limit: int, param: str, may_cut: bool) -> RequestError:
-    advice = "Set `truncate_prompt_tokens` to cut the document"
-    if not may_cut:
-        advice = "`truncate_prompt_tokens` cuts only the document, of which nothing is left"
+def _too_long(tokens: int, limit: int, param: str, advice: str) -> RequestError:
     message = (
         f"The prompt is too long: with `{param}` it has {tokens} tokens; the limit is {limit}."
     )

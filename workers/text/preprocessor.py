@@ -1,15 +1,17 @@
 """Renders, escapes and checks one request's texts, before and after they are tokenised."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from logprobe_workers.messages.errors import RequestError, too_long
+from logprobe_workers.messages.images import ImageFile, Images
 from logprobe_workers.messages.jobs import Ids
 from logprobe_workers.text.chat.conversation import Conversation
 from logprobe_workers.text.chat.escaping import render_escaped
 from logprobe_workers.text.chat.rendering import Renderer
+from logprobe_workers.text.images.placing import ImagePlacer
 from logprobe_workers.text.tokens.decoding import Prompt
 from logprobe_workers.text.tokens.encoding import Encoder
 from logprobe_workers.text.tokens.escaping import Escaper
@@ -24,16 +26,31 @@ class Preprocessor:
     window: int
     max_chars: int
     only_tools: bool = False  # whether that holds for nothing but tools, calls and results
+    placer: ImagePlacer | None = None  # for prompts with images
 
     def text(self, source: str | Conversation, is_reply: bool = False) -> str:
         """The text to tokenise. Check a conversation's size first."""
         if isinstance(source, Conversation):
-            return self._rendered(self.renderer.render, source)
+            text = self._rendered(self.renderer.render, source)
+            if not source.images:
+                return text
+            alone = self._rendered(self.renderer.render, source.without_images())
+            return self.expand(text, alone, source.images, source.param)
         if self.escaper is None or self.only_tools:
             return source
         if len(source) > self.max_chars:  # it is about to be refused
             return source
         return self.escaper.reply(source) if is_reply else self.escaper.text(source)
+
+    def expand(self, text: str, without_images: str, files: Sequence[ImageFile], param: str) -> str:
+        assert self.placer is not None
+        return self.placer.expand(text, without_images, files, param)
+
+    def place(self, ids: Ids, files: Sequence[ImageFile], param: str) -> Images:
+        if not files:
+            return ()
+        assert self.placer is not None
+        return self.placer.place(ids, files, param)
 
     def reply_prefix(self, conversation: Conversation) -> str:
         return self._rendered(self.renderer.reply_prefix, conversation)

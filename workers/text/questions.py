@@ -9,7 +9,12 @@ from logprobe_workers.messages.jobs import Ids, Question, shared_length
 from logprobe_workers.text.chat.conversation import Conversation, without_thinking
 from logprobe_workers.text.chat.probes import PromptAdjustment
 from logprobe_workers.text.preprocessor import Preprocessor
-from logprobe_workers.text.requests import EncodeChoicesRequest, JoinedQuestion, QuestionText
+from logprobe_workers.text.requests import (
+    EncodeChoicesRequest,
+    JoinedQuestion,
+    QuestionText,
+    images_of,
+)
 from logprobe_workers.text.tokens.decoding import Prompt
 from logprobe_workers.text.tokens.joining import join_choices
 from logprobe_workers.text.tokens.prefix_reuse import PrefixReusingEncoder
@@ -75,7 +80,8 @@ class QuestionJoiner:
         processor.check_known(np.concatenate(choices), choices_param)
         if (longest := len(context) + max(map(len, choices))) > window:
             raise too_long(longest, window, choices_param, f" with `{param}`")
-        joined = Question(context, tuple(choices), request.require_eos)
+        images = processor.place(context, images_of(source), param)
+        joined = Question(context, tuple(choices), request.require_eos, images)
         return JoinedQuestion(joined, processor.encoder.restore(tail))
 
     def _whole_text(self, source: str | Conversation | Ids, special: bool, param: str) -> Question:
@@ -91,7 +97,9 @@ class QuestionJoiner:
         if len(ids) > processor.window:
             raise too_long(len(ids), processor.window, param)
         processor.check_known(ids, param)
-        return Question(ids[:start], (ids[start:],))
+        images = processor.place(ids, images_of(source), param)
+        start = max(start, images[-1].stop) if images else start
+        return Question(ids[:start], (ids[start:],), images=images)
 
     def _encode(
         self, source: str | Conversation, special: bool, param: str, closed: bool = True

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
+from logprobe_workers.messages.images import NO_VISION_TOWER, USUAL_MAX_PIXELS, ImageFile
 from logprobe_workers.messages.jobs import Ids, Question
 from logprobe_workers.messages.replies import ReplyFormat
 from logprobe_workers.text.chat.conversation import Conversation
@@ -24,6 +25,11 @@ class EncodeRequest:
     truncation: Truncation | None = None
     as_text: bool = False  # escape the control tokens that the user's text spells
     window: int | None = None  # the engine's, which may be shorter than the model's own
+    max_image_pixels: int = USUAL_MAX_PIXELS
+
+    @property
+    def images(self) -> list[ImageFile]:
+        return [file for source in self.sources for file in images_of(source)]
 
     @property
     def size(self) -> int:
@@ -41,6 +47,7 @@ class Pair:
     document_tokens: int | None = None
     prompt_tokens: int | None = None  # only the document is cut for it; -1 is the window
     query_param: str = "query"
+    images: tuple[ImageFile, ...] = ()  # of the document, which has an `IMAGE_MARK` for each
 
 
 @dataclass(frozen=True)
@@ -78,6 +85,11 @@ class EncodeChoicesRequest:
     as_text: bool | None = False  # as in `EncodeRequest`; None escapes conversations only
     window: int | None = None
     start_id: int | None = None  # begins each prompt, in place of what the tokenizer would add
+    max_image_pixels: int = USUAL_MAX_PIXELS
+
+    @property
+    def images(self) -> list[ImageFile]:
+        return [file for question in self.questions for file in images_of(question.prompt)]
 
     @property
     def size(self) -> int:
@@ -87,6 +99,10 @@ class EncodeChoicesRequest:
             if (size := size + sum(map(len, question.choices))) > LANE_SIZES[-1]:
                 break
         return size
+
+
+def images_of(source: object) -> tuple[ImageFile, ...]:
+    return source.images if isinstance(source, (Conversation, Pair)) else ()
 
 
 def _size(source: str | Conversation | Ids | Pair) -> int:
@@ -121,6 +137,7 @@ class TokenizerInfo:
     shows_tools: bool = False
     shows_calls: bool = False  # those of earlier turns
     reply_format: ReplyFormat = field(default_factory=ReplyFormat)
+    cannot_see_because: str | None = NO_VISION_TOWER
 
     @property
     def reply_end_ids(self) -> frozenset[int]:

@@ -1,13 +1,15 @@
 """The tokenizer service: everything that needs the tokenizer itself."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache, cached_property
 
 import numpy as np
 
 from logprobe_workers.checkpoints.checkpoint import open_checkpoint
-from logprobe_workers.messages.errors import RequestError, too_long
-from logprobe_workers.messages.identity import digest_of
+from logprobe_workers.messages.errors import RequestError, invalid, too_long
+from logprobe_workers.messages.identity import digest_of, model_changed
+from logprobe_workers.messages.images import CannotSeeError, Image
 from logprobe_workers.messages.options import ModelOptions
 from logprobe_workers.messages.replies import ParserState
 from logprobe_workers.text.chat.conversation import Conversation
@@ -16,6 +18,7 @@ from logprobe_workers.text.chat.probes import PromptAdjustment
 from logprobe_workers.text.chat.rendering import Renderer
 from logprobe_workers.text.chat.start_token import find_start_id
 from logprobe_workers.text.chat.template import ChatTemplate
+from logprobe_workers.text.images.placing import ImagePlacer
 from logprobe_workers.text.pairs import Reranker
 from logprobe_workers.text.preprocessor import Preprocessor
 from logprobe_workers.text.questions import QuestionJoiner
@@ -28,7 +31,9 @@ from logprobe_workers.text.requests import (
     Pair,
     QuestionText,
     TokenizerInfo,
+    images_of,
 )
+from logprobe_workers.text.sight import Sight
 from logprobe_workers.text.tokens.decoding import Prompt
 from logprobe_workers.text.tokens.encoding import Encoder
 from logprobe_workers.text.tokens.escaping import Escaper, mask_stand_ins
@@ -65,6 +70,11 @@ class TextService:
             checkpoint.contents.descriptions, checkpoint.window, templates, splitting
         )
         start_id = find_start_id(tokenizer, vocabulary, probes)
+        self._sight, cannot_see_because = None, None
+        try:
+            self._sight = Sight(checkpoint, tokenizer, options, self._renderer)
+        except CannotSeeError as error:
+            cannot_see_because = str(error)
         self.info = TokenizerInfo(
             vocabulary=vocabulary,
             window=checkpoint.window,
@@ -81,21 +91,31 @@ class TextService:
             shows_tools=probes.shows_tools,
             shows_calls=bool(probes.written_call),
             reply_format=reply_format,
+            cannot_see_because=cannot_see_because,
         )
 
     def encode(self, request: EncodeRequest) -> list[Prompt]:
         processor = self._processor(
             request, request.as_text, any(map(_uses_tools, request.sources))
         )
-        sources = list(zip(request.sources, request.params, strict=True))
-        texts = [_text_to_encode(source, param, request, processor) for source, param in sources]
+        placer = self._placer(request, request.sources)
+        seeing = self._seeing(processor, placer)
+        sources = [
+            (source, param, seeing if placer and images_of(source) else processor)
+            for source, param in zip(request.sources, request.params, strict=True)
+        ]
+        texts = [_text_to_encode(source, param, request, own) for source, param, own in sources]
         prompts = []
         encoded = processor.encoder.encode(
             texts, special_tokens=request.special_tokens, offsets=request.offsets
         )
-        for (source, param), whole in zip(sources, encoded, strict=True):
+        for (source, param, processor), whole in zip(sources, encoded, strict=True):
             processor.check_known(whole.ids, param)
             prompt = replace(whole, text=processor.encoder.restore(whole.text))
+            if placer is not None:
+                prompt = replace(
+                    prompt, images=processor.place(whole.ids, images_of(source), param)
+                )
             prompt = _fit(prompt, param, request, processor) if request.must_fit else prompt
             cut = request.truncation if len(prompt.ids) < len(whole.ids) else None
             if isinstance(source, Conversation) and source.is_split and (not cut or cut.keeps_end):
@@ -105,24 +125,26 @@ class TextService:
         return prompts
 
     def encode_choices(self, request: EncodeChoicesRequest) -> list[JoinedQuestion]:
-        @cache
-        def joiner(as_text: bool, uses_tools: bool) -> QuestionJoiner:
-            return QuestionJoiner(
-                request, self._processor(request, as_text, uses_tools), self._end_ids
-            )
+        placer = self._placer(request, (question.prompt for question in request.questions))
 
+        def processor(sees: bool, as_text: bool, uses_tools: bool = False) -> Preprocessor:
+            usual = self._processor(request, as_text, uses_tools)
+            return self._seeing(usual, placer if sees else None)
+
+        joiner = cache(lambda *kind: QuestionJoiner(request, processor(*kind), self._end_ids))
         pair_encoder = cache(
-            lambda: self._reranker.pair_encoder(self._processor(request, bool(request.as_text)))
+            lambda sees: self._reranker.pair_encoder(processor(sees, bool(request.as_text)))
         )
 
         def join_one(question: QuestionText) -> JoinedQuestion:
+            sees = bool(placer and images_of(question.prompt))
             if isinstance(question.prompt, Pair):
-                return JoinedQuestion(pair_encoder()(question.prompt, question.param), "")
+                return JoinedQuestion(pair_encoder(sees)(question.prompt, question.param), "")
             is_chat = isinstance(question.prompt, Conversation)
             if isinstance(question.prompt, Conversation) and not self.info.shows_calls:
                 _refuse_calls(question.prompt)
             as_text = is_chat if request.as_text is None else request.as_text
-            return joiner(as_text, _uses_tools(question.prompt)).join(question)
+            return joiner(sees, as_text, _uses_tools(question.prompt)).join(question)
 
         answer, ids = [], 0
         for question in request.questions:
@@ -131,6 +153,25 @@ class TextService:
             if request.most_ids is not None and ids >= request.most_ids:
                 break
         return answer
+
+    def with_inputs(self, image: Image) -> Image:
+        """Returns an image of a job with its inputs."""
+        if self._sight is None:
+            raise model_changed()
+        return self._sight.with_inputs(image)
+
+    def _placer(
+        self, request: EncodeRequest | EncodeChoicesRequest, sources: Iterable[object]
+    ) -> ImagePlacer | None:
+        """Returns what places the request's images, if it has any."""
+        if self._sight is None or not (seen := list(filter(images_of, sources))):
+            return None
+        for source in seen:
+            self._sight.check_tools(source)
+        return self._sight.placer(request)
+
+    def _seeing(self, processor: Preprocessor, placer: ImagePlacer | None) -> Preprocessor:
+        return self._sight.seeing(processor, placer) if self._sight and placer else processor
 
     def _parser_state(self, turn: str, processor: Preprocessor) -> ParserState:
         """Parses the reply's prefix. Escaped text is no delimiter, but may be in an open call."""
@@ -207,7 +248,7 @@ def _text_to_encode(
     must_fit = request.must_fit and not request.truncation
     processor.check_size(source, param, must_fit)
     processor.check_size(text := processor.text(source), param, must_fit)
-    if not (request.must_fit and request.truncation):
+    if not (request.must_fit and request.truncation) or images_of(source):
         return text
     return pretruncate(text, request.truncation, processor.encode_alone)
 
@@ -217,6 +258,9 @@ def _fit(prompt: Prompt, param: str, request: EncodeRequest, processor: Preproce
         start = np.zeros(1, np.int64)
         return Prompt(processor.start(param), prompt.text, start, start, prompt.byte_length)
     if request.truncation is not None and len(prompt.ids) > request.truncation.tokens:
+        if prompt.images:
+            problem = f"would cut `{param}`, which has {len(prompt.ids)} tokens, and images"
+            raise invalid("truncate_prompt_tokens", f"{problem}; such a prompt is never cut")
         prompt = processor.encoder.truncate(prompt.ids, request.truncation)
     if len(prompt.ids) > processor.window:
         raise too_long(len(prompt.ids), processor.window, param)

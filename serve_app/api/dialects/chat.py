@@ -165,7 +165,8 @@ async def _reply(generation: Generation, body: ChatBody, strict: bool) -> ChatRe
     if body.return_token_ids:
         reply["prompt_token_ids"] = prompt_ids.tolist()
     if body.prompt_logprobs is not None and (scores := outputs[0].prompt_scores) is not None:
-        reply["prompt_logprobs"] = writer.entries.prompt_logprobs(scores, body.prompt_logprobs)
+        top_k, images = body.prompt_logprobs, generation.prompts[0].images
+        reply["prompt_logprobs"] = writer.entries.prompt_logprobs(scores, top_k, images)
     elif not strict:
         reply["prompt_logprobs"] = None
     return reply

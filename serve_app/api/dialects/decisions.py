@@ -3,30 +3,35 @@
 from typing import Annotated, Any, ClassVar, Literal
 
 import orjson
-from pydantic import BeforeValidator, Field, StrictBool, StrictStr
+from pydantic import BeforeValidator, Field, PlainValidator, StrictBool, StrictStr, ValidationInfo
 from typing_extensions import TypedDict
 
 from logprobe_workers.messages.errors import invalid
 from logprobe_workers.text.chat.conversation import Conversation
 from logprobe_workers.text.requests import QuestionText
 from serve_app.api.dialects.fields.base import ModelFields
+from serve_app.api.dialects.fields.content import Content, images_in, parse_content
 from serve_app.api.http.body import Fields, NeutralValues, length_at_most
 from serve_app.api.planning.choices import score_choices, softmax
 from serve_app.api.planning.requests import ChoicesRequest, PromptInput, TextOptions
 from serve_app.api.planning.service import Service
 from serve_app.api.replies.usage import InputOutputUsage, input_output_usage
 
-_TEXT_KEYS = {"input_text": "text", "output_text": "text", "refusal": "refusal"}
+_TEXT_KEYS = dict.fromkeys(("input_text", "output_text", "text"), "text") | {"refusal": "refusal"}
 
 
-def _part_text(part: Any) -> str:
+def _part_text(part: Any, _: int = 0) -> str:
     kind = part.get("type") if isinstance(part, dict) else None
     if kind == "input_json" and "data" in part:
         return orjson.dumps(part["data"]).decode()
     text = part.get(_TEXT_KEYS.get(kind)) if isinstance(kind, str) else None
     if not isinstance(text, str):
-        raise ValueError(f"only text and JSON parts are supported, not {str(kind)[:40]!r}")
+        raise ValueError(f"a part of the type {str(kind)[:40]!r} is not supported here")
     return text
+
+
+def _parse_content(value: Any, info: ValidationInfo) -> Content:
+    return parse_content(value, _part_text).checked_for(info.data.get("role"))
 
 
 Text = Annotated[
@@ -41,7 +46,9 @@ Text = Annotated[
 class InputMessage(Fields):
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
-    content: Text
+    content: Annotated[
+        Content, PlainValidator(_parse_content, json_schema_input_type=str | list[dict[str, Any]])
+    ]
 
 
 class Option(Fields):
@@ -140,7 +147,7 @@ class Decisions(TypedDict):
 
 
 async def decide(body: DecisionBody, service: Service) -> Decisions:
-    """Answer questions about a text, with probabilities."""
+    """Answer questions about a text or images, with probabilities."""
     is_chat = (await service.resolve(body.model)).tokenizer.chat_template is not None
     scores = await score_choices(to_request(body, is_chat), service)
     answers = [
@@ -201,14 +208,15 @@ def _question(
 
 def _opening(messages: list[InputMessage], is_chat: bool) -> str | Conversation:
     """What every question begins with: the input, so that it is computed once."""
-    if not is_chat:
-        return "".join(f"{message.content}\n\n" for message in messages)
-    turns = [{"role": message.role, "content": message.content} for message in messages]
+    images = images_in((message.content for message in messages), "input")
+    if not (is_chat or images):
+        return "".join(f"{message.content.text}\n\n" for message in messages)
+    turns = [{"role": message.role, "content": message.content.text} for message in messages]
     if turns[-1]["role"] == "user":  # many templates insist that roles alternate
         turns[-1]["content"] += "\n\n"
     else:
         turns.append({"role": "user", "content": ""})
-    return Conversation(tuple(turns), param="input")
+    return Conversation(tuple(turns), param="input", images=images)
 
 
 def _ending(wording: str, is_chat: bool) -> str:

@@ -10,6 +10,7 @@ import orjson
 from pydantic import BeforeValidator, Field, PlainValidator, StrictInt, field_validator
 
 from logprobe_workers.messages.errors import invalid
+from logprobe_workers.messages.images import outside_spans
 from logprobe_workers.messages.jobs import Ids, Views
 from logprobe_workers.messages.reports import Column
 from logprobe_workers.text.chat.conversation import Conversation
@@ -108,13 +109,15 @@ class LogprobsBody(ModelFields, ToolFields):
 
 
 class Columns(Fingerprinted):
-    """A row for each scored token. Sequence i has the rows from `offsets[i]` to `offsets[i+1]`."""
+    """A row for each scored token. Sequence i has the rows from `offsets[i]` to `offsets[i+1]`.
+    An image has no rows, so with one in the request `positions` gives each row's place."""
 
     usage: Usage
     offsets: LazyList[int]
     starts: LazyList[int]
     ids: LazyList[int]
     logprobs: LazyList[float]
+    positions: NotRequired[LazyList[int]]
     top_ids: NotRequired[LazyList[list[int]]]
     top_logprobs: NotRequired[LazyList[list[float]]]
     entropy: NotRequired[LazyList[float]]
@@ -223,14 +226,22 @@ def _columns(
 ) -> dict[str, Column]:
     def joined(name: str, dtype: type, *shape: int) -> Column:
         parts = [output.prompt_scores[name] for output in outputs if output.prompt_scores]
-        return np.concatenate([np.empty((0, *shape), dtype), *parts], dtype=dtype)
+        return np.concatenate([np.empty((0, *shape), dtype), *parts], dtype=dtype)[kept]
 
+    rows = list(map(len, generation.scored))
+    kept: slice | Column = slice(None)
+    if has_images := any(generation.images):
+        masks = list(map(outside_spans, generation.images, generation.scored))
+        rows, kept = [int(mask.sum()) for mask in masks], np.concatenate(masks)
     columns: dict[str, Column] = {
-        "offsets": np.cumsum([0, *map(len, generation.scored)], dtype=np.int64),
+        "offsets": np.cumsum([0, *rows], dtype=np.int64),
         "starts": np.array([positions.start for positions in generation.scored], np.int32),
         "ids": joined("ids", np.int32),
         "logprobs": joined("logprobs", np.float32),
     }
+    if has_images:
+        positions = [np.arange(own.start, own.stop, dtype=np.int32) for own in generation.scored]
+        columns["positions"] = np.concatenate(positions)[kept]
     if views.top_k:
         columns["top_ids"] = joined("top_ids", np.int32, views.top_k)
         columns["top_logprobs"] = joined("top_logprobs", np.float32, views.top_k)
@@ -246,8 +257,8 @@ def _columns(
         columns["group_logprobs"] = joined("group_logprobs", np.float32, len(views.groups))
     if any(sequence.watch_ids for sequence in given):
         counts = [
-            sequence.watch_ids.counts if sequence.watch_ids else np.zeros(len(positions), int)
-            for sequence, positions in zip(given, generation.scored, strict=True)
+            sequence.watch_ids.counts if sequence.watch_ids else np.zeros(count, int)
+            for sequence, count in zip(given, rows, strict=True)
         ]
         columns["watched_offsets"] = np.concatenate([[0], *counts]).cumsum(dtype=np.int64)
         watched = [output.extra_logprobs for output in outputs]

@@ -22,11 +22,14 @@ class _BeyondOpenai(TypedDict, total=False):
     runner_reason: str
     same_bits: bool
     same_bits_reason: str
+    vision: bool
+    vision_reason: str | None
     weight_version: str
 
 
 class ModelCard(_BeyondOpenai):
     """Only an adapter has a `parent`, and only a model that takes updates a `weight_version`.
+    `vision` says whether it takes images, and `vision_reason` why it does not.
     `--strict-openai` leaves out every optional key."""
 
     id: str
@@ -90,4 +93,6 @@ async def _card(model: ServedModel, service: Service) -> ModelCard:
         "runner_reason": model.engine.runner_reason,
         "same_bits": model.engine.varies_because is None,
         "same_bits_reason": model.engine.same_bits_reason,
+        "vision": model.cannot_see_because is None,
+        "vision_reason": model.cannot_see_because,
     }

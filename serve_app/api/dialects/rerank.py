@@ -1,6 +1,6 @@
 """`POST /v1/rerank` and `/v1/score`: how relevant a causal reranker finds each document."""
 
-from typing import Annotated, Any, ClassVar, Literal, NotRequired
+from typing import Annotated, Any, ClassVar, Literal, NotRequired, TypeVar
 
 import numpy as np
 from pydantic import BeforeValidator, Field, PlainValidator
@@ -8,8 +8,11 @@ from typing_extensions import TypedDict
 
 from logprobe_workers.messages.errors import RequestError, invalid
 from logprobe_workers.messages.reports import Column
+from logprobe_workers.text.chat.conversation import IMAGE_MARK
 from logprobe_workers.text.requests import Pair, QuestionText
 from serve_app.api.dialects.fields.base import ModelFields
+from serve_app.api.dialects.fields.content import Content, is_image, parse_content, parse_image
+from serve_app.api.dialects.fields.messages import part_text
 from serve_app.api.dialects.fields.prompts import KeptTokens
 from serve_app.api.dialects.openai import Fingerprinted, fingerprinted, new_id
 from serve_app.api.http.body import NeutralValues, length_at_most
@@ -24,6 +27,12 @@ _SCORE_PAIRS = (
 )
 
 
+def _parse_query(value: Any) -> str:
+    if (query := _parse_document(value)).images:
+        raise ValueError("must be text; only a document can be an image")
+    return query.text
+
+
 def _parse_text(value: Any) -> str:
     text = value.get("text") if isinstance(value, dict) else value
     if not isinstance(text, str):
@@ -31,16 +40,32 @@ def _parse_text(value: Any) -> str:
     return text
 
 
-Text = Annotated[str, PlainValidator(_parse_text, json_schema_input_type=str | dict[str, Any])]
-Texts = Annotated[
-    list[Text],
+def _parse_document(value: Any) -> Content:
+    """Reads a text, Jina's `image` with any `text`, vLLM's `content`, or one image part."""
+    if not isinstance(value, dict):
+        return Content(_parse_text(value))
+    if isinstance(value.get("content"), list):
+        return parse_content(value["content"], part_text, ".content")
+    if (image := value.get("image")) is None and not is_image(value):
+        return Content(_parse_text(value))
+    file = parse_image(image or value.get("image_url"), "")
+    return Content(IMAGE_MARK + (_parse_text(value) if value.get("text") else ""), (file,))
+
+
+_Given = str | dict[str, Any]
+Item = TypeVar("Item")
+Several = Annotated[
+    list[Item],
     Field(min_length=1, fail_fast=True),
     length_at_most("max_prompts", "texts"),
     BeforeValidator(
         lambda value: value if isinstance(value, list) else [value],
-        json_schema_input_type=Text | list[Text],
+        json_schema_input_type=_Given | list[_Given],
     ),
 ]
+Text = Annotated[str, PlainValidator(_parse_query, json_schema_input_type=_Given)]
+Texts = Several[Text]
+Documents = Several[Annotated[Content, PlainValidator(_parse_document, _Given)]]
 
 
 class PairFields(ModelFields):
@@ -66,19 +91,19 @@ class PairFields(ModelFields):
 
 class RerankBody(PairFields):
     query: Text
-    documents: Texts
+    documents: Documents
     top_n: int = Field(0, ge=0)
     return_documents: bool = True
 
 
 class ScoreBody(PairFields):
     queries: Texts | None = None
-    documents: Texts | None = None
-    items: Texts | None = None
+    documents: Documents | None = None
+    items: Documents | None = None
     text_1: Texts | None = None
-    text_2: Texts | None = None
+    text_2: Documents | None = None
     data_1: Texts | None = None
-    data_2: Texts | None = None
+    data_2: Documents | None = None
 
 
 class PairUsage(TypedDict):
@@ -133,7 +158,7 @@ async def rerank(body: RerankBody, service: Service) -> Ranking:
         {"index": at, "relevance_score": values[at], **details[at]} for at in map(int, order)
     ]
     for result in results if body.return_documents else ():
-        result["document"] = {"text": body.documents[result["index"]]}
+        result["document"] = {"text": body.documents[result["index"]].text.replace(IMAGE_MARK, "")}
     return Ranking(**_envelope("rerank-", scores), results=results)
 
 
@@ -156,19 +181,24 @@ async def score(body: ScoreBody, service: Service) -> PairScores:
 
 
 def to_request(
-    body: PairFields, queries: list[str], documents: list[str], params: tuple[str, str]
+    body: PairFields, queries: list[str], documents: list[Content], params: tuple[str, str]
 ) -> ChoicesRequest:
     if len(queries) not in (1, len(documents)):
         each = f"one for each of the {len(documents)} in `{params[1]}`"
         raise invalid(params[0], f"has {len(queries)} texts; it needs one, or {each}")
-    limits = body.max_tokens_per_query or None, body.max_tokens_per_doc or None
+    limits = (
+        body.max_tokens_per_query or None,
+        body.max_tokens_per_doc or None,
+        body.truncate_prompt_tokens,
+    )
     questions = []
     for at, document in enumerate(documents):
         query, param = (
             (queries[at], f"{params[0]}[{at}]") if queries[1:] else (queries[0], params[0])
         )
-        pair = Pair(query, document, body.instruction, *limits, body.truncate_prompt_tokens, param)
-        questions.append(QuestionText(pair, (), f"{params[1]}[{at}]"))
+        images = document.images_at(path := f"{params[1]}[{at}]")
+        pair = Pair(query, document.text, body.instruction, *limits, param, images)
+        questions.append(QuestionText(pair, (), path))
     return ChoicesRequest(
         model=body.model,
         salt=body.salt,

@@ -1,11 +1,13 @@
 """The `input` of the Responses API, as the turns of a conversation."""
 
 from dataclasses import dataclass, field
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import PlainValidator
 
 from logprobe_workers.messages.errors import invalid
+from logprobe_workers.messages.images import ImageFile
+from serve_app.api.dialects.fields.content import parse_content
 from serve_app.api.dialects.fields.messages import MOST_MESSAGES, Message
 from serve_app.api.dialects.fields.tools import CalledFunction
 from serve_app.api.http.body import validate
@@ -45,25 +47,29 @@ class _Turn:
         ).turn()
 
 
-def _parse_items(items: Any) -> dict[str, Json]:
-    """Returns the turns, each under the path of its first item."""
+class Turns(NamedTuple):
+    by_path: dict[str, Json]  # of each one's first item
+    images: tuple[ImageFile, ...]
+
+
+def _parse_items(items: Any) -> Turns:
     items = [{"role": "user", "content": items}] if isinstance(items, str) else items
     if not isinstance(items, list):
         raise ValueError("must be text or a list of items")
     if len(items) > MOST_MESSAGES:
         raise invalid("input", f"has {len(items)} items; the limit is {MOST_MESSAGES}")
     turns: list[_Turn] = []
+    images: list[ImageFile] = []
     for index, item in enumerate(items):
         part = _part(item, path := f"input[{index}]")
         if not (turns and turns[-1].takes(part)):
             turns.append(_Turn(path, part))
         turns[-1].add(part)
-    return {turn.path: turn.joined() for turn in turns}
+        images += part.get("images", ())
+    return Turns({turn.path: turn.joined() for turn in turns}, tuple(images))
 
 
-InputItems = Annotated[
-    dict[str, Json], PlainValidator(_parse_items, json_schema_input_type=str | list[Json])
-]
+InputItems = Annotated[Turns, PlainValidator(_parse_items, json_schema_input_type=str | list[Json])]
 
 
 def _part(item: Any, path: str) -> Json:
@@ -73,10 +79,10 @@ def _part(item: Any, path: str) -> Json:
         case "message":
             if (role := item.get("role")) not in ("user", "assistant", "system", "developer"):
                 raise invalid(f"{path}.role", "must be user, assistant, system or developer")
-            return {"role": role, "content": _text(item.get("content"), f"{path}.content")}
+            return _with_content(role, item.get("content"), f"{path}.content")
         case "reasoning":
-            thought = _text(item.get("content") or "", f"{path}.content")
-            return {"role": "assistant", "reasoning": thought}
+            thought = _with_content("assistant", item.get("content") or "", f"{path}.content")
+            return {"role": "assistant", "reasoning": thought["content"]}
         case "function_call":
             call = {
                 "id": _call_id(item, path),
@@ -84,8 +90,8 @@ def _part(item: Any, path: str) -> Json:
             }
             return {"role": "assistant", "call": call}
         case "function_call_output":
-            output = _text(item.get("output"), f"{path}.output")
-            return {"role": "tool", "tool_call_id": _call_id(item, path), "content": output}
+            output = _with_content("tool", item.get("output"), f"{path}.output")
+            return output | {"tool_call_id": _call_id(item, path)}
         case other:
             raise invalid(f"{path}.type", f"is {str(other)[:40]!r}, which is not supported")
 
@@ -96,18 +102,15 @@ def _call_id(item: Json, path: str) -> str:
     return name
 
 
-def _text(content: Any, path: str) -> str:
-    if isinstance(content, str):
-        return content
-    if not isinstance(content, list):
-        raise invalid(path, "must be text, or a list of text parts")
-    texts = []
-    for index, part in enumerate(content):
+def _with_content(role: str, given: Any, path: str) -> Json:
+    def text_of(part: Any, index: int) -> str:
         kind = str(part.get("type")) if isinstance(part, dict) else None
         if kind not in _TEXT_KEYS:
-            problem = f"is {str(kind)[:40]!r}; only text parts, such as 'input_text', are supported"
-            raise invalid(f"{path}[{index}].type", problem)
-        if not isinstance(part.get(_TEXT_KEYS[kind]), str):
+            supported = "only text parts, such as 'input_text', and 'input_image' are supported"
+            raise invalid(f"{path}[{index}].type", f"is {str(kind)[:40]!r}; {supported}")
+        if not isinstance(text := part.get(_TEXT_KEYS[kind]), str):
             raise invalid(f"{path}[{index}].{_TEXT_KEYS[kind]}", "must be text")
-        texts.append(part[_TEXT_KEYS[kind]])
-    return "\n".join(texts)
+        return text
+
+    content = parse_content(given, text_of, path.removeprefix("input")).checked_for(role)
+    return {"role": role, "content": content.text, "images": content.images_at("input")}

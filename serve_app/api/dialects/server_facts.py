@@ -122,7 +122,7 @@ async def llamacpp_props(query: Query, service: Service) -> LlamaProps:
         "total_slots": settings.max_sequences,
         "model_alias": model.name,
         "model_path": model.name,
-        "modalities": {"vision": False, "audio": False},
+        "modalities": {"vision": model.cannot_see_because is None, "audio": False},
         "chat_template": model.tokenizer.chat_template or "",
         "bos_token": model.tokenizer.bos_token or "",
         "eos_token": model.tokenizer.eos_token or "",

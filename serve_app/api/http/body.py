@@ -25,9 +25,9 @@ NeutralValues = dict[str, tuple[object, ...]]
 class FieldError(ValueError):
     """A validator's refusal, worded to follow the field's path. `inner` continues that path."""
 
-    def __init__(self, problem: str, inner: str = "") -> None:
+    def __init__(self, problem: str, inner: str = "", code: str | None = None) -> None:
         super().__init__(problem)
-        self.inner = inner
+        self.inner, self.code = inner, code
 
 
 class UnsupportedField(FieldError):
@@ -103,7 +103,9 @@ def validate(
     path += "".join(f"[{p}]" if isinstance(p, int) else f".{p[:64]}" for p in first["loc"])
     if isinstance(cause := first.get("ctx", {}).get("error"), FieldError):
         param = (path + cause.inner).lstrip(".")
-        raise unsupported(param) if type(cause) is UnsupportedField else invalid(param, str(cause))
+        if type(cause) is UnsupportedField:
+            raise unsupported(param)
+        raise invalid(param, str(cause), cause.code)
     param, reason = path.lstrip("."), first["msg"].removeprefix("Value error, ")[:300]
     if problem := {"missing": "is required", "model_type": "must be an object"}.get(first["type"]):
         raise invalid(param, problem)

@@ -12,6 +12,7 @@ from logprobe_workers.messages.errors import invalid
 from logprobe_workers.messages.jobs import ChoicesJob, Ids, Question, Search, Views
 from logprobe_workers.messages.reports import Report, Scores
 from logprobe_workers.text.requests import EncodeChoicesRequest, JoinedQuestion, QuestionText
+from serve_app.api.planning.images import check_images
 from serve_app.api.planning.limits import check_ids, check_reply_size
 from serve_app.api.planning.offload import off_loop_if_large
 from serve_app.api.planning.prompts import check_question_ids, encode_prompts
@@ -73,6 +74,7 @@ async def score_choices(request: ChoicesRequest, service: Service) -> ChoiceScor
         check_ids([request.start_id.value], model, request.start_id.param)
     work = 10 * sum(10 + len(question.choices) for question in request.questions)
     await off_loop_if_large(work, lambda: check_question_ids(request.questions, model))
+    check_images((question.prompt for question in request.questions), model, settings)
     views = await plan_views(request.views, model, settings)
     search = None
     if request.tolerance is not None:
@@ -148,6 +150,7 @@ async def _join_request(
         as_text=request.text.as_text,
         window=model.window,
         start_id=request.start_id.value if request.start_id else None,
+        max_image_pixels=settings.max_image_pixels,
     )
 
 

@@ -4,7 +4,11 @@ import math
 import secrets
 from dataclasses import replace
 
+import numpy as np
+from numpy.typing import NDArray
+
 from logprobe_workers.messages.errors import invalid, too_long
+from logprobe_workers.messages.images import Images, outside_spans
 from logprobe_workers.messages.jobs import GenerationJob, IdLists, Sampling, Views
 from logprobe_workers.text.replies.stopping import with_hidden_stops
 from serve_app.api.planning.limits import check_ids, check_limit, check_reply_size
@@ -40,7 +44,8 @@ async def plan(request: GenerationRequest, service: Service) -> Generation:
     scored = [
         _scored(given, len(prompt.ids)) for given, prompt in zip(inputs, prompts, strict=True)
     ]
-    lists = list(map(_extra_ids, inputs, scored))
+    images = [prompt.images for prompt in prompts]
+    lists = list(map(_extra_ids, inputs, scored, images))
     size = _prompts_size(request, prompt_views, scored, lists)
     max_tokens = _max_tokens(request, views, scored, size, model, settings)
     stops, grammar, splitting = await plan_splitting(request, prompts[0], model)
@@ -66,10 +71,11 @@ async def plan(request: GenerationRequest, service: Service) -> Generation:
         seeds=tuple(inputs[at].seed for at in run),
         mask_limit=settings.max_reported_values,
         weights=weights,
+        images=tuple(images[at] for at in run) if any(images) else (),
     )
     counts = TokenCounts(sum(len(p.ids) for p in prompts), reasoning=0 if splitting else None)
     prompts, as_alternatives = [prompts[at] for at in run], request.extra_ids_are_alternatives
-    return Generation(job, model, prompts, scored, counts, splitting, as_alternatives)
+    return Generation(job, model, prompts, scored, counts, splitting, as_alternatives, images)
 
 
 def prompt_temperature(sampling: Sampling, settings: Settings) -> float:
@@ -139,15 +145,27 @@ def _scored(given: PromptInput, length: int) -> range:
     return range(min(position, length), length)
 
 
-def _extra_ids(given: PromptInput, scored: range) -> IdLists | None:
+def _extra_ids(given: PromptInput, scored: range, images: Images) -> IdLists | None:
     if given.extra_ids is None:
         return None
     lists, param = given.extra_ids.value, given.extra_ids.param
     start = scored.start if lists.start is None else lists.start
+    if images and lists.start is None:
+        lists = _around_images(lists, outside_spans(images, scored), param)
     if len(lists.counts) != (wanted := scored.stop - start):
         each = f"one for each token of `{given.param}` from position {start}"
         raise invalid(param, f"has {len(lists.counts)} lists, and needs {wanted}: {each}")
     return lists if lists.start is not None else replace(lists, start=start)
+
+
+def _around_images(lists: IdLists, has_row: NDArray[np.bool_], param: str) -> IdLists:
+    """Makes a list for each row into one for each position, of which an image's are empty."""
+    if len(lists.counts) != (wanted := has_row.sum()):
+        each = "one for each scored token that is not an image's"
+        raise invalid(param, f"has {len(lists.counts)} lists, and needs {wanted}: {each}")
+    counts = np.zeros(len(has_row), np.int64)
+    counts[has_row] = lists.counts
+    return replace(lists, counts=counts)
 
 
 def _prompts_size(

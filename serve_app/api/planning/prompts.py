@@ -10,6 +10,7 @@ from logprobe_workers.messages.jobs import Ids
 from logprobe_workers.text.chat.conversation import Conversation
 from logprobe_workers.text.requests import EncodeChoicesRequest, EncodeRequest, QuestionText
 from logprobe_workers.text.tokens.decoding import Prompt, decode_prompt
+from serve_app.api.planning.images import check_images
 from serve_app.api.planning.limits import check_ids
 from serve_app.api.planning.offload import off_loop_if_large
 from serve_app.api.planning.requests import Concatenation, PromptInput, ScoreFrom, TextOptions
@@ -34,13 +35,14 @@ async def encode_prompts(
         assert isinstance(given.source, np.ndarray)
         ids = given.source if options.truncation is None else options.truncation.of(given.source)
         _check_given(ids, model, given.param)
-        prompts[index] = Prompt(ids)
+        prompts[index] = Prompt(ids, images=given.images)
     if options.offsets and prompts:
         prompts = await off_loop_if_large(
             sum(len(prompt.ids) for prompt in prompts.values()),
-            lambda: {at: decode_prompt(p.ids, model.vocabulary) for at, p in prompts.items()},
+            lambda: {at: _decoded(prompt, model) for at, prompt in prompts.items()},
         )
     if texts:
+        check_images(texts.values(), model, settings)
         is_chat = any(isinstance(text, Conversation) for text in texts.values())
         special = not is_chat if options.special_tokens is None else options.special_tokens
         request = EncodeRequest(
@@ -53,6 +55,7 @@ async def encode_prompts(
             truncation=options.truncation,
             as_text=is_chat if options.as_text is None else options.as_text,
             window=model.window,
+            max_image_pixels=settings.max_image_pixels,
         )
         prompts |= zip(texts, await model.workers.encode(request), strict=True)
     return [prompts[index] for index in range(len(inputs))]
@@ -66,18 +69,21 @@ async def join_prompts(
     questions = {at: p.source for at, p in enumerate(inputs) if isinstance(p.source, QuestionText)}
     if questions:
         check_question_ids(tuple(questions.values()), model)
+        check_images((question.prompt for question in questions.values()), model, settings)
         request = EncodeChoicesRequest(
             tuple(questions.values()),
             settings.max_text_chars,
             options.special_tokens,
             as_text=options.as_text,
             window=model.window,
+            max_image_pixels=settings.max_image_pixels,
         )
         for at, answer in zip(questions, await model.workers.encode_choices(request), strict=True):
             context, continuations = answer.question.context, answer.question.choices
             ids = np.concatenate([context, *continuations])
             score_from = inputs[at].score_from or ScoreFrom(len(context))
-            joined[at] = replace(inputs[at], source=ids, score_from=score_from)
+            images = answer.question.images
+            joined[at] = replace(inputs[at], source=ids, score_from=score_from, images=images)
     parts = {
         at: [PromptInput(part, prompt.param) for part in prompt.source.parts]
         for at, prompt in enumerate(inputs)
@@ -102,6 +108,10 @@ def check_question_ids(questions: Sequence[QuestionText], model: ServedModel) ->
             if ids := [choice for choice in question.choices if not isinstance(choice, str)]:
                 _check_given(max(ids, key=len), model, question.choices_param)
                 check_ids(np.concatenate(ids), model, question.choices_param)
+
+
+def _decoded(prompt: Prompt, model: ServedModel) -> Prompt:
+    return replace(decode_prompt(prompt.ids, model.vocabulary), images=prompt.images)
 
 
 def _check_given(ids: Ids, model: ServedModel, param: str) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
+from logprobe_workers.messages.images import Images
 from logprobe_workers.messages.jobs import Grammar, IdLists, Ids, Sampling, StopRules, Views
 from logprobe_workers.text.chat.conversation import Conversation
 from logprobe_workers.text.requests import QuestionText
@@ -49,6 +50,7 @@ class PromptInput:
     # A list for each token from the lists' `start`, or else for each token that is scored.
     extra_ids: Input[IdLists] | None = None
     seed: int | None = None  # in place of the sampler's
+    images: Images = ()  # of ids that a conversation has become
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from itertools import groupby
 import numpy as np
 from typing_extensions import TypedDict
 
+from logprobe_workers.messages.images import Images
 from logprobe_workers.messages.jobs import GenerationJob, IdLists
 from logprobe_workers.messages.replies import Splitting
 from logprobe_workers.messages.reports import Column, FinishReason, Report, Scores, merge_reports
@@ -105,6 +106,7 @@ class Generation:
     counts: TokenCounts
     splitting: Splitting | None = None  # with one, every placed token is a `SplitToken`
     extra_ids_are_alternatives: bool = False
+    images: Sequence[Images] = ()  # for each prompt of the request; their scores mean nothing
     _samples: dict[int, _Sample] = field(default_factory=dict, init=False)
     _computed: Counter[int] = field(default_factory=Counter, init=False)  # by prompt
     _with_lists: dict[tuple[int, WeightVersion | None], tuple[Scores, Column]] = field(

@@ -107,6 +107,10 @@ class ServedModel:
         return self.engine.window
 
     @property
+    def cannot_see_because(self) -> str | None:
+        return self.engine.cannot_see_because or self.tokenizer.cannot_see_because
+
+    @property
     def spelling(self) -> Spelling:
         return self._spelling(as_ids=False)
 

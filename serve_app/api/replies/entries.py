@@ -3,13 +3,14 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import pairwise
 from typing import Annotated, Any, NotRequired
 
 import numpy as np
 import orjson
 from typing_extensions import TypedDict
 
+from logprobe_workers.messages.images import Images
 from logprobe_workers.messages.jobs import Views
 from logprobe_workers.messages.reports import Column, Scores
 from logprobe_workers.text.replies.delimiters import Region
@@ -134,10 +135,18 @@ class EntryWriter:
             entry["watched"] = None
         return entry
 
-    def prompt_logprobs(self, scores: Scores, top_k: int) -> PromptLogprobs:
-        """vLLM's shape: null for the first token, then id -> logprob, rank and spelling."""
-        blocks = (self._by_id(block, top_k) for _, block in score_blocks(scores))
-        return LazyList(chain([None], blocks))
+    def prompt_logprobs(self, scores: Scores, top_k: int, images: Images = ()) -> PromptLogprobs:
+        """vLLM's shape: null for the first token and for images, and otherwise id -> logprob, rank
+        and spelling."""
+
+        def items() -> Iterator[bytes | None]:
+            spans = [(0, 1), *((placed.start, placed.stop) for placed in images)]
+            for (start, stop), (end, _) in pairwise([*spans, (len(scores) + 1, 0)]):
+                yield from [None] * (stop - start)
+                text = scores.rows(slice(stop - 1, end - 1))
+                yield from (self._by_id(block, top_k) for _, block in score_blocks(text))
+
+        return LazyList(items())
 
     def _alternatives(self, scores: Scores) -> tuple[Column, Column]:
         """Each position's alternatives: the extra ids that stand in for them, or the best."""

@@ -1,11 +1,19 @@
 """A conversation as a request gives it, before any template has seen it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+from logprobe_workers.messages.images import ImageFile
 
 Json = dict[str, Any]  # a message, a tool, a call, or template variables
 
 THINKING_SWITCHES = ("enable_thinking", "thinking")  # template variables
+# Where an image stands in a message's content. No request can hold a lone surrogate.
+IMAGE_MARK = "\udb7f"
+
+
+def words_alone(content: str) -> str:
+    return content.replace(IMAGE_MARK, " ")
 
 
 def without_thinking(variables: Json) -> Json:
@@ -31,6 +39,11 @@ class Conversation:
     param: str = "messages"  # the request field that it came from
     message_params: tuple[str, ...] = ()  # each message's field, unless that is `param[index]`
     effort_param: str = "reasoning_effort"
+    images: tuple[ImageFile, ...] = ()  # one for each `IMAGE_MARK`, in the messages' order
+
+    def without_images(self) -> "Conversation":
+        messages = (turn | {"content": words_alone(turn["content"])} for turn in self.messages)
+        return replace(self, messages=tuple(messages), images=())
 
     def param_of(self, index: int, inner: str = "") -> str:
         """The path of a message's field. A message that was made from other fields has theirs."""

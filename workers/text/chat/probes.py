@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
 from logprobe_workers.messages.errors import RequestError
-from logprobe_workers.text.chat.conversation import THINKING_SWITCHES, Json
+from logprobe_workers.text.chat.conversation import IMAGE_MARK, THINKING_SWITCHES, Json
 from logprobe_workers.text.chat.template import ChatTemplate
 from logprobe_workers.text.chat.turn_forms import SYSTEM_ROLES, with_arguments
 
@@ -31,8 +31,15 @@ class MessageForm:
     in_parts: bool = False
 
     def turn(self, content: str) -> Json:
+        if IMAGE_MARK in content:
+            return {"role": self.role, "content": _with_image_parts(content)}
         parts = [{"type": "text", "text": content}]
         return {"role": self.role, "content": parts if self.in_parts else content}
+
+
+def _with_image_parts(content: str) -> list[Json]:
+    pieces = filter(None, re.split(f"({IMAGE_MARK})", content))
+    return [{"type": "image"} if x == IMAGE_MARK else {"type": "text", "text": x} for x in pieces]
 
 
 @dataclass(frozen=True)
@@ -65,6 +72,10 @@ class Probes:
     @cached_property
     def generation_prompt(self) -> str:
         return self._render([self._question], True)
+
+    @cached_property
+    def prompt_with_an_image(self) -> str:
+        return self._render([self.form("user").turn(IMAGE_MARK + _QUESTION)], True)
 
     @cached_property
     def closing(self) -> str:

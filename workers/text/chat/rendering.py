@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import takewhile
 
 from logprobe_workers.messages.errors import RequestError
-from logprobe_workers.text.chat.conversation import Conversation, Json
+from logprobe_workers.text.chat.conversation import IMAGE_MARK, Conversation, Json
 from logprobe_workers.text.chat.probes import Probes
 from logprobe_workers.text.chat.template import ChatTemplate
 from logprobe_workers.text.chat.turn_forms import (
@@ -80,7 +80,10 @@ class Renderer:
         continues_thought = conversation.continue_final_message and "reasoning" in marked[-1]
         if continues_thought:
             marked[-1] = marked[-1] | {"reasoning": f"{sentinel}{_THOUGHT_SENTINEL}"}
-        found = set(re.findall(sentinel + r"(\d{7})", self._apply(conversation, marked)))
+        in_order = re.findall(sentinel + r"(\d{7})", self._apply(conversation, marked))
+        found = set(in_order)
+        if conversation.images:
+            _check_order(conversation, [int(mark[:6]) for mark in in_order])
         if continues_thought and _THOUGHT_SENTINEL not in found:
             param = conversation.param_of(len(marked) - 1, "reasoning_content")
             raise RequestError(
@@ -186,6 +189,16 @@ class Renderer:
             as_text = self.probes.wants_arguments_as_text
             turn["tool_calls"] = [with_arguments(call, as_text) for call in turn["tool_calls"]]
         return turn
+
+
+def _check_order(conversation: Conversation, shown: list[int]) -> None:
+    """Refuses images that the template would move past each other, as it may with tools' results.
+    `shown` are the indices of messages in the order in which it writes them."""
+    messages = enumerate(conversation.messages)
+    with_images = {index for index, message in messages if IMAGE_MARK in message["content"]}
+    if (order := [index for index in shown if index in with_images]) != sorted(order):
+        param = conversation.param
+        raise RequestError(f"The model's chat template would reorder `{param}`'s images.", param)
 
 
 def _after_common_prefix(start: str, text: str) -> str:

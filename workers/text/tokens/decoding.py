@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from logprobe_workers.messages.images import Images
 from logprobe_workers.messages.jobs import Ids
 from logprobe_workers.messages.replies import ParserState
 from logprobe_workers.text.tokens.vocabulary import Vocabulary
@@ -20,6 +21,7 @@ class Prompt:
     byte_offsets: Ids | None = None
     byte_length: int = 0  # of the tokens' bytes; a U+FFFD in `text` may stand for fewer
     parser_state: ParserState | None = None  # set if its reply will be parsed
+    images: Images = ()
 
 
 class Decoder:

@@ -3,11 +3,18 @@
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
+from pydantic import Field, PlainValidator, ValidationInfo, field_validator, model_validator
 
 from logprobe_workers.messages.errors import invalid
 from logprobe_workers.text.chat.conversation import Conversation, with_thinking
 from logprobe_workers.text.requests import TokenizerInfo
+from serve_app.api.dialects.fields.content import (
+    Content,
+    ignored_in_image,
+    images_in,
+    is_image,
+    parse_content,
+)
 from serve_app.api.dialects.fields.grammar import unenforced
 from serve_app.api.dialects.fields.tools import ToolCall, Tools
 from serve_app.api.http.body import Fields
@@ -22,21 +29,22 @@ MOST_MESSAGES = 65_536
 _THOUGHT_FIELDS = ("reasoning_content", "reasoning", "thinking")
 
 
-def _join_parts(content: Any) -> Any:
-    if not isinstance(content, list):
-        return content
-    texts = []
-    for part in content:
-        kind = part.get("type") if isinstance(part, dict) else None
-        if kind not in ("text", "refusal") or not isinstance(part.get(kind), str):
-            raise ValueError(f"only text parts are supported, not {str(kind)[:40]!r}")
-        texts.append(part[kind])
-    return "\n".join(texts)
+def part_text(part: Any, _: int) -> str:
+    kind = part.get("type") if isinstance(part, dict) else None
+    if kind not in ("text", "refusal") or not isinstance(text := part.get(kind), str):
+        raise ValueError(f"only `text` and `image_url` parts are supported, not {str(kind)[:40]!r}")
+    return text
+
+
+def _parse_content(value: Any, info: ValidationInfo) -> Content:
+    return parse_content(value, part_text).checked_for(info.data.get("role"))
 
 
 class Message(Fields):
     role: str = Field(min_length=1, max_length=64, examples=["system", "user", "assistant"])
-    content: Annotated[str, BeforeValidator(_join_parts, json_schema_input_type=str | list[Json])]
+    content: Annotated[
+        Content, PlainValidator(_parse_content, json_schema_input_type=str | list[Json])
+    ]
     reasoning_content: Any = None
     reasoning: Any = None
     thinking: Any = None
@@ -59,7 +67,10 @@ class Message(Fields):
             if data.get(name) and data[name] != self._thought:
                 yield name
         for part in data["content"] if isinstance(data.get("content"), list) else ():
-            yield from (f"content.{key}" for key in part if key not in ("type", part["type"]))
+            others = (key for key in part if key not in ("type", part["type"]))
+            yield from (
+                f"content.{k}" for k in (ignored_in_image(part) if is_image(part) else others)
+            )
 
     @property
     def _thought(self) -> str | None:
@@ -70,7 +81,7 @@ class Message(Fields):
 
     def turn(self) -> Json:
         refusal = self.refusal if self.role == "assistant" else None
-        turn = {"role": self.role, "content": "\n".join(filter(None, (self.content, refusal)))}
+        turn = {"role": self.role, "content": "\n".join(filter(None, (self.content.text, refusal)))}
         others: Json = {"name": self.name, "reasoning": self._thought}
         others["tool_calls"] = [call.turn() for call in self.tool_calls] or None
         others["tool_call_id"] = self.tool_call_id if self.role == "tool" else None
@@ -139,6 +150,7 @@ def to_conversation(
         template_variables(body.chat_template_kwargs, body.reasoning_effort),
         tuple(body.tools) if isinstance(body, ToolFields) else (),
         param=param,
+        images=images_in((message.content for message in messages), param),
     )
     return check_results(conversation)
 
