@@ -2,6 +2,7 @@
 
 import asyncio
 import pickle
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,10 +10,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from logprobe_workers.messages.images import Image, PlacedImage
 from logprobe_workers.messages.jobs import GenerationJob
 from serve_app.cluster.scaling import BacklogPolicy
 from serve_app.dispatch.announcements import Announcer
-from serve_app.dispatch.partitioning import split
+from serve_app.dispatch.partitioning import Part, prompts_of, select, split
 from serve_app.dispatch.placement import Placer
 from serve_app.settings import Settings
 from tests.cluster.load import random_ids
@@ -157,3 +159,21 @@ def test_the_policy_follows_the_larger_of_requests_and_tokens(requests, tokens, 
         },
     )
     assert BacklogPolicy(1000)(context)[0] == wanted
+
+
+def test_prompts_are_split_and_placed_by_their_images():
+    names = "abababab"
+    placed = {name: (PlacedImage(Image(name * 64, {}), np.arange(1, 1100)),) for name in "ab"}
+    prompts = [[7] * 1100 + random_ids(seed, 8) for seed in range(len(names))]
+    job = replace(job_of(prompts), images=tuple(map(placed.get, names)))
+    placer, parts = Placer(10**6), split(job, 2)
+    assert [set(select(job, part.places).images) for part in parts] in (
+        [{placed["a"]}, {placed["b"]}],
+        [{placed["b"]}, {placed["a"]}],
+    )
+    chosen = []
+    for at in range(len(names)):
+        hint = placer.hint(Part([at], 1108, 0), prompts_of(job), "")
+        chosen.append(hint.choose(NAMES))
+        hint.close()
+    assert chosen == list(names)

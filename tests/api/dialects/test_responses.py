@@ -160,9 +160,9 @@ BAD_CALL = {"type": "function_call", "call_id": "c", "name": "f", "arguments": "
         ({"input": []}, "input", "empty"),
         ({"input": [{"type": "item_reference"}]}, "input[0].type", "item_reference"),
         (
-            {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},
+            {"input": [{"role": "user", "content": [{"type": "input_file"}]}]},
             "input[0].content[0].type",
-            "input_image",
+            "input_file",
         ),
         ({"input": [*ASKED, BAD_CALL]}, "input[1].arguments", "JSON object"),
         ({"input": [*ASKED, RESULT_ITEM], "instructions": "a"}, "input[1]", "`input[1]`"),
