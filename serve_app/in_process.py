@@ -55,7 +55,7 @@ class LocalWorkers:
         # slows the engine's own. This one ends with its thread.
         with ThreadPoolExecutor(1) as loader:
             self.engine = loader.submit(load_engine, options).result()
-        self._pixels = PixelLoader(partial(asyncio.to_thread, self.text.with_inputs))
+        self._pixels = PixelLoader(lambda image: asyncio.to_thread(self.text.with_inputs, image))
 
     async def encode(self, request: EncodeRequest) -> list[Prompt]:
         return await asyncio.to_thread(self.text.encode, request)

@@ -19,6 +19,8 @@ from serve_app.web.openapi import describe
 from tests.support.adapters import save_adapter
 from tests.support.local import local_server
 from tests.support.models import tiny_model
+from tests.support.pictures import user
+from tests.support.seeing import picture, seeing_folder
 from tests.support.talkers import ASKED, CHAT, RESPONSES, TIDE, flat, save_talker, saying, written
 from tests.support.trainer import GlooTrainer
 
@@ -79,7 +81,6 @@ PLAIN = [
     ("/v1/decisions", {"input": "a", "questions": QUESTIONS}),
     ("/v1/logprobs", {"sequences": [{"prompt": "a b"}]}),
     ("/v1/logprobs", COLUMNS),
-    ("/v1/logprobs", COLUMNS | {"format": "safetensors"}),
     ("/v1/rerank", {"query": "a", "documents": ["b"]}),
     (
         "/v1/rerank",
@@ -225,6 +226,10 @@ def replies(server, mixture):
     sent.append(
         mixture.send("/inference/v1/generate", token_ids=[5] * 255, return_routed_experts=True)
     )
+    with local_server(seeing_folder("smolvlm")) as seeing:
+        messages = [user(picture(0)), {"role": "assistant", "content": "a"}]
+        body = COLUMNS | {"sequences": [*COLUMNS["sequences"], {"messages": messages}]}
+        sent += [seeing.send("/v1/logprobs", **body, format=own) for own in ("json", "safetensors")]
     with saying(server, THOUGHT_TEXT_AND_CALL):
         sent += both_ways(SPLIT)
     with failing_in_mid_stream(server):

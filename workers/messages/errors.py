@@ -27,9 +27,13 @@ class StartupError(Exception):
         super().__init__(" ".join(message.split()))
 
 
-def invalid(param: str, problem: str, code: str | None = None) -> RequestError:
+def invalid(param: str, problem: str) -> RequestError:
     """Makes a 400 whose message is the field's path, followed by the `problem`."""
-    return RequestError(f"`{param}` {problem}.", param, code=code)
+    return RequestError(f"`{param}` {problem}.", param)
+
+
+def invalid_image(param: str, problem: str) -> RequestError:
+    return RequestError(f"`{param}` {problem}.", param, code="invalid_image")
 
 
 def unsupported(param: str) -> RequestError:

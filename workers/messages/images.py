@@ -7,10 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from logprobe_workers.messages.errors import RequestError, invalid
-
 NO_VISION_TOWER = "it has no vision tower"
-INVALID_IMAGE = "invalid_image"
 USUAL_MAX_PIXELS = 50_000_000
 
 
@@ -21,9 +18,6 @@ class ImageFile:
     digest: bytes  # of the `data`
     data: bytes = field(compare=False, repr=False)
     param: str = field(compare=False)  # the part of the request that it came from
-
-    def refusal(self, problem: str, code: str = INVALID_IMAGE) -> RequestError:
-        return invalid(self.param, problem, code)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """The `input` of the Responses API, as the turns of a conversation."""
 
 from dataclasses import dataclass, field
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 from pydantic import PlainValidator
 
@@ -47,12 +47,11 @@ class _Turn:
         ).turn()
 
 
-class Turns(NamedTuple):
-    by_path: dict[str, Json]  # of each one's first item
-    images: tuple[ImageFile, ...]
+_Input = tuple[dict[str, Json], tuple[Any, ...]]  # pydantic would describe an `ImageFile`
 
 
-def _parse_items(items: Any) -> Turns:
+def _parse_items(items: Any) -> _Input:
+    """Returns the turns, each under the path of its first item, and the files of their images."""
     items = [{"role": "user", "content": items}] if isinstance(items, str) else items
     if not isinstance(items, list):
         raise ValueError("must be text or a list of items")
@@ -66,10 +65,12 @@ def _parse_items(items: Any) -> Turns:
             turns.append(_Turn(path, part))
         turns[-1].add(part)
         images += part.get("images", ())
-    return Turns({turn.path: turn.joined() for turn in turns}, tuple(images))
+    return {turn.path: turn.joined() for turn in turns}, tuple(images)
 
 
-InputItems = Annotated[Turns, PlainValidator(_parse_items, json_schema_input_type=str | list[Json])]
+InputItems = Annotated[
+    _Input, PlainValidator(_parse_items, json_schema_input_type=str | list[Json])
+]
 
 
 def _part(item: Any, path: str) -> Json:

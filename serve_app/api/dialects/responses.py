@@ -145,7 +145,8 @@ def to_request(body: ResponsesBody) -> GenerationRequest:
 
 def _conversation(body: ResponsesBody) -> Conversation:
     opening = {"instructions": {"role": "system", "content": body.instructions}}
-    if not (turns := (opening if body.instructions else {}) | body.input.by_path):
+    given, images = body.input
+    if not (turns := (opening if body.instructions else {}) | given):
         raise invalid("input", "must not be empty")
     variables = chat_fields.template_variables(body.chat_template_kwargs, body.reasoning.effort)
     conversation = Conversation(
@@ -156,7 +157,7 @@ def _conversation(body: ResponsesBody) -> Conversation:
         param="input",
         message_params=tuple(turns),
         effort_param="reasoning.effort",
-        images=body.input.images,
+        images=images,
     )
     return chat_fields.check_results(conversation)
 

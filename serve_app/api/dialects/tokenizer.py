@@ -202,7 +202,7 @@ async def apply_template(body: TemplateBody, service: Service) -> Templated:
     """Give the prompt that the chat template makes of messages."""
     model, conversation = await service.resolve(body.model), to_conversation(body, body.messages)
     if conversation.images:
-        raise conversation.images[0].refusal("is an image, which a prompt's text cannot carry")
+        raise invalid(conversation.images[0].param, "is an image, which a text cannot carry")
     note_unrendered(conversation, model.tokenizer)
     options = TextOptions(False, body.special_tokens_as_text, offsets=True)  # text comes with them
     prompt = await _encode(conversation, "messages", options, model, service)

@@ -25,14 +25,20 @@ NeutralValues = dict[str, tuple[object, ...]]
 class FieldError(ValueError):
     """A validator's refusal, worded to follow the field's path. `inner` continues that path."""
 
-    def __init__(self, problem: str, inner: str = "", code: str | None = None) -> None:
+    def __init__(self, problem: str, inner: str = "") -> None:
         super().__init__(problem)
-        self.inner, self.code = inner, code
+        self.inner = inner
+
+    def at(self, param: str) -> RequestError:
+        return invalid(param, str(self))
 
 
 class UnsupportedField(FieldError):
     def __init__(self, inner: str = "") -> None:
         super().__init__("is not supported", inner)
+
+    def at(self, param: str) -> RequestError:
+        return unsupported(param)
 
 
 class Fields(BaseModel):
@@ -102,10 +108,7 @@ def validate(
         first = error.errors(include_input=False, include_url=False)[0]
     path += "".join(f"[{p}]" if isinstance(p, int) else f".{p[:64]}" for p in first["loc"])
     if isinstance(cause := first.get("ctx", {}).get("error"), FieldError):
-        param = (path + cause.inner).lstrip(".")
-        if type(cause) is UnsupportedField:
-            raise unsupported(param)
-        raise invalid(param, str(cause), cause.code)
+        raise cause.at((path + cause.inner).lstrip("."))
     param, reason = path.lstrip("."), first["msg"].removeprefix("Value error, ")[:300]
     if problem := {"missing": "is required", "model_type": "must be an object"}.get(first["type"]):
         raise invalid(param, problem)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from logprobe_workers.messages.errors import RequestError
 from logprobe_workers.messages.images import ImageFile
 from logprobe_workers.text.requests import images_of
 from serve_app.api.planning.service import ServedModel
@@ -14,10 +15,11 @@ def check_images(sources: Iterable[object], model: ServedModel, settings: Settin
     different: set[ImageFile] = set()
     for files in filter(None, map(images_of, sources)):
         if (reason := model.cannot_see_because) is not None:
-            problem = f"is an image, and the model {model.name!r} cannot see, because {reason}"
-            raise files[0].refusal(problem, "model_cannot_see")
+            param = files[0].param
+            message = f"`{param}` is an image, and {model.name!r} cannot see, because {reason}."
+            raise RequestError(message, param, code="model_cannot_see")
         for count, file in enumerate(files, 1):
             different.add(file)
-            if max(count, len(different)) > settings.max_images:
-                problem = f"is one image more than the limit of {settings.max_images}"
-                raise file.refusal(problem, "too_many_images")
+            if max(count, len(different)) > (limit := settings.max_images):
+                message = f"`{file.param}` is one more than the limit of {limit} images."
+                raise RequestError(message, file.param, code="too_many_images")

@@ -6,6 +6,7 @@ from threading import Condition
 
 from cachetools import LRUCache, cached
 
+from logprobe_workers.messages.errors import invalid_image
 from logprobe_workers.messages.images import ImageFile
 from logprobe_workers.text.images.decoding import decode
 from logprobe_workers.text.images.processor import ImageProcessor, Processed
@@ -37,7 +38,7 @@ class ImageCache:
         except ValueError as error:
             size = f"{picture.width} x {picture.height} pixels"
             problem = f"has {size}, which the model's processor refuses: {str(error)[:200]}"
-            raise file.refusal(problem.rstrip(".")) from error
+            raise invalid_image(file.param, problem.rstrip(".")) from error
 
     def _without_inputs(self, file: ImageFile) -> Processed:
         processed = self.with_inputs(file)

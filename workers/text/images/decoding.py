@@ -9,6 +9,7 @@ import numpy as np
 import PIL.Image
 from PIL import ImageOps, UnidentifiedImageError
 
+from logprobe_workers.messages.errors import RequestError, invalid_image
 from logprobe_workers.messages.images import ImageFile
 
 _FORMATS = ("PNG", "JPEG", "GIF", "WEBP")
@@ -25,7 +26,8 @@ def check_header(file: ImageFile, max_pixels: int) -> None:
         if width * height <= max_pixels:
             return
         amount = f"{width} x {height}"
-    raise file.refusal(f"has {amount} pixels; the limit is {max_pixels}", "image_too_large")
+    message = f"`{file.param}` has {amount} pixels; the limit is {max_pixels}."
+    raise RequestError(message, file.param, code="image_too_large")
 
 
 def decode(file: ImageFile) -> PIL.Image.Image:
@@ -45,11 +47,12 @@ def _opened(file: ImageFile) -> Iterator[PIL.Image.Image]:
     try:
         yield PIL.Image.open(io.BytesIO(file.data), formats=_FORMATS)
     except UnidentifiedImageError as error:
-        raise file.refusal("is no PNG, JPEG, WebP or GIF image, or its start is broken") from error
+        problem = "is no PNG, JPEG, WebP or GIF image, or its start is broken"
+        raise invalid_image(file.param, problem) from error
     except (PIL.Image.DecompressionBombError, MemoryError):
         raise
     except Exception as error:  # Pillow's readers raise many kinds
-        raise file.refusal(f"is a cut or broken image ({str(error)[:200]})") from error
+        raise invalid_image(file.param, f"is a cut or broken image ({str(error)[:200]})") from error
 
 
 def _in_8_bits(picture: PIL.Image.Image) -> PIL.Image.Image:

@@ -4,9 +4,10 @@ import base64
 import hashlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
-from logprobe_workers.messages.images import INVALID_IMAGE, ImageFile
+from logprobe_workers.messages.errors import RequestError, invalid_image
+from logprobe_workers.messages.images import ImageFile
 from logprobe_workers.text.chat.conversation import IMAGE_MARK
 from serve_app.api.http.body import FieldError
 from serve_app.api.replies.lazy_json import Json
@@ -15,9 +16,15 @@ _IMAGE_KINDS = ("image_url", "input_image")  # chat's, and that of Responses
 _ROLES_WITHOUT_IMAGES = ("system", "developer", "assistant")
 
 
-class Content(NamedTuple):
-    text: str  # with `IMAGE_MARK` in the place of each image
-    images: tuple[ImageFile, ...] = ()  # each one's `param` goes on from the content's path
+class _ImageError(FieldError):
+    def at(self, param: str) -> RequestError:
+        return invalid_image(param, str(self))
+
+
+class Content:  # no dataclass, which pydantic would describe in `/openapi.json`
+    def __init__(self, text: str, images: tuple[ImageFile, ...] = ()) -> None:
+        self.text = text  # with `IMAGE_MARK` in the place of each image
+        self.images = images  # each one's `param` goes on from the content's path
 
     def images_at(self, path: str) -> tuple[ImageFile, ...]:
         return tuple(replace(file, param=path + file.param) for file in self.images)
@@ -26,7 +33,7 @@ class Content(NamedTuple):
         """Returns itself, within a validator, unless it has an image that this role cannot have."""
         if self.images and role in _ROLES_WITHOUT_IMAGES:
             problem = f"is an image, which a message of the role `{role}` cannot have"
-            raise FieldError(problem, self.images[0].param, INVALID_IMAGE)
+            raise _ImageError(problem, self.images[0].param)
         return self
 
 
@@ -69,11 +76,11 @@ def parse_image(given: Any, inner: str) -> ImageFile:
             "needs an `image_url` of the form data:image/png;base64,... The server fetches no URL "
             "and reads no path"
         )
-        raise FieldError(problem, inner, INVALID_IMAGE)
+        raise _ImageError(problem, inner)
     try:  # this takes both alphabets, and line breaks
         data = base64.urlsafe_b64decode(payload + "==")
     except ValueError as error:
-        raise FieldError("has cut or broken base64", inner, INVALID_IMAGE) from error
+        raise _ImageError("has cut or broken base64", inner) from error
     return ImageFile(hashlib.sha256(data).digest(), data, inner)
 
 
