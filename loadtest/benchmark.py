@@ -6,7 +6,11 @@
 The text is made up, unless --arc and --wikitext name public data. Scoring workloads send what
 lm-evaluation-harness sends. A seed is cold only once per server start, so the default is a new
 one. `growth-cache` counts on a server that has just started and whose cache holds 25,000 tokens;
-it therefore runs first, and suits one seed only.
+it therefore runs first, and suits one seed only. `long-header` is meant for a hybrid model, such as
+`python -m loadtest.instant_model hybrid --width 256 --layers 4 --hybrid` saves.
+
+Every reply's shape is checked. With a peer, `mean_difference` is that between the two servers'
+logprobs, over each scoring request's last prompt and each chat's first token.
 """
 
 import argparse
@@ -25,7 +29,7 @@ from typing import Any
 import httpx
 
 from loadtest import corpora, flags, wire
-from loadtest.workloads import WORKLOADS, Bench, Figures
+from loadtest.workloads import CHATS, WORKLOADS, Bench, Figures
 
 
 @dataclass(frozen=True)
@@ -72,6 +76,15 @@ def _speed(figures: Figures) -> float:
     return 1 / figures["median_ms"] if "median_ms" in figures else figures["tokens_per_second"]
 
 
+def differences(ours: Bench, peer: Bench) -> list[float]:
+    """Returns how far apart the two servers' sampled logprobs are, token by token."""
+    return [
+        abs(first - second)
+        for prompt, logprobs in ours.sampled.items()
+        for first, second in zip(logprobs, peer.sampled[prompt], strict=True)
+    ]
+
+
 def report(name: str, ours: list[Figures], peer: list[Figures] | None = None) -> dict[str, Any]:
     """Prints a workload's medians, and returns its entry for --json."""
     print(describe(name, medians(ours)), flush=True)
@@ -85,9 +98,13 @@ def report(name: str, ours: list[Figures], peer: list[Figures] | None = None) ->
     return entry
 
 
-async def _measure(options: argparse.Namespace) -> dict[str, dict[str, Any]]:
-    from transformers import AutoTokenizer  # slow to import, and `empty_serve` needs none
+def _load_tokenizer(name: str) -> Any:
+    from transformers import AutoTokenizer  # slow to import, and chats need none
 
+    return AutoTokenizer.from_pretrained(name)
+
+
+async def _measure(options: argparse.Namespace) -> dict[str, dict[str, Any]]:
     arc = options.arc and corpora.read_arc(options.arc)
     wikitext = options.wikitext and corpora.read_text(options.wikitext)
     results = {}
@@ -97,7 +114,8 @@ async def _measure(options: argparse.Namespace) -> dict[str, dict[str, Any]]:
             peer = await connect(cleanup, options.peer, wire.PEER_KEY_VARIABLE)
             servers.append(await find_model(peer, options.peer_model or options.model))
         model, window = servers[0].model, min(server.window for server in servers)
-        tokenizer = AutoTokenizer.from_pretrained(options.tokenizer or model)
+        is_scoring = not CHATS.issuperset(options.only)
+        tokenizer = _load_tokenizer(options.tokenizer or model) if is_scoring else None
         seeds = " ".join(map(str, options.seed))
         print(f"{model}, seed {seeds}, scale {options.scale:g}", flush=True)
 
@@ -107,16 +125,22 @@ async def _measure(options: argparse.Namespace) -> dict[str, dict[str, Any]]:
                 server.http, server.model, window, tokenizer, random, options.scale, arc, wikitext
             )
 
-        for server in servers:
-            await bench(server, options.seed[0], "warm-up").warm_up()
+        if is_scoring:  # a chat workload warms itself up
+            for server in servers:
+                await bench(server, options.seed[0], "warm-up").warm_up()
         for name in filter(options.only.__contains__, WORKLOADS):
             runs: list[list[Figures]] = [[] for _ in servers]
-            turns = list(zip(servers, runs, strict=True))
+            turns, apart = list(range(len(servers))), list[float]()
             for seed in options.seed:
-                for server, figures in turns:
-                    figures.append(await WORKLOADS[name](bench(server, seed, name)))
+                benches = [bench(server, seed, name) for server in servers]
+                for turn in turns:
+                    runs[turn].append(await WORKLOADS[name](benches[turn]))
                 turns.reverse()  # a machine's speed drifts, so neither is always first
+                apart += differences(*benches) if options.peer else []
             results[name] = report(name, *runs)
+            if apart:
+                results[name]["mean_difference"] = statistics.fmean(apart)
+                print(f"  mean_difference {statistics.fmean(apart):.1e}", flush=True)
     return results
 
 
@@ -142,7 +166,8 @@ def add_common_flags(parser: argparse.ArgumentParser, needs_peer: bool) -> None:
     add("--scale", type=float, default=1, help="multiplies the size of every workload (1)")
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
+def main(arguments: Sequence[str] | None = None) -> dict[str, dict[str, Any]]:
+    """Runs the command, and returns the figures that --json writes."""
     parser = flags.create_parser("benchmark", __doc__)
     add_common_flags(parser, needs_peer=False)
     add = parser.add_argument
@@ -160,6 +185,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         results = asyncio.run(_measure(options))
     if options.json:
         options.json.write_text(json.dumps(results, indent=2) + "\n")
+    return results
 
 
 if __name__ == "__main__":

@@ -4,6 +4,9 @@
 
 The limits on waiting are tried on a second server with low values: at their defaults that would
 take hours. The exit status is 1 if any status is not the expected one.
+
+A 400 at a limit's own value comes from a later limit, such as the window. Memory is the rise of the
+peak over all of the server's processes.
 """
 
 import argparse

@@ -1,9 +1,12 @@
-"""How far logprobe's and transformers' logprobs are from float64, in both precisions.
+"""How far logprobe's and transformers' logprobs are from float64, in float32 and in half precision.
 
     python -m loadtest.precision openai-community/gpt2 [--dtype bfloat16] [--text FILE]
 
 All run on the same device, and transformers with eager attention. The default text is a part of
 Python's own reference manual, which every installation has.
+
+Float32 has a floor too, which grows with the size of a model's logits. Some models, such as
+pythia-70m, are noisy in every engine, so read logprobe's errors beside transformers'.
 """
 
 import json
@@ -78,7 +81,8 @@ def compare(exact: list[Scores], rounded: list[Scores]) -> dict[str, float]:
 def main(arguments: list[str] | None = None) -> None:
     parser = flags.create_parser("precision", __doc__)
     parser.add_argument("model", help="Hugging Face id or folder")
-    parser.add_argument("--dtype", choices=["bfloat16", "float16"], default="bfloat16")
+    halves = "the half precision (bfloat16); give it twice for both"
+    parser.add_argument("--dtype", choices=["bfloat16", "float16"], action="append", help=halves)
     parser.add_argument("--text", type=Path, help="a UTF-8 file to score")
     parser.add_argument("--passages", type=int, default=8, help="at most, of 256 tokens each")
     parsed = parser.parse_args(arguments)
@@ -94,7 +98,7 @@ def main(arguments: list[str] | None = None) -> None:
     device = find_hardware(options).backend.device
     exact = by_transformers(checkpoint, "float64", device, prompts)
     results: dict[str, Any] = {"tokens": sum(map(len, exact))}
-    for dtype in ("float32", parsed.dtype):
+    for dtype in ("float32", *(parsed.dtype or ["bfloat16"])):
         ours = by_logprobe(checkpoint, options.model_copy(update={"dtype": dtype}), prompts)
         theirs = by_transformers(checkpoint, dtype, device, prompts)
         results[dtype] = {"logprobe": compare(exact, ours), "transformers": compare(exact, theirs)}

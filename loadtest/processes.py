@@ -1,4 +1,4 @@
-"""Starts `logprobe serve` for a tool, and samples the memory of a server's processes."""
+"""Starts `logprobe serve` or a peer for a tool, and samples the memory of a server's processes."""
 
 import signal
 import socket
@@ -7,7 +7,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -36,6 +36,14 @@ def started_server(arguments: Sequence[str]) -> Iterator[tuple[str, int]]:
     port = free_port()
     address = ("--host", "127.0.0.1", "--port", str(port))
     command = [sys.executable, "-m", "logprobe", "serve", *arguments, *address]
+    with started_process(command, lambda output: "Ready at" in output) as pid:
+        yield f"http://127.0.0.1:{port}", pid
+
+
+@contextmanager
+def started_process(command: Sequence[str], is_ready: Callable[[str], bool]) -> Iterator[int]:
+    """Yields a server's process id once it is ready, and then ends it with all its descendants.
+    `is_ready` gets what the server has printed so far."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # or the server would outlive us
     with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen(
@@ -43,11 +51,11 @@ def started_server(arguments: Sequence[str]) -> Iterator[tuple[str, int]]:
         )
         try:
             deadline = time.monotonic() + _START_SECONDS
-            while "Ready at" not in (output := Path(log.name).read_text(errors="replace")):
+            while not is_ready(output := Path(log.name).read_text(errors="replace")):
                 if process.poll() is not None or time.monotonic() > deadline:
                     sys.exit(f"The server did not start:\n{output}")
                 time.sleep(0.2)
-            yield f"http://127.0.0.1:{port}", process.pid
+            yield process.pid
         finally:
             started = process_tree(process.pid) if process.poll() is None else []
             process.terminate()

@@ -5,6 +5,9 @@
 
 The exit status is 1 if a request failed or a cache slot is unaccounted for. A 429 is no failure,
 nor is a stream that ends with `replica_lost` when an engine is to be killed or frozen.
+
+Under overload a chat is slow, because each of its steps also carries a full budget of prompt
+tokens. A lower `--step-tokens` shortens the steps.
 """
 
 import argparse

@@ -2,8 +2,10 @@
 
     python -m loadtest.teacher --peer URL [--url URL] [--seed 1 2 3]
 
-Each request is one prompt's rollouts, and only the rollouts' rows are wanted. The time runs until
-a trainer has them as arrays. The exit status is 1 if the two servers' logprobs differ.
+There are 16 prompts of 500 random ids, each with 8 rollouts of 100, and 64 alternatives a row. Each
+request is one prompt's rollouts. Only the rollouts' rows are wanted, though `prompt_logprobs` also
+sends the prompts'. The time runs until a trainer has them as arrays. The exit status is 1 if the
+two servers' logprobs differ.
 """
 
 import argparse

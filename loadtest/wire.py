@@ -93,7 +93,7 @@ class ChatStream:
 
     def __init__(self, alternatives: int) -> None:
         self._alternatives = alternatives
-        self._entries = 0
+        self.logprobs: list[float] = []
         self._tokens: int | None = None
         self._finished = self._done = False
 
@@ -119,7 +119,7 @@ class ChatStream:
             for entry in entries:
                 _require(entry["logprob"] <= 0, "a logprob is above 0")
                 _require(len(entry["top_logprobs"]) == self._alternatives, "alternatives missing")
-        self._entries += len(entries)
+                self.logprobs.append(entry["logprob"])
         return len(entries)
 
     def close(self) -> int:
@@ -129,8 +129,8 @@ class ChatStream:
         if self._tokens is None:
             raise MalformedReplyError("the stream had no usage")
         # Hidden tokens have no entry, so there may be fewer entries than tokens.
-        _require(self._entries <= self._tokens, "there are more entries than tokens")
-        _require(self._entries > 0 or not self._alternatives, "the stream had no entries")
+        _require(len(self.logprobs) <= self._tokens, "there are more entries than tokens")
+        _require(bool(self.logprobs) or not self._alternatives, "the stream had no entries")
         return self._tokens
 
 

@@ -3,8 +3,8 @@
 import asyncio
 import statistics
 import time
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Hashable
+from dataclasses import dataclass, field
 from functools import partial
 from random import Random
 from typing import Any
@@ -47,6 +47,9 @@ class Bench:
     scale: float
     arc: list[corpora.ArcRow] | None = None
     wikitext: str | None = None
+    # By prompt, what two servers must agree on: the logprobs of each request's last prompt, and
+    # that of each chat's first token. Later tokens may follow different replies.
+    sampled: dict[Hashable, list[float]] = field(default_factory=dict)
 
     async def fewshot(self) -> Figures:
         """One header of ten examples before every question."""
@@ -159,21 +162,23 @@ class Bench:
         replies = await asyncio.gather(*map(send, batches))
         seconds = time.perf_counter() - began
         for reply, batch in zip(replies, batches, strict=True):
-            wire.check_scores(reply, batch)
+            self.sampled[tuple(batch[-1])] = wire.check_scores(reply, batch)
         return _rate(sum(map(len, prompts)), seconds)
 
     async def _chat(self, content: str, tokens: int, alternatives: int) -> int:
-        body = wire.chat_request(self.model, content, tokens, alternatives)
-        if self.arc is not None:
-            body["temperature"] = 0
+        # Greedy, since servers differ in their default samplers.
+        body = wire.chat_request(self.model, content, tokens, alternatives) | {"temperature": 0}
         stream, rest = wire.ChatStream(alternatives), b""
-        async with self.http.stream("POST", "/v1/chat/completions", json=body) as response:
+        path = "/v1/chat/completions"
+        closing = {"connection": "close"}  # llama-server drops a stream's connection unannounced
+        async with self.http.stream("POST", path, json=body, headers=closing) as response:
             if response.is_error:
                 await response.aread()
             async for data in response.raise_for_status().aiter_bytes():
                 *lines, rest = (rest + data).split(b"\n")
                 for line in lines:
                     stream.read(line.removesuffix(b"\r"))
+        self.sampled[content] = stream.logprobs[:1]
         return stream.close()
 
 
@@ -197,3 +202,4 @@ WORKLOADS: dict[str, Callable[[Bench], Awaitable[Figures]]] = {
     "chat-single": partial(Bench.chat, streams=1, alternatives=20),
     "cached": Bench.cached,
 }
+CHATS = frozenset(name for name in WORKLOADS if name.startswith("chat"))  # need no tokenizer
