@@ -9,6 +9,7 @@ from logprobe.arguments import Shared, as_list, read_each, read_text
 from logprobe.errors import InputError
 from logprobe.scoring.choice_sets import ChoiceSet
 from logprobe.scoring.choices import Question
+from logprobe.scoring.extracting import Request
 from logprobe.scoring.images import image_part, is_image
 from logprobe.scoring.messages import read_messages
 from logprobe.scoring.prompts import (
@@ -38,7 +39,7 @@ def prompts_in(given: object, name: str) -> Shared | list[Any]:
         return Shared(given)
     if is_image(given):
         raise InputError(f"`{name}` is an image; give that as `image`, or in a message.")
-    return Shared(listed) if are_messages(listed := as_list(given, name)) else listed
+    return Shared(each) if are_messages(each := as_list(given, name)) else each
 
 
 def images_for(given: object) -> Shared | list[Any]:
@@ -52,18 +53,18 @@ def images_for(given: object) -> Shared | list[Any]:
 
 def choices_in(given: Any, values: object) -> Shared | list[Any]:
     """Tells the choices of all prompts from a list or a data frame with those of each."""
-    if hasattr(given, "columns"):
+    if hasattr(given, "iloc") and hasattr(given, "columns"):
         rows = given.to_numpy(dtype=object).tolist()
         return read_each(
             zip(rows), "choices.iloc", lambda row: _choice_set(row, values, names=given.columns)
         )
     if isinstance(given, Mapping):
         return Shared(_choice_set(given, values))
-    listed = as_list(given, "choices")
-    if listed and any(isinstance(own, Iterable) and not isinstance(own, str) for own in listed):
+    each = as_list(given, "choices")
+    if any(isinstance(own, Iterable) and not isinstance(own, str) for own in each):
         name = "choices.iloc" if hasattr(given, "iloc") else "choices"
-        return read_each(zip(listed), name, lambda own: _choice_set(own, values, is_shared=False))
-    return Shared(_choice_set(listed, values))
+        return read_each(zip(each), name, lambda own: _choice_set(own, values, is_shared=False))
+    return Shared(_choice_set(each, values))
 
 
 def per_chat(given: object, name: str) -> Shared | list[Any]:
@@ -99,9 +100,9 @@ def read_prompt(given: object, images: object, seed: int | None) -> Prompt:
     return Prompt(prompt, seed=seed) if isinstance(prompt, str) else Prompt(None, prompt, seed)
 
 
-def read_request(system: str | None, given: object, images: object) -> Prompt:
+def read_request(system: str | None, given: object, images: object) -> Request:
     """Reads a text or messages that ask for a reply."""
-    return Prompt(messages=as_chat(_with_any_images(_text_or_messages(given), images), system))
+    return Request(as_chat(_with_any_images(_text_or_messages(given), images), system))
 
 
 def read_document(index: int, given: object) -> Document:

@@ -266,8 +266,8 @@ class Model:
         variables = read_variables(chat_template_kwargs)
         reader = inputs.QuestionReader(template, calibrate, variables, bool(system or prefill))
         columns = {
-            "prompt": inputs.prompts_in(prompt, "prompt"),
-            "choices": inputs.choices_in(choices, values),
+            "prompt": (prompts := inputs.prompts_in(prompt, "prompt")),
+            "choices": inputs.choices_in(choices, values) if prompts else [],
             "image": inputs.images_for(image),
         }
         index = _index_of_lists(columns, prompt=prompt, choices=choices, image=image)

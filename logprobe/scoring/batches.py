@@ -10,7 +10,7 @@ from more_itertools import constrained_batches
 
 from logprobe.errors import InputError
 
-_BATCH_CHARS = 32 * 1024
+BATCH_CHARS = 32 * 1024
 
 
 class Sized(Protocol):
@@ -28,7 +28,7 @@ def score_in_batches(
     items: Iterable[Item | InputError], score: Scorer[Item, Value], size: int, concurrency: int
 ) -> AsyncGenerator[list[Value | InputError], None]:
     """Yields each batch's results. An item that is bad, or already an error, gets an error."""
-    batches = constrained_batches(items, _BATCH_CHARS, size, _characters, strict=False)
+    batches = constrained_batches(items, BATCH_CHARS, size, _characters, strict=False)
     # With as many waiting as running, a slow batch at the front does not leave the server idle.
     return iterate_ordered((_score_batch(batch, score) for batch in batches), 2 * concurrency)
 

@@ -10,16 +10,11 @@ from typing import Any
 from logprobe.aliases import Json
 from logprobe.errors import InputError
 from logprobe.results.extractions import Extraction, Field
-from logprobe.scoring.batches import gather_ordered
+from logprobe.scoring.batches import BATCH_CHARS
 from logprobe.scoring.json_leaves import Leaf, leaves_of
 from logprobe.scoring.provenance import provenance_of
-from logprobe.scoring.sampling import Prompt
 from logprobe.transport.connection import Connection
 from logprobe_workers.text.chat.conversation import without_thinking
-
-# With free white space, a field's outer tokens would share their chance with other layouts.
-_ONE_LAYOUT = {"whitespace_pattern": None, "whitespace_flexible": False}
-_ONE_LAYOUT_SEPARATORS = {"item_separator": ", ", "key_separator": ": "}
 
 
 def read_schema(given: Any) -> Json:
@@ -27,7 +22,17 @@ def read_schema(given: Any) -> Json:
     schema = given.model_json_schema() if hasattr(given, "model_json_schema") else given
     if not isinstance(schema, Mapping):
         raise InputError("`schema` must be a JSON schema as a dictionary, or a pydantic class.")
-    return {"x-guidance": _ONE_LAYOUT | _ONE_LAYOUT_SEPARATORS, **schema}
+    return dict(schema)
+
+
+@dataclass(frozen=True)
+class Request:
+    messages: list[Json]
+
+    @property
+    def characters(self) -> int:
+        """It fills a batch, since the chat route takes one conversation."""
+        return BATCH_CHARS
 
 
 @dataclass(frozen=True)
@@ -37,14 +42,14 @@ class Extractor:
     max_tokens: int | None
     variables: Json  # of the chat template
 
-    async def extract(self, prompts: list[Prompt]) -> list[Extraction]:
-        return await gather_ordered(map(self._extract, prompts), len(prompts))
+    async def extract(self, requests: list[Request]) -> list[Extraction]:
+        return [await self._extract(request.messages) for request in requests]
 
-    async def _extract(self, prompt: Prompt) -> Extraction:
+    async def _extract(self, messages: list[Json]) -> Extraction:
         schema = {"name": "reply", "schema": self.schema, "strict": True}
         reply = await self.connection.post(
             "/v1/chat/completions",
-            messages=prompt.messages,
+            messages=messages,
             chat_template_kwargs=without_thinking(self.variables),
             response_format={"type": "json_schema", "json_schema": schema},
             max_tokens=self.max_tokens,

@@ -14,6 +14,7 @@ _SIGNATURES = re.compile(
     re.DOTALL,
 )
 _SIGNATURE_BYTES = 12
+_ORIENTATION = 0x0112  # Exif's tag
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16", "I;16B")
 
 
@@ -60,15 +61,18 @@ def _format_of(data: bytes, source: object) -> str:
 
 
 def _as_png(image: Any) -> bytes:
-    from PIL import ImageOps  # whoever has such an image has Pillow
+    """Encodes a PIL image without loss, and with the rotation that a phone has noted in it."""
+    from PIL.Image import Exif  # most programs never need it
 
     try:
-        upright = ImageOps.exif_transpose(image)  # a PNG would lose a phone's rotation
-        if upright.mode == "I":
-            upright = upright.convert("I;16")
-        elif upright.mode not in _PNG_MODES:
-            upright = upright.convert("RGBA" if upright.has_transparency_data else "RGB")
-        upright.save(file := io.BytesIO(), "PNG", compress_level=1)
-    except (OSError, ValueError) as error:
+        image.load()  # which turns a TIFF, and drops its note
+        tags = Exif()
+        tags[_ORIENTATION] = image.getexif().get(_ORIENTATION, 1)
+        if image.mode == "I":
+            image = image.convert("I;16")
+        elif image.mode not in _PNG_MODES:
+            image = image.convert("RGBA" if image.has_transparency_data else "RGB")
+        image.save(file := io.BytesIO(), "PNG", compress_level=1, exif=tags)
+    except Exception as error:  # Pillow raises many kinds
         raise InputError(f"Cannot encode the image: {error}.") from error
     return file.getvalue()

@@ -48,6 +48,7 @@ def test_a_frame_leads_with_the_labels(served, tiny_folder):
     assert_close(frame.loc[1, columns].tolist(), expected / expected.sum())
     assert_close(np.log(frame.total_prob[1]), np.log(expected.sum()))
     assert answers.to_frame(inputs=table).input_label.to_dict() == {3: "z", 1: "x"}
+    assert served.choose(table.text[:0], []).to_frame().confidence.empty
     stored = answers[1].to_dict()
     assert list(ChoiceSet.of(CHOICES).label_keys(stored).items()) == list(stored.items())[:6]
 
