@@ -30,8 +30,9 @@ from logprobe_workers.engine.startup.shard import (
 )
 from logprobe_workers.engine.startup.weights import load_model
 from logprobe_workers.messages.errors import StartupError
-from logprobe_workers.messages.jobs import Views
+from logprobe_workers.messages.jobs import Sampling, Views
 from logprobe_workers.messages.options import ModelOptions
+from tests.engine.vision.support import SeeingBench, assert_echoes_match
 from tests.support.adapters import assert_adapters_share_steps
 from tests.support.bench import Bench, assert_reports_match, job
 from tests.support.families import PACKED, family_model
@@ -41,6 +42,7 @@ from tests.support.oracle import assert_close, token_logprobs
 from tests.support.quantized import CHECKPOINTS, dequantized_model, save_quantized
 from tests.support.rollouts import assert_routes_match
 from tests.support.same_bits import Trial, awkward_model
+from tests.support.seeing import Oracle, picture, save_seeing_model
 from tests.support.server import ROOT
 from tests.support.trainer import trained
 from tests.support.updating import update, updater_of
@@ -49,6 +51,7 @@ from tests.support.updating import update, updater_of
 # all heads before attention.
 FAMILIES = {"llama": 1, "qwen2": 1, "qwen3_moe": 1, "gemma2": 1, "gemma3": 1, "phi3": 2, "olmo2": 2}
 QUANTIZED = ["FP8 in blocks of 128", "W4A16 experts", "MXFP4", "AWQ"]
+SEEING = "qwen2_5_vl"
 # These are spared the start-up comparison, which takes most of the time.
 AS_GGUF = ["Llama 3.1", "gpt-oss"]
 ONLY_LOADED = ["FP8 by tensor", "FP8 by channel", "W8A8", "W4A16", "NVFP4", "GPTQ with act-order"]
@@ -75,6 +78,19 @@ def started(options, hardware=CPU):
 
     with mock.patch.object(shard, "load_model", load):
         return load_shard(open_checkpoint(options, weights=True), options, hardware).runner
+
+
+def assert_takes_images(folder, name):
+    options = ModelOptions(model=str(folder), device="cpu", tensor_parallel_size=2)
+    model = load_shard(open_checkpoint(options, weights=True), options, CPU)
+    assert model.cannot_see_because is None
+    assert {layer.keys.shape[1] for layer in model.runner.layers} == {1}
+    oracle = Oracle(folder, name)
+    seen = oracle.ask(picture(0), "Is it a wren?")
+    sampling = Sampling(seed=0, allowed_ids=(300, 301))
+    echo = job(seen.ids, max_tokens=3, top_k=2, sampling=sampling, images=(seen.images,))
+    reports = SeeingBench(model, step_tokens=9).run(echo)
+    assert_echoes_match(reports, name, seen, oracle=oracle)
 
 
 def run_rank(rank, folder):
@@ -121,6 +137,8 @@ def run_rank(rank, folder):
     assert "widened" not in runner.reason
     assert_reports_match(Bench(runner).run(echo), echo, model)
 
+    assert_takes_images(folder / SEEING, SEEING)
+
     for name in AS_GGUF:
         options = options.model_copy(update={"model": str(folder / f"{name}.gguf")})
         checkpoint = open_checkpoint(options, weights=True)
@@ -164,6 +182,7 @@ def test_two_ranks_match_eager_transformers(tmp_path):
         save_quantized(tmp_path / name, CHECKPOINTS[name])
     for name in AS_GGUF:
         save_gguf(tmp_path / f"{name}.gguf", original_model(name))
+    save_seeing_model(tmp_path / SEEING, SEEING, vocab_size=EVEN["vocab_size"])
     command = [sys.executable, "-m", "tests.engine.startup.test_sharding", tmp_path]
     subprocess.run(
         command, cwd=ROOT, env=os.environ | {"OMP_NUM_THREADS": "1"}, timeout=600, check=True

@@ -3,13 +3,13 @@
 import gc
 import weakref
 from dataclasses import replace
-from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
-from logprobe_workers.engine.vision.tower import TowerRun
+from logprobe_workers.engine.vision import layers
+from logprobe_workers.engine.vision.run import spend
 from logprobe_workers.messages.jobs import IdLists, Views
 from tests.engine.vision.support import (
     SeeingBench,
@@ -34,19 +34,31 @@ def pictures(name, count):
     return [ask(name, (seed,), "Is it a wren?") for seed in range(count)]
 
 
-@pytest.mark.parametrize(("name", "blocks"), [(SMOL, 5), (QWEN, 2)])
-def test_a_stream_gets_a_token_after_each_block_of_the_tower(name, blocks):
-    bench = SeeingBench(loaded(name), step_tokens=1)
-    bench.add(job([300], max_tokens=100))
-    bench.add(echo(name, *pictures(name, 1)))
-    advance = mock.patch.object(TowerRun, "advance", autospec=True, side_effect=TowerRun.advance)
-    with advance as calls:
-        while not bench.stats.encoded_images:
-            before = calls.call_count, bench.stats.generated_tokens
-            bench.step()
-            assert calls.call_count <= before[0] + 1
-            assert bench.stats.generated_tokens == before[1] + 1
-    assert calls.call_count == blocks + 1  # and what follows the last
+@pytest.mark.parametrize("name", [SMOL, QWEN])
+def test_a_stream_gets_a_token_after_each_operation_of_the_tower(monkeypatch, name):
+    def watched(multiplications):
+        tokens_at_operation.append(bench.stats.generated_tokens)
+        spend(multiplications)
+
+    [seen], bench, tokens_at_operation = pictures(name, 1), SeeingBench(loaded(name), 512, 1), []
+    monkeypatch.setattr(layers, "spend", watched)
+    monkeypatch.setattr(layers, "_QUERIES_AT_ONCE", 7)
+    monkeypatch.setattr(layers, "_ROWS_AT_ONCE", 7)
+    bench.add(job([300], max_tokens=70))
+    assert_echoes_match(bench.run(echo(name, seen)), name, seen)
+    # Five tiles, each with 7 products and 16 patches; or two blocks, three mergers and 48 patches.
+    operations = {SMOL: 5 * (7 + 3), QWEN: 2 * (4 + 7) + 3 * 2}[name]
+    assert np.diff(tokens_at_operation).tolist() == [1] * (operations - 1)
+
+
+def test_a_tiles_padding_is_hidden_from_its_patches(monkeypatch):
+    monkeypatch.setattr(layers, "_QUERIES_AT_ONCE", 7)
+    [seen] = pictures(SMOL, 1)
+    mask = seen.images[0].image.inputs["pixel_attention_mask"].copy()
+    mask[:, 1, 8:] = 0
+    seen = with_inputs(seen, pixel_attention_mask=mask)
+    seen = replace(seen, inputs=seen.inputs | {"pixel_attention_mask": torch.tensor(mask)})
+    assert_echoes_match(SeeingBench(loaded(SMOL)).run(echo(SMOL, seen)), SMOL, seen)
 
 
 def test_the_tower_takes_its_cost_from_the_steps_prefill():
@@ -141,14 +153,14 @@ def test_a_step_that_runs_out_of_memory_is_repeated_without_the_tower(name):
     assert bench.stats.encoded_images == 2
 
 
-@pytest.mark.parametrize("steps", [3, 100])
+@pytest.mark.parametrize("steps", [3, 200])
 def test_no_pixels_outlive_their_request(steps):
     [seen], bench = pictures(SMOL, 1), SeeingBench(loaded(SMOL), step_tokens=1)
     pixels = seen.images[0].image.inputs["pixel_values"].copy()
     task = bench.add(echo(SMOL, with_inputs(seen, pixel_values=pixels)))
     for _ in range(steps):
         bench.core.step()
-    assert bench.stats.encoded_images == (steps == 100)
+    assert bench.stats.encoded_images == (steps == 200)
     bench.core.remove(task)
     assert_echoes_match(bench.run(echo(SMOL, seen)), SMOL, seen)
     left, pixels, task = weakref.ref(pixels), None, None

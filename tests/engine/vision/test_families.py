@@ -81,5 +81,6 @@ def test_an_image_whose_end_was_evicted_has_the_same_bits(name):
     middle = (placed.start + placed.stop) // 2
     bench.run(job(range(300, 300 + bench.stats.slots - middle), top_k=0))
     [after] = bench.run(echo(name, seen, max_tokens=1))
-    assert len(seen.ids) - middle <= after.computed
+    # A recurrent state is not kept within an image.
+    assert after.computed == len(seen.ids) - (0 if name == "qwen3_5" else middle)
     assert numbers([after]) == numbers(before)

@@ -16,7 +16,7 @@ from logprobe_workers.engine.core import EngineCore
 from logprobe_workers.engine.runners.runner import ModelRunner
 from logprobe_workers.engine.startup.overlap_check import run_to_the_end
 from logprobe_workers.engine.startup.resources import allocate
-from logprobe_workers.engine.vision.tower import Tower, first_block_only
+from logprobe_workers.engine.vision.tower import Tower
 from logprobe_workers.messages.images import CannotSeeError, Images
 from logprobe_workers.messages.jobs import GenerationJob, Ids, Sampling, Views
 
@@ -53,7 +53,7 @@ class ImageComparison:
         names = {"token_type_ids", "mm_token_type_ids"}
         inputs |= dict.fromkeys(names & set(inspect.signature(whole.forward).parameters), is_image)
         tensors = {name: torch.tensor(x, device=whole.device) for name, x in inputs.items()}
-        with first_block_only(self._tower):
+        with self._tower.first_block_only():
             hidden = whole(**tensors, use_cache=False).last_hidden_state
         self._expected = hidden[0, self._placed.stop - 1 :].cpu().numpy()
 
@@ -72,8 +72,9 @@ class ImageComparison:
         self._compare(runner, _TOLERANCE_FLOAT32 if is_exact else _TOLERANCE_HALF)
 
     def _compare(self, runner: ModelRunner, tolerance: float) -> None:
+        self._tower.backend = runner.backend
         chunk = (self._placed.stop - self._placed.start) // 2 + 1
-        with first_block_only(self._tower):
+        with self._tower.first_block_only():
             reports = run_to_the_end(EngineCore(runner, chunk, 1, self._tower), self._job)
         parts = [part for x in reports for part in (x.scored, x.generated) if part is not None]
         actual = np.concatenate([part["hidden_states"] for part in parts if len(part)])

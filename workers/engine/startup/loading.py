@@ -160,7 +160,7 @@ def _updater(rank: Rank, checkpoint: Checkpoint, options: ModelOptions) -> Updat
 
 
 def load_runner(checkpoint: Checkpoint, options: ModelOptions, hardware: Hardware) -> ModelRunner:
-    """Loads a model, and keeps only what text needs."""
+    """Loads a model, and returns only its runner."""
     return load_whole(checkpoint, options, hardware).runner
 
 

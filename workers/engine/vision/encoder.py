@@ -9,7 +9,8 @@ from torch import Tensor
 from logprobe_workers.engine.scheduling.feature_cache import CachedImage, FeatureCache
 
 if TYPE_CHECKING:  # the device benchmark runs without greenlet
-    from logprobe_workers.engine.vision.tower import Tower, TowerRun
+    from logprobe_workers.engine.vision.run import TowerRun
+    from logprobe_workers.engine.vision.tower import Tower
 
 
 @dataclass
@@ -27,7 +28,7 @@ class ImageEncoder:
         self.encoded_images = 0
 
     def advance(self, budget: int) -> Encoding:
-        """Runs the tower's blocks until they have cost `budget`, and at least one."""
+        """Runs the tower until it has cost more than `budget` prompt tokens, or nobody waits."""
         self.drop_unwanted()
         done, missing = Encoding(), dict.fromkeys(self._cache.missing())
         while missing and done.tokens <= budget:
@@ -36,11 +37,13 @@ class ImageEncoder:
                 if not self._cache.make_room(image.tokens):
                     break
                 self._current = image, self._tower.begin(image.image)
+            run = self._current[1]
             try:
-                if not isinstance(result := self._current[1].advance(), Tensor):
-                    done.tokens += result
-                    continue
-                self._store(image, result)
+                features = run.advance(budget - done.tokens)
+                done.tokens = budget - run.budget
+                if features is None:
+                    break
+                self._store(image, features)
             except Exception as error:
                 traceback.clear_frames(error.__traceback__)  # they hold the tower's memory
                 done.failures[image] = error
