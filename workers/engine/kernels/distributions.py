@@ -39,7 +39,8 @@ class Distributions:
 
     def rows(self, rows: Tensor) -> "Distributions":
         peaks, log_sums = self.peaks[rows], self.log_sums[rows]
-        return replace(self, logits=self.logits[rows], peaks=peaks, log_sums=log_sums)
+        logits = self.logits.index_select(0, rows)  # on a CPU, indexing is many times slower
+        return replace(self, logits=logits, peaks=peaks, log_sums=log_sums)
 
     def normalise(self, logits: Tensor, rows: Tensor | slice = slice(None)) -> Tensor:
         """Logprobs for logits [rows, n]. Every logprob comes from here, so equal logits tie."""
