@@ -1,8 +1,11 @@
 """What is served for people to read: the page, its files and `/openapi.json`."""
 
+import hashlib
+import re
 from functools import cache
 from pathlib import Path
 
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import BaseRoute, Route
@@ -20,7 +23,7 @@ _MEDIA_TYPES = {
 }
 _HEADERS = {
     "content-security-policy": (
-        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; "
         "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
         "require-trusted-types-for 'script'; trusted-types 'none'"
     ),
@@ -28,6 +31,7 @@ _HEADERS = {
     "referrer-policy": "no-referrer",
     "cache-control": "no-cache",
 }
+_FOR_GOOD = _HEADERS | {"cache-control": "max-age=31536000, immutable"}
 
 
 def routes(endpoints: list[Endpoint]) -> list[BaseRoute]:
@@ -36,28 +40,37 @@ def routes(endpoints: list[Endpoint]) -> list[BaseRoute]:
     def openapi(_: Request) -> Response:  # not async, so that it is first built on a thread
         return JSONResponse(document())  # orjson cannot write bounds beyond 64 bits
 
-    files = [_file_route(path, file) for path, file in _files().items()]
+    files = [
+        Route(path, _send_file) for path in ("/", "/static/{name}", "/static/{version}/{name}")
+    ]
     return [*files, Route("/openapi.json", openapi)]
 
 
 def is_public(path: str) -> bool:
     """Whether a GET of `path` needs no API key: the page must load before it can ask for one."""
-    return path in _files()
+    match = re.fullmatch(r"/static/(?:\w+/)?([^/]+)", path)
+    return path == "/" or bool(match and match[1] in _files())
 
 
 @cache
-def _files() -> dict[str, Path]:
-    return {
-        "/" if file.name == "index.html" else f"/static/{file.name}": file
-        for file in sorted(_STATIC.iterdir())
-        if file.suffix in _MEDIA_TYPES
-    }
+def _files() -> dict[str, bytes]:
+    files = sorted(_STATIC.iterdir())
+    return {file.name: file.read_bytes() for file in files if file.suffix in _MEDIA_TYPES}
 
 
-def _file_route(path: str, file: Path) -> Route:
-    content = file.read_bytes()
+@cache
+def _version() -> str:
+    return hashlib.sha256(b"\0".join(_files().values())).hexdigest()[:16]
 
-    async def send_file(_: Request) -> Response:
-        return Response(content, headers=_HEADERS, media_type=_MEDIA_TYPES[file.suffix])
 
-    return Route(path, send_file)
+async def _send_file(request: Request) -> Response:
+    """Sends the page or one of its files. The page names these under a digest of them all, so a
+    browser keeps them for good, and a reload is one request."""
+    name = request.path_params.get("name", "index.html")
+    if (content := _files().get(name)) is None:
+        raise HTTPException(404)
+    if name == "index.html":
+        content = content.replace(b'="static/', f'="static/{_version()}/'.encode())
+    # During a rolling update, a page may ask a replica that has another version.
+    headers = _FOR_GOOD if request.path_params.get("version") == _version() else _HEADERS
+    return Response(content, headers=headers, media_type=_MEDIA_TYPES[Path(name).suffix])

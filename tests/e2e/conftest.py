@@ -9,7 +9,7 @@ from tests.support.adapters import save_adapter
 from tests.support.http import Api
 from tests.support.local import local_server
 from tests.support.models import GPT2, SMOL, tiny_model
-from tests.support.page import CHROMIUM, DESKTOP, PATIENCE_MS, QUIET
+from tests.support.page import CHROMIUM, DESKTOP, PATIENCE_MS, QUIET, open_view
 from tests.support.server import running, write_config
 from tests.support.talkers import save_talker
 
@@ -88,7 +88,8 @@ def tab(browser):
 
 @pytest.fixture
 def visit(tab, server):
-    """Opens a view. No test may cause a script error, break the page's policy or leave the host."""
+    """Opens a view. No test may cause a script error, break the page's policy or leave the host.
+    With `model=False` it does not wait for the models to be listed."""
     problems = []
 
     def visit(view, model=None, url=server.url, viewport=DESKTOP, color_scheme="light"):
@@ -97,7 +98,9 @@ def visit(tab, server):
             "pageerror": lambda error: problems.append(error),
             "dialog": lambda dialog: problems.append(dialog),
             "console": lambda m: "Failed to load" in m.text or problems.append(m.text),
-            "request": lambda r: r.url.startswith(url) or problems.append(r.url),
+            "request": lambda r: (
+                r.url.startswith((url, "data:", "file:")) or problems.append(r.url)
+            ),
         }
         for event, listener in listeners.items():
             tab.on(event, listener)
@@ -107,9 +110,9 @@ def visit(tab, server):
         tab.set_viewport_size(viewport)
         tab.emulate_media(color_scheme=color_scheme)
         tab.goto(url)
-        tab.locator("#model").select_option(model, index=None if model else 0)
-        tab.get_by_role("link", name=view).click()
-        return tab.get_by_role("region", name=view)
+        if model is not False:
+            tab.locator("#model").select_option(model, index=None if model else 0)
+        return open_view(tab, view)
 
     with ExitStack() as cleanup:
         yield visit

@@ -8,27 +8,42 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.local import local_server
 from tests.support.models import CORPUS, GPT2, SMOL
 from tests.support.oracle import distributions, hf_tokenizer, token_logprobs
 from tests.support.page import (
+    CHAT,
     PHONE,
-    copied,
+    adding,
+    alerts,
+    button,
     copied_body,
     figure,
+    fill,
     finished,
+    is_in_sight,
     needs_browser,
+    on_both_screens,
+    open_view,
     press,
     problem,
+    reload,
+    rewrite_next_stream,
     run_copied,
     said,
+    select,
     surprises,
     tint_of,
     tints_in,
 )
 from tests.support.talkers import TIDE, written
 
-HTML = """<img src=x onerror="document.title='run'"><script>alert(1)</script></div><b>&amp; '$(x)"""
+PLACE_SHOWN = "nodes => nodes.findIndex(node => node.matches('.shown'))"
+# The role and the first token come at once. The others wait, and the reply never ends.
+WITHOUT_AN_END = """events => {
+    const going = events.slice(0, -1).map(event => event.replace('"length"', "null"));
+    events.splice(0, Infinity, ...going);
+    return 2;
+}"""
 
 pytestmark = needs_browser
 
@@ -63,7 +78,7 @@ def test_the_keyboard_reaches_a_character_made_of_pieces(visit):
     keyboard.press("Control+Enter")
     finished(view)
     assert view.locator(".token").all_text_contents() == ["a", "🦜", "é"]
-    view.get_by_role("button", name="Next most surprising").focus()
+    button(view, "Copy as curl").focus()
     keyboard.press("Tab")
     keyboard.press("ArrowRight")
     expect(view.locator(".pieces")).to_contain_text("🦜 is 3 tokens")
@@ -138,8 +153,10 @@ def test_two_models_are_tinted_by_their_difference(visit, tiny_folder, adapter):
     )
     assert (len(whole), len(digits)) == (2, 6)
     view.locator(".token").last.click()
-    lead = float(view.locator(".lead").text_content().split()[-1])
+    lead = figure(view, "Difference in logprob")
     assert lead == pytest.approx(digits[1:].sum() - whole[1], abs=2e-3)
+    assert "do not have the same tokens" in view.locator(".card > .note").text_content()
+    assert view.locator(".switch").count() == 0
 
 
 def test_chat_continues_from_an_alternative(visit):
@@ -212,58 +229,6 @@ def test_a_branch_keeps_the_later_turns_and_copies_its_own_request(visit):
     assert said(view) == branch
 
 
-@pytest.mark.parametrize("way", ["reload", "back"])
-def test_inputs_results_and_controls_return_together(visit, way):
-    def everything():
-        values = page.locator("input, select, textarea").evaluate_all(
-            "nodes => nodes.map(node => [node.value, node.checked])"
-        )
-        return values, page.locator(".result").all_text_contents(), surprises(page)
-
-    page = (view := visit("Choices", "tiny")).page
-    page.get_by_label("API key").fill("wren-key")
-    press(view, "Compare", prompt="Snow is", labels="white\nblack")
-    page.get_by_role("link", name="Inspect").click()
-    page.get_by_label("Begin with the start token").uncheck()
-    press(page.get_by_role("region", name="Inspect"), "Score", text="The owl", nucleus_p=0.5)
-    page.get_by_role("link", name="Chat").click()
-    press(chat := page.get_by_role("region", name="Chat"), "Send", message="Hi", max_tokens=4)
-    chat.get_by_label("After sampling").check()
-    chat.get_by_label("Message").fill("Unsent")
-    before = everything()
-    if way == "reload":
-        page.reload()
-    else:
-        page.goto(page.url.partition("#")[0] + "health")
-        page.go_back()
-    expect(page.locator("#against")).not_to_have_attribute("hidden", "")
-    assert everything() == before
-    assert "wren-key" not in page.url + "".join(
-        page.locator("a").evaluate_all("a => a.map(a => a.href)")
-    )
-    press(chat, "Send", max_tokens=1)
-    assert chat.locator(".turn").count() == 2
-
-
-def test_a_result_too_large_for_the_tab_first_loses_its_alternatives(visit):
-    page = (view := visit("Inspect", "tiny")).page
-    press(view, "Score", text=" ".join(CORPUS * 2))
-    before, fill = (
-        surprises(view),
-        "room => sessionStorage.setItem('a', 'x'.repeat(5 * 2 ** 20 - room))",
-    )
-    page.evaluate(fill, 400 * len(before))
-    page.reload()
-    view.locator(".token").first.click()
-    assert surprises(view) == before
-    expect(view.locator("aside")).to_contain_text("no room to keep the alternatives")
-    page.evaluate("() => sessionStorage.clear()")
-    page.evaluate(fill, 9000)
-    page.reload()
-    expect(view.get_by_role("alert")).to_contain_text("too large")
-    expect(view.locator("[name=text]")).to_have_value(" ".join(CORPUS * 2))
-
-
 def test_a_failed_run_keeps_the_result_before_it(visit):
     view = visit("Choices", "tiny")
     press(view, "Compare", prompt="I planted a", labels="pear\npear tree")
@@ -280,12 +245,8 @@ def test_a_failed_run_keeps_the_result_before_it(visit):
 def test_thoughts_and_calls_are_marked_and_a_call_gets_its_result(visit):
     reply = f"<think>Look.</think>So.{written('tide', port='Hull')}"
 
-    def scripted(route):
-        fields = {"structured_outputs": {"choice": [reply]}}
-        route.continue_(post_data=json.dumps(route.request.post_data_json | fields))
-
     view = visit("Chat", "talker")
-    view.page.route("**/chat/completions", scripted)
+    view.page.route(CHAT, adding(structured_outputs={"choice": [reply]}))
     view.get_by_text("Reasoning and tools").click()
     press(view, "Send", tools="{")
     assert "not JSON" in problem(view, "tools")
@@ -305,33 +266,37 @@ def test_thoughts_and_calls_are_marked_and_a_call_gets_its_result(visit):
     assert view.locator(".turn").count() == 2
 
 
-def begin_a_long_reply(view):
-    def to_its_limit(route):
-        route.continue_(post_data=json.dumps(route.request.post_data_json | {"ignore_eos": True}))
-
-    view.page.route("**/chat/completions", to_its_limit, times=1)
-    view.get_by_label("Message").fill("Write a very long story about a wren.")
-    view.get_by_label("Temperature").fill("0")
-    view.get_by_label("Max tokens").fill("1500")
-    view.get_by_role("button", name="Send").click()
-    view.locator(".token").nth(1).wait_for()
-
-
 def test_stop_stays_in_place_while_a_reply_grows(visit):
-    begin_a_long_reply(view := visit("Chat", SMOL, **PHONE))
-    stop = view.get_by_role("button", name="Stop")
-    place = stop.bounding_box()
-    view.locator(".token").nth(30).wait_for()
-    assert stop.bounding_box() == place
-    press(view, "Stop")
-    assert view.locator(".error").text_content() == ""
+    view = visit("Chat", "tiny", **PHONE)
+    rewrite_next_stream(view.page, WITHOUT_AN_END)
+    view.page.route(CHAT, adding(ignore_eos=True))
+    fill(view, seed=1, max_tokens=100)
+    button(view, "Send").click()
+    expect(view.locator(".progress")).to_have_text("Writing…")
+    place = button(view, "Stop").bounding_box()
+    view.page.evaluate("() => release(Infinity)")
+    view.locator(".token").nth(30).wait_for(state="attached")
+    assert button(view, "Stop").bounding_box() == place
+
+    select(view, 0)
+    assert is_in_sight(button(view, "Stop"))
+    stop, sheet = button(view, "Stop").bounding_box(), view.locator("aside").bounding_box()
+    assert stop["y"] + stop["height"] <= sheet["y"]
+    button(view, "Stop").dblclick()
+    finished(view)
+    assert (view.locator(".progress").text_content(), alerts(view)) == ("Stopped.", [])
+    assert view.locator(".chosen").count() == 0
     expect(view.locator(".turn .note")).to_contain_text("not finished")
     press(view, "New chat")
     assert view.locator(".token").count() == 0
 
 
 def test_a_server_that_restarts_in_mid_reply_loses_nothing_that_it_has_said(visit, server):
-    begin_a_long_reply(view := visit("Chat", SMOL))
+    view = visit("Chat", SMOL)
+    view.page.route(CHAT, adding(ignore_eos=True), times=1)
+    fill(view, message="Write a very long story about a wren.", temperature=0, max_tokens=1500)
+    button(view, "Send").click()
+    view.locator(".token").nth(1).wait_for()
     [ingress] = server.titled(":ingress")
     ingress.kill()
     expect(view.get_by_role("alert")).to_contain_text("closed before the reply was complete")
@@ -343,71 +308,129 @@ def test_a_server_that_restarts_in_mid_reply_loses_nothing_that_it_has_said(visi
     assert len(said(view)) == 2
 
 
-@pytest.mark.parametrize(
-    ("prompt", "sent", "label"),
-    [
+def test_a_label_follows_a_space_or_indentation_and_the_page_shows_it(visit):
+    view = visit("Choices", "tiny")
+    fill(view, labels=" white ")
+    for prompt, sent, label in [
         ("Snow is ", "Snow is", " white"),
         ("Snow is  ", "Snow is", " white"),
         ("A:\n", "A:\n", " white"),
         ("A:\n  ", "A:\n ", "  white"),
         ("A:\t", "A:\t", "white"),
-    ],
-)
-def test_a_label_follows_a_space_or_indentation_and_the_page_shows_it(visit, prompt, sent, label):
-    view = visit("Choices", "tiny")
-    press(view, "Compare", prompt=prompt, labels=" white ")
-    view.locator("[name=prompt]").fill("Changed")
-    assert copied_body(view) == {"model": "tiny", "prompt": sent, "choices": [label]}
-    shown = view.locator(".context code, tbody th").all_text_contents()
-    assert shown == [own.translate(str.maketrans(" \n\t", "·↵⇥")) for own in (sent, label)]
+    ]:
+        press(view, "Compare", prompt=prompt)
+        fill(view, prompt="Changed")
+        assert copied_body(view) == {"model": "tiny", "prompt": sent, "choices": [label]}
+        shown = view.locator(".context code, tbody th").all_text_contents()
+        assert shown == [own.translate(str.maketrans(" \n\t", "·↵⇥")) for own in (sent, label)]
 
 
-@pytest.mark.parametrize(
-    ("name", "button", "cases"),
-    [
-        ("Inspect", "Score", [("text", "", "Type a text"), ("nucleus_p", 2, "from 0 to 1")]),
-        ("Chat", "Send", [("message", "", "Type a message"), ("message", "a " * 300, "too long")]),
-        ("Chat", "Send", [("temperature", 101, "0 to 100"), ("top_k", 1.5, "a whole number")]),
-        (
-            "Choices",
-            "Compare",
-            [("labels", " \n", "at least one"), ("labels", "a\na ", "the same")],
-        ),
-        ("Choices", "Compare", [("prompt", "a " * 300, "too long")]),
-    ],
-)
-def test_a_bad_field_is_named_in_the_page_s_own_words(visit, name, button, cases):
-    view = visit(name, "tiny")
-    for field, value, words in cases:
-        usual = view.locator(f"[name={field}]").input_value()
-        press(view, button, **{field: value})
-        assert words in problem(view, field)
-        assert view.get_by_role("alert").count() == 1
-        view.locator(f"[name={field}]").fill(usual)
-        assert view.get_by_role("alert").count() == 0
+def test_a_bad_field_is_named_in_the_page_s_own_words(visit):
+    cases = {
+        ("Inspect", "Score"): [("text", "", "Type a text"), ("nucleus_p", 2, "from 0 to 1")],
+        ("Chat", "Send"): [
+            ("message", "", "Type a message"),
+            ("message", "a " * 300, "too long"),
+            ("temperature", 101, "0 to 100"),
+            ("top_k", 1.5, "a whole number"),
+        ],
+        ("Choices", "Compare"): [
+            ("labels", " \n", "at least one"),
+            ("labels", "a\na ", "the same"),
+            ("prompt", "a " * 300, "too long"),
+        ],
+    }
+    page = visit("Inspect", "tiny").page
+    for (name, action), own in cases.items():
+        view = open_view(page, name)
+        for field, value, words in own:
+            usual = view.locator(f"[name={field}]").input_value()
+            press(view, action, **{field: value})
+            assert words in problem(view, field)
+            assert len(alerts(view)) == 1
+            fill(view, **{field: usual})
+            assert alerts(view) == []
 
 
-@pytest.mark.parametrize(
-    ("name", "button", "fields"),
-    [
+def test_nothing_reaches_past_a_phone_s_width(visit):
+    page = visit("Inspect", SMOL, viewport={"width": 320, "height": 640}).page
+    page.locator("#against").select_option(GPT2)
+    for name, action, fields in [
         ("Inspect", "Score", {"text": "W" * 60 + " " * 60 + " owls" * 20}),
         ("Chat", "Send", {"message": "W" * 60, "max_tokens": 2}),
         ("Choices", "Compare", {"prompt": "W" * 60, "labels": "W" * 60}),
-    ],
-)
-def test_nothing_reaches_past_a_phone_s_width(visit, name, button, fields):
-    view = visit(name, SMOL, viewport={"width": 320, "height": 640})
-    if name == "Inspect":
-        view.get_by_label("Compare with").select_option(GPT2)
-    press(view, button, **fields)
-    press(view, "Copy as curl")
-    edges = "nodes => nodes.map(node => node.getBoundingClientRect().right)"
-    lines = view.locator(".token.whole").evaluate_all(
-        "nodes => nodes.map(n => n.getClientRects().length)"
+    ]:
+        press(view := open_view(page, name), action, **fields)
+        press(view, "Copy as curl")
+        edges = "nodes => nodes.map(node => node.getBoundingClientRect().right)"
+        lines = view.locator(".token.whole").evaluate_all(
+            "nodes => nodes.map(n => n.getClientRects().length)"
+        )
+        assert set(lines) <= {1}
+        assert max(page.locator("body *").evaluate_all(edges)) <= 320
+        assert page.evaluate("() => document.documentElement.scrollWidth") == 320
+
+
+def test_a_phone_s_sheet_covers_nothing_and_a_double_tap_starts_no_branch(visit):
+    view = visit("Chat", "tiny", **PHONE)
+    view.page.route(CHAT, adding(ignore_eos=True))
+    press(view, "Send", message="Hi", seed=1, max_tokens=200)
+    panel, tokens = view.locator(".panel"), view.locator(".token.whole")
+    lowest = "node => node.scrollIntoView({ block: 'end' })"
+    tokens.last.evaluate(lowest)  # where the sheet will bring an alternative
+    box = tokens.last.bounding_box()
+    point = box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+    view.page.mouse.dblclick(*point)
+    assert view.page.evaluate(
+        "at => !!document.elementFromPoint(...at).closest('.alternative')", point
     )
-    assert set(lines) <= {1}
-    assert max(view.page.locator("body *").evaluate_all(edges)) <= 320
-    assert view.page.evaluate("() => document.documentElement.scrollWidth") == 320
+    finished(view)
+    assert (view.locator("aside.pinned").count(), view.locator(".chosen").count()) == (1, 0)
+
+    assert panel.evaluate("node => (node.scrollTop = 1000, node.scrollTop)") > 0
+    close = button(view, "Close").bounding_box()
+    assert close["y"] + close["height"] <= panel.bounding_box()["y"]
+    tokens.nth(-2).dispatch_event("click")
+    assert panel.evaluate("node => node.scrollTop") == 0
+    assert view.page.evaluate("() => scrollY") > 200
+    assert is_in_sight(view.locator(".switch"))
+
+    press(view, "Next surprise")
+    assert surprises(view)[view.locator(".token").evaluate_all(PLACE_SHOWN)] == max(surprises(view))
+    press(view, "Close")
+    assert view.locator("aside.pinned").count() == 0
+
+
+@on_both_screens
+def test_up_and_down_move_between_lines_and_between_alternatives(visit, screen):
+    view = visit("Inspect", "tiny", **screen)
+    press(view, "Score", text="\n".join(["The wren sings at dawn"] * 4))
+    keyboard, tokens = view.page.keyboard, view.locator(".token")
+    second, third, fourth = (
+        p for p, t in enumerate(tokens.all_text_contents()) if t == " sings" and p > 4
+    )
+    tokens.nth(third).click()
+    for key, place in [("Up", second), ("Down", third), ("Down", fourth), ("Down", fourth)]:
+        keyboard.press(f"Arrow{key}")
+        assert tokens.evaluate_all(PLACE_SHOWN) == place
+
+    press(view := open_view(view.page, "Chat"), "Send", seed=1, max_tokens=1)
+    view.locator(".token").focus()
+    select(view, 0)
+    for key in ("Enter", "ArrowDown", "ArrowDown", "ArrowUp"):
+        keyboard.press(key)
+    expect(view.locator("button.alternative").nth(1)).to_be_focused()
+
+    # A setting that is in force shows, also while it is folded away.
+    view.page.keyboard.press("Escape")
+    view.page.keyboard.press("Escape")
+    (heading := view.locator("form summary")).click()
+    view.locator("[name=reasoning]").select_option("high")
+    reload(view)
+    assert view.locator("[name=reasoning]").is_visible()
+    fill(view, tools=json.dumps(TIDE))
+    heading.click()
+    assert heading.text_content() == "Reasoning and tools: effort high, tools offered"
 
 
 def test_choices_on_a_phone(visit):
@@ -420,59 +443,3 @@ def test_choices_on_a_phone(visit):
     assert view.locator(".bar").evaluate_all(read) == pytest.approx(expected, rel=1e-3)
     assert view.locator("tbody th").all_text_contents() == ["·white", "·black"]
     assert view.page.evaluate("() => document.documentElement.scrollWidth") == 360
-
-
-@pytest.mark.parametrize(
-    ("name", "button", "fields", "shown"),
-    [
-        ("Inspect", "Score", {"text": HTML}, ".side .tokens"),
-        ("Chat", "Send", {"message": HTML, "max_tokens": 4}, ".message"),
-        ("Choices", "Compare", {"prompt": HTML, "labels": HTML}, "tbody th"),
-    ],
-)
-def test_html_stays_text(visit, name, button, fields, shown):
-    view = visit(name, "tiny")
-    press(view, button, **fields)
-    assert view.locator(shown).text_content().replace("·", " ").endswith(HTML)
-    assert view.locator("img, script, b").count() == 0
-    assert view.page.title() == "logprobe"
-
-
-def test_errors_are_the_servers_own_words(visit, gpt2):
-    view = visit("Chat", GPT2)
-    press(view, "Send", message="Hello")
-    refusal = gpt2.refusal("/v1/chat/completions", messages=[{"role": "user", "content": "Hello"}])
-    expect(view.get_by_role("alert")).to_have_text(refusal["message"])
-    expect(view.get_by_label("Message")).to_have_value("Hello")
-
-
-def test_the_page_of_a_guarded_server_asks_for_the_key(browser, tiny_folder):
-    with local_server(tiny_folder, api_key="wren-key") as guarded, browser.new_page() as page:
-        page.goto(guarded.url)
-        expect(page.get_by_role("alert")).to_contain_text("The API key is missing or wrong")
-        page.get_by_label("API key").fill("wren-key")
-        page.keyboard.press("Enter")
-        expect(page.locator("#model")).to_have_value(tiny_folder)
-        view = page.get_by_role("region", name="Inspect")
-        press(view, "Score", text="yes")
-        assert view.locator(".token").all_text_contents() == [" yes"]
-        page.reload()
-        press(view, "Score", text="No")
-        assert view.locator(".token").all_text_contents() == [" No"]
-        assert page.get_by_role("alert").count() == 0
-
-
-def test_the_copied_command_runs_and_holds_no_key(visit):
-    view = visit("Choices", "tiny")
-    view.page.get_by_label("API key").fill("wren-key")
-    with view.page.expect_request("**/v1/choices") as sent:
-        press(view, "Compare", labels=HTML)
-    assert sent.value.headers["authorization"] == "Bearer wren-key"
-    view.page.evaluate("() => { setTimeout = () => 0 }")  # the button says so only for a moment
-    [reply] = run_copied(view)
-    view.get_by_role("button", name="Copied").wait_for()
-    assert view.page.evaluate("() => navigator.clipboard.readText()") == copied(view)
-    assert "wren-key" not in copied(view)
-    [choice] = reply["data"][0]["choices"]
-    assert choice["text"] == f" {HTML}"
-    assert view.locator("td").last.text_content() == f"{choice['logprob']:.3f}"

@@ -10,31 +10,31 @@ from tests.support.local import local_server
 from tests.support.models import SMOL
 from tests.support.oracle import distributions, hf_tokenizer, token_logprobs
 from tests.support.page import (
+    CHAT,
+    PHONE,
+    adding,
+    button,
     copied_body,
     finished,
+    messages,
     needs_browser,
+    pick,
     press,
     press_and_hold,
+    problem,
+    reload,
     run_copied,
     said,
+    select,
     surprises,
     tint_of,
+    tints_in,
 )
+from tests.support.pictures import saved, user
+from tests.support.seeing import picture, seeing_folder
 from tests.support.talkers import TIDE, save_talker, tool
 
 pytestmark = needs_browser
-
-CHAT = "**/chat/completions"
-
-
-def select(view, position):
-    view.locator(".token").nth(position).dispatch_event("click")  # a tiny model's may have no text
-
-
-def pick(view, position):
-    select(view, position)
-    view.locator("button.alternative:not(.own)").first.click()
-    finished(view)
 
 
 def notes(view):
@@ -43,10 +43,6 @@ def notes(view):
 
 def warnings(view):
     return view.locator(".turn").last.locator(".warning").all_text_contents()
-
-
-def messages(view):
-    return view.locator(".turn .message").all_text_contents()
 
 
 def test_each_part_of_a_reply_names_its_settings(visit, tiny_folder):
@@ -167,6 +163,99 @@ def test_a_branch_ends_and_begins_as_the_template_has_replies_do(visit, tmp_path
         assert sent.value.post_data_json["messages"][1]["content"] == "Wren Wren"
 
 
+def give(view, kind, name, content, media_type):
+    """Drops or pastes a file."""
+    view.evaluate(
+        """(node, [kind, name, content, type]) => {
+            const data = new DataTransfer();
+            data.items.add(new File([Uint8Array.from(content)], name, { type }));
+            const options = { bubbles: true, dataTransfer: data, clipboardData: data };
+            node.dispatchEvent(new (kind === "drop" ? DragEvent : ClipboardEvent)(kind, options));
+        }""",
+        [kind, name, list(content), media_type],
+    )
+
+
+@pytest.fixture(scope="module")
+def seeing():
+    with local_server(seeing_folder("smolvlm")) as api:
+        yield api
+
+
+def test_a_chat_takes_pictures_keeps_them_and_branches_behind_them(visit, seeing):
+    first, second = (saved(picture(seed, 24, 24)) for seed in (1, 2))
+    tokenizer = hf_tokenizer(seeing_folder("smolvlm"))
+    [wren], half = tokenizer.encode(" wren"), tokenizer.convert_tokens_to_ids("Ã")  # of a character
+    page = (view := visit("Chat", url=seeing.url, **PHONE)).page
+    give(view, "drop", "first.png", first, "image/png")
+    give(view, "paste", "second.png", second, "image/png")
+    expect(view.locator(".pictures img")).to_have_count(2)
+    give(view, "drop", "photo.heic", first, "image/heic")
+    expect(view.locator(".problem")).to_contain_text("photo.heic is not a PNG, JPEG, WebP or GIF")
+    give(view, "drop", "cut.png", first[:10], "image/png")
+    expect(view.locator(".problem")).to_contain_text("cut.png cannot be read")
+
+    page.route(CHAT, lambda route: route.abort(), times=1)
+    press(view, "Send", message="What?", seed=1, max_tokens=2)
+    reload(view)
+    assert (messages(view), view.locator(".pictures img").count()) == ([], 2)
+    page.route(CHAT, adding(logit_bias={wren: 100}), times=1)
+    press(view, "Send")
+    reload(view)
+    widths = "nodes => Promise.all(nodes.map(node => node.decode().then(() => node.naturalWidth)))"
+    assert view.locator("img").evaluate_all(widths) == [24, 24]
+
+    select(view, 1)
+    view.locator("button.alternative.own").click()
+    finished(view)
+    asked = user(first, second, "What?")
+    assert copied_body(view)["messages"] == [asked, {"role": "assistant", "content": "wren wren"}]
+    assert surprises(view)[2:] == tints_in(*run_copied(view))
+
+    # Text cannot end in half a character, and ids carry no picture.
+    page.route(CHAT, adding(logit_bias={half: 100}), times=1)
+    with page.expect_request(CHAT) as sent:
+        press(view, "Send", message="More")
+    assert sent.value.post_data_json["messages"][0] == asked
+    select(view, -1)
+    view.locator("button.alternative.own").click()
+    finished(view)
+    assert "would read this text as other tokens" in view.locator(".error").text_content()
+    assert view.locator(".chosen").count() == 1
+
+
+def test_choices_follow_a_picture(visit, seeing):
+    png = saved(picture(3, 200, 200))  # too large for one argument of a command
+    file = {"name": "noise.png", "mimeType": "image/png", "buffer": png}
+    page = (view := visit("Choices", url=seeing.url)).page
+    with page.expect_file_chooser() as chooser:
+        button(view, "Add a picture").click()
+    chooser.value.set_files(file)
+    expect(view.locator("[name=join]")).to_have_value("chat")
+    press(view, "Compare", prompt="Which?", labels="white\nblack")
+    reload(view)
+    asked = [user(png, "Which?")]
+    expected = seeing.post("/v1/choices", messages=asked, choices=["white", "black"])
+    logprobs = [choice["logprob"] for choice in expected["data"][0]["choices"]]
+    assert view.locator("td:last-child").all_text_contents() == [f"{own:.3f}" for own in logprobs]
+    assert (view.locator(".pictures img").count(), view.locator(".outdated").count()) == (1, 0)
+    page.evaluate("() => { setTimeout = () => 0 }")  # the button says so only for a moment
+    button(view, "Copy as curl").click()
+    button(view, "Copied").wait_for()
+    [again] = run_copied(view, page.evaluate("() => navigator.clipboard.readText()"))
+    assert again["data"] == expected["data"]
+    press(view, "Remove noise.png")
+    assert "before the pictures changed" in view.locator("summary").text_content()
+
+    view = visit("Choices", "tiny")
+    view.locator("[type=file]").set_input_files(file)
+    press(view, "Compare")
+    assert "cannot see pictures. Choose another model" in view.locator(".error").text_content()
+    view.locator("[name=join]").select_option("exact")
+    press(view, "Compare")
+    assert "must be the reply in a chat" in problem(view, "join")
+
+
 def test_a_chat_can_be_had_back_after_new_chat(visit):
     view, replies = visit("Chat", "tiny"), {}
     for message in ("First", "Second"):
@@ -206,23 +295,3 @@ def test_a_message_without_a_reply_can_be_had_back_beside_the_next(visit, ending
     press(view, "Edit")
     assert (box.input_value(), unsent.count()) == ("The next one", 0)
     assert messages(view) == ["The sent one"]
-
-
-def test_alternatives_never_take_the_room_of_a_chat_or_of_what_was_typed(visit):
-    page = (view := visit("Chat", "tiny")).page
-    press(view, "Send", message="First", seed=1, max_tokens=20)
-    first = said(view)
-    press(view, "New chat")
-    press(view, "Send", message="Second")
-    page.reload()
-    # The tab is full, and then more is typed.
-    page.evaluate("""() => {
-        const used = Object.entries(sessionStorage).flat().join("").length;
-        sessionStorage.setItem("a", "x".repeat(5 * 2 ** 20 - used - 1));
-    }""")
-    view.get_by_label("Message").fill(typed := "A long draft. " * 100)
-    page.reload()
-    assert (view.get_by_label("Message").input_value(), messages(view)) == (typed, ["Second"])
-    view.get_by_text("Earlier chats (1)").click()
-    press(view, "First")
-    assert said(view) == first

@@ -7,20 +7,35 @@ from playwright.sync_api import expect
 from tests.support.adapters import save_adapter
 from tests.support.local import local_server
 from tests.support.models import CORPUS, GPT2, SMOL, tiny_model
-from tests.support.oracle import hf_tokenizer, token_logprobs
+from tests.support.oracle import distributions, hf_tokenizer, token_logprobs
 from tests.support.page import (
+    CHOICES,
+    HTML,
+    PHONE,
+    alerts,
+    button,
+    copied,
     copied_body,
     figure,
     finished,
+    is_in_sight,
+    messages,
     needs_browser,
+    on_both_screens,
+    open_view,
     press,
     press_and_hold,
     problem,
+    reload,
+    run_copied,
+    select,
+    surprises,
 )
 
 pytestmark = needs_browser
 
 START = "<|endoftext|>"  # of both real models
+KEY = "wren-key"
 LOAD = "/v1/load_lora_adapter"
 
 
@@ -29,8 +44,8 @@ def likelihood(model, text):
 
 
 def lead_at(view, token):
-    token.click()
-    return view.locator(".lead").text_content()
+    token.dispatch_event("click")
+    return figure(view, "Difference in logprob")
 
 
 def shares(view):
@@ -49,7 +64,7 @@ def test_a_character_of_several_tokens_counts_whole_in_a_comparison(visit):
     for side, sign in zip(view.locator(".side").all(), (1, -1), strict=True):
         tokens = side.locator(".token").all()[: len(stretches)]
         assert [token.text_content() for token in tokens] == stretches
-        leads = [float(lead_at(view, token).split()[-1]) for token in tokens]
+        leads = [lead_at(view, token) for token in tokens]
         assert leads == pytest.approx(sign * np.diff([0, *totals]), abs=2e-3)
         expect(side.locator(".note")).to_contain_text(f"after its start token {START}")
 
@@ -62,22 +77,47 @@ def test_text_that_one_tokenizer_drops_is_not_compared(visit, models):
     smol, gpt2 = (view.locator(".side", has_text=name) for name in (SMOL, GPT2))
     assert (smol.locator(".warning").count(), gpt2.locator(".warning").count()) == (1, 0)
     for side in (smol, gpt2):
-        assert "not compared" in lead_at(view, side.locator(".token").first)
+        select(side, 0)
+        assert "not compared" in view.locator(".comparison").text_content()
     own, other = (likelihood(name, text) - likelihood(name, text[:5]) for name in (SMOL, GPT2))
     lead = lead_at(view, smol.locator(".token").last)
-    assert float(lead.split()[-1]) == pytest.approx(own - other, abs=2e-3)
+    assert lead == pytest.approx(own - other, abs=2e-3)
 
 
-@pytest.mark.parametrize(("in_prompt", "in_labels"), [("    ", ""), ("", "    ")])
-def test_choices_keep_indentation(visit, in_prompt, in_labels):
+@on_both_screens
+def test_a_stretch_is_marked_on_both_sides_and_is_one_stop(visit, screen):
+    view = visit("Inspect", SMOL, **screen)
+    view.page.locator("#against").select_option(GPT2)
+    press(view, "Score", text="In 1889")  # five tokens for the year, and one
+    press(view, "Next largest difference")
+    stops = []
+    for _ in range(3):
+        stops.append(view.locator(".matching").all_text_contents())
+        view.page.keyboard.press("n")
+    assert sorted(stops[:2]) == [[" ", "1", "8", "8", "9", " 1889"], ["In", "In"]]
+    assert stops[2] == stops[0]
+
+    select(view, 3)
+    rows = view.locator(".comparison tbody tr")
+    assert rows.locator("th").all_text_contents() == [f"{SMOL} ·1889", f"{GPT2} ·1889"]
+    expected = [likelihood(name, "In 1889") - likelihood(name, "In") for name in (SMOL, GPT2)]
+    logprobs = rows.locator("td:last-child").all_text_contents()
+    assert list(map(float, logprobs)) == pytest.approx(expected, abs=2e-3)
+    assert is_in_sight(view.locator(".comparison"))
+    assert view.locator(".stage").text_content() == SMOL
+
+
+def test_choices_keep_indentation(visit):
     line, words = "def add(a, b):\n", ("return", "print", "def")
     ids = [hf_tokenizer(SMOL).encode(f"{line}    {word}") for word in words]
     expected = np.exp([token_logprobs(SMOL, own).sum() for own in ids])
     view = visit("Choices", SMOL)
-    labels = "\n".join(in_labels + word for word in words)
-    press(view, "Compare", prompt=line + in_prompt, labels=labels)
-    assert shares(view) == pytest.approx(expected / expected.sum(), abs=1e-4)
-    assert view.locator(".best td").first.text_content() == "87.5%"
+    for in_prompt, in_labels in [("    ", ""), ("", "    ")]:
+        labels = "\n".join(in_labels + word for word in words)
+        press(view, "Compare", prompt=line + in_prompt, labels=labels)
+        assert shares(view) == pytest.approx(expected / expected.sum(), abs=1e-4)
+        assert view.locator(".best td").first.text_content() == "87.5%"
+        assert view.locator(".outdated").count() == 0
 
 
 def test_labels_exactly_as_typed_may_be_white_space(visit):
@@ -109,33 +149,30 @@ def test_a_message_before_choices_forges_no_turn(visit):
     assert float(view.locator("td").last.text_content()) == pytest.approx(expected, abs=1e-3)
 
 
-@pytest.mark.parametrize("ending", ["stop", "error"])
 @pytest.mark.parametrize(
-    ("name", "button", "field"), [("Inspect", "Score", "text"), ("Choices", "Compare", "prompt")]
+    ("name", "action", "field"), [("Inspect", "Score", "text"), ("Choices", "Compare", "prompt")]
 )
-def test_no_result_is_shown_as_that_of_another_text(visit, name, button, field, ending):
+def test_no_result_is_shown_as_that_of_another_text(visit, name, action, field):
     view = visit(name, "tiny")
     box, card = view.locator(f"[name={field}]"), view.locator(".card")
     title = view.get_by_text(f"Earlier result, from before the {field} changed")
-    press(view, button, **{field: "The owl hunts"})
+    press(view, action, **{field: "The owl hunts"})
     result = card.text_content()
-    box.fill("The wren sings")
-    assert (title.is_visible(), card.is_visible()) == (True, True)
+    for end in (lambda _: press(view, "Stop"), lambda request: request.abort()):
+        box.fill("The wren sings")
+        assert (title.is_visible(), card.is_visible()) == (True, True)
 
-    view.page.route("**/v1/choices", lambda route: ending == "error" and route.abort())
-    view.get_by_role("button", name=button, exact=True).click()
-    if ending == "stop":
-        press(view, "Stop")
-    finished(view)
-    assert (title.is_visible(), card.is_visible()) == (True, False)
-    view.page.reload()
-    expect(box).to_have_value("The wren sings")
-    assert (title.is_visible(), card.is_visible()) == (True, False)
-    view.page.keyboard.press("n")
-    assert view.locator(".shown").count() == 0
+        end(press_and_hold(view, action, CHOICES))
+        finished(view)
+        assert (title.is_visible(), card.is_visible()) == (True, False)
+        reload(view)
+        expect(box).to_have_value("The wren sings")
+        assert (title.is_visible(), card.is_visible()) == (True, False)
+        view.page.keyboard.press("n")
+        assert view.locator(".shown").count() == 0
 
-    box.fill("The owl hunts")
-    assert (title.is_visible(), card.is_visible(), card.text_content()) == (False, True, result)
+        box.fill("The owl hunts")
+        assert (title.is_visible(), card.is_visible(), card.text_content()) == (False, True, result)
 
 
 def test_a_result_names_every_input_that_has_changed_since(visit):
@@ -162,32 +199,154 @@ def test_a_result_that_arrives_after_an_edit_is_not_the_new_text_s(visit):
     assert not view.locator(".card").is_visible()
 
 
-def test_an_adapter_that_is_replaced_mixes_into_no_result(visit, tiny_folder, tmp_path):
-    def load(seed):
-        save_adapter(tiny_model(), tmp_path / str(seed), seed)
-        fields = {"lora_name": "tuned", "lora_path": str(tmp_path / str(seed))}
-        api.http.post(LOAD, json=fields | {"load_inplace": True}).raise_for_status()
+@pytest.fixture(scope="module")
+def guarded(tiny_folder, tmp_path_factory):
+    """A server with a key and two adapters. `load(name, seed)` returns the merged model."""
+    root = tmp_path_factory.mktemp("adapters")
 
+    def load(name, seed):
+        merged = save_adapter(tiny_model(), root / str(seed), seed)
+        fields = {"lora_name": name, "lora_path": str(root / str(seed)), "load_inplace": True}
+        headers = {"authorization": f"Bearer {KEY}"}
+        api.http.post(LOAD, json=fields, headers=headers).raise_for_status()
+        return merged
+
+    with local_server(tiny_folder, lora_root=str(root), api_key=KEY) as api:
+        api.load, api.merged = load, {"wren": load("wren", 3), "owl": load("owl", 4)}
+        yield api
+
+
+def visit_with_key(visit, guarded, name, model, **screen):
+    view = visit(name, False, guarded.url, **screen)
+    view.page.locator("#key").fill(KEY)
+    view.page.keyboard.press("Enter")
+    view.page.locator("#model").select_option(model)
+    return view
+
+
+@on_both_screens
+def test_a_key_is_asked_for_and_can_be_used_at_once(visit, guarded, tiny_folder, screen):
+    page = (view := visit("Chat", False, guarded.url, **screen)).page
+    key = page.locator("#key")
+    expect(page.locator("#key[aria-invalid] + .problem")).to_have_text(
+        "This server needs an API key."
+    )
+    for wrong in ("owl-key", "clé"):
+        key.fill(wrong)
+        press(view, "Send", message="Hi", seed=1, max_tokens=2)
+        assert problem(page, "key") == "The server does not take this key."
+        assert (len(alerts(page)), is_in_sight(page.locator(".problem"))) == (1, True)
+
+    # No list of models arrives until Send has been pressed.
+    held = []
+    page.route("**/v1/models", lambda route: held.append(route), times=2)
+    key.fill(KEY)
+    button(view, "Send").click()
+    expect(view.locator(".progress")).to_have_text("Waiting for the first token…")
+    while len(held) < 2:  # one for the new key, and one for the message
+        page.wait_for_timeout(10)
+    for route in held:
+        route.continue_()
+    finished(view)
+    assert (messages(view), view.locator(".token").count()) == (["Hi"], 2)
+    assert (alerts(page), key.get_attribute("aria-invalid")) == ([], None)
+    expect(page.locator("#model")).to_have_value(tiny_folder)
+
+    reload(view)
+    press(view := open_view(page, "Inspect"), "Score", text="No")
+    assert (view.locator(".token").all_text_contents(), alerts(page)) == ([" No"], [])
+
+
+def test_the_copied_command_runs_and_holds_no_key(visit, guarded):
+    view = visit_with_key(visit, guarded, "Choices", "wren")
+    with view.page.expect_request(CHOICES) as sent:
+        press(view, "Compare", labels=HTML)
+    assert sent.value.headers["authorization"] == f"Bearer {KEY}"
+    view.page.evaluate("() => { setTimeout = () => 0 }")  # the button says so only for a moment
+    [reply] = run_copied(view, LOGPROBE_API_KEY=KEY)
+    button(view, "Copied").wait_for()
+    assert view.page.evaluate("() => navigator.clipboard.readText()") == copied(view)
+    assert KEY not in copied(view)
+    [choice] = reply["data"][0]["choices"]
+    assert choice["text"] == f" {HTML}"
+    assert view.locator("td").last.text_content() == f"{choice['logprob']:.3f}"
+    assert run_copied(view, LOGPROBE_API_KEY="")[0]["error"]["code"] == "invalid_api_key"
+
+
+def bounds_and_divergences(base, other, ids):
+    """At each token, the divergence with all but the base's best 64 merged, and the whole one."""
+    p, q = (np.exp(distributions(model, ids)[:-1]) for model in (base, other))
+    order = np.argsort(-p, kind="stable")
+    p, q = (np.take_along_axis(own, order, 1) for own in (p, q))
+    merged = [np.add.reduceat(own, np.arange(65), 1) for own in (p, q)]
+    return [(first * np.log(first / second)).sum(1) for first, second in (merged, (p, q))]
+
+
+def test_two_adapters_show_a_bound_on_their_divergence(visit, guarded, tiny_folder):
+    text, models = " ".join(CORPUS * 6), guarded.merged.values()
+    ids = hf_tokenizer(tiny_folder).encode(text, add_special_tokens=False)
+    assert 256 < len(ids) < 256 + 128, "it takes two windows"
+    first, last = (bounds_and_divergences(*models, [1, *own]) for own in (ids[:255], ids[-255:]))
+    bounds, exact = np.concatenate([first, np.array(last)[:, 255 - len(ids) :]], 1)
+    view = visit_with_key(visit, guarded, "Inspect", "wren", **PHONE)
+    view.page.locator("#against").select_option("owl")
+    press(view, "Score", text=text)
+    for name, reduce in [("Mean", np.mean), ("Largest", np.max)]:
+        shown = figure(view, f"{name} KL, at least")
+        assert 0.99 * reduce(bounds) <= shown <= reduce(exact)
+
+    view.locator("[value=divergence]").check()
+    tints = np.clip(np.log10(bounds) / 5 + 0.8, 0, 1)
+    assert surprises(view) == pytest.approx([*tints, *tints], abs=1e-3)
+    press(view, "Next largest divergence")
+    for place in np.argsort(-bounds)[:2]:
+        expect(view.locator(".token").nth(int(place))).to_be_focused()
+        assert 0.99 * bounds[place] <= figure(view, "KL divergence, at least") <= exact[place]
+        assert view.locator(".stage").all_text_contents() == ["wren", "owl"]
+        press(view, "Next largest")
+
+    view.page.locator("#against").select_option("wren")
+    view.locator("[name=start]").uncheck()
+    press(view, "Score", text="The wren sings")
+    assert figure(view, "Largest KL, at least") == 0
+
+
+def test_models_that_spell_an_id_differently_get_no_divergence(visit):
+    view = visit("Inspect", "talker")  # it has tiny's tokens, and some more
+    view.page.locator("#against").select_option("tiny")
+    press(view, "Score", text="The wren sings at dawn")
+    assert (
+        len(
+            {
+                tuple(side.locator(".token").all_text_contents())
+                for side in view.locator(".side").all()
+            }
+        )
+        == 1
+    )
+    assert "do not have the same tokens" in view.locator(".card > .note").text_content()
+
+
+def test_an_adapter_that_is_replaced_mixes_into_no_result(visit, guarded):
     def between_windows(route):
         if len(route.request.post_data_json["prompt"]) > 1:
-            load(2)
+            guarded.load("tuned", 2)
         route.continue_()
 
-    with local_server(tiny_folder, lora_root=str(tmp_path)) as api:
-        load(0)
-        chat = visit("Chat", "tuned", api.url)
-        press(chat, "Send", seed=1, max_tokens=2)
-        load(1)
-        chat.locator(".token").first.dispatch_event("click")  # it may have no text
-        chat.locator("button.alternative").first.click()
-        finished(chat)
-        assert "tuned has changed" in chat.get_by_role("alert").text_content()
-        assert chat.locator(".chosen").count() == 0
+    guarded.load("tuned", 0)
+    chat = visit_with_key(visit, guarded, "Chat", "tuned")
+    press(chat, "Send", seed=1, max_tokens=2)
+    guarded.load("tuned", 1)
+    select(chat, 0)
+    chat.locator("button.alternative").first.click()
+    finished(chat)
+    assert "tuned has changed" in chat.get_by_role("alert").text_content()
+    assert chat.locator(".chosen").count() == 0
 
-        view = visit("Inspect", "tuned", api.url)
-        view.page.route("**/v1/choices", between_windows)
-        press(view, "Score", text=" ".join(CORPUS * 6))
-        assert "tuned has changed" in view.get_by_role("alert").text_content()
-        assert view.locator(".token").count() == 0
-        press(view, "Score")
-        assert figure(view, "Tokens") > 256
+    view = open_view(chat.page, "Inspect")
+    view.page.route(CHOICES, between_windows)
+    press(view, "Score", text=" ".join(CORPUS * 6))
+    assert "tuned has changed" in view.get_by_role("alert").text_content()
+    assert view.locator(".token").count() == 0
+    press(view, "Score")
+    assert figure(view, "Tokens") > 256

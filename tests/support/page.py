@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 import shlex
 import shutil
@@ -18,34 +19,119 @@ QUIET = [
 ]
 DESKTOP = {"width": 1280, "height": 720}
 PHONE = {"viewport": {"width": 360, "height": 700}, "color_scheme": "dark"}
+SCREENS = {"desktop": {}, "phone": PHONE}
+CHAT, CHOICES = "**/chat/completions", "**/v1/choices"
+HTML = """<img src=x onerror="document.title='run'"><script>alert(1)</script></div><b>&amp; '$(x)"""
 PATIENCE_MS = 120_000  # a bound against hanging
 
 needs_browser = pytest.mark.skipif(
     not (CHROMIUM and shutil.which("curl")),
     reason="the browser tests need Chromium (Debian: chromium-headless-shell) and curl on PATH",
 )
+on_both_screens = pytest.mark.parametrize("screen", SCREENS.values(), ids=SCREENS)
+
+
+def open_view(page, name):
+    page.locator(f"nav a:text-is('{name}')").click()
+    return page.locator(f"section[aria-label={name}]")
+
+
+def button(view, name):
+    """Finding it by its role would work out the name of every token too."""
+    return view.locator(f'button:text-is("{name}"), button[aria-label="{name}"]')
 
 
 def finished(view):
     expect(view).to_have_attribute("aria-busy", "false")
 
 
-def press(view, button, **fields):
+def fill(view, **fields):
     for name, value in fields.items():
         view.locator(f"[name={name}]").fill(str(value))
-    view.get_by_role("button", name=button, exact=True).click()
+
+
+def press(view, name, **fields):
+    fill(view, **fields)
+    button(view, name).click()
     finished(view)
 
 
-def press_and_hold(view, button, url):
-    """Returns the route of the request to `url`, which waits to be continued or aborted."""
+def hold(page, url, action):
+    """Returns the route of the request that `action` makes, which waits to be continued."""
     held = []
-    view.page.route(url, lambda route: held.append(route), times=1)
-    with view.page.expect_request(url):
-        view.get_by_role("button", name=button, exact=True).click()
+    page.route(url, lambda route: held.append(route), times=1)
+    with page.expect_request(url):
+        action()
     while not held:
-        view.page.wait_for_timeout(10)
+        page.wait_for_timeout(10)
     return held[0]
+
+
+def press_and_hold(view, name, url):
+    return hold(view.page, url, button(view, name).click)
+
+
+def adding(**fields):
+    """A route's handler that adds fields to the request."""
+    return lambda route: route.continue_(
+        post_data=json.dumps(route.request.post_data_json | fields)
+    )
+
+
+def rewrite_next_stream(page, rewrite):
+    """Hands the events of the next streamed reply to `rewrite`, a JavaScript function that may
+    change them and returns how many the page gets at once. `release(count)` in the page sends
+    more. A route could not hold back only a part of a reply."""
+    page.evaluate(
+        """() => {
+            const real = fetch;
+            fetch = async (path, options) => {
+                if (!options?.body?.includes('"stream":true')) return real(path, options);
+                fetch = real;
+                const response = await real(path, options);
+                const events = (await response.text()).split(/(?<=\\n\\n)/);
+                const start = (stream) => {
+                    const encode = (some) => new TextEncoder().encode(some.join(""));
+                    window.release = (count) => stream.enqueue(encode(events.splice(0, count)));
+                    options.signal.addEventListener("abort", () => stream.error());
+                    release((REWRITE)(events));
+                };
+                return new Response(new ReadableStream({ start }), response);
+            };
+        }""".replace("REWRITE", rewrite)
+    )
+
+
+def select(view, position):
+    view.locator(".token").nth(position).dispatch_event("click")  # a tiny model's may have no text
+
+
+def pick(view, position):
+    select(view, position)
+    view.locator("button.alternative:not(.own)").first.click()
+    finished(view)
+
+
+def messages(view):
+    return view.locator(".turn .message").all_text_contents()
+
+
+def alerts(scope):
+    return scope.locator("[role=alert]:visible").all_text_contents()
+
+
+def is_in_sight(locator):
+    """Whether all of it is in the window, with nothing over it."""
+    return locator.evaluate("""node => {
+        const { left, right, top, bottom } = node.getBoundingClientRect();
+        const isOwn = (x, y) => node.contains(document.elementFromPoint(x, y));
+        return [left + 4, right - 4].every(x => [top + 4, bottom - 4].every(y => isOwn(x, y)));
+    }""")
+
+
+def reload(view):
+    view.page.reload()
+    view.wait_for()  # what is in the database comes after the page has loaded
 
 
 def figure(view, name):
@@ -68,7 +154,7 @@ def said(view):
 
 
 def copied(card):
-    card.get_by_role("button", name=re.compile("Cop")).click()
+    card.locator("button", has_text=re.compile("^Cop")).click()
     return card.locator(".command").text_content()
 
 
@@ -76,11 +162,14 @@ def copied_body(card):
     return json.loads(shlex.split(copied(card))[-1])
 
 
-def run_copied(card):
+def run_copied(card, commands=None, **environment):
     """Each command's reply; of a stream, the list of its events."""
     replies = []
-    for command in re.split(r"\n(?=curl )", copied(card)):
-        text = subprocess.check_output(["sh", "-c", f"{command} -s --noproxy '*'"], timeout=120)
+    for own in re.split(r"\n(?=curl )", commands or copied(card)):
+        script = own.replace("curl", "curl -s --noproxy '*'", 1).encode()
+        text = subprocess.check_output(
+            "sh", input=script, env=os.environ | environment, timeout=120
+        )
         events = re.findall(rb"^data: ({.*)", text, re.MULTILINE)
         replies.append(list(map(json.loads, events)) or json.loads(text))
     return replies

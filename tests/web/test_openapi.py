@@ -70,7 +70,10 @@ def test_only_the_page_and_its_files_are_public(http):
     page = http.get("/")
     assert "default-src 'none'" in page.headers["content-security-policy"]
     files = re.findall(r'"(static/[^"]+)"', page.text)
-    assert "static/main.js" in files
+    [main] = (file for file in files if file.endswith("/main.js"))
+    caching = [http.get(path).headers["cache-control"] for path in ("/", f"/{main}")]
+    assert caching == ["no-cache", "max-age=31536000, immutable"]
+    assert http.get("/static/another_version/main.js").headers["cache-control"] == "no-cache"
     for path in ("/", *(f"/{file}" for file in files)):
         assert web.is_public(path)
         assert http.get(path).status_code == 200

@@ -1,39 +1,51 @@
 // Chat: replies tinted as they arrive, which can be taken up again from any alternative.
 
-import { actions, surpriseButton } from "./actions.js";
-import { branch, currentReply, lastRequest, newReply, path, receive } from "./conversation.js";
+import { actions, saveButton } from "./actions.js";
+import { branch } from "./branching.js";
+import { Transcript } from "./chat-result.js";
+import {
+  currentReply,
+  dropUnanswered,
+  lastRequest,
+  messagesOf,
+  newReply,
+  path,
+  receive,
+  rewound,
+} from "./conversation.js";
 import { Details } from "./details.js";
 import { button, element } from "./dom.js";
 import { VIEWS } from "./entries.js";
 import { check, FieldError } from "./fields.js";
-import { provenance, samplerAt } from "./provenance.js";
-import { EarlierChats, Unsent } from "./recovery.js";
-import { legend, TokenText } from "./tokens.js";
+import { store } from "./keeping.js";
+import { Pictures } from "./pictures.js";
+import { Drafts, EarlierChats } from "./recovery.js";
+import { Failure } from "./server.js";
 import { View } from "./view.js";
 
 const SAMPLERS = ["temperature", "top_p", "top_k", "min_p", "max_tokens", "seed"];
+const WAITING = "Waiting for the first token…";
+const WINDOW_IS_FULL = "The chat fills the model's window here. Branch at an earlier token, or start a new chat.";
 
-const view = new View("chat", { submit, draw });
+const view = new View("chat", { submit: (signal) => send(drafts.typed, signal), doing: WAITING, draw });
 const details = new Details(
   view.root.querySelector("aside"),
   "Click a token of a reply, then one of its alternatives to continue from there.",
 );
-const stages = view.root.querySelector(".switch");
-const unsent = new Unsent(view.root.querySelector(".unsent"), view.fields.message);
+const transcript = new Transcript(view.root.querySelector(".switch"), details);
+const pictures = new Pictures(view, () => (view.fields.message.required = !pictures.list.length));
+pictures.restore();
+const drafts = new Drafts(view.root.querySelector(".unsent"), view.fields.message, pictures);
 const earlier = new EarlierChats(view.root.querySelector(".earlier"), openChat);
-const drawn = new Map(); // reply -> {text, notes}, for those in sight
+const save = saveButton(view, turnsInSight);
 
-details.stage = stages.querySelector(":checked").value;
-stages.after(legend());
-stages.addEventListener("change", (event) => {
-  details.stage = event.target.value;
-  details.repaint();
-  for (const { text } of drawn.values()) text.repaint();
-});
+view.fields.clear.after(save);
 view.fields.clear.addEventListener("click", () => openChat(null));
-view.fields.tools.closest("details").open = Boolean(view.fields.tools.value);
-view.restore();
-if (earlier.restore()) view.error.append(" The earlier chats were too large for this tab to keep.");
+view.form.addEventListener("input", nameTheOffer);
+view.fields.tools.closest("details").open = Boolean(nameTheOffer());
+view.show(null);
+view.restore(giveBackUnanswered);
+if (earlier.restore()) view.status.failed("The earlier chats were too large for the browser to keep.");
 
 /** Puts the chat aside, for an earlier one or, with null, a new one. */
 function openChat(root) {
@@ -41,6 +53,11 @@ function openChat(root) {
     earlier.swap(view.state, root);
     view.show(root);
   });
+}
+
+/** A saved file holds no branch that its sender did not see in it. */
+function turnsInSight() {
+  return path(view.state).map((turn) => ({ ...turn, replies: [{ ...currentReply(turn), next: null }], current: 0 }));
 }
 
 /** There is always a seed, so that the copied request gives the same reply. */
@@ -69,90 +86,131 @@ function offer() {
   }
 }
 
-async function submit(signal) {
+/** Names the settings in force beside their heading, which shows while they are folded away. */
+function nameTheOffer() {
+  const { reasoning, tools, tool_choice } = view.fields;
+  const offered = tool_choice.value === "required" ? "a tool call required" : "tools offered";
+  const words = [reasoning.value && `effort ${reasoning.value}`, tools.value.trim() && offered].filter(Boolean);
+  return (view.root.querySelector(".in-force").textContent = words.length ? `: ${words.join(", ")}` : "");
+}
+
+/** Returns whether there was a message without a reply. */
+function giveBackUnanswered(root) {
+  const turns = dropUnanswered(root);
+  for (const turn of turns) drafts.giveBack(turn);
+  return turns.length > 0;
+}
+
+async function send(draft, signal) {
   const root = view.state ?? { next: null };
-  const [message, last] = [view.fields.message.value, path(root).at(-1)];
-  const parent = last ? currentReply(last) : root;
-  const reply = newReply(last && parent, message, offer(), settings());
-  const turn = (parent.next = { message, replies: [reply], current: 0 });
+  const last = path(root).at(-1);
+  const turn = { ...draft, replies: [newReply(offer(), settings())], current: 0 };
+  (last ? currentReply(last) : root).next = turn;
+  drafts.take(draft);
   view.show(root);
-  view.fields.message.value = "";
+  store(); // a long chat may not be saved in time if the page is left now
   try {
-    await continueReply(reply, signal);
+    await write(turn, signal);
   } catch (error) {
-    const isTools = /^tool/.test(error.param);
-    throw isTools ? new FieldError(view.fields.tools, error.message.replaceAll("`", "")) : error;
+    if (!currentReply(turn).entries.length) error.retry = () => view.run((again) => send(draft, again), WAITING);
+    throw error;
   } finally {
-    if (!reply.entries.length && !reply.next && parent.next === turn) {
-      parent.next = null;
-      if (view.state === root) view.show(root);
-      else earlier.dropEmpty();
-      unsent.giveBack(message);
-    }
+    if (giveBackUnanswered(root)) view.show(root);
   }
 }
 
-async function continueReply(reply, signal) {
-  const describe = (isRunning) => drawn.get(reply)?.notes.replaceChildren(...provenance(reply, isRunning));
-  const onEntry = (entry) => drawn.get(reply)?.text.push(entry);
-  describe(true);
+/** Receives the rest of a turn's reply. */
+async function write(turn, signal) {
+  const reply = currentReply(turn);
+  const onOpen = () => transcript.describe(reply, true);
+  const onEntry = (entry) => {
+    view.status.working("Writing…");
+    transcript.textOf(reply).push(entry);
+  };
+  onOpen();
   try {
-    await receive(reply, { onOpen: () => describe(true), onEntry }, signal);
+    await receive(reply, messagesOf(view.state, turn), { onOpen, onEntry }, signal);
+  } catch (error) {
+    if (error instanceof Failure) error.retry = () => askAgain(turn);
+    throw error;
   } finally {
-    describe(false);
+    transcript.describe(reply, false);
     nameTheMessage();
   }
 }
 
-async function choose(turn, position, alternative, signal) {
-  const reply = await branch(currentReply(turn), position, alternative, settings(), signal);
-  turn.current = turn.replies.push(reply) - 1;
+function choose(turn, position, alternative) {
+  const work = async (signal) => {
+    const messages = messagesOf(view.state, turn);
+    try {
+      const reply = await branch(currentReply(turn), messages, position, alternative, settings(), signal);
+      turn.current = turn.replies.push(reply) - 1;
+      view.show(view.state);
+      transcript.textOf(reply).visit(position);
+      if (!reply.finishReason) await write(turn, signal);
+    } catch (error) {
+      throw error.code === "context_length_exceeded" ? new Failure(WINDOW_IS_FULL, { status: 400 }) : error;
+    }
+  };
+  view.run(work, WAITING);
+}
+
+/** Repeats the request of an unfinished reply, with its seed. Both stay as branches, unless one is
+ * only the beginning of the other. */
+function askAgain(turn) {
+  const work = async (signal) => {
+    const earlierTry = currentReply(turn);
+    const reply = rewound(earlierTry);
+    const begins = (short, long) => short.entries.every(({ id }, place) => id === long.entries[place]?.id);
+    turn.current = turn.replies.push(reply) - 1;
+    view.show(view.state);
+    try {
+      await write(turn, signal);
+    } finally {
+      if (!reply.finishReason && begins(reply, earlierTry)) keepOnly(turn, earlierTry, reply);
+      else if (!earlierTry.next && begins(earlierTry, reply)) keepOnly(turn, reply, earlierTry);
+    }
+  };
+  view.run(work, WAITING);
+}
+
+function keepOnly(turn, kept, dropped) {
+  turn.replies = turn.replies.filter((reply) => reply !== dropped);
+  turn.current = turn.replies.indexOf(kept);
   view.show(view.state);
-  drawn.get(reply).text.visit(position);
-  if (!reply.finishReason) await continueReply(reply, signal);
 }
 
 function nameTheMessage() {
-  const calls = [...drawn.keys()].at(-1)?.said?.tool_calls?.length ?? 0;
+  const last = path(view.state ?? {}).at(-1);
+  const calls = (last && currentReply(last).said?.tool_calls?.length) ?? 0;
   const label = ["Message", "Result of the call"][calls] ?? `One result for all ${calls} calls`;
   view.root.querySelector(".addressed").textContent = label;
 }
 
 function draw(root) {
-  details.clear();
-  drawn.clear();
-  const turns = path(root ?? {}).map(drawTurn);
+  const turns = path(root ?? {});
+  save.hidden = !turns.length;
   nameTheMessage();
-  return turns;
+  return transcript.draw(turns, buttonsOf, choose);
 }
 
-function drawTurn(turn) {
-  const reply = currentReply(turn);
-  const onChoose = (...place) => view.run((signal) => choose(turn, ...place, signal));
-  const samplerOf = (position) => samplerAt(reply, position);
-  const text = new TokenText(details, reply.entries, { onChoose, samplerOf });
-  const notes = element("div", { class: "provenance" }, ...provenance(reply));
-  drawn.set(reply, { text, notes });
-  const buttons = actions([lastRequest(reply)], surpriseButton(text), ...branchPicker(turn));
-  return element(
-    "div",
-    { class: "turn" },
-    element("p", { class: "message", dir: "auto" }, turn.message),
-    element("div", { class: "card" }, text.node, notes, ...buttons),
-  );
+function buttonsOf(turn, ...others) {
+  const again = button("Ask again", () => askAgain(turn), { class: "again" });
+  const requests = () => [lastRequest(currentReply(turn), messagesOf(view.state, turn))];
+  return actions(requests, ...branchPicker(turn), again, ...others);
 }
 
 function branchPicker(turn) {
   const count = turn.replies.length;
   const step = (sign, label, by) => {
+    // As a run, it first stops what may be about to go out of sight.
     const move = () => {
-      view.stop(); // what is running may be about to go out of sight
       const place = path(view.state).indexOf(turn);
-      turn.current = (turn.current + by + count) % count;
+      turn.current = (turn.current + by + turn.replies.length) % turn.replies.length;
       view.show(view.state);
-      view.result.children[place].querySelector(`[aria-label="${label}"]`).focus();
+      view.result.children[place].querySelector(`[aria-label="${label}"]`)?.focus();
     };
-    return button(sign, move, { "aria-label": label });
+    return button(sign, () => view.run(move), { "aria-label": label });
   };
   const words = `Branch ${turn.current + 1} of ${count}`;
   const parts = [step("‹", "Previous branch", -1), words, step("›", "Next branch", 1)];

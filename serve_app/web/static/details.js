@@ -8,19 +8,24 @@ const STAGES = {
   after: "After sampling: with temperature and truncation",
 };
 const PICKED = "You picked this token. The sampler did not draw it.";
-const UNCOMPARED = "This stretch is not compared: a model leaves some of it unscored, or reads other text.";
+const UNSCORED = "Nothing comes before this token, so it has no probability.";
+const DOUBLE_TAP_MS = 400;
 
 export class Details {
   stage = "before";
   #shown = null;
   #pinned = null;
+  #matching = [];
+  #next = button("", () => this.#pinned.text.visitNextSurprise());
+  #panel = element("div", { class: "panel" });
 
   constructor(node, hint) {
     this.node = node;
     this.hint = hint;
-    node.addEventListener("keydown", (event) => {
-      if (event.key === "Escape") this.#pinned?.node.focus();
-    });
+    // On a phone the panel is a sheet, and these stand above it.
+    const close = button("Close", () => this.clear(), { class: "close" });
+    node.append(element("div", { class: "sheet-buttons" }, this.#next, close), this.#panel);
+    node.addEventListener("keydown", (event) => this.#onKey(event));
     this.clear();
   }
 
@@ -50,27 +55,41 @@ export class Details {
   show(cell) {
     if (cell && cell === this.#shown) return;
     this.#shown?.node.classList.remove("shown");
+    for (const { node } of this.#matching) node.classList.remove("matching");
     this.#shown = cell;
+    this.#matching = cell?.text.pair?.matching(cell) ?? [];
     cell?.node.classList.add("shown");
+    for (const { node } of this.#matching) node.classList.add("matching");
     this.repaint();
+    this.#panel.scrollTop = 0;
   }
 
   repaint() {
     const cell = this.#shown;
-    if (!cell) return this.node.replaceChildren(element("p", { class: "note" }, this.hint));
-    const close = button("Close", () => this.clear(), { class: "close" });
-    if (cell.entries[0].logprob === null) {
-      const words = "Nothing comes before this token, so it has no probability.";
-      return this.node.replaceChildren(close, element("p", { class: "note" }, words));
-    }
+    if (!cell) return this.#panel.replaceChildren(element("p", { class: "note" }, this.hint));
+    const { pair } = cell.text;
+    this.#next.textContent = pair ? "Next largest" : "Next surprise";
+    const titled = pair?.namedCells(cell) ?? [[STAGES[this.stage], cell]];
+    const parts = titled.flatMap(([title, own]) => [element("p", { class: "note stage" }, title), ...this.#cell(own)]);
+    this.#panel.replaceChildren(...(pair ? [pair.describe(cell)] : []), ...parts);
+  }
+
+  #onKey(event) {
+    if (event.key === "Escape") return this.#pinned?.node.focus();
+    const step = { ArrowUp: -1, ArrowDown: 1 }[event.key];
+    const buttons = [...this.node.querySelectorAll("button.alternative")];
+    if (!step || !buttons.includes(event.target)) return;
+    event.preventDefault();
+    buttons[buttons.indexOf(event.target) + step]?.focus();
+  }
+
+  #cell(cell) {
+    if (cell.entries[0].logprob === null) return [element("p", { class: "note" }, UNSCORED)];
     const parts = cell.entries.map((entry, piece) => this.#token(entry, cell, piece));
-    if (parts.length > 1) {
-      const together = percent(Math.exp(logprobOf(cell.entries, this.stage)));
-      const words = ` is ${parts.length} tokens, together ${together}.`;
-      parts.unshift(element("p", { class: "pieces" }, spelledOut(textOf(cell.entries)), words));
-    }
-    const stage = element("p", { class: "note stage" }, STAGES[this.stage]);
-    this.node.replaceChildren(close, stage, ...parts, ...comparison(cell.entries[0].lead));
+    if (parts.length === 1) return parts;
+    const together = percent(Math.exp(logprobOf(cell.entries, this.stage)));
+    const words = ` is ${parts.length} tokens, together ${together}.`;
+    return [element("p", { class: "pieces" }, spelledOut(textOf(cell.entries)), words), ...parts];
   }
 
   #token(entry, cell, piece) {
@@ -97,17 +116,29 @@ export class Details {
             element("h3", {}, heading),
             element("ol", { class: "alternatives" }, ...rows(entry, after, choose)),
           ]
-        : [element("p", { class: "note" }, "This tab had no room to keep the alternatives.")]),
+        : [element("p", { class: "note" }, "The browser had no room to keep the alternatives.")]),
     );
   }
 }
 
-function comparison(lead) {
-  if (lead === undefined) return [];
-  if (lead === null) return [element("p", { class: "note lead" }, UNCOMPARED)];
-  const words = `Logprob of this stretch of text, less the other model's: ${lead.toFixed(3)}`;
-  return [element("p", { class: "note lead" }, words)];
-}
+// A tap on one of these moves or replaces what is under the finger. The second of a double tap
+// would then press what has come there, such as an alternative, and start a branch.
+let lastShift = -Infinity;
+addEventListener(
+  "click",
+  (event) => {
+    const isQuick = event.pointerType !== "mouse" && event.timeStamp - lastShift < DOUBLE_TAP_MS;
+    const isSecond = event.detail > 1 ? lastShift > -Infinity : event.detail === 1 && isQuick; // a key's is 0
+    if (isSecond) {
+      event.preventDefault();
+      event.stopPropagation();
+    } else {
+      const shifts = event.target.closest(".token, .alternative, .close, .status, .primary");
+      lastShift = shifts ? event.timeStamp : -Infinity;
+    }
+  },
+  { capture: true },
+);
 
 function rows(entry, after, choose) {
   const listed = after ? entry.top_probs : entry.top_logprobs;

@@ -13,6 +13,23 @@ export function button(label, onClick, attributes = {}) {
   return node;
 }
 
+/** A switch between `options`, which are labels by their values. The first is chosen. */
+export function radios(title, name, options) {
+  const labels = Object.entries(options).map(([value, label], place) => {
+    const attributes = { type: "radio", autocomplete: "off", name, value, ...(place ? {} : { checked: "" }) };
+    return element("label", {}, element("input", attributes), ` ${label}`);
+  });
+  return element("fieldset", { class: "switch" }, element("legend", {}, title), ...labels);
+}
+
+export const picture = ({ name, url }) => element("img", { src: url, alt: name, title: name });
+
+/** What a user wrote, after the pictures that go with it. */
+export function message({ message, pictures = [] }) {
+  const shown = pictures.length ? [element("span", { class: "shown-pictures" }, ...pictures.map(picture))] : [];
+  return element("p", { class: "message", dir: "auto" }, ...shown, message);
+}
+
 export function percent(probability) {
   const value = 100 * probability;
   if (value === 0 || value === 100) return `${value}%`;

@@ -7,16 +7,21 @@ export const ALTERNATIVES = 10;
 /** Without the members of its nucleus, which the page does not list. */
 export const slim = ({ top_p_logprobs, ...entry }) => entry;
 
-export function textOf(entries) {
-  const bytes = Uint8Array.from(entries.flatMap((entry) => entry.bytes));
-  return new TextDecoder("utf-8", { ignoreBOM: true }).decode(bytes);
+const decoder = new TextDecoder("utf-8", { ignoreBOM: true });
+
+export const textOf = (entries) => decoder.decode(Uint8Array.from(entries.flatMap((entry) => entry.bytes)));
+
+/** Whether two texts differ by more than SentencePiece's added spaces and Unicode's normal forms. */
+export function differ(...texts) {
+  const [first, second] = texts.map((text) => text.normalize("NFKC").replaceAll(" ", ""));
+  return first !== second;
 }
 
 /** One token's text; bytes that are only part of a character are written \xNN. */
 export function nameOf({ bytes, token }) {
   try {
-    const decoder = new TextDecoder("utf-8", { fatal: true, ignoreBOM: true });
-    return decoder.decode(Uint8Array.from(bytes)) || token;
+    const strict = new TextDecoder("utf-8", { fatal: true, ignoreBOM: true });
+    return strict.decode(Uint8Array.from(bytes)) || token;
   } catch {
     const spell = (byte) => (byte < 0x80 ? String.fromCharCode(byte) : `\\x${byte.toString(16)}`);
     return bytes.map(spell).join("");

@@ -8,11 +8,19 @@ export class FieldError extends Error {
     this.field = field;
   }
 
-  show() {
+  mark() {
+    if (this.field.nextElementSibling?.textContent === this.message) return; // or it would be announced again
+    clearProblems(this.field.parentElement);
     this.field.setAttribute("aria-invalid", "true");
     this.field.after(element("span", { class: "problem", role: "alert" }, this.message));
+  }
+
+  /** Marks the field, and leads there. */
+  show() {
+    this.mark();
     this.field.closest("details")?.setAttribute("open", "");
     this.field.focus();
+    this.field.nextElementSibling.scrollIntoView({ block: "nearest" });
   }
 }
 

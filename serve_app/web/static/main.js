@@ -1,13 +1,12 @@
-// The frame around the views: navigation, the model picker and the API key.
+// Starts the page, and shows the view that the address names.
 
+import "./controls.js"; // first, since results are compared with the forms
 import "./chat.js";
 import "./choices.js";
 import "./inspect.js";
-import { call } from "./server.js";
+import { startKeeping } from "./keeping.js";
+import { watchModels } from "./models.js";
 
-const RETRY_MS = 2000; // while the server is starting
-
-let retry;
 const links = [...document.querySelectorAll("nav a")];
 
 function showView() {
@@ -18,27 +17,7 @@ function showView() {
   }
 }
 
-async function listModels() {
-  const problem = document.getElementById("connection-error");
-  clearTimeout(retry);
-  try {
-    const { data } = await call({ path: "v1/models" });
-    for (const picker of document.querySelectorAll("[data-models]")) {
-      const options = data.map(({ id }) => new Option(id, id, false, id === picker.value));
-      picker.replaceChildren(...picker.querySelectorAll('[value=""]'), ...options);
-    }
-    dispatchEvent(new Event("change")); // a chosen model may be gone
-    document.getElementById("against").hidden = data.length < 2;
-    problem.textContent = "";
-  } catch (error) {
-    problem.textContent = error.message;
-    if (error.code !== "invalid_api_key") retry = setTimeout(listModels, RETRY_MS);
-  }
-}
-
 addEventListener("hashchange", showView);
-addEventListener("focus", listModels); // adapters come and go
-document.getElementById("key").addEventListener("change", listModels);
-document.getElementById("connection").addEventListener("submit", (event) => event.preventDefault());
 showView();
-listModels();
+startKeeping();
+watchModels();

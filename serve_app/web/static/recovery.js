@@ -1,43 +1,60 @@
 // What leaves the chat can be had back: earlier chats, and messages that got no reply.
+// A draft is {message, pictures}.
 
-import { button, element } from "./dom.js";
+import { button, element, message } from "./dom.js";
 import { keep } from "./keeping.js";
 
 const TITLE_CHARACTERS = 100;
 
-/** Messages that got no reply, listed in `node` while `box` holds another. */
-export class Unsent {
-  #messages = [];
+const isEmpty = ({ message, pictures }) => !message && !pictures.length;
+const summary = ({ message, pictures }) => JSON.stringify([message, pictures.map(({ id }) => id)]);
 
-  constructor(node, box) {
+/** The message box with its `pictures`, and in `node` the drafts that wait while it holds another. */
+export class Drafts {
+  #waiting = [];
+
+  constructor(node, box, pictures) {
     this.node = node;
     this.box = box;
-    keep("unsent", () => this.#messages, (messages) => this.#show(messages));
+    this.pictures = pictures;
+    const asDraft = (saved) => (typeof saved === "string" ? { message: saved, pictures: [] } : saved);
+    keep("unsent", () => this.#waiting, (drafts) => this.#show(drafts.map(asDraft)));
   }
 
-  giveBack(message) {
-    if (!this.box.value) this.box.value = message;
-    else if (this.box.value !== message) this.#show([...this.#messages, message]);
+  get typed() {
+    return { message: this.box.value, pictures: this.pictures.list };
+  }
+
+  set typed({ message, pictures }) {
+    this.box.value = message;
+    this.pictures.show(pictures);
+  }
+
+  /** It is being sent, from the box or again after a failure. */
+  take(draft) {
+    if (summary(this.typed) === summary(draft)) this.typed = { message: "", pictures: [] };
+    this.#show(this.#waiting.filter((other) => summary(other) !== summary(draft)));
+  }
+
+  giveBack({ message, pictures = [] }) {
+    const draft = { message, pictures };
+    if (isEmpty(this.typed)) this.typed = draft;
+    else if (summary(this.typed) !== summary(draft)) this.#show([...this.#waiting, draft]);
   }
 
   /** It changes places with whatever is in the box. */
   #edit(place) {
-    const message = this.#messages[place];
-    this.#show(this.#messages.toSpliced(place, 1, ...(this.box.value ? [this.box.value] : [])));
-    this.box.value = message;
+    const draft = this.#waiting[place];
+    this.#show(this.#waiting.toSpliced(place, 1, ...(isEmpty(this.typed) ? [] : [this.typed])));
+    this.typed = draft;
     this.box.focus();
   }
 
-  #show(messages) {
-    this.#messages = messages;
-    const row = (message, place) =>
-      element(
-        "li",
-        {},
-        element("p", { class: "message", dir: "auto" }, message),
-        element("p", { class: "note" }, "Not sent ", button("Edit", () => this.#edit(place))),
-      );
-    this.node.replaceChildren(...messages.map(row));
+  #show(drafts) {
+    this.#waiting = drafts;
+    const note = (place) => element("p", { class: "note" }, "Not sent ", button("Edit", () => this.#edit(place)));
+    const row = (draft, place) => element("li", {}, message(draft), note(place));
+    this.node.replaceChildren(...drafts.map(row));
   }
 }
 
@@ -50,7 +67,7 @@ export class EarlierChats {
     this.onOpen = onOpen;
   }
 
-  /** Returns whether they did not fit into the tab's storage. */
+  /** Returns whether they did not fit into the browser's storage. */
   restore() {
     return keep("earlier-chats", () => this.#roots, (roots) => this.#show(roots));
   }
@@ -60,15 +77,10 @@ export class EarlierChats {
     this.#show([closed, ...this.#roots].filter((root) => root !== opened));
   }
 
-  /** After a chat's only message has been given back. */
-  dropEmpty() {
-    this.#show(this.#roots);
-  }
-
   #show(roots) {
     this.#roots = roots.filter((root) => root?.next);
     const row = (root) => {
-      const title = [...root.next.message].slice(0, TITLE_CHARACTERS).join("");
+      const title = [...(root.next.message || root.next.pictures[0].name)].slice(0, TITLE_CHARACTERS).join("");
       return element("li", {}, button(title, () => this.onOpen(root), { dir: "auto" }));
     };
     this.node.hidden = !this.#roots.length;

@@ -1,41 +1,42 @@
 // A text as tinted tokens, which the pointer and the arrow keys can visit.
 
-import { element, percent } from "./dom.js";
+import { button, element, percent } from "./dom.js";
 import { continuesCharacter, logprobOf, textOf } from "./entries.js";
 
 // One hue that only gains strength, so the scale reads the same without colour vision.
 const DECADES = 5;
-const LEAD_DECADES = 2;
 
-function tint(node, logprob) {
-  node.style.setProperty("--surprise", Math.min(1, -logprob / Math.LN10 / DECADES));
+const tintOf = (logprob) => ({ strength: -logprob / Math.LN10 / DECADES });
+
+function paint(node, { strength, isAhead = false }) {
+  node.style.setProperty("--surprise", Math.min(1, Math.max(0, strength || 0)));
+  node.classList.toggle("ahead", isAhead);
 }
 
-/** Two hues: one where this model gives a stretch more than the other does, one where less. */
-function tintLead(node, lead) {
-  node.classList.toggle("ahead", lead > 0);
-  tint(node, (-Math.abs(lead) * DECADES) / LEAD_DECADES);
-}
-
-function scale(title, labels, paint) {
-  const steps = labels.map((label, place) => {
-    const step = element("span", { class: "tinted" }, label);
-    paint(step, place * Math.LN10);
-    return step;
-  });
+/** A legend. `tintAt(step)` gives the tint of each label in turn. */
+export function scale(title, labels, tintAt) {
+  const steps = labels.map((label) => element("span", { class: "tinted" }, label));
+  steps.forEach((node, step) => paint(node, tintAt(step)));
   return element("p", { class: "legend" }, title, element("span", {}, ...steps));
 }
 
 export function legend() {
   const labels = ["100%", "10%", "1%", "0.1%", "0.01%", "≤0.001%"];
-  return scale("Probability", labels, (step, distance) => tint(step, -distance));
+  return scale("Probability", labels, (step) => tintOf(-step * Math.LN10));
 }
 
-export function leadLegend() {
-  const labels = ["÷100", "÷10", "the same", "×10", "×100"];
-  const paint = (step, distance) => tintLead(step, distance - LEAD_DECADES * Math.LN10);
-  return scale("Probability beside the other's", labels, paint);
+/** The key N presses the one of these that was last used, or else the view's last. */
+export function surpriseButton(text, label = "Next most surprising") {
+  return button(label, () => text.visitNextSurprise(), { class: "surprise", "aria-keyshortcuts": "N" });
 }
+
+addEventListener("keydown", (event) => {
+  const isPlain = !(event.ctrlKey || event.metaKey || event.altKey);
+  if (!isPlain || event.key?.toLowerCase() !== "n") return;
+  if (event.target.matches("textarea, select, input:not([type=radio], [type=checkbox])")) return;
+  const scope = event.target.closest(".card") ?? document.querySelector("section:not([hidden])");
+  [...scope.querySelectorAll(".surprise")].findLast((node) => node.checkVisibility())?.click();
+});
 
 const SPACE = 0x20;
 const REGIONS = { content: "answer", reasoning: "reasoning", tool_call: "tool call" };
@@ -44,29 +45,29 @@ export class TokenText {
   entries = [];
   node = element("div", {
     class: "tokens",
-    dir: "auto",
     role: "group",
     "aria-label": "Tokens",
     "aria-live": "off", // or a screen reader would announce every token's probability
   });
   // A cell is one token, or the tokens that make one character: {text, node, start, entries}.
-  #cells = [];
+  cells = [];
   #region = "content,";
   #led = null;
 
   /** `onChoose(position, alternative)` makes the alternatives clickable, and `samplerOf(position)`
-   * names the settings of a draw. `start` is a start token. */
-  constructor(details, entries, { onChoose, samplerOf, start } = {}) {
+   * names the settings of a draw. `start` is a start token. A text of a `Pair` is tinted by it. */
+  constructor(details, entries, { onChoose, samplerOf, start, pair } = {}) {
     this.details = details;
     this.onChoose = onChoose;
     this.samplerOf = samplerOf;
+    this.pair = pair;
     this.node.addEventListener("pointerleave", () => details.showPinned());
     if (start) this.node.append(element("span", { class: "start", title: "Start token" }, start));
     for (const entry of entries) this.push(entry);
   }
 
   push(entry) {
-    let cell = this.#cells.at(-1);
+    let cell = this.cells.at(-1);
     if (!cell || !continuesCharacter(cell.entries, entry)) {
       this.#markRegion(entry);
       if (entry.bytes[0] === SPACE) this.node.append(element("wbr"));
@@ -78,24 +79,23 @@ export class TokenText {
   }
 
   repaint() {
-    for (const cell of this.#cells) this.#paint(cell);
+    this.#led = null; // the order of the stops follows the tint
+    for (const cell of this.cells) this.#paint(cell);
   }
 
   visit(position) {
-    const cell = this.#cells.findLast((cell) => cell.start <= position);
-    cell.node.focus();
-    this.details.pin(cell);
-    cell.node.scrollIntoView({ block: "nearest" });
+    this.#go(this.cells.findLast((cell) => cell.start <= position));
   }
 
-  /** The most surprising token, or the next after the one that this has led to. */
+  /** The most surprising token, or the next after the one that this has led to. In a pair it is
+   * where the models are furthest apart, with one stop for a stretch. */
   visitNextSurprise() {
-    const surprise = ({ entries }) =>
-      Math.abs("lead" in entries[0] ? (entries[0].lead ?? NaN) : logprobOf(entries, this.details.stage));
-    const scored = this.#cells.filter((cell) => !Number.isNaN(surprise(cell)));
-    const order = scored.sort((a, b) => Math.sign(surprise(b) - surprise(a)) || 0);
-    const place = this.details.isPinned(this.#led) ? order.indexOf(this.#led) + 1 : 0;
-    this.#led = order[place % order.length];
+    const surprise = (cell) => this.pair?.distanceAt(cell) ?? -logprobOf(cell.entries, this.details.stage);
+    const groups = Map.groupBy(this.cells, (cell) => this.pair?.groupOf(cell) ?? cell);
+    const stops = [...groups.values()].map(([cell]) => ({ cell, size: surprise(cell) }));
+    const order = stops.filter(({ size }) => !Number.isNaN(size)).sort((a, b) => Math.sign(b.size - a.size) || 0);
+    const place = this.details.isPinned(this.#led) ? order.findIndex(({ cell }) => cell === this.#led) + 1 : 0;
+    this.#led = order[place % order.length]?.cell;
     if (this.#led) this.visit(this.#led.start);
   }
 
@@ -107,7 +107,7 @@ export class TokenText {
   }
 
   #addCell() {
-    const place = this.#cells.length;
+    const place = this.cells.length;
     const tabindex = place ? -1 : 0; // Tab visits one token of a text
     const node = element("span", { class: "token tinted", role: "button", tabindex });
     const cell = { text: this, node, start: this.entries.length, entries: [] };
@@ -126,12 +126,13 @@ export class TokenText {
       node.scrollIntoView({ block: "nearest" });
     });
     node.addEventListener("keydown", (event) => this.#onKey(event, place));
-    this.#cells.push(cell);
+    this.cells.push(cell);
     this.node.append(node);
     return cell;
   }
 
-  #paint({ node, entries }) {
+  #paint(cell) {
+    const { node, entries } = cell;
     const text = textOf(entries);
     const logprob = logprobOf(entries, this.details.stage);
     node.textContent = text;
@@ -139,24 +140,52 @@ export class TokenText {
     node.classList.toggle("line-break", text.startsWith("\n"));
     const isPicked = entries.some((entry) => entry.chosen);
     node.classList.toggle("chosen", isPicked);
-    const { region, lead } = entries[0];
+    const { region } = entries[0];
+    const tint = this.pair?.tintOf(cell) ?? tintOf(logprob);
     const isScored = !Number.isNaN(logprob);
     if (region) node.dataset.region = region;
-    node.classList.toggle("unscored", !isScored || lead === null);
+    node.classList.toggle("unscored", Number.isNaN(tint.strength));
     const chance = isScored ? percent(Math.exp(logprob)) : "unscored";
     node.setAttribute("aria-label", `${text}, ${chance}${isPicked ? ", picked by you" : ""}`);
-    if (lead === undefined) tint(node, isScored ? logprob : 0);
-    else tintLead(node, lead ?? 0);
+    paint(node, tint);
   }
 
   #onKey(event, place) {
-    const last = this.#cells.length - 1;
-    const target = { ArrowLeft: place - 1, ArrowRight: place + 1, Home: 0, End: last }[event.key];
     if (event.altKey) return; // the browser's back and forward
-    if (target !== undefined) this.#cells[target]?.node.focus();
+    const target = {
+      ArrowLeft: () => this.cells[place - 1],
+      ArrowRight: () => this.cells[place + 1],
+      ArrowUp: () => this.#nearestInLine(place, -1),
+      ArrowDown: () => this.#nearestInLine(place, 1),
+      Home: () => this.cells[0],
+      End: () => this.cells.at(-1),
+    }[event.key];
+    if (target) this.#go(target());
     else if (event.key === "Enter" || event.key === " ") this.details.focusAlternatives();
     else if (event.key === "Escape") this.details.clear();
     else return;
     event.preventDefault();
+  }
+
+  #go(cell) {
+    if (!cell) return;
+    cell.node.focus();
+    this.details.pin(cell);
+    cell.node.scrollIntoView({ block: "nearest" });
+  }
+
+  /** The cell right above (`step` is -1) or below (1) the one at `place`. One counts where it begins. */
+  #nearestInLine(place, step) {
+    const boxAt = (other) => this.cells[other].node.getClientRects()[0];
+    const isSameLine = (first, second) => Math.abs(first.top - second.top) < Math.min(first.height, second.height) / 2;
+    const own = boxAt(place);
+    const gap = ({ box }) => Math.abs(box.left + box.right - own.left - own.right);
+    const line = [];
+    for (let other = place + step; this.cells[other]; other += step) {
+      const box = boxAt(other);
+      if (line.length && !isSameLine(box, line[0].box)) break;
+      if (!isSameLine(box, own)) line.push({ box, cell: this.cells[other] });
+    }
+    return line.sort((a, b) => gap(a) - gap(b))[0]?.cell;
   }
 }
