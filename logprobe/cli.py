@@ -2,15 +2,14 @@
 
 import argparse
 import sys
-import types
-import typing
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from logprobe.command.flags import add_compare_flags, add_score_flags
+from logprobe.command.flags import add_compare_flags, add_score_flags, add_setting_flags
+from logprobe.runs.options import flag_of
 from logprobe_workers.messages.errors import StartupError
 from logprobe_workers.messages.options import DEFAULT_MODEL
 from serve_app import __version__
@@ -45,8 +44,9 @@ def create_parser() -> argparse.ArgumentParser:
     serve.add_argument("--config", type=Path, help="read settings from a Serve config.yaml")
     serve.add_argument("--host", help=f"address to listen on ({_ADDRESS['host']})")
     serve.add_argument("--port", type=_port, help=f"port to listen on ({_ADDRESS['port']})")
-    _add_flags(serve.add_argument_group("model"), ModelSettings, exclude="model")
-    _add_flags(serve.add_argument_group("server and limits"), Settings, exclude="models")
+    for title, schema in (("model", ModelSettings), ("server and limits", Settings)):
+        names = (name for name in schema.model_fields if name not in ("model", "models"))
+        add_setting_flags(serve.add_argument_group(title), schema, names)
     score = commands.add_parser("score", help="score a text or a file", allow_abbrev=False)
     score.set_defaults(run=_score)
     add_score_flags(score)
@@ -73,7 +73,7 @@ def read_arguments(parsed: Namespace, config: Config | None = None) -> tuple[Set
     except ValidationError as error:
         first = error.errors()[0]
         names = [part for part in first["loc"] if isinstance(part, str)] or ["settings"]
-        where = _flag(names[-1]) if names[-1] in given else names[-1]
+        where = flag_of(names[-1]) if names[-1] in given else names[-1]
         raise StartupError(f"{where}: {first['msg'].removeprefix('Value error, ')}.") from error
     address = _ADDRESS | config.address | given
     return settings, address["host"], address["port"]
@@ -107,32 +107,6 @@ def _compare(parsed: Namespace) -> int:
     from logprobe.command.compare import run_compare
 
     return run_compare(parsed)
-
-
-def _add_flags(group: argparse._ArgumentGroup, schema: type[BaseModel], exclude: str) -> None:
-    """Adds a flag for each setting. Values stay text, which the settings validate as from YAML."""
-    for name, field in schema.model_fields.items():
-        if name == exclude:
-            continue
-        kind = field.annotation
-        if isinstance(kind, types.UnionType):
-            kind = typing.get_args(kind)[0]
-        options: dict[str, Any] = {"metavar": "N" if kind in (int, float) else "TEXT"}
-        if kind is bool:
-            options = {"action": "store_true"}
-        elif typing.get_origin(kind) is typing.Literal:
-            options = {"choices": typing.get_args(kind)}
-        elif typing.get_origin(kind) is list:
-            options |= {"nargs": "+", "action": "extend"}  # a flag that is given twice adds up
-            if choices := typing.get_args(typing.get_args(kind)[0]):
-                options = {"nargs": "+", "action": "extend", "choices": choices}
-        default = f" ({field.default})" if field.default and not field.default_factory else ""
-        text = f"{field.description}{default}"
-        group.add_argument(_flag(name), help=text, **options)
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 def _port(text: str) -> int:

@@ -112,7 +112,7 @@ def _run(
         marker = write_marker(description, list(inputs), shards, resumed, outputs)
         written = outputs.existing() if flags.output_format == "parquet" else []
         ours = [outputs.output(name) for name in written if name in inputs]
-        layout = common_layout(surveys, ours, ResultColumns.of(flags), outputs)
+        layout = common_layout(surveys, ours, ResultColumns.of(flags), description.record, outputs)
         job = Job(flags, description, outputs, layout)
         _score(workers, job, shards, resumed is not None, failures)
         totals = Totals(description.start_token)

@@ -3,7 +3,7 @@
 import sys
 from importlib.util import find_spec
 
-from logprobe.command.score import FAILED, INTERRUPTED
+from logprobe.command.exits import FAILED, INTERRUPTED
 from logprobe.command.terminal import log
 from logprobe.errors import LogprobeError
 

@@ -1,11 +1,18 @@
-"""The flags of `logprobe score` and `logprobe compare`."""
+"""The flags of `logprobe score` and `logprobe compare`, and those that stand for settings."""
 
 import argparse
+import types
+import typing
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel
+
 from logprobe.files.readers.formats import FORMATS
 from logprobe.model import BATCH_SIZE, CONCURRENCY, URL
+from logprobe.runs.options import ENGINE_FLAGS, flag_of
+from logprobe_workers.messages.options import ModelOptions
 
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
 _DEVICES = ("auto", "cpu", "cuda")
@@ -37,11 +44,18 @@ def add_score_flags(parser: argparse.ArgumentParser) -> None:
     given.add_argument("inputs", nargs="*", default=(), metavar="INPUT", help=inputs)
     given.add_argument("--text", help="a text, even if it looks like a file's name")
     _add_model_flags(parser.add_argument_group("model"))
-    _add_input_flags(parser.add_argument_group("input"))
+    add_setting_flags(parser.add_argument_group("for --local"), ModelOptions, ENGINE_FLAGS)
+    _add_input_flags(group := parser.add_argument_group("input"))
+    group.add_argument(
+        "--image-field",
+        metavar="NAME",
+        help="this field's images: paths from the input's folder, bytes or data: URLs",
+    )
     _add_output_flags(parser.add_argument_group("output"))
     _add_text_flags(parser.add_argument_group("scoring texts"))
     _add_stored_flags(parser.add_argument_group("for training"))
     _add_choice_flags(parser.add_argument_group("classifying"))
+    _add_label_flags(parser.add_argument_group("the right answers"))
     add = parser.add_argument_group("workers").add_argument
     add("--workers", type=_positive, metavar="N", help="for --local: run N engines on Ray Data")
     add("--ray-address", metavar="HOST:PORT", help="a running cluster's head, or auto")
@@ -68,6 +82,29 @@ def add_compare_flags(parser: argparse.ArgumentParser) -> None:
     add("--overwrite", action="store_true", help="replace these two files if they exist")
 
 
+def add_setting_flags(
+    group: argparse._ArgumentGroup, schema: type[BaseModel], names: Iterable[str]
+) -> None:
+    """Adds a flag for each setting. Values stay text, which the settings validate as from YAML."""
+    for name in names:
+        field = schema.model_fields[name]
+        kind = field.annotation
+        if isinstance(kind, types.UnionType):
+            kind = typing.get_args(kind)[0]
+        options: dict[str, Any] = {"metavar": "N" if kind in (int, float) else "TEXT"}
+        if kind is bool:
+            options = {"action": "store_true"}
+        elif typing.get_origin(kind) is typing.Literal:
+            options = {"choices": typing.get_args(kind)}
+        elif typing.get_origin(kind) is list:
+            options |= {"nargs": "+", "action": "extend"}  # a flag that is given twice adds up
+            if choices := typing.get_args(typing.get_args(kind)[0]):
+                options = {"nargs": "+", "action": "extend", "choices": choices}
+        default = f" ({field.default})" if field.default and not field.default_factory else ""
+        text = f"{field.description}{default}"
+        group.add_argument(flag_of(name), help=text, **options)
+
+
 def _add_model_flags(group: argparse._ArgumentGroup) -> None:
     add = group.add_mutually_exclusive_group().add_argument
     add("--url", default=URL, help="the server's address (%(default)s)")
@@ -75,10 +112,6 @@ def _add_model_flags(group: argparse._ArgumentGroup) -> None:
     add = group.add_argument
     add("--model", help="which model, if the server has several")
     add("--api-key", metavar="KEY", help="the server's key (default: $LOGPROBE_API_KEY)")
-    add("--tokenizer", metavar="MODEL", help="for --local: take the tokenizer from this model")
-    add("--dtype", choices=_DTYPES, help="for --local")
-    add("--device", choices=_DEVICES, help="for --local")
-    add("--step-tokens", type=_positive, metavar="N", help="for --local")
     for flag, default, help_text in (
         ("--batch-size", BATCH_SIZE, "rows per request"),
         ("--concurrency", CONCURRENCY, "requests at a time"),
@@ -117,6 +150,17 @@ def _add_output_flags(group: argparse._ArgumentGroup) -> None:
     add("--result-field", default="logprobe", metavar="NAME", help="where results go (logprobe)")
     add("--tokens", action="store_true", help="add each token's logprob and offset")
     add("--words", action="store_true", help="add each word's logprob, plain and corrected")
+    add("--rows", choices=("words", "tokens"), help="write a row for each of these, with surprisal")
+    add("--entropy", action="store_true", help="add the tokens, with the entropy in their places")
+    add("--variance", action="store_true", help="the same, with the variance of the logprobs")
+    add("--rank", action="store_true", help="the same, with their ranks, of which 1 is the best")
+    add("--min-k", type=float, metavar="SHARE", help="add Min-K%% and Min-K%%++; 0.2 is usual")
+    add("--group-by", metavar="NAME", help="give the summary for each value of this field too")
+    add(
+        "--no-formula-guard",
+        action="store_true",
+        help="in CSV, put no ' before a cell that a spreadsheet would run as a formula",
+    )
 
 
 def _add_text_flags(group: argparse._ArgumentGroup) -> None:
@@ -144,6 +188,37 @@ def _add_choice_flags(group: argparse._ArgumentGroup) -> None:
     add = group.add_mutually_exclusive_group().add_argument
     add("--choices", nargs="+", metavar="TEXT", help="compare these continuations of each text")
     add("--choices-field", metavar="NAME", help="compare the options that each row lists here")
+    add(
+        "--choices-fields", nargs="+", metavar="NAME", help="the same, with a field for each option"
+    )
+    add(
+        "--wordings",
+        nargs="+",
+        action="append",
+        metavar=("LABEL", "TEXT"),
+        help="a label and the texts that count for it; give it once for each label",
+    )
+    add = group.add_argument
+    add(
+        "--choice-prefix",
+        metavar="TEXT",
+        help="goes before each of --choices-fields (default: a space if there is no prompt)",
+    )
+    add("--values", nargs="+", type=float, metavar="N", help="one for each label; gives `expected`")
+    add("--calibrate", metavar="TEXT", help="divide by the answer for this input, such as N/A")
+    add(
+        "--length-normalization",
+        choices=("none", "token", "byte"),
+        help="divide each logprob by that length before taking shares (none)",
+    )
+    add("--chat", action="store_true", help="send the text as a user's message")
+    add("--system", metavar="TEXT", help="a system message before that")
+    add("--prefill", metavar="TEXT", help="the beginning of the reply, which the choices continue")
+    add("--terminator", default="", metavar="TEXT", help="score this text after every choice")
+    add("--require-eos", action="store_true", help="score the end of text after every choice")
+
+
+def _add_label_flags(group: argparse._ArgumentGroup) -> None:
     add = group.add_argument
     add("--label-field", metavar="NAME", help="the right option's index or text; gives accuracy")
     add(
@@ -151,9 +226,6 @@ def _add_choice_flags(group: argparse._ArgumentGroup) -> None:
         choices=("index", "position", "text"),
         help="index counts from 0, position from 1 (default: index or text, as the labels show)",
     )
-    add("--chat", action="store_true", help="send the text as a user's message")
-    add("--terminator", default="", metavar="TEXT", help="score this text after every choice")
-    add("--require-eos", action="store_true", help="score the end of text after every choice")
 
 
 def _add_template(group: argparse._ArgumentGroup, flag: str, help_text: str) -> None:

@@ -4,12 +4,19 @@ import asyncio
 import os
 import re
 import sys
-import traceback
 from argparse import Namespace
 from contextlib import AbstractAsyncContextManager
+from functools import partial
 from pathlib import Path
 
-from logprobe.command.checks import check_flags, read_template, refuse_file_flags, warnings_for
+from logprobe.command.checks import (
+    add_implied_flags,
+    check_flags,
+    read_templates,
+    refuse_file_flags,
+    warnings_for,
+)
+from logprobe.command.exits import SOME_ROWS_BAD, exit_status
 from logprobe.command.file_run import score_file
 from logprobe.command.terminal import log, show_answer, show_score
 from logprobe.errors import LogprobeError
@@ -17,51 +24,42 @@ from logprobe.files.items.builder import Item, ItemBuilder
 from logprobe.files.readers.locations import Location, is_url
 from logprobe.files.readers.source import is_unicode
 from logprobe.results.answers import Answer
+from logprobe.runs.options import ENGINE_FLAGS
 from logprobe.runs.scorers import create_connection, create_scoring, pin_values
 from logprobe.runs.totals import Totals
 from logprobe.scoring.choices import Question
 from logprobe.transport.connection import Connection
-
-SOME_ROWS_BAD, FAILED, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141
 
 _FILE_NAME = re.compile(
     r"\S+\.[A-Za-z]\w{1,6}|[./~]\S*/\S*|.*\.(?i:txt|jsonl?|ndjson|[ct]sv|parquet|gz|zst|arrow|xlsx)"
     r"|\S*/\*\S*"
 )
 _WILDCARD = re.compile(r"[*?[]")
-_CLIENT_ARGUMENT = re.compile(r"`(model|url|api_key|window|stride|words|top_k|start_token)`")
+_CLIENT_ARGUMENTS = (
+    *("model", "url", "api_key", "window", "stride", "words", "top_k", "start_token"),
+    *("min_k", "values", "calibrate", "system", "prefill", *ENGINE_FLAGS),
+)
 
 
 def score(flags: Namespace) -> int:
-    try:
-        check_flags(flags)
-        for warning in warnings_for(flags):
-            log(warning)
-        for name in ("template", "context"):
-            if path := getattr(flags, f"{name}_file"):
-                setattr(flags, name, read_template(path))
-        builder = ItemBuilder(flags)
-        if (text := _given_text(flags)) is not None:
-            refuse_file_flags(flags)
-            item = builder.item({"text": text})
-            asyncio.run(_show(item, create_connection(flags), flags))
-            sys.stdout.flush()
-            return 0
+    again = "The same command" + (" without --overwrite" if flags.overwrite else "")
+    advice = f"{again} resumes the run." if flags.output else ""
+    return exit_status(partial(_score, flags), _CLIENT_ARGUMENTS, advice)
+
+
+def _score(flags: Namespace) -> int:
+    check_flags(flags)
+    for warning in warnings_for(flags):
+        log(warning)
+    read_templates(flags)
+    if (text := _given_text(flags)) is not None:
+        refuse_file_flags(flags)
+    add_implied_flags(flags)
+    builder = ItemBuilder(flags)
+    if text is None:
         return SOME_ROWS_BAD if _score_inputs(flags).bad_rows else 0
-    except BrokenPipeError:  # as after `| head`; Python would complain again when it exits
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return PIPE_CLOSED
-    except (LogprobeError, OSError) as error:
-        as_flags = _CLIENT_ARGUMENT.sub(lambda name: f"--{name[1].replace('_', '-')}", str(error))
-        log(f"logprobe: {as_flags}")
-        return FAILED
-    except KeyboardInterrupt:
-        again = "The same command" + (" without --overwrite" if flags.overwrite else "")
-        log("Interrupted." + (f" {again} resumes the run." if flags.output else ""))
-        return INTERRUPTED
-    except Exception:  # Python's own status for it would be 1, which says that the run is complete
-        traceback.print_exc()
-        return FAILED
+    asyncio.run(_show(builder.item({"text": text}), create_connection(flags), flags))
+    return 0
 
 
 def _score_inputs(flags: Namespace) -> Totals:

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from tqdm import tqdm
 
+from logprobe.files.items.results import VIEWS
 from logprobe.results.answers import Answer
 from logprobe.results.display import printable, shade, token_texts, visible
 from logprobe.results.scores import Score
@@ -51,9 +52,10 @@ def show_score(score: Score, as_table: bool) -> None:
         print("".join(cells), end="\n\n")
         print("".join(_tint(f" {label} ", level) for level, label in enumerate(_LEGEND)))
     else:
-        print(" logprob  token")
-        for text, logprob in token_texts(score.tokens):
-            print(f"{logprob:8.3f}  {text!r}")
+        views = {name: own for name in VIEWS if (own := getattr(score, name)) is not None}
+        print(" logprob ", *(f"{name:>8} " for name in views), "token")
+        for row, (text, logprob) in enumerate(token_texts(score.tokens)):
+            print(f"{logprob:8.3f} ", *(f"{own[row]:8.6g} " for own in views.values()), repr(text))
     if score.words is not None:
         print(" logprob  corrected  word")
         for word in score.words:
@@ -61,6 +63,8 @@ def show_score(score: Score, as_table: bool) -> None:
             plain, corrected = ("" if value is None else f"{value:.3f}" for value in values)
             print(f"{plain:>8}  {corrected:>9}  {word.text!r}")
     print(score._summary())
+    if score.min_k is not None:
+        print(f"Min-K% {score.min_k:.4f}, Min-K%++ {score.min_k_plus_plus:.4f}")
 
 
 def show_answer(answer: Answer) -> None:
@@ -69,8 +73,11 @@ def show_answer(answer: Answer) -> None:
         bar = "#" * round(_BAR_WIDTH * choice.relative_prob)
         shares = f"{choice.relative_prob:8.1%}  {choice.absolute_prob:8.3g}"
         print(f"{bar:{_BAR_WIDTH}}  {shares}  {choice.text!r}")
-        for text, logprob in token_texts(choice.tokens or []):
+        worded = [token for own in choice.wordings or () for token in own.tokens or ()]
+        for text, logprob in token_texts(choice.tokens or worded):
             print(f"{'':{_BAR_WIDTH + 10}}  {logprob:8.3f}    {text!r}")
+    if answer.expected is not None:
+        print(f"expected value {answer.expected:.4f}")
     for warning in answer.warnings:
         log(warning)
 

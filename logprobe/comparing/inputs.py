@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 from logprobe.arguments import as_list, read_each, read_text
 from logprobe.errors import EmptyTextError, InputError, LogprobeError
 from logprobe.files.items.builder import ItemBuilder
+from logprobe.files.items.images import WithImages
+from logprobe.files.items.questions import CHOICE_FLAGS
 from logprobe.files.readers.formats import FORMATS, Records, open_records
 from logprobe.files.readers.source import open_source
 from logprobe.files.readers.tables import Dialect
@@ -18,6 +20,16 @@ from logprobe.scoring.conversations import Conversation
 from logprobe.scoring.texts import Passage
 
 Text = str | os.PathLike[str] | Iterable[Any]
+
+_ONLY_FOR_SCORE = (
+    *CHOICE_FLAGS,
+    "label_field",
+    "pair_fields",
+    "ids_field",
+    "image_field",
+    "group_by",
+    "calibrate",
+)
 
 
 @dataclass(frozen=True)
@@ -61,8 +73,7 @@ def open_rows(text: Text, reading: Reading) -> Iterator[tuple[Iterable[Row], lis
         return
     if text != "-" and not os.path.exists(text):
         raise LogprobeError(f"There is no file {os.fspath(text)[:200]!r}; `text` names a file.")
-    unused = dict.fromkeys(("choices", "choices_field", "label_field", "pair_fields", "ids_field"))
-    builder = ItemBuilder(Namespace(**asdict(reading), **unused))
+    builder = ItemBuilder(Namespace(**asdict(reading), **dict.fromkeys(_ONLY_FOR_SCORE)))
     dialect = Dialect(reading.delimiter, reading.quotes, reading.sheet)
     hints = bool(reading.template), bool(reading.field)
     with open_source(None if text == "-" else Path(text), reading.encoding) as source:
@@ -83,6 +94,8 @@ def _file_rows(name: str, records: Records, builder: ItemBuilder) -> Iterator[Ro
             continue
         except InputError as error:
             raise InputError(f"{where}: {error}") from None
+        if isinstance(item, WithImages):
+            raise InputError(f"{where}: Models are not compared on images.")
         assert isinstance(item, Passage | Conversation)
         yield Row(record.line, where, item)
 

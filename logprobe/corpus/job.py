@@ -1,24 +1,26 @@
 """What a worker does with a part: it stores the results, and after an input's last writes it."""
 
 import os
+import uuid
 from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import repeat
 
 import orjson
 
 from logprobe.aliases import Json
-from logprobe.corpus.outputs import Outputs, read
+from logprobe.corpus.crashes import score_after_crash
+from logprobe.corpus.outputs import Outputs
 from logprobe.corpus.shards import Failure, Part, Shard, failure
 from logprobe.errors import LogprobeError
-from logprobe.files.items.results import ResultColumns
+from logprobe.files.items.builder import ItemBuilder
 from logprobe.files.readers.locations import Location
 from logprobe.files.readers.records import dump_json
-from logprobe.files.writers.csv import write_csv
-from logprobe.files.writers.json_lines import write_json_lines
+from logprobe.files.readers.run_records import dump_record, record_beside
 from logprobe.files.writers.layouts import Layout
-from logprobe.files.writers.parquet import write_parquet
+from logprobe.files.writers.tables import write_table
 from logprobe.runs.row_scorer import Description, RowScorer
 from logprobe.runs.totals import Totals, error_line, token_count
 from logprobe.scoring.conversations import TOOLS_IGNORED
@@ -40,8 +42,12 @@ class Job:
     layout: Layout
     # For each input, the part whose thread writes it. The last parts often end in the same step.
     _writers: dict[str, range] = field(default_factory=dict, init=False)
+    # An interruption is no row's fault, so a run that resumes has another.
+    _id: str = field(default_factory=lambda: uuid.uuid4().hex, init=False)
 
-    def score(self, scorer: RowScorer, part: Part | Failure) -> Progress | Failure:
+    def score(
+        self, scorer: RowScorer, part: Part | Failure, has_crashed: bool = False
+    ) -> Progress | Failure:
         if isinstance(part, Failure):
             return part
         shard = part.shard
@@ -57,7 +63,11 @@ class Job:
                 f"A worker on {os.uname().nodename} does not see {self.outputs.state.name}. The "
                 "output must be in one place that all nodes share."
             )
-        results = scorer.score(part.rows)
+        if has_crashed:
+            trail = self.outputs.parts(shard) / f"{part.span.start}.{self._id}.tried"
+            results = score_after_crash(scorer.score, part.rows, trail, self.outputs)
+        else:
+            results = scorer.score(part.rows)
         self.outputs.write(self._part(shard, part.span), dump_json(results))
         is_whole = all(self._part(shard, span).is_file() for span in shard.spans(-1))
         if is_whole and self._writers.setdefault(shard.name, part.span) == part.span:
@@ -89,28 +99,27 @@ class Job:
         return None
 
     def totals(self, shard: Shard) -> Totals:
-        return Totals.parse(read(self.outputs.totals(shard)))
+        return Totals.parse(self.outputs.totals(shard).read())
 
     def _write(self, shard: Shard) -> None:
+        """Writes the output last, since it vouches for its totals and its record."""
+        flags, record, output = self.flags, self.description.record, self.outputs.output(shard.name)
         totals, results = Totals(), partial(self._results, shard)
-        for result in results():
-            totals.add(result)
-        self.outputs.write(self.outputs.totals(shard), totals.dump())
-        added, form = ResultColumns.of(self.flags), self.flags.output_format
-        with (
-            shard.open(self.flags) as (source, records),
-            self.outputs.replacing(self.outputs.output(shard.name)) as file,
-        ):
-            if form == "parquet":
-                write_parquet(source, records, added, results, file, (self.layout, shard.columns))
-            elif form == "jsonl":
-                write_json_lines(records, added, results, file)
-            else:
-                write_csv(records, added, results, file, form)
+        with shard.open(flags) as (source, records), self.outputs.replacing(output) as file:
+            named = map(ItemBuilder(flags).group, (row.scored for row in records))
+            for result, group in zip(
+                results(), named if flags.group_by else repeat(None), strict=False
+            ):
+                totals.add(result, group)
+            shared = self.layout, shard.columns
+            totals.guarded = write_table(source, records, flags, record, results, file, shared)
+            self.outputs.write(self.outputs.totals(shard), totals.dump())
+            if flags.output_format != "parquet":
+                self.outputs.write(record_beside(output), dump_record(record))
 
     def _results(self, shard: Shard) -> Iterator[Json]:
         for span in shard.spans():
-            yield from orjson.loads(read(self._part(shard, span)))
+            yield from orjson.loads(self._part(shard, span).read())
 
     def _part(self, shard: Shard, span: range) -> Location:
         return self.outputs.parts(shard) / f"{span.start}-{span.stop}.json"

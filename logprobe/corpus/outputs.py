@@ -6,6 +6,7 @@ done twice gives the same file again, and so workers need no locks.
 
 import hashlib
 import os
+import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -18,8 +19,11 @@ from filelock import lock_descriptor
 from logprobe.corpus.shards import Shard
 from logprobe.errors import LogprobeError
 from logprobe.files.readers.locations import Location
+from logprobe.files.readers.run_records import record_beside
 from logprobe.files.resuming.marker import START_AGAIN, Marker
 from logprobe.files.resuming.output import journal_beside
+
+_SKIPPED = re.compile(r"(^|/)[._]")
 
 
 @dataclass(frozen=True)
@@ -58,7 +62,7 @@ class Outputs:
     def existing(self) -> list[str]:
         """Returns the names of the files that a reader of the output would find."""
         if self.is_folder:
-            return [name for name in self.given.files() if not name.startswith((".", "_"))]
+            return [name for name in self.given.files() if not _SKIPPED.search(name)]
         is_filled = self.given.is_file() and self.given.system.get_file_info(self.given.path).size
         return [self.given.base_name] if is_filled else []
 
@@ -69,7 +73,9 @@ class Outputs:
                 f"{self.given.name} is from an interrupted run without --workers, and resumes only "
                 f"so. {START_AGAIN}"
             )
-        marker = Marker.parse(read(self.marker), self.given.name) if self.marker.is_file() else None
+        marker = (
+            Marker.parse(self.marker.read(), self.given.name) if self.marker.is_file() else None
+        )
         if marker is None and self.existing():
             raise LogprobeError(
                 f"{self.given.name} exists and is not an unfinished run. {START_AGAIN}"
@@ -94,7 +100,8 @@ class Outputs:
 
     def clear(self, names: list[str]) -> None:
         """Removes these outputs, and all that an earlier run has left unfinished."""
-        for file in (self.marker, *map(self.output, names)):
+        outputs = list(map(self.output, names))
+        for file in (self.marker, *outputs, *map(record_beside, outputs)):
             if file.is_file():
                 file.system.delete_file(file.path)
         self.state.system.delete_dir_contents(self.state.path, missing_dir_ok=True)
@@ -139,8 +146,3 @@ class Outputs:
     def _is_local_file(self) -> bool:
         """Whether a run in one pass could have written it."""
         return not self.is_folder and self.given.remote is None
-
-
-def read(file: Location) -> bytes:
-    with file.system.open_input_stream(file.path, compression=None) as stream:
-        return bytes(stream.read())

@@ -10,7 +10,7 @@ import pickle
 import threading
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, nullcontext
 from functools import partial
 from typing import Any
 
@@ -88,9 +88,9 @@ def place_engines(flags: Namespace) -> tuple[Namespace, dict[str, Any]]:
     threads = max(1, int(min(cores // flags.workers, min(filter(None, nodes), default=1))))
     changes = {
         "device": "cuda" if on_gpus else "cpu",
-        "model_options": {"threads": requested_threads() or threads} | flags.model_options,
+        "threads": flags.threads or requested_threads() or threads,
     }
-    for name in ("local", "tokenizer"):  # a worker has another current directory
+    for name in ("local", "tokenizer", "chat_template"):  # a worker has another current directory
         if (given := getattr(flags, name)) and os.path.exists(given):
             changes[name] = os.path.abspath(given)
     return Namespace(**vars(flags) | changes), {
@@ -113,7 +113,8 @@ class _PartScorer:
     def __init__(self, flags: Namespace, job: Job) -> None:
         self._flags, self._job = flags, job
         self._scorer: RowScorer | None = None
-        self._loading = threading.Lock()
+        self._loading, self._scoring = threading.Lock(), threading.Lock()
+        self._has_crashed = ray.get_runtime_context().was_current_actor_reconstructed
 
     def __call__(self, batch: pa.Table) -> Iterator[pa.Table]:
         try:
@@ -121,7 +122,9 @@ class _PartScorer:
             with self._loading:
                 self._scorer = self._scorer or RowScorer(self._flags, self._job.description.pinned)
             for part in _unpacked(batch):
-                yield _packed(self._job.score(self._scorer, part))
+                with self._scoring if self._has_crashed else nullcontext():
+                    outcome = self._job.score(self._scorer, part, self._has_crashed)
+                yield _packed(outcome)
         except (LogprobeError, OSError) as error:  # Ray would bury its message in a traceback
             yield _packed(error)
 

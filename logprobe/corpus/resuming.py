@@ -6,6 +6,7 @@ from dataclasses import replace
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from logprobe.aliases import Json
 from logprobe.corpus.outputs import Outputs
 from logprobe.corpus.shards import Shard, Survey
 from logprobe.files.items.results import ResultColumns
@@ -13,7 +14,8 @@ from logprobe.files.readers import parquet
 from logprobe.files.readers.locations import Location
 from logprobe.files.resuming.marker import Marker
 from logprobe.files.writers.layouts import InputColumns, Layout, conform
-from logprobe.files.writers.parquet import output_schema, write_batches
+from logprobe.files.writers.parquet import write_batches
+from logprobe.files.writers.result_types import added_fields, output_schema
 from logprobe.runs.row_scorer import Description
 
 _INPUT, _UNREADABLE = "the input of ", "unreadable"
@@ -61,14 +63,19 @@ def release_inputs(marker: Marker, names: list[str], outputs: Outputs) -> None:
 
 
 def common_layout(
-    surveys: list[Survey], written: list[Location], added: ResultColumns, outputs: Outputs
+    surveys: list[Survey],
+    written: list[Location],
+    added: ResultColumns,
+    run_record: Json,
+    outputs: Outputs,
 ) -> Layout:
     """Returns the columns of all Parquet outputs. A mended input may bring new ones, which the
     outputs that are `written` already then get too."""
     schemas = list(map(_schema, written))
-    own = (pa.schema([field for field in s if field.name not in added.names]) for s in schemas)
+    results = {field.name for field in added_fields(added)}
+    own = (pa.schema([field for field in s if field.name not in results]) for s in schemas)
     layout = Layout.of([*(survey.columns for survey in surveys), *map(InputColumns, own)])
-    wanted = output_schema(layout, added)
+    wanted = output_schema(layout.schema, added, run_record)
     for file, schema in zip(written, schemas, strict=True):
         if not schema.equals(wanted):
             with outputs.replacing(file) as new:

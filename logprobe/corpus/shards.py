@@ -9,7 +9,6 @@ from itertools import islice
 from more_itertools import consume
 
 from logprobe.errors import LogprobeError
-from logprobe.files.items.builder import ItemBuilder
 from logprobe.files.items.labels import Labels
 from logprobe.files.items.rows import Row, Rows
 from logprobe.files.readers.formats import Records
@@ -17,7 +16,7 @@ from logprobe.files.readers.locations import Location
 from logprobe.files.readers.source import Source, open_source
 from logprobe.files.writers.layouts import InputColumns
 from logprobe.files.writers.sparse_fields import Columns
-from logprobe.runs.rows import read_records, read_rows
+from logprobe.runs.rows import builder_for, read_records, read_rows
 
 # A part is what an interruption loses, and what a worker takes at a time. Each costs a file.
 _PARTS, _LEAST_BYTES, _MOST_BYTES, _MOST_ROWS = 32, 32 << 10, 1 << 20, 4096
@@ -99,12 +98,9 @@ def read_parts(flags: Namespace, task: tuple[Shard, list[range]]) -> Iterator[Pa
     """Yields these parts of a shard, in one pass over it."""
     shard, spans = task
     try:
-        with shard.open(flags) as (_, records):
-            rows, remaining, position = (
-                Rows(records, ItemBuilder(flags), shard.labels),
-                iter(records),
-                0,
-            )
+        with shard.open(flags) as (source, records):
+            rows = Rows(records, builder_for(source, flags), shard.labels)
+            remaining, position = iter(records), 0
             for span in spans:
                 consume(remaining, span.start - position)
                 own = map(rows.row, islice(remaining, len(span)))

@@ -10,13 +10,20 @@ from logprobe.aliases import Json
 from logprobe.files.items.rows import Row
 from logprobe.files.resuming.marker import Pinned
 from logprobe.runs.rows import score_rows
-from logprobe.runs.scorers import create_connection, create_scoring, describe_run, pin_values
+from logprobe.runs.scorers import (
+    create_connection,
+    create_scoring,
+    describe_run,
+    pin_values,
+    record_run,
+)
 from logprobe.transport.background import Background
 
 
 @dataclass(frozen=True)
 class Description:
     run: Json  # the model and the options, as a marker records them
+    record: Json  # the same, as an output records them
     pinned: Pinned
     start_token: str | None
 
@@ -34,7 +41,8 @@ class RowScorer:
             self.close()
             raise
         run = describe_run(flags, connection, scoring)
-        self.description = Description(run, pinned, scoring.start and scoring.start.name)
+        record = record_run(flags, connection, scoring, pinned)
+        self.description = Description(run, record, pinned, scoring.start and scoring.start.name)
 
     @property
     def ignores_tools(self) -> bool:

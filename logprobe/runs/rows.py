@@ -4,10 +4,12 @@ from argparse import Namespace
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing
 from itertools import islice, tee
+from typing import Any
 
 from logprobe.aliases import Json
 from logprobe.errors import InputError
-from logprobe.files.items.builder import ItemBuilder
+from logprobe.files.items.builder import Item, ItemBuilder
+from logprobe.files.items.images import WithImages
 from logprobe.files.items.labels import Labels
 from logprobe.files.items.results import ResultColumns
 from logprobe.files.items.rows import Row, Rows, name_clash
@@ -16,9 +18,13 @@ from logprobe.files.readers.source import Source
 from logprobe.files.readers.tables import Dialect
 from logprobe.results.answers import Answer
 from logprobe.results.scores import ChatScore, Score
-from logprobe.runs.scorers import Scoring
+from logprobe.runs.scorers import Scoring, is_chat
 from logprobe.scoring.batches import score_in_batches
 from logprobe.scoring.pairs import PairScore
+
+
+def builder_for(source: Source, flags: Namespace) -> ItemBuilder:
+    return ItemBuilder(flags, source.location and source.location.parent)
 
 
 def read_records(source: Source, flags: Namespace) -> Records:
@@ -31,12 +37,15 @@ def read_records(source: Source, flags: Namespace) -> Records:
 
 def read_rows(source: Source, flags: Namespace) -> tuple[Rows, list[str]]:
     """Returns the rows, and notes on how they are read. Raises on a fault of the whole input."""
-    rows = Rows(read_records(source, flags), ItemBuilder(flags), Labels(flags.label_type))
+    rows = Rows(read_records(source, flags), builder_for(source, flags), Labels(flags.label_type))
     rows.check(ResultColumns.of(flags))
-    if flags.output_format in ("csv", "tsv") and rows.dotted_name is not None:
+    is_flat = flags.output_format in ("csv", "tsv") or (
+        flags.rows and flags.output_format == "parquet"
+    )
+    if is_flat and rows.dotted_name is not None:
         raise name_clash(source.name, rows.dotted_name)
     notes = list(rows.records.notes)
-    if rows.lacks_spaces and not flags.chat:
+    if rows.lacks_spaces and not is_chat(flags):
         notes.append(
             "Warning: options follow their prompt with no space. A --template can end in one."
         )
@@ -48,7 +57,7 @@ async def score_rows(
 ) -> AsyncGenerator[list[tuple[Row, Json]], None]:
     """Yields batches of rows with their results, in the input's order."""
     to_score, to_write = tee(rows)
-    items = (row.item for row in to_score)
+    items = (_loaded(row.item) for row in to_score)
     batches = score_in_batches(items, scoring.score, flags.batch_size, flags.concurrency)
     async with aclosing(batches):
         async for results in batches:
@@ -56,14 +65,23 @@ async def score_rows(
             yield [(row, _result_json(row, result, flags)) for row, result in pairs]
 
 
+def _loaded(item: Item | InputError) -> Any:
+    try:
+        return item.load() if isinstance(item, WithImages) else item
+    except InputError as error:
+        return error
+
+
 def _result_json(
     row: Row, result: Score | ChatScore | Answer | PairScore | InputError, flags: Namespace
 ) -> Json:
     if isinstance(result, InputError):
         return {"error": str(result), "line": row.line}
-    if isinstance(result, Answer) and flags.label_field:
+    if isinstance(result, Answer) and (flags.label_field or row.right_option is not None):
         correct = None if row.right_option is None else result.best_text == row.right_option
         return result.to_dict() | {"correct": correct}
+    if flags.rows:
+        return result.to_dict() | {"line": row.line}
     if isinstance(result, Score | ChatScore) and flags.top_k:
         return result.to_dict() | result._arrays()
     return result.to_dict()

@@ -7,31 +7,36 @@ from typing import Any
 
 from logprobe.aliases import Json
 from logprobe.errors import InputError, LogprobeError
-from logprobe.files.items.results import kind_of
+from logprobe.files.items.questions import common_choices, has_choices, has_prompt
+from logprobe.files.items.results import VIEWS, kind_of
 from logprobe.files.items.templates import unescape
 from logprobe.files.resuming.marker import MODEL, Pinned
+from logprobe.results.provenance import Provenance
+from logprobe.runs.options import RESULT_FLAGS, engine_options, flag_of
 from logprobe.scoring.batches import Scorer
 from logprobe.scoring.choice_sets import ChoiceSet
 from logprobe.scoring.choices import ChoiceScorer, Question, Start
 from logprobe.scoring.columns import ColumnReader, Details
 from logprobe.scoring.conversations import ChatScorer, current_time
 from logprobe.scoring.pairs import PairScorer
+from logprobe.scoring.prompts import with_images
 from logprobe.scoring.start_token import StartToken, find_start_token
 from logprobe.scoring.texts import TextScorer
 from logprobe.transport.connection import Connection, open_connection
 from logprobe.transport.local import load_local
+from serve_app import __version__
 
-# The flags that affect results. An unset one is null in the marker, as a stored marker may lack it.
-_RESULT_FLAGS = (
-    *("delimiter", "field", "template", "result_field", "context", "tokens", "words"),
-    *("messages_field", "choices_field", "label_field", "label_type"),
-    *("sheet", "ids_field", "pair_fields", "top_k", "format", "encoding"),
+# 32 by 32 black pixels, to ask whether the model takes images.
+_BLANK_IMAGE = (
+    "data:image/png;base64,iVBORw0KGgoAAAANSUhEUgAAACAAAAAgAQAAAABbAUdZ"
+    "AAAADElEQVR42mNgGNwAAACgAAGO+7G0AAAAAElFTkSuQmCC"
 )
 
 
 @dataclass(frozen=True)
 class Scoring:
     score: Scorer[Any, Any]
+    provenance: Provenance
     resolved: Json  # the effective values of the flags that affect its results
     start: StartToken | None = None  # set only when scoring texts
 
@@ -39,9 +44,7 @@ class Scoring:
 def create_connection(flags: Namespace) -> AbstractAsyncContextManager[Connection]:
     if flags.local is None:
         return open_connection(flags.url, flags.model, flags.api_key, flags.concurrency)
-    names = "tokenizer", "dtype", "device", "step_tokens"
-    options = {name: value for name in names if (value := getattr(flags, name))}
-    return load_local(flags.local, options | flags.model_options, flags.concurrency)
+    return load_local(flags.local, engine_options(flags), flags.concurrency)
 
 
 def pin_values(flags: Namespace, connection: Connection) -> Pinned:
@@ -52,7 +55,7 @@ def pin_values(flags: Namespace, connection: Connection) -> Pinned:
 
 def describe_run(flags: Namespace, connection: Connection, scoring: Scoring) -> Json:
     """Returns what the results depend on besides the input, as a marker records it."""
-    values = {f"--{name.replace('_', '-')}": getattr(flags, name) for name in _RESULT_FLAGS}
+    values = {flag_of(name): getattr(flags, name) for name in RESULT_FLAGS}
     start = _start_name(flags) if flags.ids_field else flags.start_token
     described = {
         MODEL: connection.model.fingerprint,
@@ -64,43 +67,78 @@ def describe_run(flags: Namespace, connection: Connection, scoring: Scoring) -> 
     return scoring.resolved | described | given
 
 
+def record_run(flags: Namespace, connection: Connection, scoring: Scoring, pinned: Pinned) -> Json:
+    """Returns what an output records of its run, so that a paper can say what was run."""
+    run = describe_run(flags, connection, scoring)
+    options = run | {flag_of(name): getattr(flags, name) for name in ("dtype", "tokenizer")}
+    given = {flag: value for flag, value in options.items() if flag != MODEL and value is not None}
+    record = scoring.provenance.to_dict() | {"logprobe_version": __version__}
+    return record | ({"template_time": pinned.time} if is_chat(flags) else {}) | {"options": given}
+
+
+def is_chat(flags: Namespace) -> bool:
+    """Whether every row goes through the chat template."""
+    return bool(
+        flags.chat or flags.system or flags.prefill or flags.messages_field or flags.image_field
+    )
+
+
 async def create_scoring(
     flags: Namespace, connection: Connection, pinned: Pinned, tokens: bool
 ) -> Scoring:
-    reader, details = ColumnReader(connection), Details(tokens, flags.words, flags.top_k or 0)
-    if flags.top_k:
-        try:  # an error that every row would get stops the run
-            await reader.read([{"ids": [connection.model.start_id] * 2}], details)
-        except InputError as error:
-            raise LogprobeError(str(error)) from error
-    if flags.pair_fields:
-        pairs = await PairScorer.create(reader, flags.window, pinned.time)
-        return Scoring(pairs.score, {"--window": flags.window})
-    if flags.messages_field:
-        return Scoring(ChatScorer(reader, details, pinned.time).score, {})
-    named = _start_name(flags)
-    if not (flags.choices or flags.choices_field):
-        given = named if pinned.start_id is None else pinned.start_id
-        start = await find_start_token(connection, given)
-        texts = TextScorer(reader, details, start, flags.window, flags.stride)
-        score = texts.score_tokens if flags.ids_field else texts.score
-        return Scoring(score, {"--window": texts.window, "--stride": texts.stride}, start)
-    terminator = unescape(flags.terminator)
-    choice_start: Start = "auto" if named == "auto" else await find_start_token(connection, named)
-    classifier = ChoiceScorer(
-        connection, flags.chat, terminator, flags.require_eos, choice_start, tokens, pinned.time
-    )
     try:  # an error that every row would get stops the run
-        await classifier.score([Question("?", ChoiceSet.of(flags.choices or ["?"]))])
+        if flags.image_field:
+            await connection.post("/tokenize", messages=with_images("?", [_BLANK_IMAGE]))
+        create = _choice_scoring if has_choices(flags) else _sequence_scoring
+        return await create(flags, connection, pinned, tokens)
     except InputError as error:
         raise LogprobeError(str(error)) from error
+
+
+async def _sequence_scoring(
+    flags: Namespace, connection: Connection, pinned: Pinned, tokens: bool
+) -> Scoring:
+    views = {name: getattr(flags, name) for name in (*VIEWS, "min_k")}
+    reader, details = (
+        ColumnReader(connection),
+        Details(tokens, flags.words, flags.top_k or 0, **views),
+    )
+    if flags.top_k:
+        await reader.read([{"ids": [connection.model.start_id] * 2}], details)
+    if flags.pair_fields:
+        pairs = await PairScorer.create(reader, flags.window, pinned.time)
+        return Scoring(pairs.score, pairs.provenance, {"--window": flags.window})
+    if is_chat(flags):
+        chats = ChatScorer(reader, details, pinned.time)
+        return Scoring(chats.score, chats.provenance, {})
+    given = _start_name(flags) if pinned.start_id is None else pinned.start_id
+    start = await find_start_token(connection, given)
+    texts = TextScorer(reader, details, start, flags.window, flags.stride)
+    score = texts.score_tokens if flags.ids_field else texts.score
+    resolved = {"--window": texts.window, "--stride": texts.stride}
+    return Scoring(score, texts.provenance, resolved, start)
+
+
+async def _choice_scoring(
+    flags: Namespace, connection: Connection, pinned: Pinned, tokens: bool
+) -> Scoring:
+    named, terminator = _start_name(flags), unescape(flags.terminator)
+    start: Start = "auto" if named == "auto" else await find_start_token(connection, named)
+    classifier = ChoiceScorer(
+        *(connection, is_chat(flags), terminator, flags.require_eos, start, tokens, pinned.time),
+        system=flags.system and unescape(flags.system),
+        prefill=flags.prefill and unescape(flags.prefill),
+        length_normalization=flags.length_normalization or "none",
+    )
+    choices = common_choices(flags) or ChoiceSet.of(["?"])
+    await classifier.score([Question("?" if has_prompt(flags) else "", choices)])
     resolved = {
         "--choices": flags.choices,
         "--chat": flags.chat,
         "--terminator": terminator,
         "--require-eos": flags.require_eos,
     }
-    return Scoring(classifier.score, resolved)
+    return Scoring(classifier.score, classifier.provenance, resolved)
 
 
 def _start_name(flags: Namespace) -> str:

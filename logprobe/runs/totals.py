@@ -38,11 +38,58 @@ class Totals:
     size: int = 0  # in bytes
     labelled: int = 0
     correct: int = 0
+    valued: int = 0
+    expected: float = 0  # the sum over the `valued` rows
+    guarded: int = 0  # cells
     # To three digits, so that memory does not grow with the rows.
     total_probs: Counter[float] = field(default_factory=Counter)
     warnings: Counter[str] = field(default_factory=Counter)
+    groups: dict[str, "Totals"] = field(default_factory=dict)
 
-    def add(self, result: Json) -> None:
+    def add(self, result: Json, group: str | None) -> None:
+        self._count(result)
+        if group is not None:
+            self._group(group)._count(result)
+        if "total_prob" in result:
+            self.total_probs[float(f"{result['total_prob']:.3g}")] += 1
+            self.warnings.update(result["warnings"])
+
+    def merge(self, other: "Totals") -> None:
+        for name in (own.name for own in fields(self) if own.name not in ("start_token", "groups")):
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+        for name, group in other.groups.items():
+            self._group(name).merge(group)
+
+    def dump(self) -> bytes:
+        return orjson.dumps(self._stored())
+
+    @classmethod
+    def parse(cls, data: bytes) -> "Totals":
+        return cls._restored(orjson.loads(data))
+
+    def lines(self) -> list[str]:
+        lines = [
+            f"Warning for {count} of {self.rows} rows: {warning}"
+            for warning, count in self.warnings.most_common(_MAX_WARNINGS)
+        ]
+        if (others := len(self.warnings) - _MAX_WARNINGS) > 0:
+            lines.append(f"The rows have {others} more kinds of warning.")
+        if self.guarded:
+            lines.append(
+                f"Guarded {self.guarded} {'cell' if self.guarded == 1 else 'cells'} with a ' in "
+                "front, against a spreadsheet's formulas. For R or pandas, give --no-formula-guard."
+            )
+        if self.total_probs:
+            lines.append(f"The choices' total probability has a median of {self._median():.3g}.")
+        lines += (f"{name}: {self.groups[name]._outcome()}" for name in sorted(self.groups))
+        return [*lines, self._outcome()]
+
+    def _group(self, name: str) -> "Totals":
+        if name not in self.groups:
+            self.groups[name] = Totals()
+        return self.groups[name]
+
+    def _count(self, result: Json) -> None:
         self.rows += 1
         self.bad_rows += "error" in result
         self.tokens += token_count(result)
@@ -52,33 +99,20 @@ class Totals:
             self.size += round(-result["log_likelihood"] / math.log(2) / bits)
         self.labelled += result.get("correct") is not None
         self.correct += bool(result.get("correct"))
-        if "total_prob" in result:
-            self.total_probs[float(f"{result['total_prob']:.3g}")] += 1
-            self.warnings.update(result["warnings"])
+        self.valued += "expected" in result
+        self.expected += result.get("expected", 0)
 
-    def merge(self, other: "Totals") -> None:
-        for name in (own.name for own in fields(self) if own.name != "start_token"):
-            setattr(self, name, getattr(self, name) + getattr(other, name))
-
-    def dump(self) -> bytes:
-        return orjson.dumps(vars(self) | {"total_probs": list(self.total_probs.items())})
+    def _stored(self) -> Json:
+        groups = {name: group._stored() for name, group in self.groups.items()}
+        return vars(self) | {"total_probs": list(self.total_probs.items()), "groups": groups}
 
     @classmethod
-    def parse(cls, data: bytes) -> "Totals":
-        stored = orjson.loads(data)
-        counters = {name: Counter(dict(stored[name])) for name in ("total_probs", "warnings")}
+    def _restored(cls, stored: Json) -> "Totals":
+        counters: Json = {name: Counter(dict(stored[name])) for name in ("total_probs", "warnings")}
+        stored["groups"] = {
+            name: cls._restored(own) for name, own in stored.get("groups", {}).items()
+        }
         return cls(**stored | counters)
-
-    def lines(self) -> list[str]:
-        lines = [
-            f"Warning for {count} of {self.rows} rows: {warning}"
-            for warning, count in self.warnings.most_common(_MAX_WARNINGS)
-        ]
-        if (others := len(self.warnings) - _MAX_WARNINGS) > 0:
-            lines.append(f"The rows have {others} more kinds of warning.")
-        if self.total_probs:
-            lines.append(f"The choices' total probability has a median of {self._median():.3g}.")
-        return [*lines, self._outcome()]
 
     def _outcome(self) -> str:
         text = f"Scored {self.rows - self.bad_rows} of {self.rows} rows"
@@ -98,6 +132,9 @@ class Totals:
             if self.labelled > 1:
                 error = math.sqrt(accuracy * (1 - accuracy) / (self.labelled - 1))
                 text += f", standard error {error:.4f}"
+        if self.valued:
+            mean = self.expected / self.valued
+            text += f"{',' if self.labelled else ':'} mean expected value {mean:.4f}"
         return f"{text}."
 
     def _median(self) -> float:

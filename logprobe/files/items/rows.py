@@ -5,12 +5,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from logprobe.errors import InputError, LogprobeError
-from logprobe.files.items.builder import Fields, Item, ItemBuilder, has_field
+from logprobe.files.items.builder import Item, ItemBuilder
+from logprobe.files.items.fields import Fields, has_field
 from logprobe.files.items.labels import Labels
 from logprobe.files.items.results import ResultColumns
 from logprobe.files.readers.formats import Records
 from logprobe.files.readers.records import Record
 from logprobe.scoring.choices import Question
+
+_MOST_GROUPS = 1000
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,7 @@ class Row:
     fields: Fields
     item: Item | InputError
     right_option: str | None = None
+    group: str | None = None
 
 
 class Rows:
@@ -34,7 +38,9 @@ class Rows:
         """Reads all records once, to count them, to show the labels to `labels`, and to raise on a
         fault of the whole file before any output."""
         builder, result_field, lifted = self._builder, added.field, added.names[1:]
-        lacks_labels = bool(builder.label_field)
+        flagged = {"--label-field": builder.label_field, "--group-by": builder.group_field}
+        unseen = {flag: name for flag, name in flagged.items() if name}
+        groups = set()
         for record in self.records:
             if result_field in record.fields:
                 raise name_clash(f"Line {record.line}", result_field)
@@ -45,11 +51,18 @@ class Rows:
             self.count += 1
             dotted = (name for name in record.fields if name.startswith(f"{result_field}."))
             self.dotted_name = self.dotted_name or next(dotted, None)
-            lacks_labels = lacks_labels and not has_field(record.fields, builder.label_field or "")
+            unseen = {f: name for f, name in unseen.items() if not has_field(record.fields, name)}
+            groups.add(builder.group(record.scored))
+            if len(groups) > _MOST_GROUPS:
+                raise LogprobeError(
+                    f"The field {builder.group_field!r} has more than {_MOST_GROUPS} values, "
+                    "which is too many for --group-by."
+                )
             with suppress(InputError):
                 self._observe(record.scored)
-        if lacks_labels and self.count:
-            raise LogprobeError(f"No row has the field {builder.label_field!r}; see --label-field.")
+        if unseen and self.count:
+            flag, name = unseen.popitem()
+            raise LogprobeError(f"No row has the field {name!r}; see {flag}.")
         self.labels.check_unambiguous()
 
     @property
@@ -61,21 +74,34 @@ class Rows:
         return map(self.row, self.records)
 
     def _observe(self, fields: Fields) -> None:
-        if (label := self._builder.label(fields)) is not None:
+        if (questions := self._builder.questions) is None:
+            return
+        if (label := questions.label(fields)) is not None:
             self.labels.observe(label)
-        if self._builder.choices_field and isinstance(item := self._builder.item(fields), Question):
+        item = self._builder.item(fields) if questions.differ_by_row else None
+        if isinstance(item, Question) and isinstance(item.prompt, str) and item.prompt:
             joins = (item.prompt[-1], *(choice[:1] for choice in item.choices.texts))
-            self._are_spaced.add(any(str(side).isspace() for side in joins))
+            self._are_spaced.add(any(side.isspace() for side in joins))
 
     def row(self, record: Record) -> Row:
+        group = self._builder.group(record.scored)
         try:
             if record.error:
                 raise InputError(record.error)
-            item, label = self._builder.item(record.scored), self._builder.label(record.scored)
-            right = None if label is None else self.labels.right_option(label)
-            return Row(record.line, record.fields, item, right)
+            item, right = self._builder.item(record.scored), self._right_option(record.scored)
+            return Row(record.line, record.fields, item, right, group)
         except InputError as error:
-            return Row(record.line, record.fields, error)
+            return Row(record.line, record.fields, error, None, group)
+
+    def _right_option(self, fields: Fields) -> str | None:
+        if (questions := self._builder.questions) is None:
+            return None
+        label = questions.label(fields)
+        return (
+            questions.unlabelled_answer(fields)
+            if label is None
+            else self.labels.right_option(label)
+        )
 
 
 def name_clash(where: str, name: str) -> LogprobeError:

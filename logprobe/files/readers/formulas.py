@@ -4,7 +4,7 @@ import re
 
 _FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r]")
 _NUMBER = re.compile(r"\s*[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?")
-_MEASURES = ("log_likelihood", "best_text", "prompt_token_count")
+_MEASURES = ("log_likelihood", "best_text", "prompt_token_count", "surprisal_bits")
 
 
 def escape_formula(text: str) -> str:

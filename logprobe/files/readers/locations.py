@@ -79,6 +79,13 @@ class Location:
             return os.path.isdir(self.path)
         return bool(self.remote.get_file_info(self.path).type.name == "Directory")
 
+    def read(self) -> bytes:
+        if self.remote is None:
+            with open(self.path, "rb") as file:
+                return file.read()
+        with self.remote.open_input_stream(self.path, compression=None) as stream:
+            return bytes(stream.read())
+
     def files(self, recursive: bool = True) -> list[str]:
         """Returns the sorted, relative paths of a folder's files; none if it is no folder."""
         from pyarrow import fs

@@ -53,10 +53,16 @@ class Source:
     """An input. Every pass reads the same bytes, or raises because the input has changed."""
 
     def __init__(
-        self, name: str, content: ChecksummedFile, encoding: str | None, given: ChecksummedFile
+        self,
+        name: str,
+        content: ChecksummedFile,
+        encoding: str | None,
+        given: ChecksummedFile,
+        location: Location | None,
     ) -> None:
-        """Checks the kind of file. `content` is the `given` file, or its decompressed copy."""
-        self.name = name
+        """Checks the kind of file. `content` is the `given` file, or its decompressed copy. A
+        pipe has no `location`."""
+        self.name, self.location = name, location
         self.suffix = Path(COMPRESSED_SUFFIX.sub("", name.lower())).suffix
         self.digest, self.size = content.digest, content.size
         self._content, self._given = content, given
@@ -161,7 +167,8 @@ def open_source(given: Location | Path | None, encoding: str | None) -> Iterator
                     if getattr(error, "errno", None):  # the disk's fault, not the file's
                         raise
                     raise LogprobeError(f"{name} is a damaged {kind} file: {error}.") from error
-        yield Source(name, content, encoding, stored)
+        is_stored = location is not None and (location.remote is not None or location.is_file())
+        yield Source(name, content, encoding, stored, location if is_stored else None)
 
 
 def _compression(head: bytes) -> str | None:

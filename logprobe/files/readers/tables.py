@@ -10,6 +10,7 @@ from logprobe.errors import LogprobeError
 from logprobe.files.readers.formulas import has_results, unescape_formula
 from logprobe.files.readers.quotes import QuoteCheck, RawRow, check_tsv_quotes
 from logprobe.files.readers.records import Record
+from logprobe.files.readers.run_records import is_unguarded
 from logprobe.files.readers.source import Line, Source
 
 _DELIMITERS, _TSV_DELIMITERS = ",;\t|", "\t,;|"
@@ -39,7 +40,8 @@ class Table:
     spaced: bool  # the header has a space after each delimiter, so the rows will too
     width: int
     quotes: str | None
-    is_logprobe_output: bool  # its formulas are escaped, and its line ends are exact
+    is_logprobe_output: bool  # its line ends are exact
+    is_guarded: bool  # its formulas are escaped
     notes: list[str]
 
     @classmethod
@@ -85,7 +87,8 @@ class Table:
                 spaced = _is_spaced(line, candidate)
                 is_output = has_results(cells_at(index, candidate))
                 notes = [f"Taking line {number} as the header."] if number > 1 else []
-                return cls(source, number, candidate, spaced, width, quotes, is_output, notes)
+                origin = is_output, is_output and not is_unguarded(source.location)
+                return cls(source, number, candidate, spaced, width, quotes, *origin, notes)
         hint = " Or, if the lines above the header are titles, delete them." if matches else ""
         first = next((line.strip() for _, line in lines if line.strip()), "")
         raise LogprobeError(
@@ -122,7 +125,7 @@ class Table:
         return check_tsv_quotes(self.source.name, rows, self.notes) if is_tsv else rows
 
     def _unescaped(self, cells: list[str]) -> list[str]:
-        return list(map(unescape_formula, cells)) if self.is_logprobe_output else cells
+        return list(map(unescape_formula, cells)) if self.is_guarded else cells
 
     def _names(self, header: list[str]) -> list[str]:
         where = f"{self.source.name}, line {self.header_line}"

@@ -34,7 +34,8 @@ def output_format(path: Path | None, named: str | None, overwrite: bool) -> str:
     """Returns the format that is named, or else the one for the file's name."""
     if named is not None or path is None:
         return named or "jsonl"
-    resumed = None if overwrite or not _size(path) else Marker.read(path)
+    has_rows = _size(path) or _size(journal_beside(path))
+    resumed = Marker.read(path) if has_rows and not overwrite else None
     if resumed is not None and resumed.run.get("--output-format") is None:
         return "jsonl"  # an interrupted run goes on as it began
     return format_by_name(path.name)
@@ -55,15 +56,24 @@ def format_by_name(name: str) -> str:
 
 class Output:
     def __init__(
-        self, file: IO[bytes], added: ResultColumns | None, resumed: Marker | None
+        self,
+        file: IO[bytes],
+        added: ResultColumns | None,
+        resumed: Marker | None = None,
+        journal: Path | None = None,
     ) -> None:
-        """Without `added`, a line has only the result and the row's line number.
-        `resumed` is the marker of the run that is resumed."""
+        """Without `added` the file is a journal, whose lines have only the result and the row's
+        line number. `resumed` is the marker of the run that is resumed."""
         self.resumed = resumed
-        self.start_token: str | None = None
-        self._file = file
-        self._added = added
-        self._result_field = "result" if added is None else added.field
+        self._file, self._added, self._journal = file, added, journal
+
+    @property
+    def is_journal(self) -> bool:
+        return self._added is None
+
+    @property
+    def _result_field(self) -> str:
+        return "result" if self._added is None else self._added.field
 
     def write(self, scored: list[tuple[Row, Json]]) -> None:
         self._file.write(b"".join(self._line(row, result) for row, result in scored))
@@ -85,12 +95,23 @@ class Output:
 
     def results(self) -> Iterator[Json]:
         self._file.seek(0)
-        for line in self._file:
-            result = orjson.loads(line)[self._result_field]
-            if self.start_token is not None and "error" not in result:
-                # Rows from version 1 name none, and an empty cell would say that they had none.
-                result.setdefault("start_token", self.start_token)
-            yield result
+        return (orjson.loads(line)[self._result_field] for line in self._file)
+
+    @contextmanager
+    def rewriting(self) -> Iterator["Output"]:
+        """Yields a new journal. Once it is whole, it takes the place of the stored rows."""
+        assert self._journal is not None
+        new = self._journal.with_name(f"{self._journal.name}-new")
+        with new.open("wb") as file:
+            yield Output(file, None)
+            os.fsync(file.fileno())
+        new.replace(self._journal)
+        self.close_journal()
+        self._file, self._added = self._journal.open("a+b"), None
+
+    def close_journal(self) -> None:
+        if self.is_journal:
+            self._file.close()
 
     def _line(self, row: Row, result: Json) -> bytes:
         if self._added is None:
@@ -119,19 +140,19 @@ class Output:
 @contextmanager
 def open_output(
     path: Path | None,
-    added: ResultColumns,
+    in_lines: ResultColumns | None,
     marker: Marker,
     overwrite: bool,
-    table: TableWriter | None,
+    table: TableWriter,
 ) -> Iterator[Output]:
-    """Opens the output, and keeps the marker beside it until it is complete."""
-    in_lines = None if table else added
+    """Opens the output, and keeps the marker beside it until it is complete. With `in_lines`, each
+    row is written as it comes. Otherwise the `table` is written at the end."""
     with ExitStack() as stack:
         if path is None or (path.exists() and not path.is_file()):
             stream = stack.enter_context(path.open("wb")) if path else sys.stdout.buffer
-            lines = stack.enter_context(tempfile.TemporaryFile()) if table else stream
-            yield (output := Output(lines, in_lines, None))
-            if table:
+            lines = stream if in_lines else stack.enter_context(tempfile.TemporaryFile())
+            yield (output := Output(lines, in_lines))
+            if output.is_journal:
                 table(output.results, stream)
                 stream.flush()
             return
@@ -149,9 +170,13 @@ def open_output(
             file.truncate(0)
             journal.unlink(missing_ok=True)
             marker.write(path)
-        lines = stack.enter_context(journal.open("a+b")) if table else file
-        yield (output := Output(lines, in_lines, resumed))
-        if table:
+        if in_lines is None or journal.exists():  # JSON Lines have one once they were rewritten
+            output = Output(journal.open("a+b"), None, resumed, journal)
+        else:
+            output = Output(file, in_lines, resumed, journal)
+        stack.callback(output.close_journal)
+        yield output
+        if output.is_journal:
             file.truncate(0)  # an earlier run may have ended while writing it
             file.seek(0)
             try:

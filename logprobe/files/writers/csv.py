@@ -1,16 +1,19 @@
-"""Writes rows and their results as CSV, in which no cell is a spreadsheet's formula."""
+"""Writes rows and their results as CSV, in which by default no cell is a spreadsheet's formula."""
 
 import codecs
 import csv
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import IO
+
+import orjson
 
 from logprobe.aliases import Json
 from logprobe.files.items.results import ResultColumns
 from logprobe.files.readers.formats import Records
 from logprobe.files.readers.formulas import escape_formula
 from logprobe.files.readers.records import cell_text
+from logprobe.files.writers.long_cells import repeated
 from logprobe.files.writers.sparse_fields import Columns
 
 _ERROR_COLUMNS = ("error", "line")
@@ -22,19 +25,29 @@ def write_csv(
     added: ResultColumns,
     results: Callable[[], Iterator[Json]],
     file: IO[bytes],
-    form: str = "csv",
-) -> None:
-    columns = Columns.of(records, added.field)
-    found = {name: None for result in results() for name in _flat(result)}
-    keys = [*(name for name in found if name not in _ERROR_COLUMNS), *_ERROR_COLUMNS]
+    form: str,
+    guards: bool,
+) -> int:
+    """Writes the table, and returns how many of its cells were guarded."""
+    columns, cells = Columns.of(records, added.field), _Cells(guards)
+    keys = added.row_keys if added.rows else _keys(results())
     writer = csv.writer(codecs.getwriter("utf-8")(file), delimiter="," if form == "csv" else "\t")
-    writer.writerow(
-        map(_cell, [*columns.names, *(f"{added.field}.{key}" for key in keys), *added.names[1:]])
-    )
+    header = [*columns.names, *(f"{added.field}.{key}" for key in keys), *added.names[1:]]
+    writer.writerow(cells.texts(header))
     for record, result in zip(records, results(), strict=True):
-        fields = map(columns.project(record.fields).get, columns.names)
+        fields, (first, *later) = columns.project(record.fields), added.split(result)
         _, *lifted = added.cells(result).values()
-        writer.writerow(map(_cell, [*fields, *map(_flat(result).get, keys), *lifted]))
+        values = [*map(fields.get, columns.names), *map(_flat(first).get, keys), *lifted]
+        writer.writerow(cells.texts(values))
+        if later:
+            again = cells.texts(map(repeated(fields).get, columns.names), times=len(later))
+            writer.writerows(again + cells.texts(map(row.get, keys)) for row in later)
+    return cells.guarded
+
+
+def _keys(results: Iterator[Json]) -> list[str]:
+    found = {name: None for result in results for name in _flat(result)}
+    return [*(name for name in found if name not in _ERROR_COLUMNS), *_ERROR_COLUMNS]
 
 
 def _flat(result: Json) -> Json:
@@ -47,6 +60,23 @@ def _flat(result: Json) -> Json:
     return flat
 
 
-def _cell(value: object) -> str:
-    is_infinite = isinstance(value, float) and math.isinf(value)  # for which JSON has only null
-    return escape_formula(str(value) if is_infinite else cell_text(value) or "")
+class _Cells:
+    """Formats cells, and counts those that it guards."""
+
+    def __init__(self, guards: bool) -> None:
+        self._guards, self.guarded = guards, 0
+
+    def texts(self, values: Iterable[object], times: int = 1) -> list[str]:
+        """Returns the texts of cells that will be written so many `times`."""
+        return ["" if value is None else self._text(value, times) for value in values]
+
+    def _text(self, value: object, times: int) -> str:
+        if type(value) is int:
+            return str(value)
+        if type(value) is float and math.isfinite(value):
+            return orjson.dumps(value).decode()
+        is_infinite = isinstance(value, float) and math.isinf(value)  # for which JSON has only null
+        text = str(value) if is_infinite else cell_text(value) or ""
+        escaped = escape_formula(text) if self._guards else text
+        self.guarded += times * (escaped != text)
+        return escaped

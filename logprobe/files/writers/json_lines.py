@@ -7,6 +7,7 @@ from logprobe.aliases import Json
 from logprobe.files.items.results import ResultColumns
 from logprobe.files.readers.formats import Records
 from logprobe.files.readers.records import dump_json
+from logprobe.files.writers.long_cells import repeated
 
 
 def json_line(fields: Json, added: ResultColumns, result: Json) -> bytes:
@@ -17,4 +18,8 @@ def write_json_lines(
     records: Records, added: ResultColumns, results: Callable[[], Iterator[Json]], file: IO[bytes]
 ) -> None:
     for record, result in zip(records, results(), strict=True):
-        file.write(json_line(record.fields, added, result))
+        first, *later = added.split(result)
+        file.write(json_line(record.fields, added, first))
+        again = repeated(record.fields) if later else {}
+        for row in later:
+            file.write(json_line(again, added, row))

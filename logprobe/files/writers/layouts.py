@@ -12,6 +12,7 @@ from logprobe.files.readers.records import cell_text
 from logprobe.files.readers.source import Source
 from logprobe.files.readers.tables import name_key
 from logprobe.files.writers.arrow_types import FieldType
+from logprobe.files.writers.result_types import RECORD_SUFFIX
 from logprobe.files.writers.sparse_fields import Columns
 
 _TEXT = pa.string()
@@ -53,7 +54,8 @@ class Layout:
         if not schemas or any(given.rows for given in inputs):
             inferred = inferred or {"text": None}  # a batch without columns has no length
             schemas.insert(0, pa.schema({n: kind or _TEXT for n, kind in inferred.items()}))
-        return cls(_common(schemas), inferred)
+        common = _common(schemas)
+        return cls(common.with_metadata(_metadata(common, schemas)), inferred)
 
 
 def conform(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
@@ -91,6 +93,16 @@ def _common(schemas: list[pa.Schema]) -> pa.Schema:
         for given in schema:
             fields.setdefault(given.name, []).append(given.with_nullable(True))
     return pa.schema(map(_widest, fields.values()))
+
+
+def _metadata(common: pa.Schema, schemas: list[pa.Schema]) -> dict[bytes, bytes]:
+    """Returns the first input's metadata, without a record of a run that another contradicts."""
+    return {
+        key: value
+        for key, value in (common.metadata or {}).items()
+        if not key.endswith(RECORD_SUFFIX)
+        or all((schema.metadata or {}).get(key, value) == value for schema in schemas)
+    }
 
 
 def _widest(fields: Iterable[pa.Field]) -> pa.Field:

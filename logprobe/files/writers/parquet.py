@@ -18,8 +18,10 @@ from logprobe.files.readers.records import cell_text, dump_json
 from logprobe.files.readers.source import Source
 from logprobe.files.writers.arrow_types import to_python
 from logprobe.files.writers.layouts import InputColumns, Layout, conform
-from logprobe.files.writers.result_types import added_fields, with_results
+from logprobe.files.writers.result_types import output_schema, with_results
 from logprobe.files.writers.sparse_fields import Columns
+
+SharedLayout = tuple[Layout, Columns | None]  # a corpus's, with one input's part in it
 
 BATCH_ROWS = 512
 
@@ -28,11 +30,11 @@ def write_parquet(
     source: Source,
     records: Records,
     added: ResultColumns,
+    run_record: Json,
     results: Callable[[], Iterator[Json]],
     file: IO[bytes],
-    shared: tuple[Layout, Columns | None] | None = None,
+    shared: SharedLayout | None,
 ) -> None:
-    """Writes the table. `shared` is a corpus's layout, with this input's part in it."""
     if shared is None:
         own = InputColumns.of(source, records, added.field)
         shared = Layout.of([own]), own.columns
@@ -41,15 +43,12 @@ def write_parquet(
         inputs = table_batches(source, records.format)
     else:
         inputs = _from_records(records, columns, layout)
-    batches = _with_results((conform(batch, layout.schema) for batch in inputs), results(), added)
+    schema = output_schema(layout.schema, added, run_record)
+    conforming = (conform(batch, layout.schema) for batch in inputs)
     try:
-        write_batches(batches, output_schema(layout, added), file)
+        write_batches(_with_results(conforming, results(), added, schema), schema, file)
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
         raise LogprobeError(f"{source.name} does not fit the output's columns: {error}") from error
-
-
-def output_schema(layout: Layout, added: ResultColumns) -> pa.Schema:
-    return pa.schema([*layout.schema, *added_fields(added)], layout.schema.metadata)
 
 
 def write_batches(batches: Iterable[pa.RecordBatch], schema: pa.Schema, file: IO[bytes]) -> None:
@@ -61,13 +60,16 @@ def write_batches(batches: Iterable[pa.RecordBatch], schema: pa.Schema, file: IO
 
 
 def _with_results(
-    batches: Iterator[pa.RecordBatch], results: Iterator[Json], added: ResultColumns
+    batches: Iterator[pa.RecordBatch],
+    results: Iterator[Json],
+    added: ResultColumns,
+    schema: pa.Schema,
 ) -> Iterator[pa.RecordBatch]:
     """Yields the batches with their results, split where those are large."""
     for batch in batches:
         start = 0
         for part in _batched(islice(results, batch.num_rows)):
-            yield with_results(batch.slice(start, len(part)), part, added)
+            yield with_results(batch.slice(start, len(part)), part, added, schema)
             start += len(part)
 
 

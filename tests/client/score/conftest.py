@@ -1,4 +1,5 @@
 import json
+from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass
 from functools import partial
@@ -6,6 +7,7 @@ from functools import partial
 import pytest
 
 from logprobe.cli import main
+from logprobe.files.resuming.output import Output
 from serve_app import in_process
 from tests.support.http import strict_json
 
@@ -38,16 +40,21 @@ def score(local, capfd):
     return run
 
 
-@pytest.fixture(params=["served", "in process"])
-def score_anywhere(request, score, local, tiny_folder, monkeypatch):
-    """In process it borrows the shared engine, since loading one for every run would be slow."""
-    if request.param == "served":
-        return score
+@pytest.fixture
+def borrowed_engine(local, monkeypatch):
+    """Gives --local the shared engine, since loading one for every run would be slow."""
     engine = copy(local.workers.engine)
     engine.close = lambda: None
     workers = copy(local.workers)
     workers.engine = engine
     monkeypatch.setattr(in_process, "load_workers", lambda options: workers)
+
+
+@pytest.fixture(params=["served", "in process"])
+def score_anywhere(request, score, tiny_folder):
+    if request.param == "served":
+        return score
+    request.getfixturevalue("borrowed_engine")
     return partial(score, "--local", tiny_folder)
 
 
@@ -58,6 +65,24 @@ def write(tmp_path):
         return tmp_path / name
 
     return write
+
+
+@pytest.fixture
+def interrupt_after_one_row(monkeypatch):
+    """In its block, a run over one file is interrupted once it has stored a batch."""
+    write = Output.write
+
+    def write_once(self, scored):
+        write(self, scored)
+        raise KeyboardInterrupt
+
+    @contextmanager
+    def interrupting():
+        with monkeypatch.context() as patch:
+            patch.setattr(Output, "write", write_once)
+            yield
+
+    return interrupting
 
 
 @pytest.fixture

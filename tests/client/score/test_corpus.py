@@ -2,6 +2,7 @@
 
 import json
 import threading
+from contextlib import suppress
 
 import datasets
 import pandas
@@ -177,12 +178,12 @@ def test_an_interrupted_run_scores_only_the_rest(score, data, tmp_path, alone, m
 
 
 def test_a_run_that_ended_while_writing_scores_nothing_again(score, data, alone, monkeypatch):
-    def half_a_table(source, records, added, results, file, shared):
+    def half_a_table(source, records, flags, record, results, file, shared):
         file.write(b"PAR1")
         raise OSError("No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(job, "write_parquet", half_a_table)
+        patch.setattr(job, "write_table", half_a_table)
         assert "No space left" in score(data, "-o", "out").err
     monkeypatch.delattr(RowScorer, "score")
     assert score(data, "-o", "out").status == 0
@@ -284,3 +285,30 @@ def test_a_mistake_is_told_before_anything_is_written(score, data, tmp_path, arg
     outcome = score(*arguments.split())
     assert (outcome.status, cause in outcome.err) == (2, True), outcome.err
     assert [path.name for path in tmp_path.iterdir()] == ["data"]
+
+
+def test_a_row_that_kills_its_worker_becomes_a_bad_row(score, data, alone, monkeypatch):
+    class Killed(BaseException):
+        pass
+
+    deaths, score_rows, score_part = [], RowScorer.score, job.Job.score
+
+    def die(self, rows):
+        is_chance = len(rows) == 1 and rows[0].item.text == TEXTS[2] and TEXTS[2] not in deaths
+        if is_chance or TEXTS[3] in (row.item.text for row in rows):
+            deaths.append(rows[-1].item.text)
+            raise Killed
+        return score_rows(self, rows)
+
+    def as_ray_does(self, scorer, part):
+        for attempt in range(10):
+            with suppress(Killed):
+                return score_part(self, scorer, part, attempt > 0)
+        raise AssertionError("It is tried without end.")
+
+    monkeypatch.setattr(RowScorer, "score", die)
+    monkeypatch.setattr(job.Job, "score", as_ray_does)
+    outcome = score(data, "-o", "out")
+    assert (outcome.status, "line 4: Its worker died twice" in outcome.err) == (1, True)
+    assert (results := results_in("out"))[:3] + results[4:] == alone[:3] + alone[4:]
+    assert deaths == [TEXTS[n] for n in (3, 3, 2, 3, 3)]

@@ -2,12 +2,12 @@
 
 import json
 import re
-from argparse import Namespace
 
 import numpy as np
 import pandas as pd
 import pytest
 
+from logprobe.cli import create_parser
 from logprobe.errors import InputError, LogprobeError
 from logprobe.files.items.builder import ItemBuilder
 from logprobe.files.items.labels import Label, Labels, Options
@@ -76,11 +76,8 @@ def test_the_column_decides_between_an_index_and_a_name(values, expected):
 
 
 def choices_in(cell):
-    unset = dict.fromkeys(
-        ("field", "template", "context", "messages_field", "choices", "label_field")
-    ) | dict.fromkeys(("ids_field", "pair_fields"))
-    builder = ItemBuilder(Namespace(**unset, choices_field="o"))
-    return list(builder.item({"text": "a", "o": cell}).choices.texts)
+    flags = create_parser().parse_args(["score", "--choices-field", "o"])
+    return list(ItemBuilder(flags).item({"text": "a", "o": cell}).choices.texts)
 
 
 @pytest.mark.parametrize(

@@ -4,13 +4,13 @@ is spelled out here, and must not follow the source."""
 import hashlib
 import json
 
+import orjson
 import pyarrow as pa
 import pyarrow.csv as pcsv
 import pyarrow.parquet as pq
 import pytest
 
 from logprobe.command import file_run, migration
-from logprobe.files.resuming.output import Output
 from tests.client.support import after
 from tests.support.local import local_server
 from tests.support.models import sentencepiece_tokenizer, tiny_model
@@ -66,7 +66,7 @@ def test_json_lines_resume(score, write, tiny_folder, marker, mark, encoding, na
     outcome = score(write("rows.jsonl", rows), "-o", output)
     assert outcome.status == 0, outcome.err
     assert "Resuming after row 1 of 3" in outcome.err
-    assert output.read_bytes().startswith(WRITTEN)
+    assert output.read_bytes().startswith(WRITTEN[:-3] + b',"start_token":"<s>"}}\n')
     sums = [result["log_likelihood"] for result in read_results(output)]
     assert_close(sums, [after(tiny_folder, "", text).sum() for text in TEXTS])
 
@@ -98,6 +98,7 @@ def test_a_table_keeps_the_stored_tokens_and_words(score, write):
     output = write("out.parquet", "")
     assert score(write("rows.jsonl", ROWS), "-o", output, "--tokens", "--words").status == 0
     added = {"start_token": "<s>", "error": None, "line": None}
+    added["words"] = [result["words"][0] | {"offset": 0, "token_count": 1}]
     assert pq.read_table(output)["logprobe"][0].as_py() == result | added
 
 
@@ -128,7 +129,7 @@ def test_a_run_is_migrated_once_and_keeps_its_start_token(score, write, tmp_path
 
     with local_server(folder) as api:
         with monkeypatch.context() as patch:
-            patch.setattr(Output, "write", interrupt)
+            patch.setattr(file_run, "score_rows", interrupt)
             assert score(file, "-o", output, url=api.url).status == 130
         monkeypatch.delattr(file_run, "migrate")
         assert score(file, "-o", output, url=api.url).status == 0
@@ -159,7 +160,7 @@ def test_a_migrated_run_keeps_its_byte_order(score, write, monkeypatch):
     write("out.csv.unfinished-rows", b'{"line":1,"result":{"error":"Refused.","line":1}}\n')
     command = write("rows.txt", rows), "-o", write("out.csv", ""), "--encoding"
     with monkeypatch.context() as patch:
-        patch.setattr(file_run, "write_csv", interrupt)
+        patch.setattr(file_run, "write_table", interrupt)
         assert score(*command, "utf-16-le").status == 130
     assert "differs in: --encoding" in score(*command, "utf-16-be").err
 
@@ -180,3 +181,73 @@ def test_labels_that_were_taken_for_indexes_resume_as_such(score, write):
     assert "Give --label-type" in score(*flags, "-o", output).err
     assert "differs in: --label-type" in score(*flags, "-o", output, "--label-type", "text").err
     assert "Resuming after row 1" in score(*flags, "-o", output, "--label-type", "index").err
+
+
+def as_released(result, keys):
+    """Returns today's result with only the keys that a release wrote."""
+    kept = {key: result[key] for key in keys}
+    if "words" in kept:
+        names = "text", "logprob", "corrected_logprob"
+        kept["words"] = [{name: word[name] for name in names} for word in kept["words"]]
+    return kept
+
+
+ANSWER = ("best_text", "best_index", "total_prob", "prompt_tail", "warnings", "choices")
+CHOSEN = {
+    "--window": None,
+    "--stride": None,
+    "--chat": False,
+    "--terminator": "",
+    "--require-eos": False,
+}
+WORDS = (*json.loads(RESULT), "words")
+RELEASED_RUNS = [
+    (
+        OF_F3FE81A | CHOSEN | {"--choices": [" a", " is"]},
+        ("--choices", " a", " is"),
+        ANSWER,
+        "jsonl",
+    ),
+    (OF_0B0543A | CHOSEN | {"--choices": [" a", " is"]}, ("--choices", " a", " is"), ANSWER, "csv"),
+    (OF_0B0543A | CHOSEN | {"--choices-field": "o"}, ("--choices-field", "o"), ANSWER, "parquet"),
+    (
+        OF_0B0543A | {"--words": True, "--context": "Th"},
+        ("--words", "--context", "Th"),
+        WORDS,
+        "csv",
+    ),
+    (
+        OF_0B0543A | {"--words": True, "--start-token": "none"},
+        ("--words", "--start-token", "none"),
+        WORDS,
+        "jsonl",
+    ),
+]
+
+
+@pytest.mark.parametrize(("marker", "flags", "keys", "form"), RELEASED_RUNS)
+def test_stored_rows_gain_todays_keys(score, jsonl, write, monkeypatch, marker, flags, keys, form):
+    texts = ["", "e wren  sings 林檎 sings.", "pear tree", "yes it is", "The owl"]
+    file = jsonl(*({"text": text, "o": [" a", " is"]} for text in texts))
+    stored = score(file, *flags).rows[:3]
+    for row in stored[1:]:
+        row["logprobe"] = as_released(row["logprobe"], keys)
+    marker = marker | {"the input": hashlib.sha256(file.read_bytes()).hexdigest()}
+    output, name = write("out", ""), "out"
+    if form != "jsonl":
+        marker["--output-format"], name = form, "out.unfinished-rows"
+        stored = [{"line": n, "result": row["logprobe"]} for n, row in enumerate(stored, 1)]
+    write("out.unfinished", json.dumps(marker))
+    write(name, b"".join(orjson.dumps(row) + b"\n" for row in stored) + b'{"')
+    command = file, *flags, "--output-format", form, "-o"
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(file_run, "write_table", interrupt)
+        assert "Resuming after row 3 of 5" in score(*command, output).err
+    assert "Resuming after row 5 of 5" in score(*command, output).err
+    assert list(output.parent.glob("out.*")) == []
+    score(*command, fresh := output.with_name("fresh"))
+    assert output.read_bytes() == fresh.read_bytes()

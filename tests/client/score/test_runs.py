@@ -137,7 +137,11 @@ def test_a_killed_run_resumes(score, write, relay, tmp_path, how, status):
         for result in (row["logprobe"], expected["logprobe"]):
             result.pop("perplexity", None)  # an exponential has no absolute tolerance
         assert_same(row, expected)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["out.jsonl", "rows.jsonl"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == [
+        ".out.jsonl.run.json",
+        "out.jsonl",
+        "rows.jsonl",
+    ]
 
 
 def test_only_the_same_run_is_resumed(score, write, relay, local, tmp_path, monkeypatch):
@@ -242,7 +246,7 @@ def test_a_killed_table_resumes(score, write, relay, tmp_path, form):
         torn.write('{"line":11,"res')
     output.write_text("PAR1,half a table")
     assert "Resuming after row 10 of 40" in score(file, "-o", output, *flags).err
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "rows.jsonl"]
+    assert sorted(path.name for path in tmp_path.glob("[!.]*")) == ["out", "rows.jsonl"]
     table = pcsv.read_csv(output) if form == "csv" else pq.read_table(output).flatten()
     assert table["id"].to_pylist() == list(range(40))
     expected = [result.get("log_likelihood") for result in score(file).results]
