@@ -1,7 +1,9 @@
 """The trials of `logprobe score`, with their commands run in this process and without Ray."""
 
+import json
 import os
 from contextlib import nullcontext
+from copy import copy
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -9,10 +11,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from loadtest import instant_model, scoring, scoring_faults, text
+from loadtest import instant_model, scoring, scoring_faults, scoring_tables, text
 from logprobe.cli import create_parser
 from logprobe.command.checks import check_flags
 from logprobe.corpus import job
+from serve_app import in_process
 
 
 @pytest.fixture
@@ -81,3 +84,21 @@ def test_the_trial_of_faults_counts_parts_and_sees_a_lost_row(score, tmp_path, m
         scoring_faults._compare(ours, ours, rows)
     with pytest.raises(SystemExit, match="The tables differ"):
         scoring_faults._compare(ours, other, rows)
+
+
+def test_the_tables_are_timed_on_rows_that_no_run_has_seen(local, tiny_folder, monkeypatch, capsys):
+    files, run = [], scoring_tables.run_command
+
+    def noting(command):
+        files.append(Path(command[1]).read_text())
+        return run(command)
+
+    workers = copy(local.workers)
+    workers.engine = copy(workers.engine)
+    workers.engine.close = lambda: None
+    monkeypatch.setattr(in_process, "load_workers", lambda options: workers)
+    monkeypatch.setattr(scoring_tables, "run_command", noting)
+    monkeypatch.setattr(scoring_tables, "_TURNS", 1)
+    scoring_tables.main(["cost", "--model", tiny_folder, "--scale", "0.01"])
+    assert {"word_rows_cost", "label_columns_cost"} <= json.loads(capsys.readouterr().out).keys()
+    assert (len(set(files)), len({file[2:] for file in files})) == (6, 1)
