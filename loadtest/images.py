@@ -98,8 +98,8 @@ class _Loop:
             return_tensors="pt",
         )
         prompt = self._model(**inputs, use_cache=True, logits_to_keep=1)
-        prompt.past_key_values.batch_repeat_interleave(len(_LABELS))
-        later = self._model(self._ids[:, :-1], past_key_values=prompt.past_key_values).logits
+        prompt.cache.batch_repeat_interleave(len(_LABELS))
+        later = self._model(self._ids[:, :-1], cache=prompt.cache).logits
         logits = torch.cat([prompt.logits.expand(len(_LABELS), -1, -1), later], 1)
         logprobs = logits.log_softmax(-1).gather(2, self._ids[..., None])[..., 0]
         totals: list[float] = (logprobs * self._mask).sum(1).tolist()

@@ -22,7 +22,7 @@ from tests.support.talkers import save_talker
 
 pytestmark = pytest.mark.usefixtures("loopback_only")
 
-TOOLS = "docs/tools.md"
+TOOLS, IMAGES = "docs/tools.md", "docs/images.md"  # their examples need other models
 
 
 def examples(page):
@@ -74,7 +74,9 @@ def run(tmp_path_factory):
         yield lambda *example: run_against(server, tmp_path_factory.mktemp("example"), *example)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page) and page != TOOLS])
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if examples(page) and page not in (TOOLS, IMAGES)]
+)
 def test_the_examples_run_and_print_what_is_shown(run, page):
     outputs = [run(*example) for example in examples(page)]
     for language, shown in blocks(page):

@@ -10,6 +10,7 @@ from tests.support.http import Api
 from tests.support.local import local_server
 from tests.support.models import GPT2, SMOL, tiny_model
 from tests.support.page import CHROMIUM, DESKTOP, PATIENCE_MS, QUIET, open_view
+from tests.support.seeing import seeing_folder
 from tests.support.server import running, write_config
 from tests.support.talkers import save_talker
 
@@ -32,6 +33,7 @@ def server(forks, tiny_folder, adapter, tmp_path_factory):
         common | {"model": SMOL, "max_model_len": 2048},
         common | {"model": tiny_folder} | tiny,
         common | {"model": talker, "served_model_name": "talker"},
+        common | {"model": seeing_folder("smolvlm"), "served_model_name": "seeing"},
     ]
     path = tmp_path_factory.mktemp("server") / "config.yaml"
     # No engine or tokenizer fails here, so they need not spend their time on health checks.
