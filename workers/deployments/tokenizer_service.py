@@ -25,7 +25,7 @@ from logprobe_workers.text.tokens.decoding import Prompt
 Request = TypeVar("Request", EncodeRequest, EncodeChoicesRequest)
 Answer = TypeVar("Answer")
 
-_IMAGE_THREADS = 2  # a picture of the largest size takes about a gigabyte while it is processed
+_IMAGE_THREADS = 2  # a picture of the largest size takes most of a gigabyte while it is processed
 
 
 class TokenizerService:
@@ -44,6 +44,8 @@ class TokenizerService:
         # A pool for each size of request. The largest take hundreds of MB, so go one at a time.
         self._pools = [ThreadPoolExecutor(threads) for threads in (4, 2, 1)]
         self._image_pool = ThreadPoolExecutor(_IMAGE_THREADS)
+        # Behind a queue of new images, a fetch would find that they had pushed its pixels out.
+        self._fetch_pool = ThreadPoolExecutor(_IMAGE_THREADS)
 
     async def reconfigure(self, scope: str) -> None:
         """Pins this replica's files in the new build, when an update keeps the replica."""
@@ -67,7 +69,7 @@ class TokenizerService:
 
     async def with_inputs(self, image: Image) -> Image | RequestError:
         """Gives an engine's replica the pixels of a job's image."""
-        return await _on_thread(self._image_pool, self._text.with_inputs, image)
+        return await _on_thread(self._fetch_pool, self._text.with_inputs, image)
 
     async def _answer(
         self, work: Callable[[Request], Answer], request: Request, expected: str | None

@@ -44,9 +44,9 @@ def _parse_document(value: Any) -> Content:
     """Reads a text, Jina's `image` with any `text`, vLLM's `content`, or one image part."""
     if not isinstance(value, dict):
         return Content(_parse_text(value))
-    if isinstance(value.get("content"), list):
+    if "text" not in value and isinstance(value.get("content"), list):
         return parse_content(value["content"], part_text, ".content")
-    if (image := value.get("image")) is None and not is_image(value):
+    if not ((image := value.get("image")) or is_image(value)):
         return Content(_parse_text(value))
     file = parse_image(image or value.get("image_url"), "")
     return Content(IMAGE_MARK + (_parse_text(value) if value.get("text") else ""), (file,))
