@@ -39,6 +39,7 @@ _PIXELS = 640, 480
 _TOLERANCE = 2e-3
 
 Logprobs = NDArray[np.float64]  # [images * questions, labels]
+Side = Callable[[list[bytes], list[str]], Logprobs]  # of the files and the questions
 
 
 def link_with_longest_edge(model: str, folder: Path, pixels: int) -> str:
@@ -115,7 +116,8 @@ def _tower_runs(http: httpx.Client) -> int:
 def measure(
     http: httpx.Client, folder: str, seeds: list[int], images: int, tower_runs: Callable[[], int]
 ) -> dict[str, Any]:
-    turns = [("seconds", partial(_by_the_server, http)), ("peer_seconds", _Loop(folder))]
+    turns: list[tuple[str, Side]] = [("seconds", partial(_by_the_server, http))]
+    turns.append(("peer_seconds", _Loop(folder)))
     figures: dict[str, Any] = {"seconds": [], "peer_seconds": [], "tower_runs": []}
     for _, side in turns:
         side(_files(max(seeds) + 1, 1), _QUESTIONS[:1])  # a warm-up

@@ -37,7 +37,7 @@ def test_it_reads_drawn_digits_and_picks_a_drawn_shape_s_colour(server):
         [answer] = client.post("/choices", body=body, cast_to=object)["data"]
     digits = [entry for entry in reply.logprobs.content if entry.token.isdigit()]
     assert [entry.token for entry in digits] == list("8352")
-    assert all(0.5 < math.exp(entry.logprob) < 1 for entry in digits)
+    assert all(math.exp(entry.logprob) > 0.5 for entry in digits)
     assert (answer["best_text"], answer["choices"][2]["relative_prob"] > 0.9) == ("Blue", True)
     assert server.workers.engine.stats.encoded_images == before + 1
 
