@@ -42,16 +42,37 @@ def button(view, name):
 
 
 def finished(view):
-    expect(view).to_have_attribute("aria-busy", "false")
+    """Waits in the page, which costs less than to ask again and again."""
+    view.evaluate_all(
+        """([view], patience) => new Promise((resolve, reject) => {
+            const check = () => view.getAttribute("aria-busy") === "false" && resolve();
+            new MutationObserver(check).observe(view, { attributes: true });
+            AbortSignal.timeout(patience).onabort = () => reject(new Error("It is still busy."));
+            check();
+        })""",
+        PATIENCE_MS,
+    )
 
 
 def fill(view, **fields):
-    for name, value in fields.items():
-        view.locator(f"[name={name}]").fill(str(value))
+    """Sets all fields in one call, and leaves the focus in the last."""
+    view.evaluate_all(
+        """([view], fields) => {
+            for (const [name, value] of Object.entries(fields)) {
+                const field = view.querySelector(`[name=${name}]`);
+                if (!field.checkVisibility()) throw new Error(`${name} is hidden.`);
+                field.focus();
+                field.value = value;
+                field.dispatchEvent(new Event("input", { bubbles: true }));
+            }
+        }""",
+        {name: str(value) for name, value in fields.items()},
+    )
 
 
 def press(view, name, **fields):
-    fill(view, **fields)
+    if fields:
+        fill(view, **fields)
     button(view, name).click()
     finished(view)
 

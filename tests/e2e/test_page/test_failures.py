@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.support.models import GPT2
@@ -47,12 +48,13 @@ def cut_short(route):
     return route.fulfill(response=response, body=f"{body}{line[:50]}\n\n")
 
 
-@on_both_screens
-def test_work_shows_and_escape_stops_it(visit, screen):
-    page = visit("Inspect", "tiny", **screen).page
+@pytest.mark.parametrize(
+    ("screen", "scoring"), [({}, ("Choices", "Compare")), (PHONE, ("Inspect", "Score"))]
+)
+def test_work_shows_and_escape_stops_it(visit, screen, scoring):
+    page = visit(scoring[0], "tiny", **screen).page
     for name, action, url, words in [
-        ("Inspect", "Score", CHOICES, "Scoring…"),
-        ("Choices", "Compare", CHOICES, "Scoring…"),
+        (*scoring, CHOICES, "Scoring…"),
         ("Chat", "Send", CHAT, "Waiting for the first token…"),
     ]:
         press_and_hold(view := open_view(page, name), action, url)

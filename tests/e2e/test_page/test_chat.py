@@ -15,6 +15,7 @@ from tests.support.page import (
     adding,
     button,
     copied_body,
+    fill,
     finished,
     messages,
     needs_browser,
@@ -49,8 +50,7 @@ def test_each_part_of_a_reply_names_its_settings(visit, tiny_folder):
     view = visit("Chat", "tiny")
     press(view, "Send", message="Hi", temperature=0.7, top_p="", seed=1, max_tokens=4)
     assert notes(view) == ["tiny, cut at its token limit", "temperature 0.7, seed 1"]
-    for name, value in {"temperature": "1.5", "seed": "2", "max_tokens": "3"}.items():
-        view.locator(f"[name={name}]").fill(value)
+    fill(view, temperature=1.5, seed=2, max_tokens=3)
     pick(view, 2)
     view.page.reload()
     first = ["Tokens 1 to 2: temperature 0.7, seed 1", "Token 3: picked by you"]
@@ -72,8 +72,7 @@ def test_each_part_of_a_reply_names_its_settings(visit, tiny_folder):
         assert view.locator("aside h3").last.text_content() == heading
         assert ("You picked this token" in view.locator("aside").text_content()) == is_picked
 
-    for name, value in {"temperature": "0", "top_k": "5", "max_tokens": "1"}.items():
-        view.locator(f"[name={name}]").fill(value)
+    fill(view, temperature=0, top_k=5, max_tokens=1)
     pick(view, 4)
     assert notes(view)[1:] == [
         *first,

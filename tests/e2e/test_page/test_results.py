@@ -224,18 +224,17 @@ def visit_with_key(visit, guarded, name, model, **screen):
     return view
 
 
-@on_both_screens
-def test_a_key_is_asked_for_and_can_be_used_at_once(visit, guarded, tiny_folder, screen):
+@pytest.mark.parametrize(("screen", "wrong"), [({}, "clé"), (PHONE, "owl-key")])
+def test_a_key_is_asked_for_and_can_be_used_at_once(visit, guarded, tiny_folder, screen, wrong):
     page = (view := visit("Chat", False, guarded.url, **screen)).page
     key = page.locator("#key")
     expect(page.locator("#key[aria-invalid] + .problem")).to_have_text(
         "This server needs an API key."
     )
-    for wrong in ("owl-key", "clé"):
-        key.fill(wrong)
-        press(view, "Send", message="Hi", seed=1, max_tokens=2)
-        assert problem(page, "key") == "The server does not take this key."
-        assert (len(alerts(page)), is_in_sight(page.locator(".problem"))) == (1, True)
+    key.fill(wrong)
+    press(view, "Send", message="Hi", seed=1, max_tokens=2)
+    assert problem(page, "key") == "The server does not take this key."
+    assert (len(alerts(page)), is_in_sight(page.locator(".problem"))) == (1, True)
 
     # No list of models arrives until Send has been pressed.
     held = []

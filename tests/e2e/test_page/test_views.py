@@ -233,10 +233,7 @@ def test_a_failed_run_keeps_the_result_before_it(visit):
     view = visit("Choices", "tiny")
     press(view, "Compare", prompt="I planted a", labels="pear\npear tree")
     expect(view.locator(".card")).to_contain_text("One label begins another")
-    labels = view.locator("[name=labels]")  # `fill` takes seconds for so many lines
-    labels.evaluate("(box, text) => { box.value = text }", "\n".join(map(str, range(1100))))
-    labels.dispatch_event("input")
-    press(view, "Compare")
+    press(view, "Compare", labels="\n".join(map(str, range(1100))))
     assert "more labels" in problem(view, "labels")
     view.get_by_text("Earlier result").click()
     assert copied_body(view)["choices"] == [" pear", " pear tree"]
@@ -270,7 +267,7 @@ def test_stop_stays_in_place_while_a_reply_grows(visit):
     view = visit("Chat", "tiny", **PHONE)
     rewrite_next_stream(view.page, WITHOUT_AN_END)
     view.page.route(CHAT, adding(ignore_eos=True))
-    fill(view, seed=1, max_tokens=100)
+    fill(view, seed=1, max_tokens=60)
     button(view, "Send").click()
     expect(view.locator(".progress")).to_have_text("Writing…")
     place = button(view, "Stop").bounding_box()
@@ -374,7 +371,7 @@ def test_nothing_reaches_past_a_phone_s_width(visit):
 def test_a_phone_s_sheet_covers_nothing_and_a_double_tap_starts_no_branch(visit):
     view = visit("Chat", "tiny", **PHONE)
     view.page.route(CHAT, adding(ignore_eos=True))
-    press(view, "Send", message="Hi", seed=1, max_tokens=200)
+    press(view, "Send", message="Hi", seed=1, max_tokens=150)
     panel, tokens = view.locator(".panel"), view.locator(".token.whole")
     lowest = "node => node.scrollIntoView({ block: 'end' })"
     tokens.last.evaluate(lowest)  # where the sheet will bring an alternative

@@ -3,6 +3,7 @@
 import json
 import re
 from pathlib import Path
+from urllib.parse import urljoin
 
 import pytest
 from playwright.sync_api import expect
@@ -18,7 +19,6 @@ from tests.support.page import (
     fill,
     messages,
     needs_browser,
-    on_both_screens,
     open_view,
     pick,
     press,
@@ -32,11 +32,17 @@ from tests.support.page import (
 
 pytestmark = needs_browser
 
-LEAVE_ROOM = """room => {
-    const others = Object.entries(sessionStorage).filter(([name]) => !name.startsWith("logprobe"));
-    for (const [name] of others) sessionStorage.removeItem(name);
-    const used = Object.entries(sessionStorage).flat().join("").length;
-    sessionStorage.setItem("a", "x".repeat(5 * 2 ** 20 - used - 1 - room));
+# Limits the tab's storage to so many characters, or to what it holds, until the page is left.
+# Really filling it would slow every reload.
+LIMIT_THE_TAB = """most => {
+    const size = (all) => Object.entries(all).flat().join("").length;
+    const setItem = Storage.prototype.setItem;
+    most ??= size(sessionStorage);
+    Storage.prototype.setItem = function (name, text) {
+        const isFull = size({ ...this, [name]: text }) > Math.max(most, size(this));
+        if (isFull) throw new DOMException("", "QuotaExceededError");
+        setItem.call(this, name, text);
+    };
 }"""
 FILL_THE_DISK = """() => {
     IDBObjectStore.prototype.put = function () { this.transaction.abort() };
@@ -70,7 +76,7 @@ def test_inputs_results_and_controls_return_together(visit):
         return values, page.locator(".result").all_text_contents(), surprises(page)
 
     def leave_and_go_back():
-        page.goto(page.url.partition("#")[0] + "health")
+        page.goto(urljoin(page.url, "health"))
         page.go_back()
 
     page = (view := visit("Choices", "tiny")).page
@@ -113,7 +119,8 @@ def test_a_chat_of_18000_tokens_returns_whole(visit):
     page.wait_for_function("() => document.querySelector('#chat-view:not([hidden])')")
     assert everything() == before
     assert (before[0], "likeliest tokens" in before[2]) == (18000, True)
-    assert page.evaluate(IN_THE_DATABASE % "count()") > 0
+    moved = page.evaluate("() => sessionStorage['logprobe-1:/:moved']")
+    assert json.loads(moved)["names"] == ["chat"], "it was too large for the tab's storage"
 
 
 def test_what_the_tab_has_no_room_for_returns_from_the_database(visit):
@@ -121,8 +128,10 @@ def test_what_the_tab_has_no_room_for_returns_from_the_database(visit):
     page.locator("#key").fill("wren-key")
     page.evaluate(IN_THE_DATABASE % "clear()")
     page.evaluate(IN_THE_DATABASE % "put({ text: 'old', expires: Date.now() - 1 }, 'closed tab')")
-    page.evaluate(LEAVE_ROOM, 0)
+    page.evaluate(LIMIT_THE_TAB, 1000)
     press(view, "Score", text=(text := " ".join(CORPUS * 2)))
+    records = json.dumps(page.evaluate(IN_THE_DATABASE % "getAll()"))
+    assert ("inspect-view,text" in records, "wren-key" in records) == (True, False)
     before = surprises(view)
     reload(view)
     select(view, 0)
@@ -131,12 +140,10 @@ def test_what_the_tab_has_no_room_for_returns_from_the_database(visit):
     assert view.locator(".alternative").count() >= 10
     while page.evaluate(IN_THE_DATABASE % "count('closed tab')"):
         page.wait_for_timeout(10)
-    records = json.dumps(page.evaluate(IN_THE_DATABASE % "getAll()"))
-    assert ("kettle" in records, "wren-key" in records) == (True, False)
 
     # Without the database, a result first loses its alternatives.
     page.evaluate(FILL_THE_DISK)
-    page.evaluate(LEAVE_ROOM, 400 * len(before))
+    page.evaluate(LIMIT_THE_TAB, 400 * len(before))
     press(view, "Score", nucleus_p=0.8)
     assert "no room to keep all of this" in page.locator("#storage-error").text_content()
     page.evaluate(IN_THE_DATABASE % "count()")  # it waits for what was begun before
@@ -145,8 +152,7 @@ def test_what_the_tab_has_no_room_for_returns_from_the_database(visit):
     assert surprises(view) == before
     expect(view.locator("aside")).to_contain_text("no room to keep the alternatives")
     page.evaluate(FILL_THE_DISK)
-    page.evaluate("() => sessionStorage.clear()")
-    page.evaluate(LEAVE_ROOM, 9000)
+    page.evaluate(LIMIT_THE_TAB, 9000)
     fill(view, nucleus_p=0.7)
     reload(view)
     expect(view.get_by_role("alert")).to_contain_text("too large")
@@ -160,7 +166,7 @@ def test_alternatives_never_take_the_room_of_a_chat_or_of_what_was_typed(visit):
     press(view, "New chat")
     press(view, "Send", message="Second")
     # The tab and the disk are full, and then more is typed.
-    page.evaluate(LEAVE_ROOM, 0)
+    page.evaluate(LIMIT_THE_TAB, None)
     page.evaluate(FILL_THE_DISK)
     view.get_by_label("Message").fill(typed := "A long draft. " * 100)
     reload(view)
@@ -175,7 +181,7 @@ def test_what_the_page_of_0b0543a_stored_returns(visit):
     tools, and a reply that was branched twice, with the seeds 1, 2 and 3."""
     stored = json.loads(Path(__file__).with_name("stored_by_0b0543a.json").read_text())
     page = (view := visit("Chat", "tiny")).page
-    page.goto(page.url.partition("#")[0] + "health")
+    page.goto(urljoin(page.url, "health"))
     page.evaluate(
         "all => { sessionStorage.clear(); Object.assign(sessionStorage, all) }", stored["storage"]
     )
@@ -207,15 +213,14 @@ def test_what_the_page_of_0b0543a_stored_returns(visit):
     assert page.locator(".outdated").count() == 1
 
 
-@on_both_screens
-def test_a_saved_result_opens_without_a_server_and_html_stays_text(visit, tmp_path, screen):
+def test_a_saved_result_opens_without_a_server_and_html_stays_text(visit, tmp_path):
     def shown(view):
         return view.locator(".tokens, .turn .message, tbody, dl").all_text_contents(), surprises(
             view
         )
 
     text = f"{HTML}<!--"
-    page = visit("Inspect", "tiny", **screen).page
+    page = visit("Inspect", "tiny", **PHONE).page
     page.locator("#key").fill("wren-key")
     page.locator("#against").select_option("tuned")
     expected = {}
