@@ -5,6 +5,8 @@
   vllm       `loadtest.benchmark` beside vLLM, which must serve --model in float32
   llama      its chat workloads beside llama-server, on each GGUF
   precision  `loadtest.precision` for --model, in every precision
+  images     `loadtest.images`: questions about images, beside a transformers loop
+  tables     `loadtest.scoring_tables`: what word rows and label columns cost `logprobe score`
   page       measures nothing, and only writes the page again
 
 The default is every section that has its peer. A PEER is the address of a running server on this
@@ -88,10 +90,22 @@ def _precision(options: argparse.Namespace) -> Json:
     return {"model": Path(options.model).name} | _tool("precision", arguments, options.threads)
 
 
+def _images(options: argparse.Namespace) -> Json:
+    arguments = ["--json", f"--images={max(1, round(4 * options.scale))}", "--seed"]
+    return _tool("images", [*arguments, *map(str, options.seed)], options.threads)
+
+
+def _tables(options: argparse.Namespace) -> Json:
+    arguments = ["cost", "memory", f"--model={options.model}", f"--scale={options.scale}"]
+    return {"model": Path(options.model).name} | _tool("scoring_tables", arguments, options.threads)
+
+
 SECTIONS: dict[str, Callable[[argparse.Namespace], Json]] = {
     "vllm": _beside_vllm,
     "llama": _beside_llama,
     "precision": _precision,
+    "images": _images,
+    "tables": _tables,
 }
 
 
@@ -210,7 +224,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     seeds = [secrets.randbelow(10**9) for _ in range(3)]  # new to a peer that is already running
     files: Json = {"type": _file, "nargs": "+", "default": [], "metavar": "FILE"}
     add("sections", nargs="*", metavar="SECTION")
-    add("--model", default=DEFAULT_MODEL, help="for vllm and precision (%(default)s)")
+    add("--model", default=DEFAULT_MODEL, help="for vllm, precision and tables (%(default)s)")
     add("--vllm", type=_peer_argument, metavar="PEER")
     add("--llama", type=_peer_argument, metavar="PEER", help="with at least 16 slots")
     add("--gguf", **files, help="each is timed on 16 streams and on one")

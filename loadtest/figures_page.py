@@ -8,6 +8,7 @@ import re
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from statistics import median
 
 from loadtest.figures_plot import Bar, describe_ratio, plot_svg
 from loadtest.wire import Json
@@ -49,6 +50,8 @@ def plot(sections: dict[str, Json]) -> str:
         groups[f"{vllm['peer']}: {vllm['model']} in float32"] = list(map(_bar, vllm["races"]))
     if llama := sections.get("llama"):
         groups["llama-server: the same GGUF"] = list(map(_bar, llama["races"]))
+    if images := sections.get("images"):
+        groups[f"a transformers loop: {Path(images['model']).name}"] = [_image_bar(images)]
     hardware = dict.fromkeys(_hardware(section["setup"]) for section in sections.values())
     footer = f"{'; '.join(hardware)}. Bars are medians, and lines the range of the repeats."
     return plot_svg(groups, footer if groups else UNMEASURED)
@@ -88,9 +91,15 @@ def _bar(race: Json) -> Bar:
     return Bar(label, **race["speed_over_peer"])
 
 
+def _image_bar(section: Json) -> Bar:
+    turns = zip(section["seconds"], section["peer_seconds"], strict=True)
+    ratios = [peer / ours for ours, peer in turns]
+    return Bar("questions about images", median(ratios), min(ratios), max(ratios))
+
+
 def _speed(bar: Bar) -> str:
-    median, lowest, highest = map(describe_ratio, (bar.median, bar.lowest, bar.highest))
-    return f"{median}× ({lowest}–{highest})"
+    middle, lowest, highest = map(describe_ratio, (bar.median, bar.lowest, bar.highest))
+    return f"{middle}× ({lowest}–{highest})"
 
 
 def _races(section: Json, caption: str) -> str:
@@ -128,6 +137,36 @@ def _precision(section: Json) -> str:
     return f"{caption}\n\n{_table(['`--dtype`', 'logprobe', 'transformers'], rows)}"
 
 
+def _images(section: Json) -> str:
+    ours, loop = (median(section[key]) for key in ("seconds", "peer_seconds"))
+    return (
+        f"{Path(section['model']).name} answers {section['questions']} questions of "
+        f"{section['labels']} labels about each of {section['images']} images, scaled to "
+        f"{section['longest_edge']} pixels, in {ours:.1f} s. A transformers loop that shares each "
+        f"prompt between its labels takes {loop:.1f} s, so logprobe's speed is "
+        f"{_speed(_image_bar(section))}."
+    )
+
+
+def _tables(section: Json) -> str:
+    prefix = "word_rows_peak_mib_for_"
+    counts = [int(key.removeprefix(prefix).split("_")[0]) for key in section if prefix in key]
+    rows = [
+        [
+            name.replace("_", " "),
+            f"{section[f'{name}_cost']:+.0%}",
+            *(f"{section[f'{name}_peak_mib_for_{count}_rows']:,}" for count in counts),
+        ]
+        for name in ("word_rows", "label_columns")
+    ]
+    header = ["CSV with", "time", *(f"MiB, {count:,} rows" for count in counts)]
+    caption = (
+        f"The time is beside plain JSON Lines, with {section['model']}. "
+        "The peak memory is with a tiny model."
+    )
+    return f"{_table(header, rows)}\n\n{caption}"
+
+
 def _error(value: float) -> str:
     return f"{value:.2g}" if value >= 1e-3 or not value else f"{value:.1e}".replace("e-0", "e-")
 
@@ -136,4 +175,6 @@ _BLOCKS: dict[str, Callable[[Json], str]] = {
     "vllm": _vllm,
     "llama": _llama,
     "precision": _precision,
+    "images": _images,
+    "tables": _tables,
 }

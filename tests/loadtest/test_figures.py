@@ -72,6 +72,24 @@ def test_a_peer_with_other_weights_loses_only_its_own_section(
     assert all(label in page.with_suffix(".svg").read_text() for label in ("few-shot", "tiny-Q8_0"))
 
 
+def test_other_tools_figures_become_text(page):
+    setup = {"cpu": "A CPU", "cpu_details": [], "threads": 2, "memory_gib": 8, "versions": {}}
+    common = {"setup": setup | {"repeats": 3, "scale": 1}, "model": "maker/model"}
+    images = {"images": 4, "questions": 4, "labels": 10, "longest_edge": 512}
+    images |= {"seconds": [1, 2, 4], "peer_seconds": [8, 6, 20]}
+    tables = {"word_rows_cost": 0.04, "label_columns_cost": -0.01}
+    for name, peaks in {"word_rows": (700, 710), "label_columns": (990, 1005)}.items():
+        tables |= {f"{name}_peak_mib_for_{10**n}_rows": peaks[n - 4] for n in (4, 5)}
+    figures_page.update(page, {"images": common | images, "tables": common | tables})
+    assert re.search(r"in 2.0 s.* takes 8.0 s.* 5.0× \(3.0–8.0\)", block(page, "images"))
+    assert block(page, "tables").splitlines()[:4] == [
+        "| CSV with | time | MiB, 10,000 rows | MiB, 100,000 rows |",
+        "|---|---|---|---|",
+        "| word rows | +4% | 700 | 710 |",
+        "| label columns | -1% | 990 | 1,005 |",
+    ]
+
+
 def test_a_peer_that_is_a_command_runs_only_meanwhile(tmp_path, monkeypatch):
     monkeypatch.setattr(processes.signal, "signal", lambda *_: None)
     (folder := tmp_path / "a model").mkdir()
