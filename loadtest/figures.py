@@ -24,6 +24,7 @@ import os
 import platform
 import secrets
 import shlex
+import signal
 import subprocess
 import sys
 import time
@@ -175,10 +176,15 @@ def _tool(name: str, arguments: Sequence[str], threads: int) -> Json:
     """Runs another tool on the CPU, in a process of its own, and returns its JSON output."""
     command = [sys.executable, "-m", f"loadtest.{name}", *arguments]
     variables = os.environ | {"OMP_NUM_THREADS": str(threads), "CUDA_VISIBLE_DEVICES": ""}
-    done = subprocess.run(command, stdout=subprocess.PIPE, env=variables, text=True)
-    if done.returncode:
-        sys.exit(f"{done.stdout}loadtest.{name} ended with status {done.returncode}.")
-    return dict(json.loads(done.stdout))
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # or the tool would outlive us
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=variables, text=True) as tool:
+        try:
+            output, _ = tool.communicate()
+        finally:
+            tool.terminate()  # not a kill, so that it can end its own server
+    if tool.returncode:
+        sys.exit(f"{output}loadtest.{name} ended with status {tool.returncode}.")
+    return dict(json.loads(output))
 
 
 def _setup(options: argparse.Namespace) -> Json:
