@@ -142,8 +142,8 @@ def _images(section: Json) -> str:
     return (
         f"{Path(section['model']).name} answers {section['questions']} questions of "
         f"{section['labels']} labels about each of {section['images']} images, scaled to "
-        f"{section['longest_edge']} pixels, in {ours:.1f} s. A transformers loop that shares each "
-        f"prompt between its labels takes {loop:.1f} s, so logprobe's speed is "
+        f"{section['longest_edge']} pixels, in {ours:.1f} s. The loop, which shares each "
+        f"prompt between its labels, takes {loop:.1f} s, so logprobe's speed is "
         f"{_speed(_image_bar(section))}."
     )
 
