@@ -4,6 +4,7 @@
   memory  the peak of each for 10,000 rows and for 100,000, with the instant model
 
 It prints one JSON object. A cost of 0.05 is 5% more than the plain run, as the median of the turns.
+The timed texts have 19 words each. Shorter ones cost more, as words need one more token a text.
 """
 
 import io
@@ -25,7 +26,7 @@ from loadtest.scoring import started_score
 from logprobe.cli import main as run_command
 from logprobe_workers.messages.options import DEFAULT_MODEL, ModelOptions
 
-_CHOICES = ("--template", r"{text}\nIt is", "--choices", " old", " red", " cold")
+_CHOICES = ("--template", r"{text}\nIt is", "--choices", " old", " red")
 # The flags of the plain run, and those of the table.
 _TABLES = {"word_rows": ((), ("--rows", "words")), "label_columns": (_CHOICES, _CHOICES)}
 _TIMED_ROWS, _TURNS = 64, 5

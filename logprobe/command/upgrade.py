@@ -40,9 +40,8 @@ async def upgrade(
 
 def _is_outdated(row: Row, result: Json) -> bool:
     if isinstance(row.item, Passage):
-        return "start_token" not in result or any(
-            "offset" not in w for w in result.get("words", ())
-        )
+        words = result.get("words", ())
+        return "start_token" not in result or any("offset" not in word for word in words)
     return isinstance(row.item, Question) and "label" not in result
 
 

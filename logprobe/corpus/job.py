@@ -107,9 +107,8 @@ class Job:
         totals, results = Totals(), partial(self._results, shard)
         with shard.open(flags) as (source, records), self.outputs.replacing(output) as file:
             named = map(ItemBuilder(flags).group, (row.scored for row in records))
-            for result, group in zip(
-                results(), named if flags.group_by else repeat(None), strict=False
-            ):
+            groups = named if flags.group_by else repeat(None)  # which saves a pass over the input
+            for result, group in zip(results(), groups, strict=False):
                 totals.add(result, group)
             shared = self.layout, shard.columns
             totals.guarded = write_table(source, records, flags, record, results, file, shared)

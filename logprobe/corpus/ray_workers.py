@@ -8,6 +8,7 @@ import logging
 import os
 import pickle
 import threading
+import warnings
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, nullcontext
@@ -114,7 +115,8 @@ class _PartScorer:
         self._flags, self._job = flags, job
         self._scorer: RowScorer | None = None
         self._loading, self._scoring = threading.Lock(), threading.Lock()
-        self._has_crashed = ray.get_runtime_context().was_current_actor_reconstructed
+        with warnings.catch_warnings(action="ignore"):  # Ray warns there of its own old API
+            self._has_crashed = ray.get_runtime_context().was_current_actor_reconstructed
 
     def __call__(self, batch: pa.Table) -> Iterator[pa.Table]:
         try:

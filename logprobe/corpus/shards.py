@@ -20,6 +20,7 @@ from logprobe.runs.rows import builder_for, read_records, read_rows
 
 # A part is what an interruption loses, and what a worker takes at a time. Each costs a file.
 _PARTS, _LEAST_BYTES, _MOST_BYTES, _MOST_ROWS = 32, 32 << 10, 1 << 20, 4096
+_MOST_IMAGE_ROWS = 32  # a path, or an image that Parquet stores once, is far smaller than its work
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,8 @@ def survey(flags: Namespace, task: tuple[str, Location]) -> Iterator[Survey | Fa
         yield failure(name, location, error)
         return
     part_bytes = min(max(source.size // _PARTS, _LEAST_BYTES), _MOST_BYTES)
-    part_rows = min(max(part_bytes * rows.count // max(source.size, 1), 1), _MOST_ROWS)
+    most_rows = _MOST_IMAGE_ROWS if flags.image_field else _MOST_ROWS
+    part_rows = min(max(part_bytes * rows.count // max(source.size, 1), 1), most_rows)
     facts = source.digest, rows.records.format, rows.count, part_rows, rows.labels, columns.columns
     yield Survey(
         Shard(name, location, *facts), columns, notes if rows.count else ["It has no rows."]

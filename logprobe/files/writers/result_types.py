@@ -81,7 +81,13 @@ def _repeated(batch: pa.RecordBatch, counts: list[int]) -> list[pa.Array]:
 
     def column(array: pa.Array, field: pa.Field) -> pa.Array:
         are_long = np.array(list(map(is_long, values_of(array, field))), bool)
-        return array.take(pa.array(rows, mask=is_later & are_long[rows]))
+        places = pa.array(rows, mask=is_later & are_long[rows])
+        try:
+            return array.take(places)
+        except pa.ArrowNotImplementedError:  # for views of texts, which Polars writes
+            null = pa.nulls(1, array.type)
+            cells = (null if at is None else array.slice(at, 1) for at in places.to_pylist())
+            return pa.concat_arrays(cells)
 
     return list(map(column, batch.columns, batch.schema))
 

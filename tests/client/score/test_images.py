@@ -150,5 +150,5 @@ def test_rows_that_wait_hold_no_image(write, jsonl):
     file = Location.of(jsonl(*[{"image": "large.png"}] * 50))
     flags = create_parser().parse_args(["score", *ASKED])
     [found] = survey(flags, ("out", file))
-    [part] = read_parts(flags, (found.shard, list(found.shard.spans())))
-    assert (len(part.rows), len(pickle.dumps(part)) < 100_000) == (50, True)
+    part, _ = read_parts(flags, (found.shard, list(found.shard.spans())))
+    assert (len(part.rows), len(pickle.dumps(part)) < 100_000) == (32, True)

@@ -6,6 +6,7 @@ import json
 import math
 
 import numpy as np
+import pandas
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -29,7 +30,13 @@ def columns_of(path):
         return {name: [row.get(name) for row in rows] for name in names}
 
     def value(name, cell):
-        return None if not cell else cell if name.endswith(("text", "error")) else json.loads(cell)
+        return (
+            None
+            if not cell
+            else cell
+            if name.endswith(("text", "view", "error"))
+            else json.loads(cell)
+        )
 
     rows = list(csv.DictReader(io.StringIO(path.read_text())))
     return {name: [value(name, row[name]) for row in rows] for name in rows[0]}
@@ -92,13 +99,14 @@ def test_a_conversations_tokens_name_their_message(score, jsonl, tiny_folder, tm
 
 @pytest.mark.parametrize("form", ["csv", "parquet", "jsonl"])
 def test_a_long_cell_is_not_repeated(score, tmp_path, form):
-    schema = pa.schema([("id", pa.int8()), pa.field("text", pa.string(), nullable=False)])
+    kinds = [("id", pa.int8()), ("view", pa.string_view())]
+    schema = pa.schema([*kinds, pa.field("text", pa.string(), nullable=False)])
     texts = [" ".join(["sings"] * 200), "yes no"]
-    pq.write_table(pa.table([[1, 2], texts], schema), file := tmp_path / "rows.parquet")
+    pq.write_table(pa.table([[1, 2], texts, texts], schema), file := tmp_path / "rows.parquet")
     score(file, "--rows", "words", "-o", output := tmp_path / f"out.{form}")
     table = columns_of(output)
     assert table["id"] == table["logprobe.line"] == [1] * 200 + [2, 2]
-    assert table["text"] == [texts[0], *[None] * 199, "yes no", "yes no"]
+    assert table["text"] == table["view"] == [texts[0], *[None] * 199, "yes no", "yes no"]
 
 
 def test_min_k_follows_its_papers_and_views_come_with_tokens(score, write, tiny_folder, tmp_path):
@@ -132,3 +140,17 @@ def test_word_rows_resume(score, jsonl, tmp_path, interrupt_after_one_row, form)
     assert "differs in: --rows" in score(command[0], "--words", *command[3:], "-o", output).err
     assert "Resuming after row 1 of 3" in score(*command, "-o", output).err
     assert output.read_bytes().decode() == score(*command).out
+
+
+def test_repeated_cells_keep_parquets_types(score, tmp_path):
+    frame = pandas.DataFrame({"text": ["yes no", "wren"], "kind": pandas.Categorical(["a", "b"])})
+    frame["day"] = pandas.period_range("2020-01-01", periods=2)
+    table = pa.Table.from_pandas(frame).append_column(
+        "note", pa.array(["x", None], pa.string_view())
+    )
+    pq.write_table(table, file := tmp_path / "rows.parquet")
+    outcome = score(file, "--rows", "words", "-o", output := tmp_path / "out.parquet")
+    assert outcome.status == 0, outcome.err
+    given, written = map(pandas.read_parquet, (file, output))
+    assert written[given.columns].equals(given.iloc[[0, 0, 1]].reset_index(drop=True))
+    assert written["logprobe.text"].tolist() == ["yes", "no", "wren"]
