@@ -169,7 +169,11 @@ async def update_from_weight_dir(body: WeightDirBody, service: Service) -> Updat
 
 
 async def init_group(body: InitGroupBody, service: Service) -> SglangOutcome:
-    """Join a trainer's process group with as many members as `/get_world_size` says."""
+    """Join a trainer's process group with as many members as `/get_world_size` says.
+
+    One replica joins, and the others get the tensors from it. So with one trainer, `world_size` is
+    one more than that number.
+    """
     settings, address = service.settings, body.master_address
     if not (is_loopback(address) or address in settings.trainer_hosts):
         raise invalid("master_address", "is neither on loopback nor among --trainer-hosts")

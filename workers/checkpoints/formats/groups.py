@@ -68,6 +68,7 @@ def from_words(encoding: Encoding, words: Tensor, depth: int, groups: Groups) ->
     offsets = () if zeros is None else (*factors, _factor(zeros, groups.span, depth))
     weights = PackedWeights(encoding, depth, words, factors, offsets)
     if groups.divisor is not None:
+        # For NVFP4 this can change a weight's last two bits from those of a division.
         reciprocal = groups.divisor.float().reciprocal().expand(len(words), 1).contiguous()
         weights = replace(weights, scales=(*factors, Factor(reciprocal, WHOLE_ROW)))
     return PackedTensor(weights if (columns.diff() == 1).all() else _in_order(weights, columns))

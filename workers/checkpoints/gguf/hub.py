@@ -13,7 +13,9 @@ _ENDING = re.compile(r"(-00001-of-\d{5})?\.gguf$", re.IGNORECASE)
 
 
 def download_gguf(repository: str, tag: str, revision: str | None) -> Path:
-    """The local path of the file, or of the first of its split set. No other is downloaded."""
+    """The local path of the file, or of the first of its split set. No other is downloaded.
+    A tokenizer's replica on a node of its own gets it whole too, although it reads only the header.
+    """
     try:  # unlike `list_repo_files`, this does not retry for half a minute without a network
         files = model_info(repository, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
     except Exception as error:
