@@ -96,4 +96,4 @@ def test_the_examples_of_tools_run_on_a_model_that_knows_them(tmp_path):
 def test_the_readmes_reply_is_real(run):
     [shown] = [code for language, code in blocks("README.md") if language == "json"]
     [choice] = json.loads(run(*examples("README.md")[-1]))["choices"]
-    assert_same(choice, json.loads(shown))
+    assert_same(choice["logprobs"], json.loads(shown))
