@@ -12,10 +12,25 @@ def prose(path):
     return BLOCK.sub("", path.read_text())
 
 
-def test_every_link_leads_to_a_file():
-    for page in [ROOT / name for name in PAGES]:
-        for file in re.findall(r"\]\((?!https?:|#)([^)#]+)", prose(page)):
-            assert (page.parent / file).exists(), (page, file)
+def anchors(path):
+    """Returns the anchors that GitHub gives to the page's headings."""
+    headings = re.findall(r"^#+ (.+)", prose(path), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_to_a_file_and_its_heading():
+    broken = []
+    for page in [ROOT / name for name in (*PAGES, "CHANGELOG.md")]:
+        for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
+            target = page.parent / file if file else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {file}#{anchor}")
+    assert not broken
+
+
+def test_the_readme_links_to_every_page():
+    linked = re.findall(r"\]\((docs/[\w-]+\.md)", prose(ROOT / "README.md"))
+    assert {"README.md", *linked} == set(PAGES)
 
 
 def test_every_command_has_real_flags():
