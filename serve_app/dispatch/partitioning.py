@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from logprobe_workers.messages.images import Images
+from logprobe_workers.messages.images import with_digests
 from logprobe_workers.messages.jobs import ChoicesJob, Ids, Job, images_by_prompt, shared_length
 
 SMALLEST_PART = 1024  # tokens of work; below this a call costs more than it spreads
@@ -22,18 +22,10 @@ class Part:
 
 
 def prompts_of(job: Job) -> Sequence[Ids]:
-    """The prompts as keys to compare. All images have the same placeholders, so each one's are
-    replaced by a number from its digest."""
+    """The prompts as keys to compare, in which images differ."""
     prompts = [q.context for q in job.questions] if isinstance(job, ChoicesJob) else job.prompts
     images = images_by_prompt(job)
-    return list(map(_with_digests, prompts, images)) if any(images) else prompts
-
-
-def _with_digests(prompt: Ids, images: Images) -> Ids:
-    key = prompt.copy()
-    for placed in images:
-        key[placed.positions] = ~int(placed.image.digest[:15], 16)
-    return key
+    return list(map(with_digests, prompts, images)) if any(images) else prompts
 
 
 def first_indices(job: Job) -> list[int]:

@@ -30,7 +30,7 @@ from logprobe_workers.engine.startup.hardware import Hardware, find_hardware
 from logprobe_workers.engine.startup.loading import (
     LoadedModel,
     describe_model,
-    pools_for,
+    fit_into_memory,
     start_engine,
 )
 from logprobe_workers.engine.startup.shard import (
@@ -134,11 +134,12 @@ class ShardedRunner:
         self._processes = [psutil.Process(pid) for pid in ray.get(self._broadcast("pid"))]
         self._folder = tempfile.TemporaryDirectory(prefix="logprobe-ranks-")
         model = self._load_all(checkpoint, options, hardware)
-        self._runner, self.tower = (runner := model.runner), model.tower
+        self._runner = runner = model.runner
         self._failure: str | None = None
-        free = min(hardware.memory.free(options), *ray.get(self._broadcast("free_bytes")))
-        poorest = replace(hardware, memory=replace(hardware.memory, free=lambda _: free))
-        pools = pools_for(runner, checkpoint, options, poorest, self.tower)
+        others, own = ray.get(self._broadcast("free_bytes")), hardware.memory
+        poorest = replace(own, free=lambda options: min(own.free(options), *others))
+        pools = fit_into_memory(model, checkpoint, options, replace(hardware, memory=poorest))
+        self.tower = model.tower
         ray.get(self._broadcast("allocate", pools))
         runner.allocate(pools)
         runner.reason += f"; split over {size} ranks"

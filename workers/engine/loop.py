@@ -24,7 +24,7 @@ from logprobe_workers.engine.versions import Versions
 from logprobe_workers.engine.vision.adapters import AdapterCheck
 from logprobe_workers.messages.adapters import Adapter
 from logprobe_workers.messages.errors import RequestError, engine_stopped
-from logprobe_workers.messages.jobs import ChoicesJob, Job
+from logprobe_workers.messages.jobs import ChoicesJob, Job, images_by_prompt
 from logprobe_workers.messages.namespace import Namespace
 from logprobe_workers.messages.reports import EngineInfo, Report, merge_reports
 from logprobe_workers.messages.weights import WeightsCommand
@@ -201,9 +201,7 @@ class Engine:
         return done
 
     async def _check_images(self, job: Job) -> None:
-        if not any(
-            [q.images for q in job.questions] if isinstance(job, ChoicesJob) else job.images
-        ):
+        if not any(images_by_prompt(job)):
             return
         if self._adapter_check is None:
             raise RequestError(

@@ -1,5 +1,6 @@
 """The images of a prompt: as a request gives them, and as the checkpoint's processor makes them."""
 
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -53,6 +54,17 @@ class PlacedImage:
 
 
 Images = tuple[PlacedImage, ...]  # of one prompt, in their order
+
+
+def with_digests(ids: NDArray[np.int64], images: Images) -> NDArray[np.int64]:
+    """The ids with each image's placeholders as a number from its digest, so that prompts part
+    where their images differ. It guides only the order and the routing of work: the prefix tree has
+    keys that never collide."""
+    if images:
+        ids = ids.astype(np.int64)
+        for placed in images:
+            ids[placed.positions] = ~zlib.crc32(placed.image.digest.encode())
+    return ids
 
 
 def outside_spans(images: Images, positions: range) -> NDArray[np.bool_]:

@@ -148,9 +148,13 @@ class EngineInfo:
     def same_bits_reason(self) -> str:
         """How far a token's numbers are the same to the last bit, or why they are not."""
         ranks = f"{self.ranks} tensor-parallel {'rank' if self.ranks == 1 else 'ranks'}"
+        # PyTorch runs a tower's activations, and rounds otherwise where a thread's share ends.
+        follows_threads = self.cannot_see_because is None and self.device == "cpu"
         return self.varies_because or (
             f"our kernels fix the order of every sum, for {self.device_kind} and {ranks}; "
             "another kind of device or number of ranks gives other last bits"
+            + ", and after an image so does another number of threads"
+            * follows_threads
         )
 
 

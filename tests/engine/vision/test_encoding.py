@@ -46,8 +46,9 @@ def test_a_stream_gets_a_token_after_each_operation_of_the_tower(monkeypatch, na
     monkeypatch.setattr(layers, "_ROWS_AT_ONCE", 7)
     bench.add(job([300], max_tokens=70))
     assert_echoes_match(bench.run(echo(name, seen)), name, seen)
-    # Five tiles, each with 7 products and 16 patches; or two blocks, three mergers and 48 patches.
-    operations = {SMOL: 5 * (7 + 3), QWEN: 2 * (4 + 7) + 3 * 2}[name]
+    # Five tiles, each with 8 products and 16 patches; or an embedding, two blocks, three mergers
+    # and 48 patches.
+    operations = {SMOL: 5 * (8 + 3), QWEN: 1 + 2 * (4 + 7) + 3 * 2}[name]
     assert np.diff(tokens_at_operation).tolist() == [1] * (operations - 1)
 
 

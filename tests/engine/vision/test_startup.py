@@ -2,6 +2,7 @@
 
 import asyncio
 import shutil
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -12,7 +13,12 @@ from logprobe_workers.checkpoints.checkpoint import open_checkpoint
 from logprobe_workers.engine.runners.packed import PackedRunner
 from logprobe_workers.engine.startup.hardware import cpu
 from logprobe_workers.engine.startup.image_check import ImageComparison
-from logprobe_workers.engine.startup.loading import load_engine, pools_for
+from logprobe_workers.engine.startup.loading import (
+    describe_model,
+    fit_into_memory,
+    load_engine,
+    pools_for,
+)
 from logprobe_workers.engine.startup.resources import Memory
 from logprobe_workers.messages.errors import RequestError
 from logprobe_workers.messages.options import ModelOptions
@@ -159,3 +165,29 @@ def test_the_features_take_their_room_from_the_cache():
     features = pools.feature_tokens * 3 * 48 * 4  # levels, hidden size and bytes
     assert features == pytest.approx(free / 32, rel=0.01)
     assert features + pools.slots * model.runner.costs.slot == pytest.approx(free, rel=0.001)
+
+
+def test_a_tower_gives_way_to_a_window_that_fits_only_without_it(caplog):
+    options = ModelOptions(model=seeing_folder("smolvlm"), max_model_len=256)
+    model, checkpoint = load(options.model), open_checkpoint(options, weights=True)
+    block, needed = weakref.ref(model.tower.blocks[0]), 400 * model.runner.costs.slot
+    memory = Memory(lambda _: needed if block() is None else needed // 2, fraction=0.85)
+    assert "number of threads" in describe_model(model, checkpoint).same_bits_reason
+    pools = fit_into_memory(model, checkpoint, options, replace(cpu(), memory=memory))
+    assert (pools.window, pools.feature_tokens) == (256, 0)
+    assert "number of threads" not in describe_model(model, checkpoint).same_bits_reason
+    assert_serves_only_text(model, "smolvlm", "does not fit beside the cache")
+    assert f"takes no images, because {model.cannot_see_because}" in caplog.text
+
+
+def test_the_tower_needs_no_convolution_whatever_the_process_has_set(monkeypatch):
+    convolutions, seen = torch.backends.cudnn.conv, ask("qwen3_vl", (0,), "Snow?")
+    usual, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
+    try:
+        model = load(seeing_folder("qwen3_vl"), WITHOUT_KERNELS)
+        with monkeypatch.context() as patch:
+            patch.delattr(torch.nn.functional, "conv3d")
+            reports = SeeingBench(model).run(echo("qwen3_vl", seen))
+    finally:
+        convolutions.fp32_precision = usual
+    assert_echoes_match(reports, "qwen3_vl", seen)

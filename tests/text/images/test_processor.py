@@ -10,12 +10,15 @@ import numpy as np
 import pytest
 from transformers.models.smolvlm import processing_smolvlm
 
+from logprobe_workers.checkpoints.checkpoint import open_checkpoint
 from logprobe_workers.messages.errors import RequestError
-from logprobe_workers.messages.images import ImageFile
+from logprobe_workers.messages.images import CannotSeeError, ImageFile
 from logprobe_workers.messages.options import ModelOptions
 from logprobe_workers.text.chat.conversation import IMAGE_MARK, Conversation
+from logprobe_workers.text.images.processor import ImageProcessor
 from logprobe_workers.text.requests import EncodeRequest
 from logprobe_workers.text.service import TextService
+from tests.support.models import sentencepiece_tokenizer
 from tests.support.pictures import saved
 from tests.support.seeing import picture, seeing_folder, seeing_oracle
 
@@ -123,3 +126,11 @@ def test_a_model_that_cannot_see_says_why(folder):
     for path in folder.glob("*processor_config.json"):
         path.unlink()
     assert reason() == "it has no preprocessor_config.json"
+
+
+def test_a_processor_adds_no_token_to_the_tokenizer(folder):
+    checkpoint = open_checkpoint(ModelOptions(model=str(folder)), weights=False)
+    before = (tokenizer := sentencepiece_tokenizer()).get_vocab()
+    with pytest.raises(CannotSeeError):
+        ImageProcessor(checkpoint, tokenizer)
+    assert tokenizer.get_vocab() == before

@@ -6,10 +6,11 @@ from functools import partial
 
 import numpy as np
 
-from logprobe_workers.engine.scheduling.forks import Forks, with_images
+from logprobe_workers.engine.scheduling.forks import Forks
 from logprobe_workers.engine.scheduling.lattice import Expansion, Lattice
 from logprobe_workers.engine.scheduling.sequence import Sequence
 from logprobe_workers.engine.scheduling.tasks import Task, tree_order
+from logprobe_workers.messages.images import with_digests
 from logprobe_workers.messages.jobs import ChoicesJob, Ids, Question, Views
 from logprobe_workers.messages.namespace import Namespace
 from logprobe_workers.messages.reports import Column, Report, Scores
@@ -102,4 +103,4 @@ class ChoicesTask(Task):
 
 
 def _path(question: Question) -> Ids:
-    return with_images(question.context, question.images)
+    return with_digests(question.context, question.images)

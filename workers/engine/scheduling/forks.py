@@ -1,22 +1,10 @@
 """Where a request's sequences branch off from each other, so recurrent states are saved there."""
 
-import zlib
 from collections.abc import Callable, Iterable
 from functools import cached_property
 from itertools import pairwise
 
-from logprobe_workers.messages.images import Images
 from logprobe_workers.messages.jobs import Ids, shared_length
-
-
-def with_images(tokens: Ids, images: Images) -> Ids:
-    """The tokens with each image's first as a hash of it, so that paths part where images differ.
-    It only guides the order of work: the prefix tree has keys that never collide."""
-    if images:
-        tokens = tokens.astype("int64")
-        for placed in images:
-            tokens[placed.start] = ~zlib.crc32(placed.image.digest.encode())
-    return tokens
 
 
 class Forks:

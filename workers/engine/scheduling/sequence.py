@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from logprobe_workers.engine.scheduling.generation import GenerationState
-from logprobe_workers.messages.images import Images
+from logprobe_workers.messages.images import Images, outside_spans
 from logprobe_workers.messages.jobs import IdLists, Ids, Views
 from logprobe_workers.messages.namespace import Namespace
 from logprobe_workers.messages.reports import Column, FinishReason, Scores
@@ -57,9 +57,7 @@ class Sequence:
         scored, extra = Scores.join(self.scored), Scores.join(self.extra) if self.extra else None
         if not self.images:
             return scored, extra
-        is_text = np.ones(self.prompt_length, np.bool_)
-        for placed in self.images:
-            is_text[placed.start : placed.stop] = False
+        is_text = outside_spans(self.images, range(self.prompt_length))
         scored = _spread_over(scored, is_text[self._first_to_score :])
         scored.columns["ids"] = self.tokens[self._first_to_score : self.prompt_length]
         if extra is not None and (lists := self.extra_ids) is not None:

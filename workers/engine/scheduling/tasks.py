@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from logprobe_workers.engine.scheduling.forks import Forks, with_images
+from logprobe_workers.engine.scheduling.forks import Forks
 from logprobe_workers.engine.scheduling.generation import GenerationState
 from logprobe_workers.engine.scheduling.sequence import Sequence
+from logprobe_workers.messages.images import with_digests
 from logprobe_workers.messages.jobs import GenerationJob, Ids, StopRules, Views
 from logprobe_workers.messages.namespace import Namespace
 from logprobe_workers.messages.reports import Report, Scores
@@ -93,7 +94,7 @@ class GenerationTask(Task):
     def _sequences(self, vocabulary: Vocabulary, matcher: Any | None) -> Iterator[Sequence]:
         job, views = self._job, self._job.prompt_views or Views()
         ends = tuple(job.stops.token_ids & vocabulary.special_ids)
-        paths = [with_images(ids, job.images_of(place)) for place, ids in enumerate(job.prompts)]
+        paths = [with_digests(ids, job.images_of(place)) for place, ids in enumerate(job.prompts)]
         order = tree_order(paths)
         forks = Forks(lambda: (paths[place] for place in order))
         for position, place in enumerate(order):

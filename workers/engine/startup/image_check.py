@@ -5,6 +5,8 @@ generated. The final hidden states after the image must be eager transformers'.
 """
 
 import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -53,7 +55,7 @@ class ImageComparison:
         names = {"token_type_ids", "mm_token_type_ids"}
         inputs |= dict.fromkeys(names & set(inspect.signature(whole.forward).parameters), is_image)
         tensors = {name: torch.tensor(x, device=whole.device) for name, x in inputs.items()}
-        with self._tower.first_block_only():
+        with self._tower.first_block_only(), _exact_convolutions():
             hidden = whole(**tensors, use_cache=False).last_hidden_state
         self._expected = hidden[0, self._placed.stop - 1 :].cpu().numpy()
 
@@ -84,3 +86,15 @@ class ImageComparison:
                 f"after an image its states differ from eager transformers' by {error:.1%} at "
                 "start-up"
             )
+
+
+@contextmanager
+def _exact_convolutions() -> Iterator[None]:
+    """By default cuDNN rounds a convolution's float32 operands to ten bits. `cudnn.flags` raises in
+    a process that has set `torch.backends.fp32_precision`, as transformers' `Trainer` does."""
+    settings: Any = torch.backends.cudnn
+    usual, settings.conv.fp32_precision = settings.conv.fp32_precision, "ieee"
+    try:
+        yield
+    finally:
+        settings.conv.fp32_precision = usual

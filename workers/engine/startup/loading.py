@@ -36,6 +36,7 @@ from logprobe_workers.engine.vision.tower import Tower
 from logprobe_workers.machine import release_free_memory
 from logprobe_workers.messages.errors import StartupError
 from logprobe_workers.messages.identity import digest_of
+from logprobe_workers.messages.images import NO_VISION_TOWER
 from logprobe_workers.messages.namespace import Namespace
 from logprobe_workers.messages.options import ModelOptions
 from logprobe_workers.messages.reports import EngineInfo
@@ -45,9 +46,12 @@ logger = logging.getLogger(__name__)
 
 _FEATURES_SHARE = 1 / 32  # of the free memory
 _MOST_FEATURE_TOKENS = 1 << 16
+_NO_ROOM_FOR_THE_TOWER = (
+    "its vision tower does not fit beside the cache that --max-model-len or --cache-slots asks for"
+)
 
 
-@dataclass(frozen=True)
+@dataclass
 class LoadedModel:
     runner: ModelRunner
     tower: Tower | None
@@ -59,10 +63,26 @@ def load_engine(options: ModelOptions, hardware: Hardware | None = None) -> Engi
     configure_cpu(options.threads)
     hardware = hardware or find_hardware(options)
     model = load_whole(checkpoint, options, hardware)
-    runner, tower = model.runner, model.tower
-    allocate(runner, pools_for(runner, checkpoint, options, hardware, tower))
-    info = describe_model(model, checkpoint)
+    allocate(runner := model.runner, fit_into_memory(model, checkpoint, options, hardware))
+    info, tower = describe_model(model, checkpoint), model.tower
     return start_engine(runner, tower, runner.adapters, Rank(runner), info, checkpoint, options)
+
+
+def fit_into_memory(
+    model: LoadedModel, checkpoint: Checkpoint, options: ModelOptions, hardware: Hardware
+) -> Pools:
+    """Plans the pools. Where they cannot be had beside the tower, the model gives that up."""
+    if model.tower is not None:
+        with suppress(StartupError):
+            return pools_for(model.runner, checkpoint, options, hardware, model.tower)
+        model.tower, model.cannot_see_because = None, _NO_ROOM_FOR_THE_TOWER
+    if model.cannot_see_because != NO_VISION_TOWER:
+        gc.collect()  # a tower's modules refer to each other
+        release_free_memory()
+    pools = pools_for(model.runner, checkpoint, options, hardware)
+    if model.cannot_see_because != NO_VISION_TOWER:
+        logger.warning("%s takes no images, because %s.", options.model, model.cannot_see_because)
+    return pools
 
 
 def pools_for(

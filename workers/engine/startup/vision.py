@@ -13,7 +13,7 @@ from logprobe_workers.engine.startup.image_check import ImageComparison
 from logprobe_workers.engine.startup.towers import family_of, take_tower
 from logprobe_workers.engine.startup.weights import held_type
 from logprobe_workers.engine.vision.tower import Tower
-from logprobe_workers.messages.images import NO_VISION_TOWER, CannotSeeError
+from logprobe_workers.messages.images import CannotSeeError
 from logprobe_workers.messages.options import ModelOptions
 from logprobe_workers.text.images.sample import sample_prompt
 from logprobe_workers.text.tokens.loading import load_tokenizer
@@ -28,7 +28,7 @@ class VisionStartup:
         self, model: Any, checkpoint: Checkpoint, options: ModelOptions, hardware: Hardware
     ) -> None:
         """Takes the tower out of a model that has just been loaded."""
-        self._name, self._hardware = options.model, hardware
+        self._hardware = hardware
         self.tower: Tower | None = None
         self.cannot_see_because: str | None = None
         self._comparison: ImageComparison | None = None
@@ -36,8 +36,8 @@ class VisionStartup:
             family = family_of(checkpoint)
             if held_type(checkpoint, options) is not None:
                 raise CannotSeeError("--weight-updates would not reach its vision tower")
-            self.tower, whole = take_tower(model, checkpoint, family, hardware)
             ids, images = sample_prompt(checkpoint, load_tokenizer(checkpoint, options)[0])
+            self.tower, whole = take_tower(model, checkpoint, family, hardware)
             self._comparison = ImageComparison(whole, self.tower, ids, images)
             if self._comparison.length > checkpoint.window:
                 raise CannotSeeError("its context window is too short for an image")
@@ -72,5 +72,3 @@ class VisionStartup:
 
     def _give_up(self, reason: str) -> None:
         self.tower, self._comparison, self.cannot_see_because = None, None, reason
-        if reason != NO_VISION_TOWER:
-            logger.warning("%s takes no images, because %s.", self._name, reason)

@@ -22,8 +22,14 @@ _QUERIES_AT_ONCE = 2048  # a photograph can have 65,000 patches, which all see e
 
 def install_linear(model: nn.Module, backend: Callable[[], Backend]) -> None:
     """Gives the linear layers to the backend's executor, if it has one, which takes the weights.
-    They then compute in the precision that `backend` has at the time."""
+    They then compute in the precision that `backend` has at the time.
+
+    The convolution that embeds patches becomes a linear layer too. cuDNN would round its operands
+    to ten bits, unless a setting of the whole process forbade that."""
     executor = None if (create := backend().executor) is None else create()
+    for layer in list(filter(_embeds_patches, model.modules())):
+        layer.as_linear = _as_linear(layer)
+        vars(layer)["forward"] = partial(_convolve, layer)
     for layer in model.modules():
         if type(layer) is nn.Linear:
             layer.register_forward_hook(_charge_product)
@@ -37,6 +43,32 @@ def install_attention(model: Any) -> None:
     AttentionInterface.register(_ATTENTION, _attention)
     AttentionMaskInterface.register(_ATTENTION, sdpa_mask)
     model.set_attn_implementation(_ATTENTION)
+
+
+def _embeds_patches(layer: nn.Module) -> bool:
+    return (
+        isinstance(layer, nn.Conv2d | nn.Conv3d)
+        and layer.stride == layer.kernel_size
+        and (layer.padding == "valid" or not any(layer.padding))
+        and {layer.groups, *layer.dilation} == {1}
+    )
+
+
+def _as_linear(convolution: Any) -> nn.Linear:
+    weight = convolution.weight.flatten(1)
+    linear = nn.Linear(weight.shape[1], len(weight), device="meta")
+    linear._parameters = {"weight": weight, "bias": convolution.bias}
+    return linear
+
+
+def _convolve(convolution: Any, pixels: Tensor) -> Tensor:
+    """[batch, channels, *axes] -> [batch, outputs, *patches along each axis]"""
+    sizes = convolution.kernel_size
+    for axis, size in enumerate(sizes, 2):
+        pixels = pixels.unfold(axis, size, size)
+    patches = pixels.movedim(1, 1 + len(sizes)).flatten(1 + len(sizes))
+    outputs: Tensor = convolution.as_linear(patches)
+    return outputs.movedim(-1, 1)
 
 
 def _charge_product(_: nn.Module, inputs: tuple[Tensor], outputs: Tensor) -> None:

@@ -1,7 +1,6 @@
 """Work of the tower that can pause between any two operations, while the engine's steps go on."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 
 import torch
 from greenlet import getcurrent, greenlet
@@ -20,7 +19,7 @@ class TowerRun(greenlet):  # type: ignore[misc]
     def advance(self, budget: float) -> Tensor | None:
         """Runs until an operation has exceeded the budget. Returns the result once there is one."""
         self.parent, self.budget = getcurrent(), budget
-        with torch.inference_mode(), exact_convolutions():
+        with torch.inference_mode():
             result: Tensor | None = self.switch()
         return result
 
@@ -31,8 +30,3 @@ def spend(multiplications: int) -> None:
         run.budget -= multiplications / run._token_cost
         if run.budget < 0:
             run.parent.switch(None)
-
-
-def exact_convolutions() -> AbstractContextManager[None]:
-    """By default cuDNN rounds a convolution's float32 operands to ten bits."""
-    return torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)

@@ -19,7 +19,7 @@ from logprobe_workers.engine.runners.stored_weights import multiplying_with
 from logprobe_workers.engine.scheduling.images import ImageRules
 from logprobe_workers.engine.vision.families import Family
 from logprobe_workers.engine.vision.layers import install_attention, install_linear
-from logprobe_workers.engine.vision.run import TowerRun, exact_convolutions
+from logprobe_workers.engine.vision.run import TowerRun
 from logprobe_workers.messages.images import Image, PlacedImage
 from logprobe_workers.messages.jobs import Ids
 
@@ -58,8 +58,7 @@ class Tower:
         for block in self.blocks[1:]:
             vars(block)["forward"] = lambda hidden_states, *_, **__: hidden_states
         try:
-            with exact_convolutions():
-                yield
+            yield
         finally:
             for block in self.blocks[1:]:
                 del vars(block)["forward"]

@@ -3,6 +3,7 @@
 It always runs on Pillow, since torchvision resizes to other values and need not be installed.
 """
 
+import copy
 import hashlib
 import importlib
 from dataclasses import dataclass
@@ -98,6 +99,9 @@ def _load(checkpoint: Checkpoint, tokenizer: Any) -> Any:
         raise ValueError("it runs only on torchvision")
     saved, _ = kind.get_processor_dict(folder)
     parts = dict.fromkeys(kind.get_attributes())
+    # A processor would add the tokens that it misses, and so change the tokenizer for text too.
+    tokenizer = copy.copy(tokenizer)
+    tokenizer.add_special_tokens = lambda *_: 0
     return kind.from_dict(saved | parts | {"image_processor": images, "tokenizer": tokenizer})
 
 
