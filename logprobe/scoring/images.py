@@ -1,5 +1,6 @@
 """Reads images from the forms in which people have them, as parts of a message."""
 
+import io
 import os
 import re
 from collections.abc import Mapping
@@ -10,14 +11,16 @@ from logprobe.aliases import Json
 from logprobe.errors import InputError
 from logprobe.transport.images import Image
 
+_BinaryFile = io.BufferedIOBase | io.RawIOBase
 _ADDRESS = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 # A batch has 32,768 characters, so it holds up to 8 images and 16 MiB of them.
 _LEAST_WEIGHT, _BYTES_PER_CHARACTER = 4000, 512
 
 
 def is_image(given: object) -> bool:
-    """Whether it is a path, bytes or a PIL image. A `str` may as well be a text."""
-    return isinstance(given, os.PathLike | bytes | bytearray) or hasattr(given, "getbands")
+    """Whether it is a path, bytes, a binary file or a PIL image. A `str` may as well be a text."""
+    kinds = os.PathLike | bytes | bytearray | _BinaryFile
+    return isinstance(given, kinds) or hasattr(given, "getbands")
 
 
 def is_image_part(part: object) -> bool:
@@ -60,8 +63,19 @@ def _source(given: Any) -> str | Image:
         raise InputError("An image's address is not fetched; give its path or its bytes.")
     if isinstance(given, str | os.PathLike) and given != "":
         return Image(Path(os.path.expanduser(given)).absolute())
+    if isinstance(given, _BinaryFile):
+        return Image(_read_whole(given))
     if is_image(given):
         return Image(bytes(given) if isinstance(given, bytearray) else given)
     if isinstance(given, str | float | None):  # a table's empty cell
         raise InputError("The image is missing.")
     raise InputError(f"An image is a path, bytes or a PIL image, not {type(given).__name__}.")
+
+
+def _read_whole(file: _BinaryFile) -> bytes:
+    try:
+        if file.seekable():  # a buffer that an image was saved into stands at its end
+            file.seek(0)
+        return file.read() or b""
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read the image: {str(error).rstrip('.')}.") from error

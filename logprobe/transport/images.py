@@ -74,5 +74,6 @@ def _as_png(image: Any) -> bytes:
             image = image.convert("RGBA" if image.has_transparency_data else "RGB")
         image.save(file := io.BytesIO(), "PNG", compress_level=1, exif=tags)
     except Exception as error:  # Pillow raises many kinds
-        raise InputError(f"Cannot encode the image: {error}.") from error
+        reason = str(error) or "its file was closed before it was loaded"  # Pillow only asserts it
+        raise InputError(f"Cannot encode the image: {reason}.") from error
     return file.getvalue()

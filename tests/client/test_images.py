@@ -53,10 +53,12 @@ def test_every_form_of_an_image_gives_its_numbers(model, path):
     data = path.read_bytes()
     forms = [path, str(path), data, FIRST, pictures.data_url(data), {"bytes": data, "path": "gone"}]
     answers = model.choose("Snow is", CHOICES, image=forms)
+    FIRST.save(buffer := io.BytesIO(), "PNG")
+    answers += model.choose(["Snow is"], CHOICES, image=buffer)
     parts = [path, {"type": "image", "image": FIRST}, {"type": "image", "path": str(path)}]
     parts.append({"type": "image_url", "image_url": {"url": str(path)}})
     answers += model.choose([[{"role": "user", "content": [x, "Snow is"]}] for x in parts], CHOICES)
-    assert_close([answer.logprobs for answer in answers], [choices_after(FIRST, "Snow is")] * 10)
+    assert_close([answer.logprobs for answer in answers], [choices_after(FIRST, "Snow is")] * 11)
 
 
 def test_images_are_paired_with_prompts_or_shared(model):
@@ -136,7 +138,11 @@ def test_a_pil_image_is_seen_as_its_file_is(kind, mode):
 
 def test_bad_images_are_named(model, path, tmp_path):
     (tmp_path / "notes.png").write_text("Snow is white.")
+    with PIL.Image.open(path) as unloaded, path.open("rb") as closed:
+        pass
     causes = {
+        "was closed before it was loaded": unloaded,
+        "Cannot read the image: I/O operation on closed file": closed,
         "`image[1]`: Cannot read the image": tmp_path / "absent.png",
         "notes.png' is not a PNG, JPEG, WebP or GIF": tmp_path / "notes.png",
         "address is not fetched": "https://wren.invalid/a.png",

@@ -9,7 +9,7 @@ import numpy as np
 from logprobe_workers.messages.errors import RequestError, StartupError
 from logprobe_workers.messages.jobs import Ids, Question
 from logprobe_workers.text.chat.conversation import Conversation, without_thinking, words_alone
-from logprobe_workers.text.chat.probes import Probes
+from logprobe_workers.text.chat.probes import Probes, PromptAdjustment
 from logprobe_workers.text.chat.template import ChatTemplate
 from logprobe_workers.text.preprocessor import Preprocessor
 from logprobe_workers.text.requests import Pair
@@ -42,6 +42,7 @@ class Reranker:
         self._template, self._is_dedicated = dedicated or chat, dedicated is not None
         self._probes = Probes(self._template)
         self._answers, self._vocabulary = answers or ["no", "yes"], vocabulary
+        self._has_own_answers, self._answers_after = answers is not None, cache(self._answer_ids)
         try:
             if answers is not None:
                 self._answer_ids()
@@ -84,6 +85,7 @@ class Reranker:
         }
         for path, text in texts.items():
             processor.check_size(text or "", path, must_fit=False)
+        answers = self._answers_after(None if self._takes_roles else processor.renderer.probes)
         limit, most = processor.window, pair.document_tokens
         if pair.prompt_tokens and pair.prompt_tokens > 0:
             limit = min(limit, pair.prompt_tokens)
@@ -95,7 +97,7 @@ class Reranker:
                 raise _too_long(len(ids), limit, param, "A document with an image is never cut")
             processor.check_known(ids, param)
             images = processor.place(ids, pair.images, param)
-            return Question(ids, self._answer_ids(), images=images)
+            return Question(ids, answers, images=images)
         if pair.prompt_tokens:
             # Where it meets the template, a document may have a few tokens fewer than alone.
             room = max(0, limit - length(cut)) + MARGIN_TOKENS
@@ -110,7 +112,7 @@ class Reranker:
             end = starts[len(starts) - (len(ids) - limit)] if len(ids) - limit < len(starts) else 0
             cut = replace(cut, document=cut.document[: min(end, len(cut.document) - 1)])
         processor.check_known(ids, param)
-        return Question(ids, self._answer_ids())
+        return Question(ids, answers)
 
     @cached_property
     def _takes_roles(self) -> bool:
@@ -158,8 +160,15 @@ class Reranker:
             turns, True, without_thinking(variables), param=pair.query_param
         )
 
-    def _answer_ids(self) -> tuple[Ids, ...]:
-        found = [self._vocabulary.ids_by_piece.get(text.encode()) for text in self._answers]
+    def _answer_ids(self, chat: Probes | None = None) -> tuple[Ids, ...]:
+        """The ids of no and yes. Where a `chat` template writes a space between its generation
+        prompt and a reply, as in "Assistant: yes", the usual answers begin with that."""
+        pieces = self._vocabulary.ids_by_piece
+        found = [pieces.get(text.encode()) for text in self._answers]
+        if chat is not None and not self._has_own_answers:
+            spaced = [pieces.get(f" {text}".encode()) for text in self._answers]
+            adjustment = chat.prompt_adjustment(without_thinking({}))
+            found = spaced if all(spaced) and adjustment == PromptAdjustment(added=" ") else found
         ids = [same[-1] for same in found if same]  # a byte-fallback id comes first
         if len(set(ids)) < 2:
             no, yes = self._answers
