@@ -1,5 +1,6 @@
 """Makes the items to score from the arguments of the Python client."""
 
+import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,7 @@ from logprobe.errors import InputError
 from logprobe.scoring.choice_sets import ChoiceSet
 from logprobe.scoring.choices import Question
 from logprobe.scoring.extracting import Request
-from logprobe.scoring.images import image_part, is_image
+from logprobe.scoring.images import image_part, is_image, names_image_file
 from logprobe.scoring.messages import read_messages
 from logprobe.scoring.prompts import (
     TextOrMessages,
@@ -27,6 +28,8 @@ _NO_TASK = (
     "`calibrate` takes the place of each text, which would leave nothing of the task. Give the "
     "words around the texts as `template`, such as 'Review: {text}\\nSentiment:', or as `system`."
 )
+
+_NAME_RANKED = "A document that is a str is ranked as text. For an image file, give a pathlib.Path."
 
 
 def are_messages(given: list[Any]) -> bool:
@@ -106,6 +109,8 @@ def read_request(system: str | None, given: object, images: object) -> Request:
 
 
 def read_document(index: int, given: object) -> Document:
+    if names_image_file(given):
+        warnings.warn(_NAME_RANKED, stacklevel=1)
     is_picture = is_image(given) or isinstance(given, Mapping)
     return Document(index, given, image_part(given) if is_picture else read_text(given))
 

@@ -12,6 +12,7 @@ from logprobe.errors import InputError
 from logprobe.transport.images import Image
 
 _BinaryFile = io.BufferedIOBase | io.RawIOBase
+_EXTENSIONS = (".png", ".jpg", ".jpeg", ".webp", ".gif")
 _ADDRESS = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 # A batch has 32,768 characters, so it holds up to 8 images and 16 MiB of them.
 _LEAST_WEIGHT, _BYTES_PER_CHARACTER = 4000, 512
@@ -21,6 +22,11 @@ def is_image(given: object) -> bool:
     """Whether it is a path, bytes, a binary file or a PIL image. A `str` may as well be a text."""
     kinds = os.PathLike | bytes | bytearray | _BinaryFile
     return isinstance(given, kinds) or hasattr(given, "getbands")
+
+
+def names_image_file(given: object) -> bool:
+    is_name = isinstance(given, str) and given[-5:].lower().endswith(_EXTENSIONS)
+    return is_name and os.path.isfile(str(given))
 
 
 def is_image_part(part: object) -> bool:

@@ -8,9 +8,11 @@ import pytest
 from PIL import Image, ImageDraw
 
 from loadtest.images import MODEL, link_with_longest_edge
+from logprobe_workers.text import pairs
 from tests.api.test_manual import IMAGES, examples, run_against
 from tests.docs.pages import blocks
 from tests.support.local import local_server
+from tests.support.oracle import assert_close
 from tests.support.pictures import user
 
 
@@ -40,6 +42,16 @@ def test_it_reads_drawn_digits_and_picks_a_drawn_shape_s_colour(server):
     assert all(math.exp(entry.logprob) > 0.5 for entry in digits)
     assert (answer["best_text"], answer["choices"][2]["relative_prob"] > 0.9) == ("Blue", True)
     assert server.workers.engine.stats.encoded_images == before + 1
+
+
+def test_rerank_scores_the_answers_after_the_space_that_the_template_writes(server):
+    fields = {"queries": "Snow", "documents": "It is white.", "instruction": "Colours"}
+    [pair] = server.post("/v1/score", use_activation=False, **fields)["data"]
+    asked = user(pairs._USER.format("Colours", "Snow", "It is white."))
+    messages = [{"role": "system", "content": pairs._SYSTEM}, asked]
+    [answer] = server.post("/v1/choices", messages=messages, choices=[" no", " yes"])["data"]
+    no, yes = (choice["logprob"] for choice in answer["choices"])
+    assert_close(pair["score"], yes - no)
 
 
 def test_the_manual_s_examples_run(server, tmp_path):

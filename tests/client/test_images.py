@@ -104,6 +104,8 @@ def test_a_document_may_be_an_image(model, path):
     no, yes = row[oracle.processor.tokenizer.convert_tokens_to_ids(["n", "y"])]
     assert_close([odds[0], odds[3]], [yes - no] * 2)
     assert abs(odds[2] - odds[0]) > 0.01
+    with pytest.warns(UserWarning, match="ranked as text"):
+        model.rerank("Snow", [str(path)], max_tokens_per_doc=3)
 
 
 def test_a_long_list_stays_within_a_request_s_limit_on_images(model, monkeypatch):

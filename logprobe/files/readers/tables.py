@@ -93,7 +93,7 @@ class Table:
         first = next((line.strip() for _, line in lines if line.strip()), "")
         raise LogprobeError(
             f"{source.name} has no header with {' and '.join(map(repr, wanted))}; it begins "
-            f"{first[:200]!r}. Name the text's column with --field.{hint}"
+            f"{first[:200]!r}. Name the text's column with --field, or give a --template.{hint}"
         )
 
     def records(self) -> Iterator[Record]:

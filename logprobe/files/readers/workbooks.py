@@ -59,7 +59,8 @@ class Sheet:
         if not found:
             raise LogprobeError(
                 f"{source.name} has no header with {' and '.join(map(repr, wanted))}. Name the "
-                "text's column with --field. Or, if rows above the header are titles, delete them."
+                "text's column with --field, or give a --template. Or, if rows above the header "
+                "are titles, delete them."
             )
         if len(found) > 1:
             both = " and ".join(repr(sheet.title) for sheet in found)
