@@ -20,8 +20,8 @@ _LEAST_WEIGHT, _BYTES_PER_CHARACTER = 4000, 512
 
 def is_image(given: object) -> bool:
     """Whether it is a path, bytes, a binary file or a PIL image. A `str` may as well be a text."""
-    kinds = os.PathLike | bytes | bytearray | _BinaryFile
-    return isinstance(given, kinds) or hasattr(given, "getbands")
+    is_file = isinstance(given, os.PathLike | bytes | bytearray | _BinaryFile)
+    return is_file or hasattr(given, "getbands")
 
 
 def names_image_file(given: object) -> bool:
