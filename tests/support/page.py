@@ -7,6 +7,7 @@ import re
 import shlex
 import shutil
 import subprocess
+import time
 
 import pytest
 from playwright.sync_api import expect
@@ -33,7 +34,9 @@ on_both_screens = pytest.mark.parametrize("screen", SCREENS.values(), ids=SCREEN
 
 def open_view(page, name):
     page.locator(f"nav a:text-is('{name}')").click()
-    return page.locator(f"section[aria-label={name}]")
+    view = page.locator(f"section[aria-label={name}]")
+    view.wait_for()  # the page hears of the new address only after the click
+    return view
 
 
 def button(view, name):
@@ -77,19 +80,21 @@ def press(view, name, **fields):
     finished(view)
 
 
-def hold(page, url, action):
-    """Returns the route of the request that `action` makes, which waits to be continued."""
-    held = []
-    page.route(url, lambda route: held.append(route), times=1)
-    with page.expect_request(url):
-        action()
-    while not held:
+def wait_until(page, condition):
+    """Playwright calls a route's handler only while the test waits for the page."""
+    deadline = time.monotonic() + PATIENCE_MS / 1000
+    while not condition():
+        assert time.monotonic() < deadline
         page.wait_for_timeout(10)
-    return held[0]
 
 
 def press_and_hold(view, name, url):
-    return hold(view.page, url, button(view, name).click)
+    """Returns the route of the request that the button makes, which waits to be continued."""
+    held = []
+    view.page.route(url, lambda route: held.append(route), times=1)
+    button(view, name).click()
+    wait_until(view.page, lambda: held)
+    return held[0]
 
 
 def adding(**fields):

@@ -108,6 +108,7 @@ async function send(draft, signal) {
   (last ? currentReply(last) : root).next = turn;
   drafts.take(draft);
   view.show(root);
+  view.result.lastElementChild.scrollIntoView({ block: "nearest" }); // on a phone, the form fills the window
   store(); // a long chat may not be saved in time if the page is left now
   try {
     await write(turn, signal);

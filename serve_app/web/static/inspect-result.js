@@ -6,7 +6,7 @@ import { Pair } from "./pair.js";
 import { legend, surpriseButton, TokenText } from "./tokens.js";
 
 const ALTERED = "Its tokenizer drops or replaces some of the text. The figures are those of the tokens below.";
-const MEASURES = { difference: "Difference in logprob", divergence: "KL divergence" };
+const MEASURES = { difference: "Difference in logprob", divergence: "KL, at least" };
 
 /** `actions(...buttons)` gives what stands above the text. */
 export function drawInspection({ sides, bytes, divergence }, details, actions) {

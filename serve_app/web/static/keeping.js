@@ -7,6 +7,9 @@ const PLACE = `logprobe-1:${location.pathname}:`;
 const LOST = "lost";
 const REWRITE_MS = 3600 * 1000; // or an open tab's unchanged work would expire
 const NO_ROOM = "The browser has no room to keep all of this, so a reload would lose some. Save what you need as HTML.";
+const FORBIDDEN = "The browser lets this page store nothing, so a reload would lose your work. Save what you need as HTML.";
+
+const warning = document.getElementById("storage-error");
 
 /** The tab's storage, which the browser may forbid. `set` returns whether the text fitted. */
 export const tab = {
@@ -71,7 +74,6 @@ async function moveToDatabase(large, isOld) {
     changes.push([name, text]);
   }
   if (!changes.length) return;
-  const warning = document.getElementById("storage-error");
   const records = changes.map(([name, text]) => [`${owner}:${name}`, text]);
   try {
     await database.write(records);
@@ -99,6 +101,7 @@ function fillTab(texts) {
     large = setAll((name) => texts.get(name));
   }
   const isFindable = noteMoved(large);
+  if (!isFindable) warning.textContent = FORBIDDEN;
   return new Map(isFindable ? large.map((name) => [name, texts.get(name)]) : []);
 }
 

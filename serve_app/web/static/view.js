@@ -51,6 +51,11 @@ export class View {
       event.preventDefault();
       this.form.requestSubmit();
     });
+    // What was wrong with one model says nothing of the next.
+    document.getElementById("model").addEventListener("change", () => {
+      clearProblems(this.form);
+      if (!this.#running) this.status.clear();
+    });
     addEventListener("keydown", (event) => this.#stopOnEscape(event), { capture: true });
   }
 

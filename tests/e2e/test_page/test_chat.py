@@ -175,17 +175,11 @@ def give(view, kind, name, content, media_type):
     )
 
 
-@pytest.fixture(scope="module")
-def seeing():
-    with local_server(seeing_folder("smolvlm")) as api:
-        yield api
-
-
-def test_a_chat_takes_pictures_keeps_them_and_branches_behind_them(visit, seeing):
+def test_a_chat_takes_pictures_keeps_them_and_branches_behind_them(visit):
     first, second = (saved(picture(seed, 24, 24)) for seed in (1, 2))
     tokenizer = hf_tokenizer(seeing_folder("smolvlm"))
     [wren], half = tokenizer.encode(" wren"), tokenizer.convert_tokens_to_ids("Ã")  # of a character
-    page = (view := visit("Chat", url=seeing.url, **PHONE)).page
+    page = (view := visit("Chat", "seeing", **PHONE)).page
     give(view, "drop", "first.png", first, "image/png")
     give(view, "paste", "second.png", second, "image/png")
     expect(view.locator(".pictures img")).to_have_count(2)
@@ -223,10 +217,10 @@ def test_a_chat_takes_pictures_keeps_them_and_branches_behind_them(visit, seeing
     assert view.locator(".chosen").count() == 1
 
 
-def test_choices_follow_a_picture(visit, seeing):
+def test_choices_follow_a_picture(visit, server):
     png = saved(picture(3, 200, 200))  # too large for one argument of a command
     file = {"name": "noise.png", "mimeType": "image/png", "buffer": png}
-    page = (view := visit("Choices", url=seeing.url)).page
+    page = (view := visit("Choices", "seeing")).page
     with page.expect_file_chooser() as chooser:
         button(view, "Add a picture").click()
     chooser.value.set_files(file)
@@ -234,6 +228,7 @@ def test_choices_follow_a_picture(visit, seeing):
     press(view, "Compare", prompt="Which?", labels="white\nblack")
     reload(view)
     asked = [user(png, "Which?")]
+    seeing = Api(server.url, "seeing")
     expected = seeing.post("/v1/choices", messages=asked, choices=["white", "black"])
     logprobs = [choice["logprob"] for choice in expected["data"][0]["choices"]]
     assert view.locator("td:last-child").all_text_contents() == [f"{own:.3f}" for own in logprobs]

@@ -37,7 +37,7 @@ def cut_short(route):
     """Passes on a stream's first token, and then half of an event."""
     if not route.request.post_data_json.get("stream"):
         return route.fallback()
-    response, body = route.fetch(), ""
+    response, body = route.fetch(max_retries=2), ""  # the server closes idle connections
     for line in response.text().split("\n\n"):
         [choice] = (event := json.loads(line.removeprefix("data: ")))["choices"]
         entries, choice["finish_reason"] = (choice["logprobs"] or {}).get("content", []), None
@@ -146,6 +146,8 @@ def test_what_the_server_or_a_proxy_answers_is_put_in_the_page_s_words(visit):
     advice = "so it cannot chat. Choose another model, or use Inspect or Choices."
     assert alerts(page) == [f"This model has no chat template, {advice}"]
     expect(view.locator("[name=message]")).to_have_value("Hello")
+    page.locator("#model").select_option("tiny")
+    assert alerts(page) == []
     view.locator("form summary").click()
     press(view, "Send", tools=json.dumps([TIDE] * 2))
     assert problem(view, "tools") == "tools[1].function.name is 'tide', as in an earlier tool."

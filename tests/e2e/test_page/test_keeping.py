@@ -28,6 +28,7 @@ from tests.support.page import (
     said,
     select,
     surprises,
+    wait_until,
 )
 
 pytestmark = needs_browser
@@ -47,7 +48,15 @@ LIMIT_THE_TAB = """most => {
 FILL_THE_DISK = """() => {
     IDBObjectStore.prototype.put = function () { this.transaction.abort() };
 }"""
-# `work` gets the database's store, and returns a request.
+FORBID_STORAGE = """() => {
+    Object.defineProperty(window, "sessionStorage", { get() { throw new DOMException("") } });
+}"""
+REPLACE_THE_STORAGE = """all => {
+    const { visit } = sessionStorage;
+    sessionStorage.clear();
+    Object.assign(sessionStorage, all, { visit });
+}"""
+# Takes a call on the database's store, and gives its result.
 IN_THE_DATABASE = """() => new Promise((resolve) => {
     indexedDB.open("logprobe").onsuccess = ({ target }) => {
         const store = target.result.transaction("texts", "readwrite").objectStore("texts");
@@ -138,8 +147,7 @@ def test_what_the_tab_has_no_room_for_returns_from_the_database(visit):
     assert (surprises(view), alerts(page)) == (before, [])
     assert view.locator("[name=text]").input_value() == text
     assert view.locator(".alternative").count() >= 10
-    while page.evaluate(IN_THE_DATABASE % "count('closed tab')"):
-        page.wait_for_timeout(10)
+    wait_until(page, lambda: not page.evaluate(IN_THE_DATABASE % "count('closed tab')"))
 
     # Without the database, a result first loses its alternatives.
     page.evaluate(FILL_THE_DISK)
@@ -175,6 +183,10 @@ def test_alternatives_never_take_the_room_of_a_chat_or_of_what_was_typed(visit):
     press(view, "First")
     assert said(view) == first
 
+    page.evaluate(FORBID_STORAGE)
+    press(view, "New chat")
+    assert "lets this page store nothing" in page.locator("#storage-error").text_content()
+
 
 def test_what_the_page_of_0b0543a_stored_returns(visit):
     """The file holds that page's storage, and its tints, after a result in each view. The chat has
@@ -182,9 +194,7 @@ def test_what_the_page_of_0b0543a_stored_returns(visit):
     stored = json.loads(Path(__file__).with_name("stored_by_0b0543a.json").read_text())
     page = (view := visit("Chat", "tiny")).page
     page.goto(urljoin(page.url, "health"))
-    page.evaluate(
-        "all => { sessionStorage.clear(); Object.assign(sessionStorage, all) }", stored["storage"]
-    )
+    page.evaluate(REPLACE_THE_STORAGE, stored["storage"])
     page.go_back()
     view.wait_for()
     assert surprises(page) == pytest.approx(stored["tints"])
@@ -215,9 +225,8 @@ def test_what_the_page_of_0b0543a_stored_returns(visit):
 
 def test_a_saved_result_opens_without_a_server_and_html_stays_text(visit, tmp_path):
     def shown(view):
-        return view.locator(".tokens, .turn .message, tbody, dl").all_text_contents(), surprises(
-            view
-        )
+        texts = view.locator(".tokens, .turn .message, tbody, dl").all_text_contents()
+        return texts, surprises(view)
 
     text = f"{HTML}<!--"
     page = visit("Inspect", "tiny", **PHONE).page
@@ -237,19 +246,17 @@ def test_a_saved_result_opens_without_a_server_and_html_stays_text(visit, tmp_pa
             button(view, "Save as HTML").click()
         download.value.save_as(tmp_path / download.value.suggested_filename)
 
-    page.route(
-        re.compile("^http"), lambda route: pytest.fail(f"a file asked for {route.request.url}")
-    )
+    page.goto("about:blank")
+    asked = []
+    page.route(re.compile("^http"), lambda route: asked.append(route.request.url) or route.abort())
     for name in ("Choices", "Chat", "Inspect"):
         file = tmp_path / f"logprobe-{name.lower()}.html"
         assert "wren-key" not in file.read_text()
         page.goto(file.as_uri())
         view = page.locator("section")
         assert shown(view) == expected[name]
-        assert (view.locator("img, script, b").count(), page.title()) == (
-            0,
-            f"logprobe: {name.lower()}",
-        )
+        assert view.locator("img, script, b").count() == 0
+        assert page.title() == f"logprobe: {name.lower()}"
         assert page.evaluate("() => document.documentElement.scrollWidth == innerWidth")
         if name == "Choices":
             assert view.locator(".message").text_content() == text
@@ -259,3 +266,4 @@ def test_a_saved_result_opens_without_a_server_and_html_stays_text(visit, tmp_pa
     view.locator("[value=divergence]").check()
     button(view, "Next largest divergence").click()
     assert figure(view, "KL divergence, at least") == figure(view, "Largest KL, at least")
+    assert asked == []

@@ -238,15 +238,15 @@ def test_a_key_is_asked_for_and_can_be_used_at_once(visit, guarded, tiny_folder,
 
     # No list of models arrives until Send has been pressed.
     held = []
-    page.route("**/v1/models", lambda route: held.append(route), times=2)
+    page.route("**/v1/models", lambda route: held.append(route))
     key.fill(KEY)
     button(view, "Send").click()
     expect(view.locator(".progress")).to_have_text("Waiting for the first token…")
-    while len(held) < 2:  # one for the new key, and one for the message
-        page.wait_for_timeout(10)
+    page.route("**/v1/models", lambda route: route.continue_())  # the later route comes first
     for route in held:
         route.continue_()
     finished(view)
+    page.unroute_all(behavior="ignoreErrors")
     assert (messages(view), view.locator(".token").count()) == (["Hi"], 2)
     assert (alerts(page), key.get_attribute("aria-invalid")) == ([], None)
     expect(page.locator("#model")).to_have_value(tiny_folder)
@@ -294,7 +294,7 @@ def test_two_adapters_show_a_bound_on_their_divergence(visit, guarded, tiny_fold
         shown = figure(view, f"{name} KL, at least")
         assert 0.99 * reduce(bounds) <= shown <= reduce(exact)
 
-    view.locator("[value=divergence]").check()
+    view.locator(".switch").get_by_text("KL, at least").click()
     tints = np.clip(np.log10(bounds) / 5 + 0.8, 0, 1)
     assert surprises(view) == pytest.approx([*tints, *tints], abs=1e-3)
     press(view, "Next largest divergence")
@@ -314,15 +314,9 @@ def test_models_that_spell_an_id_differently_get_no_divergence(visit):
     view = visit("Inspect", "talker")  # it has tiny's tokens, and some more
     view.page.locator("#against").select_option("tiny")
     press(view, "Score", text="The wren sings at dawn")
-    assert (
-        len(
-            {
-                tuple(side.locator(".token").all_text_contents())
-                for side in view.locator(".side").all()
-            }
-        )
-        == 1
-    )
+    sides = view.locator(".side").all()
+    first, second = (side.locator(".token").all_text_contents() for side in sides)
+    assert first == second
     assert "do not have the same tokens" in view.locator(".card > .note").text_content()
 
 

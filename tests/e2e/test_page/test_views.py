@@ -143,6 +143,9 @@ def test_two_models_are_tinted_by_their_difference(visit, tiny_folder, adapter):
     for side, own in zip(view.locator(".side").all(), (leads, -leads), strict=True):
         assert surprises(side) == pytest.approx(np.minimum(1, abs(own) / math.log(100)), abs=1e-3)
         assert side.locator(".ahead").count() == (own > 0).sum()
+    select(view, 0)
+    view.page.evaluate("() => scrollTo(0, document.body.scrollHeight)")
+    assert is_in_sight(view.locator(".comparison"))
 
     view.page.locator("#model").select_option(GPT2)
     view.get_by_label("Compare with").select_option(SMOL)
@@ -268,8 +271,10 @@ def test_stop_stays_in_place_while_a_reply_grows(visit):
     rewrite_next_stream(view.page, WITHOUT_AN_END)
     view.page.route(CHAT, adding(ignore_eos=True))
     fill(view, seed=1, max_tokens=60)
+    view.page.evaluate("() => scrollTo(0, document.body.scrollHeight)")
     button(view, "Send").click()
     expect(view.locator(".progress")).to_have_text("Writing…")
+    assert is_in_sight(view.locator(".turn .provenance"))
     place = button(view, "Stop").bounding_box()
     view.page.evaluate("() => release(Infinity)")
     view.locator(".token").nth(30).wait_for(state="attached")
