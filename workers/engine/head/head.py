@@ -5,6 +5,7 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,15 +14,22 @@ from logprobe_workers.engine.head import sampler
 from logprobe_workers.engine.head.views import Columns, mask_words, raw_views, sampled_views
 from logprobe_workers.engine.kernels.distributions import Distributions
 from logprobe_workers.engine.runners.runner import Runner
+from logprobe_workers.messages.jobs import Ids
 
 Parts = list[Columns]  # to be concatenated
 
 
 @dataclass(frozen=True)
 class _Chunk:
+    first: int  # its place among the batch's slots
     slots: Tensor
     distributions: Distributions
     top_ids: Tensor
+
+    def rows(self, places: Tensor, in_batch: Ids) -> Distributions:
+        """Returns some rows. Consecutive ones, as a text's are, need no copy."""
+        start, is_run = int(in_batch[0]) - self.first, (np.diff(in_batch) == 1).all()
+        return self.distributions.rows(slice(start, start + len(in_batch)) if is_run else places)
 
     def logprobs(self, places: Tensor, tokens: Tensor) -> Tensor:
         logits = self.distributions.logits[places, tokens]
@@ -51,7 +59,7 @@ class Head:
             logits = self._runner.logits(chunk_slots, adapters)
             distributions, best, top_ids = self._backend.summarise(logits, batch.width)
             results[0].append({"top_ids": top_ids, "top_logprobs": distributions.normalise(best)})
-            chunk = _Chunk(chunk_slots, distributions, top_ids)
+            chunk = _Chunk(first, chunk_slots, distributions, top_ids)
             for number, group in enumerate(batch.groups):
                 for part in self._parts(group, first, first + size):
                     places, targets = inputs[2 * number][part], inputs[2 * number + 1][part]
@@ -89,7 +97,7 @@ class Head:
             extra["routed_experts"] = self._runner.routed_experts(chunk.slots[places])
         if views.processed or views.temperature != 1:
             extra["raw_logprobs"] = chunk.logprobs(places, tokens)
-        rows = (drawn_from or distributions.rows(places)).at(views.temperature)
+        rows = (drawn_from or chunk.rows(places, group.places[part])).at(views.temperature)
         lists = None if group.extra_ids is None else self._upload([group.extra_ids[part]])[0]
         return raw_views(rows, tokens, views, self._upload, lists) | extra
 

@@ -37,9 +37,10 @@ class Distributions:
         tempered = replace(self, temperature=temperature)
         return replace(tempered, log_sums=tempered._moments[:, :1])
 
-    def rows(self, rows: Tensor) -> "Distributions":
+    def rows(self, rows: Tensor | slice) -> "Distributions":
         peaks, log_sums = self.peaks[rows], self.log_sums[rows]
-        logits = self.logits.index_select(0, rows)  # on a CPU, indexing is many times slower
+        # On a CPU, indexing with a tensor is many times slower.
+        logits = self.logits[rows] if isinstance(rows, slice) else self.logits.index_select(0, rows)
         return replace(self, logits=logits, peaks=peaks, log_sums=log_sums)
 
     def normalise(self, logits: Tensor, rows: Tensor | slice = slice(None)) -> Tensor:
