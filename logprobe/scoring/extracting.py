@@ -75,17 +75,19 @@ class Extractor:
 def fields_of(text: str, entries: list[Json]) -> dict[str, Field]:
     """Returns the fields of a reply, given the entries of all its tokens."""
     offsets, fields = [entry["byte_offset"] for entry in entries], {}
-    for path, leaf in leaves_of(text.encode()).items():
-        own = entries[_deciding(leaf, offsets)]
+    for path, leaf in leaves_of(data := text.encode()).items():
+        own = entries[_deciding(leaf, data, offsets)]
         logprob = math.fsum(entry["logprob"] for entry in own)
         allowed = math.fsum(entry["allowed_logprob"] for entry in own)
         fields[path] = Field(path, leaf.value, math.exp(logprob), math.exp(allowed), logprob)
     return fields
 
 
-def _deciding(leaf: Leaf, offsets: list[int]) -> slice:
+def _deciding(leaf: Leaf, data: bytes, offsets: list[int]) -> slice:
     """Returns the tokens that decide a leaf: all that hold a byte of it, since its quotes decide
-    that it is a string and where it ends. Only the token after a number tells 1 from 12."""
-    first, end = bisect_right(offsets, leaf.start) - 1, bisect_left(offsets, leaf.end)
+    that it is a string and where it ends. The space before it counts too, as a lone one rules out
+    " null" in favour of a digit. Only the token after a number tells 1 from 12."""
+    start = leaf.start - data.endswith(b" ", 0, leaf.start)
+    first, end = bisect_right(offsets, start) - 1, bisect_left(offsets, leaf.end)
     is_open = type(leaf.value) in (int, float) and offsets[end : end + 1] == [leaf.end]
     return slice(first, end + is_open)

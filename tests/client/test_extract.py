@@ -50,7 +50,7 @@ def test_each_field_has_its_probability_and_share(served, local):
     data = b"".join(pieces)
     assert result.value == json.loads(data)
     owners = np.repeat(range(len(pieces)), list(map(len, pieces)))
-    spans = re.search(rb'(?s):\s*(".*?").*:\s*(\w+).*:\s*(\d+.)', data).regs[1:]
+    spans = re.search(rb'(?s):\s*?( ?".*?").*:\s*?( ?\w+).*:\s*?( ?\d+.)', data).regs[1:]
     for field, (start, end) in zip(result.fields.values(), spans, strict=True):
         expected = np.array(logprobs)[:, np.unique(owners[start:end])].sum(1)
         assert_close(np.log([field.prob, field.share]), expected)
@@ -64,18 +64,19 @@ def test_each_field_has_its_probability_and_share(served, local):
 @pytest.mark.parametrize(
     ("pieces", "expected"),
     [
-        ('{"|a|": "|x|", "|b|": |true|}', {"a": ("x", 2, 4), "b": (True, 7, 7)}),
+        ('{"|a|": "|x|", "|b|": |true|}', {"a": ("x", 2, 4), "b": (True, 6, 7)}),
+        ('{"a":| |3|,|\n| "b":| null|}', {"a": (3, 1, 3), "b": (None, 6, 6)}),
         ('["|x|","|y|"]', {"[0]": ("x", 0, 2), "[1]": ("y", 2, 4)}),
         ("[[|1|2|, |3]|, [|]|, -1.|5e3|]", {
-            "[0][0]": (12, 1, 3), "[0][1]": (3, 4, 4), "[1]": ([], 5, 6), "[2]": (-1500.0, 7, 9),
+            "[0][0]": (12, 1, 3), "[0][1]": (3, 3, 4), "[1]": ([], 5, 6), "[2]": (-1500.0, 7, 9),
         }),
         (r'{"a\"]": |"\|"|,}\\|"|, "b.c": |{}|}', {
-            r'["a\"]"]': ('",}\\', 1, 4), '["b.c"]': ({}, 6, 6),
+            r'["a\"]"]': ('",}\\', 0, 4), '["b.c"]': ({}, 5, 6),
         }),
         (r'{"林": {"é": |"🦜|\ud83e\udd9c"|, "n":| null|}}', {
-            "林.é": ("🦜🦜", 1, 2), "林.n": (None, 4, 4),
+            "林.é": ("🦜🦜", 0, 2), "林.n": (None, 4, 4),
         }),
-        ('{"a": {"b": 1}, |"a": |false|}', {"a": (False, 2, 2)}),
+        ('{"a": {"b": 1}, |"a": |false|}', {"a": (False, 1, 2)}),
         # A thought, the template's space and the end token have no bytes in the content.
         ("||98765432109876543|210|", {"value": (98765432109876543210, 2, 4)}),
         ('||"a"|', {"value": ("a", 2, 2)}),
