@@ -3,28 +3,18 @@
 import os
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, aclosing
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from functools import partial
 from itertools import chain
 from numbers import Integral
 from typing import Any, Self, Unpack, overload
 
-from tqdm import tqdm
-
 from logprobe import inputs
 from logprobe.aliases import Json
-from logprobe.arguments import (
-    Shared,
-    as_list,
-    check_counts,
-    check_texts,
-    is_shared,
-    read_each,
-    read_text,
-    zip_arguments,
-)
-from logprobe.errors import InputError, LogprobeError
+from logprobe.arguments import Shared, as_list, check_counts, check_texts, is_shared, read_text
+from logprobe.calls import Calls
+from logprobe.errors import LogprobeError
 from logprobe.options import (
     ChooseOptions,
     ConversationOptions,
@@ -34,18 +24,17 @@ from logprobe.options import (
 )
 from logprobe.results.answers import Answer
 from logprobe.results.extractions import Extraction
-from logprobe.results.lists import AnyResult, Results, index_of
+from logprobe.results.lists import Results, index_of
 from logprobe.results.relevances import Relevance
 from logprobe.results.samples import Sample
 from logprobe.results.scores import ChatScore, Score
-from logprobe.scoring.batches import Item, Scorer, Value, score_in_batches
 from logprobe.scoring.choices import ChoiceScorer, Start
 from logprobe.scoring.columns import ColumnReader, Details
 from logprobe.scoring.conversations import TOOLS_IGNORED, ChatScorer, Conversation, current_time
 from logprobe.scoring.extracting import Extractor, read_schema
-from logprobe.scoring.messages import has_padding, read_tools, read_variables
+from logprobe.scoring.messages import read_tools, read_variables
 from logprobe.scoring.reranking import Reranker
-from logprobe.scoring.sampling import Sampler, are_ids, seed_of
+from logprobe.scoring.sampling import Sampler
 from logprobe.scoring.shares import LengthNormalization
 from logprobe.scoring.start_token import StartToken, check_start_token, find_start_token
 from logprobe.scoring.texts import TextScorer
@@ -64,7 +53,6 @@ BATCH_SIZE = 32
 CONCURRENCY = 4
 MAX_TOKENS = 256
 MAX_JSON_TOKENS = 1024
-PROGRESS_AFTER_SECONDS = 1.0
 
 
 def load(
@@ -103,7 +91,7 @@ class Model:
         self._finalize = weakref.finalize(self, self._background.close)
         self._connection = self._background.connection
         self._reader = ColumnReader(self._connection)
-        self._batch_size = batch_size
+        self._calls = Calls(self._background, batch_size)
         self._start_tokens: dict[str | int, StartToken | None] = {}
         self.name = self._connection.model.name
         self.revision = self._connection.model.revision
@@ -161,7 +149,9 @@ class Model:
         start = self._find_start(start_token)
         scorer = TextScorer(self._reader, details, start, window, stride).score
         index = index_of(text=text, context=context)
-        return self._score(inputs.read_passage, scorer, index, progress, text=text, context=context)
+        return self._calls.score(
+            inputs.read_passage, scorer, index, progress, text=text, context=context
+        )
 
     @overload
     def score_chat(
@@ -201,9 +191,8 @@ class Model:
         else:
             columns |= {name: inputs.per_chat(value, name) for name, value in extras.items()}
             index = index_of(messages=messages, **extras)
-        result = self._score(Conversation.of, scorer, index, progress, **columns)
-        if tools is not None and "tools" in self._connection.ignored:
-            warnings.warn(TOOLS_IGNORED, stacklevel=2)
+        result = self._calls.score(Conversation.of, scorer, index, progress, **columns)
+        self._warn_if_ignored(tools)
         return result
 
     @overload
@@ -237,6 +226,7 @@ class Model:
         system: str | None = None,
         prefill: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        choice_prefix: str | None = None,
         terminator: str = "",
         require_eos: bool = False,
         length_normalization: LengthNormalization = "none",
@@ -248,8 +238,10 @@ class Model:
     ) -> Answer | Results[Answer]:
         """Returns how likely each choice is to follow a prompt, which is a text, messages or
         nothing. `choices` are texts, or map each label to its wordings. `prompt`, `choices` and
-        `image` may each be a list with one for each question, and `choices` a data frame."""
+        `image` may each be a list with one for each question, and the first two a data frame.
+        `choice_prefix` goes before a frame's choices, and is a space where there is no prompt."""
         check_texts(template=template, system=system, prefill=prefill, calibrate=calibrate)
+        check_texts(choice_prefix=choice_prefix)
         start: Start = "auto" if start_token == "auto" else self._find_start(start_token)
         scorer = ChoiceScorer(
             self._connection,
@@ -262,16 +254,18 @@ class Model:
             system,
             prefill,
             length_normalization,
-        ).score
+        )
         variables = read_variables(chat_template_kwargs)
         reader = inputs.QuestionReader(template, calibrate, variables, bool(system or prefill))
+        prompts = reader.prompts_in(prompt)
+        has_prompt = prompts != Shared("") or image is not None or bool(template or scorer.is_chat)
         columns = {
-            "prompt": (prompts := inputs.prompts_in(prompt, "prompt")),
-            "choices": inputs.choices_in(choices, values) if prompts else [],
+            "prompt": prompts,
+            "choices": prompts and inputs.choices_in(choices, values, choice_prefix, has_prompt),
             "image": inputs.images_for(image),
         }
         index = _index_of_lists(columns, prompt=prompt, choices=choices, image=image)
-        return self._score(reader.read, scorer, index, progress, **columns)
+        return self._calls.score(reader.read, scorer.score, index, progress, **columns)
 
     @overload
     def extract(
@@ -315,7 +309,9 @@ class Model:
             "image": inputs.images_for(image),
         }
         index = _index_of_lists(columns, messages=messages, image=image)
-        return self._score(partial(inputs.read_request, system), scorer, index, progress, **columns)
+        return self._calls.score(
+            partial(inputs.read_request, system), scorer, index, progress, **columns
+        )
 
     def rerank(
         self,
@@ -336,7 +332,9 @@ class Model:
         fields["truncate_prompt_tokens"] = truncate_prompt_tokens
         scorer = Reranker(self._connection, read_text(query), fields).score
         rows, index = list(enumerate(as_list(documents, "documents"))), index_of(given=documents)
-        results = self._score_many(rows, inputs.read_document, scorer, "documents", index, progress)
+        results = self._calls.score_many(
+            rows, inputs.read_document, scorer, "documents", index, progress
+        )
         results.sort(key=lambda result: -result.log_odds)
         return results[:top_n]
 
@@ -363,26 +361,16 @@ class Model:
         check_counts(1, n=n or 0, max_tokens=max_tokens)
         if not isinstance(seed, Integral | None):
             raise LogprobeError("`seed` must be a whole number.")
-        given: Any = prompts if isinstance(prompts, str) else inputs.listed(prompts, "prompts")
-        is_one = isinstance(given, str) or inputs.are_messages(given) or (given and are_ids(given))
         index_of(prompts=prompts, image=image)  # refuses Series in different orders
-        rows = zip_arguments(
-            prompts=Shared(given) if is_one else given, image=inputs.images_for(image)
-        )
-        seeded = [(*row, seed_of(seed, position)) for position, row in enumerate(rows)]
-        items = read_each(seeded, "prompts", inputs.read_prompt)
-        if len({item.messages is None for item in items}) > 1:
-            raise InputError("`prompts` mixes conversations with texts or ids.")
-        is_padded = any(has_padding(r[0]) for r, x in zip(rows, items, strict=True) if x.messages)
+        items, is_padded = inputs.read_prompts(prompts, image, seed)
         variables = {"template_time": current_time()} | read_variables(chat_template_kwargs)
         fields: Json = {"tools": read_tools(tools, is_padded), "chat_template_kwargs": variables}
         fields |= {"n": n, "max_tokens": max_tokens, "temperature": temperature, "top_p": top_p}
         sampler = Sampler(
             self._connection, {**fields, **options, "return_sampling_mask": sampling_mask}
         )
-        samples = self._run_batches(items, sampler.sample, "prompts", progress)
-        if tools is not None and "tools" in self._connection.ignored:
-            warnings.warn(TOOLS_IGNORED, stacklevel=2)
+        samples = self._calls.run_batches(items, sampler.sample, "prompts", progress)
+        self._warn_if_ignored(tools)
         return list(chain.from_iterable(samples))
 
     def update_weights(self, weights: Any, version: str | int | None = None) -> str:
@@ -399,58 +387,9 @@ class Model:
             self._start_tokens[given] = self._background.run(lookup)
         return self._start_tokens[given]
 
-    def _score(
-        self,
-        read: Callable[..., Item],
-        scorer: Scorer[Item, AnyResult],
-        index: Any,
-        progress: bool,
-        **columns: Any,
-    ) -> AnyResult | Results[AnyResult]:
-        """Returns a list of results if any of the arguments for `read` is a list, or else one."""
-        rows = zip_arguments(**columns)
-        if lists := [name for name, column in columns.items() if not is_shared(column)]:
-            return self._score_many(rows, read, scorer, lists[0], index, progress)
-        item = read(*rows[0])
-
-        async def score() -> AnyResult:
-            await self._connection.begin_run()
-            return (await scorer([item]))[0]
-
-        return self._background.run(score)
-
-    def _score_many(
-        self,
-        rows: list[Any],
-        read: Callable[..., Item],
-        scorer: Scorer[Item, AnyResult],
-        name: str,
-        index: Any,
-        progress: bool,
-    ) -> Results[AnyResult]:
-        name = name if index is None else f"{name}.iloc"  # errors give a position, not a label
-        items = read_each(rows, name, read)
-        return Results(self._run_batches(items, scorer, name, progress))._with_index(index)
-
-    def _run_batches(
-        self, items: list[Item], scorer: Scorer[Item, Value], name: str, progress: bool
-    ) -> list[Value]:
-        results: list[Value] = []
-
-        async def collect() -> None:
-            await self._connection.begin_run()
-            concurrency = self._connection.concurrency
-            batches = score_in_batches(items, scorer, self._batch_size, concurrency)
-            async with aclosing(batches):
-                async for batch in batches:
-                    for result in batch:
-                        if isinstance(result, InputError):
-                            raise InputError(f"`{name}[{len(results)}]`: {result}")
-                        results.append(result)
-
-        with tqdm(total=len(items), delay=PROGRESS_AFTER_SECONDS, disable=not progress) as bar:
-            self._background.run(collect, lambda: bar.update(len(results) - bar.n))
-        return results
+    def _warn_if_ignored(self, tools: object) -> None:
+        if tools is not None and "tools" in self._connection.ignored:
+            warnings.warn(TOOLS_IGNORED, stacklevel=3)
 
 
 def _index_of_lists(columns: Mapping[str, object], **given: object) -> Any:

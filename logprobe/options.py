@@ -38,6 +38,7 @@ class ChooseOptions(_PromptOptions, total=False):
     template: str | None
     chat: bool
     prefill: str | None
+    choice_prefix: str | None
     terminator: str
     require_eos: bool
     length_normalization: LengthNormalization

@@ -49,6 +49,8 @@ def score_corpus(flags: Namespace, to_folder: bool) -> Totals:
         except LogprobeError as error:
             cleanup.close()  # its message says all, so Ray's logs are not kept
             raise error from None
+    if flags.output_format != "parquet":
+        log("A hidden file .NAME.run.json beside each output records what was run.")
     for line in totals.lines():
         log(line)
     if failures:

@@ -120,3 +120,4 @@ def _write_beside(record: Json, flags: Namespace) -> None:
             path.unlink(missing_ok=True)  # an earlier run's
         else:
             path.write_bytes(dump_record(record))
+            log(f"The hidden file {path.name} beside the output records what was run.")

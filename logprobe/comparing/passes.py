@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
+from logprobe.calls import PROGRESS_AFTER_SECONDS
 from logprobe.comparing.spool import Spool
 from logprobe.comparing.windows import Batch, Window
-from logprobe.model import PROGRESS_AFTER_SECONDS
 from logprobe.scoring.columns import RULED_OUT
 from logprobe_workers.messages.reports import Scores
 

@@ -4,13 +4,16 @@ from dataclasses import asdict, dataclass
 
 from logprobe.aliases import Json
 
+BY_TEMPLATE = "set by the template"
+
 
 @dataclass(frozen=True)
 class Provenance:
     model: str
-    revision: str | None  # the commit, for a model from the Hub
+    revision: str | None  # the commit, for a model from the Hub that takes no updates
     fingerprint: str
-    start_token: str | None  # "auto" where the tokenizer or the chat template decides
+    dtype: str
+    start_token: str | None  # its text, None for no token, or `BY_TEMPLATE`
     window: int
     stride: int | None  # None where nothing is scored in windows
 

@@ -11,6 +11,7 @@ from logprobe.errors import InputError
 from logprobe.files.items.builder import Item, ItemBuilder
 from logprobe.files.items.images import WithImages
 from logprobe.files.items.labels import Labels
+from logprobe.files.items.long_cells import MOST_REPEATED
 from logprobe.files.items.results import ResultColumns
 from logprobe.files.items.rows import Row, Rows, name_clash
 from logprobe.files.readers.formats import Records, open_records
@@ -48,6 +49,11 @@ def read_rows(source: Source, flags: Namespace) -> tuple[Rows, list[str]]:
     if rows.lacks_spaces and not is_chat(flags):
         notes.append(
             "Warning: options follow their prompt with no space. A --template can end in one."
+        )
+    if rows.long_name is not None:
+        notes.append(
+            f"A cell of over {MOST_REPEATED:,} characters, as in {rows.long_name!r}, stands only "
+            f"in the first of its rows. Group them by {flags.result_field}.line."
         )
     return rows, notes
 

@@ -14,7 +14,7 @@ from logprobe.files.resuming.marker import MODEL, Pinned
 from logprobe.results.provenance import Provenance
 from logprobe.runs.options import RESULT_FLAGS, engine_options, flag_of
 from logprobe.scoring.batches import Scorer
-from logprobe.scoring.choice_sets import ChoiceSet
+from logprobe.scoring.choice_sets import ChoiceSet, prefix_of_cells
 from logprobe.scoring.choices import ChoiceScorer, Question, Start
 from logprobe.scoring.columns import ColumnReader, Details
 from logprobe.scoring.conversations import ChatScorer, current_time
@@ -70,7 +70,10 @@ def describe_run(flags: Namespace, connection: Connection, scoring: Scoring) -> 
 def record_run(flags: Namespace, connection: Connection, scoring: Scoring, pinned: Pinned) -> Json:
     """Returns what an output records of its run, so that a paper can say what was run."""
     run = describe_run(flags, connection, scoring)
-    options = run | {flag_of(name): getattr(flags, name) for name in ("dtype", "tokenizer")}
+    of_model = ("tokenizer", "chat_template")
+    options = run | {flag_of(name): getattr(flags, name) for name in of_model}
+    if flags.choices_fields:
+        options["--choice-prefix"] = prefix_of_cells(flags.choice_prefix, has_prompt(flags))
     given = {flag: value for flag, value in options.items() if flag != MODEL and value is not None}
     record = scoring.provenance.to_dict() | {"logprobe_version": __version__}
     return record | ({"template_time": pinned.time} if is_chat(flags) else {}) | {"options": given}
@@ -131,14 +134,15 @@ async def _choice_scoring(
         length_normalization=flags.length_normalization or "none",
     )
     choices = common_choices(flags) or ChoiceSet.of(["?"])
-    await classifier.score([Question("?" if has_prompt(flags) else "", choices)])
+    [trial] = await classifier.score([Question("?" if has_prompt(flags) else "", choices)])
+    assert trial.provenance is not None
     resolved = {
         "--choices": flags.choices,
         "--chat": flags.chat,
         "--terminator": terminator,
         "--require-eos": flags.require_eos,
     }
-    return Scoring(classifier.score, classifier.provenance, resolved)
+    return Scoring(classifier.score, trial.provenance, resolved)
 
 
 def _start_name(flags: Namespace) -> str:

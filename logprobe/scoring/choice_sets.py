@@ -83,6 +83,12 @@ class ChoiceSet:
         return keys | {"total_prob": answer["total_prob"]} | columns
 
 
+def prefix_of_cells(given: str | None, has_prompt: bool) -> str:
+    """Returns what goes before each choice from a table's columns. By default a whole text gets a
+    space, as in lm-evaluation-harness's BLiMP."""
+    return ("" if has_prompt else " ") if given is None else given
+
+
 def _repeated(texts: Iterable[str]) -> str | None:
     return next((text for text, count in Counter(texts).items() if count > 1), None)
 

@@ -10,7 +10,7 @@ from more_itertools import map_reduce
 from logprobe.aliases import Json
 from logprobe.errors import InputError, LogprobeError
 from logprobe.results.answers import Answer, Choice, Wording
-from logprobe.results.provenance import Provenance
+from logprobe.results.provenance import BY_TEMPLATE
 from logprobe.results.tokens import Token
 from logprobe.scoring.batches import gather_ordered
 from logprobe.scoring.choice_sets import ChoiceSet
@@ -24,6 +24,7 @@ from logprobe.transport.connection import Connection
 Start = StartToken | Literal["auto"] | None  # auto: only what the tokenizer adds
 
 _CHOICE_NUMBER = re.compile(r"(?<=[Cc]hoice )\d+")
+_SAME_TEXT = "Two labels have the same text, so they tie, and the first of them wins."
 
 
 @dataclass(frozen=True)
@@ -56,9 +57,9 @@ class ChoiceScorer:
             raise LogprobeError('`length_normalization` must be "none", "token" or "byte".')
 
     @property
-    def provenance(self) -> Provenance:
-        start = self.start.name if isinstance(self.start, StartToken) else self.start
-        return provenance_of(self.connection, start)
+    def is_chat(self) -> bool:
+        """Whether a text is the user's message."""
+        return self.chat or self.system is not None or bool(self.prefill)
 
     async def score(self, questions: list[Question]) -> list[Answer]:
         groups = map_reduce(questions, lambda question: repr(question.variables))
@@ -90,9 +91,8 @@ class ChoiceScorer:
             for own, data in zip(asked, reply["data"], strict=True)
         ]
         priors = dict(zip(content_free, weights[len(questions) :], strict=True))
-        provenance = self.provenance
         return [
-            self._answer(question, data, own, own.shares(priors.get(key)), provenance)
+            self._answer(question, data, own, own.shares(priors.get(key)))
             for question, key, data, own in zip(
                 questions, keys, reply["data"], weights, strict=False
             )
@@ -106,24 +106,22 @@ class ChoiceScorer:
         return {key: prompt, "choices": question.choices.distinct}
 
     def _prompt(self, question: Question) -> TextOrMessages:
-        if self.chat or self.system is not None or self.prefill:
+        if self.is_chat:
             return as_chat(question.prompt, self.system, self.prefill)
         return question.prompt
 
     def _answer(
-        self,
-        question: Question,
-        data: Json,
-        weights: Weights,
-        shares: dict[str, float],
-        provenance: Provenance,
+        self, question: Question, data: Json, weights: Weights, shares: dict[str, float]
     ) -> Answer:
         given, label = question.choices, max(shares, key=shares.__getitem__)
         best, total = given.names.index(label), math.fsum(map(math.exp, weights.wordings.values()))
         expected = None
         if given.values is not None:
             expected = math.fsum(shares[name] * value for name, value in given.values.items())
-        spacing = spacing_warnings(self._prompt(question), given.distinct, total)
+        warnings = _renumbered(data["warnings"], given)
+        warnings += spacing_warnings(prompt := self._prompt(question), given.distinct, total)
+        if len(given.distinct) < len(given.labels):
+            warnings.append(_SAME_TEXT)
         return Answer(
             label=label,
             confidence=shares[label],
@@ -133,12 +131,21 @@ class ChoiceScorer:
             best_text=given.texts[best],
             best_index=best,
             prompt_tail=data["prompt_tail"],
-            warnings=_renumbered(data["warnings"], given) + spacing,
+            warnings=warnings,
             choices=self._choices(given, data["choices"], weights, shares),
             start_token=self.start.name if isinstance(self.start, StartToken) else None,
             _columns=given.columns,
-            provenance=provenance,
+            provenance=provenance_of(self.connection, self._start_of(prompt)),
         )
+
+    def _start_of(self, prompt: TextOrMessages) -> str | None:
+        """Returns the token that the prompt was scored after."""
+        if not isinstance(prompt, str):
+            return BY_TEMPLATE
+        if isinstance(self.start, StartToken):
+            return self.start.name
+        model = self.connection.model
+        return self.start and (model.opening or (None if prompt else model.start_token))
 
     def _choices(
         self, given: ChoiceSet, scored: list[Json], weights: Weights, shares: dict[str, float]

@@ -43,6 +43,10 @@ class Details:
         if not (share is None or is_share):
             raise LogprobeError("`min_k` must be above 0 and at most 1, such as 0.2 for 20%.")
 
+    @property
+    def needs_pieces(self) -> bool:
+        return self.tokens or self.words
+
     def asked_for(self, columns: Columns) -> Columns:
         """Returns the columns without those that only `min_k` needed."""
         return {n: column for n, column in columns.items() if n not in _VIEWS or getattr(self, n)}
@@ -89,7 +93,7 @@ class ColumnReader:
         for name, column in columns.items():
             if name.endswith("logprobs"):
                 columns[name] = np.where(column == -np.inf, RULED_OUT, column)
-        if details.tokens and (unknown := _ids_in(columns) - self.pieces.keys()):
+        if details.needs_pieces and (unknown := _ids_in(columns) - self.pieces.keys()):
             fields = {"tokens": sorted(unknown), "return_pieces": True}
             self.cache_pieces((await self.connection.post("/detokenize", **fields))["pieces"])
         return [

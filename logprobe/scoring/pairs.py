@@ -8,7 +8,7 @@ from more_itertools import chunked
 
 from logprobe.aliases import Ids, Json
 from logprobe.errors import InputError, LogprobeError
-from logprobe.results.provenance import Provenance
+from logprobe.results.provenance import BY_TEMPLATE, Provenance
 from logprobe.results.scores import measures
 from logprobe.scoring.batches import gather_ordered
 from logprobe.scoring.columns import ColumnReader, Columns, Details
@@ -88,7 +88,9 @@ class PairScorer:
 
     @property
     def provenance(self) -> Provenance:
-        return provenance_of(self.reader.connection, window=self.longest)
+        connection = self.reader.connection
+        start = f"{connection.model.opening or 'none'} for texts, {BY_TEMPLATE} for messages"
+        return provenance_of(connection, start, self.longest)
 
     async def score(self, pairs: list[Pair]) -> list[PairScore]:
         tokenized = await gather_ordered(map(self._tokenize, pairs), len(pairs))

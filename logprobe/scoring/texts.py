@@ -118,26 +118,29 @@ class TextScorer:
         )
         # In this process, a call to the tokenizer costs less than joining a long text to a prompt.
         is_cheaper = self._reader.connection.direct is None or len(passage.text) < _LONG_TEXT
-        is_plain = not (passage.context or self._details.words)
-        return fits and has_default_start and is_cheaper and is_plain
+        return fits and has_default_start and is_cheaper and not passage.context
 
     async def _score_as_texts(self, passages: list[Passage]) -> dict[Passage, Score]:
         """Scores passages without `/tokenize`, leaving out those that turn out to need it."""
-        scores = {}
+        scores, details, model = {}, self._details, self._reader.connection.model
+        # The last word needs one more token, and a special one leaves the text's own as they are.
+        ending = model.start_token if details.words else ""
         with suppress(InputError):
-            sequences = ({"prompt": "", "continuation": passage.text} for passage in passages)
-            scored = await self._reader.read(sequences, self._details)
+            sequences = ({"prompt": "", "continuation": own.text + ending} for own in passages)
+            scored = await self._reader.read(sequences, details)
             for passage, columns in zip(passages, scored, strict=True):
-                offsets = self._offsets_from_pieces(passage.text, columns["ids"])
-                has_offsets = offsets is not None or not self._details.tokens
-                if has_offsets and len(columns["ids"]) < self.window:
+                ids = columns["ids"]
+                if len(ids) >= self.window or (ending and ids[-1] != model.start_id):
+                    continue
+                offsets = self._offsets_from_pieces(passage.text, ids[:-1] if ending else ids)
+                if offsets is not None or not details.needs_pieces:
                     scores[passage] = self._result(passage.text, columns, offsets)
         return scores
 
     def _offsets_from_pieces(self, text: str, ids: Ids) -> Ids | None:
         """Returns the tokens' byte offsets. Returns None if they are not wanted, or if the
         tokenizer changed the text by more than a leading space."""
-        if not self._details.tokens:
+        if not self._details.needs_pieces:
             return None
         pieces, data = [self._reader.pieces[token].bytes for token in ids.tolist()], text.encode()
         if (joined := b"".join(pieces)) not in (data, b" " + data):
@@ -161,9 +164,7 @@ class TextScorer:
 
     async def _tokenize(self, passage: Passage) -> _Tokenized:
         first = 1 - len(self._prefix_ids)
-        needs_offsets = bool(
-            first or passage.context or self._details.tokens or self._details.words
-        )
+        needs_offsets = bool(first or passage.context or self._details.needs_pieces)
         reply = await self._reader.connection.post(
             "/tokenize",
             prompt=passage.context + passage.text,
@@ -207,7 +208,7 @@ class TextScorer:
         masses = columns.pop("group_logprobs", None)
         if masses is not None:
             columns = {name: column[:-1] for name, column in columns.items()}
-        if byte_offsets is not None and (self._details.tokens or masses is not None):
+        if byte_offsets is not None and self._details.needs_pieces:
             decoded = Decoded(
                 character_offsets(data, byte_offsets), self._reader.pieces_in(columns)
             )

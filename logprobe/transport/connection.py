@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Any
 
 import httpx
@@ -31,8 +32,11 @@ class ModelInfo:
     fingerprint: str
     window: int
     start_id: int  # of the model's start token
-    takes_updates: bool = False
-    revision: str | None = None  # the commit, for a model from the Hub
+    start_token: str  # and its text
+    opening: str | None  # the tokens that the tokenizer puts before a text
+    takes_updates: bool
+    revision: str | None  # the commit, for a model from the Hub whose weights stay as they are
+    dtype: str
 
 
 class Connection:
@@ -51,16 +55,29 @@ class Connection:
         self._semaphore = asyncio.Semaphore(concurrency)
 
     async def choose_model(self, name: str | None) -> None:
-        fields = {"model": name, "prompt": "", "add_special_tokens": False}
+        # The server starts an empty prompt from the model's start token.
+        empty = {"model": name, "prompt": "", "add_special_tokens": False, "max_tokens": 0}
+        echo = {"return_token_ids": True, "echo": True, "logprobs": 0}
+        letter = {"model": name, "prompt": "a", "return_offsets": True}
         try:
-            # The server starts an empty prompt from the model's start token.
-            probe = fields | {"max_tokens": 0, "return_token_ids": True}
-            reply = read_reply(await self._send("/v1/completions", probe))
-            [start_id] = reply["choices"][0]["prompt_token_ids"]
-            window = read_reply(await self._send("/tokenize", fields))["max_model_len"]
-            facts = reply["model"], reply["system_fingerprint"], window, start_id
-            revision = (await self.get("/info", model=reply["model"]))["model_sha"]
-            self.model = ModelInfo(*facts, "weight_versions" in reply["choices"][0], revision)
+            reply = read_reply(await self._send("/v1/completions", empty | echo))
+            [choice], tokenized = (
+                reply["choices"],
+                read_reply(await self._send("/tokenize", letter)),
+            )
+            info = await self.get("/info", model=reply["model"])
+            takes_updates = "weight_versions" in choice
+            self.model = ModelInfo(
+                name=reply["model"],
+                fingerprint=reply["system_fingerprint"],
+                window=tokenized["max_model_len"],
+                start_id=choice["prompt_token_ids"][0],
+                start_token=choice["logprobs"]["tokens"][0],
+                opening=_before_the_letter(tokenized["pieces"]),
+                takes_updates=takes_updates,
+                revision=None if takes_updates else info["model_sha"],
+                dtype=info["model_dtype"].removeprefix("torch."),
+            )
         except InputError as error:
             raise LogprobeError(str(error)) from error
         except (LookupError, TypeError, ValueError) as error:
@@ -132,6 +149,11 @@ async def open_connection(
         connection = Connection(Sender(http, is_remote=transport is None), concurrency)
         await connection.choose_model(model)
         yield connection
+
+
+def _before_the_letter(pieces: list[Json]) -> str | None:
+    added = takewhile(lambda piece: bytes(piece["bytes"]).strip() not in (b"", b"a"), pieces)
+    return "".join(piece["token"] for piece in added) or None
 
 
 def _as_json(value: object) -> str:

@@ -134,6 +134,17 @@ def test_calibration_divides_each_label_by_its_chance_without_content(served, ti
     assert_shares(own[1], by_label("wren") / by_label(""))
 
 
+def test_a_frame_s_columns_fill_the_template(served, tiny_folder):
+    table = pd.DataFrame({"the bird": ["owl"], "n": np.float32([4.1]), "other": [None]}, [7])
+    answers = served.choose(table, CHOICES, template="{n} {the bird} {n}", calibrate="a")
+    filled, empty = (chances(tiny_folder, text, CHOICES) for text in ("4.1 owl 4.1", "a a a"))
+    assert_shares(answers[0], filled / empty)
+    assert answers.to_frame(inputs=table)["the bird"].to_dict() == {7: "owl"}
+    for template, cause in (("{other}", r"iloc\[0\]`: The text is missing"), ("{a}", "column 'a'")):
+        with pytest.raises(logprobe.InputError, match=cause):
+            served.choose(table, CHOICES, template=template)
+
+
 def test_a_system_message_and_a_prefill_also_frame_the_calibration(served, tiny_folder):
     def expected(*turns):
         reply = {"role": "assistant", "content": "The owl"}
@@ -148,14 +159,25 @@ def test_a_system_message_and_a_prefill_also_frame_the_calibration(served, tiny_
 
 def test_minimal_pairs_have_no_prompt(served, tiny_folder):
     pairs = {"good": ["The owl hunts", "Snow is"], "bad": ["The owl hunts a", "Snow is"]}
-    answers = served.choose(choices=pd.DataFrame(pairs, [7, 3]))
+    answers = served.choose(choices=pd.DataFrame(pairs, [7, 3]), choice_prefix="")
     assert_shares(answers[0], chances(tiny_folder, "", ["The owl hunts", "The owl hunts a"]))
     tie = answers.to_frame().loc[3]
-    assert tie[["label", "p_good", "p_bad", "warnings"]].tolist() == ["good", 0.5, 0.5, []]
+    assert tie[["label", "p_good", "p_bad"]].tolist() == ["good", 0.5, 0.5]
+    [warning] = tie.warnings
+    assert "the same text" in warning
     assert_close(np.log(tie.total_prob), after(tiny_folder, "", "Snow is").sum())
     [unnamed] = served.choose("", [["The owl hunts", "The owl hunts a"]])
     assert_close(unnamed.logprobs, answers[0].logprobs)
     assert not [key for key in unnamed.to_dict() if key.startswith("p_")]
+
+
+def test_only_whole_sentences_get_the_command_s_space(served, tiny_folder):
+    pairs = pd.DataFrame({"good": ["is"], "bad": ["a"]})
+    assert [choice.text for choice in served.choose(choices=pairs)[0].choices] == [" is", " a"]
+    for options in ({"prompt": "The "}, {"template": "The {text}"}, {"chat": True}):
+        assert served.choose(choices=pairs, **options)[0].choices[0].text == "is"
+    [spaced] = served.choose(PROMPT, pairs, choice_prefix=" ")
+    assert_shares(spaced, chances(tiny_folder, PROMPT, [" is", " a"]))
 
 
 @pytest.mark.parametrize(
@@ -166,6 +188,8 @@ def test_minimal_pairs_have_no_prompt(served, tiny_folder):
         ({"x": []}, {}, "no choice, or an empty one"),
         ({"x": [1]}, {}, "`choices['x'][0]`: A text is expected"),
         (pd.DataFrame({"good": ["a", None]}), {}, "`choices.iloc[1]`: `choices[0]`: The text is"),
+        (pd.DataFrame({"good": [""]}), {"prompt": ""}, "no choice, or an empty one"),
+        (CHOICES, {"choice_prefix": " "}, "needs a data frame"),
         (CHOICES, {"values": [1, 2]}, "3 choices and 2 `values`"),
         (CHOICES, {"values": [1, 2, np.nan]}, "finite numbers"),
         (CHOICES, {"values": {"is": 1}}, "the labels' names: is, hunts at night, a"),

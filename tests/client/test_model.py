@@ -18,7 +18,7 @@ import pytest
 import safetensors.numpy
 
 import logprobe
-from logprobe import model as model_module
+from logprobe import calls
 from logprobe.scoring.words import words_of
 from logprobe.transport import retries
 from tests.client.support import CHAT, after, ids_of, reply_logprobs, words
@@ -216,10 +216,10 @@ def test_results_become_frames_and_outlive_their_model(local):
 def test_a_list_is_batched_and_retried_with_progress(relay, monkeypatch, capfd):
     monkeypatch.setattr(retries, "RETRY_SECONDS", (0,))
     with logprobe.connect(relay.url, batch_size=10, concurrency=1) as model:
-        monkeypatch.setattr(model_module, "PROGRESS_AFTER_SECONDS", 600)
+        monkeypatch.setattr(calls, "PROGRESS_AFTER_SECONDS", 600)
         model.score(["a", "b"])
         assert capfd.readouterr().err == ""
-        monkeypatch.setattr(model_module, "PROGRESS_AFTER_SECONDS", 0)
+        monkeypatch.setattr(calls, "PROGRESS_AFTER_SECONDS", 0)
         relay.requests.clear()
         relay.intercept = lambda _: (503, {}, {}) if len(relay.requests) == 2 else None
         assert len(model.score(map(str, range(30)), tokens=False)) == 30

@@ -43,6 +43,22 @@ def test_word_rows(served, tiny_folder):
     assert unscored.token_count.tolist() == [4, 1]
 
 
+def test_the_words_of_short_texts_need_no_request_for_each(relay):
+    texts = ["The owl hunts.", " Thé 林檎  is ", "a\n", "a <s>", "a <"]
+    with logprobe.connect(relay.url) as model:
+        model.score("a")  # which looks up the start token
+        relay.requests.clear()
+        model.score([f"{n} owls" for n in range(8)], words=True)
+        assert [request.path for request in relay.requests] == ["/v1/logprobs", "/detokenize"]
+        together = model.score(texts, words=True)
+        # A small window sends a text as its ids.
+        alone = [
+            model.score(t, words=True, window=s.token_count + 2)
+            for t, s in zip(texts, together, strict=True)
+        ]
+    assert [score.to_dict() for score in together] == [score.to_dict() for score in alone]
+
+
 @pytest.mark.parametrize("room", [1, 2])
 def test_the_last_word_at_the_window_s_end(served, tiny_folder, room):
     text = "The owl hunts a pear"
@@ -124,25 +140,48 @@ def test_a_list_says_what_was_run_and_its_perplexity(served, local, tiny_folder)
     logprobs = np.concatenate([after(tiny_folder, "", text, [2]) for text in texts])
     assert_close(math.log(scores.perplexity), -logprobs.mean())
     fingerprint = local.post("/v1/completions", prompt="a", max_tokens=0)["system_fingerprint"]
-    run = {"model": local.model, "revision": None, "fingerprint": fingerprint}
+    run = {"model": local.model, "revision": None, "fingerprint": fingerprint, "dtype": "float32"}
     expected = run | {"start_token": "</s>", "window": 20, "stride": 10}
     assert scores.to_frame().attrs == scores[0].to_frame("tokens").attrs == expected
-    others = served.choose("a", [" b"]), served.score_chat(CHAT)
-    expected = run | {"start_token": "auto", "window": 256, "stride": None}
+    others = served.choose("a", [" b"], chat=True), served.score_chat(CHAT)
+    expected = run | {"start_token": "set by the template", "window": 256, "stride": None}
     assert [other.provenance.to_dict() for other in others] == [expected] * 2
     scores.append(served.score("yes"))
     assert scores.provenance is None
 
 
-def test_the_revision_is_the_server_s(relay):
+@pytest.mark.parametrize("adds_start", [True, False])
+def test_an_answer_names_the_token_that_it_was_scored_after(relay, local, adds_start):
+    def without_start(request):
+        if request.path == "/tokenize" and not adds_start:
+            return 200, {}, local.post("/tokenize", **request.body, add_special_tokens=False)
+        return None
+
+    relay.intercept = without_start
+    with logprobe.connect(relay.url) as model:
+        asked = [("a", "auto"), ("", "auto"), ("a", "none"), ("a", 2)]
+        found = [model.choose(p, [" a"], start_token=s).provenance.start_token for p, s in asked]
+    assert found == ["<s>" if adds_start else None, "<s>", None, "</s>"]
+
+
+@pytest.mark.parametrize("takes_updates", [False, True])
+def test_the_revision_is_that_of_weights_that_cannot_change(relay, local, takes_updates):
     def info(handler):
         handler.send_response(200)
         handler.end_headers()
-        handler.wfile.write(b'{"model_sha": "0b0543a"}')
+        handler.wfile.write(b'{"model_sha": "0b0543a", "model_dtype": "torch.float32"}')
 
-    relay.RequestHandlerClass.do_GET = info
+    def with_versions(request):
+        if request.path == "/v1/completions" and takes_updates:
+            reply = local.post(request.path, **request.body)
+            reply["choices"][0]["weight_versions"] = []
+            return 200, {}, reply
+        return None
+
+    relay.RequestHandlerClass.do_GET, relay.intercept = info, with_versions
     with logprobe.connect(relay.url) as model:
-        assert model.revision == model.score("yes").provenance.revision == "0b0543a"
+        expected = None if takes_updates else "0b0543a"
+        assert model.revision == model.score("yes").provenance.revision == expected
 
 
 @pytest.mark.parametrize(

@@ -49,8 +49,9 @@ class ItemBuilder:
             raise LogprobeError("--template needs a field in braces, such as {text}.")
         self._context_names = names_in(flags.context or "")
         self._content_free = None
-        if flags.calibrate is not None and not flags.image_field:
-            if not (self._text_names or flags.messages_field):
+        # Beside an image, a text with no template is the question, and no content.
+        if flags.calibrate is not None and (flags.template is not None or not flags.image_field):
+            if not (self._text_names or flags.messages_field or flags.image_field):
                 raise LogprobeError("--calibrate needs a field in --template to take the place of.")
             self._content_free = self._filled(dict.fromkeys(self._text_names, flags.calibrate))
 

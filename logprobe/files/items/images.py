@@ -39,7 +39,11 @@ class WithImages:
         item = self.item
         if isinstance(item, Question):
             prompt = self._put_into(item.prompt)
-            emptied = None if self.neutral is None else without_content(prompt, self.neutral)
+            if self.neutral is None:
+                return replace(item, prompt=prompt)
+            filled = item.content_free  # if it is a text, the template without its fields' content
+            framed = self._put_into(filled) if isinstance(filled, str) else prompt
+            emptied = without_content(framed, self.neutral)
             return replace(item, prompt=prompt, content_free=emptied)
         if isinstance(item, Passage):
             reply = {"role": "assistant", "content": item.text}

@@ -6,7 +6,7 @@ from logprobe.errors import InputError
 from logprobe.files.items.fields import Fields, optional, parsed_field
 from logprobe.files.items.labels import Label, Options
 from logprobe.files.items.templates import as_text, texts_of, unescape
-from logprobe.scoring.choice_sets import ChoiceSet
+from logprobe.scoring.choice_sets import ChoiceSet, prefix_of_cells
 
 CHOICE_FLAGS = ("choices", "wordings", "choices_field", "choices_fields")
 _PROMPT_FLAGS = ("field", "template", "template_file", "messages_field", "image_field")
@@ -33,9 +33,8 @@ class QuestionBuilder:
     def __init__(self, flags: Namespace) -> None:
         self._flags, self._common = flags, common_choices(flags)
         self._first_is_right = not (has_prompt(flags) or flags.label_field)
-        # lm-evaluation-harness puts a space before a choice, also where there is no prompt.
-        usual = "" if has_prompt(flags) else " "
-        self._prefix = usual if flags.choice_prefix is None else unescape(flags.choice_prefix)
+        prefix = flags.choice_prefix and unescape(flags.choice_prefix)
+        self._prefix = prefix_of_cells(prefix, has_prompt(flags))
         self.differ_by_row = bool(flags.choices_field or flags.choices_fields)
 
     def choices(self, fields: Fields) -> ChoiceSet:

@@ -8,6 +8,7 @@ from logprobe.errors import InputError, LogprobeError
 from logprobe.files.items.builder import Item, ItemBuilder
 from logprobe.files.items.fields import Fields, has_field
 from logprobe.files.items.labels import Labels
+from logprobe.files.items.long_cells import is_long
 from logprobe.files.items.results import ResultColumns
 from logprobe.files.readers.formats import Records
 from logprobe.files.readers.records import Record
@@ -32,6 +33,7 @@ class Rows:
         self.records, self._builder, self.labels = records, builder, labels
         self.count = 0
         self.dotted_name: str | None = None  # a field named like a column of results
+        self.long_name: str | None = None  # a field too long to repeat for each word or token
         self._are_spaced: set[bool] = set()
 
     def check(self, added: ResultColumns) -> None:
@@ -51,6 +53,8 @@ class Rows:
             self.count += 1
             dotted = (name for name in record.fields if name.startswith(f"{result_field}."))
             self.dotted_name = self.dotted_name or next(dotted, None)
+            if added.rows and self.long_name is None:
+                self.long_name = next((n for n, own in record.fields.items() if is_long(own)), None)
             unseen = {f: name for f, name in unseen.items() if not has_field(record.fields, name)}
             groups.add(builder.group(record.scored))
             if len(groups) > _MOST_GROUPS:

@@ -9,11 +9,11 @@ from typing import IO
 import orjson
 
 from logprobe.aliases import Json
+from logprobe.files.items.long_cells import repeated
 from logprobe.files.items.results import ResultColumns
 from logprobe.files.readers.formats import Records
 from logprobe.files.readers.formulas import escape_formula
 from logprobe.files.readers.records import cell_text
-from logprobe.files.writers.long_cells import repeated
 from logprobe.files.writers.sparse_fields import Columns
 
 _ERROR_COLUMNS = ("error", "line")

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator
 from typing import IO
 
 from logprobe.aliases import Json
+from logprobe.files.items.long_cells import repeated
 from logprobe.files.items.results import ResultColumns
 from logprobe.files.readers.formats import Records
 from logprobe.files.readers.records import dump_json
-from logprobe.files.writers.long_cells import repeated
 
 
 def json_line(fields: Json, added: ResultColumns, result: Json) -> bytes:

@@ -7,10 +7,10 @@ import numpy as np
 import pyarrow as pa
 
 from logprobe.aliases import Json
+from logprobe.files.items.long_cells import is_long
 from logprobe.files.items.results import ResultColumns
 from logprobe.files.readers.arrow_values import values_of
 from logprobe.files.readers.records import dump_json
-from logprobe.files.writers.long_cells import is_long
 
 Fields = dict[str, pa.DataType]
 

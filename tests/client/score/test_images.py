@@ -117,6 +117,11 @@ def test_a_text_is_the_reply_and_calibration_takes_the_image_away(look, jsonl):
     [result] = look(file, *ASKED, "--calibrate", "N/A").results
     logits = choice_logprobs(picture(0), "Is it?") - choice_logprobs("N/A\nIs it?")
     assert_close([result["p_yes"], result["p_No"]], softmax(logits))
+    for text, emptied in ((("--template", "{text}?"), "N/A?"), (("--field", "text"), "The wren")):
+        [result] = look(file, *ASKED[:2], *text, *ASKED[4:], "--calibrate", "N/A").results
+        asked = emptied.replace("N/A", "The wren")
+        logits = choice_logprobs(picture(0), asked) - choice_logprobs(f"N/A\n{emptied}")
+        assert_close([result["p_yes"], result["p_No"]], softmax(logits))
 
 
 def test_messages_name_their_images_or_keep_places_for_them(look, jsonl):

@@ -23,7 +23,8 @@ def record_of(output, name="logprobe"):
 def test_every_output_says_what_was_run(score, write, local, tmp_path, form):
     command = write("a.txt", "The wren"), "--window", 8, "--context", "A", "--output-format", form
     (tmp_path / "deep").mkdir()
-    score(*command, "-o", alone := tmp_path / f"out.{form}")
+    told = score(*command, "-o", alone := tmp_path / f"out.{form}").err
+    assert (f".out.{form}.run.json" in told) == (form != "parquet")
     score(write("deep/b.txt", "yes"), *command, "-o", folder := tmp_path / "out")
     with logprobe.connect(local.url) as model:
         expected = {"model": model.name, "revision": None, "fingerprint": model.fingerprint}
@@ -50,10 +51,18 @@ def test_a_record_is_of_the_run_that_wrote_the_results(score, write, tmp_path):
     score(first, "-o", second, "--result-field", "second", "--chat", "--choices", "a")
     assert (record_of(second)["window"], record_of(second, "second")["window"]) == (8, 256)
     assert record_of(second, "second")["template_time"]
+    assert record_of(second, "second")["start_token"] == "set by the template"
 
     score(file, "-o", other := tmp_path / "3.parquet", "--window", 9)
     score(first, other, "--result-field", "second", "-o", tmp_path / "out")
     assert list(pq.read_schema(tmp_path / "out/3.parquet").metadata) == [b"second.run"]
+
+
+def test_minimal_pairs_record_what_went_before_them(score, jsonl, tmp_path):
+    file, output = jsonl({"good": "yes", "bad": "no"}), tmp_path / "out.csv"
+    score(file, "--choices-fields", "good", "bad", "-o", output)
+    record = record_of(output)
+    assert (record["start_token"], record["options"]["--choice-prefix"]) == ("<s>", " ")
 
 
 def test_local_takes_the_engines_flags(score, write, tiny_folder, tmp_path, monkeypatch):
@@ -66,6 +75,7 @@ def test_local_takes_the_engines_flags(score, write, tiny_folder, tmp_path, monk
     file, output = write("a.txt", "wren"), tmp_path / "out.jsonl"
     score(file, "--local", tiny_folder, *flags, "--chat", "--choices", " owl", "-o", output)
     assert (options["revision"], record_of(output)["window"]) == ("v1", 32)
+    assert record_of(output)["options"]["--chat-template"] == str(template)
     plain = score(file, "--template", "{text} and", "--start-token", "none", "--choices", " owl")
     ours = json.loads(output.read_text())["logprobe"]
     assert ours["total_prob"] == pytest.approx(plain.results[0]["total_prob"], rel=1e-3)

@@ -103,7 +103,8 @@ def test_a_long_cell_is_not_repeated(score, tmp_path, form):
     schema = pa.schema([*kinds, pa.field("text", pa.string(), nullable=False)])
     texts = [" ".join(["sings"] * 200), "yes no"]
     pq.write_table(pa.table([[1, 2], texts, texts], schema), file := tmp_path / "rows.parquet")
-    score(file, "--rows", "words", "-o", output := tmp_path / f"out.{form}")
+    outcome = score(file, "--rows", "words", "-o", output := tmp_path / f"out.{form}")
+    assert "as in 'view', stands only in the first of its rows" in outcome.err
     table = columns_of(output)
     assert table["id"] == table["logprobe.line"] == [1] * 200 + [2, 2]
     assert table["text"] == table["view"] == [texts[0], *[None] * 199, "yes no", "yes no"]

@@ -7,11 +7,11 @@ from typing import Any
 
 from logprobe.files.readers.records import cell_text
 
-_MOST_REPEATED = 1000  # characters
+MOST_REPEATED = 1000  # characters
 
 
 def is_long(value: object) -> bool:
-    return len(cell_text(value) or "") > _MOST_REPEATED
+    return len(cell_text(value) or "") > MOST_REPEATED
 
 
 def repeated(fields: dict[str, Any]) -> dict[str, Any]:
