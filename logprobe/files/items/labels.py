@@ -2,7 +2,9 @@
 column is read before any row is decided."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from decimal import Decimal, InvalidOperation
 
 from logprobe.errors import InputError, LogprobeError
 from logprobe.files.items.templates import as_text
@@ -52,14 +54,26 @@ class Label:
         return {kind: option for kind, option in found.items() if option is not None}
 
     def by_name(self) -> str | None:
-        return dict(zip(self.options.names, self.options.texts, strict=False)).get(self.text)
+        named = dict(zip(self.options.names, self.options.texts, strict=False))
+        return named.get(self.text) or (
+            None if self.number is None else named.get(f"{self.number}")
+        )
 
     def by_text(self) -> str | None:
-        """Returns the option with this text. Space and case count only to tell options apart."""
-        for key in (str, str.strip, lambda text: text.strip().casefold()):
+        """Returns the option with this text. Space, case and a number's form, such as 1.0 for 1,
+        count only to tell options apart."""
+        keys: list[Callable[[str], object]] = [str, str.strip, lambda text: text.strip().casefold()]
+        for key in (*keys, _number) if _number(self.text) is not None else keys:
             equal = {option for option in self.options.texts if key(option) == key(self.text)}
             if len(equal) == 1:
                 return equal.pop()
+        return None
+
+
+def _number(text: str) -> Decimal | None:
+    try:
+        return value if (value := Decimal(text)).is_finite() else None
+    except InvalidOperation:
         return None
 
 

@@ -53,6 +53,8 @@ def _keys(results: Iterator[Json]) -> list[str]:
 def _flat(result: Json) -> Json:
     """Returns the result with columns for each choice or side of a pair. Other lists are JSON."""
     flat = {name: value for name, value in result.items() if name not in ("choices", *_SIDES)}
+    if flat.get("correct") is not None:
+        flat["correct"] = str(flat["correct"]).upper()  # R reads `true` as a text
     for side in _SIDES:
         flat |= {f"{side}.{name}": value for name, value in result.get(side, {}).items()}
     for index, choice in enumerate(result.get("choices", ())):

@@ -1,5 +1,6 @@
 """Options and labels as data sets spell them."""
 
+import csv
 import json
 import re
 
@@ -33,6 +34,10 @@ def decide(values, options, kind=None):
         ([1, 3], STARS, None, " 1 3"),
         (["1", "3"], STARS, None, " 1 3"),
         (["1", "0"], STARS, None, " 2 1"),
+        (["1.0", 3.0], STARS, None, " 1 3"),
+        (["1.0", "0.0"], Options(["1", "0"]), "text", "10"),
+        ([1, 0.5], Options([" 0.0", " 0.50", " 1.0"]), None, " 1.0 0.50"),
+        (["1.0", "2.0"], Options([" a", " b"], ["1", "2"]), None, " a b"),
         ([1, 2], STARS, "index", " 2 3"),
         (["1", "2"], STARS, "text", " 1 2"),
         (["1", "2"], STARS, "index", " 2 3"),
@@ -48,6 +53,8 @@ def test_the_right_option(values, options, kind, expected):
     ("values", "options", "cause"),
     [
         (["1", "2"], STARS, "one option's index and another's text"),
+        (["1.0", "2.0"], STARS, "one option's index and another's text"),
+        ([1.0, 0.0], Options(["1", "0"]), "Give --label-type"),
         ([1, 2], STARS, "do not tell which is meant"),
         ([1], Options([" a", " b"], ["1", "2"]), "do not tell which is meant"),
         ([1, 4], WORDS, "count from 1"),
@@ -94,6 +101,15 @@ def test_options_as_lists_and_in_cells(cell):
 def test_what_is_no_list_of_options(cell):
     with pytest.raises(InputError, match="not a list"):
         choices_in(cell)
+
+
+def test_a_table_says_what_is_correct_as_r_reads_it(score, jsonl):
+    file = jsonl(*({"text": "a", "gold": gold} for gold in (0, 1, None)))
+    flags = ("--choices", " is", " a", "--label-field", "gold", "--output-format", "csv")
+    cells = [
+        row["logprobe.correct"] for row in csv.DictReader(score(file, *flags).out.splitlines())
+    ]
+    assert sorted(cells) == ["", "FALSE", "TRUE"]
 
 
 def test_likely_mistakes_get_a_warning(score, jsonl, write):
