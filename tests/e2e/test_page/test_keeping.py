@@ -130,6 +130,7 @@ def test_a_chat_of_18000_tokens_returns_whole(visit):
     assert (before[0], "likeliest tokens" in before[2]) == (18000, True)
     moved = page.evaluate("() => sessionStorage['logprobe-1:/:moved']")
     assert json.loads(moved)["names"] == ["chat"], "it was too large for the tab's storage"
+    page.goto(urljoin(page.url, "health"))  # or the next test's screen would lay it all out again
 
 
 def test_what_the_tab_has_no_room_for_returns_from_the_database(visit):
