@@ -271,10 +271,11 @@ def test_stop_stays_in_place_while_a_reply_grows(visit):
     rewrite_next_stream(view.page, WITHOUT_AN_END)
     view.page.route(CHAT, adding(ignore_eos=True))
     fill(view, seed=1, max_tokens=60)
+    view.locator("form summary").click()  # now the form is taller than the window
     view.page.evaluate("() => scrollTo(0, document.body.scrollHeight)")
     button(view, "Send").click()
     expect(view.locator(".progress")).to_have_text("Writing…")
-    assert is_in_sight(view.locator(".turn .provenance"))
+    assert is_in_sight(view.locator(".tokens"))
     place = button(view, "Stop").bounding_box()
     view.page.evaluate("() => release(Infinity)")
     view.locator(".token").nth(30).wait_for(state="attached")
