@@ -35,11 +35,11 @@ _TEXT = """\
 <!-- Generated: change the code, then run `python -m docs.write_settings`. -->
 
 This page lists the settings of `logprobe serve`. Each is a flag, and also a key in a Serve config
-such as [config.yaml](../config.yaml):
+such as [config.yaml](../config.yaml) or [this one](deployment.md):
 
 ```sh
-# Not run as written by the tests.
-logprobe serve --config config.yaml --max-model-len 2048 --max-replicas 2
+# Not run as written: the tests serve a tiny model with these settings, without Ray.
+logprobe serve --config config.yaml --served-model-name small --max-replicas 2
 ```
 
 A flag overrides the config, and a model's flag does so for every model in it. A flag that is off by
