@@ -68,7 +68,7 @@ def test_the_manuals_example_trains(tiny_folder):
     with names["policy"] as policy:
         [sample] = policy.generate("The year was", max_tokens=3, seed=0)
     steps = names["trainer"].state.global_step
-    assert [span["version"] for span in sample.weight_versions] == [str(steps)]
+    assert [span["version"] for span in sample.weight_versions] == [str(steps + 1)]
 
 
 def test_the_reward_rises_and_the_trainer_has_the_samplers_logprobs(tiny_folder, capsys):
