@@ -92,7 +92,7 @@ def _precision(options: argparse.Namespace) -> Json:
 
 
 def _images(options: argparse.Namespace) -> Json:
-    arguments = ["--json", f"--images={max(1, round(4 * options.scale))}", "--seed"]
+    arguments = ["--json", f"--images={max(1, round(8 * options.scale))}", "--seed"]
     return _tool("images", [*arguments, *map(str, options.seed)], options.threads)
 
 
