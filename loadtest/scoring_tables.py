@@ -29,7 +29,7 @@ from logprobe_workers.messages.options import DEFAULT_MODEL, ModelOptions
 _CHOICES = ("--template", r"{text}\nIt is", "--choices", " old", " red")
 # The flags of the plain run, and those of the table.
 _TABLES = {"word_rows": ((), ("--rows", "words")), "label_columns": (_CHOICES, _CHOICES)}
-_TIMED_ROWS, _TURNS = 64, 5
+_TIMED_ROWS, _TURNS = 64, 21
 _FEW_ROWS, _MANY_ROWS = 10_000, 100_000
 
 
