@@ -3,7 +3,8 @@
     python -m loadtest.limits [--only max_prompts max_n] [-- MODEL and flags of `logprobe serve`]
 
 The limits on waiting are tried on a second server with low values: at their defaults that would
-take hours. The exit status is 1 if any status is not the expected one.
+take hours. Those on images need a model that takes them. The exit status is 1 if any status is not
+the expected one.
 
 A 400 at a limit's own value comes from a later limit, such as the window. Memory is the rise of the
 peak over all of the server's processes.
@@ -11,6 +12,9 @@ peak over all of the server's processes.
 
 import argparse
 import asyncio
+import base64
+import io
+import math
 import sys
 import time
 from collections import Counter
@@ -21,6 +25,7 @@ from random import Random
 
 import httpx
 import orjson
+from PIL import Image
 
 from loadtest import flags, text, wire
 from loadtest.processes import memory_samples, started_server
@@ -33,6 +38,7 @@ _FAR = 10
 _CHUNK = 1 << 20
 _PROMPT_TOKENS = 100
 WAITING = {"request_timeout": 10, "max_backlog_requests": 64, "max_backlog_tokens": 600}
+OF_IMAGES = {"max_images", "max_image_pixels"}
 HEADING = (
     "| limit | request | size | status | seconds | peak MiB | rise MiB | slowest /health, s |\n"
     "|---|---|--:|---|--:|--:|--:|--:|"
@@ -68,6 +74,14 @@ def _prose(characters: int) -> str:
 
 def _filled(opening: bytes, unit: bytes, closing: bytes, size: int) -> bytes:
     return opening + unit * ((size - len(opening) - len(closing)) // len(unit)) + closing
+
+
+def _pictures(count: int, side: int) -> Trial:
+    """Asks for the tokens of a message with one black square, `count` times."""
+    Image.new("1", (side, side)).save(file := io.BytesIO(), "PNG")
+    url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+    content = [{"type": "image_url", "image_url": {"url": url}}] * count
+    return Trial({"messages": [{"role": "user", "content": content}]}, "/tokenize")
 
 
 def cases(settings: Settings) -> list[Case]:
@@ -147,6 +161,8 @@ def cases(settings: Settings) -> list[Case]:
         Case("max_choices", "numbers", choices),
         Case("max_search_nodes", "a choice of 60 characters", search),
         Case("max_grammar_bytes", "a regex of alternatives", grammar),
+        Case("max_images", "small ones to /tokenize", lambda count: _pictures(count, 64)),
+        Case("max_image_pixels", "one to /tokenize", lambda size: _pictures(1, math.isqrt(size))),
         Case("max_text_chars", "prose to /tokenize", tokenize),
         Case("max_text_chars", "prose as a prompt", field("prompt", _prose), 400),
         Case("max_body_bytes", "one text", lambda size: Trial(text_body(size)), 400, 413),
@@ -225,6 +241,11 @@ async def _send(url: str, trial: Trial, body: bytes) -> str:
     return str(response.status_code)
 
 
+async def _takes_images(url: str) -> bool:
+    async with _client(url) as http:
+        return bool((await http.get("/v1/models")).json()["data"][0].get("vision"))
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = flags.create_parser("limits", __doc__)
     names = list(dict.fromkeys(case.limit for case in cases(Settings.model_validate({}))))
@@ -243,6 +264,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
             continue
         settings, _, _ = read_arguments(create_parser().parse_args(["serve", *serve_flags]))
         with started_server(serve_flags) as (url, pid):
+            if (left_out := limits & OF_IMAGES) and not asyncio.run(_takes_images(url)):
+                print(f"Not tried on this model: {', '.join(sorted(left_out))}", file=sys.stderr)
+                limits -= left_out
             for case in cases(settings):
                 if case.limit in limits:
                     as_expected &= asyncio.run(try_case(url, pid, case, settings))

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import shutil
 from dataclasses import replace
 
@@ -25,6 +26,7 @@ from serve_app.settings import Settings
 from tests.engine.startup.test_quantized import loaded
 from tests.support.local import local_server
 from tests.support.oracle import token_logprobs
+from tests.support.seeing import seeing_folder
 
 
 def test_benchmark_runs_every_workload(local, tmp_path):
@@ -83,12 +85,23 @@ def test_trials_fall_on_both_sides_of_each_limit(tiny_folder, capsys):
     settings = Settings(**low)
     with local_server(tiny_folder, **low) as api:
         for case in limits.cases(settings):
-            if case.limit not in limits.WAITING:  # their outcome depends on time
+            # The outcome of waiting depends on time.
+            if case.limit not in {*limits.WAITING, *limits.OF_IMAGES}:
                 passed = asyncio.run(limits.try_case(api.url, os.getpid(), case, settings))
                 assert passed, capsys.readouterr().out
         [samples] = [case for case in limits.cases(settings) if case.limit == "max_n"]
         assert not asyncio.run(limits.try_case(api.url, os.getpid(), samples, Settings(max_n=5)))
     assert "| `max_n` | samples | 5 | 400 (expected 200) |" in capsys.readouterr().out
+
+
+def test_trials_fall_on_both_sides_of_the_limits_on_images(capsys):
+    low = {"max_images": 2, "max_image_pixels": 10_000}
+    settings = Settings(**low)
+    with local_server(seeing_folder("smolvlm"), **low) as api:
+        for case in limits.cases(settings):
+            if case.limit in limits.OF_IMAGES:
+                assert asyncio.run(limits.try_case(api.url, os.getpid(), case, settings))
+    assert re.findall(r"\| (\d00) \|", capsys.readouterr().out) == ["200", "400"] * 2
 
 
 def test_the_front_s_loads_run_on_the_instant_model(tmp_path, capsys):
