@@ -37,11 +37,15 @@ def progress(activity: str, stream: TextIO) -> Iterator[None]:
 
 def describe(engines: dict[str, EngineInfo]) -> str:
     return "\n".join(
-        f"{name}: {info.dtype} on {info.device}, {info.slots:,} cache slots, "
+        f"{name}: {_weights(info)}{info.dtype} on {info.device}, {info.slots:,} cache slots, "
         f"a window of {info.window:,}, {info.runner} runner ({info.runner_reason})"
         + _about_bits(info)
         for name, info in engines.items()
     )
+
+
+def _weights(info: EngineInfo) -> str:
+    return f"{info.quantization} weights, computed in " if info.quantization else ""
 
 
 def _about_bits(info: EngineInfo) -> str:

@@ -2,16 +2,19 @@
 
 import json
 import socket
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from logprobe.cli import create_parser, read_arguments
 from logprobe_workers.messages.errors import StartupError
+from logprobe_workers.messages.reports import EngineInfo
 from serve_app import build
 from serve_app.cluster import private_ray
 from serve_app.cluster.graph import build_graph
 from serve_app.cluster.listener import SharedPort
+from serve_app.cluster.terminal import describe
 from serve_app.config_file import ApplicationOptions
 from serve_app.settings import Settings
 from tests.support.http import Api, free_port
@@ -151,3 +154,10 @@ def test_a_list_flag_that_is_given_twice_keeps_both(tmp_path):
     settings, _, _ = arguments("--config", config, *flags, "--without", "sampler")
     assert settings.allowed_hosts == ["a", "b", "c"]
     assert list(settings.models[0].without) == ["head", "sampler"]
+
+
+def test_the_start_up_line_names_a_quantisation():
+    plain = EngineInfo("float32", "cpu", "packed", "", slots=8, window=8, contents="")
+    lines = describe({"a": plain, "b": replace(plain, quantization="Q4_K_M")}).splitlines()
+    expected = ["a: float32", "b: Q4_K_M weights, computed in float32"]
+    assert [line.partition(" on cpu")[0] for line in lines] == expected
