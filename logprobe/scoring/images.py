@@ -11,6 +11,9 @@ from logprobe.aliases import Json
 from logprobe.errors import InputError
 from logprobe.transport.images import Image
 
+# The keys under which OpenAI, transformers and datasets hold an image.
+SOURCE_KEYS = ("image_url", "image", "url", "bytes", "path")
+
 _BinaryFile = io.BufferedIOBase | io.RawIOBase
 _EXTENSIONS = (".png", ".jpg", ".jpeg", ".webp", ".gif")
 _ADDRESS = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
@@ -37,7 +40,7 @@ def image_part(given: Any) -> Json:
     """Returns OpenAI's part for a path, bytes, a PIL image or a `data:` URL. Each may be inside a
     part of OpenAI's or transformers' form, or a cell as `datasets` stores it."""
     while isinstance(given, Mapping):
-        inner = map(given.get, ("image_url", "image", "url", "bytes", "path"))
+        inner = map(given.get, SOURCE_KEYS)
         given = next((value for value in inner if value is not None), None)
     return {"type": "image_url", "image_url": {"url": _source(given)}}
 

@@ -15,14 +15,13 @@ from logprobe.files.items.templates import value_of
 from logprobe.files.readers.locations import Location
 from logprobe.scoring.choices import Question
 from logprobe.scoring.conversations import Conversation
-from logprobe.scoring.images import image_part
+from logprobe.scoring.images import SOURCE_KEYS, image_part
 from logprobe.scoring.prompts import TextOrMessages, with_images, without_content
 from logprobe.scoring.texts import Passage
 
 Image = Location | bytes | str  # a text is a URL
 
 _PLACE = {"type": "place of an image"}
-_SOURCES = ("image_url", "image", "url", "bytes", "path")  # of OpenAI, transformers and datasets
 _URL = re.compile(r"data:|[a-z][\w+.-]+://", re.IGNORECASE)
 _LIST = re.compile(r"""\s*\[\s*["'{]""")
 _SHOWN = 200  # characters of a path
@@ -109,7 +108,7 @@ def _has_places(messages: list[Json]) -> bool:
 
 def _image(cell: object, folder: Location) -> Image | None:
     while isinstance(cell, dict):
-        cell = next(filter(None, map(cell.get, _SOURCES)), None)
+        cell = next(filter(None, map(cell.get, SOURCE_KEYS)), None)
     if not (cell := cell.strip() if isinstance(cell, str) else cell):
         return None
     if not isinstance(cell, str | bytes):
